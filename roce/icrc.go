@@ -1,0 +1,71 @@
+package roce
+
+import (
+	"encoding/binary"
+	"hash/crc32"
+	"math/bits"
+)
+
+var le = binary.LittleEndian
+
+// ICRC returns the invariant CRC of a packet. The transport bytes run from the
+// BTH to the ICRC's own place, whose content is ignored; ICRC panics if they
+// cannot hold both.
+//
+// It is the IEEE CRC-32 of eight 0xff bytes and everything from the IP header to
+// the padding, with all ones in the fields that a router may change: the traffic
+// class, flow label, hop limit, both checksums and the BTH's congestion byte.
+func ICRC(h *Header, transport []byte) uint32 {
+	// hash/crc32 would move a masked copy of the headers to the heap, so they go
+	// through the register as big-endian words and only the rest goes to it.
+	udpLength := uint64(udpLen + len(transport))
+	udp := uint64(h.SrcPort)<<48 | Port<<32 | udpLength&0xffff<<16 | 0xffff
+	src, dst := h.Src.As16(), h.Dst.As16()
+	crc := crc64bits(0xffffffff, 0xffffffffffffffff)
+	if h.Dst.Is4() {
+		crc = crc64bits(crc, 0x45ff<<48|(ipv4Len+udpLength)&0xffff<<32|uint64(h.ID)<<16|uint64(h.IPFlags&7)<<13)
+		crc = crc32bits(crc, 0xff<<24|protocolUDP<<16|0xffff)
+		crc = crc64bits(crc, uint64(be.Uint32(src[12:]))<<32|uint64(be.Uint32(dst[12:])))
+	} else {
+		crc = crc64bits(crc, 0x6fffffff<<32|udpLength&0xffff<<16|protocolUDP<<8|0xff)
+		crc = crc64bits(crc64bits(crc, be.Uint64(src[:])), be.Uint64(src[8:]))
+		crc = crc64bits(crc64bits(crc, be.Uint64(dst[:])), be.Uint64(dst[8:]))
+	}
+	crc = crc64bits(crc, udp)
+	crc = crc64bits(crc, be.Uint64(transport)|0xff<<24)
+	crc = crc32bits(crc, be.Uint32(transport[8:]))
+	return crc32.Update(^crc, crc32.IEEETable, transport[bthLen:len(transport)-ICRCLen])
+}
+
+// Seal writes the [ICRC] into the last four transport bytes.
+func Seal(h *Header, transport []byte) {
+	le.PutUint32(transport[len(transport)-ICRCLen:], ICRC(h, transport))
+}
+
+// Verify reports whether the transport bytes end in their [ICRC].
+func Verify(h *Header, transport []byte) bool {
+	return len(transport) >= bthLen+ICRCLen &&
+		le.Uint32(transport[len(transport)-ICRCLen:]) == ICRC(h, transport)
+}
+
+// crcShift[n][b] is what byte b adds to the register when n more bytes follow it.
+var crcShift = func() *[8][256]uint32 {
+	t := &[8][256]uint32{*crc32.IEEETable}
+	for n := 1; n < len(t); n++ {
+		for b, crc := range t[n-1] {
+			t[n][b] = t[0][byte(crc)] ^ crc>>8
+		}
+	}
+	return t
+}()
+
+func crc32bits(crc, word uint32) uint32 {
+	t, w := crcShift, crc^bits.ReverseBytes32(word)
+	return t[3][byte(w)] ^ t[2][byte(w>>8)] ^ t[1][byte(w>>16)] ^ t[0][w>>24]
+}
+
+func crc64bits(crc uint32, word uint64) uint32 {
+	t, w := crcShift, uint64(crc)^bits.ReverseBytes64(word)
+	return t[7][byte(w)] ^ t[6][byte(w>>8)] ^ t[5][byte(w>>16)] ^ t[4][byte(w>>24)] ^
+		t[3][byte(w>>32)] ^ t[2][byte(w>>40)] ^ t[1][byte(w>>48)] ^ t[0][w>>56]
+}
