@@ -1,0 +1,44 @@
+package gidtable
+
+import (
+	"net/netip"
+
+	"github.com/gorxe/gorxe/roce"
+)
+
+// Interface is the state of a network interface: the one that a device runs
+// on, or an upper such as a VLAN or macvlan that is stacked on it.
+type Interface struct {
+	Index   int
+	Name    string
+	MAC     roce.MAC
+	MTU     int
+	Up      bool // set up by the administrator
+	Carrier bool
+	// Upper is false for the device's own interface.
+	Upper bool
+	// VLAN is the tag that frames through this interface carry on the device's
+	// own interface. It is 0 for that interface itself, even if it is a VLAN.
+	VLAN uint16
+}
+
+// EventKind says what an [Event] reports.
+type EventKind uint8
+
+// The kinds of event.
+const (
+	LinkChanged EventKind = iota + 1 // an interface appeared or its state changed
+	LinkRemoved
+	AddrAdded
+	AddrRemoved
+)
+
+// Event is one change to a device's interface or to an upper of it.
+// Applying an event twice does no harm.
+type Event struct {
+	Kind EventKind
+	// Interface is the state after the change. Address events need only its Index.
+	Interface Interface
+	// Addr is the address that was added or removed, with its prefix length.
+	Addr netip.Prefix
+}

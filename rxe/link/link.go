@@ -1,0 +1,151 @@
+// Package link is what a device plugs into: the [Link] interface, the AF_PACKET
+// link to a real interface, an in-memory network, and a wrapper that records
+// packets.
+package link
+
+import (
+	"context"
+	"errors"
+	"net/netip"
+
+	"github.com/gorxe/gorxe/gidtable"
+	"github.com/gorxe/gorxe/roce"
+)
+
+// Errors that links return, wrapped in words that name the interface or the
+// address and the remedy. After Close, calls fail with [net.ErrClosed].
+var (
+	ErrDown        = errors.New("interface is down")
+	ErrRemoved     = errors.New("interface was removed")
+	ErrTooBig      = errors.New("packet is larger than the interface's MTU")
+	ErrNoAddress   = errors.New("no source address")
+	ErrNoRoute     = errors.New("no route")
+	ErrNoNeighbour = errors.New("no answer to ARP or neighbour discovery")
+)
+
+// Packet is one RoCEv2 packet as a wire would carry it.
+type Packet struct {
+	Header roce.Header
+	// Data runs from the BTH to the ICRC.
+	Data []byte
+	// Interface is the index of the interface that the packet leaves by or
+	// arrived on: the link's own, or an upper of it.
+	Interface int
+	// Alone asks that the packet leave in a frame of its own.
+	Alone bool
+	// HasAltID says that receive offload hid the packet's IPv4 ID, which is
+	// either Header.ID or AltID.
+	HasAltID bool
+	AltID    uint16
+}
+
+// Route is the way to a destination.
+type Route struct {
+	// Src is the source address: the one asked for, or the one that routing chose.
+	Src netip.Addr
+	// Interface is the index of the interface that packets leave by.
+	Interface int
+	// NextHop is the destination, or the gateway on the way to it.
+	NextHop netip.Addr
+	// MAC is the next hop's Ethernet address.
+	MAC roce.MAC
+}
+
+// Link is a device's one seam to the world. Its methods may be called
+// concurrently, except where they say otherwise.
+//
+// A link loops packets for its own addresses (the default GID among them), for
+// 127.0.0.1 and for ::1 into its own bounded receive queue.
+type Link interface {
+	// Send copies the packets out, in order, and returns how many it took. If
+	// that is not all, the error says why the next one cannot leave. Lost carrier
+	// and full queues are loss, not errors. Send never waits for a peer, never
+	// calls a receiver, and neither changes nor keeps the packets.
+	Send(packets []Packet) (int, error)
+
+	// Receive returns a batch of the packets that have arrived, or none, and never
+	// blocks. One goroutine calls it at a time. The caller may change the packets,
+	// which are valid until the next Receive.
+	Receive() []Packet
+
+	// Events returns the interface changes since the last call, in order, and
+	// never blocks. It is cheap when there are none. The first events are ready
+	// once the link is made, and describe its state from nothing: the link's own
+	// interface comes first. One goroutine calls Events at a time.
+	Events() []gidtable.Event
+
+	// Wait blocks until Receive or Events may have something, or until Wake has
+	// been called since Wait last returned. It fails only after Close. One
+	// goroutine calls it at a time, while others may call Receive.
+	Wait() error
+
+	// Wake ends the current Wait, or the next one. It never blocks.
+	Wake()
+
+	// Sync returns once Events has every change that was made before the call.
+	Sync(ctx context.Context) error
+
+	// Resolve finds the route and the next hop's MAC for dst, waiting for the
+	// neighbour's answer if it must. src may be the zero Addr. A link-local dst
+	// may name the interface in its zone. An own or loopback address resolves to
+	// the link's MAC, and a multicast group to its group MAC. Resolving a known
+	// neighbour answers at once and has the entry checked again.
+	Resolve(ctx context.Context, src, dst netip.Addr) (Route, error)
+
+	// Close releases the link and ends every Wait, Sync and Resolve.
+	// It may be called twice.
+	Close() error
+}
+
+// Wrapper is a [Link] around another. [Find] looks through it.
+type Wrapper interface {
+	Unwrap() Link
+}
+
+// Multicaster is a [Link] that can receive multicast. Joins are counted.
+// A packet sent to a joined group is also looped back.
+type Multicaster interface {
+	Link
+	// Join starts reception of group on the interface with that index, and
+	// announces it by IGMP or MLD.
+	Join(group netip.Addr, iface int) error
+	// Leave undoes one Join.
+	Leave(group netip.Addr, iface int) error
+}
+
+// Spinner is a [Link] on which asking again is quicker than being woken.
+type Spinner interface {
+	Link
+	// Spin is called between fruitless calls of Receive, with try counting from 0.
+	// It offers the processor to other threads and reports whether to try again.
+	Spin(try int) bool
+}
+
+// Drops counts, since a link was made, the packets that it lost by itself.
+type Drops struct {
+	Malformed   uint64 // frames for the RoCE port with bad IP or UDP headers
+	Foreign     uint64 // frames for another host's MAC or an unknown VLAN
+	ReceiveFull uint64 // the receive queue was full
+	SendFull    uint64 // the send queue was full
+}
+
+// DropCounter is a [Link] that counts its own losses.
+type DropCounter interface {
+	Link
+	Drops() Drops
+}
+
+// Find returns l, or the first link that it wraps, that is a T.
+func Find[T Link](l Link) (T, bool) {
+	for {
+		if t, ok := l.(T); ok {
+			return t, true
+		}
+		w, ok := l.(Wrapper)
+		if !ok {
+			var none T
+			return none, false
+		}
+		l = w.Unwrap()
+	}
+}

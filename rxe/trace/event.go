@@ -1,0 +1,98 @@
+package trace
+
+import (
+	"net/netip"
+	"time"
+)
+
+// Name says what an [Event] reports, and so which of its fields are set.
+type Name string
+
+// Events of the verbs layer. Each has Device, and those about an object have Object.
+const (
+	// ObjectCreate has Site. For a QP it also has QPN, and Other is its SRQ, if any.
+	// For an MR or MW it has Key.
+	ObjectCreate Name = "object_create"
+	// ObjectDestroy has Site. For a QP it has QPN, State, the requests that are
+	// discarded in Sends and Recvs, and Other is its SRQ, whose buffers Recvs then counts.
+	ObjectDestroy Name = "object_destroy"
+	// ObjectLeak precedes the ObjectDestroy of an object that was still open
+	// when its device or manager closed.
+	ObjectLeak Name = "object_leak"
+
+	// QPState has QPN, the new State, the Previous one, and Detail if an error
+	// caused it. On a reset Sends, Recvs and Other are as for ObjectDestroy.
+	QPState Name = "qp_state"
+	// QPRetry has QPN, and in Detail why packets are sent again.
+	QPRetry Name = "qp_retry"
+	// WCError is a failed completion other than a flush. It has QPN, WRID, Status and Detail.
+	WCError Name = "wc_error"
+	// WCAfterDestroy is a completion that was consumed after its QP was
+	// destroyed. Object is the QP. It has QPN, WRID, Status and Site.
+	WCAfterDestroy Name = "wc_after_destroy"
+	// LocalKeyError is a request that named an unregistered local key.
+	// Object is the QP. It has QPN and Key.
+	LocalKeyError Name = "local_key_error"
+	// ModifyAfterDestroy is an attempt to modify a destroyed QP. It has QPN and Site.
+	ModifyAfterDestroy Name = "qp_modify_after_destroy"
+	// AsyncEvent has the event's verbs name in Status, and Detail.
+	AsyncEvent Name = "async_event"
+	// PacketDrop has the reason in Status, and Src, Dst, QPN and Detail.
+	PacketDrop Name = "packet_drop"
+
+	// GIDAdd has the GID in Src, the slot in Code and the interface's name in Detail.
+	GIDAdd Name = "gid_add"
+	// GIDDelete is like GIDAdd. State is "pending_del" if the slot is still held.
+	GIDDelete Name = "gid_del"
+	// PortState has the new State, and the interface's condition in Detail.
+	PortState Name = "port_state"
+	// DeviceRemoval reports that the device's interface is gone.
+	DeviceRemoval Name = "device_removal"
+)
+
+// Kind is the type of an [Object].
+type Kind string
+
+// The kinds of object.
+const (
+	KindPD  Kind = "PD"
+	KindMR  Kind = "MR"
+	KindMW  Kind = "MW"
+	KindCQ  Kind = "CQ"
+	KindSRQ Kind = "SRQ"
+	KindAH  Kind = "AH"
+	KindQP  Kind = "QP"
+	KindID  Kind = "ID"
+)
+
+// Object identifies a verbs object or a connection manager ID. Serial numbers
+// come from [Tracer.NewObject], and are never reused.
+type Object struct {
+	Kind   Kind   `json:"kind"`
+	Serial uint64 `json:"serial"`
+}
+
+// Event is one thing that happened. Its Name says which fields are set.
+type Event struct {
+	Time   time.Time `json:"time"`
+	Name   Name      `json:"name"`
+	Device string    `json:"device,omitzero"`
+	Object Object    `json:"object,omitzero"`
+	Other  Object    `json:"other,omitzero"`
+	// Site is the file and line of the program's call, from [Site].
+	Site string `json:"site,omitzero"`
+
+	Src netip.AddrPort `json:"src,omitzero"`
+	Dst netip.AddrPort `json:"dst,omitzero"`
+	QPN uint32         `json:"qpn,omitzero"`
+
+	State    string `json:"state,omitzero"`
+	Previous string `json:"previous,omitzero"`
+	Status   string `json:"status,omitzero"`
+	Code     int    `json:"code,omitzero"`
+	WRID     uint64 `json:"wr_id,omitzero"`
+	Key      uint32 `json:"key,omitzero"`
+	Sends    int    `json:"sends,omitzero"`
+	Recvs    int    `json:"recvs,omitzero"`
+	Detail   string `json:"detail,omitzero"`
+}
