@@ -1,0 +1,194 @@
+version: "2"
+
+run:
+  build-tags: [interop]
+
+linters:
+  default: standard
+  enable:
+    - asciicheck
+    - bidichk
+    - copyloopvar
+    - depguard
+    - durationcheck
+    - errname
+    - errorlint
+    - gocheckcompilerdirectives
+    - gochecknoinits
+    - gocritic
+    - godox
+    - intrange
+    - makezero
+    - misspell
+    - nolintlint
+    - revive
+    - unconvert
+    - usestdlibvars
+    - wastedassign
+
+  exclusions:
+    presets: [std-error-handling]
+    rules:
+      # A test's set-up and clean-up calls are checked by what follows them.
+      - path: _test\.go
+        linters: [errcheck]
+
+  settings:
+    gocritic:
+      disabled-checks: [ifElseChain]
+    revive:
+      rules:
+        - name: context-as-argument
+          arguments: [{ allowTypesBefore: "*testing.T,testing.TB" }]
+        - name: error-return
+        - name: error-strings
+        - name: exported
+          arguments: [disableStutteringCheck]
+        - name: file-length-limit
+          arguments: [{ max: 600 }]
+        - name: indent-error-flow
+        - name: package-comments
+        - name: receiver-naming
+        - name: superfluous-else
+        - name: unreachable-code
+        - name: var-declaration
+    depguard:
+      rules:
+        public:
+          files:
+            - "${base-path}/roce/**"
+            - "${base-path}/gidtable/**"
+            - "${base-path}/rxe/**"
+            - "${base-path}/cm/**"
+            - "${base-path}/rxetest/**"
+            - "!$test"
+          deny:
+            - { pkg: github.com/spf13, desc: &light "programs that import gorxe must not inherit the command's dependencies" }
+            - { pkg: github.com/prometheus, desc: *light }
+            - { pkg: github.com/schollz/progressbar, desc: *light }
+            - { pkg: go.uber.org/goleak, desc: *light }
+        # The layers, from the bottom. Each names those above it; a name is a prefix unless it ends in $.
+        roce:
+          files: ["${base-path}/roce/*.go", "!$test"]
+          deny:
+            - { pkg: github.com/gorxe/gorxe/roce/layers, desc: &order "a package imports only the layers below it; see docs/architecture.md" }
+            - { pkg: github.com/gorxe/gorxe/roce/mad, desc: *order }
+            - { pkg: github.com/gorxe/gorxe/gidtable, desc: *order }
+            - { pkg: github.com/gorxe/gorxe/internal, desc: *order }
+            - { pkg: github.com/gorxe/gorxe/test, desc: *order }
+            - { pkg: github.com/gorxe/gorxe/rxe, desc: *order }
+            - { pkg: github.com/gorxe/gorxe/cm, desc: *order }
+        roce-mad:
+          files: ["${base-path}/roce/mad/**", "!$test"]
+          deny:
+            - { pkg: github.com/gorxe/gorxe/roce/layers, desc: *order }
+            - { pkg: github.com/gorxe/gorxe/gidtable, desc: *order }
+            - { pkg: github.com/gorxe/gorxe/internal, desc: *order }
+            - { pkg: github.com/gorxe/gorxe/test, desc: *order }
+            - { pkg: github.com/gorxe/gorxe/rxe, desc: *order }
+            - { pkg: github.com/gorxe/gorxe/cm, desc: *order }
+        roce-layers:
+          files: ["${base-path}/roce/layers/**", "!$test"]
+          deny:
+            - { pkg: github.com/gorxe/gorxe/gidtable, desc: *order }
+            - { pkg: github.com/gorxe/gorxe/internal, desc: *order }
+            - { pkg: github.com/gorxe/gorxe/test, desc: *order }
+            - { pkg: github.com/gorxe/gorxe/rxe, desc: *order }
+            - { pkg: github.com/gorxe/gorxe/cm, desc: *order }
+        gidtable:
+          files: ["${base-path}/gidtable/**", "!$test"]
+          deny:
+            - { pkg: github.com/gorxe/gorxe/roce/layers, desc: &tools "gopacket layers are for tools and stay off the data path" }
+            - { pkg: github.com/gorxe/gorxe/internal, desc: *order }
+            - { pkg: github.com/gorxe/gorxe/test, desc: *order }
+            - { pkg: github.com/gorxe/gorxe/rxe, desc: *order }
+            - { pkg: github.com/gorxe/gorxe/cm, desc: *order }
+        rxe-trace:
+          files: ["${base-path}/rxe/trace/**", "!$test"]
+          deny:
+            - { pkg: github.com/gorxe/gorxe/roce/layers, desc: *tools }
+            - { pkg: github.com/gorxe/gorxe/rxe/link, desc: *order }
+            - { pkg: github.com/gorxe/gorxe/rxe/fault, desc: *order }
+            - { pkg: github.com/gorxe/gorxe/rxe/internal, desc: *order }
+            - { pkg: github.com/gorxe/gorxe/rxe$, desc: *order }
+            - { pkg: github.com/gorxe/gorxe/internal, desc: *order }
+            - { pkg: github.com/gorxe/gorxe/rxetest, desc: *order }
+            - { pkg: github.com/gorxe/gorxe/test, desc: *order }
+            - { pkg: github.com/gorxe/gorxe/cm, desc: *order }
+        rxe-link:
+          files: ["${base-path}/rxe/link/**", "!$test"]
+          deny:
+            - { pkg: github.com/gorxe/gorxe/roce/layers, desc: *tools }
+            - { pkg: github.com/gorxe/gorxe/rxe/fault, desc: *order }
+            - { pkg: github.com/gorxe/gorxe/rxe/internal, desc: *order }
+            - { pkg: github.com/gorxe/gorxe/rxe$, desc: *order }
+            - { pkg: github.com/gorxe/gorxe/internal, desc: *order }
+            - { pkg: github.com/gorxe/gorxe/rxetest, desc: *order }
+            - { pkg: github.com/gorxe/gorxe/test, desc: *order }
+            - { pkg: github.com/gorxe/gorxe/cm, desc: *order }
+        rxe-fault:
+          files: ["${base-path}/rxe/fault/**", "!$test"]
+          deny:
+            - { pkg: github.com/gorxe/gorxe/roce/layers, desc: *tools }
+            - { pkg: github.com/gorxe/gorxe/rxe/internal, desc: *order }
+            - { pkg: github.com/gorxe/gorxe/rxe$, desc: *order }
+            - { pkg: github.com/gorxe/gorxe/internal, desc: *order }
+            - { pkg: github.com/gorxe/gorxe/rxetest, desc: *order }
+            - { pkg: github.com/gorxe/gorxe/test, desc: *order }
+            - { pkg: github.com/gorxe/gorxe/cm, desc: *order }
+        rxe-internal:
+          files: ["${base-path}/rxe/internal/**", "!$test"]
+          deny:
+            - { pkg: github.com/gorxe/gorxe/roce/layers, desc: *tools }
+            - { pkg: github.com/gorxe/gorxe/rxe$, desc: *order }
+            - { pkg: github.com/gorxe/gorxe/internal, desc: *order }
+            - { pkg: github.com/gorxe/gorxe/rxetest, desc: *order }
+            - { pkg: github.com/gorxe/gorxe/test, desc: *order }
+            - { pkg: github.com/gorxe/gorxe/cm, desc: *order }
+        rxe:
+          files: ["${base-path}/rxe/*.go", "!$test"]
+          deny:
+            - { pkg: github.com/gorxe/gorxe/roce/layers, desc: *tools }
+            - { pkg: github.com/gorxe/gorxe/internal, desc: *order }
+            - { pkg: github.com/gorxe/gorxe/rxetest, desc: *order }
+            - { pkg: github.com/gorxe/gorxe/test, desc: *order }
+            - { pkg: github.com/gorxe/gorxe/cm, desc: *order }
+        cm-internal:
+          files: ["${base-path}/cm/internal/**", "!$test"]
+          deny:
+            - { pkg: github.com/gorxe/gorxe/roce/layers, desc: *tools }
+            - { pkg: github.com/gorxe/gorxe/cm$, desc: *order }
+            - { pkg: github.com/gorxe/gorxe/internal, desc: *order }
+            - { pkg: github.com/gorxe/gorxe/rxetest, desc: *order }
+            - { pkg: github.com/gorxe/gorxe/cmd, desc: *order }
+            - { pkg: github.com/gorxe/gorxe/test, desc: *order }
+        cm:
+          files: ["${base-path}/cm/*.go", "!$test"]
+          deny:
+            - { pkg: github.com/gorxe/gorxe/roce/layers, desc: *tools }
+            - { pkg: github.com/gorxe/gorxe/internal, desc: *order }
+            - { pkg: github.com/gorxe/gorxe/rxetest, desc: *order }
+            - { pkg: github.com/gorxe/gorxe/cmd, desc: *order }
+            - { pkg: github.com/gorxe/gorxe/test, desc: *order }
+        internal:
+          files: ["${base-path}/internal/**", "!$test"]
+          deny:
+            - { pkg: github.com/gorxe/gorxe/rxetest, desc: *order }
+            - { pkg: github.com/gorxe/gorxe/cmd, desc: *order }
+            - { pkg: github.com/gorxe/gorxe/test, desc: *order }
+        rxetest:
+          files: ["${base-path}/rxetest/**", "!$test"]
+          deny:
+            - { pkg: github.com/gorxe/gorxe/cmd, desc: *order }
+            - { pkg: github.com/gorxe/gorxe/test, desc: *order }
+        cmd:
+          files: ["${base-path}/cmd/**", "!$test"]
+          deny:
+            - { pkg: github.com/gorxe/gorxe/test, desc: *order }
+
+formatters:
+  enable: [gofmt]
+
+issues:
+  max-issues-per-linter: 0
+  max-same-issues: 0

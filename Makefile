@@ -1,0 +1,46 @@
+GOLANGCI_LINT_VERSION := 2.12.2
+
+CACHE := $(or $(XDG_CACHE_HOME),$(HOME)/.cache)/gorxe
+
+# How long `make fuzz` runs each target.
+FUZZTIME ?= 10s
+# A regular expression that picks the interop tests to run.
+RUN ?= .
+# More flags for go test, such as -v.
+TESTFLAGS ?=
+
+.PHONY: build test lint interop fuzz
+
+build:
+	CGO_ENABLED=0 go build -trimpath -o gorxe ./cmd/gorxe
+
+test:
+	go test $(TESTFLAGS) ./...
+
+# conda-forge has golangci-lint ready built. Compiling the same version takes minutes.
+ifeq ($(shell command -v micromamba),)
+GOLANGCI_LINT := go run github.com/golangci/golangci-lint/v2/cmd/golangci-lint@v$(GOLANGCI_LINT_VERSION)
+else
+LINT_PREFIX := $(CACHE)/golangci-lint-$(GOLANGCI_LINT_VERSION)
+GOLANGCI_LINT := $(LINT_PREFIX)/bin/golangci-lint
+lint: $(GOLANGCI_LINT)
+$(GOLANGCI_LINT):
+	micromamba create -q -y -p $(LINT_PREFIX) -c conda-forge golangci-lint=$(GOLANGCI_LINT_VERSION)
+endif
+
+lint:
+	go vet -tags interop ./...
+	$(GOLANGCI_LINT) run --allow-parallel-runners ./...
+
+# Needs the Debian packages in .ci/run. The first run downloads two kernels.
+interop:
+	go test -tags interop -count=1 -timeout 20m -run '$(RUN)' $(TESTFLAGS) ./test/interop/...
+
+fuzz:
+	@set -e; for pkg in $$(go list ./...); do \
+		names=$$(go test -list '^Fuzz' $$pkg); \
+		for name in $$(echo "$$names" | grep '^Fuzz'); do \
+			echo "$$pkg $$name"; \
+			go test -run '^$$' -fuzz "^$$name\$$" -fuzztime $(FUZZTIME) $$pkg; \
+		done; \
+	done
