@@ -1,6 +1,7 @@
 package gidtable
 
 import (
+	"fmt"
 	"net/netip"
 
 	"github.com/gorxe/gorxe/roce"
@@ -33,6 +34,21 @@ const (
 	AddrRemoved
 )
 
+// String returns a name such as "address added".
+func (k EventKind) String() string {
+	switch k {
+	case LinkChanged:
+		return "link changed"
+	case LinkRemoved:
+		return "link removed"
+	case AddrAdded:
+		return "address added"
+	case AddrRemoved:
+		return "address removed"
+	}
+	return fmt.Sprintf("EventKind(%d)", uint8(k))
+}
+
 // Event is one change to a device's interface or to an upper of it.
 // Applying an event twice does no harm.
 type Event struct {
@@ -41,4 +57,10 @@ type Event struct {
 	Interface Interface
 	// Addr is the address that was added or removed, with its prefix length.
 	Addr netip.Prefix
+	// Peer is the far end of a point-to-point IPv4 address, and otherwise zero.
+	// Like the kernel, a [Table] makes the GID from it.
+	Peer netip.Addr
+	// Listed marks an address that was found rather than seen arriving. Such
+	// events come in the order of the kernel's list, which for IPv6 is newest first.
+	Listed bool
 }
