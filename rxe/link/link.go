@@ -21,6 +21,11 @@ var (
 	ErrNoAddress   = errors.New("no source address")
 	ErrNoRoute     = errors.New("no route")
 	ErrNoNeighbour = errors.New("no answer to ARP or neighbour discovery")
+
+	// ErrBusy means that another gorxe, or a kernel rxe device, has the interface.
+	ErrBusy = errors.New("interface is in use")
+	// ErrNoInterface means that no interface has the name given to [Open].
+	ErrNoInterface = errors.New("no such interface")
 )
 
 // Packet is one RoCEv2 packet as a wire would carry it.
@@ -37,6 +42,9 @@ type Packet struct {
 	// either Header.ID or AltID.
 	HasAltID bool
 	AltID    uint16
+	// Looped marks a received packet that this link sent itself, so that a wrapper
+	// which saw it leave can let it pass. Send ignores it.
+	Looped bool
 }
 
 // Route is the way to a destination.

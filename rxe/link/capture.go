@@ -1,0 +1,115 @@
+package link
+
+import (
+	"slices"
+	"sync"
+	"sync/atomic"
+	"time"
+)
+
+// Direction says which way a packet crossed a link.
+type Direction uint8
+
+// The directions.
+const (
+	Sent Direction = iota + 1
+	Received
+)
+
+// String returns "sent" or "received".
+func (d Direction) String() string {
+	if d == Sent {
+		return "sent"
+	}
+	return "received"
+}
+
+// Record is a packet as a [Tap] sees it. The tap must neither change nor keep Packet.Data.
+type Record struct {
+	Time      time.Time
+	Direction Direction
+	Packet    Packet
+}
+
+// Tap is called for each packet, on the goroutine that sends or receives it, and so
+// concurrently. It holds up traffic until it returns, and must not call the link.
+type Tap func(Record)
+
+// Capture is a [Link] that shows the packets of another to its taps. A packet is
+// shown before it is sent, so an answer never comes ahead of its question, even
+// for a tap on several links. A looped packet is shown only as sent.
+type Capture struct {
+	Link
+	base admitter // nil if the innermost link is not of this package
+
+	active atomic.Bool // changed under mu
+	mu     sync.RWMutex
+	taps   []*Tap
+}
+
+// admitter is a link that can say how many packets Send would take.
+type admitter interface {
+	Link
+	admit(packets []Packet) int
+}
+
+var _ Wrapper = (*Capture)(nil)
+
+// NewCapture wraps l. Without taps the wrapper costs nothing per packet.
+func NewCapture(l Link) *Capture {
+	base, _ := Find[admitter](l)
+	return &Capture{Link: l, base: base}
+}
+
+// Unwrap implements [Wrapper].
+func (c *Capture) Unwrap() Link { return c.Link }
+
+// Attach adds a tap, at any time. Once detach has returned, the tap is not
+// running and is never called again. A tap must not call Attach or detach.
+func (c *Capture) Attach(tap Tap) (detach func()) {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	c.taps = append(c.taps, &tap)
+	c.active.Store(true)
+	return func() {
+		c.mu.Lock()
+		defer c.mu.Unlock()
+		c.taps = slices.DeleteFunc(c.taps, func(t *Tap) bool { return t == &tap })
+		c.active.Store(len(c.taps) > 0)
+	}
+}
+
+// Send implements [Link]. Taps do not see packets that the interface refuses.
+func (c *Capture) Send(packets []Packet) (int, error) {
+	if c.active.Load() {
+		leaving := packets
+		if c.base != nil {
+			leaving = packets[:c.base.admit(packets)]
+		}
+		c.show(Sent, leaving)
+	}
+	return c.Link.Send(packets)
+}
+
+// Receive implements [Link].
+func (c *Capture) Receive() []Packet {
+	packets := c.Link.Receive()
+	if len(packets) > 0 && c.active.Load() {
+		c.show(Received, packets)
+	}
+	return packets
+}
+
+func (c *Capture) show(d Direction, packets []Packet) {
+	c.mu.RLock()
+	defer c.mu.RUnlock()
+	now := time.Now()
+	for i := range packets {
+		if d == Received && packets[i].Looped {
+			continue
+		}
+		for _, tap := range c.taps {
+			(*tap)(Record{Time: now, Direction: d, Packet: packets[i]})
+		}
+	}
+}

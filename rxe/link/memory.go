@@ -1,0 +1,135 @@
+package link
+
+import (
+	"context"
+	"net"
+	"net/netip"
+	"time"
+
+	"github.com/gorxe/gorxe/gidtable"
+)
+
+// Memory is the link of a host on a [Network], and the handle by which a test changes
+// that host's interfaces. The changes follow the rules of [gidtable.Model], which
+// ignores what Linux would refuse. They belong to the host, so they also work
+// through a link that has been closed.
+type Memory struct {
+	host  *host
+	core  core
+	wire  queue
+	woken chan struct{}
+	timer *time.Timer // of Wait; made when first needed
+}
+
+var (
+	_ Multicaster = (*Memory)(nil)
+	_ DropCounter = (*Memory)(nil)
+)
+
+func newMemory(h *host, events []gidtable.Event) *Memory {
+	m := &Memory{host: h, woken: make(chan struct{}, 1)}
+	m.core.init()
+	m.core.report(events)
+	return m
+}
+
+// Send implements [Link].
+func (m *Memory) Send(packets []Packet) (int, error) {
+	if m.core.closed.Load() {
+		return 0, net.ErrClosed
+	}
+	v, taken := m.core.view.Load(), 0
+	for taken < len(packets) {
+		n, via, err := v.nextRun(packets[taken:])
+		if err != nil {
+			return taken, err
+		}
+		run := packets[taken : taken+n]
+		looped, onWire := m.core.loopBack(v, via, run)
+		if looped {
+			m.Wake()
+		}
+		if onWire {
+			m.host.network.forward(m.host, via, run)
+		}
+		taken += n
+	}
+	return taken, nil
+}
+
+// Receive implements [Link].
+func (m *Memory) Receive() []Packet {
+	if m.core.closed.Load() {
+		return nil
+	}
+	m.core.batch = m.wire.take(m.core.loop.take(m.core.batch[:0]))
+	return m.core.batch
+}
+
+// Events implements [Link].
+func (m *Memory) Events() []gidtable.Event { return m.core.takeEvents() }
+
+// Wait implements [Link].
+func (m *Memory) Wait() error {
+	if m.core.closed.Load() {
+		return net.ErrClosed
+	}
+	var arrival <-chan time.Time
+	due, queued := m.wire.nextDue()
+	if m.core.pending() || queued && (due.IsZero() || !due.After(time.Now())) {
+		select {
+		case <-m.woken:
+		default:
+		}
+		return nil
+	}
+	if queued {
+		if m.timer == nil {
+			m.timer = time.NewTimer(0)
+		}
+		m.timer.Reset(time.Until(due))
+		defer m.timer.Stop()
+		arrival = m.timer.C
+	}
+	select {
+	case <-m.woken:
+	case <-arrival:
+	case <-m.core.done:
+		return net.ErrClosed
+	}
+	return nil
+}
+
+// Wake implements [Link].
+func (m *Memory) Wake() {
+	select {
+	case m.woken <- struct{}{}:
+	default:
+	}
+}
+
+// Sync implements [Link]. Changes to a host are reported as they are made.
+func (m *Memory) Sync(context.Context) error {
+	if m.core.closed.Load() {
+		return net.ErrClosed
+	}
+	return nil
+}
+
+// Join implements [Multicaster].
+func (m *Memory) Join(group netip.Addr, iface int) error { return m.core.join(group, iface, nil) }
+
+// Leave implements [Multicaster].
+func (m *Memory) Leave(group netip.Addr, iface int) error { return m.core.leave(group, iface) }
+
+// Drops implements [DropCounter].
+func (m *Memory) Drops() Drops { return m.core.drops() }
+
+// Close implements [Link]. The host stays on the network and still answers
+// neighbour discovery, like a machine whose RoCE process has ended.
+func (m *Memory) Close() error {
+	m.core.shut()
+	return nil
+}
+
+func (m *Memory) admit(packets []Packet) int { return m.core.admit(packets) }

@@ -1,0 +1,116 @@
+package link
+
+import (
+	"context"
+	"fmt"
+	"net"
+	"net/netip"
+	"slices"
+	"time"
+
+	"github.com/gorxe/gorxe/roce"
+)
+
+// neighbourGrace is how long Linux goes on using a neighbour that has stopped
+// answering: a delay of five seconds, and three probes.
+const neighbourGrace = 5*time.Second + neighbourTimeout
+
+// neighbour is an entry of a host's ARP or neighbour discovery cache.
+type neighbour struct {
+	mac     roce.MAC
+	expires time.Time // zero while it answers
+}
+
+// Resolve implements [Link]. A host has a route to the subnet of each of its
+// addresses. A silent neighbour is asked every second, and fails after 3 s.
+func (m *Memory) Resolve(ctx context.Context, src, dst netip.Addr) (Route, error) {
+	if m.core.closed.Load() {
+		return Route{}, net.ErrClosed
+	}
+	v := m.core.view.Load()
+	q, err := v.newQuery(src, dst)
+	if err != nil {
+		return Route{}, err
+	}
+	if r, done, err := v.resolveDirect(q); done {
+		return r, err
+	}
+	via := v.connected(q)
+	switch {
+	case m.host.private:
+		return Route{}, fmt.Errorf("%w to %v: this device is private and reaches only its own host; open it on an interface instead",
+			ErrNoRoute, q.dst)
+	case via == nil:
+		return Route{}, noRouteError(q.via.Name, q.dst)
+	}
+	r, err := q.routeBy(via, q.dst)
+	if err != nil {
+		return Route{}, err
+	}
+	for range neighbourTimeout / time.Second {
+		var ok bool
+		if r.MAC, ok = m.host.findNeighbour(vlanAddr{via.VLAN, q.dst}); ok {
+			return r, nil
+		}
+		if err := m.core.awaitNeighbour(ctx, time.Second, r, q); err != nil {
+			return Route{}, err
+		}
+	}
+	return Route{}, m.core.silentNeighbour(r, q, nil)
+}
+
+// connected returns the interface with the longest prefix that holds the destination, or nil.
+func (v *view) connected(q query) *netif {
+	if q.onLink() {
+		return q.via
+	}
+	var best *netif
+	bits := -1
+	for i := range v.netifs {
+		n := &v.netifs[i]
+		for _, p := range n.addrs {
+			if n.Up && p.Contains(q.dst) && (p.Bits() > bits || p.Bits() == bits && n == q.via) {
+				best, bits = n, p.Bits()
+			}
+		}
+	}
+	return best
+}
+
+// findNeighbour asks the network once who has an address, and falls back on the cache.
+func (h *host) findNeighbour(key vlanAddr) (roce.MAC, bool) {
+	h.network.mu.Lock()
+	defer h.network.mu.Unlock()
+	if mac, ok := h.askLocked(key); ok {
+		if h.neighbours == nil {
+			h.neighbours = map[vlanAddr]neighbour{}
+		}
+		h.neighbours[key] = neighbour{mac: mac}
+		return mac, true
+	}
+	known, ok := h.neighbours[key]
+	switch {
+	case !ok:
+	case known.expires.IsZero():
+		known.expires = time.Now().Add(neighbourGrace)
+		h.neighbours[key] = known
+	case !time.Now().Before(known.expires):
+		delete(h.neighbours, key)
+		ok = false
+	}
+	return known.mac, ok
+}
+
+func (h *host) askLocked(key vlanAddr) (roce.MAC, bool) {
+	for _, peer := range slices.Backward(h.network.byAddr[key]) {
+		if !h.reachesLocked(peer) {
+			continue
+		}
+		for _, n := range peer.link.core.view.Load().netifs {
+			if n.Up && n.VLAN == key.vlan && slices.ContainsFunc(n.addrs, func(p netip.Prefix) bool { return p.Addr() == key.addr }) {
+				return n.MAC, true
+			}
+		}
+	}
+	return roce.MAC{}, false
+}

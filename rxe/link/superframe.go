@@ -1,0 +1,140 @@
+package link
+
+import (
+	"encoding/binary"
+	"errors"
+
+	"github.com/gorxe/gorxe/roce"
+)
+
+// A super-frame is one set of Ethernet, IP and UDP headers followed by many whole
+// RoCE packets, which the kernel cuts apart only if it has to. Every frame on a
+// packet socket, super or not, is preceded by a virtio_net_hdr that describes it.
+const (
+	vnetLen = 10
+
+	vnetNeedsChecksum = 1 // in flags, at offset 0
+	vnetSegmentUDP    = 5 // in gso_type, at offset 1
+	vnetSegmentSize   = 4 // offset of gso_size
+
+	udpLen            = 8
+	udpChecksumOffset = 6
+	protocolUDP       = 17
+
+	// maxHeaders is the size of the Ethernet header, a tag, and the IPv6 and UDP headers.
+	maxHeaders = 14 + 4 + 40 + udpLen
+	// maxSegments is the most that every kernel with UDP segmentation accepts.
+	maxSegments = 64
+	// maxSuperData keeps a frame under 64 KiB, beyond which even a veth segments it.
+	maxSuperData = 65535 - maxHeaders
+	// minSegment is a BTH and an ICRC.
+	minSegment = 12 + roce.ICRCLen
+)
+
+// packable reports whether p may share a frame. Only RC recovers from a NIC that
+// segments differently from the kernel, so the other services stay out.
+func packable(p *Packet) bool {
+	return !p.Alone && len(p.Data) >= minSegment && roce.Opcode(p.Data[0]).Service() == roce.ServiceRC
+}
+
+// pack returns how many packets at the front make one frame, and their size.
+// The first sets the segment size; one shorter packet may end the frame.
+func pack(packets []Packet) (count, size int) {
+	segment := len(packets[0].Data)
+	if !packable(&packets[0]) {
+		return 1, segment
+	}
+	want := packets[0].Header
+	for count, size = 1, segment; count < min(len(packets), maxSegments); {
+		p := &packets[count]
+		if want.ID++; !want.Dst.Is4() {
+			want.ID = p.Header.ID // not on the wire
+		}
+		if len(p.Data) > segment || size+len(p.Data) > maxSuperData || !packable(p) || p.Header != want {
+			break
+		}
+		count, size = count+1, size+len(p.Data)
+		if len(p.Data) < segment {
+			break
+		}
+	}
+	return count, size
+}
+
+// appendHeaders appends all that precedes size bytes of packets in a frame.
+// It is a super-frame if the first packet, of segment bytes, is not all of them.
+func appendHeaders(b []byte, h *roce.Header, segment, size int) []byte {
+	if segment == size {
+		return h.AppendFrame(append(b, make([]byte, vnetLen)...), size)
+	}
+	start := len(b)
+	b = h.AppendFrame(append(b, make([]byte, vnetLen)...), size)
+	vnet, frame := b[start:], b[start+vnetLen:]
+	udp := len(frame) - udpLen
+	vnet[0], vnet[1] = vnetNeedsChecksum, vnetSegmentUDP
+	for i, field := range [...]int{len(frame), segment, udp, udpChecksumOffset} {
+		binary.NativeEndian.PutUint16(vnet[2+2*i:], uint16(field))
+	}
+
+	// The kernel finishes each segment's checksum from the pseudo-header's sum.
+	// Both IP headers end with their two addresses.
+	sum := uint32(protocolUDP + udpLen + size)
+	for i := udp - h.Dst.BitLen()/4; i < udp; i += 2 {
+		sum += uint32(binary.BigEndian.Uint16(frame[i:]))
+	}
+	sum = sum>>16 + sum&0xffff
+	binary.BigEndian.PutUint16(frame[udp+udpChecksumOffset:], uint16(sum+sum>>16))
+	return b
+}
+
+// unpack appends the packets of a frame, which starts with its virtio_net_hdr, to
+// the batch. tag is the VLAN tag that the kernel took out of the frame, if any.
+func (c *core) unpack(v *view, raw []byte, tag uint16) {
+	if len(raw) < vnetLen {
+		c.malformed.Add(1)
+		return
+	}
+	var p Packet
+	data, err := p.Header.ParseFrame(raw[vnetLen:])
+	segment := len(data)
+	if raw[1] == vnetSegmentUDP {
+		segment = int(binary.NativeEndian.Uint16(raw[vnetSegmentSize:]))
+	}
+	switch {
+	case errors.Is(err, roce.ErrNotRoCE):
+		return
+	case err != nil || segment < minSegment && segment < len(data):
+		c.malformed.Add(1)
+		return
+	}
+	stacked := p.Header.VLAN != 0
+	p.Header.VLAN = tag
+	n := v.arrival(&p.Header, &c.groups)
+	if n == nil || stacked {
+		c.foreign.Add(uint64(max(1, (len(data)+segment-1)/max(1, segment))))
+		return
+	}
+	p.Interface = n.Index
+	if raw[0]&vnetNeedsChecksum != 0 || segment < len(data) {
+		p.Header.Checksum = 0 // unfinished, or not this packet's
+	}
+	c.batch = appendSegments(c.batch, p, data, segment)
+}
+
+// appendSegments appends a copy of p for each segment of data. Segmentation counts
+// the IPv4 ID up, but receive offload also merges packets that all have the first's.
+func appendSegments(batch []Packet, p Packet, data []byte, segment int) []Packet {
+	firstID := p.Header.ID
+	for {
+		n := min(segment, len(data))
+		p.Data, data = data[:n:n], data[n:]
+		batch = append(batch, p)
+		if len(data) == 0 {
+			return batch
+		}
+		if p.Header.Dst.Is4() {
+			p.Header.ID++
+			p.HasAltID, p.AltID = true, firstID
+		}
+	}
+}
