@@ -1,0 +1,103 @@
+// Package lab builds private networks out of Linux network namespaces, without
+// root and without touching the machine's own interfaces.
+//
+// A program first moves into a sandbox, new user, network and mount namespaces in
+// which it is root, by running itself again: see [Enter] and [Command]. There it
+// can make any number of [Namespace] values and wire them together, or call
+// [NewPair]. Tests use package labtest.
+//
+// On other systems everything fails with [errors.ErrUnsupported].
+package lab
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"os"
+	"os/exec"
+	"os/signal"
+	"runtime"
+	"syscall"
+)
+
+// ErrRefused means that the system does not let this process make namespaces.
+var ErrRefused = errors.New("cannot create namespaces")
+
+// marker is the variable that tells a process that it is in the sandbox.
+const marker = "GORXE_LAB_SANDBOX"
+
+// Inside reports whether this process is in a sandbox.
+func Inside() bool { return os.Getenv(marker) == "1" }
+
+// Check reports why no sandbox can be made here, or nil if one can.
+// The error wraps [ErrRefused] or [errors.ErrUnsupported].
+func Check() error {
+	_, err := sandboxAttr()
+	return err
+}
+
+// Command returns a command that runs the current program with args in a new
+// sandbox, where it should call [Enter]. It fails as [Check] does. Add to the
+// command's Env rather than replace it. The process is killed if the thread that
+// started it ends.
+func Command(ctx context.Context, args ...string) (*exec.Cmd, error) {
+	attr, err := sandboxAttr()
+	if err != nil {
+		return nil, err
+	}
+	self, err := os.Executable()
+	if err != nil {
+		return nil, fmt.Errorf("cannot find this program to run it again: %w", err)
+	}
+	cmd := exec.CommandContext(ctx, self, args...)
+	cmd.Args[0] = os.Args[0]
+	cmd.Env = append(os.Environ(), marker+"=1")
+	cmd.SysProcAttr = attr
+	return cmd, nil
+}
+
+// Enter puts the program in a sandbox. Inside one, it sets the loopback interface
+// up and returns nil. Outside, it runs the program again in one, with the same
+// arguments and standard streams, passes interrupts on, and exits with that
+// process's status; it returns only if it cannot. So call it before doing anything
+// that should not happen twice.
+func Enter() error {
+	if Inside() {
+		return loopbackUp()
+	}
+	cmd, err := Command(context.Background(), os.Args[1:]...)
+	if err != nil {
+		return err
+	}
+	cmd.Stdin, cmd.Stdout, cmd.Stderr = os.Stdin, os.Stdout, os.Stderr
+	status, err := relay(cmd)
+	if err == nil {
+		os.Exit(status)
+	}
+	return err
+}
+
+// relay runs cmd in place of this process and returns the status to exit with.
+func relay(cmd *exec.Cmd) (int, error) {
+	runtime.LockOSThread()
+	defer runtime.UnlockOSThread()
+	signals := make(chan os.Signal, 4)
+	signal.Notify(signals, os.Interrupt, syscall.SIGTERM, syscall.SIGQUIT)
+	defer close(signals)
+	defer signal.Stop(signals)
+	if err := cmd.Start(); err != nil {
+		return 0, fmt.Errorf("cannot run this program again in a sandbox: %w", err)
+	}
+	go func() {
+		for s := range signals {
+			_ = cmd.Process.Signal(s) // it may have ended already
+		}
+	}()
+	if err := cmd.Wait(); cmd.ProcessState == nil {
+		return 0, err
+	}
+	if s, ok := cmd.ProcessState.Sys().(syscall.WaitStatus); ok && s.Signaled() {
+		return 128 + int(s.Signal()), nil
+	}
+	return cmd.ProcessState.ExitCode(), nil
+}

@@ -1,0 +1,155 @@
+package lab
+
+import (
+	"errors"
+	"fmt"
+	"os"
+	"os/exec"
+	"runtime"
+	"sync"
+
+	"github.com/vishvananda/netlink"
+	"github.com/vishvananda/netns"
+)
+
+// Namespace is a network namespace, held by a descriptor. It is safe for
+// concurrent use, except that Close must come last.
+//
+// IPv6 in it does no duplicate address detection and solicits no routers, so
+// addresses work at once.
+type Namespace struct {
+	name   string
+	fd     netns.NsHandle
+	handle *netlink.Handle
+
+	closeOnce sync.Once
+	closed    chan struct{}
+	parents   sync.WaitGroup // the goroutines that hold the threads that started commands
+}
+
+// NewNamespace makes a network namespace whose loopback interface is up. The name
+// is only for messages. It needs a sandbox or root, and otherwise fails with
+// [ErrRefused].
+func NewNamespace(name string) (*Namespace, error) {
+	n := &Namespace{name: name, fd: netns.None(), closed: make(chan struct{})}
+	err := visit(func() (err error) {
+		n.fd, err = unshare()
+		return err
+	}, func() (err error) {
+		if n.handle, err = newHandle(); err != nil {
+			return err
+		}
+		for _, key := range []string{"all/accept_dad", "default/accept_dad", "default/router_solicitations"} {
+			// IPv6 may be absent, or /proc/sys read-only. The lab works regardless.
+			_ = writeSysctl("ipv6/conf/"+key, "0")
+		}
+		return n.SetUp("lo", true)
+	})
+	if err != nil {
+		return nil, errors.Join(fmt.Errorf("network namespace %s: %w", name, err), n.Close())
+	}
+	return n, nil
+}
+
+// visit locks the thread, moves it with enter, runs f and moves it back.
+func visit(enter, f func() error) error {
+	runtime.LockOSThread()
+	home, err := threadNamespace()
+	if err != nil {
+		runtime.UnlockOSThread()
+		return err
+	}
+	defer func() { _ = home.Close() }()
+	if err := enter(); err != nil {
+		runtime.UnlockOSThread()
+		return err
+	}
+	defer func() {
+		// A thread that cannot go back stays locked, and ends with its goroutine.
+		if netns.Set(home) == nil {
+			runtime.UnlockOSThread()
+		}
+	}()
+	return f()
+}
+
+// Name returns the name that the namespace was given.
+func (n *Namespace) Name() string { return n.name }
+
+// Path returns a file that names the namespace until Close, for this process and
+// for its children.
+func (n *Namespace) Path() string { return fmt.Sprintf("/proc/%d/fd/%d", os.Getpid(), int(n.fd)) }
+
+// Netlink returns a handle for what the methods do not cover.
+// It belongs to the namespace.
+func (n *Namespace) Netlink() *netlink.Handle { return n.handle }
+
+// Do runs f on the calling goroutine, inside the namespace. Sockets that f opens
+// stay there. Goroutines that it starts are outside.
+func (n *Namespace) Do(f func() error) error {
+	return visit(func() error {
+		if err := n.checkOpen(); err != nil {
+			return err
+		}
+		return netns.Set(n.fd)
+	}, f)
+}
+
+func (n *Namespace) checkOpen() error {
+	select {
+	case <-n.closed:
+		return fmt.Errorf("network namespace %s: %w", n.name, os.ErrClosed)
+	default:
+		return nil
+	}
+}
+
+// Start starts cmd inside the namespace; the caller waits for it as usual.
+// The process is killed when the namespace is closed or this program ends.
+func (n *Namespace) Start(cmd *exec.Cmd) error {
+	dieWithThread(cmd)
+	started := make(chan error)
+	n.parents.Go(func() {
+		// The process dies with this thread, so keep it from other goroutines.
+		runtime.LockOSThread()
+		defer runtime.UnlockOSThread()
+		err := n.Do(cmd.Start)
+		process := cmd.Process
+		if started <- err; err == nil {
+			<-n.closed
+			_ = process.Kill() // it has usually ended
+		}
+	})
+	return <-started
+}
+
+// Run runs cmd inside the namespace and waits for it.
+func (n *Namespace) Run(cmd *exec.Cmd) error {
+	dieWithThread(cmd)
+	return n.Do(cmd.Run)
+}
+
+// Sysctl sets the file under /proc/sys/net with a name such as "ipv4/ip_forward".
+func (n *Namespace) Sysctl(key, value string) error {
+	return n.wrap("set", key, n.Do(func() error { return writeSysctl(key, value) }))
+}
+
+func writeSysctl(key, value string) error {
+	return os.WriteFile("/proc/sys/net/"+key, []byte(value), 0)
+}
+
+// Close kills the commands from Start and lets go of the namespace, which goes
+// with its interfaces once no socket is open in it. It may be called twice.
+func (n *Namespace) Close() (err error) {
+	n.closeOnce.Do(func() {
+		close(n.closed)
+		n.parents.Wait()
+		if n.handle != nil {
+			n.handle.Close()
+		}
+		if n.fd.IsOpen() {
+			err = n.fd.Close()
+		}
+	})
+	return err
+}

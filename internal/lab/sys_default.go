@@ -1,0 +1,32 @@
+//go:build !linux
+
+package lab
+
+import (
+	"errors"
+	"fmt"
+	"os/exec"
+	"syscall"
+
+	"github.com/vishvananda/netlink"
+	"github.com/vishvananda/netns"
+)
+
+const noDAD = 0
+
+func unsupported() error {
+	return fmt.Errorf("network namespaces need Linux: %w", errors.ErrUnsupported)
+}
+
+func sandboxAttr() (*syscall.SysProcAttr, error) { return nil, unsupported() }
+func loopbackUp() error                          { return unsupported() }
+func unshare() (netns.NsHandle, error)           { return netns.None(), unsupported() }
+func threadNamespace() (netns.NsHandle, error)   { return netns.None(), unsupported() }
+func newHandle() (*netlink.Handle, error)        { return nil, unsupported() }
+func dieWithThread(*exec.Cmd)                    {}
+
+// AddTap needs Linux.
+func (n *Namespace) AddTap(string) error { return unsupported() }
+
+// Flush needs Linux.
+func (n *Namespace) Flush(string) error { return unsupported() }
