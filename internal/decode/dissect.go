@@ -1,0 +1,179 @@
+package decode
+
+import (
+	"errors"
+	"fmt"
+	"time"
+
+	"github.com/gorxe/gorxe/roce"
+	"github.com/gorxe/gorxe/roce/mad"
+)
+
+const bthLen = 12
+
+// Verdict is what is known of a packet's ICRC.
+type Verdict string
+
+// The verdicts.
+const (
+	ICRCGood      Verdict = "ok"
+	ICRCBad       Verdict = "bad"
+	ICRCUnchecked Verdict = "unchecked" // the packet is not all there
+)
+
+// Packet is a RoCEv2 packet and what is wrong with it. Its Payload points into
+// the frame, and is nil if the packet is Cut.
+type Packet struct {
+	roce.Packet
+	Header roce.Header // of IP and UDP only
+	VLANs  []uint16    // outermost first
+
+	Frame int
+	// Segment counts the packets of a super-frame from 1. It is otherwise 0.
+	Segment int
+	Time    time.Time
+	// Size is the length of the payload on the wire.
+	Size int
+	// HasBTH and HasHeaders say how much of the embedded packet is set: the
+	// base header, and the extension headers too.
+	HasBTH, HasHeaders bool
+	// Cut means that the snap length has removed the packet's end.
+	Cut bool
+	// CM is the connection manager's message in the payload, if there is one.
+	CM mad.Message
+
+	ICRC Verdict
+	// Mistake is the sender's error that would give this bad ICRC, if one does.
+	Mistake string
+	// Malformed says why a receiver would refuse the packet, its ICRC apart.
+	Malformed string
+}
+
+// Dissect calls yield with each RoCEv2 packet in a frame: one, or several for a
+// super-frame. It returns what kind of frame it was.
+func Dissect(f Frame, yield func(*Packet)) Kind {
+	n, kind := stripLink(f.Link, f.Data)
+	if kind != KindRoCEv2 {
+		return kind
+	}
+	p := Packet{Frame: f.Number, Time: f.Time, VLANs: n.vlans, ICRC: ICRCUnchecked}
+	transport, err := p.Header.ParseIP(n.ip)
+	truncated := errors.Is(err, roce.ErrTruncated)
+	switch {
+	case errors.Is(err, roce.ErrNotRoCE):
+		return KindOther
+	case truncated && transport == nil:
+		return KindTooShort
+	case err != nil && !truncated:
+		p.Malformed = err.Error()
+		yield(&p)
+		return KindRoCEv2
+	}
+	length := int(be.Uint16(n.ip[p.Header.IPLen()-4:])) - 8
+	if truncated && f.Length <= len(f.Data) {
+		p.Malformed = fmt.Sprintf("the frame lacks %d of the bytes that its UDP header claims", length-len(transport))
+	}
+	if !truncated && roce.Verify(&p.Header, transport) {
+		p.dissect(transport, length)
+		yield(&p)
+	} else {
+		p.split(transport, length, yield)
+	}
+	return KindRoCEv2
+}
+
+// split yields the packets of a datagram that is not one good packet. In a
+// super-frame, which segmentation offload has yet to cut up or GRO has joined,
+// all but the last have one size. Their IP IDs count up or are all the same.
+func (p *Packet) split(transport []byte, length int, yield func(*Packet)) {
+	size := segmentSize(&p.Header, transport)
+	if size == 0 {
+		p.dissect(transport, length)
+		yield(p)
+		return
+	}
+	for i := 0; i == 0 || i*size+bthLen <= len(transport); i++ {
+		s, b := *p, transport[i*size:min((i+1)*size, len(transport))]
+		if s.Segment = i + 1; s.Header.Dst.Is4() && !roce.Verify(&s.Header, b) {
+			s.Header.ID += uint16(i)
+		}
+		s.dissect(b, min(size, length-i*size))
+		yield(&s)
+	}
+}
+
+// segmentSize returns where a second packet starts in transport, or 0. The sign
+// is a BTH with the first one's P_Key that either follows a good ICRC or goes
+// on with the same QP's next PSN.
+func segmentSize(h *roce.Header, transport []byte) int {
+	var first, second roce.Packet
+	if _ = first.Parse(transport); len(transport) < bthLen || !first.Opcode.Valid() {
+		return 0
+	}
+	for n := first.Opcode.HeaderLen() + roce.ICRCLen; n <= min(roce.MaxTransportLen, len(transport)-bthLen); n += 4 {
+		if be.Uint16(transport[n+2:]) != first.PKey {
+			continue
+		}
+		_ = second.Parse(transport[n : n+bthLen])
+		follows := second.DestQP == first.DestQP && second.PSN == first.PSN.Add(1)
+		if second.Opcode.Valid() && (follows || roce.Verify(h, transport[:n])) {
+			return n
+		}
+	}
+	return 0
+}
+
+// dissect fills p in from b, the bytes captured of a packet that had length.
+func (p *Packet) dissect(b []byte, length int) {
+	captured := len(b)
+	if p.Cut = captured < length; p.Cut {
+		b = append(b[:captured:captured], make([]byte, length-captured)...)
+	} else {
+		p.checkICRC(b)
+	}
+	err := p.Parse(b)
+	p.HasBTH = captured >= bthLen
+	p.HasHeaders = err == nil && captured >= p.Opcode.HeaderLen()
+	p.Size = len(p.Payload)
+	if p.Cut {
+		p.Payload = nil
+	}
+	switch {
+	case p.Malformed != "" || p.Cut && !p.HasBTH:
+	case err != nil:
+		p.Malformed = err.Error()
+	case p.Version != 0:
+		p.Malformed = fmt.Sprintf("transport version %d is not 0", p.Version)
+	case length%4 != 0:
+		p.Malformed = "the payload is not padded to four bytes"
+	case p.Size > roce.MaxPayload && !p.Cut:
+		p.Malformed = "the payload is larger than any path MTU"
+	case p.Size > 0 && !p.Opcode.Traits().Any(roce.HasPayload) && !p.Cut:
+		p.Malformed = "this opcode carries no payload"
+	case p.Opcode.Service() == roce.ServiceUD && p.DestQP == roce.GSIQPN && !p.Cut:
+		p.dissectMAD()
+	}
+}
+
+func (p *Packet) checkICRC(b []byte) {
+	switch {
+	case len(b) < bthLen+roce.ICRCLen:
+	case roce.Verify(&p.Header, b):
+		p.ICRC = ICRCGood
+	default:
+		p.ICRC, p.Mistake = ICRCBad, icrcMistake(&p.Header, b)
+	}
+}
+
+func (p *Packet) dissectMAD() {
+	m, err := mad.Parse(p.Payload)
+	switch {
+	case errors.Is(err, mad.ErrClass): // other managers may use QP1
+	case err != nil:
+		p.Malformed = err.Error()
+	case p.QKey != roce.GSIQKey:
+		p.CM, p.Malformed = m.Message, fmt.Sprintf("the Q_Key is %#x, and QP1 needs %#x", p.QKey, uint32(roce.GSIQKey))
+	default:
+		p.CM = m.Message
+	}
+}

@@ -1,0 +1,127 @@
+package decode
+
+import (
+	"bufio"
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"io"
+	"strings"
+)
+
+// Format is a way to show a capture.
+type Format int
+
+// The formats.
+const (
+	FormatText    Format = iota // a line per packet, then the connections
+	FormatLadder                // a ladder in text, then the connections
+	FormatMermaid               // a Mermaid diagram, with the connections as notes
+	FormatJSON                  // an object per packet, and nothing else
+)
+
+// Options says what [Explain] writes.
+type Options struct {
+	Format Format
+	// SummaryOnly leaves the packets out. In JSON it gives an object per connection.
+	SummaryOnly bool
+}
+
+// Totals counts what a capture held.
+type Totals struct {
+	Frames   [kinds]int // by Kind
+	Verdicts map[Verdict]int
+	// UnknownLink is the last link type that was not understood.
+	UnknownLink LinkType
+}
+
+// Lines describes the totals, and names the traffic that was not decoded.
+func (t *Totals) Lines() []string {
+	frames, packets := 0, 0
+	for _, n := range t.Frames {
+		frames += n
+	}
+	var verdicts []string
+	for _, v := range []Verdict{ICRCGood, ICRCBad, ICRCUnchecked} {
+		if n := t.Verdicts[v]; n > 0 {
+			packets += n
+			verdicts = append(verdicts, fmt.Sprintf("%d %s", n, v))
+		}
+	}
+	lines := []string{count(frames, "frame") + ", " + count(packets, "RoCEv2 packet")}
+	if packets > 0 {
+		lines[0] += "; ICRC: " + strings.Join(verdicts, ", ")
+	}
+	for kind, what := range [kinds]string{
+		KindRoCEv1:      "RoCEv1 (EtherType 0x8915), which has no IP header and does not work with RoCEv2",
+		KindInfiniBand:  "native InfiniBand, not RoCEv2; tshark reads it",
+		KindTooShort:    "too short to tell; capture with a larger snap length, such as tcpdump -s 0",
+		KindUnknownLink: fmt.Sprintf("link type %d, which is not supported", t.UnknownLink),
+	} {
+		if n := t.Frames[kind]; n > 0 && what != "" {
+			lines = append(lines, count(n, "frame")+" not decoded: "+what)
+		}
+	}
+	return lines
+}
+
+// Explain decodes the capture in and writes what it finds to out, promptly even
+// if in is live. If the capture is damaged or ctx ends, it sums up what it has
+// read and then returns the error. A Read of in may outlast a cancelled call.
+// The totals are nil if in does not start as a capture does.
+func Explain(ctx context.Context, in io.Reader, out io.Writer, opts Options) (*Totals, error) {
+	w := bufio.NewWriterSize(out, 64<<10)
+	pr, pw := io.Pipe()
+	defer pr.Close()
+	defer context.AfterFunc(ctx, func() { pw.CloseWithError(ctx.Err()) })()
+	go func() {
+		_, err := io.Copy(pw, in)
+		pw.CloseWithError(err)
+	}()
+	r, err := NewReader(flushingReader{pr, w})
+	if err != nil {
+		return nil, err
+	}
+	pt := newPrinter(w, opts)
+	totals := &Totals{Verdicts: map[Verdict]int{}}
+	tracker := &Tracker{Evicted: pt.connection}
+	for {
+		var f Frame
+		if f, err = r.Next(); err != nil {
+			break
+		}
+		if f.Number == 1 {
+			pt.start = f.Time
+		}
+		kind := Dissect(f, func(p *Packet) {
+			totals.Verdicts[p.ICRC]++
+			pt.packet(p)
+			tracker.Add(p)
+		})
+		if totals.Frames[kind]++; kind == KindUnknownLink {
+			totals.UnknownLink = f.Link
+		}
+	}
+	for _, c := range tracker.Connections() {
+		pt.connection(c)
+	}
+	if errors.Is(err, io.EOF) {
+		err = nil
+	}
+	return totals, cmp.Or(w.Flush(), err)
+}
+
+// flushingReader writes pending output before it waits for input. It also ends
+// the reading once the output fails.
+type flushingReader struct {
+	r io.Reader
+	w *bufio.Writer
+}
+
+func (f flushingReader) Read(b []byte) (int, error) {
+	if err := f.w.Flush(); err != nil {
+		return 0, err
+	}
+	return f.r.Read(b)
+}

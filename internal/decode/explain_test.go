@@ -1,0 +1,109 @@
+package decode
+
+import (
+	"bufio"
+	"bytes"
+	"context"
+	"encoding/json"
+	"errors"
+	"io"
+	"strings"
+	"testing"
+	"unicode"
+
+	"github.com/google/go-cmp/cmp"
+
+	"github.com/gorxe/gorxe/roce"
+)
+
+func TestText(t *testing.T) {
+	got, err := explain(t, capture(t, "rc-nak-remote-access-read"), Options{})
+	for _, want := range []string{
+		"    1    0.000000 192.0.2.1 > 192.0.2.2 icrc=ok RC_READ_REQUEST qp=0x25 psn=0x1000 addr=0x",
+		"icrc=ok RC_ACK qp=0x25 psn=0x1000 NAK remote access error msn=",
+		"\n\nRC 192.0.2.1 qp 0x25 to 192.0.2.2 qp 0x25\n  frames 1-2: 2 packets, 0 bytes, 1 NAK\n  first fault, frame 2: ",
+		"2 frames, 2 RoCEv2 packets; ICRC: 2 ok",
+	} {
+		if err != nil || !strings.Contains(got, want) {
+			t.Errorf("%v: no %q in\n%s", err, want, got)
+		}
+	}
+}
+
+func TestJSON(t *testing.T) {
+	type keys struct {
+		Frame       int
+		Opcode, PSN *int
+		DestQP      int `json:"dest_qp"`
+		ICRC        string
+	}
+	file := pcap(le, false, LinkEthernet, Frame{Time: epoch, Data: make([]byte, 60)}, sealed(v6, packet(roce.SendFirst, 0, 256)))
+	out, _ := explain(t, file, Options{Format: FormatJSON})
+	var got keys
+	if err := json.Unmarshal([]byte(out), &got); err != nil {
+		t.Fatal(err, out)
+	}
+	if diff := cmp.Diff(keys{2, new(0), new(0), 17, "ok"}, got); diff != "" {
+		t.Error(diff)
+	}
+	out, _ = explain(t, capture(t, "cm-req-timeout"), Options{Format: FormatJSON, SummaryOnly: true})
+	var c Connection
+	if err := json.Unmarshal([]byte(out), &c); err != nil || c.Retransmits != 15 || c.FaultFrame != 2 {
+		t.Error(err, out)
+	}
+}
+
+func TestLiveInput(t *testing.T) {
+	in, feed := io.Pipe()
+	defer feed.Close()
+	lines, out := io.Pipe()
+	ctx, cancel := context.WithCancel(t.Context())
+	go func() {
+		_, err := Explain(ctx, in, out, Options{})
+		out.CloseWithError(err)
+	}()
+	go feed.Write(pcap(le, false, LinkEthernet, sealed(v4, packet(roce.SendOnly, 1, 5))))
+	r := bufio.NewReader(lines)
+	if line, err := r.ReadString('\n'); !strings.Contains(line, "RC_SEND_ONLY") {
+		t.Errorf("before the input ends: %q, %v", line, err)
+	}
+	cancel()
+	if rest, err := io.ReadAll(r); !errors.Is(err, context.Canceled) || !bytes.Contains(rest, []byte("1 packet")) {
+		t.Errorf("after the interrupt: %q, %v", rest, err)
+	}
+}
+
+func TestOutputError(t *testing.T) {
+	r, w := io.Pipe()
+	r.Close()
+	if _, err := Explain(t.Context(), bytes.NewReader(capture(t, "rc-send")), w, Options{}); !errors.Is(err, io.ErrClosedPipe) {
+		t.Errorf("got %v", err)
+	}
+}
+
+func FuzzExplain(f *testing.F) {
+	for _, name := range []string{"cm-rej-stale", "cm-sidr-udaddy", "rc-atomic-duplicate", "rc-rnr-exhausted", "rping-vlan"} {
+		f.Add(capture(f, name), uint8(len(name)))
+	}
+	super := superFrame(v4, 1, packet(roce.SendOnly, 1, 8), packet(roce.SendOnly, 2, 8))
+	f.Add(pcapng(be, 9, LinkEthernet, super, super), uint8(FormatMermaid))
+	f.Fuzz(func(t *testing.T, file []byte, format uint8) {
+		out, err := explain(t, file, Options{Format: Format(format % 4)})
+		if err != nil {
+			out += err.Error()
+		}
+		if strings.ContainsFunc(out, func(r rune) bool { return r != '\n' && !unicode.IsPrint(r) }) {
+			t.Fatalf("unescaped output: %q", out)
+		}
+	})
+}
+
+func BenchmarkExplain(b *testing.B) {
+	file := capture(b, "ulp-nvme-rdma")
+	b.SetBytes(int64(len(file)))
+	for b.Loop() {
+		if _, err := Explain(b.Context(), bytes.NewReader(file), io.Discard, Options{}); err != nil {
+			b.Fatal(err)
+		}
+	}
+}

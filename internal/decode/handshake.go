@@ -1,0 +1,147 @@
+package decode
+
+import (
+	"fmt"
+	"time"
+
+	"github.com/gorxe/gorxe/roce/mad"
+)
+
+// handshake follows the CM messages of one connection.
+type handshake struct {
+	sent [2][mad.AttrAPR - mad.AttrREQ + 1]struct {
+		times int
+		last  time.Time
+	}
+	// pending is the message that has not been answered, if any, and who sent it.
+	pending     mad.Attribute
+	pendingSide int
+	state       string
+	ended       bool
+}
+
+// commIDs returns the IDs that a message's sender and receiver chose, or 0.
+func commIDs(m mad.Message) (kind keyKind, local, remote uint32) {
+	switch m := m.(type) {
+	case *mad.REQ:
+		return byCommID, m.LocalID, 0
+	case *mad.MRA:
+		return byCommID, m.LocalID, m.RemoteID
+	case *mad.REJ:
+		return byCommID, m.LocalID, m.RemoteID
+	case *mad.REP:
+		return byCommID, m.LocalID, m.RemoteID
+	case *mad.RTU:
+		return byCommID, m.LocalID, m.RemoteID
+	case *mad.DREQ:
+		return byCommID, m.LocalID, m.RemoteID
+	case *mad.DREP:
+		return byCommID, m.LocalID, m.RemoteID
+	case *mad.LAP:
+		return byCommID, m.LocalID, m.RemoteID
+	case *mad.APR:
+		return byCommID, m.LocalID, m.RemoteID
+	case *mad.SIDRREQ:
+		return bySIDRID, m.RequestID, 0
+	case *mad.SIDRREP:
+		return bySIDRID, 0, m.RequestID
+	}
+	return byCommID, 0, 0
+}
+
+func (t *Tracker) findByMessage(p *Packet) binding {
+	kind, local, remote := commIDs(p.CM)
+	own := key{src: p.Header.Src, dst: p.Header.Dst, kind: kind, id: local}
+	peer := key{src: p.Header.Dst, dst: p.Header.Src, kind: kind, id: remote}
+	b, found := t.bindings[peer]
+	if found = found && remote != 0; found {
+		b.side = 1 - b.side
+	} else if dreq, ok := p.CM.(*mad.DREQ); ok && t.bindings[own].conn == nil { // the capture began after the handshake
+		b, found = t.bindings[key{src: own.src, dst: own.dst, id: dreq.RemoteQPN}]
+	}
+	if !found {
+		if b = t.find(p, own); b.conn.Packets == 0 {
+			b.conn.Transport, b.conn.From.QP, b.conn.To.QP = "CM", 0, 0
+		}
+	}
+	if local != 0 {
+		t.bind(own, b)
+	}
+	if remote != 0 {
+		t.bind(peer, binding{b.conn, 1 - b.side})
+	}
+	return b
+}
+
+func (t *Tracker) addMessage(b binding, p *Packet) {
+	c, h, attr := b.conn, &b.conn.handshake, p.CM.Attribute()
+	sent := &h.sent[b.side][attr-mad.AttrREQ]
+	since := p.Time.Sub(sent.last)
+	if sent.times, sent.last = sent.times+1, p.Time; sent.times > 1 {
+		c.Retransmits++
+		why := "its answer was lost or late"
+		if h.pending == attr {
+			why = "no answer came in time"
+		}
+		c.fault(p, "%v sent its %v again after %v: %s", p.Header.Src, attr, rounded(since), why)
+		return
+	}
+	switch m := p.CM.(type) {
+	case *mad.REQ:
+		c.Transport, c.Service, c.mtu = m.Transport.String(), m.ServiceID.String(), m.PathMTU
+		t.bindQP(b, m.QPN)
+		h.await(attr, b.side)
+	case *mad.REP:
+		t.bindQP(b, m.QPN)
+		h.await(attr, b.side)
+	case *mad.SIDRREQ:
+		c.Transport, c.Service = "SIDR", m.ServiceID.String()
+		h.await(attr, b.side)
+	case *mad.DREQ:
+		if !h.ended {
+			h.state = fmt.Sprintf("disconnected by %v", p.Header.Src)
+		}
+		h.await(attr, b.side)
+	case *mad.RTU:
+		if h.pending != mad.AttrDREQ && !h.ended {
+			h.pending, h.state = 0, "still connected"
+		}
+	case *mad.DREP:
+		h.finish(h.state)
+	case *mad.REJ:
+		c.fault(p, "%v rejected the connection: %v (reason %d)%s", p.Header.Src, m.Reason, m.Reason, privateData(m.PrivateData[:]))
+		h.finish(fmt.Sprintf("rejected by %v: %v", p.Header.Src, m.Reason))
+	case *mad.SIDRREP:
+		if h.finish("resolved"); m.Status != mad.SIDRSuccess {
+			c.fault(p, "%v refused the SIDR request: %v (status %d)", p.Header.Src, m.Status, m.Status)
+			h.state = "refused"
+		}
+		c.end(b.side).QP = m.QPN
+	}
+}
+
+// bindQP records the QP of b's side.
+func (t *Tracker) bindQP(b binding, qpn uint32) {
+	own, peer := b.conn.end(b.side), b.conn.end(1-b.side)
+	own.QP = qpn
+	// A request that is refused must not take a live connection's packets.
+	if peer.QP != 0 {
+		t.bind(key{src: peer.Addr, dst: own.Addr, id: own.QP}, binding{b.conn, 1 - b.side})
+		t.bind(key{src: own.Addr, dst: peer.Addr, id: peer.QP}, b)
+	}
+}
+
+func (h *handshake) await(attr mad.Attribute, side int) {
+	if !h.ended {
+		h.pending, h.pendingSide = attr, side
+	}
+}
+
+func (h *handshake) finish(state string) { h.pending, h.state, h.ended = 0, state, true }
+
+func (h *handshake) outcome() string {
+	if h.pending == 0 {
+		return h.state
+	}
+	return "no answer to " + count(h.sent[h.pendingSide][h.pending-mad.AttrREQ].times, h.pending.String())
+}
