@@ -123,6 +123,12 @@ func (v *view) nextRun(packets []Packet) (count int, via *netif, err error) {
 
 // arrival returns the interface that a frame with this header is for, or nil.
 func (v *view) arrival(h *roce.Header, groups *groups) *netif {
+	if len(v.netifs) > 1 {
+		// A bridge or bond may have the MAC of its port, so the address decides.
+		if n := v.owners[h.Dst]; n != nil && n.Up && n.VLAN == h.VLAN&vlanIDMask && n.MAC == h.DstMAC {
+			return n
+		}
+	}
 	for i := range v.netifs {
 		n := &v.netifs[i]
 		if !n.Up || n.VLAN != h.VLAN&vlanIDMask {

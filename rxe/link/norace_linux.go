@@ -1,0 +1,6 @@
+//go:build !race
+
+package link
+
+func beforeSend()   {}
+func afterReceive() {}

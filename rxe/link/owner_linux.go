@@ -1,0 +1,101 @@
+package link
+
+import (
+	"errors"
+	"fmt"
+	"io/fs"
+	"os"
+	"path"
+	"strconv"
+	"strings"
+
+	"github.com/vishvananda/netlink"
+	"golang.org/x/sys/unix"
+)
+
+// ownerAddr is the abstract Unix socket whose listener owns an interface. Such names
+// are separate for each network namespace and vanish with their process. It has the
+// index, which unlike the name survives renaming and is not given to a successor.
+func ownerAddr(index int) *unix.SockaddrUnix {
+	return &unix.SockaddrUnix{Name: "@gorxe/interface/" + strconv.Itoa(index)}
+}
+
+// claim makes this process the owner of an interface. It never accepts a connection:
+// connecting is enough for another process to learn who listens.
+func claim(attrs *netlink.LinkAttrs) (descriptor, error) {
+	d, err := newSocket(unix.AF_UNIX, unix.SOCK_STREAM, func(fd int) error {
+		if err := unix.Bind(fd, ownerAddr(attrs.Index)); err != nil {
+			return err
+		}
+		return unix.Listen(fd, unix.SOMAXCONN)
+	})
+	if errors.Is(err, unix.EADDRINUSE) {
+		who, _ := owner(attrs.Index)
+		return d, fmt.Errorf("%s: %w by %s; stop it, use another interface, or if it is a gorxe daemon work through its control socket",
+			attrs.Name, ErrBusy, who)
+	}
+	return d, os.NewSyscallError("claim "+attrs.Name, err)
+}
+
+// owner describes the process that owns an interface, and reports whether there is one.
+func owner(index int) (who string, owned bool) {
+	var cred *unix.Ucred
+	err := withSocket(unix.AF_UNIX, unix.SOCK_STREAM, func(fd int) (err error) {
+		if err = unix.Connect(fd, ownerAddr(index)); err == nil {
+			cred, err = unix.GetsockoptUcred(fd, unix.SOL_SOCKET, unix.SO_PEERCRED)
+		}
+		return err
+	})
+	switch {
+	case err != nil:
+		return "another process", errors.Is(err, unix.EAGAIN)
+	case cred.Pid == 0:
+		return "a process in another PID namespace", true
+	case int(cred.Pid) == os.Getpid():
+		return fmt.Sprintf("another device of this process (pid %d)", cred.Pid), true
+	}
+	name, err := os.ReadFile(fmt.Sprintf("/proc/%d/comm", cred.Pid))
+	if err != nil {
+		return fmt.Sprintf("pid %d (uid %d)", cred.Pid, cred.Uid), true
+	}
+	return fmt.Sprintf("%q (pid %d, uid %d)", strings.TrimSpace(string(name)), cred.Pid, cred.Uid), true
+}
+
+// checkStack refuses an interface whose frames a gorxe above or below it would also answer.
+func checkStack(l netlink.Link, all []netlink.Link) error {
+	for _, other := range all {
+		if !stackedOn(l, other) && !stackedOn(other, l) {
+			continue
+		}
+		if who, owned := owner(other.Attrs().Index); owned {
+			return fmt.Errorf("%s: %w by %s, through %s; one device on the lower interface serves both, so use that or stop it",
+				l.Attrs().Name, ErrBusy, who, other.Attrs().Name)
+		}
+	}
+	return nil
+}
+
+func stackedOn(upper, lower netlink.Link) bool {
+	kind, attrs := upper.Type(), upper.Attrs()
+	return (kind == "vlan" || kind == "macvlan") && attrs.NetNsID < 0 && attrs.ParentIndex == lower.Attrs().Index
+}
+
+// checkKernelRxe refuses an interface that has a kernel rxe device. sys is /sys,
+// which may show another namespace, so the interface must look the same there.
+func checkKernelRxe(sys fs.FS, attrs *netlink.LinkAttrs) error {
+	read := func(name string) string {
+		text, _ := fs.ReadFile(sys, name) // a missing file matches nothing
+		return strings.TrimSpace(string(text))
+	}
+	if read("class/net/"+attrs.Name+"/address") != attrs.HardwareAddr.String() {
+		return nil
+	}
+	parents, _ := fs.Glob(sys, "class/infiniband/*/parent") // the pattern is well formed
+	for _, parent := range parents {
+		if read(parent) == attrs.Name {
+			return fmt.Errorf("%s: %w by the kernel's rxe device %s; remove that with `rdma link delete %[3]s`, or use another interface",
+				attrs.Name, ErrBusy, path.Base(path.Dir(parent)))
+		}
+	}
+	return nil
+}

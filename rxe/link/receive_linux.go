@@ -1,0 +1,259 @@
+package link
+
+import (
+	"errors"
+	"net"
+	"os"
+	"sync/atomic"
+	"syscall"
+	"time"
+	"unsafe"
+
+	"github.com/mdlayher/packet"
+	"golang.org/x/net/bpf"
+	"golang.org/x/sys/unix"
+
+	"github.com/gorxe/gorxe/roce"
+)
+
+const (
+	// receiveBuffer is the socket buffer to ask for. With less than minReceiveBuffer,
+	// which a few busy queue pairs can fill, the link adds a ring.
+	receiveBuffer    = 8 << 20
+	minReceiveBuffer = 2 << 20
+
+	// frameRoom holds the largest frame. It is no power of two, so that the starts
+	// of the buffers do not compete for the same cache lines.
+	frameRoom = 64<<10 + 320
+	// A batch has up to receiveFrames frames, or receiveSuperFrames while they are
+	// large, so that it is still in the cache when the caller gets to it.
+	receiveFrames      = 32
+	receiveSuperFrames = 4
+	largeFrame         = 16 << 10
+
+	spinTime     = 50 * time.Microsecond
+	maxSpinTries = 512
+)
+
+// auxdata is the control message that carries a frame's VLAN tag.
+type auxdata struct {
+	hdr  unix.Cmsghdr
+	data unix.TpacketAuxdata
+}
+
+// receiver is the receiving socket. Receive reads it through RawConn.Control, which
+// takes no lock; only Wait uses RawConn.Read.
+type receiver struct {
+	conn *packet.Conn
+	raw  syscall.RawConn
+	ring *ring // nil if the socket's buffer is large enough
+
+	// Used by Receive.
+	read    func(fd uintptr)
+	buffers []byte
+	msgs    [receiveFrames]mmsghdr
+	iovecs  [receiveFrames]unix.Iovec
+	aux     [receiveFrames]auxdata
+	limit   int // frames in the next batch
+
+	readable      func(fd uintptr) bool
+	woken, parked atomic.Bool
+
+	epoch     time.Time
+	spinStart atomic.Int64 // since epoch
+}
+
+// roceFilter accepts UDP to the RoCE port. The kernel has already taken out a VLAN
+// tag. Addresses are left to the device, which counts what it does not want.
+func roceFilter() []bpf.Instruction {
+	const etherType, ip = 12, 14
+	return []bpf.Instruction{
+		bpf.LoadAbsolute{Off: etherType, Size: 2},
+		bpf.JumpIf{Val: unix.ETH_P_IP, SkipFalse: 7},
+
+		bpf.LoadAbsolute{Off: ip + 9, Size: 1},
+		bpf.JumpIf{Val: protocolUDP, SkipFalse: 11},
+		bpf.LoadAbsolute{Off: ip + 6, Size: 2},
+		bpf.JumpIf{Cond: bpf.JumpBitsSet, Val: 0x1fff, SkipTrue: 9}, // a later fragment has no port
+		bpf.LoadMemShift{Off: ip},
+		bpf.LoadIndirect{Off: ip + 2, Size: 2},
+		bpf.Jump{Skip: 4},
+
+		bpf.JumpIf{Val: unix.ETH_P_IPV6, SkipFalse: 5},
+		bpf.LoadAbsolute{Off: ip + 6, Size: 1},
+		bpf.JumpIf{Val: protocolUDP, SkipFalse: 3},
+		bpf.LoadAbsolute{Off: ip + 40 + 2, Size: 2},
+
+		bpf.JumpIf{Val: roce.Port, SkipFalse: 1},
+		bpf.RetConstant{Val: 1 << 20},
+		bpf.RetConstant{Val: 0},
+	}
+}
+
+// openReceiver binds to every protocol, since only then does the kernel report VLAN
+// tags. The filter passes nothing until the socket is set up.
+func (s *Socket) openReceiver(index, mtu, bufferSize int) error {
+	r := &s.sys.rx
+	nothing, err := bpf.Assemble([]bpf.Instruction{bpf.RetConstant{}})
+	if err != nil {
+		return err
+	}
+	filter, err := bpf.Assemble(roceFilter())
+	if err != nil {
+		return err
+	}
+	if r.conn, err = packet.Listen(&net.Interface{Index: index}, packet.Raw, unix.ETH_P_ALL, &packet.Config{Filter: nothing}); err != nil {
+		return err
+	}
+	if r.raw, err = r.conn.SyscallConn(); err != nil {
+		return err
+	}
+	var setupErr error
+	err = r.raw.Control(func(fd uintptr) { setupErr = r.configure(int(fd), mtu, bufferSize) })
+	if err := errors.Join(err, setupErr); err != nil {
+		return err
+	}
+
+	r.buffers, r.limit, r.epoch = make([]byte, receiveFrames*frameRoom), receiveFrames, time.Now()
+	for i := range r.msgs {
+		r.iovecs[i].Base = &r.buffers[i*frameRoom]
+		r.iovecs[i].SetLen(frameRoom)
+		r.msgs[i].hdr = unix.Msghdr{Iov: &r.iovecs[i], Iovlen: 1, Control: (*byte)(unsafe.Pointer(&r.aux[i]))}
+		r.msgs[i].hdr.SetControllen(int(unsafe.Sizeof(r.aux[i])))
+	}
+	r.read, r.readable = s.readSocket, s.isReadable
+	if r.ring != nil {
+		r.read = s.readRing
+	}
+	return r.conn.SetBPF(filter)
+}
+
+func (r *receiver) configure(fd, mtu, bufferSize int) (err error) {
+	for _, option := range []int{unix.PACKET_VNET_HDR, unix.PACKET_AUXDATA, unix.PACKET_IGNORE_OUTGOING} {
+		if err := unix.SetsockoptInt(fd, unix.SOL_PACKET, option, 1); err != nil {
+			return os.NewSyscallError("setsockopt (Linux 5.0 or later is needed)", err)
+		}
+	}
+	if growBuffer(fd, unix.SO_RCVBUFFORCE, unix.SO_RCVBUF, bufferSize) < minReceiveBuffer {
+		r.ring, err = newRing(fd, mtu)
+	}
+	return err
+}
+
+func (r *receiver) close() error {
+	if r.conn == nil {
+		return nil
+	}
+	err := r.conn.Close() // waits for callbacks, so the ring is no longer in use
+	if r.ring != nil {
+		err = errors.Join(err, unix.Munmap(r.ring.memory))
+	}
+	return err
+}
+
+func (s *Socket) receive() {
+	_ = s.sys.rx.raw.Control(s.sys.rx.read) // fails only after Close
+	afterReceive()
+}
+
+func (s *Socket) readSocket(fd uintptr) {
+	r := &s.sys.rx
+	n := s.recvmmsg(fd, r.msgs[:r.limit])
+	if n == 0 {
+		return
+	}
+	v, size := s.core.view.Load(), 0
+	for i := range n {
+		size += s.unpackMessage(v, i)
+	}
+	if r.limit = receiveFrames; size > n*largeFrame {
+		r.limit = receiveSuperFrames
+	}
+}
+
+// recvmmsg returns how many messages it filled.
+func (s *Socket) recvmmsg(fd uintptr, msgs []mmsghdr) int {
+	// The socket reports once, ahead of its frames, that the interface went down.
+	for range 2 {
+		switch n, errno := mmsg(unix.SYS_RECVMMSG, fd, msgs); errno {
+		case 0:
+			return n
+		case unix.EAGAIN:
+			return 0
+		case unix.EINVAL: // a super-frame that this kernel cannot describe, and has discarded
+			s.core.malformed.Add(1)
+		}
+	}
+	return 0
+}
+
+// unpackMessage adds the packets of the i'th message to the batch and returns its size.
+func (s *Socket) unpackMessage(v *view, i int) int {
+	r := &s.sys.rx
+	size := int(r.msgs[i].len)
+	r.msgs[i].hdr.SetControllen(int(unsafe.Sizeof(r.aux[i])))
+	s.core.unpack(v, r.buffers[i*frameRoom:][:size], vlanTag(r.aux[i].data.Status, r.aux[i].data.Vlan_tci))
+	return size
+}
+
+func vlanTag(status uint32, tci uint16) uint16 {
+	if status&unix.TP_STATUS_VLAN_VALID == 0 {
+		return 0
+	}
+	return tci
+}
+
+func (s *Socket) countKernelDrops() {
+	if stats, err := s.sys.rx.conn.Stats(); err == nil { // reading resets them
+		s.core.receiveFull.Add(uint64(stats.Drops))
+	}
+}
+
+// wait parks in Go's poller, from which wake gets it out with a deadline in the past.
+// Each sets its own flag before it reads the other's, so no wake-up is lost.
+func (s *Socket) wait() error {
+	r := &s.sys.rx
+	r.parked.Store(true)
+	defer r.parked.Store(false)
+	for !s.core.closed.Load() {
+		if r.woken.Swap(false) || s.core.pending() {
+			return nil
+		}
+		err := r.raw.Read(r.readable)
+		if !errors.Is(err, os.ErrDeadlineExceeded) && !s.core.closed.Load() {
+			return nil
+		}
+		_ = r.conn.SetReadDeadline(time.Time{}) // fails only after Close
+	}
+	return net.ErrClosed
+}
+
+func (s *Socket) wake() {
+	r := &s.sys.rx
+	if !r.woken.Swap(true) && r.parked.Load() {
+		_ = r.conn.SetReadDeadline(time.Unix(1, 0)) // fails only after Close
+	}
+}
+
+// isReadable asks the kernel, because the poller knows only of edges, and another
+// goroutine may have taken the frames.
+func (s *Socket) isReadable(fd uintptr) bool {
+	p := unix.PollFd{Fd: int32(fd), Events: unix.POLLIN}
+	var now unix.Timespec
+	_, _, errno := unix.RawSyscall6(unix.SYS_PPOLL, uintptr(unsafe.Pointer(&p)), 1, uintptr(unsafe.Pointer(&now)), 0, 0, 0)
+	return errno != 0 || p.Revents&unix.POLLIN != 0
+}
+
+// spin shares one starting time among spinners; maxSpinTries bounds each of them.
+func (s *Socket) spin(try int) bool {
+	r := &s.sys.rx
+	now := int64(time.Since(r.epoch))
+	if try == 0 {
+		r.spinStart.Store(now)
+	}
+	if try >= maxSpinTries || now-r.spinStart.Load() > int64(spinTime) || s.core.closed.Load() {
+		return false
+	}
+	_, _, _ = unix.RawSyscall(unix.SYS_SCHED_YIELD, 0, 0, 0)
+	return true
+}

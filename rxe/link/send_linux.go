@@ -1,0 +1,239 @@
+package link
+
+import (
+	"errors"
+	"fmt"
+	"net"
+	"os"
+	"sync"
+	"syscall"
+	"unsafe"
+
+	"golang.org/x/sys/unix"
+)
+
+const (
+	sendBuffer = 4 << 20
+	sendFrames = 64  // for each sendmmsg
+	sendIovecs = 384 // a frame needs one, and at most one more for each packet
+	// sendWaits is how many milliseconds one Send may wait for room in the socket's buffer.
+	sendWaits = 10
+)
+
+// mmsghdr is the kernel's struct of that name.
+type mmsghdr struct {
+	hdr unix.Msghdr
+	len uint32
+}
+
+// mmsg makes a sendmmsg or recvmmsg call that cannot block.
+func mmsg(call, fd uintptr, msgs []mmsghdr) (int, syscall.Errno) {
+	n, _, errno := unix.RawSyscall6(call, fd, uintptr(unsafe.Pointer(&msgs[0])), uintptr(len(msgs)), unix.MSG_DONTWAIT, 0, 0)
+	return int(n), errno
+}
+
+// transmitter is the sending socket. It stays out of Go's poller, which the kernel
+// would otherwise wake for every frame that it has finished with.
+type transmitter struct {
+	file *os.File
+	raw  syscall.RawConn
+
+	mu   sync.Mutex
+	idle []*sender
+}
+
+// open binds with protocol 0, which receives nothing and sends any EtherType.
+func (t *transmitter) open(index int) error {
+	fd, err := unix.Socket(unix.AF_PACKET, unix.SOCK_RAW|unix.SOCK_CLOEXEC, 0)
+	if err != nil {
+		return os.NewSyscallError("socket", err)
+	}
+	t.file = os.NewFile(uintptr(fd), "packet")
+	growBuffer(fd, unix.SO_SNDBUFFORCE, unix.SO_SNDBUF, sendBuffer)
+	if err := unix.SetsockoptInt(fd, unix.SOL_PACKET, unix.PACKET_VNET_HDR, 1); err != nil {
+		return os.NewSyscallError("setsockopt PACKET_VNET_HDR", err)
+	}
+	if err := unix.Bind(fd, &unix.SockaddrLinklayer{Ifindex: index}); err != nil {
+		return os.NewSyscallError("bind", err)
+	}
+	t.raw, err = t.file.SyscallConn()
+	return err
+}
+
+// growBuffer asks for a socket buffer of size bytes and returns what it got.
+func growBuffer(fd, force, option, size int) int {
+	if unix.SetsockoptInt(fd, unix.SOL_SOCKET, force, size) != nil {
+		_ = unix.SetsockoptInt(fd, unix.SOL_SOCKET, option, size) // the result is read back
+	}
+	got, _ := unix.GetsockoptInt(fd, unix.SOL_SOCKET, option)
+	return got / 2 // the kernel doubles it, for its own overhead
+}
+
+// sender is the scratch space of one Send.
+type sender struct {
+	link    *Socket
+	msgs    [sendFrames]mmsghdr
+	counts  [sendFrames]int // packets in each frame
+	headers [sendFrames][vnetLen + maxHeaders]byte
+	iovecs  [sendIovecs]unix.Iovec
+	waits   int
+
+	// The arguments and results of transmit, which is bound once so as not to allocate.
+	transmit func(fd uintptr)
+	run      []Packet
+	via      *netif
+	taken    int
+	err      error
+}
+
+func (s *Socket) borrowSender() *sender {
+	t := &s.sys.tx
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	if n := len(t.idle); n > 0 {
+		w := t.idle[n-1]
+		t.idle = t.idle[:n-1]
+		return w
+	}
+	w := &sender{link: s}
+	w.transmit = w.transmitRun
+	return w
+}
+
+func (s *Socket) returnSender(w *sender) {
+	w.run, w.via, w.err, w.waits = nil, nil, nil, 0
+	t := &s.sys.tx
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	t.idle = append(t.idle, w)
+}
+
+func (s *Socket) send(packets []Packet) (int, error) {
+	w := s.borrowSender()
+	defer s.returnSender(w)
+	v, taken := s.core.view.Load(), 0
+	for taken < len(packets) {
+		n, via, err := v.nextRun(packets[taken:])
+		if err != nil {
+			return taken, err
+		}
+		run := packets[taken : taken+n]
+		looped, onWire := s.core.loopBack(v, via, run)
+		if looped {
+			s.wake()
+		}
+		if onWire {
+			w.run, w.via, w.taken = run, via, 0
+			beforeSend()
+			if s.sys.tx.raw.Control(w.transmit) != nil {
+				return taken, net.ErrClosed
+			}
+			if w.err != nil {
+				return taken + w.taken, w.err
+			}
+		}
+		taken += n
+	}
+	return taken, nil
+}
+
+// transmitRun sends w.run, and sets w.taken and w.err.
+func (w *sender) transmitRun(fd uintptr) {
+	for w.taken < len(w.run) && w.err == nil {
+		frames, iovecs := w.build(w.run[w.taken:])
+		w.flush(fd, frames)
+		clear(w.iovecs[:iovecs]) // they would keep the caller's memory alive
+	}
+}
+
+// build fills the messages from the front of packets, and returns how many
+// messages and iovecs that took.
+func (w *sender) build(packets []Packet) (frames, iovecs int) {
+	super := w.link.super.Load()
+	for ; len(packets) > 0 && frames < sendFrames && iovecs+1+maxSegments <= sendIovecs; frames++ {
+		count, size := 1, len(packets[0].Data)
+		if super {
+			count, size = pack(packets)
+		}
+		h := packets[0].Header
+		h.VLAN = w.via.tag(&h)
+		iov := appendIovec(w.iovecs[iovecs:iovecs], appendHeaders(w.headers[frames][:0], &h, len(packets[0].Data), size))
+		for i := range count {
+			iov = appendIovec(iov, packets[i].Data)
+		}
+		w.msgs[frames].hdr.Iov = &iov[0]
+		w.msgs[frames].hdr.SetIovlen(len(iov))
+		w.counts[frames] = count
+		packets, iovecs = packets[count:], iovecs+len(iov)
+	}
+	return frames, iovecs
+}
+
+// appendIovec adds b to iov, by extending the last element if b follows it in memory.
+func appendIovec(iov []unix.Iovec, b []byte) []unix.Iovec {
+	if len(b) == 0 {
+		return iov
+	}
+	if len(iov) > 0 {
+		last := &iov[len(iov)-1]
+		if uintptr(unsafe.Pointer(last.Base))+uintptr(last.Len) == uintptr(unsafe.Pointer(&b[0])) {
+			last.SetLen(int(last.Len) + len(b))
+			return iov
+		}
+	}
+	iov = append(iov, unix.Iovec{Base: &b[0]})
+	iov[len(iov)-1].SetLen(len(b))
+	return iov
+}
+
+// flush sends the frames that were built, and adds their packets to w.taken.
+// It stops early on an error, or if the rest must be built again.
+func (w *sender) flush(fd uintptr, frames int) {
+	for next := 0; next < frames; {
+		n, errno := mmsg(unix.SYS_SENDMMSG, fd, w.msgs[next:frames])
+		switch {
+		case errno == 0:
+		case errno == unix.EINTR, errno == unix.EAGAIN && w.awaitRoom(fd):
+			continue
+		case errno == unix.EAGAIN, errno == unix.ENOBUFS, errno == unix.ENOMEM:
+			w.link.core.sendFull.Add(uint64(w.counts[next]))
+			n = 1
+		case errno == unix.EINVAL && w.counts[next] > 1:
+			if w.link.super.Swap(false) {
+				w.link.sys.log.Info("the kernel refuses super-frames, which need Linux 6.2; sending single frames")
+			}
+			return
+		default:
+			w.err = w.explain(errno)
+			return
+		}
+		for ; n > 0; n, next = n-1, next+1 {
+			w.taken += w.counts[next]
+		}
+	}
+}
+
+// awaitRoom waits a moment for the socket's buffer, unless this Send has waited enough.
+func (w *sender) awaitRoom(fd uintptr) bool {
+	if w.waits == sendWaits {
+		return false
+	}
+	w.waits++
+	_, err := unix.Poll([]unix.PollFd{{Fd: int32(fd), Events: unix.POLLOUT}}, 1)
+	return err == nil || errors.Is(err, unix.EINTR)
+}
+
+// explain names a failure that the kernel knew of before netlink told the link.
+func (w *sender) explain(errno syscall.Errno) error {
+	name := w.link.core.view.Load().base().Name
+	switch errno {
+	case unix.ENETDOWN:
+		return downError(name)
+	case unix.ENXIO, unix.ENODEV:
+		return removedError(name)
+	case unix.EMSGSIZE:
+		return fmt.Errorf("%s: %w, which was just lowered; lower the path MTU too", name, ErrTooBig)
+	default:
+		return fmt.Errorf("send on %s: %w", name, errno)
+	}
+}

@@ -1,0 +1,96 @@
+package link
+
+import (
+	"context"
+	"net"
+	"net/netip"
+	"sync/atomic"
+
+	"github.com/gorxe/gorxe/gidtable"
+)
+
+// Socket is a link to a real Ethernet interface and its uppers, through AF_PACKET.
+// If the interface is removed the link stays so; open another for its successor.
+type Socket struct {
+	core  core
+	sys   system
+	super atomic.Bool
+}
+
+var (
+	_ Multicaster = (*Socket)(nil)
+	_ Spinner     = (*Socket)(nil)
+	_ DropCounter = (*Socket)(nil)
+)
+
+// Open returns a link to the named interface, which may be down and without an
+// address. It needs CAP_NET_RAW, or else fails with [os.ErrPermission]. An
+// interface has one owner at a time; the next gets [ErrBusy]. Except on Linux,
+// Open fails with [errors.ErrUnsupported].
+func Open(iface string, cfg Config) (*Socket, error) { return open(iface, cfg) }
+
+// InterfaceFor returns the name of the interface to open in order to reach dst: the
+// one that its zone or its route names, or that has it as an address. Any interface
+// reaches a loopback address, so for those it prefers one that a gorxe already owns.
+func InterfaceFor(dst netip.Addr, cfg Config) (string, error) { return interfaceFor(dst, cfg) }
+
+// SuperFrames reports whether the link is sending super-frames.
+func (s *Socket) SuperFrames() bool { return s.super.Load() }
+
+// Send implements [Link]. If the socket's buffer is full, it waits up to 10 ms for room.
+func (s *Socket) Send(packets []Packet) (int, error) {
+	if s.core.closed.Load() {
+		return 0, net.ErrClosed
+	}
+	return s.send(packets)
+}
+
+// Receive implements [Link].
+func (s *Socket) Receive() []Packet {
+	if s.core.closed.Load() {
+		return nil
+	}
+	s.core.batch = s.core.loop.take(s.core.batch[:0])
+	s.receive()
+	return s.core.batch
+}
+
+// Events implements [Link].
+func (s *Socket) Events() []gidtable.Event { return s.core.takeEvents() }
+
+// Wait implements [Link].
+func (s *Socket) Wait() error { return s.wait() }
+
+// Wake implements [Link].
+func (s *Socket) Wake() { s.wake() }
+
+// Spin implements [Spinner]. It allows about 50 µs of tries.
+func (s *Socket) Spin(try int) bool { return s.spin(try) }
+
+// Sync implements [Link].
+func (s *Socket) Sync(ctx context.Context) error { return s.sync(ctx) }
+
+// Resolve implements [Link], from the kernel's routes and neighbours.
+// A silent neighbour fails it after 3 s.
+func (s *Socket) Resolve(ctx context.Context, src, dst netip.Addr) (Route, error) {
+	return s.resolve(ctx, src, dst)
+}
+
+// Join implements [Multicaster].
+func (s *Socket) Join(group netip.Addr, iface int) error {
+	return s.core.join(group, iface, s.announce)
+}
+
+// Leave implements [Multicaster].
+func (s *Socket) Leave(group netip.Addr, iface int) error { return s.core.leave(group, iface) }
+
+// Drops implements [DropCounter]. A super-frame that the kernel had no room for counts once.
+func (s *Socket) Drops() Drops {
+	s.countKernelDrops()
+	return s.core.drops()
+}
+
+// Close implements [Link]. The last batch from Receive stays readable.
+func (s *Socket) Close() error { return s.close() }
+
+func (s *Socket) admit(packets []Packet) int { return s.core.admit(packets) }

@@ -1,0 +1,165 @@
+package link
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"io"
+	"log/slog"
+	"net"
+	"os"
+	"sync"
+
+	"github.com/vishvananda/netlink"
+
+	"github.com/gorxe/gorxe/gidtable"
+)
+
+// system is what a [Socket] holds of the kernel.
+type system struct {
+	log     *slog.Logger
+	ns      namespace
+	tx      transmitter
+	rx      receiver
+	tables  tables
+	watcher *gidtable.Watcher
+	claim   io.Closer
+	ports   map[int]descriptor // by interface; changed only by deliver
+
+	closing sync.Once
+}
+
+func open(iface string, cfg Config) (*Socket, error) { return openSized(iface, cfg, receiveBuffer) }
+
+func openSized(iface string, cfg Config, bufferSize int) (*Socket, error) {
+	if cfg.SuperFrames > Off {
+		return nil, fmt.Errorf("unknown super-frame setting %d; use link.Auto, link.On or link.Off", cfg.SuperFrames)
+	}
+	s := &Socket{sys: system{log: slog.New(slog.DiscardHandler), ports: map[int]descriptor{}}}
+	s.core.init()
+	if cfg.Logger != nil {
+		s.sys.log = cfg.Logger.With("interface", iface)
+	}
+	var err error
+	if s.sys.ns, err = openNamespace(cfg.Namespace); err != nil {
+		return nil, err
+	}
+	var attrs *netlink.LinkAttrs
+	err = s.sys.ns.do(func() (err error) {
+		attrs, err = s.attach(iface, cfg.SuperFrames, bufferSize)
+		return err
+	})
+	if err == nil {
+		err = s.watch(attrs, cfg.Namespace)
+	}
+	if err != nil {
+		_ = s.close() // the first error is the one that matters
+		return nil, err
+	}
+	s.sys.log.Debug("link open", "super_frames", s.super.Load(), "receive_ring", s.sys.rx.ring != nil)
+	return s, nil
+}
+
+// attach claims the interface and opens the sockets, in the current thread's namespace.
+func (s *Socket) attach(iface string, super SuperFrames, bufferSize int) (*netlink.LinkAttrs, error) {
+	if err := s.sys.tables.open(); err != nil {
+		return nil, err
+	}
+	all, err := s.sys.tables.links()
+	if err != nil {
+		return nil, err
+	}
+	l, err := findInterface(iface, all)
+	if err != nil {
+		return nil, err
+	}
+	attrs := l.Attrs()
+	// Ownership comes before privilege: a user without it can still work through the owner.
+	owned, err := claim(attrs)
+	if err != nil {
+		return nil, err
+	}
+	s.sys.claim = owned
+	if err := checkStack(l, all); err != nil {
+		return nil, err
+	}
+	if err := checkKernelRxe(os.DirFS("/sys"), attrs); err != nil {
+		return nil, err
+	}
+	if err = s.sys.tx.open(attrs.Index); err == nil {
+		err = s.openReceiver(attrs.Index, attrs.MTU, bufferSize)
+	}
+	if err != nil {
+		return nil, socketError(attrs.Name, err)
+	}
+
+	s.super.Store(super != Off)
+	if super == Auto {
+		if nic := segmentingNIC(l, all, segmentsUDP, 0); nic != "" {
+			s.super.Store(false)
+			s.sys.log.Info("super-frames are off because the NIC would segment them itself; "+
+				"turn its tx-udp-segmentation off with ethtool, or force them on", "nic", nic)
+		}
+	}
+	return attrs, nil
+}
+
+func socketError(name string, err error) error {
+	if !errors.Is(err, os.ErrPermission) {
+		return fmt.Errorf("open a packet socket on %s: %w", name, err)
+	}
+	program, err := os.Executable()
+	if err != nil {
+		program = "PROGRAM"
+	}
+	return fmt.Errorf("open %s: %w: a packet socket needs CAP_NET_RAW; run as root, or grant it with `sudo setcap cap_net_raw+ep %s`",
+		name, os.ErrPermission, program)
+}
+
+func (s *Socket) watch(attrs *netlink.LinkAttrs, namespace string) (err error) {
+	s.sys.watcher, err = gidtable.Watch(gidtable.WatchConfig{Interface: attrs.Name, Namespace: namespace}, s.deliver)
+	if err != nil {
+		return err
+	}
+	if v := s.core.view.Load(); len(v.netifs) == 0 || v.base().Index != attrs.Index {
+		return fmt.Errorf("%w while it was being opened; try again", removedError(attrs.Name))
+	}
+	return nil
+}
+
+// deliver takes the watcher's events.
+func (s *Socket) deliver(events []gidtable.Event) {
+	s.core.report(events)
+	s.wake()
+	s.holdPorts(s.core.view.Load())
+}
+
+func (s *Socket) sync(ctx context.Context) error {
+	err := s.sys.watcher.Sync(ctx)
+	if s.core.closed.Load() {
+		return net.ErrClosed
+	}
+	return err
+}
+
+// close also undoes a part of open. The claim goes last, so that the next owner finds the port free.
+func (s *Socket) close() (err error) {
+	s.sys.closing.Do(func() {
+		s.core.shut()
+		if s.sys.watcher != nil {
+			err = s.sys.watcher.Close()
+		}
+		s.sys.tables.close()
+		err = errors.Join(err, s.sys.rx.close(), s.sys.ns.close())
+		if s.sys.tx.file != nil {
+			err = errors.Join(err, s.sys.tx.file.Close())
+		}
+		for _, d := range s.sys.ports {
+			err = errors.Join(err, d.Close())
+		}
+		if s.sys.claim != nil {
+			err = errors.Join(err, s.sys.claim.Close())
+		}
+	})
+	return err
+}

@@ -1,0 +1,130 @@
+package link
+
+import (
+	"bytes"
+	"slices"
+	"testing"
+
+	"github.com/gorxe/gorxe/gidtable"
+	"github.com/gorxe/gorxe/roce"
+)
+
+var macB = roce.MAC{2, 0, 0, 0, 0, 2}
+
+func TestPack(t *testing.T) {
+	for name, c := range map[string]struct {
+		sizes  []int
+		ipv6   bool
+		change func(third *Packet)
+		want   []int
+	}{
+		"a shorter packet ends the frame": {sizes: []int{1024, 1024, 8, 8}, want: []int{3, 1}},
+		"a longer one starts the next":    {sizes: []int{1024, 1024, 1028, 1028}, want: []int{2, 2}},
+		"WRITE":                           {sizes: []int{1040, 1024, 1024, 1024, 100}, want: []int{2, 3}},
+		"at most 64 packets":              {sizes: repeat(64, 130), want: []int{64, 64, 2}},
+		"under 64 KiB of 1024":            {sizes: repeat(1024, 63), want: []int{62, 1}},
+		"under 64 KiB of 4096":            {sizes: repeat(4096, 16), want: []int{15, 1}},
+		"IPv6 has no ID":                  {sizes: repeat(64, 5), ipv6: true, change: func(p *Packet) { p.Header.ID = 77 }, want: []int{5}},
+		"gap in the IDs":                  {sizes: repeat(64, 5), change: func(p *Packet) { p.Header.ID = 77 }, want: []int{2, 1, 2}},
+		"another flow":                    {sizes: repeat(64, 5), change: func(p *Packet) { p.Header.SrcPort++ }, want: []int{2, 1, 2}},
+		"alone":                           {sizes: repeat(64, 5), change: func(p *Packet) { p.Alone = true }, want: []int{2, 1, 2}},
+		"not RC":                          {sizes: repeat(64, 5), change: func(p *Packet) { p.Data[0] |= byte(roce.ServiceUC) }, want: []int{2, 1, 2}},
+		"empty":                           {sizes: repeat(64, 5), change: func(p *Packet) { p.Data = nil }, want: []int{2, 1, 2}},
+	} {
+		h := roce.Header{Src: addrA4, Dst: addrB4}
+		if c.ipv6 {
+			h = roce.Header{Src: addrA6, Dst: addrB6}
+		}
+		packets := makePackets(h, 1, c.sizes...)
+		if c.change != nil {
+			c.change(&packets[2])
+		}
+		var got []int
+		for len(packets) > 0 {
+			count, _ := pack(packets)
+			got, packets = append(got, count), packets[count:]
+		}
+		if !slices.Equal(got, c.want) {
+			t.Errorf("%s: frames of %v packets, want %v", name, got, c.want)
+		}
+	}
+}
+
+// superFrame returns what a packet socket would carry for these packets.
+func superFrame(packets []Packet) []byte {
+	var data []byte
+	for _, p := range packets {
+		data = append(data, p.Data...)
+	}
+	return append(appendHeaders(nil, &packets[0].Header, len(packets[0].Data), len(data)), data...)
+}
+
+func unpackOnB(raw []byte, tag uint16) *core {
+	c := new(core)
+	c.init()
+	c.report([]gidtable.Event{{Kind: gidtable.LinkChanged, Interface: gidtable.Interface{Index: 1, MAC: macB, Up: true}}})
+	c.unpack(c.view.Load(), raw, tag)
+	return c
+}
+
+func TestUnpackOffersBothIDs(t *testing.T) {
+	packets := makePackets(roce.Header{Src: addrA4, Dst: addrB4, DstMAC: macB}, 1, 64, 64, 8)
+	got := unpackOnB(superFrame(packets), 0).batch
+	if len(got) != len(packets) {
+		t.Fatalf("got %d packets", len(got))
+	}
+	for i, p := range got {
+		if p.Header != packets[i].Header || !bytes.Equal(p.Data, packets[i].Data) ||
+			p.HasAltID != (i > 0) || i > 0 && p.AltID != packets[0].Header.ID {
+			t.Errorf("packet %d is %+v", i, p)
+		}
+	}
+}
+
+func TestUnpackCountsDrops(t *testing.T) {
+	h := roce.Header{Src: addrA4, Dst: addrB4, DstMAC: macB}
+	good := superFrame(makePackets(h, 1, 64, 64))
+	tiny := bytes.Clone(good)
+	tiny[vnetSegmentSize], tiny[vnetSegmentSize+1] = 0, 0
+	h.DstMAC[5]++
+	for name, c := range map[string]struct {
+		raw  []byte
+		tag  uint16
+		want Drops
+	}{
+		"cut short":         {raw: good[:len(good)-1], want: Drops{Malformed: 1}},
+		"no headers":        {raw: good[:3], want: Drops{Malformed: 1}},
+		"zero segment size": {raw: tiny, want: Drops{Malformed: 1}},
+		"unknown VLAN":      {raw: good, tag: 5, want: Drops{Foreign: 2}},
+		"another MAC":       {raw: superFrame(makePackets(h, 1, 64)), want: Drops{Foreign: 1}},
+	} {
+		if got := unpackOnB(c.raw, c.tag); got.drops() != c.want || len(got.batch) != 0 {
+			t.Errorf("%s: %d packets and %+v, want none and %+v", name, len(got.batch), got.drops(), c.want)
+		}
+	}
+}
+
+func FuzzUnpack(f *testing.F) {
+	f.Add(superFrame(makePackets(roce.Header{Src: addrA4, Dst: addrB4, DstMAC: macB}, 1, 64, 64, 4)), uint16(0))
+	f.Add(superFrame(makePackets(roce.Header{Src: addrA6, Dst: addrB6, DstMAC: macB}, 1, 8)), uint16(3<<13))
+	f.Fuzz(func(t *testing.T, raw []byte, tag uint16) {
+		batch, size := unpackOnB(raw, tag).batch, 0
+		for _, p := range batch {
+			size += cap(p.Data)
+		}
+		if size > len(raw) || len(batch) > len(raw)/minSegment {
+			t.Errorf("%d bytes gave %d packets with %d bytes", len(raw), len(batch), size)
+		}
+	})
+}
+
+func TestSuperFramesText(t *testing.T) {
+	for want, text := range map[SuperFrames]string{Auto: "auto", On: "on", Off: "off"} {
+		var got SuperFrames
+		check(t, got.UnmarshalText([]byte(text)))
+		if back, _ := got.MarshalText(); got != want || string(back) != text {
+			t.Errorf("%q is %d, and %q again", text, got, back)
+		}
+	}
+	wantError(t, new(SuperFrames).UnmarshalText([]byte("yes")), nil, "auto, on or off")
+}
