@@ -1,0 +1,282 @@
+//go:build linux && (amd64 || arm64)
+
+package supervisor
+
+import (
+	"context"
+	"encoding/binary"
+	"errors"
+	"fmt"
+	"log/slog"
+	"os"
+	"syscall"
+	"time"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/gorxe/gorxe/internal/uverbs"
+	"github.com/gorxe/gorxe/internal/uverbs/abi"
+)
+
+// restartCall is the kernel's ERESTARTSYS. A thread with a pending signal turns
+// it into EINTR or a fresh call, as the signal's handler asks.
+const restartCall = syscall.Errno(512)
+
+// signalCheck is how often a thread that waits for an event is checked for signals.
+const signalCheck = 20 * time.Millisecond
+
+func refusal(errno syscall.Errno, err error) uverbs.Reply {
+	return uverbs.Reply{Errno: errno, Why: err.Error()}
+}
+
+// command carries out a write to a device file, and answers it.
+func (p *Process) command(c *call, f *file, command []byte) {
+	request := uverbs.Request{Action: uverbs.Write, File: f.id, Command: command}
+	var reply uverbs.Reply
+	if f.kind == verbsFile {
+		reply = p.verbsCommand(c, f, request)
+	} else {
+		reply = p.cmCommand(c, f, request)
+	}
+	if len(reply.Data) > 0 && c.waiting() {
+		if err := c.write(reply.Addr, reply.Data); err != nil {
+			reply = refusal(unix.EFAULT, fmt.Errorf("cannot write the reply at %#x: %w", reply.Addr, err))
+		}
+	}
+	if reply.Errno == 0 {
+		c.succeed(len(command))
+		return
+	}
+	if reply.Why != "" && p.log.Enabled(context.Background(), slog.LevelDebug) {
+		p.log.Debug(fmt.Sprintf("%v: %s failed with %s: %s",
+			thread(c.tid), commandName(f, command), unix.ErrnoName(reply.Errno), reply.Why))
+	}
+	c.fail(reply.Errno)
+}
+
+func commandName(f *file, command []byte) string {
+	if f.kind == cmFile {
+		c, _ := abi.ParseCMCommand(command)
+		return c.Op.String()
+	}
+	c, _ := abi.ParseCommand(command)
+	return c.Op.String()
+}
+
+// verbsCommand does the parts of a command that need the program's descriptors
+// or address space, and leaves the rest to the back end.
+func (p *Process) verbsCommand(c *call, f *file, request uverbs.Request) uverbs.Reply {
+	cmd, err := abi.ParseCommand(request.Command)
+	if err != nil {
+		return refusal(unix.EINVAL, err)
+	}
+	switch cmd.Op {
+	case abi.GetContext:
+		return p.getContext(c, f, request)
+	case abi.CreateCompChannel:
+		if cmd.Room < 4 {
+			return refusal(unix.ENOSPC, abi.ErrMalformed)
+		}
+		_, fd, err := p.giveEventFile(c, completionFile, abi.CompletionEventSize)
+		if err != nil {
+			return refusal(errnoOf(err), err)
+		}
+		return uverbs.Reply{Addr: cmd.Response, Data: abi.Encode(uint32(fd))}
+	case abi.RegMR, abi.ReregMR:
+		return p.register(c, f, cmd, request)
+	case abi.CreateCQ:
+		if cq, err := abi.Decode[abi.CreateCQRequest](cmd.Body); err == nil && cq.Channel >= 0 {
+			channel := p.fileAt(thread(c.tid), uint32(cq.Channel))
+			if channel == nil || channel.kind != completionFile {
+				return refusal(unix.EBADF, fmt.Errorf("descriptor %d is no completion channel", cq.Channel))
+			}
+			request.Ref = channel.id
+		}
+	}
+	reply := p.backend.Do(request)
+	if reply.Gone != nil {
+		reply.Data = p.retire(f, reply.Gone)
+	}
+	return reply
+}
+
+// retire returns the answer to the destruction of an object that has events.
+func (p *Process) retire(f *file, o *uverbs.Object) []byte {
+	var completions, events uint32
+	if async := f.async.Load(); async != nil {
+		events = async.retire(o.User)
+	}
+	if o.Kind != uverbs.KindCQ {
+		return abi.Encode(events)
+	}
+	if channel := p.file(o.Channel); channel != nil && channel.kind == completionFile {
+		completions = channel.pipe.retire(o.User)
+	}
+	return abi.Encode([]uint32{completions, events})
+}
+
+func (p *Process) giveEventFile(c *call, kind fileKind, recordSize int) (*file, int, error) {
+	f, fd, err := p.newPipeFile(kind, recordSize)
+	if err == nil {
+		defer closeFD(fd)
+		var number int
+		if number, err = c.give(fd, -1); err == nil {
+			return f, number, nil
+		}
+	}
+	if c.waiting() {
+		p.warn(thread(c.tid), "cannot have a descriptor for events: %v", explainExhaustion(err))
+	}
+	return nil, -1, err
+}
+
+func (p *Process) getContext(c *call, f *file, request uverbs.Request) uverbs.Reply {
+	reply := p.backend.Do(request)
+	if reply.Errno != 0 || len(reply.Data) < 4 {
+		return reply
+	}
+	async, fd, err := p.giveEventFile(c, asyncFile, abi.AsyncEventSize)
+	if err != nil {
+		return refusal(errnoOf(err), err)
+	}
+	f.async.Store(async.pipe)
+	binary.LittleEndian.PutUint32(reply.Data, uint32(fd))
+	return reply
+}
+
+// register checks a region against the program's mappings, and lends the back
+// end the program's memory.
+func (p *Process) register(c *call, f *file, cmd abi.Command, request uverbs.Request) uverbs.Reply {
+	region := abi.ReregMRRequest{Flags: abi.ReregRange}
+	var err error
+	if cmd.Op == abi.RegMR {
+		region.RegMRRequest, err = abi.Decode[abi.RegMRRequest](cmd.Body)
+	} else {
+		region, err = abi.Decode[abi.ReregMRRequest](cmd.Body)
+	}
+	if err != nil {
+		return refusal(unix.EINVAL, err)
+	}
+	if region.Flags&abi.ReregRange == 0 {
+		return p.backend.Do(request)
+	}
+	if err := checkRange(thread(c.tid).mappings(), region.Start, region.Length, region.Access&abi.AccessWrites != 0); err != nil {
+		if region.Start+region.Length < region.Start {
+			return refusal(unix.EINVAL, err)
+		}
+		return refusal(unix.EFAULT, err)
+	}
+	f.memoryMu.Lock()
+	defer f.memoryMu.Unlock()
+	if request.Descriptor, err = f.lendMemory(c); err != nil {
+		p.warn(thread(c.tid), "cannot register memory: %v", explainExhaustion(err))
+		return refusal(errnoOf(err), err)
+	}
+	reply := p.backend.Do(request)
+	if reply.Errno != 0 && request.Descriptor != nil {
+		f.forgetMemory() // the back end may not have kept it
+	}
+	return reply
+}
+
+// lendMemory returns the caller's /proc/PID/mem, or nil if the back end has it.
+// Such a file stays tied to one address space, through exec and the reuse of PIDs.
+func (f *file) lendMemory(c *call) (*os.File, error) {
+	t := thread(c.tid)
+	process := t.field("status", "Tgid")
+	if f.memory != nil && f.process == process {
+		if _, err := f.memory.ReadAt(make([]byte, 1), int64(c.args[1])); err == nil {
+			return nil, nil
+		}
+	}
+	f.forgetMemory()
+	memory, err := os.OpenFile(t.file("mem"), os.O_RDWR, 0)
+	if errors.Is(err, os.ErrPermission) {
+		err = explainAccess(err)
+	}
+	if err != nil {
+		return nil, err
+	}
+	if !c.waiting() {
+		return nil, errors.Join(unix.ESRCH, memory.Close())
+	}
+	lent, err := duplicate(int(memory.Fd()), memory.Name())
+	if err != nil {
+		return nil, errors.Join(err, memory.Close())
+	}
+	f.memory, f.process = memory, process
+	return lent, nil
+}
+
+func (f *file) forgetMemory() {
+	if f.memory != nil {
+		_ = f.memory.Close()
+		f.memory = nil
+	}
+}
+
+func (p *Process) cmCommand(c *call, f *file, request uverbs.Request) uverbs.Reply {
+	cmd, err := abi.ParseCMCommand(request.Command)
+	if err != nil {
+		return refusal(unix.EINVAL, err)
+	}
+	switch cmd.Op {
+	case abi.GetEvent:
+		return p.getEvent(c, f, request)
+	case abi.SetOption:
+		const longest = 8
+		if option, err := abi.Decode[abi.SetOptionRequest](cmd.Body); err == nil && option.Length <= longest {
+			request.Value = make([]byte, option.Length)
+			if err := c.read(option.Value, request.Value); err != nil {
+				return refusal(unix.EFAULT, fmt.Errorf("cannot read the option's value: %w", err))
+			}
+		}
+	case abi.MigrateID:
+		if migrate, err := abi.Decode[abi.IDQuery](cmd.Body); err == nil {
+			old := p.fileAt(thread(c.tid), migrate.Arg)
+			if old == nil || old.kind != cmFile {
+				return refusal(unix.EINVAL, fmt.Errorf("descriptor %d is no event channel", migrate.Arg))
+			}
+			request.Ref = old.id
+		}
+	}
+	return p.backend.Do(request)
+}
+
+// getEvent keeps the thread waiting, as the kernel would, until its channel has
+// an event or the thread has a signal.
+func (p *Process) getEvent(c *call, f *file, request uverbs.Request) uverbs.Reply {
+	t := thread(c.tid)
+	reply := p.backend.Do(request)
+	if reply.Errno != unix.EAGAIN || t.nonblocking(uint32(c.args[0])) {
+		return reply
+	}
+	tick := time.NewTicker(signalCheck)
+	defer tick.Stop()
+	for reply.Errno == unix.EAGAIN {
+		select {
+		case <-f.readable:
+			if c.waiting() {
+				reply = p.backend.Do(request)
+			} else {
+				f.wake()
+				return uverbs.Reply{Errno: unix.EINTR}
+			}
+		case <-tick.C:
+			if !c.waiting() || t.signalled() {
+				return uverbs.Reply{Errno: restartCall}
+			}
+		case <-p.stopping:
+			return uverbs.Reply{Errno: unix.ENODEV}
+		}
+	}
+	f.wake() // another thread may be waiting for the next event
+	return reply
+}
+
+func (f *file) wake() {
+	select {
+	case f.readable <- struct{}{}:
+	default:
+	}
+}

@@ -1,0 +1,278 @@
+//go:build linux && (amd64 || arm64)
+
+package supervisor
+
+import (
+	"errors"
+	"fmt"
+	"os"
+	"sync"
+	"sync/atomic"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/gorxe/gorxe/internal/uverbs"
+	"github.com/gorxe/gorxe/internal/uverbs/abi"
+)
+
+// ringSpace is the size of a context's memory file. It is sparse, and offsets
+// in it are never used twice.
+const ringSpace = 1 << 40
+
+type fileKind uint8
+
+const (
+	verbsFile      fileKind = iota // a memory file, which the provider can map unaided
+	cmFile                         // a pipe that holds a byte while events are queued
+	completionFile                 // a pipe of completion events
+	asyncFile                      // a pipe of async events
+)
+
+// file is a descriptor that the supervisor has given to the program.
+type file struct {
+	id    uverbs.File
+	kind  fileKind
+	inode inode
+	rdev  uint64
+	pipe  *pipe // nil for a verbsFile
+	// async is the async descriptor of a verbsFile, once it has a context.
+	async atomic.Pointer[pipe]
+	// readable wakes a thread that waits for an event of a cmFile.
+	readable chan struct{}
+
+	memoryMu sync.Mutex // held through a registration
+	memory   *os.File   // of the process that made the last registration
+	process  string
+}
+
+func (p *Process) newFile(kind fileKind) *file {
+	return &file{id: uverbs.File(p.lastFile.Add(1)), kind: kind, readable: make(chan struct{}, 1)}
+}
+
+func (p *Process) add(f *file) {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	p.files[f.id], p.inodes[f.inode] = f, f
+}
+
+func (p *Process) file(id uverbs.File) *file {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	return p.files[id]
+}
+
+// fileAt returns the file that a thread has open as fd, or nil if it is not ours.
+func (p *Process) fileAt(t thread, fd uint32) *file {
+	inode, err := t.descriptor(fd)
+	if err != nil {
+		return nil
+	}
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	return p.inodes[inode]
+}
+
+// release forgets a file that the program has closed, and frees what it held.
+func (p *Process) release(f *file) {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	if p.files[f.id] == nil {
+		return
+	}
+	delete(p.files, f.id)
+	if p.inodes[f.inode] == f {
+		delete(p.inodes, f.inode)
+	}
+	if f.pipe != nil {
+		f.pipe.close()
+	}
+	if f.kind != verbsFile && f.kind != cmFile {
+		return
+	}
+	p.work.Go(func() {
+		p.backend.Do(uverbs.Request{Action: uverbs.CloseFile, File: f.id})
+		f.memoryMu.Lock()
+		defer f.memoryMu.Unlock()
+		f.forgetMemory()
+	})
+}
+
+// newPipeFile returns a file and the end that is the program's.
+func (p *Process) newPipeFile(kind fileKind, recordSize int) (f *file, fd int, err error) {
+	f = p.newFile(kind)
+	if f.pipe, fd, err = newPipe(p.epoll, int32(f.id), recordSize); err != nil {
+		return nil, -1, err
+	}
+	if f.inode, err = inodeOf(fd); err != nil {
+		f.pipe.close()
+		closeFD(fd)
+		return nil, -1, err
+	}
+	p.add(f)
+	return f, fd, nil
+}
+
+// open answers the opening of a device node.
+func (p *Process) open(c *call, device int) {
+	var fd int
+	var err error
+	if device == isCM {
+		fd, err = p.openCM()
+	} else {
+		fd, err = p.openVerbs(device)
+	}
+	if err == nil {
+		var number int
+		number, err = p.place(c, fd)
+		closeFD(fd)
+		if err == nil {
+			c.succeed(number)
+			return
+		}
+	}
+	if c.waiting() { // the library would report only that there is no device
+		p.warn(thread(c.tid), "cannot open the device: %v", explainExhaustion(err))
+		c.fail(errnoOf(err))
+	}
+}
+
+func explainExhaustion(err error) error {
+	if errors.Is(err, unix.EMFILE) || errors.Is(err, unix.ENFILE) {
+		return fmt.Errorf("%w; raise the limit on descriptors with ulimit -n before gorxe starts", err)
+	}
+	return err
+}
+
+// place gives the program fd at the lowest free number of the reserved ranges.
+func (p *Process) place(c *call, fd int) (int, error) {
+	p.placing.Lock()
+	defer p.placing.Unlock()
+	for _, r := range p.ranges {
+		for n := r.First; n < r.End; n++ {
+			// The kernel would silently replace an occupant.
+			if _, err := thread(c.tid).descriptor(n); !errors.Is(err, unix.ENOENT) {
+				continue
+			}
+			number, err := c.give(fd, int(n))
+			if errors.Is(err, unix.EBUSY) { // another thread is opening a file there
+				continue
+			}
+			if errors.Is(err, unix.EBADF) {
+				return -1, fmt.Errorf("the next free descriptor for devices, %d, is beyond its limit: %w", n, unix.EMFILE)
+			}
+			return number, err
+		}
+	}
+	return -1, fmt.Errorf("all descriptors for devices, from %d, are in use: %w", p.ranges[0].First, unix.EMFILE)
+}
+
+func replyError(r uverbs.Reply) error {
+	if r.Errno == 0 {
+		return nil
+	}
+	return fmt.Errorf("%s: %w", r.Why, r.Errno)
+}
+
+func (p *Process) openCM() (int, error) {
+	f, fd, err := p.newPipeFile(cmFile, 1)
+	if err != nil {
+		return -1, err
+	}
+	if err := replyError(p.backend.Do(uverbs.Request{Action: uverbs.OpenCM, File: f.id})); err != nil {
+		closeFD(fd)
+		return -1, err
+	}
+	return fd, nil
+}
+
+func (p *Process) verbsRdev(device int) uint64 {
+	return unix.Mkdev(verbsMajor, uint32(firstVerbMinor+p.tree.first+device))
+}
+
+func (p *Process) openVerbs(device int) (int, error) {
+	ours, theirs, err := newRingFile()
+	if err != nil {
+		return -1, fmt.Errorf("cannot make a memory file: %w", err)
+	}
+	f := p.newFile(verbsFile)
+	f.rdev = p.verbsRdev(device)
+	var rings *os.File
+	if f.inode, err = inodeOf(ours); err == nil {
+		rings, err = duplicate(ours, "rings")
+	}
+	if err == nil {
+		err = replyError(p.backend.Do(uverbs.Request{Action: uverbs.OpenVerbs, File: f.id, Device: uint32(device), Descriptor: rings}))
+	}
+	if err != nil {
+		closeFD(ours, theirs)
+		return -1, err
+	}
+	p.add(f)
+	go func() {
+		// The program's lock lasts until its last copy and its last mapping are gone.
+		_, _ = ignoringEINTR(func() (int, error) { return 0, unix.Flock(ours, unix.LOCK_SH) })
+		closeFD(ours)
+		p.release(f)
+	}()
+	return theirs, nil
+}
+
+// newRingFile returns two descriptions of a new memory file. The program's is
+// locked, and positioned at the end so that a stray write cannot damage a ring.
+func newRingFile() (ours, theirs int, err error) {
+	if ours, err = unix.MemfdCreate("gorxe-uverbs", unix.MFD_CLOEXEC|unix.MFD_ALLOW_SEALING); err != nil {
+		return -1, -1, err
+	}
+	if theirs, err = reopen(ours, unix.O_RDWR); err != nil {
+		closeFD(ours)
+		return -1, -1, err
+	}
+	sizeErr := unix.Ftruncate(ours, ringSpace)
+	_, sealErr := unix.FcntlInt(uintptr(ours), unix.F_ADD_SEALS, unix.F_SEAL_GROW|unix.F_SEAL_SHRINK|unix.F_SEAL_SEAL)
+	_, seekErr := unix.Seek(theirs, 0, unix.SEEK_END)
+	if err = errors.Join(sizeErr, sealErr, seekErr, unix.Flock(theirs, unix.LOCK_EX|unix.LOCK_NB)); err != nil {
+		closeFD(ours, theirs)
+		return -1, -1, err
+	}
+	return ours, theirs, nil
+}
+
+func duplicate(fd int, name string) (*os.File, error) {
+	dup, err := unix.FcntlInt(uintptr(fd), unix.F_DUPFD_CLOEXEC, 0)
+	if err != nil {
+		return nil, err
+	}
+	return os.NewFile(uintptr(dup), name), nil
+}
+
+// notice acts on what the back end reports.
+func (p *Process) notice(n uverbs.Notice) {
+	switch n.Kind {
+	case uverbs.DevicesChanged:
+		if err := p.tree.update(n.Devices); err != nil {
+			p.log.Warn(fmt.Sprintf("cannot describe the device in %s: %v", p.tree.dir, err))
+		}
+	case uverbs.Failure:
+		p.log.Debug(n.Text)
+	case uverbs.Fatal:
+		p.log.Warn(n.Text)
+	default:
+		if f := p.file(n.File); f != nil {
+			f.deliver(n)
+		}
+	}
+}
+
+func (f *file) deliver(n uverbs.Notice) {
+	switch {
+	case n.Kind == uverbs.Completion && f.kind == completionFile:
+		f.pipe.send(abi.Encode(n.User))
+	case n.Kind == uverbs.Async && f.async.Load() != nil:
+		f.async.Load().send(abi.Encode(abi.AsyncEvent{Element: n.User, Type: n.Type}))
+	case n.Kind == uverbs.Drained && f.kind == cmFile:
+		f.pipe.setReadable(false)
+	case n.Kind == uverbs.Readable && f.kind == cmFile:
+		f.pipe.setReadable(true)
+		f.wake()
+	}
+}

@@ -1,0 +1,198 @@
+//go:build linux && (amd64 || arm64)
+
+package supervisor
+
+import (
+	"bytes"
+	"fmt"
+	"os"
+	"os/signal"
+	"runtime"
+	"strconv"
+	"syscall"
+	"unsafe"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/gorxe/gorxe/internal/uverbs/abi"
+)
+
+// A command that supervises a program is two processes. The front is the one
+// that the user started: it stands for the program towards the shell, and ends
+// when the program does. Its child, the detached process, is the program's
+// parent and holds the device for as long as any descendant lives. It is in a
+// session of its own, so the terminal's signals neither stop nor end it.
+//
+// Over their socket the front sends signal numbers, a byte each, and the
+// detached process sends the wait status that the front is to end with.
+const frontVariable = "GORXE_EXEC_FRONT"
+
+// relayed are the signals that the front passes on. Those that stop a job act
+// on the front itself, which is how the shell learns of them.
+var relayed = []syscall.Signal{
+	unix.SIGHUP, unix.SIGINT, unix.SIGQUIT, unix.SIGABRT, unix.SIGUSR1, unix.SIGUSR2,
+	unix.SIGPIPE, unix.SIGALRM, unix.SIGTERM, unix.SIGCONT, unix.SIGWINCH,
+}
+
+// RunFront executes this command line again as the detached process, relays
+// signals, and ends this process as the program ended. It returns only if the
+// detached process fails. Call it on the main thread, which alone learns who
+// sent a signal.
+func RunFront() error {
+	runtime.LockOSThread()
+	caught := make(chan os.Signal, 16)
+	var set unix.Sigset_t
+	for _, sig := range relayed {
+		if !signal.Ignored(sig) { // an ignored signal stays so for the program
+			signal.Notify(caught, sig)
+			set.Val[0] |= 1 << (sig - 1)
+		}
+	}
+	pid, conn, err := spawnSelf([3]uintptr{0, 1, 2}, nil, func(fd string) (args, env []string) {
+		return os.Args, append(os.Environ(), frontVariable+"="+fd)
+	})
+	if err != nil {
+		return fmt.Errorf("cannot start the supervisor through /proc/self/exe: %w", explainExhaustion(err))
+	}
+	dropInherited()
+	relay := func(sig syscall.Signal, fromTerminal bool) {
+		// The terminal signals the whole job, but a hang-up only the session's leader.
+		sid, _ := unix.Getsid(0)
+		if !fromTerminal || sig == unix.SIGHUP && sid == os.Getpid() {
+			_, _ = conn.Write([]byte{byte(sig)})
+		}
+	}
+	go func() {
+		for s := range caught { // those that came while relayUntil was not waiting
+			sig, _ := s.(syscall.Signal)
+			relay(sig, (sig == unix.SIGINT || sig == unix.SIGQUIT || sig == unix.SIGWINCH) && inForeground())
+		}
+	}()
+	go func() {
+		var status [4]byte
+		if n, _ := conn.Read(status[:]); n == len(status) {
+			word, _ := abi.Decode[uint32](status[:])
+			exitAs(syscall.WaitStatus(word))
+		}
+		_ = unix.Tgkill(os.Getpid(), os.Getpid(), unix.SIGCHLD)
+	}()
+	return relayUntilGone(pid, set, relay)
+}
+
+// relayUntilGone takes signals with their origin, which os/signal does not give.
+// The kernel prefers the main thread for a signal to the process.
+func relayUntilGone(pid int, set unix.Sigset_t, relay func(sig syscall.Signal, fromTerminal bool)) error {
+	const fromKernel = 0x80 // SI_KERNEL
+	set.Val[0] |= 1 << (unix.SIGCHLD - 1)
+	if err := unix.PthreadSigmask(unix.SIG_BLOCK, &set, nil); err != nil {
+		return err
+	}
+	for {
+		var info unix.Siginfo
+		sig, _, errno := unix.Syscall6(unix.SYS_RT_SIGTIMEDWAIT, uintptr(unsafe.Pointer(&set)), uintptr(unsafe.Pointer(&info)), 0, 8, 0, 0)
+		const fromThread = -6 // SI_TKILL
+		switch {
+		case errno != 0:
+		case syscall.Signal(sig) != unix.SIGCHLD:
+			relay(syscall.Signal(sig), info.Code == fromKernel)
+		case info.Code == fromThread:
+			var status syscall.WaitStatus
+			_, _ = ignoringEINTR(func() (int, error) { return syscall.Wait4(pid, &status, 0, nil) })
+			if status.Exited() { // it has said why
+				os.Exit(status.ExitStatus())
+			}
+			return fmt.Errorf("the supervisor (process %d) was ended by %s, and the program has lost its device",
+				pid, unix.SignalName(status.Signal()))
+		}
+	}
+}
+
+func inForeground() bool {
+	stat, _ := os.ReadFile("/proc/self/stat")
+	fields := bytes.Fields(stat[bytes.LastIndexByte(stat, ')')+1:])
+	const group, terminalGroup = 2, 5
+	return len(fields) > terminalGroup && bytes.Equal(fields[group], fields[terminalGroup])
+}
+
+// exitAs ends this process with a status, by the same signal if there was one.
+func exitAs(status syscall.WaitStatus) {
+	if !status.Signaled() {
+		os.Exit(status.ExitStatus())
+	}
+	runtime.LockOSThread()
+	sig := status.Signal()
+	var defaultAction [4]uint64 // struct sigaction, all zero
+	var none unix.Sigset_t
+	_ = unix.Prctl(unix.PR_SET_DUMPABLE, 0, 0, 0, 0) // the core that matters is the program's
+	_, _, _ = unix.RawSyscall6(unix.SYS_RT_SIGACTION, uintptr(sig), uintptr(unsafe.Pointer(&defaultAction)), 0, 8, 0, 0)
+	_ = unix.PthreadSigmask(unix.SIG_SETMASK, &none, nil)
+	_ = unix.Tgkill(os.Getpid(), unix.Gettid(), sig)
+	os.Exit(128 + int(sig)) // the first process of a container cannot signal itself
+}
+
+// dropInherited lets go of all inherited descriptors but standard error, so that
+// whoever holds their other ends sees the program close them.
+func dropInherited() {
+	toNull(0, 1)
+	entries, _ := os.ReadDir("/proc/self/fd")
+	for _, e := range entries {
+		if fd, err := strconv.Atoi(e.Name()); err == nil && fd > 2 && inheritable(fd) {
+			closeFD(fd)
+		}
+	}
+}
+
+func toNull(fds ...int) {
+	null, err := unix.Open(os.DevNull, unix.O_RDWR, 0)
+	if err != nil {
+		return
+	}
+	defer closeFD(null)
+	for _, fd := range fds {
+		_ = unix.Dup3(null, fd, 0)
+	}
+}
+
+// Front is the detached process's connection to the front process.
+type Front struct{ conn socket }
+
+// FindFront returns nil unless [RunFront] started this process.
+func FindFront() *Front {
+	fd, err := strconv.Atoi(os.Getenv(frontVariable))
+	if err != nil || !inheritable(fd) {
+		return nil
+	}
+	_ = os.Unsetenv(frontVariable)
+	unix.CloseOnExec(fd)
+	// Until it detaches this process is in the job, whose signals are the program's.
+	for _, sig := range relayed {
+		if !signal.Ignored(sig) {
+			signal.Notify(make(chan os.Signal, 1), sig)
+		}
+	}
+	return &Front{socket(fd)}
+}
+
+// Detach leaves the job and the terminal to p, and passes it the front's
+// signals. If the front is killed, so is the program.
+func (f *Front) Detach(p *Process) {
+	_, _ = unix.Setsid()
+	dropInherited()
+	go func() {
+		var sig [1]byte
+		for {
+			if _, err := f.conn.Read(sig[:]); err != nil {
+				_ = p.Signal(unix.SIGKILL)
+				return
+			}
+			_ = p.Signal(syscall.Signal(sig[0]))
+		}
+	}()
+}
+
+// Exit lets go of standard error and the working directory, and has the front end with status.
+func (f *Front) Exit(status syscall.WaitStatus) {
+	toNull(2)
+	_ = os.Chdir("/")
+	_, _ = f.conn.Write(abi.Encode(uint32(status)))
+}

@@ -1,0 +1,188 @@
+//go:build linux && (amd64 || arm64)
+
+package supervisor
+
+import (
+	"encoding/gob"
+	"errors"
+	"fmt"
+	"os"
+	"runtime"
+	"strconv"
+	"syscall"
+	"unsafe"
+
+	"golang.org/x/sys/unix"
+)
+
+// The launcher is this binary, executed again under another name. It becomes
+// the program, in these steps on a socket to the supervisor:
+//
+//	supervisor: a launchPlan
+//	launcher:   mounts, installs the filter, and sends the listener and a launchReport
+//	supervisor: checks that it can reach the launcher's memory, and sends true
+//	launcher:   executes the program, which closes the socket, or sends a launchReport
+const launcherName = "gorxe-launcher"
+
+// probeText is read-only memory on which the supervisor tries its access.
+const probeText = "gorxe probe"
+
+type launchPlan struct {
+	Mode      Mode
+	Tree      string
+	Path, Dir string
+	Args, Env []string
+}
+
+type launchReport struct {
+	// ModeError is a failure that another mode may avoid, and Error one that none can.
+	ModeError, Error string
+	Errno            syscall.Errno // from executing the program
+	Ranges           []fdRange
+	ProbeAddr        uint64
+}
+
+func init() { //nolint:gochecknoinits // the launcher must take over before any main or TestMain
+	if len(os.Args) != 2 || os.Args[0] != launcherName {
+		return
+	}
+	// Filters and capabilities belong to a thread, and this one executes the program.
+	runtime.LockOSThread()
+	if fd, err := strconv.Atoi(os.Args[1]); err == nil {
+		launch(fd)
+	}
+	os.Exit(1)
+}
+
+// launch returns only if it fails.
+func launch(fd int) {
+	unix.CloseOnExec(fd)
+	conn := socket(fd)
+	in, out := gob.NewDecoder(conn), gob.NewEncoder(conn)
+	var plan launchPlan
+	if in.Decode(&plan) != nil {
+		return
+	}
+	listener, report := prepare(plan)
+	var rights []byte
+	if listener >= 0 {
+		rights = unix.UnixRights(listener)
+	}
+	if unix.Sendmsg(fd, []byte{0}, rights, nil, unix.MSG_NOSIGNAL) != nil || out.Encode(report) != nil {
+		return
+	}
+	var proceed bool
+	if in.Decode(&proceed) != nil {
+		return
+	}
+	err := syscall.Exec(plan.Path, plan.Args, plan.Env)
+	if errors.Is(err, unix.ENOEXEC) { // a script without an interpreter line
+		err = syscall.Exec("/bin/sh", append([]string{"/bin/sh", plan.Path}, plan.Args[1:]...), plan.Env)
+	}
+	_ = out.Encode(launchReport{Errno: errnoOf(err)})
+}
+
+func prepare(plan launchPlan) (int, launchReport) {
+	if plan.Mode == Namespace {
+		if err := mountDevices(plan.Tree); err != nil {
+			return -1, launchReport{ModeError: err.Error()}
+		}
+	}
+	if plan.Dir != "" {
+		if err := os.Chdir(plan.Dir); err != nil {
+			return -1, launchReport{Error: err.Error()}
+		}
+	}
+	limit, err := inheritedFileLimit()
+	if err != nil {
+		return -1, launchReport{Error: fmt.Sprintf("cannot read the limit on open files: %v", err)}
+	}
+	ranges := reservedRanges(limit)
+	listener, err := installFilter(filter(plan.Mode, ranges))
+	if err != nil {
+		return -1, launchReport{Error: err.Error()}
+	}
+	return listener, launchReport{Ranges: ranges, ProbeAddr: uint64(uintptr(unsafe.Pointer(unsafe.StringData(probeText))))}
+}
+
+// inheritedFileLimit returns the limit that the program will have. The runtime
+// raised it at start and puts it back only in Exec, even in one that fails.
+func inheritedFileLimit() (limit unix.Rlimit, err error) {
+	_ = syscall.Exec("", nil, nil)
+	err = unix.Getrlimit(unix.RLIMIT_NOFILE, &limit)
+	return limit, err
+}
+
+// socket is a blocking stream socket. It avoids write, which the filter may intercept.
+type socket int
+
+func (s socket) Read(b []byte) (int, error) {
+	n, err := ignoringEINTR(func() (int, error) { return unix.Read(int(s), b) })
+	if n == 0 && err == nil {
+		err = errPeerGone
+	}
+	return max(n, 0), err
+}
+
+func (s socket) Write(b []byte) (int, error) {
+	for sent := 0; sent < len(b); {
+		n, err := ignoringEINTR(func() (int, error) { return unix.SendmsgN(int(s), b[sent:], nil, nil, unix.MSG_NOSIGNAL) })
+		if err != nil {
+			return sent, err
+		}
+		sent += n
+	}
+	return len(b), nil
+}
+
+var errPeerGone = errors.New("the other process ended")
+
+func ignoringEINTR(f func() (int, error)) (int, error) {
+	for {
+		if n, err := f(); !errors.Is(err, unix.EINTR) {
+			return n, err
+		}
+	}
+}
+
+// errnoOf returns the errno in err, or EIO if it has none.
+func errnoOf(err error) syscall.Errno {
+	if errno, ok := errors.AsType[syscall.Errno](err); ok {
+		return errno
+	}
+	return unix.EIO
+}
+
+func closeFD(fds ...int) {
+	for _, fd := range fds {
+		_ = unix.Close(fd)
+	}
+}
+
+// spawnSelf executes this binary again. The child has stdio as its standard
+// streams, every inheritable descriptor at its own number, and one end of a
+// socket pair, whose number is passed to describe. The other end is returned.
+func spawnSelf(stdio [3]uintptr, sys *syscall.SysProcAttr, describe func(fd string) (args, env []string)) (int, socket, error) {
+	pair, err := unix.Socketpair(unix.AF_UNIX, unix.SOCK_STREAM|unix.SOCK_CLOEXEC, 0)
+	if err != nil {
+		return 0, -1, err
+	}
+	defer closeFD(pair[1])
+	files := stdio[:]
+	for inheritable(len(files)) {
+		files = append(files, uintptr(len(files)))
+	}
+	args, env := describe(strconv.Itoa(len(files)))
+	files = append(files, uintptr(pair[1]))
+	pid, err := syscall.ForkExec("/proc/self/exe", args, &syscall.ProcAttr{Env: env, Files: files, Sys: sys})
+	if err != nil {
+		closeFD(pair[0])
+		return 0, -1, err
+	}
+	return pid, socket(pair[0]), nil
+}
+
+func inheritable(fd int) bool {
+	flags, err := unix.FcntlInt(uintptr(fd), unix.F_GETFD, 0)
+	return err == nil && flags&unix.FD_CLOEXEC == 0
+}

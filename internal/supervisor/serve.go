@@ -1,0 +1,182 @@
+//go:build linux && (amd64 || arm64)
+
+package supervisor
+
+import (
+	"bytes"
+	"errors"
+	"fmt"
+	"unsafe"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/gorxe/gorxe/internal/uverbs"
+	"github.com/gorxe/gorxe/internal/uverbs/abi"
+)
+
+// serve answers intercepted calls until no process is left under the filter.
+// Until a call is received a signal can fail it with EINTR, so this goroutine
+// never waits for anything else: it rings doorbells itself, and gives other
+// commands a goroutine each.
+func (p *Process) serve() {
+	waits := []unix.PollFd{{Fd: int32(p.listener)}, {Fd: int32(p.epoll)}, {Fd: int32(p.stop)}}
+	for i := range waits {
+		waits[i].Events = unix.POLLIN
+	}
+	c := &call{listener: p.listener}
+	buffer := make([]byte, abi.MaxCommand)
+	for {
+		if _, err := ignoringEINTR(func() (int, error) { return unix.Poll(waits, -1) }); err != nil {
+			p.log.Warn(fmt.Sprintf("cannot wait for the program's calls: %v", err))
+			return
+		}
+		if waits[1].Revents != 0 {
+			p.servePipes()
+		}
+		switch {
+		case waits[2].Revents != 0:
+			return
+		case waits[0].Revents&unix.POLLIN != 0:
+			if c.receive() == nil {
+				p.dispatch(c, buffer)
+			}
+		case waits[0].Revents&unix.POLLHUP != 0:
+			return
+		}
+	}
+}
+
+// servePipes attends to pipes that the program has closed or made room in.
+func (p *Process) servePipes() {
+	var events [64]unix.EpollEvent
+	n, _ := unix.EpollWait(p.epoll, events[:], 0)
+	for _, e := range events[:max(n, 0)] {
+		switch f := p.file(uverbs.File(e.Fd)); {
+		case f == nil:
+		case e.Events&unix.EPOLLERR != 0:
+			p.release(f)
+		default:
+			f.pipe.flush()
+		}
+	}
+}
+
+// later handles a call in a goroutine of its own.
+func (p *Process) later(c *call, handle func(*call)) {
+	own := *c
+	p.work.Go(func() { handle(&own) })
+}
+
+func (p *Process) dispatch(c *call, buffer []byte) {
+	switch c.number {
+	case unix.SYS_WRITE:
+		p.write(c, buffer)
+	case unix.SYS_OPENAT:
+		p.openPath(c, c.args[1])
+	case sysOpen:
+		p.openPath(c, c.args[0])
+	case unix.SYS_SOCKET:
+		p.later(c, p.discover)
+	case unix.SYS_FSTAT:
+		p.stat(c, uint32(c.args[0]), 0, c.args[1])
+	case sysStat:
+		p.stat(c, atFDCWD, c.args[0], c.args[1])
+	case unix.SYS_NEWFSTATAT:
+		p.stat(c, uint32(c.args[0]), c.args[1], c.args[2])
+	case unix.SYS_STATX:
+		p.stat(c, uint32(c.args[0]), c.args[1], c.args[4])
+	default:
+		c.pass()
+	}
+}
+
+// deviceAt returns the device file that the caller has open as fd, or nil.
+func (p *Process) deviceAt(c *call, fd uint32) *file {
+	if f := p.fileAt(thread(c.tid), fd); f != nil && (f.kind == verbsFile || f.kind == cmFile) {
+		return f
+	}
+	return nil
+}
+
+func (p *Process) write(c *call, buffer []byte) {
+	f := p.deviceAt(c, uint32(c.args[0]))
+	if f == nil {
+		c.pass()
+		return
+	}
+	if c.args[2] > uint64(len(buffer)) {
+		c.fail(unix.EINVAL)
+		return
+	}
+	command := buffer[:c.args[2]]
+	if err := c.read(c.args[1], command); err != nil {
+		c.fail(unix.EFAULT)
+		return
+	}
+	if r := (uverbs.Request{Action: uverbs.Write, Command: command}); r.Quick() {
+		p.command(c, f, command)
+		return
+	}
+	own := bytes.Clone(command)
+	p.later(c, func(c *call) { p.command(c, f, own) })
+}
+
+func (p *Process) openPath(c *call, addr uint64) {
+	path, err := c.path(addr)
+	device, ours := p.tree.lookup(path)
+	if err != nil || !ours {
+		c.pass()
+		return
+	}
+	p.later(c, func(c *call) { p.open(c, device) })
+}
+
+// stat shows a device file or a device's path as a character device.
+func (p *Process) stat(c *call, fd uint32, pathAddr, result uint64) {
+	var path string
+	var err error
+	if pathAddr != 0 {
+		path, err = c.path(pathAddr)
+	}
+	var rdev uint64
+	if device, ours := p.tree.lookup(path); err == nil && ours {
+		rdev = p.verbsRdev(device)
+	} else if f := p.deviceAt(c, fd); err == nil && path == "" && f != nil {
+		rdev = f.rdev
+	} else {
+		c.pass()
+		return
+	}
+	const mode = unix.S_IFCHR | 0o666
+	image := bytesOf(&unix.Stat_t{Mode: mode, Nlink: 1, Rdev: rdev, Blksize: 4096})
+	if c.number == unix.SYS_STATX {
+		image = bytesOf(&unix.Statx_t{
+			Mask: unix.STATX_BASIC_STATS, Mode: mode, Nlink: 1, Blksize: 4096,
+			Rdev_major: unix.Major(rdev), Rdev_minor: unix.Minor(rdev),
+		})
+	}
+	if err := c.write(result, image); errors.Is(err, unix.EFAULT) {
+		c.fail(unix.EFAULT)
+		return
+	}
+	c.succeed(0)
+}
+
+func bytesOf[T unix.Stat_t | unix.Statx_t](v *T) []byte {
+	return unsafe.Slice((*byte)(unsafe.Pointer(v)), unsafe.Sizeof(*v))
+}
+
+// warn reports, once for each text, something that keeps a thread from its device.
+func (p *Process) warn(t thread, format string, args ...any) {
+	text := fmt.Sprintf(format, args...)
+	p.mu.Lock()
+	const most = 100
+	skip := p.warned[text] || len(p.warned) >= most
+	if !skip {
+		p.warned[text] = true
+	}
+	p.mu.Unlock()
+	if !skip {
+		p.log.Warn(t.String() + " " + text)
+	}
+}

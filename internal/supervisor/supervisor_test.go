@@ -1,0 +1,286 @@
+//go:build linux && (amd64 || arm64)
+
+package supervisor
+
+import (
+	"bytes"
+	"errors"
+	"fmt"
+	"io/fs"
+	"log/slog"
+	"os"
+	"os/exec"
+	"path/filepath"
+	"runtime"
+	"strings"
+	"sync"
+	"syscall"
+	"testing"
+	"time"
+	"unsafe"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/gorxe/gorxe/internal/lab/labtest"
+	"github.com/gorxe/gorxe/internal/uverbs"
+	"github.com/gorxe/gorxe/internal/uverbs/abi"
+)
+
+// The test binary is also the supervised program, under the name of a scenario.
+const scenarioVariable = "GORXE_TEST_SCENARIO"
+
+var scenarios = map[string]func() error{
+	"device": useDevice, "signal": interruptWait, "nested": nest, "exhaust": exhaust,
+}
+
+func TestMain(m *testing.M) {
+	if scenario := scenarios[os.Getenv(scenarioVariable)]; scenario != nil {
+		if err := scenario(); err != nil {
+			fmt.Println(err)
+			os.Exit(1)
+		}
+		return
+	}
+	os.Exit(m.Run())
+}
+
+// scripted is a back end with one device, no events, and a context on request.
+type scripted struct {
+	mu     sync.Mutex
+	opened int
+	closed int
+}
+
+func (s *scripted) connect(notify func(uverbs.Notice)) (uverbs.Backend, error) {
+	gids := []uverbs.GID{{}, {Value: [16]byte{10: 0xff, 0xff, 192, 0, 2, 1}, Interface: "nowhere0"}}
+	notify(uverbs.Notice{Kind: uverbs.DevicesChanged, Devices: []uverbs.Device{{Name: "rxe0", GUID: 1, GIDs: gids}}})
+	return s, nil
+}
+
+func (s *scripted) Do(r uverbs.Request) uverbs.Reply {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	r.Descriptor.Close()
+	switch r.Action {
+	case uverbs.OpenVerbs, uverbs.OpenCM:
+		s.opened++
+	case uverbs.CloseFile:
+		s.closed++
+	case uverbs.Write:
+		if cmd, err := abi.ParseCommand(r.Command); err == nil && cmd.Op == abi.GetContext {
+			return uverbs.Reply{Addr: cmd.Response, Data: abi.Encode(abi.GetContextReply{CompVectors: 3})}
+		}
+		return uverbs.Reply{Errno: unix.EAGAIN}
+	}
+	return uverbs.Reply{}
+}
+
+func (*scripted) Close() {}
+
+func requireSupervision(t *testing.T) {
+	if _, err := Probe(); err != nil {
+		labtest.Skip(t, err.Error())
+	}
+}
+
+// run returns the program's status, its output, and the supervisor's warnings.
+func run(t *testing.T, cfg Config) (status syscall.WaitStatus, output, warnings string) {
+	t.Helper()
+	requireSupervision(t)
+	out, err := os.Create(filepath.Join(t.TempDir(), "output"))
+	if err != nil {
+		t.Fatal(err)
+	}
+	defer out.Close()
+	var log bytes.Buffer
+	backend := new(scripted)
+	cfg.Stdout, cfg.Stderr, cfg.Backend, cfg.Logger = out, out, backend.connect, slog.New(slog.NewTextHandler(&log, nil))
+	p, err := Start(cfg)
+	if errors.As(err, new(modeError)) {
+		labtest.Skip(t, err.Error())
+	}
+	if err != nil {
+		t.Fatal(err)
+	}
+	defer p.Close()
+	select {
+	case <-p.Done():
+	case <-time.After(time.Minute):
+		t.Fatal("the program does not end")
+	}
+	if backend.opened != backend.closed {
+		t.Errorf("%d device files were opened and %d closed", backend.opened, backend.closed)
+	}
+	if _, err := os.Stat(p.tree.dir); err == nil {
+		t.Errorf("%s is left behind", p.tree.dir)
+	}
+	text, _ := os.ReadFile(out.Name())
+	return p.Wait(), string(text), log.String()
+}
+
+func runScenario(t *testing.T, name string, mode Mode) (warnings string) {
+	t.Helper()
+	status, output, warnings := run(t, Config{Args: []string{"/proc/self/exe"}, Env: append(os.Environ(), scenarioVariable+"="+name), Mode: mode})
+	if status != 0 {
+		t.Errorf("status %#x: %s%s", status, output, warnings)
+	}
+	return warnings
+}
+
+func TestProgramFindsAndOpensTheDevice(t *testing.T) {
+	for _, mode := range []Mode{Namespace, Redirect, Trap} {
+		t.Run(string(mode), func(t *testing.T) {
+			if warnings := runScenario(t, "device", mode); warnings != "" {
+				t.Error(warnings)
+			}
+		})
+	}
+}
+
+// nodeFormat is the constant that libibverbs has, and that redirect mode changes.
+var nodeFormat = "/dev/infiniband/%s\x00"
+
+// useDevice takes libibverbs' steps.
+func useDevice() error {
+	if _, err := unix.Socket(unix.AF_NETLINK, unix.SOCK_RAW, unix.NETLINK_RDMA); !errors.Is(err, unix.EPROTONOSUPPORT) {
+		return fmt.Errorf("RDMA netlink: %w", err)
+	}
+	sysfs := os.Getenv(sysfsVariable)
+	if sysfs == "" {
+		sysfs = "/sys"
+	}
+	for name, want := range map[string]string{"gids/1": "0000:0000:0000:0000:0000:ffff:c000:0201\n", "gid_attrs/ndevs/1": "lo\n"} {
+		if got, err := os.ReadFile(sysfs + "/class/infiniband/rxe0/ports/1/" + name); string(got) != want {
+			return fmt.Errorf("%s holds %q (%w)", name, got, err)
+		}
+	}
+	nodes, _ := filepath.Glob(sysfs + "/class/infiniband_verbs/uverbs*")
+	path := fmt.Sprintf(strings.TrimSuffix(nodeFormat, "\x00"), filepath.Base(nodes[0]))
+	var st unix.Stat_t
+	if err := unix.Stat(path, &st); err != nil {
+		return fmt.Errorf("stat %s: %w", path, err)
+	}
+	fd, err := unix.Open(path, deviceOpenFlags, 0)
+	if err = errors.Join(err, unix.Fstat(fd, &st)); err != nil || st.Mode&unix.S_IFMT != unix.S_IFCHR || unix.Major(st.Rdev) != verbsMajor {
+		return fmt.Errorf("%s has mode %o and number %#x (%w)", path, st.Mode, st.Rdev, err)
+	}
+	reply, err := unix.Mmap(-1, 0, 8, unix.PROT_READ|unix.PROT_WRITE, unix.MAP_ANON|unix.MAP_PRIVATE)
+	if err != nil {
+		return err
+	}
+	command := abi.Append([]byte{0, 0, 0, 0, 4, 0, 2, 0}, uint64(uintptr(unsafe.Pointer(&reply[0]))))
+	if _, err := unix.Write(fd, command); err != nil {
+		return fmt.Errorf("GetContext: %w", err)
+	}
+	context, _ := abi.Decode[abi.GetContextReply](reply)
+	if err := unix.Fstat(int(context.AsyncFD), &st); err != nil || st.Mode&unix.S_IFMT != unix.S_IFIFO || context.CompVectors != 3 {
+		return fmt.Errorf("GetContext gave %+v, of mode %o (%w)", context, st.Mode, err)
+	}
+	for want, bad := range map[error][]byte{unix.EINVAL: command[:3], unix.EFAULT: abi.Append(command[:8:8], uint64(1))} {
+		if _, err := unix.Write(fd, bad); !errors.Is(err, want) {
+			return fmt.Errorf("command % x: %w", bad, err)
+		}
+	}
+	// A write that escapes the filter must not land in a ring.
+	if low, _ := unix.Dup(fd); low >= 0 {
+		if _, err := unix.Write(low, command); !errors.Is(err, unix.EPERM) {
+			return fmt.Errorf("a write through a copy: %w", err)
+		}
+	}
+	return nil
+}
+
+// The remedy for a waiting thread's signals rests on a detail of the kernel.
+func TestSignalInterruptsTheWaitForAnEvent(t *testing.T) { runScenario(t, "signal", Auto) }
+
+func interruptWait() error {
+	fd, err := unix.Open(deviceDir+"/"+cmNode, deviceOpenFlags, 0)
+	if err != nil {
+		return err
+	}
+	// The runtime's handlers ask for restarts, so take that flag off one.
+	var action [4]uint64
+	unix.RawSyscall6(unix.SYS_RT_SIGACTION, uintptr(unix.SIGUSR1), 0, uintptr(unsafe.Pointer(&action)), 8, 0, 0)
+	const restart = 0x10000000
+	action[1] &^= restart
+	unix.RawSyscall6(unix.SYS_RT_SIGACTION, uintptr(unix.SIGUSR1), uintptr(unsafe.Pointer(&action)), 0, 8, 0, 0)
+	getEvent := []byte{byte(abi.GetEvent), 0, 0, 0, 8, 0, 0, 1, 15: 0}
+
+	runtime.LockOSThread()
+	tid := unix.Gettid()
+	go func() {
+		for _, sig := range []syscall.Signal{unix.SIGUSR2, unix.SIGUSR2, unix.SIGUSR1} {
+			time.Sleep(3 * signalCheck)
+			unix.Tgkill(os.Getpid(), tid, sig)
+		}
+		for range time.Tick(3 * signalCheck) {
+			unix.Tgkill(os.Getpid(), tid, unix.SIGUSR1)
+		}
+	}()
+	if _, err := unix.Write(fd, getEvent); !errors.Is(err, unix.EINTR) {
+		return fmt.Errorf("a blocking wait ended with: %w", err)
+	}
+	unix.SetNonblock(fd, true)
+	if _, err := ignoringEINTR(func() (int, error) { return unix.Write(fd, getEvent) }); !errors.Is(err, unix.EAGAIN) {
+		return fmt.Errorf("a non-blocking wait ended with: %w", err)
+	}
+	return nil
+}
+
+func TestNestingIsNamed(t *testing.T) { runScenario(t, "nested", Auto) }
+
+func nest() error {
+	if _, err := Probe(); err == nil || !strings.Contains(err.Error(), "cannot be nested") {
+		return fmt.Errorf("nesting: %w", err)
+	}
+	return nil
+}
+
+func TestExhaustedDescriptorsAreNamed(t *testing.T) {
+	if warnings := runScenario(t, "exhaust", Auto); !strings.Contains(warnings, "beyond its limit") {
+		t.Errorf("warnings: %q", warnings)
+	}
+}
+
+func exhaust() error {
+	unix.Setrlimit(unix.RLIMIT_NOFILE, &unix.Rlimit{Cur: 20, Max: 20})
+	if _, err := unix.Open(deviceDir+"/"+cmNode, deviceOpenFlags, 0); !errors.Is(err, unix.EMFILE) {
+		return fmt.Errorf("open beyond the limit: %w", err)
+	}
+	return nil
+}
+
+func TestStatusAndDirectoryPassThrough(t *testing.T) {
+	dir, _ := filepath.EvalSymlinks(t.TempDir())
+	status, output, _ := run(t, Config{Args: []string{"sh", "-c", "pwd -P; exit 7"}, Dir: dir})
+	if status.ExitStatus() != 7 || output != dir+"\n" {
+		t.Errorf("status %#x, output %q", status, output)
+	}
+	if status, _, _ := run(t, Config{Args: []string{"sh", "-c", "kill -TERM $$"}}); status.Signal() != unix.SIGTERM {
+		t.Errorf("status %#x", status)
+	}
+}
+
+func TestProgramThatCannotRun(t *testing.T) {
+	requireSupervision(t)
+	for name, want := range map[string]error{"no-such-program": fs.ErrNotExist, "/no/such": fs.ErrNotExist, "/": fs.ErrPermission} {
+		_, err := Start(Config{Args: []string{name}, Backend: new(scripted).connect})
+		if _, ok := errors.AsType[*ExecError](err); !ok || !errors.Is(err, want) {
+			t.Errorf("%s: %v", name, err)
+		}
+	}
+}
+
+func TestCloseEndsTheProgram(t *testing.T) {
+	requireSupervision(t)
+	sleep, _ := exec.LookPath("sleep")
+	p, err := Start(Config{Args: []string{sleep, "1000"}, Backend: new(scripted).connect})
+	if err != nil {
+		t.Fatal(err)
+	}
+	p.Close()
+	p.Close()
+	if p.Wait().Signal() != unix.SIGKILL || !errors.Is(p.Signal(unix.SIGTERM), os.ErrProcessDone) {
+		t.Errorf("status %#x", p.Wait())
+	}
+}

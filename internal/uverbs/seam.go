@@ -1,0 +1,169 @@
+// Package uverbs plays the kernel's side of uverbs and ucma, as an ordinary
+// client of packages rxe and cm.
+//
+// It is the back end of package supervisor, and never sees a program: it gets
+// copies of the program's commands and two kinds of descriptor, the memory file
+// that holds a context's rings and the program's /proc/PID/mem. All that passes
+// between the two is a [Request], its [Reply], or a [Notice], so the back end
+// can be in the same process or, through package remote, in the daemon.
+package uverbs
+
+import (
+	"os"
+	"syscall"
+
+	"github.com/gorxe/gorxe/internal/uverbs/abi"
+)
+
+// Backend serves the programs of one supervisor.
+type Backend interface {
+	// Do carries out a request. It may be called concurrently. Notices that the
+	// request causes are delivered before it returns. A request that is not
+	// [Request.Quick] may wait for the network.
+	Do(Request) Reply
+	// Close frees whatever the programs still hold.
+	Close()
+}
+
+// Connector makes a [Backend] that reports to notify, which must not block. It
+// delivers a [DevicesChanged] notice before it returns.
+type Connector func(notify func(Notice)) (Backend, error)
+
+// File names an open device file or a completion channel. The supervisor
+// chooses the numbers; 0 is none.
+type File uint32
+
+// Action is the kind of a [Request].
+type Action uint8
+
+// The actions.
+const (
+	OpenVerbs Action = iota + 1 // open a device's uverbs node
+	OpenCM                      // open rdma_cm
+	Write                       // a command was written to the file
+	CloseFile                   // the last copy of the file was closed
+)
+
+// Request is something that a program did with a device file.
+type Request struct {
+	Action Action
+	File   File
+	// Device is the position of the device to open in the last [DevicesChanged].
+	Device uint32
+	// Command is the bytes written, and Value the option that a SetOption
+	// command points to. The back end keeps neither.
+	Command, Value []byte
+	// Ref is the file whose descriptor the command names: a CQ's completion
+	// channel, or the event channel that an ID migrates from.
+	Ref File
+	// Descriptor becomes the back end's to close. With OpenVerbs it is the memory
+	// file for the rings. With a registration it is the memory of the process that
+	// registers, unless that process also made the file's last registration.
+	Descriptor *os.File
+}
+
+// Quick reports whether r is a doorbell or the arming of a CQ, which never wait.
+// No command of an event channel has their numbers.
+func (r *Request) Quick() bool {
+	c, err := abi.ParseCommand(r.Command)
+	return r.Action == Write && err == nil && (c.Op == abi.PostSend || c.Op == abi.ReqNotifyCQ)
+}
+
+// Reply is the outcome of a [Request].
+type Reply struct {
+	// Errno is the error for the program, and Why its cause in words.
+	Errno syscall.Errno
+	Why   string
+	// Data is to be written at Addr in the program.
+	Addr uint64
+	Data []byte
+	// Made is an object that the command created or changed.
+	Made *Object
+	// Gone is an object that the command destroyed. For a CQ, QP or SRQ the
+	// supervisor fills Data with the numbers of events that the program has read.
+	Gone *Object
+}
+
+// ObjectKind is the type of an [Object].
+type ObjectKind uint8
+
+// The kinds of object that have events.
+const (
+	KindCQ ObjectKind = iota + 1
+	KindQP
+	KindSRQ
+	KindID
+)
+
+// Object is what the supervisor's side knows of an object: enough to account
+// for its events, and to flush it if the back end dies.
+type Object struct {
+	Kind   ObjectKind
+	Handle uint32
+	// User is the program's name for the object.
+	User uint64
+	// Channel and Ring are those of a CQ.
+	Channel File
+	Ring    Placement
+	// QPN, Send and Recv are those of a QP.
+	QPN        uint32
+	Send, Recv WorkQueue
+}
+
+// Placement says where in the memory file a ring is. Its Mask is 0 if there is no ring.
+type Placement struct {
+	Offset uint64
+	abi.Geometry
+}
+
+// WorkQueue is a QP's ring of requests, and the handle of the CQ that they complete on.
+type WorkQueue struct {
+	Ring Placement
+	CQ   uint32
+}
+
+// NoticeKind is the kind of a [Notice].
+type NoticeKind uint8
+
+// The kinds of notice.
+const (
+	// DevicesChanged has Devices. It precedes the async events for the change.
+	DevicesChanged NoticeKind = iota + 1
+	// Completion says that an armed CQ, User, got a completion. File is its channel.
+	Completion
+	// Async is the event Type of the object or port User. File is the context.
+	Async
+	// Readable says that the event channel File has events, and Drained that it has none.
+	Readable
+	Drained
+	// Failure has in Text why a work request or a connection failed.
+	Failure
+	// Fatal has in Text why the devices are lost for good.
+	Fatal
+)
+
+// Notice is something that the back end reports unasked.
+type Notice struct {
+	Kind    NoticeKind
+	File    File
+	User    uint64
+	Type    uint32
+	Text    string
+	Devices []Device
+}
+
+// Device is what sysfs shows of a device.
+type Device struct {
+	Name      string
+	GUID      uint64
+	Interface string
+	Active    bool
+	// GIDs has every slot of the table.
+	GIDs []GID
+}
+
+// GID is a slot of the GID table. It is zero if the slot is empty.
+type GID struct {
+	Value     [16]byte
+	Interface string
+}
