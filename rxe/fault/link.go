@@ -1,0 +1,261 @@
+package fault
+
+import (
+	"errors"
+	"fmt"
+	"net"
+	"slices"
+	"sync"
+	"sync/atomic"
+	"time"
+
+	"github.com/gorxe/gorxe/gidtable"
+	"github.com/gorxe/gorxe/rxe/link"
+)
+
+// ID names a rule on one link. IDs count from 1 and are not reused.
+type ID int
+
+// Status is a rule on a link, at one moment.
+type Status struct {
+	ID   ID   `json:"id"`
+	Rule Rule `json:"rule"`
+	// Hits counts the packets that the rule acted on, or the outages that it started.
+	Hits int `json:"hits"`
+	// InForce says that the rule's outage is under way.
+	InForce bool `json:"in_force"`
+	// Done says that the rule has used up its count or its time.
+	Done bool `json:"done"`
+}
+
+// maxRules bounds the work per packet.
+const maxRules = 4096
+
+// Link is a [link.Link] that applies rules to another. Without rules it costs one
+// atomic load per call. It keeps no goroutine, and works in a testing/synctest bubble.
+//
+// Every rule sees every packet, whatever other rules do to it, and their effects
+// add up. No rule sees a duplicate that a rule made, a packet that an outage stops,
+// or a looped packet coming back.
+type Link struct {
+	link.Link
+
+	busy      atomic.Bool // packets need more than passing on; changed under mu
+	hasEvents atomic.Bool // changed under mu
+	batch     []link.Packet
+
+	// mu is never held during a call of the inner link, other than Wake, or of a hook.
+	mu     sync.Mutex
+	closed bool
+	lastID ID
+	rules  []*installed
+	flows  flows // nil unless a rule needs them
+	queues [2]queue
+	// sending says that a goroutine is sending delayed packets, which keeps their order.
+	sending bool
+	timer   *time.Timer
+	outage  outage
+	// real is the inner link's state, and shown what the device was told of it;
+	// shown is nil while they are the same.
+	real   gidtable.Model
+	shown  *gidtable.Model
+	events []gidtable.Event
+	// changed, if there is one, is closed when the outage changes or the link closes.
+	changed chan struct{}
+}
+
+var (
+	_ link.Link        = (*Link)(nil)
+	_ link.Wrapper     = (*Link)(nil)
+	_ link.DropCounter = (*Link)(nil)
+)
+
+// Wrap returns l with no rules. The result owns l, whose Events must not have
+// been read yet.
+func Wrap(l link.Link) *Link { return &Link{Link: l} }
+
+// Unwrap implements [link.Wrapper].
+func (l *Link) Unwrap() link.Link { return l.Link }
+
+// Add puts a rule in effect. An outage that starts at once has done so on return,
+// and is among the link's Events.
+func (l *Link) Add(r Rule) (ID, error) { return l.AddFunc(r, nil) }
+
+// AddFunc is Add with a hook that is called on each hit, before the packet goes on.
+// It runs on the goroutine that handles the packet or starts the outage, so it
+// must not block or call the device. It may add and remove rules.
+func (l *Link) AddFunc(r Rule, onHit func()) (ID, error) {
+	if err := r.Validate(); err != nil {
+		return 0, err
+	}
+	l.mu.Lock()
+	if err := l.refuseLocked(r); err != nil {
+		l.mu.Unlock()
+		return 0, err
+	}
+	l.lastID++
+	id, now := l.lastID, time.Now()
+	l.rules = append(l.rules, install(r, id, onHit, now))
+	calls := l.advanceLocked(now)
+	l.mu.Unlock()
+	run(calls)
+	return id, nil
+}
+
+func (l *Link) refuseLocked(r Rule) error {
+	base, known := l.real.Base()
+	_, has := l.real.Owner(plain(r.Addr))
+	switch {
+	case l.closed:
+		return net.ErrClosed
+	case len(l.rules) >= maxRules:
+		return errors.New("too many fault rules; remove some first")
+	case known && r.Addr.IsValid() && !has:
+		return fmt.Errorf("%w: addr: %s has no address %v; it has %v", ErrRule, base.Name, r.Addr, l.real.Addrs(base.Index))
+	}
+	return nil
+}
+
+func run(calls []func()) {
+	for _, call := range calls {
+		call()
+	}
+}
+
+// List returns the rules, oldest first. A rule that is done stays until it is removed.
+func (l *Link) List() []Status {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	list, now := make([]Status, 0, len(l.rules)), time.Now()
+	for _, r := range l.rules {
+		list = append(list, Status{ID: r.id, Rule: r.Rule, Hits: r.hits, InForce: r.inForce, Done: r.spent(now) && !r.inForce})
+	}
+	return list
+}
+
+// Remove removes a rule and reports whether it was there. Its outage ends, unless
+// that is [RemoveDevice]. Packets that it delayed go on when they are due.
+func (l *Link) Remove(id ID) bool {
+	return l.remove(func(r *installed) bool { return r.id == id })
+}
+
+// Clear removes every rule.
+func (l *Link) Clear() { l.remove(func(*installed) bool { return true }) }
+
+func (l *Link) remove(match func(*installed) bool) bool {
+	l.mu.Lock()
+	before := len(l.rules)
+	l.rules = slices.DeleteFunc(l.rules, match)
+	found := len(l.rules) < before
+	calls := l.advanceLocked(time.Now())
+	l.mu.Unlock()
+	run(calls)
+	return found
+}
+
+// advanceLocked brings everything that follows from the rules up to date, and
+// returns the hooks to call.
+func (l *Link) advanceLocked(now time.Time) (calls []func()) {
+	if l.closed {
+		return nil
+	}
+	for _, r := range l.rules {
+		if r.Action.isOutage() && reached(r.start, now) {
+			r.start, r.inForce = time.Time{}, true
+			if r.hits++; r.onHit != nil {
+				calls = append(calls, r.onHit)
+			}
+		}
+	}
+	l.overlayLocked() // before any ends, so that even the shortest outage is seen
+	for _, r := range l.rules {
+		if r.inForce && reached(r.end, now) {
+			r.end, r.inForce = time.Time{}, false
+			l.overlayLocked()
+		}
+	}
+	if !slices.ContainsFunc(l.rules, func(r *installed) bool { return r.HasPSN || r.Round != 0 }) {
+		l.flows = nil
+	} else if l.flows == nil {
+		l.flows = flows{}
+	}
+	l.armLocked(now)
+	return calls
+}
+
+func reached(t, now time.Time) bool { return !t.IsZero() && !t.After(now) }
+
+// armLocked sets the timer for the next change, and works out whether the link is busy.
+func (l *Link) armLocked(now time.Time) {
+	var next time.Time
+	consider := func(t time.Time) {
+		if !t.IsZero() && (next.IsZero() || t.Before(next)) {
+			next = t
+		}
+	}
+	busy := l.outage.any()
+	for i := range l.queues {
+		consider(l.queues[i].next())
+		busy = busy || l.queues[i].len() > 0
+	}
+	for _, r := range l.rules {
+		if busy = busy || !r.spent(now); r.Action.isOutage() {
+			consider(r.start)
+			consider(r.end)
+		}
+	}
+	l.busy.Store(busy && !l.closed)
+	switch {
+	case next.IsZero() || l.closed:
+		if l.timer != nil {
+			l.timer.Stop()
+		}
+	case l.timer == nil:
+		l.timer = time.AfterFunc(next.Sub(now), l.tick)
+	default:
+		l.timer.Reset(next.Sub(now))
+	}
+}
+
+func (l *Link) tick() {
+	l.mu.Lock()
+	now := time.Now()
+	for i := range l.queues {
+		l.queues[i].ripen(now)
+	}
+	calls := l.advanceLocked(now)
+	arrived := len(l.queue(link.Received).ready) > 0
+	l.mu.Unlock()
+	run(calls)
+	if arrived {
+		l.Wake()
+	}
+	l.sendReady()
+}
+
+// Drops implements [link.DropCounter]. To the inner link's losses it adds the
+// packets that found no room to be delayed. What rules drop is in their hits.
+func (l *Link) Drops() link.Drops {
+	var drops link.Drops
+	if inner, ok := link.Find[link.DropCounter](l.Link); ok {
+		drops = inner.Drops()
+	}
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	drops.SendFull += l.queue(link.Sent).overflows
+	drops.ReceiveFull += l.queue(link.Received).overflows
+	return drops
+}
+
+// Close closes the inner link and discards the delayed packets. List still works.
+func (l *Link) Close() error {
+	l.mu.Lock()
+	l.closed = true
+	for i := range l.queues {
+		l.queues[i] = queue{overflows: l.queues[i].overflows}
+	}
+	l.armLocked(time.Now())
+	l.announceLocked()
+	l.mu.Unlock()
+	return l.Link.Close()
+}

@@ -1,0 +1,174 @@
+package fault
+
+import (
+	"slices"
+	"time"
+
+	"github.com/gorxe/gorxe/roce"
+	"github.com/gorxe/gorxe/rxe/link"
+)
+
+// Send implements [link.Link]. A packet that a rule drops or delays counts as taken.
+func (l *Link) Send(packets []link.Packet) (int, error) {
+	if !l.busy.Load() {
+		return l.Link.Send(packets)
+	}
+	for taken := 0; taken < len(packets); taken++ {
+		// Untouched packets stay in their batch, so that the link can still pack them.
+		clean, v, refusal := l.judgeRun(packets[taken:])
+		if clean > 0 {
+			n, err := l.Link.Send(packets[taken : taken+clean])
+			if taken += n; err != nil {
+				return taken, err
+			}
+		}
+		if taken == len(packets) {
+			break
+		}
+		run(v.calls)
+		if refusal != nil {
+			return taken, refusal
+		}
+		l.mu.Lock()
+		out := l.applyLocked(nil, link.Sent, packets[taken], v)
+		l.mu.Unlock()
+		if len(out) == 0 {
+			continue
+		}
+		if n, err := l.Link.Send(out); n == 0 {
+			return taken, err
+		}
+	}
+	return len(packets), nil
+}
+
+// judgeRun returns how many packets leave as they are, and what happens to the next.
+func (l *Link) judgeRun(packets []link.Packet) (clean int, v verdict, refusal error) {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	now := time.Now()
+	for i := range packets {
+		p := &packets[i]
+		if !l.stoppedLocked(link.Sent, p) {
+			v = l.judgeLocked(link.Sent, p, now)
+		}
+		if l.stoppedLocked(link.Sent, p) {
+			v.drop = true
+			return i, v, l.refusalLocked()
+		}
+		if v.touched || len(l.queue(link.Sent).reordered) > 0 {
+			return i, v, nil
+		}
+	}
+	return len(packets), verdict{}, nil
+}
+
+// applyLocked carries out a verdict, and appends what goes on now.
+// It leaves the packet's own data as it is.
+func (l *Link) applyLocked(out []link.Packet, d link.Direction, p link.Packet, v verdict) []link.Packet {
+	if v.ecn {
+		p.Header.TrafficClass |= roce.ECNCongested
+	}
+	q, holding := l.queue(d), (v.delay > 0 || v.behind > 0) && !l.closed
+	for i := 0; i <= v.copies && !v.drop; i++ {
+		dup := p
+		if holding || v.flip != 0 || i > 0 {
+			dup.Data = slices.Clone(p.Data)
+		}
+		if v.flip != 0 {
+			dup.Data[v.flip/8] ^= 1 << (v.flip % 8)
+		}
+		switch {
+		case !holding:
+			out = q.overtake(append(out, dup))
+		case v.delay > 0:
+			q.hold(held{packet: dup, due: time.Now().Add(v.delay)})
+		default:
+			q.hold(held{packet: dup, due: time.Now().Add(v.wait), behind: v.behind})
+		}
+	}
+	if v.touched {
+		l.armLocked(time.Now())
+	}
+	return out
+}
+
+// takeReadyLocked appends the packets that have waited long enough.
+func (l *Link) takeReadyLocked(out []link.Packet, d link.Direction) []link.Packet {
+	q := l.queue(d)
+	if len(q.ready) == 0 {
+		return out
+	}
+	for i := range q.ready {
+		if !l.stoppedLocked(d, &q.ready[i]) {
+			out = append(out, q.ready[i])
+		}
+	}
+	q.ready = nil
+	l.armLocked(time.Now())
+	return out
+}
+
+// sendReady sends the delayed packets that are due. Those that cannot leave are lost.
+func (l *Link) sendReady() {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	for !l.sending && len(l.queue(link.Sent).ready) > 0 {
+		packets := l.takeReadyLocked(nil, link.Sent)
+		l.sending = true
+		l.mu.Unlock()
+		for len(packets) > 0 {
+			n, _ := l.Link.Send(packets)
+			packets = packets[min(n+1, len(packets)):]
+		}
+		l.mu.Lock()
+		l.sending = false
+	}
+}
+
+// Receive implements [link.Link].
+func (l *Link) Receive() []link.Packet {
+	packets := l.Link.Receive()
+	// It must not seem that nothing has arrived while the inner link has more.
+	for tries := 1; l.busy.Load(); tries++ {
+		if l.filter(packets); len(l.batch) > 0 || len(packets) == 0 {
+			return l.batch
+		}
+		if tries == maxEmptyBatches {
+			l.Wake()
+			return nil
+		}
+		packets = l.Link.Receive()
+	}
+	return packets
+}
+
+// maxEmptyBatches keeps a flood of dropped packets from blocking Receive.
+const maxEmptyBatches = 16
+
+// filter fills l.batch with the packets to deliver now.
+func (l *Link) filter(packets []link.Packet) {
+	clear(l.batch)
+	l.mu.Lock()
+	l.batch = l.takeReadyLocked(l.batch[:0], link.Received)
+	now := time.Now()
+	for i := range packets {
+		p := &packets[i]
+		if p.Looped {
+			l.batch = append(l.batch, *p)
+			continue
+		}
+		if l.stoppedLocked(link.Received, p) {
+			continue
+		}
+		v := l.judgeLocked(link.Received, p, now)
+		v.drop = v.drop || l.stoppedLocked(link.Received, p)
+		if len(v.calls) > 0 {
+			l.mu.Unlock()
+			run(v.calls)
+			l.mu.Lock()
+		}
+		l.batch = l.applyLocked(l.batch, link.Received, *p, v)
+	}
+	l.mu.Unlock()
+}
