@@ -32,6 +32,10 @@ linters:
       # A test's set-up and clean-up calls are checked by what follows them.
       - path: _test\.go
         linters: [errcheck]
+      # A comma may follow the name that starts a doc comment.
+      - text: should be of the form
+        source: '^// \w+, '
+        linters: [revive]
 
   settings:
     gocritic:

@@ -74,7 +74,7 @@ func TestParseFrameTruncated(t *testing.T) {
 	for _, h := range []roce.Header{v4, v6} {
 		h.VLAN = 7
 		frame := encode(&h, &roce.Packet{Opcode: roce.SendOnly, Payload: []byte("data")})
-		for n := range len(frame) {
+		for n := range frame {
 			got, err := new(roce.Header).ParseFrame(frame[:n])
 			if want := frame[min(n, 18+h.IPLen()):n]; !errors.Is(err, roce.ErrTruncated) || !bytes.Equal(got, want) {
 				t.Errorf("%v cut to %d: got %x, %v", h.Dst, n, got, err)

@@ -49,12 +49,12 @@ func TestMTU(t *testing.T) {
 }
 
 func TestTimers(t *testing.T) {
-	rnrMicroseconds := [32]time.Duration{
+	rnrMicroseconds := [32]int64{
 		655360, 10, 20, 30, 40, 60, 80, 120, 160, 240, 320, 480, 640, 960, 1280, 1920,
 		2560, 3840, 5120, 7680, 10240, 15360, 20480, 30720, 40960, 61440, 81920, 122880, 163840, 245760, 327680, 491520,
 	}
 	for code, us := range rnrMicroseconds {
-		if got := roce.RNRNak(roce.RNRTimer(code)).RNRTimer().Duration(); got != us*time.Microsecond {
+		if got := roce.RNRNak(roce.RNRTimer(code)).RNRTimer().Duration(); got != time.Duration(us)*time.Microsecond {
 			t.Errorf("RNR timer %d is %v, want %d µs", code, got, us)
 		}
 	}

@@ -72,7 +72,7 @@ func TestEveryOpcode(t *testing.T) {
 		if op.Traits().Any(roce.HasPayload) && len(b)+roce.MaxPayload > roce.MaxTransportLen {
 			t.Errorf("%v can exceed MaxTransportLen", op)
 		}
-		for n := range len(b) {
+		for n := range b {
 			if err := p.Parse(b[:n]); !errors.Is(err, roce.ErrTruncated) {
 				t.Errorf("%v cut to %d: got %v", op, n, err)
 			}

@@ -1,0 +1,152 @@
+//go:build interop && linux
+
+// Package rig boots a real kernel with rdma_rxe under QEMU, as a peer for tests.
+//
+//	Host namespace           Wire namespace            Guest
+//	eth0 192.0.2.1/24   ---  bridges, nftables   ---   eth0 192.0.2.2/24, with rxe0
+//	     2001:db8::1/64      and the guest's tap0           2001:db8::2/64
+//
+// A test takes the [Shared] rig, or one of its own from [Boot], and runs scripts
+// on any of the three. The guest sees the host's files under a throw-away
+// overlay, so the same programs work in both by the same paths. It may miss
+// later changes to a file that it has read, except in a [Dir].
+//
+//	r := rig.Shared(t)
+//	server := r.Guest.Start(t, "rping -s -C 1")
+//	r.WaitListening(t, 7174)
+//	r.Host.Run(t, "%s ping -c 1 %s", rig.Gorxe(t), rig.GuestIPv4)
+//	server.Succeed(t)
+package rig
+
+import (
+	"fmt"
+	"os"
+	"os/exec"
+	"path/filepath"
+	"runtime"
+	"sync"
+	"testing"
+
+	"github.com/gorxe/gorxe/internal/lab"
+	"github.com/gorxe/gorxe/internal/lab/labtest"
+)
+
+// run is what the tests of one binary share.
+var run struct {
+	dir string
+
+	mu     sync.Mutex
+	shared *Rig
+	built  map[string]bool
+}
+
+// Main is the whole of TestMain for a package that uses the rig. It runs the
+// tests in the sandbox of package lab.
+func Main(m *testing.M) {
+	if device := os.Getenv(agentEnv); device != "" {
+		os.Unsetenv(agentEnv)
+		check(serveOn(device))
+		return
+	}
+	if !lab.Inside() {
+		check(os.Setenv("PATH", os.Getenv("PATH")+":/usr/sbin:/sbin"))
+		download()
+	}
+	labtest.Main()
+	var err error
+	run.dir, err = os.MkdirTemp("", "rig")
+	check(err)
+	defer os.RemoveAll(run.dir)
+	check(os.Mkdir(exchangeDir(), 0o755))
+	run.built = map[string]bool{}
+	m.Run()
+	if run.shared != nil {
+		run.shared.close()
+	}
+}
+
+func check(err error) {
+	if err != nil {
+		fmt.Fprintln(os.Stderr, "rig:", err)
+		os.Exit(1)
+	}
+}
+
+func serveOn(device string) error {
+	if device == "-" {
+		serve(os.Stdin, os.Stdout)
+		return nil
+	}
+	f, err := os.OpenFile(device, os.O_RDWR, 0)
+	if err == nil {
+		serve(f, f)
+	}
+	return err
+}
+
+// download fetches what the sandbox, which has no network, could not. A failure
+// is left for the tests that need the thing to report.
+func download() {
+	for _, args := range [][]string{
+		{kernelPeer(), "-p", "-k", Linux612},
+		{kernelPeer(), "-p", "-k", Linux61},
+		{"go", "mod", "download"},
+	} {
+		cmd := exec.Command(args[0], args[1:]...)
+		cmd.Stderr = os.Stderr
+		_ = cmd.Run()
+	}
+}
+
+func kernelPeer() string {
+	_, file, _, _ := runtime.Caller(0)
+	return filepath.Join(filepath.Dir(file), "kernel-peer")
+}
+
+func exchangeDir() string { return filepath.Join(run.dir, "xchg") }
+
+// Dir returns a new directory that the host and every guest can read and write,
+// by the same path.
+func Dir(t testing.TB) string {
+	t.Helper()
+	dir, err := os.MkdirTemp(exchangeDir(), "")
+	if err != nil {
+		t.Fatal(err)
+	}
+	t.Cleanup(func() { os.RemoveAll(dir) })
+	return dir
+}
+
+// Gorxe builds the command once and returns its path, which works on every [Machine].
+func Gorxe(t testing.TB) string {
+	t.Helper()
+	return build(t, "gorxe", func(out string) *exec.Cmd {
+		cmd := exec.Command("go", "build", "-buildvcs=false", "-o", out, "github.com/gorxe/gorxe/cmd/gorxe")
+		cmd.Env = append(os.Environ(), "CGO_ENABLED=0")
+		return cmd
+	})
+}
+
+// CompileC builds a C program once, against libibverbs and librdmacm, and returns
+// its path, which works on every [Machine].
+func CompileC(t testing.TB, source string) string {
+	t.Helper()
+	gcc := labtest.Tool(t, "gcc")
+	return build(t, filepath.Base(source)+".out", func(out string) *exec.Cmd {
+		return exec.Command(gcc, "-O2", "-Wall", "-Werror", "-pthread", "-o", out, source, "-libverbs", "-lrdmacm")
+	})
+}
+
+func build(t testing.TB, name string, command func(out string) *exec.Cmd) string {
+	t.Helper()
+	run.mu.Lock()
+	defer run.mu.Unlock()
+	path := filepath.Join(run.dir, name)
+	if !run.built[name] {
+		if out, err := command(path).CombinedOutput(); err != nil {
+			t.Fatalf("building %s: %v\n%s", name, err, out)
+		}
+		run.built[name] = true
+	}
+	return path
+}
