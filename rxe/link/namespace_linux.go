@@ -87,7 +87,7 @@ func (n namespace) close() error {
 	return n.file.Close()
 }
 
-// descriptor is a socket that is only held, never read or written.
+// descriptor is a socket that Go's poller does not know.
 type descriptor int
 
 // Close must be called once.

@@ -2,6 +2,7 @@ package link
 
 import (
 	"encoding/binary"
+	"slices"
 	"unsafe"
 
 	"github.com/vishvananda/netlink"
@@ -83,7 +84,7 @@ func featureActive(fd int, iface, feature string) (bool, error) {
 
 // ethtool makes a request and returns the size bytes that the kernel put after it.
 func ethtool(fd int, iface string, request []byte, size int) ([]byte, error) {
-	buffer := append(request[:len(request):len(request)], make([]byte, size)...)
+	buffer := slices.Concat(request, make([]byte, size))
 	ifreq := struct {
 		name [unix.IFNAMSIZ]byte
 		data *byte

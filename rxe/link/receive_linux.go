@@ -2,11 +2,10 @@ package link
 
 import (
 	"errors"
+	"io"
 	"net"
 	"os"
-	"sync/atomic"
 	"syscall"
-	"time"
 	"unsafe"
 
 	"github.com/mdlayher/packet"
@@ -30,9 +29,6 @@ const (
 	receiveFrames      = 32
 	receiveSuperFrames = 4
 	largeFrame         = 16 << 10
-
-	spinTime     = 50 * time.Microsecond
-	maxSpinTries = 512
 )
 
 // auxdata is the control message that carries a frame's VLAN tag.
@@ -41,12 +37,11 @@ type auxdata struct {
 	data unix.TpacketAuxdata
 }
 
-// receiver is the receiving socket. Receive reads it through RawConn.Control, which
-// takes no lock; only Wait uses RawConn.Read.
+// receiver is the receiving socket.
 type receiver struct {
-	conn *packet.Conn
-	raw  syscall.RawConn
-	ring *ring // nil if the socket's buffer is large enough
+	socket io.Closer
+	gate   gate
+	ring   *ring // nil if the socket's buffer is large enough
 
 	// Used by Receive.
 	read    func(fd uintptr)
@@ -55,12 +50,6 @@ type receiver struct {
 	iovecs  [receiveFrames]unix.Iovec
 	aux     [receiveFrames]auxdata
 	limit   int // frames in the next batch
-
-	readable      func(fd uintptr) bool
-	woken, parked atomic.Bool
-
-	epoch     time.Time
-	spinStart atomic.Int64 // since epoch
 }
 
 // roceFilter accepts UDP to the RoCE port. The kernel has already taken out a VLAN
@@ -102,30 +91,47 @@ func (s *Socket) openReceiver(index, mtu, bufferSize int) error {
 	if err != nil {
 		return err
 	}
-	if r.conn, err = packet.Listen(&net.Interface{Index: index}, packet.Raw, unix.ETH_P_ALL, &packet.Config{Filter: nothing}); err != nil {
+	conn, err := packet.Listen(&net.Interface{Index: index}, packet.Raw, unix.ETH_P_ALL, &packet.Config{Filter: nothing})
+	if err != nil {
 		return err
 	}
-	if r.raw, err = r.conn.SyscallConn(); err != nil {
+	defer conn.Close()
+	fd, err := duplicate(conn)
+	if err != nil {
 		return err
 	}
-	var setupErr error
-	err = r.raw.Control(func(fd uintptr) { setupErr = r.configure(int(fd), mtu, bufferSize) })
-	if err := errors.Join(err, setupErr); err != nil {
+	r.socket = descriptor(fd)
+	if err := r.configure(fd, mtu, bufferSize); err != nil {
+		return err
+	}
+	if err := r.gate.open(fd); err != nil {
 		return err
 	}
 
-	r.buffers, r.limit, r.epoch = make([]byte, receiveFrames*frameRoom), receiveFrames, time.Now()
+	r.buffers, r.limit = make([]byte, receiveFrames*frameRoom), receiveFrames
 	for i := range r.msgs {
 		r.iovecs[i].Base = &r.buffers[i*frameRoom]
 		r.iovecs[i].SetLen(frameRoom)
 		r.msgs[i].hdr = unix.Msghdr{Iov: &r.iovecs[i], Iovlen: 1, Control: (*byte)(unsafe.Pointer(&r.aux[i]))}
 		r.msgs[i].hdr.SetControllen(int(unsafe.Sizeof(r.aux[i])))
 	}
-	r.read, r.readable = s.readSocket, s.isReadable
+	r.read = func(uintptr) { s.readSocket(uintptr(fd)) }
 	if r.ring != nil {
-		r.read = s.readRing
+		r.read = func(uintptr) { s.readRing(uintptr(fd)) }
 	}
-	return r.conn.SetBPF(filter)
+	return conn.SetBPF(filter)
+}
+
+// duplicate returns another descriptor of the socket, which Go's poller does not know.
+func duplicate(conn syscall.Conn) (fd int, err error) {
+	raw, err := conn.SyscallConn()
+	if err != nil {
+		return -1, err
+	}
+	if closed := raw.Control(func(old uintptr) { fd, err = unix.FcntlInt(old, unix.F_DUPFD_CLOEXEC, 0) }); closed != nil {
+		return -1, closed
+	}
+	return fd, os.NewSyscallError("fcntl", err)
 }
 
 func (r *receiver) configure(fd, mtu, bufferSize int) (err error) {
@@ -141,19 +147,23 @@ func (r *receiver) configure(fd, mtu, bufferSize int) (err error) {
 }
 
 func (r *receiver) close() error {
-	if r.conn == nil {
+	if r.socket == nil {
 		return nil
 	}
-	err := r.conn.Close() // waits for callbacks, so the ring is no longer in use
+	err := r.gate.close() // after which neither the socket nor the ring is in use
 	if r.ring != nil {
 		err = errors.Join(err, unix.Munmap(r.ring.memory))
 	}
-	return err
+	return errors.Join(err, r.socket.Close())
 }
 
 func (s *Socket) receive() {
-	_ = s.sys.rx.raw.Control(s.sys.rx.read) // fails only after Close
-	afterReceive()
+	r := &s.sys.rx
+	_ = r.gate.raw.Control(r.read) // fails only after Close
+	if len(s.core.batch) > 0 {
+		afterReceive()
+		r.gate.setMuted(false)
+	}
 }
 
 func (s *Socket) readSocket(fd uintptr) {
@@ -204,56 +214,10 @@ func vlanTag(status uint32, tci uint16) uint16 {
 }
 
 func (s *Socket) countKernelDrops() {
-	if stats, err := s.sys.rx.conn.Stats(); err == nil { // reading resets them
-		s.core.receiveFull.Add(uint64(stats.Drops))
-	}
-}
-
-// wait parks in Go's poller, from which wake gets it out with a deadline in the past.
-// Each sets its own flag before it reads the other's, so no wake-up is lost.
-func (s *Socket) wait() error {
-	r := &s.sys.rx
-	r.parked.Store(true)
-	defer r.parked.Store(false)
-	for !s.core.closed.Load() {
-		if r.woken.Swap(false) || s.core.pending() {
-			return nil
+	g := &s.sys.rx.gate
+	_ = g.raw.Control(func(uintptr) { // fails only after Close
+		if stats, err := unix.GetsockoptTpacketStats(g.socket, unix.SOL_PACKET, unix.PACKET_STATISTICS); err == nil {
+			s.core.receiveFull.Add(uint64(stats.Drops)) // reading resets them
 		}
-		err := r.raw.Read(r.readable)
-		if !errors.Is(err, os.ErrDeadlineExceeded) && !s.core.closed.Load() {
-			return nil
-		}
-		_ = r.conn.SetReadDeadline(time.Time{}) // fails only after Close
-	}
-	return net.ErrClosed
-}
-
-func (s *Socket) wake() {
-	r := &s.sys.rx
-	if !r.woken.Swap(true) && r.parked.Load() {
-		_ = r.conn.SetReadDeadline(time.Unix(1, 0)) // fails only after Close
-	}
-}
-
-// isReadable asks the kernel, because the poller knows only of edges, and another
-// goroutine may have taken the frames.
-func (s *Socket) isReadable(fd uintptr) bool {
-	p := unix.PollFd{Fd: int32(fd), Events: unix.POLLIN}
-	var now unix.Timespec
-	_, _, errno := unix.RawSyscall6(unix.SYS_PPOLL, uintptr(unsafe.Pointer(&p)), 1, uintptr(unsafe.Pointer(&now)), 0, 0, 0)
-	return errno != 0 || p.Revents&unix.POLLIN != 0
-}
-
-// spin shares one starting time among spinners; maxSpinTries bounds each of them.
-func (s *Socket) spin(try int) bool {
-	r := &s.sys.rx
-	now := int64(time.Since(r.epoch))
-	if try == 0 {
-		r.spinStart.Store(now)
-	}
-	if try >= maxSpinTries || now-r.spinStart.Load() > int64(spinTime) || s.core.closed.Load() {
-		return false
-	}
-	_, _, _ = unix.RawSyscall(unix.SYS_SCHED_YIELD, 0, 0, 0)
-	return true
+	})
 }

@@ -76,7 +76,8 @@ func (s *Socket) readRing(fd uintptr) {
 		case h.Snaplen < h.Len: // too large for the slot, and the socket's buffer was full
 			s.core.receiveFull.Add(1)
 		default:
-			frame := append(r.buffers[i*frameRoom:][:0], slot[int(h.Mac)-vnetLen:int(h.Mac)+int(h.Snaplen)]...)
+			frame := r.buffers[i*frameRoom:][:vnetLen+h.Snaplen]
+			copy(frame, slot[h.Mac-vnetLen:])
 			s.core.unpack(v, frame, vlanTag(status, h.Vlan_tci))
 		}
 		atomic.StoreUint32(&h.Status, unix.TP_STATUS_KERNEL)

@@ -350,6 +350,37 @@ func TestSpinIsBounded(t *testing.T) {
 	}
 }
 
+// Packets arrive before, during and after a spin that takes none of them, and each must end a Wait.
+func TestSpinningLosesNoWakeUp(t *testing.T) {
+	forEachReceiver(t, func(t *testing.T, buffer int) {
+		p := socketPair(t, labtest.Pair(t, 0), Auto, buffer)
+		s, packets := p.b.socket(), p.a.packetsTo(t, addrB4, 8)
+		arrived := make(chan struct{}, 1)
+		go func() {
+			for s.Wait() == nil {
+				if s.Events(); len(s.Receive()) > 0 {
+					arrived <- struct{}{}
+				}
+			}
+		}()
+		spin := func() { s.Spin(0) }
+		giveUp := func() { s.Spin(maxSpinTries) }
+		send := func() { p.a.send(t, packets) }
+		for round := range 200 {
+			for i, steps := range [][]func(){{spin, send}, {send, spin}, {spin, send, giveUp}, {spin, giveUp, send}} {
+				for _, step := range steps {
+					step()
+				}
+				select {
+				case <-arrived:
+				case <-time.After(patience):
+					t.Fatalf("round %d, order %d: Wait slept through a packet", round, i)
+				}
+			}
+		}
+	})
+}
+
 func BenchmarkSocket(b *testing.B) {
 	for _, c := range []struct {
 		size, mtu int
