@@ -1,0 +1,82 @@
+// Package drop names the reasons for which a device discards a packet.
+package drop
+
+// Reason is why a packet was discarded.
+type Reason uint8
+
+// The reasons, roughly in the order of the checks. None means that it was not.
+const (
+	None Reason = iota
+	BadFrame
+	ForeignFrame
+	ReceiveQueueFull
+	UnknownGID
+	Truncated
+	BadOpcode
+	BadVersion
+	BadICRC
+	UnknownQP
+	NoMembers
+	WrongService
+	WrongState
+	WrongAddress
+	BadPKey
+	BadQKey
+	OutOfSequence
+	DuplicateRequest
+	StaleResponse
+	UnexpectedResponse
+	NoReceive
+	ReceiveTooSmall
+	InvalidRequest
+	AccessDenied
+	LocalError
+	DatagramTooLong
+	SendQueueFull
+	SendFailed
+
+	// Count is one more than the last reason.
+	Count
+)
+
+var reasons = [Count]struct{ name, meaning string }{
+	BadFrame:           {"bad_frame", "the IP or UDP header is malformed"},
+	ForeignFrame:       {"foreign_frame", "the frame is for another MAC address or an unknown VLAN"},
+	ReceiveQueueFull:   {"receive_queue_full", "packets came faster than the device read them"},
+	UnknownGID:         {"unknown_gid", "the destination address is no valid GID of this device"},
+	Truncated:          {"truncated", "the packet is shorter than its opcode's headers"},
+	BadOpcode:          {"bad_opcode", "the opcode is not one of RC, UC or UD"},
+	BadVersion:         {"bad_version", "the transport header version is not 0"},
+	BadICRC:            {"bad_icrc", "the ICRC is wrong: the packet was damaged, or its sender computes it wrongly"},
+	UnknownQP:          {"unknown_qp", "the destination QP does not exist"},
+	NoMembers:          {"no_members", "no QP is attached to the multicast group"},
+	WrongService:       {"wrong_service", "the opcode does not fit the QP's type"},
+	WrongState:         {"wrong_state", "the QP's state does not allow the packet"},
+	WrongAddress:       {"wrong_address", "the addresses are not those of the QP's path: check the GID index at both ends"},
+	BadPKey:            {"bad_pkey", "the partition key is not the default one"},
+	BadQKey:            {"bad_qkey", "the Q_Key is not the QP's"},
+	OutOfSequence:      {"out_of_sequence", "an earlier packet is missing, or the ends disagree on the first PSN"},
+	DuplicateRequest:   {"duplicate_request", "the request was executed before"},
+	StaleResponse:      {"stale_response", "the response is for a request that was already answered"},
+	UnexpectedResponse: {"unexpected_response", "the response fits no request that was sent"},
+	NoReceive:          {"no_receive", "no receive was posted"},
+	ReceiveTooSmall:    {"receive_too_small", "the receive buffer cannot hold the datagram and its 40-byte header"},
+	InvalidRequest:     {"invalid_request", "the request breaks the protocol's rules or the QP's limits"},
+	AccessDenied:       {"access_denied", "the request's key does not allow the access"},
+	LocalError:         {"local_error", "a local buffer could not take the data"},
+	DatagramTooLong:    {"datagram_too_long", "a datagram to send is longer than the port's MTU"},
+	SendQueueFull:      {"send_queue_full", "the interface's send queue was full"},
+	SendFailed:         {"send_failed", "the packet could not leave the interface"},
+}
+
+// String returns the name under which the reason is counted.
+func (r Reason) String() string { return reasons[r].name }
+
+// Meaning explains the reason in a clause.
+func (r Reason) Meaning() string { return reasons[r].meaning }
+
+// Routine reports whether the reason is part of ordinary recovery from loss,
+// and so says nothing about why a connection fails.
+func (r Reason) Routine() bool {
+	return r == DuplicateRequest || r == StaleResponse || r == OutOfSequence
+}

@@ -1,0 +1,236 @@
+package transport
+
+import (
+	"encoding/binary"
+	"fmt"
+
+	"github.com/gorxe/gorxe/roce"
+	"github.com/gorxe/gorxe/rxe/internal/drop"
+)
+
+// receiveResponse handles an acknowledgement or an answer on an RC QP.
+func (q *QP) receiveResponse(now Time, p *roce.Packet) drop.Reason {
+	r := &q.req
+	ahead, outstanding := p.PSN.Sub(r.una), r.end.Since(r.una)
+	if p.Opcode == roce.Ack && p.Syndrome == roce.NakSequence {
+		outstanding++ // it names the packet after the last that arrived
+	}
+	switch {
+	case ahead < 0:
+		return drop.StaleResponse
+	case ahead >= outstanding:
+		return drop.UnexpectedResponse
+	case p.Opcode != roce.Ack:
+		return q.receiveAnswer(now, p)
+	case p.Syndrome.IsAck():
+		if !q.acknowledge(now, p.PSN.Add(1)) {
+			q.retry(now, errAnswerLost)
+		}
+	case p.Syndrome.IsRNR():
+		q.Counters.RNRNaksReceived.Add(1)
+		q.acknowledge(now, p.PSN)
+		q.waitForReceiver(now, p.Syndrome.RNRTimer())
+	case p.Syndrome == roce.NakSequence:
+		q.Counters.SeqNaksReceived.Add(1)
+		q.acknowledge(now, p.PSN)
+		q.retry(now, errSequenceNak)
+	case p.Syndrome.IsNak():
+		q.acknowledge(now, p.PSN)
+		q.refused(p)
+	default:
+		return drop.UnexpectedResponse
+	}
+	return drop.None
+}
+
+// acknowledge records that the peer has executed every packet before psn. It
+// reports false if that passes a READ or atomic, whose answer is then missing.
+func (q *QP) acknowledge(now Time, psn roce.PSN) bool {
+	r := &q.req
+	for q.state <= SQD && r.una != psn {
+		w := r.queue.At(r.queue.Head())
+		if w.Op.Answered() {
+			return false
+		}
+		q.advance(now, min(psn.Since(r.una), w.packets-r.una.Since(w.first)))
+	}
+	return true
+}
+
+// advance moves una past n packets of the oldest request.
+func (q *QP) advance(now Time, n int) {
+	r := &q.req
+	r.una = r.una.Add(n)
+	q.noteProgress(now, n)
+	q.retire()
+	if q.state <= SQD && r.una.Sub(r.psn) >= 0 {
+		r.rewind() // forwards, if the packets being resent had arrived after all
+	}
+}
+
+// receiveAnswer handles READ data or an atomic's result.
+func (q *QP) receiveAnswer(now Time, p *roce.Packet) drop.Reason {
+	r := &q.req
+	if !q.acknowledge(now, p.PSN) {
+		q.retry(now, errAnswerLost)
+		return drop.OutOfSequence
+	}
+	if q.state > SQD {
+		return drop.WrongState
+	}
+	w := r.queue.At(r.queue.Head())
+	index := r.una.Since(w.first)
+	data, err := q.answerData(w, index, p)
+	if err != nil {
+		q.failOldest(BadResponse, err)
+		return drop.UnexpectedResponse
+	}
+	if err := q.scatter(requesterSide, data, w.SGL, index*q.MTU); err != nil {
+		q.failOldest(LocalProtection, err)
+		return drop.LocalError
+	}
+	if index+1 == w.packets && !q.commit() {
+		return drop.LocalError
+	}
+	if index+1 == q.chunkEnd(w, index) && r.asked > 0 {
+		r.asked--
+	}
+	r.largest = max(r.largest, len(p.Payload))
+	q.advance(now, 1)
+	return drop.None
+}
+
+// answerData returns what p brings for packet index of w. It ignores whether a
+// READ response calls itself first, middle or last, as responders differ on
+// that when they answer again.
+func (q *QP) answerData(w *Send, index int, p *roce.Packet) ([]byte, error) {
+	isAtomic, want := w.Op == OpCompareSwap || w.Op == OpFetchAdd, 0
+	if w.Op == OpRead {
+		want = min(q.MTU, w.Length-index*q.MTU)
+	}
+	switch {
+	case !w.Op.Answered() || isAtomic != (p.Opcode == roce.AtomicAck):
+		return nil, fmt.Errorf("%v answered %v with %v", q.Path.Header.Dst, opcodeFor(w.Op, true, true), p.Opcode)
+	case len(p.Payload) != want:
+		return nil, fmt.Errorf("%v sent %d bytes in %v where %d were due at path MTU %d: both ends need the same path MTU",
+			q.Path.Header.Dst, len(p.Payload), p.Opcode, want, q.MTU)
+	case isAtomic:
+		return binary.NativeEndian.AppendUint64(q.scratch[:0], p.Original), nil
+	}
+	return p.Payload, nil
+}
+
+// refused handles a NAK after which the responder is in the error state.
+func (q *QP) refused(p *roce.Packet) {
+	r := &q.req
+	if q.state > SQD {
+		return
+	}
+	// The answers to earlier READs, if any are missing, will never come.
+	w := r.queue.At(r.queue.Head())
+	for ; p.PSN.Since(w.first) >= w.packets; w = r.queue.At(r.queue.Head()) {
+		q.completeOldest(Flushed, fmt.Errorf("%v refused a later request", q.Path.Header.Dst))
+	}
+	peer := q.Path.Header.Dst
+	switch {
+	case p.Syndrome == roce.NakRemoteAccess:
+		q.failOldest(RemoteAccess, fmt.Errorf(
+			"%v refused %d bytes at %#x with key %#x: the key, the range or the region's rights are wrong", peer, w.Length, w.Addr, w.RKey))
+	case p.Syndrome == roce.NakInvalidRequest:
+		q.failOldest(RemoteInvalid, fmt.Errorf("%v refused a request of %d bytes: %s", peer, w.Length, q.whyInvalid(w)))
+	case p.Syndrome == roce.NakRemoteOperation && opcodeFor(w.Op, true, true).Traits().Any(roce.IsSend):
+		q.failOldest(RemoteOperation, fmt.Errorf(
+			"%v could not store a message of %d bytes: its receive buffer is too small or not registered", peer, w.Length))
+	default:
+		q.failOldest(RemoteOperation, fmt.Errorf("%v could not carry out the request (%v)", peer, p.Syndrome))
+	}
+}
+
+// whyInvalid lists what can make a responder call w invalid. The NAK does not say.
+func (q *QP) whyInvalid(w *Send) string {
+	why := "its QP does not allow remote writes"
+	switch {
+	case w.Op == OpSendInvalidate:
+		why = "its receive buffer is too small, or it cannot invalidate the key"
+	case w.Op == OpSend || w.Op == OpSendImm:
+		why = "its receive buffer is too small"
+	case w.Op.Answered():
+		return "its QP does not allow the operation, or has too few responder resources"
+	}
+	if w.Length > 256 {
+		why += fmt.Sprintf(", or its path MTU is not %d like this QP's", q.MTU)
+	}
+	return why
+}
+
+// retire completes the requests at the head of the queue that are over.
+func (q *QP) retire() {
+	r := &q.req
+	for r.queue.Head() != r.fresh {
+		w := r.queue.At(r.queue.Head())
+		if w.status != Success {
+			q.failOldest(w.status, w.cause)
+			return
+		}
+		if r.una.Since(w.first) < w.packets {
+			return
+		}
+		if !w.Op.Fills() {
+			r.largest = max(r.largest, min(w.Length, q.MTU), 1)
+		}
+		q.completeOldest(Success, nil)
+	}
+	if r.draining {
+		r.draining = false
+		q.Host.Raise(SendDrained, nil)
+	}
+}
+
+// completeOldest takes the oldest request off the queue.
+func (q *QP) completeOldest(status Status, cause error) {
+	r := &q.req
+	started := r.queue.Head() != r.fresh
+	w := r.queue.Pop()
+	if !started {
+		r.fresh++
+	} else if w.Op.Answered() {
+		r.unanswered--
+	}
+	if w.Signaled || status != Success {
+		q.complete(Completion{ID: w.ID, Status: status, Cause: cause, Op: w.Op, Length: w.Length})
+	}
+	w.Local, w.cause = nil, nil
+}
+
+// failOldest completes the oldest request with an error and stops the send
+// queue: an RC QP altogether, the others until they are moved back to RTS.
+func (q *QP) failOldest(status Status, cause error) {
+	r := &q.req
+	failed := r.queue.Head()
+	r.queue.At(failed).status = status
+	r.next = failed + 1
+	if q.StuckCursor && status == LocalQPOperation {
+		// Linux 5.10 reports every local failure as a protection error and leaves
+		// the cursor on the failed request, where nothing posted later gets past it.
+		status, r.next = LocalProtection, failed
+	}
+	q.completeOldest(status, cause)
+	if q.Service == roce.ServiceRC {
+		q.enter(Error)
+	} else {
+		q.enter(SQE)
+	}
+}
+
+// flushSends completes every request in the send queue as flushed.
+func (q *QP) flushSends() {
+	r := &q.req
+	for r.queue.Len() > 0 {
+		if r.next == r.queue.Head() {
+			r.next++
+		}
+		q.completeOldest(Flushed, nil)
+	}
+	r.una, r.psn, r.draining = r.end, r.end, false
+	r.stopTimers()
+}

@@ -1,0 +1,52 @@
+package transport
+
+// A lost tail, a lost NAK or a lost retransmission leaves both ends silent until
+// the ACK timeout, which is thousands of round trips away. So after a few round
+// trips of silence the requester probes: it sends the oldest and the newest
+// packet in flight again. If nothing was lost they are mere duplicates. Otherwise
+// the oldest fills the gap or draws an ACK, and the newest draws a NAK for the
+// next gap. Probes touch neither the ACK timeout nor the retry budgets.
+
+// maxProbes bounds the probes of one silence. Each waits twice as long as the last.
+const maxProbes = 8
+
+func (q *QP) armProbe(now Time) {
+	r := &q.req
+	r.probeAt = 0
+	if at := now + r.window.probeTimeout()<<r.probes; q.Probes && r.probes < maxProbes && at < r.ackDeadline {
+		r.probeAt = at
+	}
+}
+
+// sendProbe adds the next packet of a probe to out.
+func (q *QP) sendProbe(out *Batch) {
+	r := &q.req
+	r.probesDue--
+	if r.psn == r.una {
+		return
+	}
+	position, psn := r.queue.Head(), r.una
+	if r.probesDue == 0 {
+		psn = r.psn.Add(-1)
+	}
+	w := r.queue.At(position)
+	for psn.Since(w.first) >= w.packets {
+		position++
+		w = r.queue.At(position)
+	}
+	index := psn.Since(w.first)
+	if r.probesDue == 0 {
+		if w.Op == OpRead {
+			index -= index % (readChunk / q.MTU)
+		}
+		if w.first.Add(index).Sub(r.una) <= 0 {
+			return // the oldest is the newest too
+		}
+	}
+	if r.witness == witnessPacked && r.witnessPSN == w.first.Add(index) {
+		r.witness = noWitness // its arrival would no longer prove anything
+	}
+	if w.status == Success && q.emit(w, index, true, true, out) {
+		q.Counters.Probes.Add(1)
+	}
+}

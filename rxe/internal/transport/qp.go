@@ -1,0 +1,223 @@
+// Package transport is the RC, UC and UD protocols, free of I/O and locks.
+//
+// Requests, packets and the time go into a [QP]; packets, completions and a
+// deadline come out. After any input its driver calls [QP.Transmit] until that
+// has nothing more, and reports each batch's fate with [QP.Sent].
+//
+//	requester.go  posts requests and cuts them into packets
+//	completer.go  matches responses to them and completes them
+//	recovery.go   sends them again after a NAK, a timeout or a probe
+//	responder.go  checks and executes the peer's requests
+//	reply.go      acknowledges and answers those
+//	unreliable.go receives on UC and UD
+package transport
+
+import (
+	"github.com/gorxe/gorxe/roce"
+	"github.com/gorxe/gorxe/rxe/internal/drop"
+)
+
+// Params are the attributes that the protocol reads. The driver may change
+// them between calls, as far as the QP's state allows.
+type Params struct {
+	Path            Path
+	MTU             int // the path's or, for datagrams, the port's
+	DestQP          uint32
+	QKey            uint32
+	Access          Access
+	Timeout         roce.Timeout
+	RetryCount      int
+	RNRRetry        int
+	MinRNRTimer     roce.RNRTimer
+	MaxRdAtomic     int
+	MaxDestRdAtomic int
+	// Peer is shared by the RC QPs that are connected to one address.
+	Peer *Peer
+}
+
+// Config is what a QP keeps for life.
+type Config struct {
+	Service  roce.Service
+	QPN      uint32
+	Host     Host
+	Memory   Memory
+	Counters *Counters
+	// Probes allows early retransmission of a lost tail.
+	Probes bool
+	// StuckCursor leaves the transmit cursor on a request that failed.
+	StuckCursor bool
+}
+
+// QP is both ends of the protocol for one queue pair. It is not safe for
+// concurrent use.
+type QP struct {
+	Config
+	Params
+
+	state State
+	req   requester
+	resp  responder
+	ipID  uint16 // consecutive IDs let the link pack packets into super-frames
+	// writer is the side whose writes to memory await a Commit.
+	writer side
+
+	wc      Completion
+	scratch [roce.GRHLen]byte
+}
+
+type side uint8
+
+const (
+	neither side = iota
+	requesterSide
+	responderSide
+)
+
+// State returns the QP's state.
+func (q *QP) State() State { return q.state }
+
+// SetState makes a transition that the driver has found legal.
+// Reset discards all requests, and Error flushes them.
+func (q *QP) SetState(s State) {
+	from := q.state
+	q.state = s
+	switch {
+	case s == Reset:
+		*q = QP{Config: q.Config, ipID: q.ipID}
+	case s == Error:
+		q.flush()
+	case s == SQD && from == RTS:
+		q.req.draining = true
+		q.retire()
+	case s == RTS && from != RTS:
+		q.req.refill(&q.Params)
+	}
+}
+
+// SetSendPSN sets the first sequence number to send.
+func (q *QP) SetSendPSN(psn roce.PSN) { q.req.una, q.req.psn, q.req.end = psn, psn, psn }
+
+// SetRecvPSN sets the first sequence number to expect.
+func (q *QP) SetRecvPSN(psn roce.PSN) { q.resp.psn, q.resp.executed = psn, psn.Add(-1) }
+
+// Progress is a snapshot of what a QP is doing.
+type Progress struct {
+	SendPSN, RecvPSN roce.PSN
+	HoldsRecv        bool // a receive has been taken and not completed
+	Draining         bool
+	Retransmits      uint64
+}
+
+// Progress returns a snapshot.
+func (q *QP) Progress() Progress {
+	return Progress{q.req.end, q.resp.psn, q.resp.hasRecv, q.req.draining, q.req.retransmits}
+}
+
+// Receive handles a packet that is addressed to the QP and whose ICRC is good.
+// out must have room, and the payload is not kept.
+func (q *QP) Receive(now Time, h *roce.Header, p *roce.Packet, out *Batch) drop.Reason {
+	from := responderSide
+	if p.Opcode.Traits().Any(roce.IsResponse) {
+		from = requesterSide
+	}
+	if q.writer != from {
+		q.commit()
+	}
+	if reason := q.admit(h, p, from); reason != drop.None {
+		return reason
+	}
+	switch {
+	case p.Opcode == roce.CNP:
+		q.Counters.CNPsReceived.Add(1)
+		q.req.window.congested(q.req.una, q.req.end)
+		return drop.None
+	case q.Service == roce.ServiceUD:
+		return q.receiveDatagram(h, p)
+	case from == responderSide && q.state == RTR && !q.resp.established:
+		q.resp.established = true
+		q.Host.Raise(Established, nil)
+	}
+	if q.Service == roce.ServiceUC {
+		return q.receiveUnreliable(p)
+	}
+	if h.TrafficClass&roce.ECNMask == roce.ECNCongested {
+		q.resp.noteCongestion(now)
+	}
+	if from == requesterSide {
+		return q.receiveResponse(now, p)
+	}
+	return q.receiveRequest(p, out)
+}
+
+func (q *QP) admit(h *roce.Header, p *roce.Packet, from side) drop.Reason {
+	connected := q.Service != roce.ServiceUD
+	switch {
+	case p.Opcode.Service() != q.Service && (p.Opcode != roce.CNP || q.Service != roce.ServiceRC):
+		return drop.WrongService
+	case q.state < RTR || q.state == Error || from == requesterSide && q.state == RTR:
+		return drop.WrongState
+	case connected && (h.Src != q.Path.Header.Dst || h.Dst != q.Path.Header.Src):
+		return drop.WrongAddress
+	case p.PKey|0x8000 != roce.DefaultPKey:
+		return drop.BadPKey
+	case !connected && p.QKey != q.QKey:
+		return drop.BadQKey
+	}
+	return drop.None
+}
+
+// Transmit adds to out what may be sent now, and reports whether to call again.
+// It starts no request packet that would put more than limit bytes in flight.
+func (q *QP) Transmit(now Time, out *Batch, limit int) (more bool) {
+	q.commit()
+	return q.reply(out) || q.request(now, out, limit)
+}
+
+// commit finishes the writes of the packets so far. It reports whether they
+// succeeded, having failed the side that made them if not.
+func (q *QP) commit() bool {
+	writer := q.writer
+	if writer == neither {
+		return true
+	}
+	q.writer = neither
+	err := q.Memory.Commit()
+	switch {
+	case err == nil:
+	case writer == requesterSide:
+		q.failOldest(LocalProtection, err)
+	default:
+		q.storeFailed(err)
+	}
+	return err == nil
+}
+
+// Fail moves the QP to the error state, because of something outside it.
+func (q *QP) Fail() { q.enter(Error) }
+
+// enter moves to SQE or Error after a failure.
+func (q *QP) enter(s State) {
+	from := q.state
+	if from == Error {
+		return
+	}
+	q.state = s
+	q.flush()
+	q.Host.StateChanged(from)
+}
+
+// flush completes the send queue and, in the error state, the receive in hand.
+func (q *QP) flush() {
+	q.flushSends()
+	if q.state == Error {
+		q.resp.abandonReplies()
+		if q.resp.hasRecv {
+			q.completeRecv(Completion{Status: Flushed})
+		}
+	}
+}
+
+func (q *QP) complete(c Completion) {
+	q.wc = c
+	q.Host.Complete(&q.wc)
+}

@@ -1,0 +1,234 @@
+package transport
+
+import (
+	"errors"
+	"fmt"
+	"math/bits"
+	"time"
+
+	"github.com/gorxe/gorxe/roce"
+	"github.com/gorxe/gorxe/rxe/internal/drop"
+	"github.com/gorxe/gorxe/rxe/internal/ring"
+)
+
+const (
+	// cnpInterval is the least time between congestion notifications, as in DCQCN.
+	cnpInterval = 50 * time.Microsecond
+	cnpPayload  = 16
+	atomicLen   = 8
+)
+
+// replier is what the responder owes the peer. Answers leave in the order of
+// their requests, and one acknowledgement stands for all of a batch.
+type replier struct {
+	ack acknowledgement
+	// answers holds the latest READs and atomics, to be answered again if need
+	// be. Nothing before position serve has packets left to send.
+	answers ring.Ring[answer]
+	serve   uint32
+
+	cnpDue  bool
+	nextCNP Time
+}
+
+type acknowledgement struct {
+	due      bool
+	syndrome roce.Syndrome
+	psn      roce.PSN
+	alone    bool
+}
+
+// answer is a READ or atomic that was accepted.
+type answer struct {
+	request  roce.Opcode
+	psn      roce.PSN
+	packets  int
+	msn      uint32
+	addr     uint64
+	rkey     uint32
+	length   int
+	original uint64
+
+	// This round sends packets [from, to), of which next is the first still to go.
+	from, next, to int
+	repeated       bool // the peer asked again
+	nothingArrived bool // and from the start
+}
+
+func (r *responder) nak(s roce.Syndrome) {
+	r.nakSent, r.ack = true, acknowledgement{due: true, syndrome: s, psn: r.psn}
+}
+
+func (r *replier) abandonReplies() { r.serve, r.cnpDue = r.answers.Tail(), false }
+
+func (r *replier) noteCongestion(now Time) {
+	if now >= r.nextCNP {
+		r.cnpDue, r.nextCNP = true, now+cnpInterval
+	}
+}
+
+// answer executes a valid READ, atomic or ATOMIC WRITE request.
+func (q *QP) answer(p *roce.Packet, out *Batch) *violation {
+	r := &q.resp
+	if err := q.freeResource(); err != nil {
+		return invalid(err)
+	}
+	a := answer{request: p.Opcode, psn: p.PSN, packets: 1, msn: r.msn + 1, addr: p.Addr, rkey: p.RKey}
+	var err error
+	switch {
+	case p.Opcode == roce.ReadRequest:
+		a.length = int(p.Length)
+		a.packets = q.packetsFor(a.length)
+		if a.length > 0 { // an empty READ needs no key
+			err = q.Memory.Check(a.rkey, a.addr, a.length, RemoteRead)
+		}
+	case p.Addr%atomicLen != 0:
+		return invalid(fmt.Errorf("%v at %#x, which is not a multiple of 8", p.Opcode, p.Addr))
+	case p.Opcode == roce.CompareSwap:
+		a.original, err = q.Memory.Atomic(OpCompareSwap, a.rkey, a.addr, p.Compare, p.SwapAdd)
+	case p.Opcode == roce.FetchAdd:
+		a.original, err = q.Memory.Atomic(OpFetchAdd, a.rkey, a.addr, 0, p.SwapAdd)
+	case len(p.Payload) != atomicLen:
+		return invalid(fmt.Errorf("%v carries %d bytes, not 8", p.Opcode, len(p.Payload)))
+	default:
+		err = errors.Join(q.Memory.Write(p.Payload, a.rkey, a.addr, RemoteWrite), q.Memory.Commit())
+	}
+	if err != nil {
+		return denied(err)
+	}
+	a.to = a.packets
+	*r.answers.Push() = a
+	r.msn, r.psn = a.msn, r.psn.Add(a.packets)
+	q.sendAnswers(out) // now, so that a later WRITE does not change what it reads
+	return nil
+}
+
+// freeResource makes room for one more answer by forgetting the oldest.
+func (q *QP) freeResource() error {
+	r := &q.resp
+	if q.MaxDestRdAtomic == 0 {
+		return errors.New("READs and atomics need a QP whose MaxDestRdAtomic is at least 1")
+	}
+	// rxe rounds its own depth up to a power of two, and so may use that many.
+	for depth := 1 << bits.Len(uint(q.MaxDestRdAtomic-1)); r.answers.Len() >= depth; {
+		oldest := r.answers.At(r.answers.Head())
+		if oldest.next < oldest.to && !oldest.repeated {
+			return fmt.Errorf("more than MaxDestRdAtomic (%d) READs and atomics at once", q.MaxDestRdAtomic)
+		}
+		if oldest.packets > 1 {
+			q.judgePacking(!oldest.nothingArrived)
+		}
+		if r.serve == r.answers.Head() {
+			r.serve++
+		}
+		r.answers.Pop()
+	}
+	return nil
+}
+
+// answerAgain handles a request that was executed before.
+func (q *QP) answerAgain(p *roce.Packet, out *Batch) drop.Reason {
+	r := &q.resp
+	if p.Opcode.Traits().Any(roce.IsSend | roce.IsWrite) {
+		if !r.ack.due || r.ack.syndrome.IsAck() {
+			r.ack = acknowledgement{due: true, syndrome: roce.SyndromeAck, psn: r.executed, alone: !q.Peer.takesPacking()}
+		}
+		return drop.DuplicateRequest
+	}
+	for position := r.answers.Head(); position != r.answers.Tail(); position++ {
+		a := r.answers.At(position)
+		index, offset := p.PSN.Since(a.psn), p.PSN.Since(a.psn)*q.MTU
+		if index >= a.packets {
+			continue
+		}
+		if p.Opcode != a.request || p.RKey != a.rkey || p.Addr != a.addr+uint64(offset) ||
+			p.Opcode == roce.ReadRequest && offset+int(p.Length) > a.length {
+			break
+		}
+		a.from, a.next, a.to = index, index, index+1
+		if p.Opcode == roce.ReadRequest {
+			a.to = index + q.packetsFor(int(p.Length))
+		}
+		a.nothingArrived = a.nothingArrived || index == 0 && !a.repeated
+		a.repeated = true
+		if int32(position-r.serve) < 0 {
+			r.serve = position
+		}
+		if q.commit() {
+			q.sendAnswers(out)
+		}
+		break
+	}
+	return drop.DuplicateRequest
+}
+
+// reply adds what the responder owes to out, and reports whether some is left.
+func (q *QP) reply(out *Batch) (more bool) {
+	r := &q.resp
+	if q.sendAnswers(out) || (r.ack.due || r.cnpDue) && !q.HasRoom(out) {
+		return true
+	}
+	if r.ack.due {
+		q.sendAck(out)
+		return r.cnpDue
+	}
+	if r.cnpDue {
+		r.cnpDue = false
+		q.Counters.CNPsSent.Add(1)
+		data, payload := out.stage(&roce.Packet{Opcode: roce.CNP, BECN: true, DestQP: q.DestQP}, cnpPayload)
+		clear(payload)
+		q.add(out, &q.Path, data, true)
+	}
+	return false
+}
+
+func (q *QP) sendAck(out *Batch) {
+	r := &q.resp
+	r.ack.due = false
+	data, _ := out.stage(&roce.Packet{Opcode: roce.Ack, DestQP: q.DestQP, PSN: r.ack.psn, Syndrome: r.ack.syndrome, MSN: r.msn}, 0)
+	q.add(out, &q.Path, data, r.ack.alone)
+}
+
+// sendAnswers adds the packets of READs and atomics to out, and reports whether
+// some are left.
+func (q *QP) sendAnswers(out *Batch) (more bool) {
+	r := &q.resp
+	for r.serve != r.answers.Tail() {
+		a := r.answers.At(r.serve)
+		switch {
+		case a.next == a.to:
+			r.serve++
+		case !q.HasRoom(out):
+			return true
+		case r.ack.due && r.ack.psn.Sub(a.psn) < 0:
+			q.sendAck(out)
+		default:
+			if err := q.sendAnswer(a, out); err != nil {
+				r.psn = a.psn.Add(a.next)
+				q.refuse(denied(err))
+			}
+		}
+	}
+	return false
+}
+
+func (q *QP) sendAnswer(a *answer, out *Batch) error {
+	p := roce.Packet{
+		Opcode: segment(a.next == a.from, a.next+1 == a.to,
+			roce.ReadResponseFirst, roce.ReadResponseMiddle, roce.ReadResponseLast, roce.ReadResponseOnly),
+		DestQP: q.DestQP, PSN: a.psn.Add(a.next), Syndrome: roce.SyndromeAck, MSN: a.msn, Original: a.original,
+	}
+	if a.request.Traits().Any(roce.IsAtomic) {
+		p.Opcode = roce.AtomicAck
+	}
+	offset := a.next * q.MTU
+	data, payload := out.stage(&p, min(q.MTU, a.length-offset))
+	if len(payload) > 0 {
+		if err := q.Memory.Read(payload, a.rkey, a.addr+uint64(offset), a.length-offset, RemoteRead); err != nil {
+			return err
+		}
+	}
+	a.next++
+	q.add(out, &q.Path, data, a.repeated && !q.Peer.takesPacking())
+	return nil
+}

@@ -1,0 +1,274 @@
+package transport
+
+import (
+	"errors"
+	"fmt"
+
+	"github.com/gorxe/gorxe/roce"
+	"github.com/gorxe/gorxe/rxe/internal/drop"
+)
+
+// MaxMessage is the length of the longest message.
+const MaxMessage = 1 << 31
+
+// responder is the state of executing the peer's requests. Each packet passes,
+// in this order: sequence number, opcode order, QP rights, length, resources,
+// key and range. Only then does it touch memory.
+type responder struct {
+	psn         roce.PSN // the one expected
+	executed    roce.PSN // of the last SEND or WRITE packet
+	msn         uint32
+	nakSent     bool // for psn; the peer is told of a gap once
+	established bool
+
+	message roce.Traits // IsSend or IsWrite inside a message, otherwise 0
+	offset  int         // bytes of it so far
+	addr    uint64      // where a WRITE goes
+	rkey    uint32
+	length  int // of a WRITE, or of the receive's buffers
+
+	recv    Recv
+	hasRecv bool
+
+	replier
+}
+
+// violation is a request that the responder refuses.
+type violation struct {
+	nak    roce.Syndrome
+	status Status // of the receive in hand
+	err    error
+}
+
+func invalid(err error) *violation { return &violation{roce.NakInvalidRequest, RemoteInvalid, err} }
+func denied(err error) *violation  { return &violation{roce.NakRemoteAccess, RemoteAccess, err} }
+
+func (v *violation) reason() drop.Reason {
+	switch v.status {
+	case RemoteInvalid:
+		return drop.InvalidRequest
+	case RemoteAccess:
+		return drop.AccessDenied
+	default:
+		return drop.LocalError
+	}
+}
+
+// receiveRequest handles a request packet on an RC QP.
+func (q *QP) receiveRequest(p *roce.Packet, out *Batch) drop.Reason {
+	r := &q.resp
+	switch ahead := p.PSN.Sub(r.psn); {
+	case ahead < 0:
+		return q.answerAgain(p, out)
+	case ahead > 0:
+		if !r.nakSent {
+			q.Counters.SeqNaksSent.Add(1)
+			r.nak(roce.NakSequence)
+		}
+		return drop.OutOfSequence
+	}
+	r.nakSent = false
+	if !r.ack.syndrome.IsAck() {
+		r.ack = acknowledgement{due: r.ack.due, syndrome: roce.SyndromeAck, psn: r.executed}
+	}
+	v := q.validate(p)
+	switch {
+	case v != nil:
+	case !p.Opcode.Traits().Any(roce.IsSend | roce.IsWrite):
+		v = q.answer(p, out)
+	case !q.takeRecvFor(p):
+		q.Counters.RNRNaksSent.Add(1)
+		r.nak(roce.RNRNak(q.MinRNRTimer))
+		return drop.NoReceive
+	default:
+		if v = q.store(p); v == nil {
+			r.executed, r.psn = r.psn, r.psn.Add(1)
+			r.ack = acknowledgement{due: r.ack.due || p.AckReq, syndrome: roce.SyndromeAck, psn: r.executed}
+		}
+	}
+	if v != nil {
+		q.refuse(v)
+		return v.reason()
+	}
+	return drop.None
+}
+
+// validate checks what needs neither a key nor a receive.
+func (q *QP) validate(p *roce.Packet) *violation {
+	r, t, n := &q.resp, p.Opcode.Traits(), len(p.Payload)
+	var err error
+	switch need := accessFor(p.Opcode); {
+	case p.Opcode == roce.Flush:
+		err = errors.New("FLUSH is not supported")
+	case t.Any(roce.IsFirst) && r.message != 0:
+		err = fmt.Errorf("%v came inside another message", p.Opcode)
+	case !t.Any(roce.IsFirst) && !t.Any(r.message):
+		err = fmt.Errorf("%v came without its first packet", p.Opcode)
+	case q.Access&need != need:
+		err = fmt.Errorf("the QP's access flags do not allow %v", p.Opcode)
+	case n > q.MTU || !t.Any(roce.IsLast) && n != q.MTU:
+		err = fmt.Errorf("%v carries %d bytes, but this QP's path MTU is %d: both ends need the same path MTU", p.Opcode, n, q.MTU)
+	case !t.Any(roce.IsFirst) && n == 0, !t.Any(roce.HasPayload) && n != 0:
+		err = fmt.Errorf("%v cannot carry %d bytes", p.Opcode, n)
+	case uint64(p.Length) > MaxMessage:
+		err = fmt.Errorf("%v is for %d bytes, more than the longest message", p.Opcode, p.Length)
+	case t.Any(roce.IsWrite):
+		err = r.checkWriteLength(p)
+	}
+	if err != nil {
+		return invalid(err)
+	}
+	return nil
+}
+
+func accessFor(op roce.Opcode) Access {
+	switch t := op.Traits(); {
+	case t.Any(roce.IsWrite) || op == roce.AtomicWrite:
+		return RemoteWrite
+	case t.Any(roce.IsRead):
+		return RemoteRead
+	case t.Any(roce.IsAtomic):
+		return RemoteAtomic
+	}
+	return 0
+}
+
+func (r *responder) checkWriteLength(p *roce.Packet) error {
+	t, length, got := p.Opcode.Traits(), r.length, r.offset+len(p.Payload)
+	if t.Any(roce.IsFirst) {
+		length, got = int(p.Length), len(p.Payload)
+	}
+	if got > length || t.Any(roce.IsLast) != (got == length) {
+		return fmt.Errorf("%v brings a WRITE of %d bytes to %d", p.Opcode, length, got)
+	}
+	return nil
+}
+
+// takeRecvFor makes sure of a receive if p needs one: a SEND takes it with its
+// first packet, a WRITE with immediate data with its last.
+func (q *QP) takeRecvFor(p *roce.Packet) bool {
+	r := &q.resp
+	if !r.hasRecv && p.Opcode.Traits().Any(roce.IsSend|roce.HasImm) {
+		r.hasRecv = q.Host.TakeRecv(&r.recv)
+		return r.hasRecv
+	}
+	return true
+}
+
+// store executes a valid SEND or WRITE packet.
+func (q *QP) store(p *roce.Packet) *violation {
+	r, t := &q.resp, p.Opcode.Traits()
+	if t.Any(roce.IsFirst) {
+		if v := q.beginMessage(p); v != nil {
+			return v
+		}
+	}
+	var err error
+	switch n := len(p.Payload); {
+	case n == 0:
+	case t.Any(roce.IsWrite):
+		q.writer = responderSide
+		err = q.Memory.Write(p.Payload, r.rkey, r.addr+uint64(r.offset), RemoteWrite)
+	case r.offset+n > r.length:
+		return &violation{roce.NakInvalidRequest, LocalLength,
+			fmt.Errorf("a message of at least %d bytes does not fit the receive's %d", r.offset+n, r.length)}
+	default:
+		err = q.scatter(responderSide, p.Payload, r.recv.SGL, r.offset)
+	}
+	r.offset += len(p.Payload)
+	if err == nil && t.Any(roce.IsLast) {
+		q.writer, err = neither, q.Memory.Commit()
+	}
+	switch {
+	case err != nil:
+		return r.storeViolation(err)
+	case t.Any(roce.IsLast):
+		return q.endMessage(p)
+	}
+	return nil
+}
+
+func (q *QP) beginMessage(p *roce.Packet) *violation {
+	r := &q.resp
+	r.message, r.offset = p.Opcode.Traits()&(roce.IsSend|roce.IsWrite), 0
+	if r.message == roce.IsSend {
+		r.length = int(min(Length(r.recv.SGL), MaxMessage))
+		return nil
+	}
+	r.addr, r.rkey, r.length = p.Addr, p.RKey, int(p.Length)
+	if r.length == 0 {
+		return nil // an empty WRITE needs no key
+	}
+	if err := q.Memory.Check(r.rkey, r.addr, r.length, RemoteWrite); err != nil {
+		return denied(err)
+	}
+	return nil
+}
+
+func (q *QP) endMessage(p *roce.Packet) *violation {
+	r, t := &q.resp, p.Opcode.Traits()
+	c := Completion{Op: OpSend, Length: r.offset, Imm: p.Imm, Solicited: p.Solicited, SrcQP: q.DestQP}
+	switch {
+	case t.Any(roce.HasIETH):
+		if err := q.Memory.Invalidate(p.RKey); err != nil {
+			return invalid(err)
+		}
+		c.Op, c.Imm = OpSendInvalidate, p.RKey
+	case t.Any(roce.IsWrite):
+		c.Op = OpWriteImm
+	case t.Any(roce.HasImm):
+		c.Op = OpSendImm
+	}
+	r.message = 0
+	r.msn++
+	if t.Any(roce.IsSend | roce.HasImm) {
+		q.completeRecv(c)
+	}
+	return nil
+}
+
+// storeViolation is the verdict on memory that would not take the current message.
+func (r *responder) storeViolation(err error) *violation {
+	if r.message == roce.IsWrite {
+		return denied(err)
+	}
+	return &violation{roce.NakRemoteOperation, LocalProtection, err}
+}
+
+// storeFailed handles a delayed write that failed inside a message.
+func (q *QP) storeFailed(err error) {
+	v := q.resp.storeViolation(err)
+	if q.Service != roce.ServiceRC {
+		q.discard(v)
+		return
+	}
+	q.resp.psn = q.resp.executed // the NAK must name a packet that was sent
+	q.refuse(v)
+}
+
+// refuse ends the connection over the packet at psn.
+func (q *QP) refuse(v *violation) {
+	r := &q.resp
+	q.writer = neither
+	_ = q.Memory.Commit() // what becomes of a refused message's first part does not matter
+	cause := fmt.Errorf("request from %v: %w", q.Path.Header.Dst, v.err)
+	switch v.status {
+	case RemoteInvalid:
+		q.Host.Raise(RequestError, cause)
+	case RemoteAccess:
+		q.Host.Raise(AccessError, cause)
+	default:
+	}
+	if r.hasRecv {
+		q.completeRecv(Completion{Status: v.status, Cause: cause})
+	}
+	if q.Service == roce.ServiceRC {
+		r.nak(v.nak)
+	}
+	q.enter(Error)
+}
+
+func (q *QP) completeRecv(c Completion) {
+	c.ID, c.IsRecv, q.resp.hasRecv = q.resp.recv.ID, true, false
+	q.complete(c)
+}
