@@ -1,0 +1,220 @@
+package rxe
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"net/netip"
+	"sync/atomic"
+
+	"github.com/gorxe/gorxe/gidtable"
+	"github.com/gorxe/gorxe/roce"
+	"github.com/gorxe/gorxe/rxe/internal/transport"
+	"github.com/gorxe/gorxe/rxe/trace"
+)
+
+const (
+	defaultHopLimit = 64
+	maxFlowLabel    = 1<<20 - 1
+)
+
+// AHAttr is an address vector: the way to a peer. [Device.Resolve] makes one
+// from the routing table.
+type AHAttr struct {
+	// Dest is the peer's GID, which is its IP address, or a multicast group.
+	Dest netip.Addr
+	// GIDIndex is the source address, which must be of Dest's family.
+	GIDIndex int
+	// Source, if set, names the source in place of GIDIndex, and goes on meaning
+	// the same entry when that is deleted. It stays the caller's to release.
+	Source *gidtable.Ref
+	// DestMAC is the next hop. If it is zero, it is resolved, which may block.
+	DestMAC roce.MAC
+
+	TrafficClass uint8
+	// FlowLabel has 20 bits. On a connection it also decides the UDP source port.
+	FlowLabel uint32
+	// HopLimit is 64 if it is 0, or 1, which on InfiniBand means "not routed".
+	HopLimit uint8
+}
+
+// Resolve finds the source GID and the next hop for dst. src may be the zero
+// Addr, to let routing choose. A loopback address stands for one of the device's own.
+func (d *Device) Resolve(ctx context.Context, src, dst netip.Addr) (AHAttr, error) {
+	src, dst = src.Unmap(), dst.Unmap()
+	if src.IsUnspecified() || src.IsLoopback() {
+		src = netip.Addr{}
+	}
+	switch {
+	case !dst.IsValid():
+		return AHAttr{}, invalid(errors.New("Resolve needs a destination address"))
+	case dst.IsLoopback() || dst.IsUnspecified():
+		return d.resolveOwn(src, dst.Is4())
+	}
+	route, err := d.link.Resolve(ctx, src, dst)
+	if err != nil {
+		return AHAttr{}, err
+	}
+	index, ok := d.gids.Lookup(plain(route.Src), route.Interface)
+	if !ok { // the address may be newer than the table
+		if err := d.Sync(ctx); err != nil {
+			return AHAttr{}, err
+		}
+		if index, ok = d.gids.Lookup(plain(route.Src), route.Interface); !ok {
+			if index, err = d.FindGID(route.Src); err != nil {
+				return AHAttr{}, fmt.Errorf("the source address for %v: %w", dst, err)
+			}
+		}
+	}
+	return AHAttr{Dest: plain(dst), GIDIndex: index, DestMAC: route.MAC}, nil
+}
+
+// resolveOwn returns a path from one of the device's addresses to itself: src
+// if that is set, or else the first of the wanted family, or else any.
+func (d *Device) resolveOwn(src netip.Addr, want4 bool) (AHAttr, error) {
+	var found AHAttr
+	for _, e := range d.GIDs() {
+		if e.State != gidtable.Valid || src.IsValid() && e.GID != plain(src) {
+			continue
+		}
+		if !found.Dest.IsValid() || found.Dest.Is4() != want4 && e.GID.Is4() == want4 {
+			found = AHAttr{Dest: e.GID, GIDIndex: e.Index, DestMAC: e.Interface.MAC}
+		}
+	}
+	if !found.Dest.IsValid() {
+		return found, errorOf(gidtable.ErrNoGID, fmt.Errorf("%s has no such address to loop back to", d.Port().Interface.Name))
+	}
+	return found, nil
+}
+
+// makePath checks an address vector and completes it. The caller releases the path's source.
+func (d *Device) makePath(ctx context.Context, a *AHAttr) (transport.Path, error) {
+	source, err := d.holdSource(a)
+	if err != nil {
+		return transport.Path{}, errorOf(ErrInvalid, err)
+	}
+	a.Dest, a.GIDIndex, a.Source = plain(a.Dest), source.Index(), nil
+	switch {
+	case !a.Dest.IsValid() || a.Dest.IsUnspecified():
+		err = invalid(errors.New("the address vector needs Dest, the peer's GID"))
+	case a.Dest.Is4() != source.GID().Is4():
+		err = invalid(fmt.Errorf("GID index %d is %v, which cannot reach %v in the other address family%s",
+			a.GIDIndex, source.GID(), a.Dest, d.suggestGID(a.Dest)))
+	case a.FlowLabel > maxFlowLabel:
+		err = invalid(fmt.Errorf("FlowLabel %#x has more than 20 bits", a.FlowLabel))
+	case a.DestMAC == roce.MAC{}:
+		a.DestMAC, err = d.nextHop(ctx, source, a.Dest)
+	}
+	if err != nil {
+		source.Release()
+		return transport.Path{}, err
+	}
+	iface := source.Interface()
+	h := roce.Header{
+		Src: source.GID(), Dst: a.Dest, SrcMAC: iface.MAC, DstMAC: a.DestMAC, VLAN: iface.VLAN,
+		TrafficClass: a.TrafficClass, HopLimit: defaultHopLimit,
+	}
+	if a.HopLimit > 1 {
+		h.HopLimit = a.HopLimit
+	}
+	if a.Dest.Is4() {
+		h.IPFlags = roce.DontFragment
+	} else {
+		h.FlowLabel = a.FlowLabel
+	}
+	return transport.Path{Header: h, Interface: iface.Index, Source: source}, nil
+}
+
+func (d *Device) holdSource(a *AHAttr) (*gidtable.Ref, error) {
+	switch {
+	case a.Source == nil:
+		ref, err := d.gids.Hold(a.GIDIndex)
+		if err != nil {
+			err = fmt.Errorf("%w%s", err, d.suggestGID(plain(a.Dest)))
+		}
+		return ref, err
+	case a.Source.Valid():
+		return a.Source.Clone(), nil
+	}
+	return nil, deletedGID(a.Source)
+}
+
+// suggestGID returns a clause that names an index from which dst may be reached.
+func (d *Device) suggestGID(dst netip.Addr) string {
+	if !dst.IsValid() {
+		return ""
+	}
+	for _, e := range d.GIDs() {
+		if e.State == gidtable.Valid && e.GID.Is4() == dst.Is4() && e.GID.IsLinkLocalUnicast() == dst.IsLinkLocalUnicast() {
+			return fmt.Sprintf("; try index %d (%v)", e.Index, e.GID)
+		}
+	}
+	return fmt.Sprintf("; %s has no address like %v", d.Port().Interface.Name, dst)
+}
+
+func (d *Device) nextHop(ctx context.Context, source *gidtable.Ref, dst netip.Addr) (roce.MAC, error) {
+	switch {
+	case dst.IsMulticast():
+		return roce.MulticastMAC(dst), nil
+	case dst == source.GID():
+		return source.Interface().MAC, nil
+	case dst.Is6() && dst.IsLinkLocalUnicast():
+		dst = dst.WithZone(source.Interface().Name)
+	}
+	route, err := d.link.Resolve(ctx, source.GID(), dst)
+	return route.MAC, err
+}
+
+// AH is an address handle: the destination of datagrams.
+type AH struct {
+	obj    object
+	pd     *PD
+	attr   AHAttr
+	path   transport.Path
+	closed atomic.Bool
+}
+
+// CreateAH makes an address handle. It blocks only to resolve a missing DestMAC.
+func (pd *PD) CreateAH(ctx context.Context, attr AHAttr) (*AH, error) {
+	d := pd.Device()
+	path, err := d.makePath(ctx, &attr)
+	if err != nil {
+		return nil, err
+	}
+	ah := &AH{pd: pd, attr: attr, path: path}
+	if err := d.adopt(&ah.obj, trace.KindAH, ah, &pd.obj); err != nil {
+		path.Source.Release()
+		return nil, err
+	}
+	return ah, nil
+}
+
+// ReplyAttr returns the way back to the sender of a datagram, from its
+// completion and the start of its receive buffer.
+func (d *Device) ReplyAttr(wc WC, grh []byte) (AHAttr, error) {
+	var h roce.Header
+	if err := h.ParseGRH(grh); err != nil || wc.Flags&WCGRH == 0 {
+		return AHAttr{}, invalid(errors.New("ReplyAttr needs a received datagram and the first 40 bytes of its buffer"))
+	}
+	attr := AHAttr{Dest: h.Src, GIDIndex: wc.GIDIndex, DestMAC: wc.SrcMAC, TrafficClass: h.TrafficClass &^ roce.ECNMask, FlowLabel: h.FlowLabel}
+	if h.Dst.IsMulticast() {
+		own, err := d.resolveOwn(netip.Addr{}, h.Src.Is4())
+		attr.GIDIndex = own.GIDIndex
+		return attr, err
+	}
+	return attr, nil
+}
+
+// Attr returns the address vector, with its DestMAC resolved.
+func (ah *AH) Attr() AHAttr { return ah.attr }
+
+// Close frees the handle. Datagrams that were posted with it are still sent.
+func (ah *AH) Close() error {
+	first, err := ah.obj.release()
+	if first {
+		ah.closed.Store(true)
+		ah.path.Source.Release()
+		ah.obj.traceCall(trace.Event{Name: trace.ObjectDestroy})
+	}
+	return err
+}

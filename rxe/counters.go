@@ -1,0 +1,143 @@
+package rxe
+
+import (
+	"fmt"
+	"net/netip"
+	"sync"
+	"sync/atomic"
+	"time"
+
+	"github.com/gorxe/gorxe/roce"
+	"github.com/gorxe/gorxe/rxe/internal/drop"
+	"github.com/gorxe/gorxe/rxe/internal/transport"
+	"github.com/gorxe/gorxe/rxe/link"
+	"github.com/gorxe/gorxe/rxe/trace"
+)
+
+// Counters count what a device has done since it was made.
+// Bytes are counted from the BTH to the ICRC.
+type Counters struct {
+	PacketsSent     uint64 `json:"packets_sent"`
+	BytesSent       uint64 `json:"bytes_sent"`
+	PacketsReceived uint64 `json:"packets_received"`
+	BytesReceived   uint64 `json:"bytes_received"`
+
+	// Retransmits counts request packets sent again after a NAK or a timeout, and
+	// Probes those sent again on suspicion.
+	Retransmits uint64 `json:"retransmits"`
+	Probes      uint64 `json:"probes"`
+	Timeouts    uint64 `json:"timeouts"`
+
+	SeqNaksSent     uint64 `json:"seq_naks_sent"`
+	SeqNaksReceived uint64 `json:"seq_naks_received"`
+	RNRNaksSent     uint64 `json:"rnr_naks_sent"`
+	RNRNaksReceived uint64 `json:"rnr_naks_received"`
+	CNPsSent        uint64 `json:"cnps_sent"`
+	CNPsReceived    uint64 `json:"cnps_received"`
+
+	RetriesExceeded    uint64 `json:"retries_exceeded"`
+	RNRRetriesExceeded uint64 `json:"rnr_retries_exceeded"`
+
+	// Drops has an entry for every reason, always in the same order.
+	Drops []DropCount `json:"drops"`
+}
+
+// DropCount counts the packets that were discarded for one reason.
+type DropCount struct {
+	// Reason is a fixed name such as "bad_icrc", and Meaning explains it.
+	Reason  string `json:"reason"`
+	Meaning string `json:"meaning"`
+	Count   uint64 `json:"count"`
+	// The addresses and destination QP of the latest such packet, where known.
+	LastSrc netip.Addr `json:"last_src,omitzero"`
+	LastDst netip.Addr `json:"last_dst,omitzero"`
+	LastQPN uint32     `json:"last_qpn,omitzero"`
+}
+
+// Dropped returns the count for a [DropCount.Reason].
+func (c Counters) Dropped(reason string) uint64 {
+	for _, d := range c.Drops {
+		if d.Reason == reason {
+			return d.Count
+		}
+	}
+	return 0
+}
+
+type counters struct {
+	transport.Counters
+	packetsSent, bytesSent         atomic.Uint64
+	packetsReceived, bytesReceived atomic.Uint64
+
+	mu    sync.Mutex
+	drops [drop.Count]dropRecord
+}
+
+type dropRecord struct {
+	count    uint64
+	at       transport.Time
+	src, dst netip.Addr
+	qpn      uint32
+}
+
+// Counters returns the device's counters.
+func (d *Device) Counters() Counters {
+	c := &d.counters
+	c.mu.Lock()
+	drops := c.drops
+	c.mu.Unlock()
+	if l, ok := link.Find[link.DropCounter](d.link); ok {
+		own := l.Drops()
+		drops[drop.BadFrame].count += own.Malformed
+		drops[drop.ForeignFrame].count += own.Foreign
+		drops[drop.ReceiveQueueFull].count += own.ReceiveFull
+		drops[drop.SendQueueFull].count += own.SendFull
+	}
+	all := Counters{
+		PacketsSent: c.packetsSent.Load(), BytesSent: c.bytesSent.Load(),
+		PacketsReceived: c.packetsReceived.Load(), BytesReceived: c.bytesReceived.Load(),
+		Retransmits: c.Retransmits.Load(), Probes: c.Probes.Load(), Timeouts: c.Timeouts.Load(),
+		SeqNaksSent: c.SeqNaksSent.Load(), SeqNaksReceived: c.SeqNaksReceived.Load(),
+		RNRNaksSent: c.RNRNaksSent.Load(), RNRNaksReceived: c.RNRNaksReceived.Load(),
+		CNPsSent: c.CNPsSent.Load(), CNPsReceived: c.CNPsReceived.Load(),
+		RetriesExceeded: c.RetriesExceeded.Load(), RNRRetriesExceeded: c.RNRRetriesExpired.Load(),
+	}
+	for r := drop.None + 1; r < drop.Count; r++ {
+		all.Drops = append(all.Drops, DropCount{r.String(), r.Meaning(), drops[r].count, drops[r].src, drops[r].dst, drops[r].qpn})
+	}
+	return all
+}
+
+// drop counts n packets like the one with header h.
+func (d *Device) drop(reason drop.Reason, n int, h *roce.Header, qpn uint32, now transport.Time) {
+	c := &d.counters
+	c.mu.Lock()
+	c.drops[reason] = dropRecord{c.drops[reason].count + uint64(n), now, h.Src, h.Dst, qpn}
+	c.mu.Unlock()
+	if d.tracing() {
+		d.trace(trace.Event{
+			Name: trace.PacketDrop, Status: reason.String(), Detail: reason.Meaning(),
+			Src: netip.AddrPortFrom(h.Src, 0), Dst: netip.AddrPortFrom(h.Dst, 0), QPN: qpn,
+		})
+	}
+}
+
+// suspicion returns what the device knows of why a QP hears nothing from its
+// peer, as clauses to append to the error.
+func (d *Device) suspicion(peer netip.Addr, qpn uint32) string {
+	const recent = time.Minute
+	text := ""
+	if port := d.Port(); !port.Active {
+		text = "; " + condition(port)
+	}
+	d.counters.mu.Lock()
+	defer d.counters.mu.Unlock()
+	for i, r := range d.counters.drops {
+		reason := drop.Reason(i)
+		ours := r.qpn == qpn && (r.src == peer || reason == drop.WrongAddress) || r.src == peer && reason == drop.BadICRC
+		if r.count > 0 && ours && !reason.Routine() && d.now()-r.at < recent {
+			text += fmt.Sprintf("; a packet from %v to %v was dropped here because %s", r.src, r.dst, reason.Meaning())
+		}
+	}
+	return text
+}

@@ -1,0 +1,302 @@
+package rxe
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"sync"
+	"time"
+
+	"github.com/gorxe/gorxe/rxe/internal/ring"
+	"github.com/gorxe/gorxe/rxe/trace"
+)
+
+// CQConfig configures a [CQ]. At most one of Handler and Sink may be set, and a
+// CQ that has either cannot be polled.
+type CQConfig struct {
+	// Depth is how many completions the queue holds. The default is 256.
+	Depth int
+	// Timestamps sets [WC.Time].
+	Timestamps bool
+	// Handler is called with each completion, in order, by a goroutine of the CQ.
+	// It may post requests and close objects. [QP.Drain] waits for it, so it must
+	// not call that for a QP of this CQ.
+	Handler func(WC)
+	// Sink takes the completions in place of the CQ's own queue.
+	Sink CompletionSink
+}
+
+// CompletionSink is a completion queue that is kept outside the device, such as
+// in the memory of another process.
+type CompletionSink interface {
+	// Complete takes a completion, or reports false if it has no room, which is an
+	// overflow. Calls for one CQ do not overlap. They are made under the device's
+	// locks, so Complete must not block or call the device.
+	Complete(wc WC) bool
+}
+
+// CQ is a completion queue.
+//
+// A CQ that overflows raises [EventCQError] and takes no more completions. Each
+// QP that loses one fails with [EventQPFatal]. Polling returns what the queue
+// held, and then [ErrOverflow].
+type CQ struct {
+	obj      object
+	cfg      CQConfig
+	ready    signal
+	notified signal
+
+	mu      sync.Mutex
+	entries ring.Ring[WC]
+	depth   int
+	armed   arming
+	err     error // set by an overflow or by Close
+	closed  bool
+
+	// For a CQ with a handler: the position before which it has returned, and a
+	// channel that is closed when that moves, if anyone is waiting.
+	handled  uint32
+	progress chan struct{}
+}
+
+type arming uint8
+
+const (
+	disarmed arming = iota
+	armedSolicited
+	armedNext
+)
+
+// CreateCQ makes a completion queue that holds depth completions.
+func (d *Device) CreateCQ(depth int) (*CQ, error) { return d.CreateCQEx(CQConfig{Depth: depth}) }
+
+// CreateCQEx makes a completion queue with options.
+func (d *Device) CreateCQEx(cfg CQConfig) (*CQ, error) {
+	if err := checkDepth("Depth", cfg.Depth); err != nil {
+		return nil, err
+	}
+	if cfg.Handler != nil && cfg.Sink != nil {
+		return nil, invalid(errors.New("a CQ takes a Handler or a Sink, not both"))
+	}
+	cq := &CQ{cfg: cfg, depth: cmp.Or(cfg.Depth, defaultDepth), ready: newSignal(), notified: newSignal()}
+	if err := d.adopt(&cq.obj, trace.KindCQ, cq); err != nil {
+		return nil, err
+	}
+	if cfg.Handler != nil {
+		go cq.runHandler()
+	}
+	return cq, nil
+}
+
+func checkDepth(field string, depth int) error {
+	if depth < 0 || depth > MaxDepth {
+		return invalid(fmt.Errorf("%s is %d, and must be between 1 and %d", field, depth, MaxDepth))
+	}
+	return nil
+}
+
+// Poll moves completions into wcs and returns how many. It does not block.
+func (cq *CQ) Poll(wcs []WC) (int, error) {
+	n, _, err := cq.poll(wcs)
+	return n, err
+}
+
+// poll also reports whether it did any of the device's work.
+func (cq *CQ) poll(wcs []WC) (n int, helped bool, err error) {
+	if cq.cfg.Handler != nil || cq.cfg.Sink != nil {
+		return 0, false, invalid(errors.New("a CQ with a Handler or a Sink cannot be polled"))
+	}
+	if n, err = cq.take(wcs); n > 0 || err != nil || !cq.obj.dev.help() {
+		return n, false, err
+	}
+	n, err = cq.take(wcs)
+	return n, true, err
+}
+
+// Wait is like Poll, but waits until there is at least one completion.
+// On a real interface it receives packets itself for a moment before it sleeps.
+func (cq *CQ) Wait(ctx context.Context, wcs []WC) (int, error) {
+	if len(wcs) == 0 {
+		return 0, invalid(errors.New("Wait needs room for at least one completion"))
+	}
+	spinner := cq.obj.dev.spinner
+	for try := 0; ; try++ {
+		n, helped, err := cq.poll(wcs)
+		if n > 0 || err != nil {
+			return n, err
+		}
+		if helped && ctx.Err() == nil {
+			try = -1
+			continue
+		}
+		if !helped && spinner != nil && spinner.Spin(try) {
+			continue
+		}
+		select {
+		case <-cq.ready:
+			try = -1
+		case <-ctx.Done():
+			return 0, ctx.Err()
+		}
+	}
+}
+
+// Ready returns a channel for select. A receive from it succeeds when there may
+// be a completion or an error to poll, and must be followed by Poll or Wait.
+func (cq *CQ) Ready() <-chan struct{} { return cq.ready }
+
+func (cq *CQ) take(wcs []WC) (int, error) {
+	cq.mu.Lock()
+	n, err := min(len(wcs), cq.entries.Len()), cq.err
+	for i := range n {
+		slot := cq.entries.Pop()
+		wcs[i], *slot = *slot, WC{}
+	}
+	if !cq.closed {
+		cq.ready.set(cq.entries.Len() > 0 || err != nil)
+	}
+	cq.mu.Unlock()
+	if n == 0 {
+		return 0, err
+	}
+	if cq.obj.dev.tracing() {
+		for _, wc := range wcs[:n] {
+			if wc.QP.closed.Load() {
+				wc.QP.obj.traceCall(trace.Event{Name: trace.WCAfterDestroy, QPN: wc.QP.num, WRID: wc.ID, Status: wc.Status.String()})
+			}
+		}
+	}
+	return n, nil
+}
+
+// add queues a completion, or returns why it was lost.
+func (cq *CQ) add(wc WC) error {
+	if cq.cfg.Timestamps {
+		wc.Time = time.Now()
+	}
+	cq.mu.Lock()
+	if err := cq.err; err != nil {
+		cq.mu.Unlock()
+		return err
+	}
+	switch {
+	case cq.cfg.Sink != nil && cq.cfg.Sink.Complete(wc):
+	case cq.cfg.Sink == nil && cq.entries.Len() < cq.depth:
+		if *cq.entries.Push() = wc; cq.entries.Len() == 1 {
+			cq.ready.set(true)
+		}
+	default:
+		err := fmt.Errorf("%w at %d completions: poll it sooner or make it deeper", ErrOverflow, cq.depth)
+		cq.err = err
+		cq.mu.Unlock()
+		cq.obj.dev.raise(Event{Type: EventCQError, CQ: cq, Err: err})
+		return err
+	}
+	if cq.armed == armedNext || cq.armed == armedSolicited && (wc.Solicited || wc.Err != nil) {
+		cq.armed = disarmed
+		cq.notified.set(true)
+	}
+	cq.mu.Unlock()
+	return nil
+}
+
+// Arm asks for one notification on [CQ.Notified], when a completion is added
+// from now on. With solicitedOnly, only a failure or a receive whose sender set
+// [SendSolicited] counts. Most programs want Wait or Ready instead.
+func (cq *CQ) Arm(solicitedOnly bool) error {
+	cq.mu.Lock()
+	defer cq.mu.Unlock()
+	if !solicitedOnly {
+		cq.armed = armedNext
+	}
+	cq.armed = max(cq.armed, armedSolicited)
+	return cq.err
+}
+
+// Notified returns the channel that gets the notifications that Arm asks for.
+// It is closed with the CQ.
+func (cq *CQ) Notified() <-chan struct{} { return cq.notified }
+
+// Depth returns how many completions the queue holds.
+func (cq *CQ) Depth() int {
+	cq.mu.Lock()
+	defer cq.mu.Unlock()
+	return cq.depth
+}
+
+// Resize changes the depth, to no less than the completions that are waiting.
+func (cq *CQ) Resize(depth int) error {
+	cq.mu.Lock()
+	defer cq.mu.Unlock()
+	if least := max(cq.entries.Len(), 1); cq.err == nil && (depth < least || depth > MaxDepth) {
+		return invalid(fmt.Errorf("depth is %d, and must be between %d and %d", depth, least, MaxDepth))
+	}
+	if cq.err == nil {
+		cq.depth = depth
+	}
+	return cq.err
+}
+
+// Close frees the queue and the completions in it, and ends every Wait. It fails
+// with [ErrBusy] while a QP uses it. It does not wait for a running Handler.
+func (cq *CQ) Close() error {
+	first, err := cq.obj.release()
+	if !first {
+		return err
+	}
+	cq.mu.Lock()
+	cq.closed, cq.err, cq.entries = true, closedError("the CQ"), ring.Ring[WC]{}
+	close(cq.ready)
+	close(cq.notified)
+	cq.reportProgressLocked()
+	cq.mu.Unlock()
+	cq.obj.traceCall(trace.Event{Name: trace.ObjectDestroy})
+	return nil
+}
+
+func (cq *CQ) runHandler() {
+	var wc [1]WC
+	for range cq.ready {
+		n, err := cq.take(wc[:])
+		if err != nil {
+			return
+		}
+		if n == 1 {
+			cq.cfg.Handler(wc[0])
+			cq.mu.Lock()
+			cq.handled++
+			cq.reportProgressLocked()
+			cq.mu.Unlock()
+		}
+	}
+}
+
+func (cq *CQ) reportProgressLocked() {
+	if cq.progress != nil {
+		close(cq.progress)
+		cq.progress = nil
+	}
+}
+
+// awaitHandler returns once the handler, if there is one, is done with every
+// completion that was added before the call.
+func (cq *CQ) awaitHandler(ctx context.Context) error {
+	cq.mu.Lock()
+	defer cq.mu.Unlock()
+	for goal := cq.entries.Tail(); cq.cfg.Handler != nil && !cq.closed && int32(goal-cq.handled) > 0; {
+		if cq.progress == nil {
+			cq.progress = make(chan struct{})
+		}
+		progress, left := cq.progress, goal-cq.handled
+		cq.mu.Unlock()
+		select {
+		case <-progress:
+			cq.mu.Lock()
+		case <-ctx.Done():
+			cq.mu.Lock()
+			return fmt.Errorf("the CQ's Handler has yet to finish %d completions: %w", left, ctx.Err())
+		}
+	}
+	return cq.err
+}

@@ -1,0 +1,158 @@
+package rxe
+
+import (
+	"cmp"
+	"context"
+	"encoding/binary"
+	"errors"
+	"fmt"
+	"log/slog"
+	"net/netip"
+	"sync"
+	"time"
+
+	"github.com/gorxe/gorxe/gidtable"
+	"github.com/gorxe/gorxe/rxe/internal/transport"
+	"github.com/gorxe/gorxe/rxe/link"
+	"github.com/gorxe/gorxe/rxe/trace"
+)
+
+// Config configures a [Device]. The zero value is a good default.
+type Config struct {
+	// Name appears in traces and logs. The default is "rxe0".
+	Name string
+	// GUID identifies the device to connection managers. The default is made from
+	// the interface's MAC address, and so is the same after a restart.
+	GUID uint64
+	// Link configures the link that [Open] makes.
+	Link link.Config
+	// LowestQPN hands out the lowest free QP number, as many adapters do, where
+	// the default counts upwards and so reuses a number as late as possible.
+	LowestQPN bool
+	// NoProbes leaves the recovery of a lost last packet to the ACK timeout. By
+	// default it is sent again after a few round trips.
+	NoProbes bool
+	// Quirks turns kernel bugs on.
+	Quirks Quirks
+	// Tracer receives the device's events. By default it gets one of its own.
+	Tracer *trace.Tracer
+	// Logger receives what an operator should know. The default is silent.
+	Logger *slog.Logger
+}
+
+// Device is an RDMA device with one port.
+type Device struct {
+	cfg     Config
+	link    link.Link
+	spinner link.Spinner // nil where waiting is better than asking again
+	gids    *gidtable.Table
+	epoch   time.Time
+
+	ctx     context.Context // ends with the device
+	cancel  context.CancelFunc
+	workers sync.WaitGroup
+	closing sync.Once
+
+	// rx is held while packets, timers and waiting QPs are handled.
+	rx sync.Mutex
+	// changes is held while interface events are applied.
+	changes sync.Mutex
+	wasUp   bool
+
+	mu       sync.RWMutex
+	closed   bool
+	objects  map[trace.Kind]map[*object]struct{}
+	qps      map[uint32]*QP
+	lastQPN  uint32
+	regions  map[uint32]*region // by the index part of their keys
+	peers    map[netip.Addr]*peer
+	groups   map[netip.Addr][]*QP // each slice is replaced, never changed
+	watchers map[*EventQueue]struct{}
+
+	schedule schedule
+	counters counters
+}
+
+// Open makes a device on the named Ethernet interface. It needs Linux and
+// CAP_NET_RAW.
+func Open(iface string, cfg Config) (*Device, error) {
+	cfg.Link.Logger = cmp.Or(cfg.Link.Logger, cfg.Logger)
+	l, err := link.Open(iface, cfg.Link)
+	if err != nil {
+		return nil, err
+	}
+	return New(l, cfg)
+}
+
+// New makes a device on a link, which it owns from then on, even if it fails.
+func New(l link.Link, cfg Config) (*Device, error) {
+	if l == nil {
+		return nil, invalid(errors.New("a device needs a link"))
+	}
+	cfg.Name = cmp.Or(cfg.Name, "rxe0")
+	cfg.Tracer = cmp.Or(cfg.Tracer, new(trace.Tracer))
+	cfg.Logger = cmp.Or(cfg.Logger, slog.New(slog.DiscardHandler)).With("device", cfg.Name)
+	d := &Device{
+		cfg: cfg, link: l, gids: gidtable.New(), epoch: time.Now(),
+		objects:  map[trace.Kind]map[*object]struct{}{},
+		qps:      map[uint32]*QP{},
+		regions:  map[uint32]*region{},
+		peers:    map[netip.Addr]*peer{},
+		groups:   map[netip.Addr][]*QP{},
+		watchers: map[*EventQueue]struct{}{},
+	}
+	d.spinner, _ = link.Find[link.Spinner](l)
+	d.schedule.wake = l.Wake
+	d.applyChanges()
+	iface := d.Port().Interface
+	if iface.Index == 0 {
+		return nil, errors.Join(fmt.Errorf("the link describes no interface: %w", link.ErrRemoved), l.Close())
+	}
+	if cfg.GUID == 0 {
+		gid := gidtable.DefaultGID(iface.MAC).As16()
+		d.cfg.GUID = binary.BigEndian.Uint64(gid[8:])
+	}
+	d.ctx, d.cancel = context.WithCancel(context.Background())
+	d.workers.Go(d.run)
+	return d, nil
+}
+
+// Name returns the device's name.
+func (d *Device) Name() string { return d.cfg.Name }
+
+// GUID returns the device's node and port GUID.
+func (d *Device) GUID() uint64 { return d.cfg.GUID }
+
+// Quirks returns the kernel bugs that are turned on.
+func (d *Device) Quirks() Quirks { return d.cfg.Quirks }
+
+// Tracer returns the tracer that receives the device's events.
+func (d *Device) Tracer() *trace.Tracer { return d.cfg.Tracer }
+
+// Close closes every object of the device, and then its link. Requests that
+// are still queued are discarded without completions.
+func (d *Device) Close() (err error) {
+	d.closing.Do(func() {
+		d.mu.Lock()
+		d.closed = true
+		d.mu.Unlock()
+		d.closeObjects()
+		d.cancel()
+		err = d.link.Close()
+		d.rx.Lock() // whoever takes it from now on sees that the context has ended
+		d.schedule.stop()
+		d.rx.Unlock()
+		d.workers.Wait()
+		d.closeEventQueues()
+	})
+	return err
+}
+
+func (d *Device) now() transport.Time { return time.Since(d.epoch) }
+
+func (d *Device) tracing() bool { return d.cfg.Tracer.On() }
+
+func (d *Device) trace(e trace.Event) {
+	e.Device = d.cfg.Name
+	d.cfg.Tracer.Emit(e)
+}

@@ -1,0 +1,26 @@
+// Package rxe is a software RDMA device: the InfiniBand verbs over RoCEv2.
+//
+// [Open] puts a device on a network interface, and [New] on any [link.Link],
+// such as the in-memory one. The names are those of verbs in Go spelling, and
+// the numeric values of operations, states, statuses and flags are those of
+// libibverbs, so its manual pages apply. Package cm connects queue pairs by
+// address and port; [QP.Connect] does it by hand.
+//
+// Every request that is accepted completes exactly once, in the order of its
+// queue, unless it is an unsignalled send that succeeds, or its QP is reset or
+// closed first. A failed completion carries its cause in [WC.Err].
+//
+// All methods may be called concurrently. Close may be called twice, returns in
+// bounded time, and makes later calls fail with [ErrClosed].
+//
+// The buffers that a request names belong to the device until it completes. The
+// request itself, its SGL and its inline data are copied when it is posted.
+package rxe
+
+// The goroutine that posts a request sends it, and the one that receives a batch
+// handles it to the end. Locks are taken in this order:
+//
+//	Device.rx, Device.changes, QP.mu, a window's region.mu, an MR's region.mu
+//
+// All others are taken last, except that a CompletionSink, a RecvSource, a
+// Memory and a trace recorder are called under them.

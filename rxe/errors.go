@@ -1,0 +1,64 @@
+package rxe
+
+import (
+	"errors"
+	"fmt"
+)
+
+// Kinds of failure, for [errors.Is]. The errors that wrap them say more.
+var (
+	// ErrClosed means that an object, or one that it needs, was closed.
+	ErrClosed = errors.New("closed")
+	// ErrInvalid means that an argument or the object's state forbids the call.
+	ErrInvalid = errors.New("invalid argument")
+	// ErrBusy means that an object cannot be closed or changed while others use it.
+	ErrBusy = errors.New("in use")
+	// ErrQueueFull means that a work queue holds as many requests as it may.
+	ErrQueueFull = errors.New("queue is full")
+	// ErrLimit means that the device has as many objects of a kind as it may.
+	ErrLimit = errors.New("device limit reached")
+	// ErrOverflow means that a completion queue was full and lost completions.
+	ErrOverflow = errors.New("completion queue overflowed")
+)
+
+// kindError is of a kind without saying so in its message.
+type kindError struct{ kind, err error }
+
+func (e *kindError) Error() string   { return e.err.Error() }
+func (e *kindError) Unwrap() []error { return []error{e.kind, e.err} }
+
+func errorOf(kind, err error) error { return &kindError{kind, err} }
+
+func invalid(err error) error { return errorOf(ErrInvalid, err) }
+
+func closedError(what string) error { return fmt.Errorf("%s is %w", what, ErrClosed) }
+
+// PostError says which request of a list was refused. Those before it were
+// posted and will complete; it and those after it were not.
+type PostError struct {
+	// Posted is the number of requests that were posted, and so the index of the refused one.
+	Posted int
+	Err    error
+}
+
+func (e *PostError) Error() string {
+	if e.Posted == 0 {
+		return e.Err.Error()
+	}
+	return fmt.Sprintf("request %d of the list: %v", e.Posted, e.Err)
+}
+
+// Unwrap returns the reason for the refusal.
+func (e *PostError) Unwrap() error { return e.Err }
+
+// CompletionError is the type of [WC.Err].
+type CompletionError struct {
+	Status Status
+	// Cause says what happened. For a flushed request it is why the QP stopped.
+	Cause error
+}
+
+func (e *CompletionError) Error() string { return e.Status.words() + ": " + e.Cause.Error() }
+
+// Unwrap returns the cause.
+func (e *CompletionError) Unwrap() error { return e.Cause }

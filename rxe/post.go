@@ -1,0 +1,166 @@
+package rxe
+
+import (
+	"errors"
+	"fmt"
+
+	"github.com/gorxe/gorxe/roce"
+	"github.com/gorxe/gorxe/rxe/internal/transport"
+)
+
+// PostSend queues requests and sends as much of them as the windows allow. A
+// list is cheaper than its requests one by one. The QP must have reached RTS; in
+// the error state the requests are accepted and flushed. The error, if any, is a
+// [*PostError].
+//
+// Keys and ranges are checked when a request's turn comes, and a bad one fails
+// its completion.
+func (qp *QP) PostSend(wrs ...SendWR) error {
+	qp.mu.Lock()
+	qp.beginTurnLocked()
+	defer qp.finishTurn(qp.dev.now())
+	switch state := qp.stateLocked(); {
+	case qp.closed.Load():
+		return &PostError{Err: qp.closedError()}
+	case state < StateRTS:
+		return &PostError{Err: invalid(fmt.Errorf("QP %d is in %v, and sending needs RTS", qp.num, state))}
+	}
+	if qp.proto.Service == roce.ServiceUD {
+		qp.proto.MTU = int(qp.dev.Port().MTU)
+	}
+	for i := range wrs {
+		wr := &wrs[i]
+		length, err := qp.checkSendLocked(wr)
+		if err != nil {
+			return &PostError{i, err}
+		}
+		qp.fill(qp.proto.Post(), wr, length)
+	}
+	return nil
+}
+
+func (qp *QP) checkSendLocked(wr *SendWR) (length int, err error) {
+	if qp.proto.Sends() >= qp.cfg.SendDepth {
+		return 0, fmt.Errorf("the send %w at SendDepth %d: wait for completions", ErrQueueFull, qp.cfg.SendDepth)
+	}
+	total := int64(len(wr.Inline))
+	for _, s := range wr.SGL {
+		total += int64(s.Length)
+	}
+	if err = qp.checkOp(wr); err == nil && !transport.Op(wr.Op).Local() {
+		err = qp.checkDataLocked(wr, total)
+	}
+	if err != nil {
+		return 0, invalid(err)
+	}
+	return int(total), nil
+}
+
+// checkOp checks that the QP has the operation, and the request its arguments.
+func (qp *QP) checkOp(wr *SendWR) error {
+	op, service := transport.Op(wr.Op), qp.proto.Service
+	datagram := service == roce.ServiceUD
+	switch {
+	case wr.Op > OpSendInvalidate && wr.Op != OpAtomicWrite && wr.Op != OpRegisterMR:
+		return fmt.Errorf("unknown Op %d", uint8(wr.Op))
+	case datagram && wr.Op != OpSend && wr.Op != OpSendImm,
+		service == roce.ServiceUC && (op.Answered() || wr.Op == OpSendInvalidate):
+		return fmt.Errorf("a %v QP cannot do %v", qp.cfg.Type, wr.Op)
+	case wr.Flags&^(SendFence|SendUnsignaled|SendSolicited) != 0:
+		return fmt.Errorf("unknown Flags %#x", uint8(wr.Flags))
+	case wr.Op == OpBindMW && (wr.Bind == nil || wr.Bind.MW == nil):
+		return errors.New("OpBindMW needs Bind with an MW")
+	case wr.Op == OpRegisterMR && (wr.Register == nil || wr.Register.MR == nil):
+		return errors.New("OpRegisterMR needs Register with an MR")
+	case !datagram:
+	case wr.AH == nil:
+		return errors.New("a datagram needs AH")
+	case wr.AH.closed.Load():
+		return closedError("the AH")
+	case wr.AH.pd != qp.pd:
+		return errors.New("the AH and the QP are in different PDs")
+	case wr.DestQP > maxQPN:
+		return fmt.Errorf("DestQP %#x has more than 24 bits", wr.DestQP)
+	}
+	return nil
+}
+
+func (qp *QP) checkDataLocked(wr *SendWR, length int64) error {
+	op := transport.Op(wr.Op)
+	atomic := op.Answered() && wr.Op != OpRead
+	switch {
+	case len(wr.SGL) > MaxSGE:
+		return tooManySGEs(len(wr.SGL))
+	case len(wr.Inline) > 0 && len(wr.SGL) > 0:
+		return errors.New("a request takes SGL or Inline, not both")
+	case len(wr.Inline) > 0 && op.Fills():
+		return fmt.Errorf("%v stores its result in SGL, and cannot be Inline", wr.Op)
+	case len(wr.Inline) > MaxInline:
+		return fmt.Errorf("Inline has %d bytes, and at most %d are allowed: use an MR", len(wr.Inline), MaxInline)
+	case length > MaxMessage:
+		return fmt.Errorf("the message has %d bytes, and at most %d are allowed", length, MaxMessage)
+	case atomic && length != 8:
+		return fmt.Errorf("%v needs 8 bytes of local data, not %d", wr.Op, length)
+	case atomic && wr.Remote.Addr%8 != 0:
+		return fmt.Errorf("%v needs a Remote.Addr that is a multiple of 8, not %#x", wr.Op, wr.Remote.Addr)
+	case op.Answered() && qp.attr.MaxRdAtomic == 0 && qp.stateLocked() == StateRTS:
+		return fmt.Errorf("%v needs a QP whose MaxRdAtomic (the initiator depth) is at least 1", wr.Op)
+	}
+	return nil
+}
+
+func tooManySGEs(n int) error {
+	return fmt.Errorf("SGL has %d entries, and at most %d are allowed", n, MaxSGE)
+}
+
+func (qp *QP) fill(w *transport.Send, wr *SendWR, length int) {
+	w.ID, w.Op = wr.ID, transport.Op(wr.Op)
+	w.Signaled, w.Solicited, w.Fence = wr.Flags&SendUnsignaled == 0, wr.Flags&SendSolicited != 0, wr.Flags&SendFence != 0
+	w.Addr, w.RKey, w.Imm, w.Compare, w.SwapAdd = wr.Remote.Addr, wr.Remote.RKey, wr.Imm, wr.Compare, wr.Swap
+	switch wr.Op {
+	case OpFetchAdd:
+		w.Compare, w.SwapAdd = 0, wr.Add
+	case OpSendInvalidate, OpLocalInvalidate:
+		w.RKey = wr.InvalidateKey
+	case OpBindMW:
+		w.Local = &bindOp{*wr.Bind, qp}
+	case OpRegisterMR:
+		w.Local = &registerOp{*wr.Register, qp.pd}
+	default:
+	}
+	if qp.proto.Service == roce.ServiceUD {
+		w.Path, w.DestQP, w.QKey = &wr.AH.path, wr.DestQP, wr.QKey
+	}
+	if !w.Op.Local() {
+		w.Length, w.SGL = length, appendSGL(w.SGL, wr.SGL)
+		w.IsInline, w.Inline = len(wr.Inline) > 0, append(w.Inline, wr.Inline...)
+	}
+}
+
+func appendSGL(dst []transport.SGE, sgl []SGE) []transport.SGE {
+	for _, s := range sgl {
+		dst = append(dst, transport.SGE(s))
+	}
+	return dst
+}
+
+// PostRecv queues places for incoming messages. The QP must have reached INIT;
+// in the error state the requests are accepted and flushed, and so is whatever
+// its [RecvSource] holds. The error, if any, is a [*PostError].
+func (qp *QP) PostRecv(wrs ...RecvWR) error {
+	qp.mu.Lock()
+	defer qp.mu.Unlock()
+	switch {
+	case qp.closed.Load():
+		return &PostError{Err: qp.closedError()}
+	case qp.cfg.SRQ != nil:
+		return &PostError{Err: invalid(fmt.Errorf("QP %d takes its receives from an SRQ: post them there", qp.num))}
+	case qp.stateLocked() == StateReset:
+		return &PostError{Err: invalid(fmt.Errorf("QP %d is in RESET, and posting receives needs INIT", qp.num))}
+	}
+	err := qp.recvs.post(wrs)
+	if qp.stateLocked() == StateError {
+		qp.flushRecvsLocked()
+	}
+	return err
+}

@@ -1,0 +1,59 @@
+package rxe
+
+import (
+	"fmt"
+	"strings"
+)
+
+// Quirks is a set of kernel bugs that a device reproduces on request.
+type Quirks uint32
+
+// The quirks.
+const (
+	// QuirkStuckCursor is rxe's send queue in Linux 5.10: when a request cannot be
+	// sent, the transmit cursor stays on it. Once QP1 has been revived after such a
+	// failure, nothing posted to it is sent or completed.
+	QuirkStuckCursor Quirks = 1 << iota
+	// QuirkKeepDestroyedQP is the RDMA CM of 2007: an ID keeps its QP after that
+	// was destroyed, and modifies it when a reject arrives.
+	QuirkKeepDestroyedQP
+	// QuirkFlushOnLinkDown is rxe in Linux 6.12: setting the interface down moves
+	// every QP to the error state, QP1 included, and nothing revives them.
+	QuirkFlushOnLinkDown
+)
+
+var quirkNames = []string{"stuck-cursor", "keep-destroyed-qp", "flush-on-link-down"}
+
+// ParseQuirks reads a comma-separated list of the names that [Quirks.String] gives.
+func ParseQuirks(list string) (Quirks, error) {
+	var set Quirks
+names:
+	for name := range strings.FieldsFuncSeq(list, func(r rune) bool { return r == ',' || r == ' ' }) {
+		for i, known := range quirkNames {
+			if strings.EqualFold(name, known) {
+				set |= 1 << i
+				continue names
+			}
+		}
+		return 0, invalid(fmt.Errorf("unknown quirk %q: choose from %s", name, strings.Join(quirkNames, ", ")))
+	}
+	return set, nil
+}
+
+// String returns the names of the quirks in the set, separated by commas.
+func (q Quirks) String() string { return strings.Join(flagNames(uint32(q), quirkNames), ",") }
+
+// flagNames returns names[i] for each bit i that is set.
+func flagNames(set uint32, names []string) []string {
+	var list []string
+	for i := range 32 {
+		switch {
+		case set&(1<<i) == 0:
+		case i < len(names) && names[i] != "":
+			list = append(list, names[i])
+		default:
+			list = append(list, fmt.Sprintf("%#x", uint32(1)<<i))
+		}
+	}
+	return list
+}

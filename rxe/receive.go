@@ -1,0 +1,155 @@
+package rxe
+
+import (
+	"net/netip"
+
+	"github.com/gorxe/gorxe/roce"
+	"github.com/gorxe/gorxe/rxe/internal/drop"
+	"github.com/gorxe/gorxe/rxe/internal/transport"
+	"github.com/gorxe/gorxe/rxe/link"
+)
+
+// run is the device's one goroutine. It does whatever work no caller has done.
+func (d *Device) run() {
+	for d.ctx.Err() == nil {
+		d.applyChanges()
+		d.rx.Lock()
+		busy := d.serveLocked()
+		d.rx.Unlock()
+		if !busy && d.link.Wait() != nil {
+			return
+		}
+	}
+}
+
+// help does a round of the device's work, unless another goroutine is at it,
+// and reports whether there was any.
+func (d *Device) help() bool {
+	if d.spinner == nil || !d.rx.TryLock() {
+		return false
+	}
+	defer d.rx.Unlock()
+	return d.serveLocked()
+}
+
+// serveLocked handles a batch of packets, then the timers and the QPs that wait
+// to send. Packets come first, since an ACK among them may make a timer moot.
+func (d *Device) serveLocked() (busy bool) {
+	if d.ctx.Err() != nil {
+		return false
+	}
+	packets := d.link.Receive()
+	now := d.now()
+	if len(packets) > 0 {
+		d.receive(packets, now)
+	}
+	for range servedPerRound {
+		qp := d.schedule.next(now)
+		if qp == nil {
+			break
+		}
+		qp.serve(now)
+		busy = true
+	}
+	return busy || len(packets) > 0
+}
+
+// receiver hands the packets of a batch to their QPs. It keeps a QP locked for
+// as long as the packets are for it, so that it answers them all at once.
+type receiver struct {
+	dev *Device
+	now transport.Time
+	qp  *QP
+
+	// The last destination that was found in the GID table.
+	dst      netip.Addr
+	iface    int
+	gidIndex int
+}
+
+func (d *Device) receive(packets []link.Packet, now transport.Time) {
+	r := receiver{dev: d, now: now}
+	var p roce.Packet
+	bytes := 0
+	for i := range packets {
+		packet := &packets[i]
+		bytes += len(packet.Data)
+		if reason := r.handle(packet, &p); reason != drop.None {
+			d.drop(reason, 1, &packet.Header, p.DestQP, now)
+		}
+	}
+	r.switchTo(nil)
+	d.counters.packetsReceived.Add(uint64(len(packets)))
+	d.counters.bytesReceived.Add(uint64(bytes))
+}
+
+func (r *receiver) handle(packet *link.Packet, p *roce.Packet) drop.Reason {
+	switch err := p.Parse(packet.Data); {
+	case !r.isOurs(packet):
+		return drop.UnknownGID
+	case err == roce.ErrOpcode: //nolint:errorlint // never wrapped
+		return drop.BadOpcode
+	case err != nil:
+		return drop.Truncated
+	case p.Version != 0:
+		return drop.BadVersion
+	case !verify(packet):
+		return drop.BadICRC
+	case packet.Header.Dst.IsMulticast():
+		return r.multicast(packet, p)
+	}
+	if r.qp == nil || r.qp.num != p.DestQP {
+		r.switchTo(r.dev.findQP(p.DestQP))
+	}
+	if r.qp == nil {
+		return drop.UnknownQP
+	}
+	return r.qp.receiveLocked(r.now, packet, p, r.gidIndex)
+}
+
+func (r *receiver) isOurs(packet *link.Packet) bool {
+	dst := packet.Header.Dst
+	if dst == r.dst && packet.Interface == r.iface && dst.IsValid() {
+		return true
+	}
+	index, ok := r.dev.gids.Lookup(dst, packet.Interface)
+	if !ok && !dst.IsMulticast() {
+		return false
+	}
+	r.dst, r.iface, r.gidIndex = dst, packet.Interface, index
+	return true
+}
+
+func verify(packet *link.Packet) bool {
+	if roce.Verify(&packet.Header, packet.Data) {
+		return true
+	}
+	packet.Header.ID = packet.AltID
+	return packet.HasAltID && roce.Verify(&packet.Header, packet.Data)
+}
+
+// multicast gives each attached QP a copy. It counts as dropped if none takes it.
+func (r *receiver) multicast(packet *link.Packet, p *roce.Packet) drop.Reason {
+	if p.DestQP != roce.MulticastQPN {
+		return drop.UnknownQP
+	}
+	reason := drop.NoMembers
+	for _, qp := range r.dev.members(packet.Header.Dst) {
+		r.switchTo(qp)
+		if got := qp.receiveLocked(r.now, packet, p, r.gidIndex); reason != drop.None {
+			reason = got
+		}
+	}
+	r.switchTo(nil)
+	return reason
+}
+
+func (r *receiver) switchTo(qp *QP) {
+	if r.qp != nil {
+		r.qp.finishTurn(r.now)
+	}
+	if r.qp = qp; qp != nil {
+		qp.mu.Lock()
+		qp.beginTurnLocked()
+	}
+}

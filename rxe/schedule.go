@@ -1,0 +1,168 @@
+package rxe
+
+import (
+	"container/heap"
+	"sync"
+	"sync/atomic"
+	"time"
+
+	"github.com/gorxe/gorxe/rxe/internal/ring"
+	"github.com/gorxe/gorxe/rxe/internal/transport"
+)
+
+// servedPerRound bounds the QPs that send between two looks at the link.
+const servedPerRound = 4
+
+// schedule holds the QPs that want a turn: now, in the order of asking, or at a
+// deadline. One timer serves them all. A deadline is only ever moved forward
+// here, which keeps the data path off the lock: a QP whose deadline has receded
+// gets a turn in vain, and names the new one.
+type schedule struct {
+	wake func()
+	// due is 0 if nothing is scheduled, and otherwise when to look next.
+	due atomic.Int64
+
+	mu      sync.Mutex
+	ready   ring.Ring[*QP]
+	timed   deadlines
+	timer   *time.Timer
+	timerAt transport.Time // 0 if the timer is not running
+	stopped bool
+}
+
+// appointment is a QP's place in the schedule, guarded by schedule.mu.
+type appointment struct {
+	ready bool
+	index int // in the heap, counting from 1; 0 if not there
+	// at is the deadline in the heap, or 0. It may be read without the lock.
+	at atomic.Int64
+}
+
+// soon gives qp a turn after the others that are waiting.
+func (s *schedule) soon(qp *QP) {
+	s.mu.Lock()
+	first := s.ready.Len() == 0
+	if !qp.appointment.ready {
+		qp.appointment.ready = true
+		*s.ready.Push() = qp
+		s.due.Store(1)
+	}
+	s.mu.Unlock()
+	if first {
+		s.wake()
+	}
+}
+
+// by gives qp a turn no later than the deadline.
+func (s *schedule) by(qp *QP, deadline, now transport.Time) {
+	a := &qp.appointment
+	if at := a.at.Load(); deadline == 0 || at != 0 && at <= int64(deadline) {
+		return
+	}
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	a.at.Store(int64(deadline))
+	if a.index == 0 {
+		heap.Push(&s.timed, qp)
+	} else {
+		heap.Fix(&s.timed, a.index-1)
+	}
+	s.armLocked(now)
+}
+
+// forget drops qp's deadline.
+func (s *schedule) forget(qp *QP) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	if qp.appointment.index != 0 {
+		heap.Remove(&s.timed, qp.appointment.index-1)
+	}
+}
+
+// next returns a QP whose turn it is, or nil.
+func (s *schedule) next(now transport.Time) *QP {
+	if due := s.due.Load(); due == 0 || due > 1 && due > int64(now) {
+		return nil
+	}
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	var qp *QP
+	switch {
+	case len(s.timed) > 0 && s.timed.at(0) <= now:
+		qp = s.timed[0]
+		heap.Pop(&s.timed)
+	case s.ready.Len() > 0:
+		slot := s.ready.Pop()
+		qp, *slot = *slot, nil
+		qp.appointment.ready = false
+	}
+	s.armLocked(now)
+	return qp
+}
+
+// armLocked brings due and the timer up to date.
+func (s *schedule) armLocked(now transport.Time) {
+	var first transport.Time
+	if len(s.timed) > 0 {
+		first = s.timed.at(0)
+	}
+	if s.ready.Len() > 0 {
+		s.due.Store(1)
+	} else {
+		s.due.Store(int64(first))
+	}
+	if first == 0 || s.stopped || s.timerAt != 0 && s.timerAt <= first {
+		return
+	}
+	s.timerAt = first
+	if s.timer == nil {
+		s.timer = time.AfterFunc(first-now, s.fire)
+	} else {
+		s.timer.Reset(first - now)
+	}
+}
+
+// fire has the device's goroutine call next, which starts the timer again.
+func (s *schedule) fire() {
+	s.mu.Lock()
+	s.timerAt = 0
+	s.due.Store(1)
+	s.mu.Unlock()
+	s.wake()
+}
+
+func (s *schedule) stop() {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	if s.stopped = true; s.timer != nil {
+		s.timer.Stop()
+	}
+}
+
+// deadlines is a [heap.Interface] of QPs, the earliest deadline first.
+type deadlines []*QP
+
+func (h deadlines) at(i int) transport.Time { return transport.Time(h[i].appointment.at.Load()) }
+
+func (h deadlines) Len() int           { return len(h) }
+func (h deadlines) Less(i, j int) bool { return h.at(i) < h.at(j) }
+
+func (h deadlines) Swap(i, j int) {
+	h[i], h[j] = h[j], h[i]
+	h[i].appointment.index, h[j].appointment.index = i+1, j+1
+}
+
+func (h *deadlines) Push(x any) {
+	qp, _ := x.(*QP)
+	*h = append(*h, qp)
+	qp.appointment.index = len(*h)
+}
+
+func (h *deadlines) Pop() any {
+	last := len(*h) - 1
+	qp := (*h)[last]
+	(*h)[last], *h = nil, (*h)[:last]
+	qp.appointment.index = 0
+	qp.appointment.at.Store(0)
+	return qp
+}

@@ -1,0 +1,256 @@
+package rxe
+
+import (
+	"errors"
+	"fmt"
+	"math"
+	"sync"
+
+	"github.com/gorxe/gorxe/gidtable"
+	"github.com/gorxe/gorxe/roce"
+	"github.com/gorxe/gorxe/rxe/internal/drop"
+	"github.com/gorxe/gorxe/rxe/internal/transport"
+	"github.com/gorxe/gorxe/rxe/link"
+	"github.com/gorxe/gorxe/rxe/trace"
+)
+
+// burstsPerTurn bounds the full batches that a QP sends before others get a turn.
+const burstsPerTurn = 4
+
+// turn is the scratch space of a QP while it is locked to receive or send.
+type turn struct {
+	out transport.Batch
+	// The packet being received, and the index of its destination GID.
+	packet   *link.Packet
+	gidIndex int
+
+	read, write stage
+}
+
+// turns holds only plain buffers, so it is safe to share among synctest bubbles.
+var turns = sync.Pool{New: func() any { return new(turn) }}
+
+func (qp *QP) beginTurnLocked() {
+	qp.turn, _ = turns.Get().(*turn)
+	qp.turn.out.Reset()
+}
+
+// finishTurn sends what the QP has to send, and unlocks it.
+func (qp *QP) finishTurn(now transport.Time) {
+	if !qp.closed.Load() {
+		qp.transmitLocked(now)
+		qp.dev.schedule.by(qp, qp.proto.Deadline(), now)
+	}
+	qp.turn.packet, qp.turn.read.data = nil, qp.turn.read.data[:0]
+	turns.Put(qp.turn)
+	qp.turn = nil
+	qp.mu.Unlock()
+}
+
+// serve gives the QP the turn that it asked the schedule for.
+func (qp *QP) serve(now transport.Time) {
+	qp.mu.Lock()
+	qp.beginTurnLocked()
+	if !qp.closed.Load() {
+		qp.proto.Expire(now)
+	}
+	qp.finishTurn(now)
+}
+
+func (qp *QP) receiveLocked(now transport.Time, packet *link.Packet, p *roce.Packet, gidIndex int) drop.Reason {
+	if qp.closed.Load() {
+		return drop.UnknownQP
+	}
+	t := qp.turn
+	t.packet, t.gidIndex = packet, gidIndex
+	reason := qp.proto.Receive(now, &packet.Header, p, &t.out)
+	if qp.overflowed != nil || !qp.proto.HasRoom(&t.out) {
+		qp.transmitLocked(now)
+	}
+	return reason
+}
+
+// transmitLocked runs the protocol's output into the link.
+func (qp *QP) transmitLocked(now transport.Time) {
+	out, limit := &qp.turn.out, math.MaxInt
+	if qp.share != nil {
+		limit = qp.share.limit()
+	}
+	for bursts := 0; ; {
+		qp.checkOverflowLocked()
+		more := qp.proto.Transmit(now, out, limit)
+		if !qp.proto.HasRoom(out) {
+			bursts++
+		}
+		if len(out.Packets) > 0 {
+			qp.proto.Sent(qp.sendLocked(out, now))
+			out.Reset()
+		}
+		if !more {
+			break
+		}
+		if bursts == burstsPerTurn {
+			qp.dev.schedule.soon(qp)
+			break
+		}
+	}
+	qp.checkOverflowLocked()
+	if qp.share != nil {
+		qp.share.settle(qp.proto.InFlight(), qp.proto.Limited())
+	}
+}
+
+func (qp *QP) sendLocked(out *transport.Batch, now transport.Time) (err error) {
+	d, n := qp.dev, 0
+	if source := out.Path.Source; source.Valid() {
+		n, err = d.link.Send(out.Packets)
+	} else {
+		err = deletedGID(source)
+	}
+	bytes := 0
+	for i := range out.Packets[:n] {
+		bytes += len(out.Packets[i].Data)
+	}
+	d.counters.packetsSent.Add(uint64(n))
+	d.counters.bytesSent.Add(uint64(bytes))
+	if err != nil {
+		d.drop(drop.SendFailed, len(out.Packets)-n, &out.Path.Header, qp.proto.DestQP, now)
+		return fmt.Errorf("cannot send to %v: %w", out.Path.Header.Dst, err)
+	}
+	return nil
+}
+
+func deletedGID(ref *gidtable.Ref) error {
+	return errorOf(gidtable.ErrNoGID, fmt.Errorf("source address %v (GID index %d) was removed from %s; if it is back, it has a new index",
+		ref.GID(), ref.Index(), ref.Interface().Name))
+}
+
+// checkOverflowLocked fails the QP if one of its completions was lost.
+func (qp *QP) checkOverflowLocked() {
+	if qp.overflowed == nil {
+		return
+	}
+	if qp.proto.State() != transport.Error {
+		qp.dev.raise(Event{Type: EventQPFatal, QP: qp, Err: qp.overflowed})
+		qp.blameLocked(qp.overflowed)
+		qp.proto.Fail()
+	}
+	qp.overflowed = nil
+}
+
+// fail moves a QP that is in use to the error state.
+func (qp *QP) fail(cause error) {
+	qp.mu.Lock()
+	qp.beginTurnLocked()
+	if !qp.closed.Load() && qp.proto.State() != transport.Reset {
+		qp.blameLocked(cause)
+		qp.proto.Fail()
+	}
+	qp.finishTurn(qp.dev.now())
+}
+
+// blameLocked records why the QP stops, unless that is known already.
+func (qp *QP) blameLocked(cause error) {
+	if qp.flushErr == nil {
+		qp.flushErr = &CompletionError{StatusFlushed, cause}
+	}
+}
+
+var errMovedToError = errors.New("the QP was moved to the error state")
+
+// qpHost is a QP as the protocol sees it. Its methods run under QP.mu.
+type qpHost QP
+
+var _ transport.Host = (*qpHost)(nil)
+
+func (h *qpHost) TakeRecv(r *transport.Recv) bool {
+	if h.cfg.SRQ != nil {
+		return h.cfg.SRQ.take(r)
+	}
+	return h.recvs.take(r)
+}
+
+func (h *qpHost) Complete(c *transport.Completion) {
+	qp, cq := (*QP)(h), h.cfg.SendCQ
+	wc := WC{ID: c.ID, Status: Status(c.Status), Op: sendWCOps[Op(c.Op)], QP: qp}
+	if c.IsRecv {
+		cq, wc.Op = h.cfg.RecvCQ, WCRecv
+	}
+	switch {
+	case c.Status != transport.Success:
+		wc.Err = qp.failureLocked(c)
+	case c.IsRecv:
+		qp.describeRecvLocked(&wc, c)
+	default:
+		wc.ByteLen = c.Length
+	}
+	if err := cq.add(wc); err != nil {
+		qp.overflowed = err
+	}
+}
+
+func (qp *QP) describeRecvLocked(wc *WC, c *transport.Completion) {
+	wc.ByteLen, wc.SrcQP = c.Length, c.SrcQP
+	wc.SrcMAC, wc.GIDIndex = qp.turn.packet.Header.SrcMAC, qp.turn.gidIndex
+	switch c.Op {
+	case transport.OpSendInvalidate:
+		wc.Flags, wc.InvalidatedKey = WCWithInvalidate, c.Imm
+	case transport.OpWriteImm:
+		wc.Op, wc.Flags, wc.Imm = WCRecvWriteImm, WCWithImm, c.Imm
+	case transport.OpSendImm:
+		wc.Flags, wc.Imm = WCWithImm, c.Imm
+	default:
+	}
+	if qp.proto.Service == roce.ServiceUD {
+		wc.Flags |= WCGRH
+	}
+	wc.Solicited = c.Solicited
+}
+
+// failureLocked returns the error for a failed completion.
+func (qp *QP) failureLocked(c *transport.Completion) error {
+	if c.Cause == nil {
+		qp.blameLocked(errMovedToError)
+		return qp.flushErr
+	}
+	err := &CompletionError{Status(c.Status), c.Cause}
+	if c.Status == transport.RetriesExceeded {
+		err.Cause = fmt.Errorf("%w%s%s", c.Cause, qp.dev.suspicion(qp.attr.AH.Dest, qp.num), qp.share.peer.suspicion())
+	}
+	if c.Status != transport.Flushed {
+		qp.blameLocked(err)
+		qp.trace(trace.Event{Name: trace.WCError, WRID: c.ID, Status: err.Status.String(), Detail: err.Error()})
+	}
+	return err
+}
+
+func (h *qpHost) StateChanged(from transport.State) { (*QP)(h).stateChangedLocked(State(from)) }
+
+func (h *qpHost) Raise(e transport.Event, err error) {
+	qp, d := (*QP)(h), h.dev
+	switch e {
+	case transport.Established:
+		d.raise(Event{Type: EventCommEstablished, QP: qp})
+	case transport.SendDrained:
+		if qp.attr.NotifyDrained {
+			d.raise(Event{Type: EventSQDrained, QP: qp})
+		}
+	case transport.RequestError:
+		qp.blameLocked(err)
+		d.raise(Event{Type: EventQPRequestError, QP: qp, Err: err})
+	case transport.AccessError:
+		qp.blameLocked(err)
+		d.raise(Event{Type: EventQPAccessError, QP: qp, Err: err})
+	case transport.TimedOut, transport.Retrying:
+		if e == transport.TimedOut {
+			qp.proto.Path.Header.DstMAC = qp.share.peer.checkNeighbour(qp.proto.Path.Source)
+		}
+		if d.tracing() {
+			qp.trace(trace.Event{Name: trace.QPRetry, Detail: err.Error()})
+		}
+	case transport.PackingRefused:
+		d.cfg.Logger.Warn("the peer answers single frames but not super-frames, so it gets no more of them", "peer", qp.attr.AH.Dest)
+	case transport.Oversized:
+		d.drop(drop.DatagramTooLong, 1, &roce.Header{}, qp.num, d.now())
+	}
+}
