@@ -133,7 +133,8 @@ type kernelAddr struct {
 }
 
 func parseAddr(data []byte) (kernelAddr, bool) {
-	if len(data) < unix.SizeofIfAddrmsg {
+	// The attribute parser panics if the last attribute lacks its padding.
+	if len(data) < unix.SizeofIfAddrmsg || len(data)%unix.RTA_ALIGNTO != 0 {
 		return kernelAddr{}, false
 	}
 	header := nl.DeserializeIfAddrmsg(data)
