@@ -84,7 +84,9 @@ type Event struct {
 
 	Src netip.AddrPort `json:"src,omitzero"`
 	Dst netip.AddrPort `json:"dst,omitzero"`
-	QPN uint32         `json:"qpn,omitzero"`
+	// TOS is the type of service that an ID was given.
+	TOS uint8  `json:"tos,omitzero"`
+	QPN uint32 `json:"qpn,omitzero"`
 	// LocalID and RemoteID are a connection's communication IDs.
 	LocalID  uint32 `json:"local_id,omitzero"`
 	RemoteID uint32 `json:"remote_id,omitzero"`
