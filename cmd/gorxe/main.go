@@ -1,0 +1,93 @@
+// Command gorxe is RoCEv2 in user space: a daemon for ordinary Ethernet
+// interfaces, and tools that test, break and explain RDMA connections.
+//
+// This package holds flags and printing only, one file per command. Results go
+// to standard output and everything else to standard error. The exit status is
+// 0 for success, 1 for a failure and 2 for wrong usage.
+package main
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"io"
+	"os"
+	"os/signal"
+	"strings"
+	"syscall"
+
+	"github.com/spf13/cobra"
+)
+
+const (
+	exitFailure = 1
+	exitUsage   = 2
+)
+
+func main() {
+	// The first signal cancels the command's context, so that it can end with
+	// a summary. The second has its default effect.
+	ctx, stop := signal.NotifyContext(context.Background(), os.Interrupt, syscall.SIGTERM)
+	context.AfterFunc(ctx, stop)
+	os.Exit(run(ctx, os.Args[1:], os.Stdin, os.Stdout, os.Stderr))
+}
+
+// run runs one command line and returns its exit status.
+func run(ctx context.Context, args []string, stdin io.Reader, stdout, stderr io.Writer) int {
+	root := newRootCommand(&app{stdin: stdin, stdout: stdout, stderr: stderr})
+	started := false
+	root.PersistentPreRunE = func(cmd *cobra.Command, _ []string) error {
+		// cobra checks these only after this hook.
+		if err := errors.Join(cmd.ValidateRequiredFlags(), cmd.ValidateFlagGroups()); err != nil {
+			return err
+		}
+		started = true
+		return nil
+	}
+	root.SetArgs(args)
+
+	cmd, err := root.ExecuteContextC(ctx)
+	var status exitStatus
+	switch {
+	case err == nil:
+		return 0
+	case errors.As(err, &status):
+		return int(status)
+	case !started || errors.As(err, new(usageError)):
+		fmt.Fprintf(stderr, "%s: %s (see '%[1]s --help')\n", cmd.CommandPath(), oneLine(err))
+		return exitUsage
+	default:
+		fmt.Fprintf(stderr, "%s: %s\n", cmd.CommandPath(), oneLine(err))
+		return exitFailure
+	}
+}
+
+// exitStatus is the error of a command that has said all there is to say, and
+// only needs to exit with this status.
+type exitStatus int //nolint:errname // it reads as what it is at the call
+
+func (s exitStatus) Error() string { return fmt.Sprintf("exit status %d", int(s)) }
+
+// usageError is a wrong command line that a command found by itself. What
+// cobra finds in flags and arguments counts as one too.
+type usageError string
+
+func (e usageError) Error() string { return string(e) }
+
+// oneLine returns the text of err on one line, safe for a terminal.
+func oneLine(err error) string {
+	var b strings.Builder
+	for line := range strings.Lines(err.Error()) {
+		line = strings.TrimSpace(line)
+		if line == "" {
+			continue
+		}
+		if sofar := b.String(); strings.HasSuffix(sofar, "?") || strings.HasSuffix(sofar, ":") {
+			b.WriteString(" ")
+		} else if sofar != "" {
+			b.WriteString("; ")
+		}
+		b.WriteString(line)
+	}
+	return printable(b.String())
+}

@@ -1,0 +1,70 @@
+package main
+
+import (
+	"io"
+	"os"
+
+	"github.com/spf13/cobra"
+)
+
+// socketEnv names the control socket when --socket does not.
+const socketEnv = "GORXE_SOCKET"
+
+// app is what every command shares: the standard streams and the global flags.
+type app struct {
+	stdin          io.Reader
+	stdout, stderr io.Writer
+
+	json       bool
+	socketFlag string
+}
+
+// socket returns the control socket that the user named, or "" for the default.
+func (a *app) socket() string {
+	if a.socketFlag != "" {
+		return a.socketFlag
+	}
+	return os.Getenv(socketEnv)
+}
+
+func newRootCommand(a *app) *cobra.Command {
+	root := &cobra.Command{
+		Use:   "gorxe",
+		Short: "RoCEv2 in user space, on any Ethernet interface",
+		Long: `gorxe is RoCEv2 in user space, on any Ethernet interface, with no kernel module.
+
+Start with 'gorxe demo', which needs no privileges and touches no real interface.`,
+		Version:       buildVersion().Version,
+		SilenceUsage:  true,
+		SilenceErrors: true,
+	}
+	root.SetIn(a.stdin)
+	root.SetOut(a.stdout)
+	root.SetErr(a.stderr)
+
+	flags := root.PersistentFlags()
+	flags.BoolVar(&a.json, "json", false, "print results as JSON; a stream is one object per line")
+	flags.StringVar(&a.socketFlag, "socket", "",
+		"`path` of the daemon's control socket (default $"+socketEnv+", or one for this network namespace)")
+
+	addGroup(root, "run", "Run RDMA:", []*cobra.Command{
+		// Commands that move data.
+	})
+	addGroup(root, "daemon", "Ask a running daemon:", []*cobra.Command{
+		// Commands that need the control socket.
+	})
+	addGroup(root, "explain", "Find out what is wrong:", []*cobra.Command{
+		// Commands that diagnose.
+	})
+	root.AddCommand(newVersionCommand(a))
+	return root
+}
+
+// addGroup adds commands to root as one section of its help.
+func addGroup(root *cobra.Command, id, title string, commands []*cobra.Command) {
+	root.AddGroup(&cobra.Group{ID: id, Title: title})
+	for _, cmd := range commands {
+		cmd.GroupID = id
+		root.AddCommand(cmd)
+	}
+}
