@@ -79,6 +79,12 @@ func TestSocketContract(t *testing.T) {
 	})
 }
 
+func needSuperFrames(t *testing.T) {
+	if !kernelAtLeast(6, 2) {
+		labtest.Skip(t, "super-frames need Linux 6.2")
+	}
+}
+
 func framesSent(t *testing.T, h *lab.Host) uint64 {
 	l, err := h.Netlink().LinkByName(h.Link)
 	check(t, err)
@@ -86,6 +92,7 @@ func framesSent(t *testing.T, h *lab.Host) uint64 {
 }
 
 func TestSuperFramesOnAndOff(t *testing.T) {
+	needSuperFrames(t)
 	for super, packed := range map[SuperFrames]bool{Auto: true, On: true, Off: false} {
 		hosts := labtest.Pair(t, 9000)
 		p := socketPair(t, hosts, super, receiveBuffer)
@@ -119,10 +126,11 @@ func udpSum(p Packet) uint32 {
 func stopOffloading(t *testing.T, h *lab.Host) {
 	check(t, h.Do(func() error {
 		return withSocket(unix.AF_INET, unix.SOCK_DGRAM, func(fd int) error {
-			before := segmentsUDP(h.Link)
+			const feature = "tx-checksum-ip-generic"
+			before, _ := featureActive(fd, h.Link, feature)
 			_, err := ethtool(fd, h.Link, binary.NativeEndian.AppendUint32(nil, unix.ETHTOOL_STXCSUM), 4)
-			if after := segmentsUDP(h.Link); !before || after {
-				t.Errorf("tx-udp-segmentation read as %v and then %v", before, after)
+			if after, _ := featureActive(fd, h.Link, feature); !before || after {
+				t.Errorf("%s read as %v and then %v", feature, before, after)
 			}
 			return err
 		})
@@ -130,6 +138,7 @@ func stopOffloading(t *testing.T, h *lab.Host) {
 }
 
 func TestKernelSegmentationKeepsChecksums(t *testing.T) {
+	needSuperFrames(t)
 	hosts := labtest.Pair(t, 0)
 	stopOffloading(t, hosts.A)
 	p := socketPair(t, hosts, On, receiveBuffer)
@@ -170,6 +179,7 @@ func TestRingHoldsWhatTheBufferCannot(t *testing.T) {
 }
 
 func TestOverflowIsCounted(t *testing.T) {
+	needSuperFrames(t)
 	const frames, perFrame = 400, 62
 	forEachReceiver(t, func(t *testing.T, buffer int) {
 		p := socketPair(t, labtest.Pair(t, 0), On, buffer)
