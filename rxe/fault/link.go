@@ -199,8 +199,12 @@ func (l *Link) armLocked(now time.Time) {
 		busy = busy || l.queues[i].len() > 0
 	}
 	for _, r := range l.rules {
-		if busy = busy || !r.spent(now); r.Action.isOutage() {
+		live := !r.spent(now)
+		busy = busy || live
+		if r.Action.isOutage() {
 			consider(r.start)
+		}
+		if live || r.inForce {
 			consider(r.end)
 		}
 	}

@@ -167,6 +167,7 @@ func (l *Link) filter(packets []link.Packet) {
 			l.mu.Unlock()
 			run(v.calls)
 			l.mu.Lock()
+			now = time.Now()
 		}
 		l.batch = l.applyLocked(l.batch, link.Received, *p, v)
 	}
