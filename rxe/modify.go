@@ -156,7 +156,7 @@ func (qp *QP) moveLocked(to State) {
 		e := qp.discardEventLocked(trace.QPState)
 		qp.resetLocked()
 		if e.Previous, e.State = e.State, to.String(); from != to && e.Name != "" {
-			qp.obj.traceCall(e)
+			qp.traceDiscard(e)
 		}
 		return
 	case to == StateRTS && from != StateRTS:

@@ -256,8 +256,16 @@ func (qp *QP) Close() error {
 	delete(qp.dev.qps, qp.num)
 	qp.dev.mu.Unlock()
 	_, _ = qp.obj.release() // nothing uses a QP
-	qp.obj.traceCall(e)
+	qp.traceDiscard(e)
 	return err
+}
+
+// traceDiscard emits an event from discardEventLocked.
+func (qp *QP) traceDiscard(e trace.Event) {
+	qp.obj.traceCall(e)
+	if e.Recvs > 0 && qp.cfg.SRQ != nil {
+		qp.cfg.SRQ.lose()
+	}
 }
 
 // discardEventLocked describes the QP just before its requests are discarded.

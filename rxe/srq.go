@@ -28,6 +28,10 @@ type SRQ struct {
 	recvs  recvQueue
 	limit  int
 	closed bool
+	// short is set when a QP has discarded a buffer, until the trace has been told
+	// that the queue is still in use. left counts the receives that were posted before.
+	short bool
+	left  int
 }
 
 // SRQAttr is the state of an [SRQ].
@@ -58,7 +62,22 @@ func (s *SRQ) PostRecv(wrs ...RecvWR) error {
 	if s.closed {
 		return &PostError{Err: closedError("the SRQ")}
 	}
+	s.refilledLocked()
 	return s.recvs.post(wrs)
+}
+
+// lose notes that a QP has discarded a buffer that it had taken.
+func (s *SRQ) lose() {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	s.short, s.left = true, s.recvs.len()
+}
+
+func (s *SRQ) refilledLocked() {
+	if s.short {
+		s.short = false
+		s.obj.traceCall(trace.Event{Name: trace.SRQShort})
+	}
 }
 
 // Arm asks for one [EventSRQLimitReached], when a QP takes a receive and fewer
@@ -116,6 +135,12 @@ func (s *SRQ) Close() error {
 func (s *SRQ) take(r *transport.Recv) bool {
 	s.mu.Lock()
 	ok := s.recvs.take(r)
+	if ok && s.short {
+		// Posts to a RecvSource show only in its length.
+		if s.left--; s.recvs.len() > s.left {
+			s.refilledLocked()
+		}
+	}
 	low := ok && s.limit > 0 && s.recvs.len() < s.limit
 	if low {
 		s.limit = 0

@@ -35,6 +35,9 @@ const (
 	LocalKeyError Name = "local_key_error"
 	// ModifyAfterDestroy is an attempt to modify a destroyed QP. It has QPN and Site.
 	ModifyAfterDestroy Name = "qp_modify_after_destroy"
+	// SRQShort reports that the program goes on using the SRQ in Object after a QP
+	// discarded one of its buffers. It comes with the first sign of a new receive.
+	SRQShort Name = "srq_short"
 	// AsyncEvent has the event's verbs name in Status, and Detail.
 	AsyncEvent Name = "async_event"
 	// PacketDrop has the reason in Status, and Src, Dst, QPN and Detail.
