@@ -5,7 +5,8 @@ package trace
 //
 // An ID also has [ObjectCreate], [ObjectLeak] and [ObjectDestroy]. The last comes
 // when Close is called, with the connection's State before it, such as
-// "ESTABLISHED" or "TIMEWAIT", and the QPN that it was connected with.
+// "ESTABLISHED" or "TIMEWAIT", and the QPN that it was connected with. The State is
+// "LINGER" if a cm.Conn was closed, which leaves the manager to finish the teardown.
 const (
 	// CMIDAttach reports that the ID now belongs to a device.
 	CMIDAttach Name = "cm_id_attach"

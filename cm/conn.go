@@ -1,0 +1,390 @@
+package cm
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"net/netip"
+	"slices"
+	"sync"
+
+	"github.com/gorxe/gorxe/cm/internal/ibcm"
+	"github.com/gorxe/gorxe/roce"
+	"github.com/gorxe/gorxe/rxe"
+)
+
+const (
+	defaultQueueDepth               = 256
+	defaultRNRTimer   roce.RNRTimer = 12 // 0.64 ms
+)
+
+// ConnConfig configures one side of a [Conn]. The zero value is good.
+type ConnConfig struct {
+	// LocalAddr is the source address and port for Dial. Either may be zero.
+	LocalAddr netip.AddrPort
+	// PrivateData goes to the peer: at most [MaxConnectData] bytes with a
+	// request, and [MaxAcceptData] with an acceptance.
+	PrivateData []byte
+
+	// PD stays the caller's, and ties the connection to its device. If it is nil
+	// the connection makes its own.
+	PD *rxe.PD
+	// QP describes the queue pair, by default RC with queues of 256. For a CQ
+	// that is nil, the connection makes one that is large enough, which serves
+	// both queues if both are nil. The CQs and SRQ given here stay the caller's.
+	QP rxe.QPConfig
+
+	// Setup is called once the QP exists and before the peer can send: the place
+	// to register memory and post receives. An error ends the attempt.
+	Setup func(*Conn) error
+
+	// ResponderResources and InitiatorDepth are how many reads and atomics the
+	// peer and this side may have outstanding. Zero means 16 when dialling, and
+	// what the peer asked for when accepting. A negative number means none.
+	ResponderResources, InitiatorDepth int
+	// RetryCount and RNRRetryCount are as in [ConnParam], but zero means 7 and a
+	// negative number means none.
+	RetryCount, RNRRetryCount int
+	// ACKTimeout is as for [ID.SetACKTimeout], if it is not zero.
+	ACKTimeout roce.Timeout
+	// MinRNRTimer is as for [ID.SetMinRNRTimer], but zero means 0.64 ms.
+	MinRNRTimer roce.RNRTimer
+	// TOS is the traffic class for Dial, which counts for both directions.
+	TOS uint8
+}
+
+// check fails on what is wrong whoever the peer is.
+func (cfg *ConnConfig) check(maxData int) error {
+	switch t := cfg.qpType(); {
+	case t != rxe.RC && t != rxe.UC:
+		return invalid("a connection's QP.Type is RC or UC, not %v", t)
+	case len(cfg.PrivateData) > maxData:
+		return invalid("PrivateData takes at most %d bytes here, not %d", maxData, len(cfg.PrivateData))
+	case max(cfg.ResponderResources, cfg.InitiatorDepth) > rxe.MaxRdAtomic:
+		return invalid("ResponderResources and InitiatorDepth are at most %d", rxe.MaxRdAtomic)
+	case max(cfg.RetryCount, cfg.RNRRetryCount) > maxRetryCount:
+		return invalid("RetryCount and RNRRetryCount are at most %d", maxRetryCount)
+	case cfg.ACKTimeout > 31 || cfg.MinRNRTimer > 31:
+		return invalid("ACKTimeout and MinRNRTimer are codes from 0 to 31")
+	}
+	return nil
+}
+
+func (cfg *ConnConfig) qpType() rxe.QPType { return cmp.Or(cfg.QP.Type, rxe.RC) }
+
+func (cfg *ConnConfig) apply(o *options) {
+	o.ackTimeout, o.hasACKTimeout = cfg.ACKTimeout, cfg.ACKTimeout != 0
+	o.minRNRTimer = cmp.Or(cfg.MinRNRTimer, defaultRNRTimer)
+}
+
+// param fills in the defaults, of which the two depths are the caller's.
+func (cfg *ConnConfig) param(responderResources, initiatorDepth uint8) *ConnParam {
+	or := func(n int, otherwise uint8) uint8 { return uint8(max(cmp.Or(n, int(otherwise)), 0)) }
+	return &ConnParam{
+		PrivateData: cfg.PrivateData, FlowControl: true,
+		ResponderResources: or(cfg.ResponderResources, min(responderResources, rxe.MaxRdAtomic)),
+		InitiatorDepth:     or(cfg.InitiatorDepth, min(initiatorDepth, rxe.MaxRdAtomic)),
+		RetryCount:         or(cfg.RetryCount, maxRetryCount),
+		RNRRetryCount:      or(cfg.RNRRetryCount, maxRetryCount),
+	}
+}
+
+// Conn is a connected queue pair, with its protection domain and completion
+// queues. When the connection ends, by either side or with its device, the QP goes
+// to the error state, which completes every request, and Done is closed.
+// A Conn must be closed, however it ended.
+type Conn struct {
+	id *ID
+	// These do not change once Setup is called.
+	pd             *rxe.PD
+	qp             *rxe.QP
+	sendCQ, recvCQ *rxe.CQ
+	ownPD          *rxe.PD
+	ownCQ          *rxe.CQ
+
+	settled chan struct{} // closed when the handshake is over, either way
+	done    chan struct{}
+
+	// Guarded by id.m.mu.
+	peer        ConnParam
+	established bool
+	err         error
+	mrs         []*rxe.MR
+	closing     bool
+	onSettled   func()
+
+	once     sync.Once
+	closeErr error
+}
+
+// newConn makes a connection of an ID, whose events it takes from now on.
+func newConn(id *ID) *Conn {
+	c := &Conn{id: id, settled: make(chan struct{}), done: make(chan struct{})}
+	id.queue, id.handler = nil, c.handle
+	return c
+}
+
+// build makes the QP and what it needs, and lets the program prepare it.
+func (c *Conn) build(cfg *ConnConfig) (err error) {
+	dev, qp := c.id.Device(), cfg.QP
+	qp.Type = cfg.qpType()
+	qp.SendDepth, qp.RecvDepth = cmp.Or(qp.SendDepth, defaultQueueDepth), cmp.Or(qp.RecvDepth, defaultQueueDepth)
+	if c.pd = cfg.PD; c.pd == nil {
+		if c.ownPD, err = dev.AllocPD(); err != nil {
+			return err
+		}
+		c.pd = c.ownPD
+	}
+	if qp.SendCQ == nil || qp.RecvCQ == nil {
+		if c.ownCQ, err = dev.CreateCQ(completionDepth(&qp)); err != nil {
+			return err
+		}
+		qp.SendCQ, qp.RecvCQ = cmp.Or(qp.SendCQ, c.ownCQ), cmp.Or(qp.RecvCQ, c.ownCQ)
+	}
+	c.sendCQ, c.recvCQ = qp.SendCQ, qp.RecvCQ
+	if c.qp, err = c.id.CreateQP(c.pd, qp); err != nil || cfg.Setup == nil {
+		return err
+	}
+	return cfg.Setup(c)
+}
+
+// completionDepth leaves a program room to post a few queues' worth of requests
+// before it polls. A CQ takes memory only as it fills.
+func completionDepth(qp *rxe.QPConfig) int {
+	depth := qp.SendDepth + qp.RecvDepth
+	if qp.SRQ != nil {
+		srq, _ := qp.SRQ.Query() // CreateQP reports a closed one
+		depth += srq.Depth
+	}
+	return min(max(4*depth, 1), rxe.MaxDepth)
+}
+
+// handle takes the ID's events, under the manager's lock.
+func (c *Conn) handle(e Event) {
+	switch e.Type {
+	case EventEstablished:
+		if !c.id.passive {
+			c.peer = e.Param
+		}
+		c.established = true
+		c.settle()
+	case EventDisconnected:
+		// Only a peer that was connected disconnects, even if its RTU was lost,
+		// and its data may be waiting.
+		c.established = true
+		if c.id.conn.State() == ibcm.DREQRcvd {
+			_ = c.id.disconnect() // if the reply cannot leave, the peer times out
+		}
+		c.end(cmp.Or(e.Err, fmt.Errorf("%w from %v", ErrDisconnected, c.id.remote)))
+	case EventAddrError, EventRejected, EventUnreachable, EventConnectError, EventDeviceRemoval:
+		c.end(e.Err)
+	}
+}
+
+func (c *Conn) settle() {
+	select {
+	case <-c.settled:
+	default:
+		close(c.settled)
+		if c.onSettled != nil {
+			c.onSettled()
+		}
+	}
+}
+
+func (c *Conn) end(err error) {
+	if c.err == nil {
+		c.err = err
+		c.id.failQP()
+		close(c.done)
+		c.settle()
+	}
+}
+
+// await waits for the end of the handshake, and closes the connection if it failed.
+func (c *Conn) await(ctx context.Context) error {
+	select {
+	case <-c.settled:
+	case <-ctx.Done():
+	}
+	c.id.m.mu.Lock()
+	var err error
+	if !c.established {
+		err = cmp.Or(c.err, c.gaveUp(ctx))
+	}
+	c.id.m.mu.Unlock()
+	if err != nil {
+		_ = c.Close()
+	}
+	return err
+}
+
+// gaveUp explains a wait for the peer that ctx ended.
+func (c *Conn) gaveUp(ctx context.Context) error {
+	if s := c.id.conn.Pending(); s != nil && errors.Is(ctx.Err(), context.DeadlineExceeded) {
+		return c.id.silence(s, ctx.Err())
+	}
+	return ctx.Err()
+}
+
+// QP returns the queue pair. Do not modify or close it.
+func (c *Conn) QP() *rxe.QP { return c.qp }
+
+// PD returns the QP's protection domain.
+func (c *Conn) PD() *rxe.PD { return c.pd }
+
+// CQ returns the completion queue of receives, which is that of sends too unless
+// [ConnConfig.QP] set them apart.
+func (c *Conn) CQ() *rxe.CQ { return c.recvCQ }
+
+// SendCQ returns the completion queue of sends.
+func (c *Conn) SendCQ() *rxe.CQ { return c.sendCQ }
+
+// Device returns the device that the connection runs on.
+func (c *Conn) Device() *rxe.Device { return c.id.Device() }
+
+// LocalAddr returns this side's address and port.
+func (c *Conn) LocalAddr() netip.AddrPort { return c.id.LocalAddr() }
+
+// RemoteAddr returns the peer's address and port.
+func (c *Conn) RemoteAddr() netip.AddrPort { return c.id.RemoteAddr() }
+
+// Info describes the connection's ID.
+func (c *Conn) Info() IDInfo { return c.id.Info() }
+
+// PrivateData returns what the peer sent with its request or acceptance: the
+// whole field, padded with zeros. During Dial's Setup there is none yet.
+func (c *Conn) PrivateData() []byte {
+	c.id.m.mu.Lock()
+	defer c.id.m.mu.Unlock()
+	return c.peer.PrivateData
+}
+
+// RegisterMR registers buf in the connection's PD, until the connection is closed.
+func (c *Conn) RegisterMR(buf []byte, access rxe.Access) (*rxe.MR, error) {
+	c.id.m.mu.Lock()
+	defer c.id.m.mu.Unlock()
+	if c.closing {
+		return nil, closedError("the connection")
+	}
+	mr, err := c.pd.RegisterMR(buf, access)
+	if err == nil {
+		c.mrs = append(c.mrs, mr)
+	}
+	return mr, err
+}
+
+// MRs returns the regions that RegisterMR has made, in order. It lets the caller
+// of [Listener.Accept] find the buffers that Setup prepared.
+func (c *Conn) MRs() []*rxe.MR {
+	c.id.m.mu.Lock()
+	defer c.id.m.mu.Unlock()
+	return slices.Clone(c.mrs)
+}
+
+// Done returns a channel that is closed when the connection has ended. A peer
+// that falls silent does not end it: that shows in the next send's completion.
+func (c *Conn) Done() <-chan struct{} { return c.done }
+
+// Err returns nil until Done is closed, and then the reason: [ErrDisconnected]
+// after an orderly end, [ErrClosed] after Close, [ErrNoDevice], a
+// [*RejectError], or why Disconnect could not reach the peer.
+func (c *Conn) Err() error {
+	c.id.m.mu.Lock()
+	defer c.id.m.mu.Unlock()
+	return c.err
+}
+
+// Disconnect ends the connection, and waits until the peer has confirmed that.
+// Requests that are outstanding are flushed, and their completions stay in the CQ.
+// It returns nil if the connection ended in order, now or earlier.
+func (c *Conn) Disconnect(ctx context.Context) error {
+	m := c.id.m
+	m.mu.Lock()
+	early := !c.established && c.err == nil
+	c.disconnect()
+	m.unlock()
+	if early {
+		return fmt.Errorf("%w: Disconnect needs an established connection", ErrState)
+	}
+	select {
+	case <-c.done:
+	case <-ctx.Done():
+	}
+	m.mu.Lock()
+	defer m.mu.Unlock()
+	if errors.Is(c.err, ErrDisconnected) {
+		return nil
+	}
+	return cmp.Or(c.err, c.gaveUp(ctx))
+}
+
+func (c *Conn) disconnect() {
+	if c.id.connected() && c.id.conn.State() == ibcm.Established {
+		if err := c.id.disconnect(); err != nil {
+			c.end(err)
+		}
+	}
+}
+
+// Close tears the connection down in the safe order. It disconnects, drains the
+// QP and destroys it, and then closes the regions, the CQ and the PD that it made.
+//
+// Completions that nobody took go with the connection's own CQ. To see them, or to
+// empty a CQ of the caller's that is polled, call Disconnect and poll first. For a
+// CQ with a Handler, Close waits until that has had them all, so the Handler must
+// not call it.
+//
+// Close does not wait for the peer: the manager goes on repeating the disconnection
+// request until that is answered. It may be called twice.
+func (c *Conn) Close() error {
+	c.once.Do(func() { c.closeErr = c.teardown() })
+	return c.closeErr
+}
+
+func (c *Conn) teardown() error {
+	m := c.id.m
+	m.mu.Lock()
+	c.closing, c.onSettled = true, nil
+	c.disconnect()
+	c.end(closedError("the connection"))
+	m.unlock()
+
+	var errs []error
+	if c.qp != nil {
+		errs = append(errs, c.drain())
+	}
+	m.mu.Lock()
+	errs = append(errs, c.id.destroyQP())
+	c.id.release("LINGER", (*ibcm.Conn).Linger)
+	m.unlock()
+
+	for _, mr := range c.mrs {
+		errs = append(errs, mr.Close())
+	}
+	if c.ownCQ != nil {
+		errs = append(errs, c.ownCQ.Close())
+	}
+	if c.ownPD != nil {
+		errs = append(errs, c.ownPD.Close())
+	}
+	return errors.Join(errs...)
+}
+
+// drain leaves no completion behind that it can reach. What the device has
+// closed needs no draining, and an overflow has been reported through the CQ.
+func (c *Conn) drain() error {
+	ctx, cancel := context.WithTimeout(context.Background(), c.id.m.cfg.CloseTimeout)
+	defer cancel()
+	if err := c.qp.Drain(ctx); errors.Is(err, context.DeadlineExceeded) {
+		return err
+	}
+	if c.ownCQ != nil {
+		var wcs [8]rxe.WC
+		for n := 1; n > 0; {
+			n, _ = c.ownCQ.Poll(wcs[:])
+		}
+	}
+	return nil
+}

@@ -1,0 +1,38 @@
+package cm
+
+import "github.com/gorxe/gorxe/cm/internal/gsi"
+
+// Counters count what a manager has done since it was made.
+type Counters struct {
+	// Sent and Received count messages. Repeated counts those of Sent that were
+	// sent again for lack of an answer.
+	Sent, Received, Repeated uint64
+	// Malformed counts datagrams for QP1 that were no CM message, or whose sender
+	// could not be answered.
+	Malformed uint64
+	// Shed counts requests that were dropped because they came faster than the
+	// manager could read them, and BacklogFull those dropped from or at a listener's
+	// backlog. Their senders try again.
+	Shed, BacklogFull uint64
+	// Evicted counts handshakes that ended with [ErrEvicted].
+	Evicted uint64
+}
+
+// Counters returns the counts so far, over all devices.
+func (m *Manager) Counters() Counters {
+	m.mu.Lock()
+	defer m.mu.Unlock()
+	c := m.counters
+	for _, d := range m.devices {
+		c.add(d.agent.Counters())
+	}
+	return c
+}
+
+func (c *Counters) add(g gsi.Counters) {
+	c.Sent += g.Sent
+	c.Received += g.Received
+	c.Repeated += g.Repeated
+	c.Malformed += g.Malformed
+	c.Shed += g.Shed
+}

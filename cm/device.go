@@ -1,0 +1,174 @@
+package cm
+
+import (
+	"fmt"
+	"net/netip"
+	"slices"
+	"time"
+
+	"github.com/gorxe/gorxe/cm/internal/gsi"
+	"github.com/gorxe/gorxe/cm/internal/ibcm"
+	"github.com/gorxe/gorxe/cm/internal/timer"
+	"github.com/gorxe/gorxe/gidtable"
+	"github.com/gorxe/gorxe/roce"
+	"github.com/gorxe/gorxe/rxe"
+	"github.com/gorxe/gorxe/rxe/trace"
+)
+
+// timersPerRound keeps a burst of timeouts from holding the manager's lock for long.
+const timersPerRound = 64
+
+// device drives the MAD layer and the InfiniBand CM of one rxe device.
+type device struct {
+	*rxe.Device
+	m      *Manager
+	events *rxe.EventQueue
+	alarm  *time.Timer
+
+	// Guarded by m.mu.
+	agent    *gsi.Agent
+	engine   *ibcm.Engine
+	timers   timer.Set
+	armedFor time.Time
+	mac      roce.MAC
+	removed  bool
+}
+
+func newDevice(m *Manager, dev *rxe.Device) (*device, error) {
+	d := &device{Device: dev, m: m, events: dev.Events(), mac: dev.Port().Interface.MAC}
+	var err error
+	if d.agent, err = gsi.Open(dev, &d.timers); err != nil {
+		_ = d.events.Close()
+		return nil, err
+	}
+	d.engine = ibcm.New(ibcm.Config{
+		GUID: dev.GUID(), Device: dev.Name(), Tracer: dev.Tracer(),
+		Wire: d.agent, Timers: &d.timers, Now: time.Now, Request: d.request,
+	})
+	d.alarm = time.NewTimer(time.Hour)
+	d.alarm.Stop()
+	return d, nil
+}
+
+// run is the device's one goroutine.
+func (d *device) run() {
+	for alive := true; alive; {
+		rang := false
+		select {
+		case <-d.agent.Ready():
+		case <-d.events.Ready():
+		case <-d.alarm.C:
+			rang = true
+		}
+		d.m.mu.Lock()
+		if rang {
+			d.armedFor = time.Time{}
+		}
+		alive = d.serve()
+		d.m.unlock()
+	}
+}
+
+// serve does a round of work, and reports whether the device is still there.
+// Messages come before timers, since an answer may make a timer moot.
+func (d *device) serve() bool {
+	for !d.removed {
+		e, ok, err := d.events.Poll()
+		switch {
+		case err != nil || ok && e.Type == rxe.EventDeviceFatal:
+			d.remove()
+		case ok && e.Type == rxe.EventGIDChange:
+			d.checkMAC()
+		case !ok:
+			d.agent.Poll(d.engine.Receive)
+			for i, now := 0, time.Now(); i < timersPerRound && d.timers.Fire(now); i++ {
+			}
+			return true
+		}
+	}
+	return false
+}
+
+// arm sets the OS timer to the next deadline.
+func (d *device) arm() {
+	next := d.timers.Next()
+	switch {
+	case next.Equal(d.armedFor):
+	case next.IsZero():
+		d.alarm.Stop()
+	default:
+		d.alarm.Reset(time.Until(next))
+	}
+	d.armedFor = next
+}
+
+func (d *device) checkMAC() {
+	if mac := d.Port().Interface.MAC; mac != d.mac {
+		d.mac = mac
+		for _, id := range d.m.allIDs() {
+			if id.dev == d && !id.has(EventAddrChange) {
+				id.deliver(Event{Type: EventAddrChange})
+			}
+		}
+	}
+}
+
+// remove ends all that the manager does on the device, and so its goroutine.
+func (d *device) remove() {
+	m := d.m
+	d.removed = true
+	m.devices = slices.DeleteFunc(m.devices, func(other *device) bool { return other == d })
+	if len(m.devices) > 0 {
+		m.tracer = m.devices[0].Tracer()
+	}
+	d.Tracer().Emit(trace.Event{Name: trace.CMRemoveOne, Device: d.Name()})
+	removal := Event{Type: EventDeviceRemoval, Err: d.removedError()}
+	for _, id := range m.allIDs() {
+		switch {
+		case id.state == idClosed:
+		case id.dev == d && id.listener != nil:
+			id.destroy() // nobody has seen it
+		case id.dev == d:
+			id.failQP()
+			id.detach((*ibcm.Conn).Destroy)
+			id.state = idRemoved
+			id.deliver(removal)
+		case id.dev == nil && id.state == idListening && len(m.devices) == 0 && !id.has(EventDeviceRemoval):
+			id.deliver(removal)
+		}
+	}
+	_ = d.agent.Close() // nothing else uses its objects
+	m.counters.add(d.agent.Counters())
+	d.alarm.Stop()
+	_ = d.events.Close()
+}
+
+func (d *device) removedError() error {
+	return fmt.Errorf("%w: %s was removed", ErrNoDevice, d.Name())
+}
+
+// hold returns a reference to the GID of an address, or nil if the device lacks it.
+func (d *device) hold(addr netip.Addr) *gidtable.Ref {
+	index, err := d.FindGID(addr)
+	if err != nil {
+		return nil
+	}
+	source, _ := d.HoldGID(index)
+	return source
+}
+
+func (d *device) owns(addr netip.Addr) bool {
+	_, err := d.FindGID(addr)
+	return err == nil
+}
+
+// trouble says what is wrong with the device's interface, if anything is.
+func (d *device) trouble() string {
+	switch iface := d.Port().Interface; {
+	case !iface.Up:
+		return iface.Name + " is down"
+	case !iface.Carrier:
+		return iface.Name + " has no carrier"
+	}
+	return ""
+}

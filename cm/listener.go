@@ -1,0 +1,291 @@
+package cm
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"net/netip"
+
+	"github.com/gorxe/gorxe/roce/mad"
+	"github.com/gorxe/gorxe/rxe"
+)
+
+// ListenConfig configures a [Listener]. The zero value is good.
+type ListenConfig struct {
+	// Conn configures the connections of [Listener.Accept]. Its QP.Type is also
+	// the type that requests must ask for.
+	Conn ConnConfig
+	// Backlog is as for [ID.Listen].
+	Backlog int
+	// Fallback is as for [ID.SetFallback].
+	Fallback bool
+}
+
+// Listener takes requests for a port. Accept agrees to all of them on the same
+// terms, and Next lets the program decide about each.
+type Listener struct {
+	id    *ID
+	queue *Queue
+	cfg   ConnConfig
+
+	// Guarded by id.m.mu.
+	accepting map[*Conn]struct{} // what Accept has begun and not returned
+	settled   []*Conn            // those of them whose handshake is over
+	progress  signal
+}
+
+// Listen listens at an address such as "192.0.2.2:7174". With ":7174" it listens
+// on every address of every device, present and future. Port 0 picks a free one.
+func (m *Manager) Listen(address string, cfg ListenConfig) (*Listener, error) {
+	if err := cfg.Conn.check(MaxAcceptData); err != nil {
+		return nil, err
+	}
+	addrs, err := lookup(context.Background(), address)
+	if err != nil {
+		return nil, err
+	}
+	l := &Listener{queue: m.NewQueue(), cfg: cfg.Conn, accepting: map[*Conn]struct{}{}}
+	if l.id, err = m.NewIDIn(l.queue, mad.PortSpaceTCP, cfg.Conn.qpType()); err != nil {
+		return nil, err
+	}
+	if err = l.id.SetFallback(cfg.Fallback); err == nil {
+		err = l.id.Bind(addrs[0])
+	}
+	if err == nil {
+		err = l.id.Listen(cfg.Backlog)
+	}
+	if err != nil {
+		_ = l.Close()
+		return nil, err
+	}
+	return l, nil
+}
+
+// Addr returns the address and port that the listener is bound to.
+func (l *Listener) Addr() netip.AddrPort { return l.id.LocalAddr() }
+
+// Next waits for a request, which the caller must accept or reject.
+//
+// It fails with [ErrClosed] after Close, and with [ErrNoDevice] once the
+// listener's device is gone. A listener on a wildcard address reports once that the
+// manager has lost its last device, and can then wait for new ones.
+func (l *Listener) Next(ctx context.Context) (*Request, error) {
+	r, _, err := l.next(ctx, false)
+	return r, err
+}
+
+// next returns a request or, if wanted, a connection whose handshake is over.
+func (l *Listener) next(ctx context.Context, orSettled bool) (*Request, *Conn, error) {
+	m := l.id.m
+	for {
+		m.mu.Lock()
+		if orSettled && len(l.settled) > 0 {
+			c := l.settled[0]
+			l.settled[0], l.settled = nil, l.settled[1:]
+			delete(l.accepting, c)
+			l.queue.signal() // for other callers, in case this one took the token
+			m.mu.Unlock()
+			return nil, c, nil
+		}
+		r, err := l.takeRequest()
+		if r != nil || err != nil {
+			m.mu.Unlock()
+			return r, nil, err
+		}
+		progress := l.progress.wait()
+		m.mu.Unlock()
+		select {
+		case <-l.queue.ready:
+		case <-progress:
+		case <-ctx.Done():
+			return nil, nil, ctx.Err()
+		}
+	}
+}
+
+func (l *Listener) takeRequest() (*Request, error) {
+	if err := cmp.Or(l.queue.err, l.id.usable()); err != nil {
+		l.progress.raise() // other callers must learn of it too
+		return nil, err
+	}
+	for e, ok := l.queue.take(); ok; e, ok = l.queue.take() {
+		switch e.Type {
+		case EventConnectRequest:
+			e.ID.withdraw()
+			c := newConn(e.ID)
+			c.peer = e.Param
+			return &Request{conn: c}, nil
+		case EventDeviceRemoval:
+			return nil, e.Err
+		}
+	}
+	return nil, nil
+}
+
+// Accept returns the next connection that is established. It runs any number of
+// handshakes at once, so a peer that never finishes holds nobody up, and it
+// cleans up after those that fail. It calls Setup itself.
+//
+// It fails as Next does, and also if a connection cannot be prepared, such as
+// when Setup fails. That request is then rejected, and Accept may be called again.
+func (l *Listener) Accept(ctx context.Context) (*Conn, error) {
+	for {
+		r, c, err := l.next(ctx, true)
+		switch {
+		case err != nil:
+			return nil, err
+		case c != nil:
+			if c.await(ctx) == nil {
+				return c, nil
+			}
+		default:
+			if err := l.begin(r); err != nil {
+				return nil, err
+			}
+		}
+	}
+}
+
+// begin starts a handshake. What is the peer's fault is no error of the listener's.
+func (l *Listener) begin(r *Request) error {
+	c, m := r.conn, l.id.m
+	if err := r.prepare(&l.cfg); err != nil {
+		if errors.Is(err, ErrNoDevice) {
+			return nil
+		}
+		return fmt.Errorf("preparing the connection from %v: %w", r.RemoteAddr(), err)
+	}
+	if r.reply(&l.cfg) != nil {
+		return nil
+	}
+	m.mu.Lock()
+	closed := l.accepting == nil
+	if !closed {
+		l.accepting[c] = struct{}{}
+		c.onSettled = func() {
+			l.settled = append(l.settled, c)
+			l.progress.raise()
+		}
+		if c.established || c.err != nil {
+			c.onSettled()
+		}
+	}
+	m.mu.Unlock()
+	if closed {
+		_ = c.Close()
+	}
+	return nil
+}
+
+// Close stops listening, and ends every Accept and Next. Requests and connections
+// that those have not returned are rejected or closed. It may be called twice.
+func (l *Listener) Close() error {
+	m := l.id.m
+	m.mu.Lock()
+	l.id.destroy()
+	l.queue.close(closedError("the listener"))
+	accepting := l.accepting
+	l.accepting, l.settled = nil, nil
+	for c := range accepting {
+		c.onSettled = nil
+	}
+	m.unlock()
+	var errs []error
+	for c := range accepting {
+		errs = append(errs, c.Close())
+	}
+	return errors.Join(errs...)
+}
+
+// Request is a peer's wish to connect. Call either Accept or Reject, once.
+type Request struct {
+	conn     *Conn
+	answered bool // guarded by the manager's lock
+}
+
+// LocalAddr returns the address and port that the peer asked for.
+func (r *Request) LocalAddr() netip.AddrPort { return r.conn.LocalAddr() }
+
+// RemoteAddr returns the peer's address and port.
+func (r *Request) RemoteAddr() netip.AddrPort { return r.conn.RemoteAddr() }
+
+// Device returns the device that the request came in on.
+func (r *Request) Device() *rxe.Device { return r.conn.Device() }
+
+// PrivateData returns the [MaxConnectData] bytes that came with the request.
+func (r *Request) PrivateData() []byte { return r.conn.PrivateData() }
+
+// Accept agrees, and waits until the peer confirms. That takes 66 s to fail if
+// the peer is gone, so a server calls it in a goroutine of its own. If Accept
+// fails, the request is rejected and nothing is left to close.
+func (r *Request) Accept(ctx context.Context, cfg ConnConfig) (*Conn, error) {
+	err := r.prepare(&cfg)
+	if err == nil {
+		err = r.reply(&cfg)
+	}
+	if err == nil {
+		err = r.conn.await(ctx)
+	}
+	if err != nil {
+		return nil, err
+	}
+	return r.conn, nil
+}
+
+// claim fails unless this is the first answer.
+func (r *Request) claim() error {
+	m := r.conn.id.m
+	m.mu.Lock()
+	defer m.mu.Unlock()
+	if r.answered {
+		return fmt.Errorf("%w: the request has been answered already", ErrState)
+	}
+	r.answered = true
+	return nil
+}
+
+// prepare builds the connection, and closes it on failure.
+func (r *Request) prepare(cfg *ConnConfig) error {
+	if err := r.claim(); err != nil {
+		return err
+	}
+	c := r.conn
+	err := cfg.check(MaxAcceptData)
+	if err == nil {
+		_ = c.id.set(false, cfg.apply) // build reports a closed ID
+		own := *cfg
+		own.QP.Type = c.id.qpType
+		err = c.build(&own)
+	}
+	if err != nil {
+		_ = c.Close()
+	}
+	return err
+}
+
+// reply sends the acceptance, and closes the connection on failure.
+func (r *Request) reply(cfg *ConnConfig) error {
+	c := r.conn
+	err := c.id.Accept(cfg.param(c.peer.ResponderResources, c.peer.InitiatorDepth))
+	if err != nil {
+		if withdrawn := c.Err(); withdrawn != nil {
+			err = withdrawn
+		}
+		_ = c.Close()
+	}
+	return err
+}
+
+// Reject refuses, with at most [MaxRejectData] bytes of private data for the
+// peer's [RejectError]. If there are more, it refuses without them and says so.
+func (r *Request) Reject(privateData []byte) error {
+	if err := r.claim(); err != nil {
+		return err
+	}
+	err := r.conn.id.Reject(privateData)
+	if r.conn.Err() != nil {
+		err = nil // there is nobody left to refuse
+	}
+	return errors.Join(err, r.conn.Close())
+}

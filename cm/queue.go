@@ -1,0 +1,159 @@
+package cm
+
+import (
+	"container/list"
+	"context"
+	"slices"
+)
+
+// Queue holds the events of any number of IDs, in order, until they are taken.
+//
+// It loses no event and cannot grow without bound: each ID has a few events in
+// its life, and a listener's backlog limits the requests. Closing an ID
+// withdraws its events.
+type Queue struct {
+	m *Manager
+
+	// ready holds a token while there are events, and is closed with the queue.
+	ready chan struct{}
+
+	// Guarded by m.mu.
+	events list.List // of *Event
+	notify func()
+	err    error // why the queue is closed
+}
+
+// NewQueue returns an empty queue for the manager's IDs. It is closed with the manager.
+func (m *Manager) NewQueue() *Queue {
+	m.mu.Lock()
+	defer m.mu.Unlock()
+	q := &Queue{m: m, ready: make(chan struct{}, 1)}
+	m.queues[q] = struct{}{}
+	if m.closed {
+		q.close(m.usable())
+	}
+	return q
+}
+
+// Get takes the next event, and waits for one if it must. It fails with
+// [ErrClosed] once the queue is closed.
+func (q *Queue) Get(ctx context.Context) (Event, error) {
+	for {
+		if e, ok, err := q.Poll(); ok || err != nil {
+			return e, err
+		}
+		select {
+		case <-q.ready:
+		case <-ctx.Done():
+			return Event{}, ctx.Err()
+		}
+	}
+}
+
+// Poll takes the next event if there is one.
+func (q *Queue) Poll() (e Event, ok bool, err error) {
+	q.m.mu.Lock()
+	defer q.m.mu.Unlock()
+	e, ok = q.take()
+	return e, ok, q.err
+}
+
+// Len returns the number of events that wait.
+func (q *Queue) Len() int {
+	q.m.mu.Lock()
+	defer q.m.mu.Unlock()
+	return q.events.Len()
+}
+
+// Ready returns a channel for select. A receive from it succeeds when there may
+// be an event or the queue is closed, and must be followed by Poll or Get.
+func (q *Queue) Ready() <-chan struct{} { return q.ready }
+
+// SetNotify has f called whenever the queue gains an event, or nothing if f is
+// nil. It lets one goroutine serve many queues. The manager is locked
+// meanwhile, so f must be quick and must not call this package.
+func (q *Queue) SetNotify(f func()) {
+	q.m.mu.Lock()
+	defer q.m.mu.Unlock()
+	q.notify = f
+}
+
+// Close closes the queue's IDs, without waiting for their last messages to
+// leave, and ends every Get. It may be called twice.
+func (q *Queue) Close() error {
+	q.m.mu.Lock()
+	defer q.m.unlock()
+	for _, id := range q.m.allIDs() {
+		if id.queue == q {
+			id.destroy()
+		}
+	}
+	q.close(closedError("the event queue"))
+	return nil
+}
+
+func (q *Queue) close(err error) {
+	if q.err == nil {
+		q.err = err
+		delete(q.m.queues, q)
+		close(q.ready)
+	}
+}
+
+// signal puts the token in or takes it out.
+func (q *Queue) signal() {
+	if q.err != nil {
+		return
+	}
+	select {
+	case <-q.ready:
+	default:
+	}
+	if q.events.Len() > 0 {
+		q.ready <- struct{}{}
+	}
+}
+
+func (q *Queue) push(e *Event) {
+	e.ID.queued = append(e.ID.queued, q.events.PushBack(e))
+	q.signal()
+	if q.notify != nil {
+		q.notify()
+	}
+}
+
+func (q *Queue) take() (Event, bool) {
+	first := q.events.Front()
+	if first == nil {
+		return Event{}, false
+	}
+	e := q.remove(first)
+	if e.Type == EventConnectRequest {
+		e.ID.leaveBacklog()
+	}
+	return *e, true
+}
+
+func (q *Queue) remove(at *list.Element) *Event {
+	e := q.events.Remove(at).(*Event)
+	e.ID.queued = slices.DeleteFunc(e.ID.queued, func(x *list.Element) bool { return x == at })
+	q.signal()
+	return e
+}
+
+// signal wakes everyone who waits for something under the manager's lock.
+type signal struct{ ch chan struct{} }
+
+func (s *signal) wait() <-chan struct{} {
+	if s.ch == nil {
+		s.ch = make(chan struct{})
+	}
+	return s.ch
+}
+
+func (s *signal) raise() {
+	if s.ch != nil {
+		close(s.ch)
+		s.ch = nil
+	}
+}
