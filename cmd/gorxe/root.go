@@ -54,7 +54,7 @@ Start with 'gorxe demo', which needs no privileges and touches no real interface
 		// Commands that need the control socket.
 	})
 	addGroup(root, "explain", "Find out what is wrong:", []*cobra.Command{
-		// Commands that diagnose.
+		newDecodeCommand(a),
 	})
 	root.AddCommand(newVersionCommand(a))
 	return root
