@@ -1,0 +1,425 @@
+//go:build interop && linux
+
+package interop
+
+import (
+	"bytes"
+	"encoding/binary"
+	"fmt"
+	"math/rand/v2"
+	"net/netip"
+	"slices"
+	"testing"
+
+	"github.com/gorxe/gorxe/roce"
+	"github.com/gorxe/gorxe/rxe"
+	"github.com/gorxe/gorxe/test/rig"
+)
+
+const (
+	// guard is how many bytes around a transfer must stay as they were.
+	guard = 61
+	// firstPSN makes every connection wrap early.
+	firstPSN = roce.MaxPSN - 2
+)
+
+// side is one end of an exchange, with its current QP.
+type side struct {
+	verbsEnd
+	addr netip.Addr
+	qpn  uint32
+}
+
+// exchange is a requester and a responder, one gorxe and the other the kernel.
+type exchange struct {
+	*testing.T
+	rig       *rig.Rig
+	req, resp side
+	gorxe     *gorxeEnd
+
+	qpSettings
+	qpType rxe.QPType
+	random *rand.ChaCha8
+	lastID uint64
+}
+
+// bothWays runs a test with gorxe as the requester, and as the responder.
+func bothWays(t *testing.T, r *rig.Rig, name string, test func(*exchange)) {
+	for _, role := range []string{"requester", "responder"} {
+		t.Run(name+"/"+role, func(t *testing.T) {
+			x := &exchange{T: t, rig: r, gorxe: newGorxeEnd(t, r), random: rand.NewChaCha8([32]byte{})}
+			x.qpSettings = qpSettings{psn: firstPSN, mtu: 1024, timeout: 18, retry: 7, rnrRetry: 7}
+			x.req, x.resp = side{verbsEnd: x.gorxe, addr: rig.HostIPv4}, side{verbsEnd: newKernelEnd(t, r), addr: rig.GuestIPv4}
+			if role == "responder" {
+				x.req, x.resp = x.resp, x.req
+			}
+			test(x)
+		})
+	}
+}
+
+func (x *exchange) useIPv6() {
+	v6 := map[netip.Addr]netip.Addr{rig.HostIPv4: rig.HostIPv6, rig.GuestIPv4: rig.GuestIPv6}
+	x.req.addr, x.resp.addr = v6[x.req.addr], v6[x.resp.addr]
+}
+
+// connect makes a new pair of QPs. The responder's may use its SRQ.
+func (x *exchange) connect(t rxe.QPType, shared bool) {
+	x.qpType, x.req.qpn, x.resp.qpn = t, x.req.createQP(t, false), x.resp.createQP(t, shared)
+	x.req.connect(x.req.qpn, qpPath{x.req.addr, x.resp.addr, x.resp.qpn, x.qpSettings})
+	x.resp.connect(x.resp.qpn, qpPath{x.resp.addr, x.req.addr, x.req.qpn, x.qpSettings})
+}
+
+// fill puts random bytes at the start of a side's buffer and returns them.
+func (x *exchange) fill(s side, length int) []byte {
+	data := make([]byte, length)
+	x.random.Read(data)
+	s.load(0, data)
+	return data
+}
+
+func (x *exchange) post(s side, r workRequest) uint64 {
+	x.lastID++
+	r.id = x.lastID
+	s.send(s.qpn, r)
+	return r.id
+}
+
+// expect takes a side's next completion, which must be for id.
+func (x *exchange) expect(s side, id uint64, status rxe.Status) completion {
+	x.Helper()
+	c := s.poll()
+	if c.id != id || c.status != status || c.qpn != s.qpn {
+		x.Fatalf("%T completed %+v, want request %d of QP %d with %v", s.verbsEnd, c, id, s.qpn, status)
+	}
+	return c
+}
+
+func (x *exchange) do(r workRequest, status rxe.Status) {
+	x.Helper()
+	x.expect(x.req, x.post(x.req, r), status)
+}
+
+func (x *exchange) compare(what string, s side, want []byte) {
+	x.Helper()
+	if got := s.save(0, len(want)); !bytes.Equal(got, want) {
+		i := 0
+		for got[i] == want[i] {
+			i++
+		}
+		x.Fatalf("%s: byte %d of %d at %T is %#x, want %#x", what, i, len(want), s.verbsEnd, got[i], want[i])
+	}
+}
+
+// target returns the responder's buffer from offset on.
+func (x *exchange) target(offset int) rxe.Remote {
+	r := x.resp.buffer()
+	r.Addr += uint64(offset)
+	return r
+}
+
+// flush returns once the responder has handled the earlier requests. A UC WRITE
+// gives no other sign of that.
+func (x *exchange) flush() {
+	x.resp.recv(x.resp.qpn, 0, 0, 1)
+	x.do(workRequest{op: rxe.OpSend}, rxe.StatusSuccess)
+	x.expect(x.resp, 0, rxe.StatusSuccess)
+}
+
+// transfer moves size bytes and checks both completions and the memory at and around the destination.
+func (x *exchange) transfer(op rxe.Op, size int) {
+	x.Helper()
+	what, grh := fmt.Sprintf("%v %v of %d bytes", x.qpType, op, size), 0
+	if x.qpType == rxe.UD {
+		grh = roce.GRHLen
+	}
+	from, to := x.req, x.resp
+	if op == rxe.OpRead {
+		from, to = to, from
+	}
+	data, want := x.fill(from, guard+size)[guard:], x.fill(to, guard+grh+size+guard)
+	copy(want[guard+grh:], data)
+
+	withImm := op == rxe.OpSendImm || op == rxe.OpWriteImm
+	r := workRequest{op: op, offset: guard, length: size, remote: x.target(guard), imm: uint32(x.random.Uint64())}
+	if op != rxe.OpSend && !withImm {
+		if x.do(r, rxe.StatusSuccess); x.qpType == rxe.UC {
+			x.flush()
+		}
+		x.compare(what, to, want)
+		return
+	}
+	x.resp.recv(x.resp.qpn, 1, guard, grh+size+guard)
+	x.do(r, rxe.StatusSuccess)
+	c := x.expect(x.resp, 1, rxe.StatusSuccess)
+	if c.length != grh+size || !c.op.IsRecv() || (c.op == rxe.WCRecvWriteImm) != (op == rxe.OpWriteImm) ||
+		(c.flags&rxe.WCWithImm != 0) != withImm || withImm && c.imm != r.imm {
+		x.Fatalf("%s with immediate %#x arrived as %+v", what, r.imm, c)
+	}
+	if x.qpType == rxe.UD {
+		copy(want[guard:], x.checkGRH(c))
+	}
+	x.compare(what, to, want)
+}
+
+func (x *exchange) checkGRH(c completion) []byte {
+	x.Helper()
+	var h roce.Header
+	grh := x.resp.save(guard, roce.GRHLen)
+	if err := h.ParseGRH(grh); err != nil || h.Src != x.req.addr || h.Dst != x.resp.addr || c.srcQP != x.req.qpn || c.flags&rxe.WCGRH == 0 {
+		x.Fatalf("the datagram %+v has the header %+v, %v", c, h, err)
+	}
+	return grh
+}
+
+// transfers tries every operation of a QP type that moves data, at sizes that
+// need every padding and every position in a message.
+func (x *exchange) transfers(t rxe.QPType) {
+	x.connect(t, false)
+	ops := []rxe.Op{rxe.OpSend, rxe.OpSendImm, rxe.OpWrite, rxe.OpWriteImm, rxe.OpRead}
+	mtu := int(x.mtu)
+	sizes := []int{0, 1, 2, 3, 5, mtu, mtu + 1, 3*mtu + 2}
+	switch t {
+	case rxe.UC:
+		ops = ops[:4]
+	case rxe.UD:
+		ops, sizes = ops[:2], sizes[:6]
+	}
+	for _, op := range ops {
+		for _, size := range sizes {
+			x.transfer(op, size)
+		}
+	}
+}
+
+func (x *exchange) atomics() {
+	x.connect(rxe.RC, false)
+	order := binary.NativeEndian
+	memory := x.fill(x.resp, 24)
+	first := order.Uint64(memory[8:])
+	for _, step := range []struct {
+		op                              rxe.Op
+		compareAdd, swap, before, after uint64
+	}{
+		{rxe.OpFetchAdd, 0x0102030405060708, 0, first, first + 0x0102030405060708},
+		{rxe.OpCompareSwap, first, 5, first + 0x0102030405060708, first + 0x0102030405060708},
+		{rxe.OpCompareSwap, first + 0x0102030405060708, 1<<64 - 1, first + 0x0102030405060708, 1<<64 - 1},
+		{rxe.OpFetchAdd, 3, 0, 1<<64 - 1, 2},
+	} {
+		x.do(workRequest{op: step.op, length: 8, remote: x.target(8), compareAdd: step.compareAdd, swap: step.swap}, rxe.StatusSuccess)
+		order.PutUint64(memory[8:], step.after)
+		x.compare(step.op.String(), x.req, order.AppendUint64(nil, step.before))
+		x.compare(step.op.String(), x.resp, memory)
+	}
+}
+
+func (x *exchange) atomicWrite() {
+	x.connect(rxe.RC, false)
+	data, memory := x.fill(x.req, 8), x.fill(x.resp, 24)
+	x.do(workRequest{op: rxe.OpAtomicWrite, length: 8, remote: x.target(8)}, rxe.StatusSuccess)
+	x.compare("ATOMIC WRITE", x.resp, slices.Concat(memory[:8], data, memory[16:]))
+}
+
+// window binds a window to bytes 64 to 4160 of the responder, and uses it.
+func (x *exchange) window(t rxe.MWType) rxe.Remote {
+	x.connect(rxe.RC, false)
+	remote := x.target(64)
+	remote.RKey = x.resp.bind(x.resp.qpn, 1, t, 64, 4096)
+	x.expect(x.resp, 1, rxe.StatusSuccess)
+	data, memory := x.fill(x.req, 4096), x.fill(x.resp, 4096+128)
+	x.do(workRequest{op: rxe.OpWrite, length: 4096, remote: remote}, rxe.StatusSuccess)
+	x.compare("WRITE to a window", x.resp, slices.Concat(memory[:64], data, memory[64+4096:]))
+	memory = x.fill(x.resp, 4096+128)
+	x.do(workRequest{op: rxe.OpRead, length: 4096, remote: remote}, rxe.StatusSuccess)
+	x.compare("READ from a window", x.req, memory[64:][:4096])
+	return remote
+}
+
+// refused checks that a request fails with a status, and changes no memory.
+func (x *exchange) refused(r workRequest, status rxe.Status) {
+	x.Helper()
+	ours, theirs := x.fill(x.req, 8192), x.fill(x.resp, 8192)
+	x.do(r, status)
+	x.do(workRequest{op: rxe.OpWrite, length: 8, remote: x.target(0)}, rxe.StatusFlushed)
+	x.compare("a refused "+r.op.String(), x.req, ours)
+	x.compare("a refused "+r.op.String(), x.resp, theirs)
+}
+
+func (x *exchange) windows() {
+	remote := x.window(rxe.MWType1)
+	if x.resp.verbsEnd == x.gorxe { // kernel rxe checks the region's bounds, and not the window's
+		remote.Addr += 4090
+		x.refused(workRequest{op: rxe.OpWrite, length: 8, remote: remote}, rxe.StatusRemoteAccess)
+	}
+
+	remote = x.window(rxe.MWType2)
+	x.expect(x.resp, x.post(x.resp, workRequest{op: rxe.OpLocalInvalidate, remote: remote}), rxe.StatusSuccess)
+	x.refused(workRequest{op: rxe.OpRead, length: 8, remote: remote}, rxe.StatusRemoteAccess)
+
+	for _, size := range []int{5, 2049} {
+		remote = x.window(rxe.MWType2)
+		data := x.fill(x.req, size)
+		x.resp.recv(x.resp.qpn, 2, 0, size)
+		x.do(workRequest{op: rxe.OpSendInvalidate, length: size, remote: remote}, rxe.StatusSuccess)
+		if c := x.expect(x.resp, 2, rxe.StatusSuccess); c.flags&rxe.WCWithInvalidate == 0 || c.imm != remote.RKey || c.length != size {
+			x.Fatalf("the SEND that invalidates %#x arrived as %+v", remote.RKey, c)
+		}
+		x.compare("SEND with invalidate", x.resp, data)
+		x.refused(workRequest{op: rxe.OpWrite, length: 8, remote: remote}, rxe.StatusRemoteAccess)
+	}
+}
+
+func (x *exchange) naks() {
+	wrongKey := x.target(0)
+	wrongKey.RKey ^= 1
+	for _, r := range []workRequest{
+		{op: rxe.OpWrite, length: 3000, remote: wrongKey},
+		{op: rxe.OpRead, length: 64, remote: x.target(bufferSize - 32)},
+		{op: rxe.OpFetchAdd, length: 8, remote: wrongKey, compareAdd: 1},
+	} {
+		x.connect(rxe.RC, false)
+		x.refused(r, rxe.StatusRemoteAccess)
+	}
+
+	// For a receive that is too small, kernel rxe departs from the specification.
+	sent, received := rxe.StatusRemoteInvalid, rxe.StatusLocalLength
+	if x.req.verbsEnd == x.gorxe {
+		sent, received = rxe.StatusRemoteOperation, rxe.StatusLocalQPOperation
+	}
+	x.connect(rxe.RC, false)
+	x.resp.recv(x.resp.qpn, 1, 8192, 16)
+	x.refused(workRequest{op: rxe.OpSend, length: 64}, sent)
+	x.expect(x.resp, 1, received)
+
+	x.rnrRetry = 2
+	x.connect(rxe.RC, false)
+	x.refused(workRequest{op: rxe.OpSend, length: 8}, rxe.StatusRNRRetryExceeded)
+}
+
+func (x *exchange) lateReceive() {
+	x.connect(rxe.RC, false)
+	data := x.fill(x.req, 2051)
+	id := x.post(x.req, workRequest{op: rxe.OpSend, length: len(data)})
+	rig.Eventually(x, "there have been ten RNR NAKs", func() bool {
+		c := x.gorxe.dev.Counters()
+		return c.RNRNaksSent+c.RNRNaksReceived >= 10
+	})
+	x.resp.recv(x.resp.qpn, 1, 0, len(data))
+	x.expect(x.req, id, rxe.StatusSuccess)
+	x.expect(x.resp, 1, rxe.StatusSuccess)
+	x.compare("a SEND that waited", x.resp, data)
+}
+
+// sharedReceives has two connections take turns on one SRQ.
+func (x *exchange) sharedReceives() {
+	const size, messages = 1500, 6
+	var pairs [2][2]uint32
+	for i := range pairs {
+		x.connect(rxe.RC, true)
+		pairs[i] = [2]uint32{x.req.qpn, x.resp.qpn}
+	}
+	data := x.fill(x.req, size*messages)
+	for i := range messages {
+		x.resp.recv(x.resp.qpn, uint64(i), i*size, size)
+	}
+	for i := range messages {
+		x.req.qpn, x.resp.qpn = pairs[i%2][0], pairs[i%2][1]
+		x.do(workRequest{op: rxe.OpSend, offset: i * size, length: size}, rxe.StatusSuccess)
+		x.expect(x.resp, uint64(i), rxe.StatusSuccess)
+	}
+	x.compare("SENDs to an SRQ", x.resp, data)
+}
+
+func (x *exchange) multicast() {
+	group := netip.MustParseAddr("239.1.2.3")
+	x.qpType, x.req.qpn, x.resp.qpn = rxe.UD, x.req.createQP(rxe.UD, false), x.resp.createQP(rxe.UD, false)
+	x.req.connect(x.req.qpn, qpPath{src: x.req.addr, dst: group, peerQPN: roce.MulticastQPN})
+	x.resp.connect(x.resp.qpn, qpPath{src: x.resp.addr, dst: x.req.addr})
+	x.resp.attach(x.resp.qpn, group)
+	x.resp.addr = group
+	x.transfer(rxe.OpSend, 33)
+	x.transfer(rxe.OpSendImm, 1024)
+}
+
+func (x *exchange) large(size int) {
+	x.connect(rxe.RC, false)
+	for _, op := range []rxe.Op{rxe.OpWrite, rxe.OpRead, rxe.OpSend} {
+		x.transfer(op, size)
+	}
+}
+
+// pipeline posts a mix of requests without waiting. If any atomic ran twice, or
+// any request out of order, the sums that come back show it.
+func (x *exchange) pipeline() {
+	const rounds, size = 40, 2504
+	x.connect(rxe.RC, false)
+	const sums, written, read, end = 0, 8 * rounds, 8*rounds + rounds*size, 8*rounds + 2*rounds*size
+	ours, theirs := x.fill(x.req, end), x.fill(x.resp, end)
+	first, base := x.lastID+1, x.target(0)
+	at := func(offset int) rxe.Remote { return rxe.Remote{Addr: base.Addr + uint64(offset), RKey: base.RKey} }
+	for i := range rounds {
+		w, r := written+i*size, read+i*size
+		x.post(x.req, workRequest{op: rxe.OpWrite, offset: w, length: size, remote: at(w)})
+		x.post(x.req, workRequest{op: rxe.OpFetchAdd, offset: sums + 8*i, length: 8, remote: at(sums), compareAdd: 1})
+		x.post(x.req, workRequest{op: rxe.OpRead, offset: r, length: size, remote: at(r)})
+		copy(ours[sums+8*i:][:8], theirs[sums:])
+		binary.NativeEndian.PutUint64(theirs[sums:], binary.NativeEndian.Uint64(theirs[sums:])+1)
+	}
+	for id := first; id <= x.lastID; id++ {
+		x.expect(x.req, id, rxe.StatusSuccess)
+	}
+	copy(theirs[written:read], ours[written:])
+	copy(ours[read:], theirs[read:])
+	x.compare("the pipeline", x.req, ours)
+	x.compare("the pipeline", x.resp, theirs)
+}
+
+// lossy runs a test while the wire drops packets, until it has dropped some.
+func lossy(percent float64, test func(*exchange)) func(*exchange) {
+	return func(x *exchange) {
+		x.timeout = 16
+		rule := x.rig.Lose(x, percent)
+		for test(x); rule.Dropped(x) == 0; {
+			test(x)
+		}
+		x.Logf("%d packets were dropped", rule.Dropped(x))
+	}
+}
+
+// verbsInBothKernels is what 6.1 and 6.12 both offer.
+func verbsInBothKernels(t *testing.T, r *rig.Rig) {
+	for _, qpType := range []rxe.QPType{rxe.RC, rxe.UC, rxe.UD} {
+		bothWays(t, r, qpType.String(), func(x *exchange) { x.transfers(qpType) })
+	}
+	bothWays(t, r, "atomics", (*exchange).atomics)
+	bothWays(t, r, "windows", (*exchange).windows)
+	bothWays(t, r, "NAKs", (*exchange).naks)
+	bothWays(t, r, "late receive", (*exchange).lateReceive)
+	bothWays(t, r, "SRQ", (*exchange).sharedReceives)
+	bothWays(t, r, "multicast", (*exchange).multicast)
+	bothWays(t, r, "large", func(x *exchange) { x.large(4<<20 + 1) })
+	bothWays(t, r, "pipeline", (*exchange).pipeline)
+}
+
+func TestVerbs(t *testing.T) {
+	r := rig.Shared(t)
+	verbsInBothKernels(t, r)
+	bothWays(t, r, "atomic write", (*exchange).atomicWrite)
+	bothWays(t, r, "IPv6 at MTU 256", func(x *exchange) {
+		x.useIPv6()
+		x.mtu = 256
+		x.transfers(rxe.RC)
+		x.transfers(rxe.UD)
+	})
+	bothWays(t, r, "large with loss", lossy(0.5, func(x *exchange) { x.large(2 << 20) }))
+	bothWays(t, r, "pipeline with loss", lossy(2, (*exchange).pipeline))
+}
+
+func TestVerbsLinux61(t *testing.T) {
+	r := rig.Boot(t, rig.Config{Kernel: rig.Linux61, MTU: 9000})
+	verbsInBothKernels(t, r)
+	bothWays(t, r, "MTU 4096", func(x *exchange) {
+		x.mtu = 4096
+		x.transfers(rxe.RC)
+	})
+}
