@@ -148,24 +148,20 @@ func (cq *CQ) Ready() <-chan struct{} { return cq.ready }
 
 func (cq *CQ) take(wcs []WC) (int, error) {
 	cq.mu.Lock()
-	n, err := min(len(wcs), cq.entries.Len()), cq.err
+	defer cq.mu.Unlock()
+	n := min(len(wcs), cq.entries.Len())
 	for i := range n {
-		slot := cq.entries.Pop()
-		wcs[i], *slot = *slot, WC{}
+		wc := cq.entries.Pop()
+		if qp := wc.QP; qp.closed.Load() {
+			qp.obj.traceCall(trace.Event{Name: trace.WCAfterDestroy, QPN: qp.num, WRID: wc.ID, Status: wc.Status.String()})
+		}
+		wcs[i], *wc = *wc, WC{}
 	}
 	if !cq.closed {
-		cq.ready.set(cq.entries.Len() > 0 || err != nil)
+		cq.ready.set(cq.entries.Len() > 0 || cq.err != nil)
 	}
-	cq.mu.Unlock()
 	if n == 0 {
-		return 0, err
-	}
-	if cq.obj.dev.tracing() {
-		for _, wc := range wcs[:n] {
-			if wc.QP.closed.Load() {
-				wc.QP.obj.traceCall(trace.Event{Name: trace.WCAfterDestroy, QPN: wc.QP.num, WRID: wc.ID, Status: wc.Status.String()})
-			}
-		}
+		return 0, cq.err
 	}
 	return n, nil
 }

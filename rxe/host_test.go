@@ -26,6 +26,7 @@ type host struct {
 	t      *testing.T
 	wire   *link.Memory
 	faults *fault.Link
+	tap    *link.Capture
 	dev    *rxe.Device
 	events *rxe.EventQueue
 	pd     *rxe.PD
@@ -47,7 +48,8 @@ func newHost(t *testing.T, network *link.Network, n byte, cfg rxe.Config) *host 
 	h := &host{t: t, wire: plugIn(network, n), buf: make([]byte, 1<<20)}
 	_, _ = rand.NewChaCha8([32]byte{n}).Read(h.buf)
 	h.faults = fault.Wrap(h.wire)
-	h.dev = must(rxe.New(h.faults, cfg))
+	h.tap = link.NewCapture(h.faults)
+	h.dev = must(rxe.New(h.tap, cfg))
 	t.Cleanup(func() { check(t, h.dev.Close()) })
 	h.events = h.dev.Events()
 	h.pd = must(h.dev.AllocPD())

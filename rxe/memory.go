@@ -220,7 +220,7 @@ func (m *qpMemory) Invalidate(key uint32) error {
 	}
 	r.mu.Lock()
 	defer r.mu.Unlock()
-	why := ""
+	var why string
 	switch {
 	case r.gone || r.key != key:
 		why = "it is not registered"

@@ -96,7 +96,7 @@ func (qp *QP) checkDataLocked(wr *SendWR, length int64) error {
 	case len(wr.Inline) > 0 && op.Fills():
 		return fmt.Errorf("%v stores its result in SGL, and cannot be Inline", wr.Op)
 	case len(wr.Inline) > MaxInline:
-		return fmt.Errorf("Inline has %d bytes, and at most %d are allowed: use an MR", len(wr.Inline), MaxInline)
+		return fmt.Errorf("the Inline data has %d bytes, and at most %d are allowed: use an MR", len(wr.Inline), MaxInline)
 	case length > MaxMessage:
 		return fmt.Errorf("the message has %d bytes, and at most %d are allowed", length, MaxMessage)
 	case atomic && length != 8:

@@ -125,7 +125,7 @@ func (w *workload) split(h *host, at, n int) []rxe.SGE {
 func (w *workload) generate() {
 	ops := []rxe.Op{rxe.OpSend, rxe.OpSendImm, rxe.OpWrite, rxe.OpWriteImm, rxe.OpRead, rxe.OpRead, rxe.OpFetchAdd, rxe.OpCompareSwap, rxe.OpAtomicWrite}
 	counter := w.alloc(8)
-	for id := uint64(0); id < 60; id++ {
+	for id := range uint64(60) {
 		n := []int{0, w.rng.IntN(8), w.mtu, w.mtu + 1, w.rng.IntN(5 * w.mtu), w.rng.IntN(5 * w.mtu)}[w.rng.IntN(6)]
 		if id%20 == 10 {
 			n = w.rng.IntN(150 << 10) // longer than the first window, and than a piece of a READ

@@ -119,7 +119,7 @@ func (cfg *QPConfig) prepare() error {
 	cfg.Type, cfg.SendDepth, cfg.RecvDepth = cmp.Or(cfg.Type, RC), cmp.Or(cfg.SendDepth, defaultDepth), cmp.Or(cfg.RecvDepth, defaultDepth)
 	switch {
 	case cfg.Type > UD:
-		return invalid(fmt.Errorf("Type is %d, and must be RC, UC, UD or GSI", uint8(cfg.Type)))
+		return invalid(fmt.Errorf("the QP's Type is %d, and must be RC, UC, UD or GSI", uint8(cfg.Type)))
 	case cfg.SendCQ == nil || cfg.RecvCQ == nil:
 		return invalid(errors.New("a QP needs SendCQ and RecvCQ, which may be the same"))
 	case cfg.SRQ != nil && cfg.RecvSource != nil:
