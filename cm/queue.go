@@ -4,6 +4,8 @@ import (
 	"container/list"
 	"context"
 	"slices"
+
+	"github.com/gorxe/gorxe/rxe/trace"
 )
 
 // Queue holds the events of any number of IDs, in order, until they are taken.
@@ -81,15 +83,27 @@ func (q *Queue) SetNotify(f func()) {
 // Close closes the queue's IDs, without waiting for their last messages to
 // leave, and ends every Get. It may be called twice.
 func (q *Queue) Close() error {
+	q.end(false)
+	return nil
+}
+
+// Abandon closes the queue on behalf of an owner that has gone away. It differs
+// from Close only in that traces show the queue's IDs as leaked.
+func (q *Queue) Abandon() { q.end(true) }
+
+func (q *Queue) end(leaked bool) {
 	q.m.mu.Lock()
 	defer q.m.unlock()
 	for _, id := range q.m.allIDs() {
-		if id.queue == q {
-			id.destroy()
+		if id.queue != q || id.state == idClosed {
+			continue
 		}
+		if leaked && id.listener == nil {
+			id.emit(trace.Event{Name: trace.ObjectLeak, Site: id.site})
+		}
+		id.destroy()
 	}
 	q.close(closedError("the event queue"))
-	return nil
 }
 
 func (q *Queue) close(err error) {

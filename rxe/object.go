@@ -2,6 +2,7 @@ package rxe
 
 import (
 	"cmp"
+	"errors"
 	"fmt"
 	"io"
 	"maps"
@@ -128,6 +129,38 @@ func (d *Device) closeObjects() {
 			_ = o.owner.Close() // nothing counts as in use on a closed device
 		}
 	}
+}
+
+// Abandon closes a PD, MR, MW, CQ, SRQ, AH or QP on behalf of an owner that has
+// gone away. It differs from Close only in that traces show the object as leaked.
+func (d *Device) Abandon(open io.Closer) error {
+	var o *object
+	switch v := open.(type) {
+	case *PD:
+		o = &v.obj
+	case *MR:
+		o = &v.region.obj
+	case *MW:
+		o = &v.region.obj
+	case *CQ:
+		o = &v.obj
+	case *SRQ:
+		o = &v.obj
+	case *AH:
+		o = &v.obj
+	case *QP:
+		o = &v.obj
+	}
+	if o == nil || o.dev != d {
+		return invalid(errors.New("Abandon needs an object of the device"))
+	}
+	d.mu.RLock()
+	closable := !o.closed && o.users == 0
+	d.mu.RUnlock()
+	if closable {
+		d.trace(trace.Event{Name: trace.ObjectLeak, Object: o.id})
+	}
+	return open.Close()
 }
 
 // PD is a protection domain. A QP reaches only the memory of its own.

@@ -1,6 +1,7 @@
 package rxe
 
 import (
+	"cmp"
 	"errors"
 	"fmt"
 
@@ -19,11 +20,8 @@ func (qp *QP) PostSend(wrs ...SendWR) error {
 	qp.mu.Lock()
 	qp.beginTurnLocked()
 	defer qp.finishTurn(qp.dev.now())
-	switch state := qp.stateLocked(); {
-	case qp.closed.Load():
-		return &PostError{Err: qp.closedError()}
-	case state < StateRTS:
-		return &PostError{Err: invalid(fmt.Errorf("QP %d is in %v, and sending needs RTS", qp.num, state))}
+	if err := qp.checkSendingLocked(); err != nil {
+		return &PostError{Err: err}
 	}
 	if qp.proto.Service == roce.ServiceUD {
 		qp.proto.MTU = int(qp.dev.Port().MTU)
@@ -39,9 +37,48 @@ func (qp *QP) PostSend(wrs ...SendWR) error {
 	return nil
 }
 
-func (qp *QP) checkSendLocked(wr *SendWR) (length int, err error) {
+// PostFailure queues a send request that fails in its turn, with
+// [StatusLocalQPOperation] and cause, and so stops the QP. It is for a caller that
+// has accepted a request which PostSend then refuses, and for testing error paths.
+func (qp *QP) PostFailure(id uint64, cause error) error {
+	if cause == nil {
+		return invalid(errors.New("PostFailure needs a cause"))
+	}
+	qp.mu.Lock()
+	qp.beginTurnLocked()
+	defer qp.finishTurn(qp.dev.now())
+	if err := cmp.Or(qp.checkSendingLocked(), qp.checkRoomLocked()); err != nil {
+		return err
+	}
+	w := qp.proto.Post()
+	w.ID, w.Op, w.Signaled, w.Local = id, transport.OpRegisterMR, true, failingOp{cause}
+	return nil
+}
+
+type failingOp struct{ cause error }
+
+func (op failingOp) Run() error { return op.cause }
+
+func (qp *QP) checkSendingLocked() error {
+	switch state := qp.stateLocked(); {
+	case qp.closed.Load():
+		return qp.closedError()
+	case state < StateRTS:
+		return invalid(fmt.Errorf("QP %d is in %v, and sending needs RTS", qp.num, state))
+	}
+	return nil
+}
+
+func (qp *QP) checkRoomLocked() error {
 	if qp.proto.Sends() >= qp.cfg.SendDepth {
-		return 0, fmt.Errorf("the send %w at SendDepth %d: wait for completions", ErrQueueFull, qp.cfg.SendDepth)
+		return fmt.Errorf("the send %w at SendDepth %d: wait for completions", ErrQueueFull, qp.cfg.SendDepth)
+	}
+	return nil
+}
+
+func (qp *QP) checkSendLocked(wr *SendWR) (length int, err error) {
+	if err := qp.checkRoomLocked(); err != nil {
+		return 0, err
 	}
 	total := int64(len(wr.Inline))
 	for _, s := range wr.SGL {
