@@ -31,7 +31,7 @@ func refusal(errno syscall.Errno, err error) uverbs.Reply {
 
 // command carries out a write to a device file, and answers it.
 func (p *Process) command(c *call, f *file, command []byte) {
-	request := uverbs.Request{Action: uverbs.Write, File: f.id, Command: command}
+	request := uverbs.Request{Action: uverbs.Write, File: f.id, Command: command, Caller: thread(c.tid)}
 	var reply uverbs.Reply
 	if f.kind == verbsFile {
 		reply = p.verbsCommand(c, f, request)
@@ -49,18 +49,9 @@ func (p *Process) command(c *call, f *file, command []byte) {
 	}
 	if reply.Why != "" && p.log.Enabled(context.Background(), slog.LevelDebug) {
 		p.log.Debug(fmt.Sprintf("%v: %s failed with %s: %s",
-			thread(c.tid), commandName(f, command), unix.ErrnoName(reply.Errno), reply.Why))
+			thread(c.tid), request.Call(f.kind == cmFile), unix.ErrnoName(reply.Errno), reply.Why))
 	}
 	c.fail(reply.Errno)
-}
-
-func commandName(f *file, command []byte) string {
-	if f.kind == cmFile {
-		c, _ := abi.ParseCMCommand(command)
-		return c.Op.String()
-	}
-	c, _ := abi.ParseCommand(command)
-	return c.Op.String()
 }
 
 // verbsCommand does the parts of a command that need the program's descriptors
@@ -160,10 +151,10 @@ func (p *Process) register(c *call, f *file, cmd abi.Command, request uverbs.Req
 	if region.Flags&abi.ReregRange == 0 {
 		return p.backend.Do(request)
 	}
-	if err := checkRange(thread(c.tid).mappings(), region.Start, region.Length, region.Access&abi.AccessWrites != 0); err != nil {
-		if region.Start+region.Length < region.Start {
-			return refusal(unix.EINVAL, err)
-		}
+	if region.Start+region.Length < region.Start {
+		return refusal(unix.EINVAL, fmt.Errorf("%d bytes at %#x wrap around the address space", region.Length, region.Start))
+	}
+	if request.Writable, err = checkRange(thread(c.tid).mappings(), region.Start, region.Start+region.Length); err != nil {
 		return refusal(unix.EFAULT, err)
 	}
 	f.memoryMu.Lock()

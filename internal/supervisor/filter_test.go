@@ -89,22 +89,20 @@ func TestReservedRangesFollowTheLimit(t *testing.T) {
 func TestCheckRange(t *testing.T) {
 	maps := slices.Values([]mapping{{0x1000, 0x2000, "rw-p", ""}, {0x2000, 0x3000, "r--p", ""}, {0x4000, 0x5000, "---p", ""}})
 	for _, c := range []struct {
-		start, length uint64
-		write         bool
-		want          string
+		start, end uint64
+		writable   bool
+		want       string
 	}{
-		{0x1000, 0x2000, false, ""},
-		{0x1800, 0x800, true, ""},
-		{0, 0, true, ""},
-		{0x1800, 0x801, true, "0x2000 has protection r--"},
-		{0x2fff, 2, false, "no memory is mapped at 0x3000"},
-		{0x4000, 1, false, "protection ---"},
-		{0x5000, 1, false, "no memory is mapped at 0x5000"},
-		{0x1000, 1<<64 - 1, false, "wrap around"},
+		{0x1000, 0x3000, false, ""},
+		{0x1800, 0x2000, true, ""},
+		{0x1800, 0x2001, false, ""},
+		{0x2fff, 0x3001, false, "no memory is mapped at 0x3000"},
+		{0x4000, 0x4001, false, "cannot be read"},
+		{0x5000, 0x5001, false, "no memory is mapped at 0x5000"},
 	} {
-		err := checkRange(maps, c.start, c.length, c.write)
-		if (err == nil) != (c.want == "") || err != nil && !strings.Contains(err.Error(), c.want) {
-			t.Errorf("%+v: %v", c, err)
+		writable, err := checkRange(maps, c.start, c.end)
+		if writable != c.writable || (err == nil) != (c.want == "") || err != nil && !strings.Contains(err.Error(), c.want) {
+			t.Errorf("%+v: %v, %v", c, writable, err)
 		}
 	}
 }

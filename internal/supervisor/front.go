@@ -8,6 +8,7 @@ import (
 	"os"
 	"os/signal"
 	"runtime"
+	"slices"
 	"strconv"
 	"syscall"
 	"unsafe"
@@ -34,6 +35,23 @@ var relayed = []syscall.Signal{
 	unix.SIGPIPE, unix.SIGALRM, unix.SIGTERM, unix.SIGCONT, unix.SIGWINCH,
 }
 
+// ignoredAtStart are the signals that this process was started ignoring, as far
+// as the runtime tells. They must stay so for the program, whatever main has done.
+var ignoredAtStart = slices.DeleteFunc(slices.Clone(relayed), func(sig syscall.Signal) bool { return !signal.Ignored(sig) })
+
+// catchRelayed returns the set of the signals that it sends to c.
+func catchRelayed(c chan<- os.Signal) (set unix.Sigset_t) {
+	for _, sig := range relayed {
+		if slices.Contains(ignoredAtStart, sig) {
+			signal.Ignore(sig)
+		} else {
+			signal.Notify(c, sig)
+			set.Val[0] |= 1 << (sig - 1)
+		}
+	}
+	return set
+}
+
 // RunFront executes this command line again as the detached process, relays
 // signals, and ends this process as the program ended. It returns only if the
 // detached process fails. Call it on the main thread, which alone learns who
@@ -41,13 +59,7 @@ var relayed = []syscall.Signal{
 func RunFront() error {
 	runtime.LockOSThread()
 	caught := make(chan os.Signal, 16)
-	var set unix.Sigset_t
-	for _, sig := range relayed {
-		if !signal.Ignored(sig) { // an ignored signal stays so for the program
-			signal.Notify(caught, sig)
-			set.Val[0] |= 1 << (sig - 1)
-		}
-	}
+	set := catchRelayed(caught)
 	pid, conn, err := spawnSelf([3]uintptr{0, 1, 2}, nil, func(fd string) (args, env []string) {
 		return os.Args, append(os.Environ(), frontVariable+"="+fd)
 	})
@@ -165,11 +177,7 @@ func FindFront() *Front {
 	_ = os.Unsetenv(frontVariable)
 	unix.CloseOnExec(fd)
 	// Until it detaches this process is in the job, whose signals are the program's.
-	for _, sig := range relayed {
-		if !signal.Ignored(sig) {
-			signal.Notify(make(chan os.Signal, 1), sig)
-		}
-	}
+	catchRelayed(make(chan os.Signal))
 	return &Front{socket(fd)}
 }
 

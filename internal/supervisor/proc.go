@@ -120,13 +120,10 @@ func (t thread) mappings() iter.Seq[mapping] {
 	}
 }
 
-// checkRange reports why the process could not itself use that memory. Access
-// through /proc/PID/mem ignores page protections, so they are checked here.
-func checkRange(maps iter.Seq[mapping], start, length uint64, write bool) error {
-	next, end := start, start+length
-	if end < start {
-		return fmt.Errorf("%d bytes at %#x wrap around the address space", length, start)
-	}
+// checkRange fails unless the process can read the memory from next to end, and
+// reports whether it can write it. /proc/PID/mem ignores page protections.
+func checkRange(maps iter.Seq[mapping], next, end uint64) (writable bool, err error) {
+	writable = true
 	for m := range maps {
 		if next >= end || m.start > next {
 			break
@@ -134,15 +131,15 @@ func checkRange(maps iter.Seq[mapping], start, length uint64, write bool) error 
 		if m.end <= next {
 			continue
 		}
-		if m.perms[0] != 'r' || write && m.perms[1] != 'w' {
-			return fmt.Errorf("the memory at %#x has protection %s, which forbids the access asked for", next, m.perms[:3])
+		if m.perms[0] != 'r' {
+			return false, fmt.Errorf("the memory at %#x cannot be read", next)
 		}
-		next = m.end
+		writable, next = writable && m.perms[1] == 'w', m.end
 	}
 	if next < end {
-		return fmt.Errorf("no memory is mapped at %#x", next)
+		return false, fmt.Errorf("no memory is mapped at %#x", next)
 	}
-	return nil
+	return writable, nil
 }
 
 // explainAccess says why a program's memory or descriptors cannot be reached.

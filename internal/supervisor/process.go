@@ -12,6 +12,7 @@ import (
 	"sync"
 	"sync/atomic"
 	"syscall"
+	"time"
 
 	"golang.org/x/sys/unix"
 
@@ -233,4 +234,21 @@ func (p *Process) Close() {
 	p.mu.Unlock()
 	_ = p.Signal(unix.SIGKILL)
 	<-p.done
+}
+
+// Settle waits, once the program has ended, until what it held is freed, and
+// reports whether descendants live on. It is for a dedicated process.
+func (p *Process) Settle() (survivors bool) {
+	// A descendant that was just told to end gets this long to do so.
+	const grace = 100 * time.Millisecond
+	select {
+	case <-p.done:
+		return false
+	case <-time.After(grace):
+	}
+	if err := unix.Waitid(unix.P_ALL, 0, nil, unix.WEXITED|unix.WNOHANG|unix.WNOWAIT, nil); !errors.Is(err, unix.ECHILD) {
+		return true
+	}
+	<-p.done
+	return false
 }

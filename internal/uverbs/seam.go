@@ -9,6 +9,7 @@
 package uverbs
 
 import (
+	"fmt"
 	"os"
 	"syscall"
 
@@ -56,6 +57,10 @@ type Request struct {
 	// Ref is the file whose descriptor the command names: a CQ's completion
 	// channel, or the event channel that an ID migrates from.
 	Ref File
+	// Caller names the thread, if the back end is in the supervisor's process.
+	Caller fmt.Stringer
+	// Writable says that the process may write all the memory that it registers.
+	Writable bool
 	// Descriptor becomes the back end's to close. With OpenVerbs it is the memory
 	// file for the rings. With a registration it is the memory of the process that
 	// registers, unless that process also made the file's last registration.
@@ -67,6 +72,17 @@ type Request struct {
 func (r *Request) Quick() bool {
 	c, err := abi.ParseCommand(r.Command)
 	return r.Action == Write && err == nil && (c.Op == abi.PostSend || c.Op == abi.ReqNotifyCQ)
+}
+
+// Call returns the name of the library call that sent a command to a uverbs node
+// or, with cm, to an event channel.
+func (r *Request) Call(cm bool) string {
+	if cm {
+		c, _ := abi.ParseCMCommand(r.Command)
+		return c.Op.String()
+	}
+	c, _ := abi.ParseCommand(r.Command)
+	return c.Op.String()
 }
 
 // Reply is the outcome of a [Request].

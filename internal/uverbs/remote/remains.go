@@ -65,7 +65,10 @@ func (r *remains) record(id uverbs.File, reply *uverbs.Reply) {
 	switch {
 	case f == nil:
 	case reply.Gone != nil:
-		delete(f.objects, reply.Gone.Handle)
+		// The answer to a later command may have brought a new owner of the handle.
+		if o := f.objects[reply.Gone.Handle]; o != nil && o.User == reply.Gone.User {
+			delete(f.objects, o.Handle)
+		}
 	default:
 		if reply.Made.Kind == uverbs.KindID { // it may have come from another channel
 			for _, other := range r.files {

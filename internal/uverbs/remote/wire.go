@@ -37,7 +37,11 @@ type message struct {
 var le = binary.LittleEndian
 
 func appendRequest(b []byte, serial uint32, r *uverbs.Request) []byte {
-	for _, word := range [...]uint32{serial, uint32(r.Action), uint32(r.File), r.Device, uint32(r.Ref)} {
+	action := uint32(r.Action)
+	if r.Writable {
+		action |= 1 << 8
+	}
+	for _, word := range [...]uint32{serial, action, uint32(r.File), r.Device, uint32(r.Ref)} {
 		b = le.AppendUint32(b, word)
 	}
 	b = le.AppendUint16(b, uint16(len(r.Command)))
@@ -54,7 +58,7 @@ func parseHeader(h *[headerSize]byte) (serial uint32, r uverbs.Request, body []b
 	}
 	body = make([]byte, command+value)
 	return le.Uint32(h[:]), uverbs.Request{
-		Action: uverbs.Action(h[4]), File: uverbs.File(le.Uint32(h[8:])), Device: le.Uint32(h[12:]),
+		Action: uverbs.Action(h[4]), Writable: h[5] != 0, File: uverbs.File(le.Uint32(h[8:])), Device: le.Uint32(h[12:]),
 		Ref: uverbs.File(le.Uint32(h[16:])), Command: body[:command], Value: body[command:],
 	}, body, nil
 }

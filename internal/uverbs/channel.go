@@ -1,0 +1,227 @@
+package uverbs
+
+import (
+	"net/netip"
+	"sync"
+	"syscall"
+
+	"github.com/gorxe/gorxe/cm"
+	"github.com/gorxe/gorxe/internal/uverbs/abi"
+	"github.com/gorxe/gorxe/rxe"
+)
+
+// maxHandle is the largest number of an ID that librdmacm's table takes.
+const maxHandle = 65535
+
+// channel is an open rdma_cm: a queue of events, and the IDs that feed it.
+type channel struct {
+	s     *session
+	file  File
+	queue *cm.Queue
+
+	mu       sync.Mutex // taken under the manager's lock
+	arrivals uint64
+	readable bool
+}
+
+// cmTables are a session's IDs and multicast memberships. They span its
+// channels, because an ID can migrate.
+type cmTables struct {
+	mu          sync.Mutex // taken before the manager's lock
+	ids         table[*endpoint]
+	byID        map[*cm.ID]*endpoint
+	memberships table[*membership]
+}
+
+// endpoint is an ID as the program knows it. Its fields are guarded by cmTables.mu.
+type endpoint struct {
+	id       *cm.ID
+	handle   uint32
+	user     uint64 // 0 for a request that the program has not accepted
+	datagram bool
+	channel  *channel
+	reported uint32 // events that the program has read
+	groups   map[netip.Addr]*membership
+}
+
+type membership struct {
+	endpoint *endpoint
+	group    netip.Addr
+	handle   uint32
+	user     uint64
+	reported uint32
+}
+
+func (e *endpoint) object() *Object { return &Object{Kind: KindID, Handle: e.handle, User: e.user} }
+
+func newChannel(s *session, file File) *channel {
+	c := &channel{s: s, file: file, queue: s.server.manager.NewQueue()}
+	c.queue.SetNotify(func() {
+		c.mu.Lock()
+		defer c.mu.Unlock()
+		if c.arrivals++; !c.readable {
+			c.readable = true
+			s.notify(Notice{Kind: Readable, File: file})
+		}
+	})
+	return c
+}
+
+// settle reports whether the queue is empty, and if so tells the supervisor.
+func (c *channel) settle() (empty bool) {
+	c.mu.Lock()
+	before := c.arrivals
+	c.mu.Unlock()
+	if c.queue.Len() > 0 {
+		return false
+	}
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	if c.arrivals != before {
+		return false
+	}
+	if c.readable {
+		c.readable = false
+		c.s.notify(Notice{Kind: Drained, File: c.file})
+	}
+	return true
+}
+
+func (c *channel) close() {
+	t := &c.s.cm
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	for _, e := range t.byID {
+		if e.channel == c {
+			c.forgetLocked(e)
+		}
+	}
+	c.queue.Abandon()
+}
+
+func (c *channel) adoptLocked(id *cm.ID, user uint64, datagram bool) (*endpoint, error) {
+	t := &c.s.cm
+	if t.ids.len() >= maxHandle {
+		return nil, failf(syscall.ENOMEM, "the programs already have %d IDs", maxHandle)
+	}
+	if err := c.s.account.take(objectCost); err != nil {
+		return nil, err
+	}
+	e := &endpoint{id: id, user: user, datagram: datagram, channel: c, groups: map[netip.Addr]*membership{}}
+	e.handle, t.byID[id] = t.ids.add(e), e
+	return e, nil
+}
+
+func (c *channel) forgetLocked(e *endpoint) {
+	t := &c.s.cm
+	for _, m := range e.groups {
+		c.leaveLocked(m)
+	}
+	t.ids.remove(e.handle)
+	delete(t.byID, e.id)
+	c.s.account.give(objectCost)
+}
+
+func (c *channel) leaveLocked(m *membership) {
+	c.s.cm.memberships.remove(m.handle)
+	delete(m.endpoint.groups, m.group)
+	c.s.account.give(objectCost)
+}
+
+func (c *channel) endpointLocked(handle uint32) (*endpoint, error) {
+	e, ok := c.s.cm.ids.get(handle)
+	if !ok || e.channel != c {
+		return nil, failf(syscall.ENOENT, "this event channel has no ID %d", handle)
+	}
+	return e, nil
+}
+
+func (c *channel) getEvent(response uint64) (Reply, error) {
+	for {
+		e, ok, err := c.queue.Poll()
+		if err != nil {
+			return Reply{}, err
+		}
+		if ok {
+			if reply, ok := c.reportLocked(e); ok {
+				c.settle()
+				reply.Addr = response
+				return reply, nil
+			}
+		} else if c.settle() {
+			return Reply{Errno: syscall.EAGAIN}, nil
+		}
+	}
+}
+
+// reportLocked turns an event into the answer to GetEvent, unless the program
+// has no name for its subject.
+func (c *channel) reportLocked(event cm.Event) (reply Reply, ok bool) {
+	subject := event.ID
+	if event.Type == cm.EventConnectRequest {
+		subject = event.Listener
+	}
+	e := c.s.cm.byID[subject]
+	if e == nil || e.user == 0 {
+		if event.Type == cm.EventConnectRequest {
+			_ = event.ID.Close()
+		}
+		return reply, false
+	}
+	out := abi.CMEvent{User: e.user, ID: e.handle, Type: uint32(event.Type), Status: int32(event.Status)}
+	switch event.Type {
+	case cm.EventConnectRequest:
+		request, err := c.adoptLocked(event.ID, 0, e.datagram)
+		if err != nil {
+			c.s.explain("a connection request from %v is rejected: %v", event.ID.RemoteAddr(), err)
+			_ = event.ID.Close()
+			return reply, false
+		}
+		out.ID = request.handle
+	case cm.EventMulticastJoin, cm.EventMulticastError:
+		m := e.groups[event.Group]
+		if m == nil {
+			return reply, false
+		}
+		out.User, out.ID = m.user, m.handle
+		m.reported++
+	}
+	e.reported++
+	if event.Err != nil {
+		c.s.explain("%v", event)
+	}
+	copy(out.Param[:], eventParam(event, e.datagram))
+	return Reply{Data: abi.Encode(out)}, true
+}
+
+func eventParam(e cm.Event, datagram bool) []byte {
+	if datagram {
+		ud := abi.UDParam{QPN: e.UD.QPN, QKey: e.UD.QKey, AH: encodeAH(e.UD.AH)}
+		ud.PrivateLen = uint8(copy(ud.Private[:], e.Param.PrivateData))
+		return abi.Encode(ud)
+	}
+	p := e.Param
+	conn := abi.ConnParam{
+		QPN: p.QPN, SRQ: flag(p.SRQ), ResponderResources: p.ResponderResources, InitiatorDepth: p.InitiatorDepth,
+		FlowControl: flag(p.FlowControl), RetryCount: p.RetryCount, RNRRetry: p.RNRRetryCount,
+	}
+	conn.PrivateLen = uint8(copy(conn.Private[:], p.PrivateData))
+	return abi.Encode(conn)
+}
+
+func flag(on bool) uint8 {
+	if on {
+		return 1
+	}
+	return 0
+}
+
+func encodeAH(a rxe.AHAttr) abi.AHAttr {
+	if !a.Dest.IsValid() {
+		return abi.AHAttr{}
+	}
+	return abi.AHAttr{IsGlobal: 1, Port: 1, GlobalRoute: abi.GlobalRoute{
+		DGID: a.Dest.As16(), FlowLabel: a.FlowLabel,
+		SGIDIndex: uint8(a.GIDIndex), HopLimit: a.HopLimit, TrafficClass: a.TrafficClass,
+	}}
+}

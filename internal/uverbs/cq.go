@@ -1,0 +1,242 @@
+package uverbs
+
+import (
+	"math/bits"
+	"net/netip"
+	"sync"
+	"syscall"
+
+	"github.com/gorxe/gorxe/internal/uverbs/abi"
+	"github.com/gorxe/gorxe/internal/uverbs/shm"
+	"github.com/gorxe/gorxe/rxe"
+	"github.com/gorxe/gorxe/rxe/trace"
+)
+
+// completionQueue is the ring that a program polls, and the engine's sink.
+type completionQueue struct {
+	c       *verbsContext
+	user    uint64
+	channel File
+
+	mu       sync.Mutex
+	ring     *shm.Ring
+	producer uint32
+	produced uint64 // ever
+	armed    arming
+	qps      map[*rxe.QP]*queuePair
+	// orphans are completions in the ring whose QP has been destroyed, by position.
+	orphans map[uint64]trace.Event
+	checked uint64 // the position up to which orphans have been reported
+}
+
+var _ rxe.CompletionSink = (*completionQueue)(nil)
+
+type arming uint8
+
+const (
+	disarmed arming = iota
+	armedSolicited
+	armedNext
+)
+
+func checkEntries(what string, n, least uint32) error {
+	if n < least || n > maxEntries {
+		return failf(syscall.EINVAL, "%s is %d, and must be between %d and %d", what, n, least, maxEntries)
+	}
+	return nil
+}
+
+func (c *verbsContext) createCQ(cmd command) (Reply, error) {
+	r, err := abi.Decode[abi.CreateCQRequest](cmd.Body)
+	if err != nil {
+		return Reply{}, err
+	}
+	const flagsAt = 24
+	if flags, _ := abi.Decode[uint32](cmd.Body[flagsAt:]); cmd.Extended && flags != 0 {
+		return Reply{}, failf(syscall.EOPNOTSUPP, "the device has none of the CQ flags %#x", flags)
+	}
+	if r.Vector >= compVectors {
+		return Reply{}, failf(syscall.EINVAL, "the completion vector is %d, and must be below %d", r.Vector, compVectors)
+	}
+	if err := checkEntries("cqe", r.Entries, 1); err != nil {
+		return Reply{}, err
+	}
+	q := &completionQueue{c: c, user: r.User, channel: cmd.request.Ref, qps: map[*rxe.QP]*queuePair{}, orphans: map[uint64]trace.Event{}}
+	if q.ring, err = c.newRing(r.Entries, abi.CQESize); err != nil {
+		return Reply{}, err
+	}
+	cq, err := c.dev.CreateCQEx(rxe.CQConfig{Depth: int(q.ring.Mask), Sink: q})
+	if err != nil {
+		q.free(true)
+		return Reply{}, err
+	}
+	o, err := c.add(cq, q, r.User)
+	if err != nil {
+		return Reply{}, err
+	}
+	reply := cmd.withProviderPart(abi.Encode([]uint32{o.handle, q.ring.Mask}), abi.Encode(q.ring.Mapping()))
+	reply.Made = o.describe()
+	return reply, nil
+}
+
+func (c *verbsContext) findCQ(handle uint32) (*rxe.CQ, *completionQueue, *object, error) {
+	cq, o, err := find[*rxe.CQ](c, handle)
+	if err != nil {
+		return nil, nil, nil, err
+	}
+	q, _ := o.own.(*completionQueue)
+	return cq, q, o, nil
+}
+
+func (q *completionQueue) describe() Object {
+	return Object{Kind: KindCQ, Channel: q.channel, Ring: placement(q.ring)}
+}
+
+func (q *completionQueue) free(erase bool) {
+	q.mu.Lock()
+	defer q.mu.Unlock()
+	q.reportOrphansLocked()
+	q.c.freeRing(q.ring, erase)
+}
+
+func (c *verbsContext) resizeCQ(cmd command) (Reply, error) {
+	r, err := abi.Decode[[2]uint32](cmd.Body)
+	if err != nil {
+		return Reply{}, err
+	}
+	cq, q, o, err := c.findCQ(r[0])
+	if err != nil {
+		return Reply{}, err
+	}
+	if err := q.resize(r[1]); err != nil {
+		return Reply{}, err
+	}
+	_ = cq.Resize(int(q.ring.Mask)) // the engine only quotes the depth, and one that overflowed stays so
+	return Reply{Data: abi.Append(abi.Encode([]uint32{q.ring.Mask, 0}), q.ring.Mapping()), Made: o.describe()}, nil
+}
+
+// resize moves the completions to a new ring. The provider does not poll meanwhile.
+func (q *completionQueue) resize(entries uint32) error {
+	q.mu.Lock()
+	defer q.mu.Unlock()
+	waiting := q.waitingLocked()
+	if err := checkEntries("cqe", entries, max(waiting, 1)); err != nil {
+		return err
+	}
+	ring, err := q.c.newRing(entries, abi.CQESize)
+	if err != nil {
+		return err
+	}
+	moveRing(ring, q.ring, q.producer-waiting, waiting)
+	q.c.freeRing(q.ring, true)
+	q.ring, q.producer = ring, waiting
+	return nil
+}
+
+func (c *verbsContext) armCQ(cmd command) (Reply, error) {
+	r, err := abi.Decode[[2]uint32](cmd.Body)
+	if err != nil {
+		return Reply{}, err
+	}
+	_, q, _, err := c.findCQ(r[0])
+	if err != nil {
+		return Reply{}, err
+	}
+	q.mu.Lock()
+	defer q.mu.Unlock()
+	if solicitedOnly := r[1] != 0; !solicitedOnly {
+		q.armed = armedNext
+	}
+	q.armed = max(q.armed, armedSolicited)
+	return Reply{}, nil
+}
+
+func (q *completionQueue) waitingLocked() uint32 {
+	return q.ring.Between(q.ring.Consumer(), q.producer)
+}
+
+// Complete frees the request's slot, and then shows the completion, because a
+// program may post again the moment that it sees one.
+func (q *completionQueue) Complete(wc rxe.WC) bool {
+	q.mu.Lock()
+	defer q.mu.Unlock()
+	if !q.qps[wc.QP].retire(&wc) {
+		return true
+	}
+	q.reportOrphansLocked()
+	if q.waitingLocked() == q.ring.Mask {
+		return false
+	}
+	e := q.encode(&wc)
+	e.Put(q.ring.Slot(q.producer))
+	q.producer, q.produced = q.producer+1, q.produced+1
+	q.ring.SetProducer(q.producer)
+	if q.armed == armedNext || q.armed == armedSolicited && (wc.Solicited || wc.Status != rxe.StatusSuccess) {
+		q.armed = disarmed
+		q.c.s.notify(Notice{Kind: Completion, File: q.channel, User: q.user})
+	}
+	return true
+}
+
+func (q *completionQueue) encode(wc *rxe.WC) abi.CQE {
+	e := abi.CQE{
+		WRID: wc.ID, Status: uint32(wc.Status), Opcode: uint32(wc.Op), ByteLen: uint32(wc.ByteLen),
+		Extra: wc.InvalidatedKey, QPN: wc.QP.Num(), SrcQPN: wc.SrcQP, Flags: uint32(wc.Flags),
+	}
+	if wc.Flags&rxe.WCWithImm != 0 {
+		e.Extra = bits.ReverseBytes32(wc.Imm)
+	}
+	if wc.Flags&rxe.WCGRH != 0 {
+		// RoCE has no service level. Mellanox's adapters put the kind of packet here,
+		// and UCX 1.13 drops IPv4 datagrams without it.
+		const ipv4Packet = 2
+		if gids := q.c.port.shown.Load().GIDs; wc.GIDIndex < len(gids) && netip.AddrFrom16(gids[wc.GIDIndex].Value).Is4In6() {
+			e.SL = ipv4Packet
+		}
+	}
+	return e
+}
+
+func (q *completionQueue) attach(qp *queuePair) {
+	q.mu.Lock()
+	defer q.mu.Unlock()
+	q.qps[qp.engine] = qp
+}
+
+// detach forgets a destroyed QP, and notes its completions that are still to be polled.
+func (q *completionQueue) detach(qp *rxe.QP) {
+	q.mu.Lock()
+	defer q.mu.Unlock()
+	delete(q.qps, qp)
+	if !q.c.dev.Tracer().On() {
+		return
+	}
+	q.reportOrphansLocked()
+	waiting := uint32(min(uint64(q.waitingLocked()), q.produced))
+	if len(q.orphans) == 0 {
+		q.checked = q.produced - uint64(waiting)
+	}
+	for back := waiting; back > 0; back-- {
+		position, e := q.produced-uint64(back), abi.ReadCQE(q.ring.Slot(q.producer-back))
+		if e.QPN == qp.Num() && position >= q.checked {
+			q.orphans[position] = trace.Event{
+				Name: trace.WCAfterDestroy, Device: q.c.dev.Name(), Object: qp.TraceObject(),
+				QPN: e.QPN, WRID: e.WRID, Status: rxe.Status(e.Status).String(),
+			}
+		}
+	}
+}
+
+// reportOrphansLocked traces the orphans that the program has polled. A poll
+// makes no system call, so that shows only when the queue is next used.
+func (q *completionQueue) reportOrphansLocked() {
+	if len(q.orphans) == 0 {
+		return
+	}
+	for polled := q.produced - min(uint64(q.waitingLocked()), q.produced); q.checked < polled; q.checked++ {
+		if e, ok := q.orphans[q.checked]; ok {
+			delete(q.orphans, q.checked)
+			q.c.dev.Tracer().Emit(e)
+		}
+	}
+}

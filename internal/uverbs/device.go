@@ -1,0 +1,155 @@
+package uverbs
+
+import (
+	"context"
+	"encoding/binary"
+	"math"
+	"net/netip"
+	"syscall"
+	"time"
+
+	"github.com/gorxe/gorxe/internal/uverbs/abi"
+	"github.com/gorxe/gorxe/roce"
+	"github.com/gorxe/gorxe/rxe"
+)
+
+const (
+	portNumber = 1
+	// maxEntries is the capacity of the largest ring that the engine can match.
+	maxEntries = rxe.MaxDepth - 1
+	// compVectors is only a number here. Programs spread their CQs over that many.
+	compVectors = 64
+	// neighbourTimeout is the kernel's wait for a next hop's MAC.
+	neighbourTimeout = time.Second
+)
+
+func (c *verbsContext) getContext(command) (Reply, error) {
+	c.state = contextReady
+	return Reply{Data: abi.Encode(abi.GetContextReply{CompVectors: compVectors})}, nil
+}
+
+func guidBytes(dev *rxe.Device) (b [8]byte) {
+	binary.BigEndian.PutUint64(b[:], dev.GUID())
+	return b
+}
+
+func (c *verbsContext) queryDevice(cmd command) (Reply, error) {
+	const (
+		softRoCE  = 0xffffff // the vendor number of the kernel's rxe
+		atomicHCA = 1
+		ackDelay  = 15
+		caps      = abi.CapBadPKeyCounter | abi.CapBadQKeyCounter | abi.CapCurQPStateMod | abi.CapPortActive |
+			abi.CapSysImageGUID | abi.CapRNRNAK | abi.CapSRQResize | abi.CapMemWindow | abi.CapMemExtensions | abi.CapMemWindow2B
+	)
+	attr := abi.DeviceAttr{
+		NodeGUID: guidBytes(c.dev), SysImageGUID: guidBytes(c.dev), Vendor: softRoCE, Caps: caps,
+		MaxMRSize: math.MaxInt64, PageSizes: 0xfffff000, AtomicCap: atomicHCA,
+		MaxQP: rxe.MaxObjects, MaxCQ: rxe.MaxObjects, MaxMR: rxe.MaxObjects, MaxPD: rxe.MaxObjects,
+		MaxMW: rxe.MaxObjects, MaxAH: rxe.MaxObjects, MaxSRQ: rxe.MaxObjects,
+		MaxQPWR: maxEntries, MaxCQE: maxEntries, MaxSRQWR: maxEntries,
+		MaxSGE: rxe.MaxSGE, MaxSGERd: rxe.MaxSGE, MaxSRQSGE: rxe.MaxSGE,
+		MaxQPRdAtom: rxe.MaxRdAtomic, MaxQPInitRdAtom: rxe.MaxRdAtomic, MaxResRdAtom: rxe.MaxRdAtomic * rxe.MaxObjects,
+		MaxGroups: rxe.MaxMulticastGroups, MaxGroupQPs: rxe.MaxMulticastQPs,
+		MaxAllGroupQPs: rxe.MaxMulticastGroups * rxe.MaxMulticastQPs,
+		MaxPKeys:       1, AckDelay: ackDelay, Ports: 1,
+	}
+	if !cmd.Extended {
+		return Reply{Data: abi.Encode(attr)}, nil
+	}
+	ex := abi.DeviceAttrEx{DeviceAttr: attr, CapsEx: caps}
+	ex.Length = uint32(min(binary.Size(ex), cmd.CoreRoom))
+	return Reply{Data: abi.Encode(ex)[:ex.Length]}, nil
+}
+
+func checkPort(number uint8) error {
+	if number != portNumber {
+		return failf(syscall.EINVAL, "the device's only port is %d, not %d", portNumber, number)
+	}
+	return nil
+}
+
+func (c *verbsContext) queryPort(cmd command) (Reply, error) {
+	if err := checkPort(uint8(cmd.Handle())); err != nil {
+		return Reply{}, err
+	}
+	const (
+		hasCM, ipBasedGIDs = 1 << 16, 1 << 26
+		down, active       = 1, 4
+		width1x, speedEDR  = 1, 32
+		ethernet           = 2
+		needsGRH           = 1
+	)
+	state, counters := c.dev.Port(), c.dev.Counters()
+	attr := abi.PortAttr{
+		Caps: hasCM | ipBasedGIDs, MaxMessage: uint32(rxe.MaxMessage), GIDs: uint32(len(c.port.shown.Load().GIDs)), PKeys: 1,
+		BadPKeys: uint32(counters.Dropped("bad_pkey")), BadQKeys: uint32(counters.Dropped("bad_qkey")),
+		State: down, PhysState: uint8(state.Physical), MaxMTU: roce.MTU(roce.MaxPayload).Code(), ActiveMTU: state.MTU.Code(),
+		MaxVL: 1, Width: width1x, Speed: speedEDR, LinkLayer: ethernet, Flags: needsGRH,
+	}
+	if state.Active {
+		attr.State = active
+	}
+	return Reply{Data: abi.Encode(attr)}, nil
+}
+
+func (c *verbsContext) allocPD(command) (Reply, error) {
+	pd, err := c.dev.AllocPD()
+	if err != nil {
+		return Reply{}, err
+	}
+	o, err := c.add(pd, nil, 0)
+	if err != nil {
+		return Reply{}, err
+	}
+	return Reply{Data: abi.Encode(o.handle)}, nil
+}
+
+func decodeAH(a abi.AHAttr) (rxe.AHAttr, error) {
+	if a.IsGlobal == 0 {
+		return rxe.AHAttr{}, failf(syscall.EINVAL, "RoCE addresses a peer by its GID: set is_global and the GRH, "+
+			"or give the program a GID index, often by -g 1 or -x 1")
+	}
+	const flowLabelBits = 1<<20 - 1
+	return rxe.AHAttr{
+		Dest: netip.AddrFrom16(a.DGID).Unmap(), GIDIndex: int(a.SGIDIndex),
+		TrafficClass: a.TrafficClass, FlowLabel: a.FlowLabel & flowLabelBits, HopLimit: a.HopLimit,
+	}, checkPort(a.Port)
+}
+
+// resolving runs f, which may wait for a neighbour, without the context's lock.
+func (c *verbsContext) resolving(f func(context.Context) error) error {
+	ctx, cancel := context.WithTimeout(c.s.ctx, neighbourTimeout)
+	defer cancel()
+	c.mu.Unlock()
+	defer c.mu.Lock()
+	return f(ctx)
+}
+
+func (c *verbsContext) createAH(cmd command) (Reply, error) {
+	r, err := abi.Decode[abi.CreateAHRequest](cmd.Body)
+	if err != nil {
+		return Reply{}, err
+	}
+	pd, _, err := find[*rxe.PD](c, r.PD)
+	if err != nil {
+		return Reply{}, err
+	}
+	attr, err := decodeAH(r.Attr)
+	if err != nil {
+		return Reply{}, err
+	}
+	var ah *rxe.AH
+	if err := c.resolving(func(ctx context.Context) (err error) {
+		ah, err = pd.CreateAH(ctx, attr)
+		return err
+	}); err != nil {
+		return Reply{}, err
+	}
+	o, err := c.add(ah, nil, 0)
+	if err != nil {
+		return Reply{}, err
+	}
+	// The handle is also the number that work requests carry. That is never 0,
+	// with which the provider would put a whole address vector in each of them.
+	return Reply{Data: abi.Encode([]uint32{o.handle, o.handle, 0})}, nil
+}

@@ -1,0 +1,210 @@
+package uverbs
+
+import (
+	"errors"
+	"fmt"
+	"io"
+	"os"
+	"syscall"
+
+	"github.com/gorxe/gorxe/internal/uverbs/abi"
+	"github.com/gorxe/gorxe/internal/uverbs/shm"
+	"github.com/gorxe/gorxe/rxe"
+)
+
+// addressSpace is a process's /proc/PID/mem, shared by its regions in one context.
+type addressSpace struct {
+	file    *os.File
+	account *account
+	refs    int // guarded by the context's lock
+}
+
+func (a *addressSpace) release() {
+	if a == nil {
+		return
+	}
+	if a.refs--; a.refs == 0 {
+		_ = a.file.Close()
+		a.account.give(fileCost)
+	}
+}
+
+// programMemory is registered memory of a program.
+type programMemory struct {
+	space    *addressSpace
+	start    int64
+	writable bool
+}
+
+var _ rxe.Memory = programMemory{}
+
+func (m programMemory) ReadAt(b []byte, offset int64) (int, error) {
+	n, err := m.space.file.ReadAt(b, m.start+offset)
+	return n, m.explain(err, offset+int64(n))
+}
+
+func (m programMemory) WriteAt(b []byte, offset int64) (int, error) {
+	n, err := shm.WriteOrdered(m.space.file, b, m.start+offset)
+	return n, m.explain(err, offset+int64(n))
+}
+
+func (m programMemory) explain(err error, offset int64) error {
+	switch {
+	case err == nil:
+		return nil
+	case errors.Is(err, io.EOF) || errors.Is(err, io.ErrShortWrite):
+		return fmt.Errorf("the memory at %#x is gone: its process has ended or unmapped it", m.start+offset)
+	}
+	return fmt.Errorf("the memory at %#x was unmapped while it was registered (%w)", m.start+offset, err)
+}
+
+// region is the companion of an MR, or of an MW, which has no memory.
+type region struct {
+	c      *verbsContext
+	index  uint32 // the part of the key that never changes
+	memory programMemory
+	access uint32
+}
+
+func keyIndex(key uint32) uint32 { return key >> 8 }
+
+func (r *region) free(bool) {
+	delete(r.c.keys, r.index)
+	r.memory.space.release()
+}
+
+// takeMemory returns the memory that a registration names. The caller releases its space.
+func (c *verbsContext) takeMemory(r abi.Range, request *Request) (programMemory, error) {
+	if f := request.Descriptor; f != nil {
+		if err := shm.CheckMemory(f); err != nil {
+			return programMemory{}, failf(syscall.EINVAL, "%v", err)
+		}
+		if err := c.s.account.take(fileCost); err != nil {
+			return programMemory{}, err
+		}
+		c.space.release()
+		c.space, request.Descriptor = &addressSpace{file: f, account: c.s.account, refs: 1}, nil
+	}
+	switch page := uint64(os.Getpagesize()); {
+	case c.space == nil:
+		return programMemory{}, failf(syscall.EMFILE, "the descriptor for the program's memory did not arrive")
+	case r.Length == 0 || r.Start>>62 != 0 || r.Length>>62 != 0:
+		return programMemory{}, failf(syscall.EINVAL, "%d bytes at %#x cannot be registered", r.Length, r.Start)
+	case r.Start%page != r.IOVA%page:
+		return programMemory{}, failf(syscall.EINVAL, "the address %#x and the IOVA %#x differ within a page", r.Start, r.IOVA)
+	}
+	c.space.refs++
+	return programMemory{c.space, int64(r.Start), request.Writable}, nil
+}
+
+// decodeAccess returns the engine's flags for those of a registration.
+func decodeAccess(flags uint32, m programMemory) (rxe.Access, error) {
+	const onDemand, hugePages, optional = 1 << 6, 1 << 7, 0x3ff << 20
+	switch {
+	case flags&onDemand != 0:
+		return 0, failf(syscall.EOPNOTSUPP, "the device has no on-demand paging")
+	case flags&abi.AccessWrites != 0 && !m.writable:
+		return 0, failf(syscall.EFAULT, "the memory at %#x is not all writable, which the access flags need", m.start)
+	}
+	return rxe.Access(flags &^ (hugePages | optional)), nil
+}
+
+func (c *verbsContext) regMR(cmd command) (Reply, error) {
+	r, err := abi.Decode[abi.RegMRRequest](cmd.Body)
+	if err != nil {
+		return Reply{}, err
+	}
+	pd, _, err := find[*rxe.PD](c, r.PD)
+	if err != nil {
+		return Reply{}, err
+	}
+	memory, err := c.takeMemory(r.Range, cmd.request)
+	if err != nil {
+		return Reply{}, err
+	}
+	var mr *rxe.MR
+	access, err := decodeAccess(r.Access, memory)
+	if err == nil {
+		mr, err = pd.RegisterMemory(memory, r.IOVA, r.Length, access)
+	}
+	if err != nil {
+		memory.space.release()
+		return Reply{}, err
+	}
+	o, err := c.addRegion(mr, mr.Key(), &region{memory: memory, access: r.Access})
+	if err != nil {
+		return Reply{}, err
+	}
+	return Reply{Data: abi.Encode(abi.RegMRReply{Handle: o.handle, LKey: mr.Key(), RKey: mr.Key()})}, nil
+}
+
+func (c *verbsContext) addRegion(engine io.Closer, key uint32, own *region) (*object, error) {
+	own.c, own.index = c, keyIndex(key)
+	o, err := c.add(engine, own, 0)
+	if err == nil {
+		c.keys[own.index] = o
+	}
+	return o, err
+}
+
+func (c *verbsContext) reregMR(cmd command) (Reply, error) {
+	r, err := abi.Decode[abi.ReregMRRequest](cmd.Body)
+	if err != nil {
+		return Reply{}, err
+	}
+	mr, o, err := find[*rxe.MR](c, r.Handle)
+	if err != nil {
+		return Reply{}, err
+	}
+	if r.Flags == 0 || r.Flags&^(abi.ReregRange|abi.ReregPD|abi.ReregAccess) != 0 {
+		return Reply{}, failf(syscall.EINVAL, "the flags %#x name no change that is possible", r.Flags)
+	}
+	var change rxe.MRChange
+	if r.Flags&abi.ReregPD != 0 {
+		if change.PD, _, err = find[*rxe.PD](c, r.PD); err != nil {
+			return Reply{}, err
+		}
+	}
+	own, _ := o.own.(*region)
+	next := *own
+	if r.Flags&abi.ReregAccess != 0 {
+		next.access = r.Access
+	}
+	if r.Flags&abi.ReregRange == 0 {
+		next.memory.space.refs++
+	} else {
+		if next.memory, err = c.takeMemory(r.Range, cmd.request); err != nil {
+			return Reply{}, err
+		}
+		change.Memory, change.Addr, change.Length = next.memory, r.IOVA, r.Length
+	}
+	access, err := decodeAccess(next.access, next.memory)
+	if change.Access = &access; err == nil {
+		err = mr.Reregister(change)
+	}
+	if err == nil {
+		*own, next = next, *own
+	}
+	next.memory.space.release()
+	return Reply{Data: abi.Encode([]uint32{mr.Key(), mr.Key()})}, err
+}
+
+func (c *verbsContext) allocMW(cmd command) (Reply, error) {
+	r, err := abi.Decode[abi.AllocMWRequest](cmd.Body)
+	if err != nil {
+		return Reply{}, err
+	}
+	pd, _, err := find[*rxe.PD](c, r.PD)
+	if err != nil {
+		return Reply{}, err
+	}
+	mw, err := pd.AllocMW(rxe.MWType(r.Type))
+	if err != nil {
+		return Reply{}, err
+	}
+	o, err := c.addRegion(mw, mw.Key(), new(region))
+	if err != nil {
+		return Reply{}, err
+	}
+	return Reply{Data: abi.Encode([]uint32{o.handle, mw.Key()})}, nil
+}

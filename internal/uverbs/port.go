@@ -1,0 +1,125 @@
+package uverbs
+
+import (
+	"slices"
+	"sync/atomic"
+	"time"
+
+	"github.com/gorxe/gorxe/gidtable"
+	"github.com/gorxe/gorxe/rxe"
+)
+
+const (
+	// The GID table that programs see grows in steps, since each slot is three
+	// files in sysfs, up to what an address vector can index.
+	gidStep = 16
+	maxGIDs = 256
+
+	// replacementCheck is how often a device that was closed is looked for under its name.
+	replacementCheck = 100 * time.Millisecond
+)
+
+// port follows a device for a session: it keeps sysfs current, and passes async
+// events to the contexts that they concern.
+type port struct {
+	s      *session
+	dev    atomic.Pointer[rxe.Device]
+	shown  atomic.Pointer[Device]
+	events *rxe.EventQueue
+}
+
+func newPort(s *session, dev *rxe.Device) *port {
+	p := &port{s: s, events: dev.Events()}
+	p.dev.Store(dev)
+	p.shown.Store(new(Device))
+	return p
+}
+
+func (p *port) describe() Device {
+	dev := p.dev.Load()
+	state := dev.Port()
+	d := Device{Name: dev.Name(), GUID: dev.GUID(), Interface: state.Interface.Name, Active: state.Active}
+	d.GIDs = make([]GID, max(gidStep, len(p.shown.Load().GIDs)))
+	for _, e := range dev.GIDs() {
+		if e.State != gidtable.Valid || e.Index >= maxGIDs {
+			continue
+		}
+		for e.Index >= len(d.GIDs) {
+			d.GIDs = append(d.GIDs, make([]GID, gidStep)...)
+		}
+		d.GIDs[e.Index] = GID{e.GID.As16(), e.Interface.Name}
+	}
+	return d
+}
+
+// publish tells the supervisor how the devices are now.
+func (s *session) publish() {
+	s.publishing.Lock()
+	defer s.publishing.Unlock()
+	devices := make([]Device, len(s.ports))
+	for i, p := range s.ports {
+		devices[i] = p.describe()
+	}
+	s.notify(Notice{Kind: DevicesChanged, Devices: devices})
+	for i, p := range s.ports {
+		p.shown.Store(&devices[i])
+	}
+}
+
+func (p *port) watch() {
+	for {
+		p.relay()
+		_ = p.events.Close()
+		if p.s.ctx.Err() != nil {
+			return
+		}
+		p.dispatch(rxe.Event{Type: rxe.EventDeviceFatal})
+		if !p.awaitReplacement() {
+			return
+		}
+	}
+}
+
+// relay returns when the device or the session is closed.
+func (p *port) relay() {
+	for {
+		e, err := p.events.Get(p.s.ctx)
+		if err != nil {
+			return
+		}
+		p.dispatch(e)
+	}
+}
+
+func (p *port) dispatch(e rxe.Event) {
+	if e.QP == nil && e.CQ == nil && e.SRQ == nil {
+		p.s.publish()
+	}
+	for _, c := range p.s.contexts() {
+		if c.dev == p.dev.Load() {
+			c.raise(e)
+		}
+	}
+}
+
+// awaitReplacement waits for a daemon to make the device anew, as it does when
+// the interface returns. Contexts that are opened from then on get the new one.
+func (p *port) awaitReplacement() bool {
+	tick := time.NewTicker(replacementCheck)
+	defer tick.Stop()
+	old := p.dev.Load()
+	for {
+		select {
+		case <-p.s.ctx.Done():
+			return false
+		case <-tick.C:
+		}
+		all := p.s.server.manager.Devices()
+		if i := slices.IndexFunc(all, func(d *rxe.Device) bool { return d != old && d.Name() == old.Name() }); i >= 0 {
+			p.events = all[i].Events()
+			p.dev.Store(all[i])
+			p.s.publish()
+			return true
+		}
+	}
+}

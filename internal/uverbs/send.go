@@ -1,0 +1,150 @@
+package uverbs
+
+import (
+	"errors"
+	"fmt"
+	"syscall"
+
+	"github.com/gorxe/gorxe/internal/uverbs/abi"
+	"github.com/gorxe/gorxe/rxe"
+)
+
+// The bits of ibv_send_flags that the engine's flags do not match.
+const (
+	sendSignaled = 1 << 1
+	sendInline   = 1 << 3
+)
+
+// maxBatch is how many requests go to the engine in one call.
+const maxBatch = 64
+
+// sendBatch is the scratch space of a context's doorbells.
+type sendBatch struct {
+	requests []rxe.SendWR
+	sges     []rxe.SGE
+}
+
+// doorbell hands the engine the sends that are new in a QP's ring.
+func (c *verbsContext) doorbell(cmd command) (Reply, error) {
+	q, err := c.findQP(cmd.Handle())
+	if err != nil {
+		return Reply{}, err
+	}
+	if len(cmd.Body) < 8 || [4]byte(cmd.Body[4:]) != [4]byte{} {
+		return Reply{}, failf(syscall.EOPNOTSUPP, "work requests go in the send queue's ring, not in the command")
+	}
+	for end := q.sends.Producer(); err == nil && q.sends.Between(q.nextSend, end) > 0; {
+		err = q.postBatch(min(q.sends.Between(q.nextSend, end), maxBatch))
+	}
+	if errors.Is(err, rxe.ErrClosed) {
+		q.flushAlone()
+		return Reply{}, nil
+	}
+	return Reply{}, err
+}
+
+// postBatch posts up to n requests. ibv_post_send has already accepted them, so
+// one that cannot be carried out fails in its completion.
+func (q *queuePair) postBatch(n uint32) error {
+	b := &q.c.batch
+	b.requests, b.sges = b.requests[:0], b.sges[:0]
+	var bad error
+	for i := uint32(0); i < n && bad == nil; i++ {
+		var wr rxe.SendWR
+		if bad = q.decodeSend(q.sends.Slot(q.nextSend+i), &wr); bad == nil {
+			b.requests = append(b.requests, wr)
+		}
+	}
+	posted := len(b.requests)
+	if refused, ok := errors.AsType[*rxe.PostError](q.engine.PostSend(b.requests...)); ok {
+		posted, bad = refused.Posted, refused.Err
+	}
+	if q.nextSend += uint32(posted); bad == nil {
+		return nil
+	}
+	err := q.engine.PostFailure(abi.WRID(q.sends.Slot(q.nextSend)), bad)
+	if err == nil {
+		q.nextSend++
+	}
+	return err
+}
+
+func (q *queuePair) decodeSend(w abi.SendWQE, wr *rxe.SendWR) error {
+	opcode, flags := w.Opcode(), w.Flags()
+	if opcode > uint32(rxe.OpAtomicWrite) {
+		return fmt.Errorf("unknown opcode %d", opcode)
+	}
+	wr.ID, wr.Op, wr.Flags = abi.WRID(w), rxe.Op(opcode), rxe.SendFlags(flags)&(rxe.SendFence|rxe.SendSolicited)
+	wr.Imm, wr.InvalidateKey = w.Immediate(), w.InvalidateKey()
+	switch {
+	case q.engine.Config().Type == rxe.UD:
+		var number uint32
+		number, wr.DestQP, wr.QKey = w.UD()
+		ah, _, err := find[*rxe.AH](q.c, number)
+		if wr.AH = ah; err != nil {
+			return err
+		}
+	case wr.Op == rxe.OpBindMW:
+		return q.c.decodeBind(w.Bind(), wr)
+	case wr.Op == rxe.OpLocalInvalidate:
+		return nil
+	case wr.Op == rxe.OpCompareSwap || wr.Op == rxe.OpFetchAdd:
+		wr.Remote.Addr, wr.Remote.RKey, wr.Compare, wr.Swap = w.Atomic()
+		wr.Add = wr.Compare
+	default:
+		wr.Remote.Addr, wr.Remote.RKey = w.RDMA()
+	}
+	return q.c.batch.decodeData(w, flags, wr)
+}
+
+func (b *sendBatch) decodeData(w abi.SendWQE, flags uint32, wr *rxe.SendWR) error {
+	list, ok := w.SGEs()
+	// ibv_wr_set_inline_data and ibv_wr_atomic_write set no flag, and leave no SGEs.
+	if flags&sendInline != 0 || ok && len(list) == 0 {
+		wr.Inline, ok = w.Inline()
+	} else {
+		start := len(b.sges)
+		b.sges = appendSGEs(b.sges, list)
+		wr.SGL = b.sges[start:]
+	}
+	if !ok {
+		return errors.New("the request's data overruns its slot in the send queue")
+	}
+	return nil
+}
+
+func (c *verbsContext) decodeBind(r abi.BindRequest, wr *rxe.SendWR) error {
+	wr.Bind = &rxe.Binding{Addr: r.Addr, Length: r.Length, Access: rxe.Access(r.Access), Key: r.NewKey}
+	if o := c.keys[keyIndex(r.MRKey)]; o != nil {
+		wr.Bind.MR, _ = o.engine.(*rxe.MR)
+	}
+	if o := c.keys[keyIndex(r.MWKey)]; o != nil {
+		wr.Bind.MW, _ = o.engine.(*rxe.MW)
+	}
+	if wr.Bind.MW == nil {
+		return fmt.Errorf("key %#x names no memory window of this context", r.MWKey)
+	}
+	return nil
+}
+
+// retire frees the slot of a request that has completed, and reports whether
+// the program wants to see that.
+func (q *queuePair) retire(wc *rxe.WC) (show bool) {
+	show = wc.Status != rxe.StatusSuccess
+	if show {
+		q.c.s.failed.suspect(q)
+		if wc.Status != rxe.StatusFlushed {
+			q.c.s.explain("QP %d: work request %d failed with %v: %v", wc.QP.Num(), wc.ID, wc.Status, wc.Err)
+		}
+	}
+	if wc.Op.IsRecv() {
+		if q.recvs != nil {
+			q.recvs.release()
+		}
+		return true
+	}
+	next := q.oldest.Add(1)
+	show = show || q.signalAll || abi.SendWQE(q.sends.Slot(next-1)).Flags()&sendSignaled != 0
+	q.sends.SetConsumer(next)
+	return show
+}

@@ -1,0 +1,214 @@
+package uverbs
+
+import (
+	"context"
+	"fmt"
+	"maps"
+	"slices"
+	"strings"
+	"sync"
+	"sync/atomic"
+	"syscall"
+
+	"github.com/gorxe/gorxe/cm"
+	"github.com/gorxe/gorxe/rxe/trace"
+)
+
+// Server offers a manager, and the devices that it has, to programs.
+type Server struct {
+	manager *cm.Manager
+	total   account
+
+	// While naming is set commands take turns, and site names the one that runs.
+	naming atomic.Bool
+	turn   sync.Mutex
+	site   atomic.Pointer[string]
+
+	mu    sync.Mutex
+	users map[int]*account
+}
+
+// NewServer returns a server, which needs no closing. The manager and its
+// devices stay the caller's.
+func NewServer(m *cm.Manager) *Server {
+	return &Server{manager: m, total: account{name: "all programs together", limits: serverLimits}, users: map[int]*account{}}
+}
+
+// Connect is the [Connector] for programs that are trusted with the whole process.
+func (s *Server) Connect(notify func(Notice)) (Backend, error) { return s.connect(&s.total, notify) }
+
+// ForUser returns the [Connector] for a user's programs, which share the limits
+// of the first call for that user.
+func (s *Server) ForUser(uid int, limits Limits) Connector {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	if s.users[uid] == nil {
+		s.users[uid] = &account{name: fmt.Sprintf("the programs of user %d", uid), limits: limits, parent: &s.total}
+	}
+	user := s.users[uid]
+	return func(notify func(Notice)) (Backend, error) { return s.connect(user, notify) }
+}
+
+// NameCallers returns a recorder that passes events to next with the program and
+// its library call as their Site, in place of a line of this package.
+func (s *Server) NameCallers(next trace.Recorder) trace.Recorder {
+	s.naming.Store(true)
+	return trace.RecorderFunc(func(e trace.Event) {
+		if strings.HasPrefix(e.Site, "uverbs/") {
+			e.Site = ""
+			if site := s.site.Load(); site != nil {
+				e.Site = *site
+			}
+		}
+		next.Record(e)
+	})
+}
+
+func (s *Server) blame(site string) (done func()) {
+	s.turn.Lock()
+	s.site.Store(&site)
+	return func() {
+		s.site.Store(nil)
+		s.turn.Unlock()
+	}
+}
+
+// session is the back end of one supervisor. Handles mean nothing outside it,
+// so its programs reach no other's objects.
+type session struct {
+	server  *Server
+	account *account
+	notify  func(Notice)
+	ctx     context.Context // ends with the session
+	cancel  context.CancelFunc
+	work    sync.WaitGroup
+	ports   []*port
+	cm      cmTables
+	failed  failedQPs
+
+	publishing sync.Mutex // keeps DevicesChanged notices in order
+
+	mu    sync.Mutex
+	files map[File]deviceFile // nil once closed
+}
+
+// deviceFile is an open uverbs node or event channel.
+type deviceFile interface {
+	write(*Request) (Reply, error)
+	close()
+}
+
+var _ Backend = (*session)(nil)
+
+func (s *Server) connect(a *account, notify func(Notice)) (Backend, error) {
+	if err := a.take(fileCost); err != nil {
+		return nil, err
+	}
+	n := &session{server: s, account: a, notify: notify, files: map[File]deviceFile{}}
+	n.ctx, n.cancel = context.WithCancel(context.Background())
+	n.cm.byID = map[*cm.ID]*endpoint{}
+	n.failed.qps, n.failed.added = map[*queuePair]bool{}, make(chan struct{}, 1)
+	for _, dev := range s.manager.Devices() {
+		n.ports = append(n.ports, newPort(n, dev))
+	}
+	n.publish()
+	for _, p := range n.ports {
+		n.work.Go(p.watch)
+	}
+	n.work.Go(func() { n.failed.run(n.ctx) })
+	return n, nil
+}
+
+func (s *session) Do(r Request) Reply {
+	reply, err := s.do(&r)
+	if r.Descriptor != nil { // whoever keeps it takes it out of the request
+		_ = r.Descriptor.Close()
+	}
+	if err != nil {
+		return refusal(err)
+	}
+	return reply
+}
+
+func (s *session) do(r *Request) (Reply, error) {
+	if r.Action == OpenVerbs || r.Action == OpenCM {
+		return Reply{}, s.open(r)
+	}
+	s.mu.Lock()
+	f := s.files[r.File]
+	if r.Action == CloseFile {
+		delete(s.files, r.File)
+	}
+	s.mu.Unlock()
+	switch {
+	case f != nil && r.Action == Write:
+		if r.Caller != nil && s.server.naming.Load() && !r.Quick() {
+			_, isCM := f.(*channel)
+			defer s.server.blame(r.Caller.String() + " " + r.Call(isCM))()
+		}
+		return f.write(r)
+	case f != nil && r.Action == CloseFile:
+		s.closeFile(f)
+		return Reply{}, nil
+	}
+	return Reply{}, failf(syscall.EBADF, "the device file is not open")
+}
+
+func (s *session) open(r *Request) error {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	if s.files == nil || s.files[r.File] != nil {
+		return failf(syscall.EBADF, "file %d cannot be opened again", r.File)
+	}
+	if err := s.account.take(fileCost); err != nil {
+		return err
+	}
+	if r.Action == OpenCM {
+		s.files[r.File] = newChannel(s, r.File)
+		return nil
+	}
+	c, err := newContext(s, r)
+	if err != nil {
+		s.account.give(fileCost)
+		return err
+	}
+	s.files[r.File] = c
+	return nil
+}
+
+func (s *session) closeFile(f deviceFile) {
+	f.close()
+	s.account.give(fileCost)
+}
+
+func (s *session) contexts() (all []*verbsContext) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	for _, f := range s.files {
+		if c, ok := f.(*verbsContext); ok {
+			all = append(all, c)
+		}
+	}
+	return all
+}
+
+func (s *session) Close() {
+	s.mu.Lock()
+	files := s.files
+	s.files = nil
+	s.mu.Unlock()
+	if files == nil {
+		return
+	}
+	s.cancel()
+	s.work.Wait()
+	for _, id := range slices.Sorted(maps.Keys(files)) {
+		s.closeFile(files[id])
+	}
+	s.account.give(fileCost)
+}
+
+// explain reports a failure that no reply carries.
+func (s *session) explain(format string, args ...any) {
+	s.notify(Notice{Kind: Failure, Text: fmt.Sprintf(format, args...)})
+}
