@@ -16,4 +16,10 @@
 //   - A deleted entry keeps its slot until its last [Ref] is released, and never
 //     becomes valid again. If its address returns meanwhile, it gets another slot.
 //   - Setting the interface up makes the port active, even without carrier.
+//
+// Indexes can differ from the kernel's where netlink does not tell enough: when
+// several uppers come up at once, for which the kernel's own order varies; after
+// lost notifications; when a MAC is set to the value that it has; and for uppers in
+// other namespaces, which a Watcher does not see. A port of a bond is treated like
+// a port of a bridge, whether or not it is the active one.
 package gidtable
