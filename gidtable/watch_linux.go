@@ -40,7 +40,7 @@ type netlinkSource struct {
 	closeOnce sync.Once
 	closing   chan struct{}
 	reader    sync.WaitGroup
-	drainMu   sync.Mutex // keeps the events socket open while its bare descriptor is in use
+	rawMu     sync.Mutex // keeps the events socket open while its bare descriptor is in use
 
 	mu      sync.Mutex
 	waiters map[uint32]chan struct{} // calls of sync, by their request's sequence number
@@ -154,8 +154,8 @@ func (s *netlinkSource) read() {
 
 // drain discards the queued notifications.
 func (s *netlinkSource) drain() {
-	s.drainMu.Lock()
-	defer s.drainMu.Unlock()
+	s.rawMu.Lock()
+	defer s.rawMu.Unlock()
 	for !s.closed() {
 		_, _, err := unix.Recvfrom(s.events.GetFd(), make([]byte, 1), unix.MSG_DONTWAIT)
 		if err != nil && !errors.Is(err, unix.ENOBUFS) && !errors.Is(err, unix.EINTR) {
@@ -268,7 +268,7 @@ func (s *netlinkSource) sync(ctx context.Context) error {
 	s.mu.Unlock()
 	defer s.release(req.Seq)
 
-	err := s.events.Send(req)
+	err := s.ask(req)
 	if err == nil {
 		select {
 		case <-done:
@@ -282,6 +282,17 @@ func (s *netlinkSource) sync(ctx context.Context) error {
 		return net.ErrClosed
 	}
 	return fmt.Errorf("asking netlink: %w", err)
+}
+
+// ask sends a request to the kernel alone. The socket's own Send also addresses the
+// groups that it has joined, which needs a privilege and disturbs other listeners.
+func (s *netlinkSource) ask(req *nl.NetlinkRequest) error {
+	s.rawMu.Lock()
+	defer s.rawMu.Unlock()
+	if s.closed() {
+		return net.ErrClosed
+	}
+	return unix.Sendto(s.events.GetFd(), req.Serialize(), 0, &unix.SockaddrNetlink{Family: unix.AF_NETLINK})
 }
 
 // release ends the call of sync with that sequence number, if there is one.
@@ -301,9 +312,9 @@ func (s *netlinkSource) close() {
 			s.dumps.Socket.Close()
 		}
 		if s.events != nil {
-			s.drainMu.Lock()
+			s.rawMu.Lock()
 			s.events.Close()
-			s.drainMu.Unlock()
+			s.rawMu.Unlock()
 		}
 	})
 	s.reader.Wait()

@@ -16,6 +16,7 @@ import (
 
 	"github.com/vishvananda/netlink"
 	"go.uber.org/goleak"
+	"golang.org/x/sys/unix"
 
 	"github.com/gorxe/gorxe/gidtable"
 	"github.com/gorxe/gorxe/internal/lab"
@@ -109,6 +110,25 @@ func TestSyncCoversEarlierChanges(t *testing.T) {
 			t.Fatalf("address %d is missing after Sync", i)
 		}
 	}
+}
+
+func TestWatchAndSyncNeedNoPrivilege(t *testing.T) {
+	w := newVeth(t)
+	w.must(w.Do(func() error {
+		// Capabilities belong to the thread, which Do has locked.
+		header := unix.CapUserHeader{Version: unix.LINUX_CAPABILITY_VERSION_3}
+		var all [2]unix.CapUserData
+		w.must(unix.Capget(&header, &all[0]))
+		none := all
+		none[0].Effective, none[1].Effective = 0, 0
+		w.must(unix.Capset(&header, &none[0]))
+		defer unix.Capset(&header, &all[0])
+		watcher, err := gidtable.Watch(gidtable.WatchConfig{Interface: "v0"}, func([]gidtable.Event) {})
+		if err != nil {
+			return err
+		}
+		return errors.Join(watcher.Sync(t.Context()), watcher.Close())
+	}))
 }
 
 func TestWatchFollowsUppers(t *testing.T) {
