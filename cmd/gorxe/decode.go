@@ -5,6 +5,7 @@ import (
 	"errors"
 	"fmt"
 	"os"
+	"slices"
 	"strings"
 
 	"github.com/spf13/cobra"
@@ -27,7 +28,12 @@ FILE is pcap or pcapng, plain or gzip; '-' is standard input.`,
 		Example: `  gorxe decode --summary roce.pcap
   gorxe decode --ladder=mermaid roce.pcap
   tcpdump -i eth0 -U -w - udp port 4791 | gorxe decode -`,
-		Args: wantArgs("FILE"),
+		Args: func(cmd *cobra.Command, args []string) error {
+			if ladder != "" && len(args) == 2 && slices.Contains(args, "mermaid") {
+				return usageError("write --ladder=mermaid, with the equals sign")
+			}
+			return wantArgs("FILE")(cmd, args)
+		},
 		RunE: func(cmd *cobra.Command, args []string) error {
 			switch {
 			case a.json && ladder != "":

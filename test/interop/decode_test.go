@@ -13,6 +13,7 @@ import (
 	"github.com/google/go-cmp/cmp"
 
 	"github.com/gorxe/gorxe/internal/lab/labtest"
+	"github.com/gorxe/gorxe/rxe"
 	"github.com/gorxe/gorxe/test/rig"
 )
 
@@ -49,5 +50,37 @@ func TestDecodeAgreesWithTshark(t *testing.T) {
 	}
 	if diff := cmp.Diff(want, got.String()); diff != "" || strings.Count(want, "\n") != 1315 {
 		t.Errorf("tshark dissects %d packets (-tshark +gorxe):\n%s", strings.Count(want, "\n"), diff)
+	}
+}
+
+// A capture on a veth shows super-frames as they were handed to the kernel.
+func TestDecodeLiveSuperFrames(t *testing.T) {
+	const size = 200_001
+	r := rig.Shared(t)
+	x := newExchange(t, r)
+	live := r.Host.Start(t, "%s -q -B 16 -i %s -f 'udp port 4791' -w - | %s decode --json -",
+		labtest.Tool(t, "dumpcap"), rig.Interface, rig.Gorxe(t))
+	live.WaitFor(t, "File: ")
+	x.connect(rxe.RC, false)
+	x.transfer(rxe.OpWrite, size)
+
+	sizes, packed := map[int]int{}, 0
+	for total := 0; total < size; {
+		var p struct {
+			Segment, PSN, Bytes int
+			ICRC                string
+		}
+		line := live.ReadLine(t)
+		if err := json.Unmarshal([]byte(line), &p); err != nil || p.ICRC != "ok" || p.Bytes > 1024 {
+			t.Fatalf("%v: %s", err, line)
+		}
+		if p.Bytes > 0 {
+			total += p.Bytes - sizes[p.PSN]
+			sizes[p.PSN] = p.Bytes
+		}
+		packed = max(packed, p.Segment)
+	}
+	if packed < 2 {
+		t.Error("the capture held no super-frame")
 	}
 }
