@@ -55,6 +55,7 @@ Start with 'gorxe demo', which needs no privileges and touches no real interface
 	})
 	addGroup(root, "explain", "Find out what is wrong:", []*cobra.Command{
 		newDecodeCommand(a),
+		newReproCommand(a),
 	})
 	root.AddCommand(newVersionCommand(a))
 	return root

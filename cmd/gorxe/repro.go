@@ -1,0 +1,147 @@
+package main
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"slices"
+	"strings"
+
+	"github.com/spf13/cobra"
+
+	"github.com/gorxe/gorxe/internal/lab"
+	"github.com/gorxe/gorxe/internal/repro"
+)
+
+type reproFlags struct {
+	fixed, trace bool
+	lab          string
+}
+
+func newReproCommand(a *app) *cobra.Command {
+	var flags reproFlags
+	words := []string{"list", "all"}
+	for _, s := range repro.Scenarios() {
+		words = append(words, s.Name)
+	}
+	cmd := &cobra.Command{
+		Use:   "repro list|all|NAME",
+		Short: "Reproduce a teardown or link-down incident, and explain it",
+		Long: `Reproduce a teardown or link-down incident from the history of Linux's RDMA stack.
+
+A run shows what happened between two hosts as a ladder, then the cause and the
+fix. 'all' runs every scenario, as reported and fixed, and prints the verdicts.
+The exit status is 0 only if every run behaved as expected.
+
+The hosts are network namespaces on a veth pair, or are in memory where the system
+allows none. Neither needs privileges or touches a real interface.`,
+		Example: `  gorxe repro list
+  gorxe repro link-down-hang
+  gorxe repro link-down-hang --fixed
+  gorxe repro all --json`,
+		Args:      wantArgs("list, all or a scenario's NAME"),
+		ValidArgs: words,
+		RunE: func(cmd *cobra.Command, args []string) error {
+			return a.repro(cmd.Context(), strings.ToLower(strings.TrimSpace(args[0])), flags)
+		},
+	}
+	cmd.Flags().BoolVar(&flags.fixed, "fixed", false, "run with the fix in place of the fault")
+	cmd.Flags().BoolVar(&flags.trace, "trace", false, "print the affected host's trace, in the kernel's format, in place of the ladder")
+	choiceFlag(cmd, &flags.lab, "lab", "where the two hosts are (default veth if possible)", string(repro.Veth), string(repro.Memory))
+	return cmd
+}
+
+func (a *app) repro(ctx context.Context, name string, flags reproFlags) error {
+	scenarios, variants := repro.Scenarios(), []repro.Variant{repro.Reported, repro.Fixed}
+	if flags.trace && (a.json || name == "list" || name == "all") {
+		return usageError("--trace needs the name of one scenario, and no --json")
+	}
+	if name == "list" {
+		return a.listScenarios(scenarios)
+	}
+	if name != "all" {
+		s, err := repro.Find(name)
+		if err != nil {
+			return usageError(err.Error())
+		}
+		scenarios, variants = []repro.Scenario{s}, variants[:1]
+	}
+	if flags.fixed {
+		variants = []repro.Variant{repro.Fixed}
+	}
+	where, err := a.enterReproLab(repro.Lab(flags.lab))
+	if err != nil {
+		return err
+	}
+	results := repro.RunAll(ctx, scenarios, variants, where)
+	if err := a.printRuns(results, flags); err != nil {
+		return err
+	}
+	return unexpected(results)
+}
+
+// enterReproLab returns the lab to use. For veth, the program goes on in a sandbox.
+func (a *app) enterReproLab(asked repro.Lab) (repro.Lab, error) {
+	if asked == repro.Memory {
+		return asked, nil
+	}
+	err := lab.Enter()
+	if err == nil {
+		err = repro.Veth.Check()
+	}
+	switch {
+	case err == nil:
+		return repro.Veth, nil
+	case asked == repro.Veth:
+		return "", fmt.Errorf("%w; --lab memory needs nothing", err)
+	}
+	fmt.Fprintf(a.stderr, "gorxe repro: using the memory lab, since there can be no veth here: %s\n", oneLine(err))
+	return repro.Memory, nil
+}
+
+func (a *app) listScenarios(scenarios []repro.Scenario) error {
+	if a.json {
+		return printJSONLines(a, scenarios)
+	}
+	return printTable(a.stdout, []string{"NAME", "WHAT HAPPENS"}, scenarios, func(s repro.Scenario) []string {
+		return []string{s.Name, s.Summary}
+	})
+}
+
+func printJSONLines[T any](a *app, values []T) error {
+	for _, v := range values {
+		if err := printJSON(a.stdout, v); err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
+func (a *app) printRuns(results []*repro.Result, flags reproFlags) error {
+	switch {
+	case a.json:
+		return printJSONLines(a, results)
+	case flags.trace:
+		return results[0].PrintTrace(a.stdout)
+	case len(results) == 1:
+		return results[0].Print(a.stdout)
+	}
+	err := printTable(a.stdout, []string{"NAME", "VARIANT", "LAB", "RESULT"}, results, func(r *repro.Result) []string {
+		return []string{r.Name, string(r.Variant), string(r.Lab), r.Verdict()}
+	})
+	fmt.Fprintln(a.stderr, "'gorxe repro NAME [--fixed]' shows a run's ladder, cause and fix.")
+	return err
+}
+
+// unexpected returns an error if any run did not behave as expected.
+func unexpected(results []*repro.Result) error {
+	bad := slices.DeleteFunc(slices.Clone(results), func(r *repro.Result) bool { return r.AsExpected })
+	if len(bad) == 0 {
+		return nil
+	}
+	first := fmt.Sprintf("%s (%s): %s. %s", bad[0].Name, bad[0].Variant, bad[0].Verdict(), bad[0].Account())
+	if len(results) == 1 {
+		return errors.New(first)
+	}
+	return fmt.Errorf("%d of %d runs did not behave as expected; the first is %s", len(bad), len(results), first)
+}
