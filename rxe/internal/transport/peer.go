@@ -2,12 +2,23 @@ package transport
 
 import "sync/atomic"
 
-// Peer learns whether an address takes super-frames, which some receivers and
+// Peer is what the QPs to one address know together.
+//
+// It learns whether the address takes super-frames, which some receivers and
 // some NICs on the way silently lose. Until a packed packet is known to have
 // arrived, whatever is sent again goes in single frames. If that keeps working
 // where packing did not, packing stops. It is safe for concurrent use.
 type Peer struct {
 	strikes atomic.Int32 // negative once packing has worked
+	heardAt atomic.Int64
+}
+
+func (p *Peer) lastHeard() Time { return Time(p.heardAt.Load()) }
+
+func (p *Peer) heard(now Time) {
+	if p.lastHeard() != now { // the same for a whole batch
+		p.heardAt.Store(int64(now))
+	}
 }
 
 const maxStrikes = 3

@@ -18,6 +18,20 @@ func (q *QP) armProbe(now Time) {
 	}
 }
 
+// probe has the next Transmit send a probe.
+func (q *QP) probe(now Time) {
+	r := &q.req
+	r.probes++
+	q.armProbe(now)
+	// A probe repeats a whole piece of a READ. While the peer is busy with other
+	// QPs, the answer is more likely to be queued behind theirs than lost.
+	if r.queue.At(r.queue.Head()).Op == OpRead && now-q.Peer.lastHeard() < r.window.probeTimeout() && r.probeAt != 0 {
+		return
+	}
+	r.probesDue, r.probed = 2, true
+	r.window.stopTiming()
+}
+
 // sendProbe adds the next packet of a probe to out.
 func (q *QP) sendProbe(out *Batch) {
 	r := &q.req

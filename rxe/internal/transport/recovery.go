@@ -80,10 +80,7 @@ func (q *QP) Expire(now Time) {
 			r.recovering, r.probed, r.probes = false, false, maxProbes
 		}
 	case r.probeAt != 0 && now >= r.probeAt:
-		r.probes++
-		r.probesDue, r.probed = 2, true
-		r.window.stopTiming()
-		q.armProbe(now)
+		q.probe(now)
 	}
 }
 
@@ -116,6 +113,7 @@ func (q *QP) noteSent(now Time, ackReq bool, out *Batch) {
 func (q *QP) noteProgress(now Time, n int) {
 	r := &q.req
 	r.refill(&q.Params)
+	q.Peer.heard(now)
 	r.window.acknowledged(now, r.una, n, q.MTU)
 	if r.witness != noWitness && r.una.Sub(r.witnessPSN) > 0 {
 		q.judgePacking(r.witness == witnessPacked)
