@@ -1,0 +1,206 @@
+package perf
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"log/slog"
+	"net/netip"
+	"sync"
+	"time"
+
+	"github.com/gorxe/gorxe/cm"
+	"github.com/gorxe/gorxe/rxe"
+)
+
+const (
+	// What all the clients of a server may hold at once.
+	serverMemory = 512 << 20
+	serverConns  = 2 * MaxQPs
+	maxSessions  = 256
+
+	// A client that was killed says nothing, so the server asks this often.
+	keepAlive = 5 * time.Second
+	// acceptTimeout outlasts a few lost replies, which are repeated every 4 s.
+	acceptTimeout = 20 * time.Second
+	sinkReceives  = 4096
+)
+
+type sessionKey struct {
+	dev    *rxe.Device
+	client netip.Addr
+	request
+}
+
+type server struct {
+	log *slog.Logger
+
+	mu       sync.Mutex
+	sessions map[sessionKey]*session
+	memory   int
+	conns    int
+}
+
+// Serve answers the clients that come to a listener, until ctx ends or the
+// listener is closed. It returns when it has disconnected them all. log may be nil.
+func Serve(ctx context.Context, listener *cm.Listener, log *slog.Logger) error {
+	s := &server{log: cmp.Or(log, slog.New(slog.DiscardHandler)), sessions: map[sessionKey]*session{}}
+	var conns sync.WaitGroup
+	defer conns.Wait()
+	serving, stop := context.WithCancel(ctx)
+	defer stop()
+	for {
+		req, err := listener.Next(ctx)
+		if err != nil {
+			return ignore(err, ctx.Err())
+		}
+		sess, err := s.join(req)
+		if err != nil {
+			s.log.Info("perf client refused", "client", req.RemoteAddr(), "reason", err)
+			_ = req.Reject([]byte(err.Error()[:min(len(err.Error()), cm.MaxRejectData)])) // the client may be gone
+			continue
+		}
+		conns.Go(func() {
+			defer s.leave(sess)
+			sess.serve(serving, req)
+		})
+	}
+}
+
+// join finds or starts the session that a connection belongs to.
+func (s *server) join(req *cm.Request) (*session, error) {
+	r, err := parseRequest(req.PrivateData())
+	if err != nil {
+		return nil, err
+	}
+	key := sessionKey{req.Device(), req.RemoteAddr().Addr(), r}
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	sess := s.sessions[key]
+	switch {
+	case s.conns == serverConns || sess == nil && len(s.sessions) == maxSessions:
+		return nil, errors.New("the server has too many clients: try again later")
+	case sess == nil && s.memory+r.memory() > serverMemory:
+		return nil, fmt.Errorf("the server has only %d MiB free: use a smaller size or try again later", (serverMemory-s.memory)>>20)
+	case sess == nil:
+		if sess, err = startSession(key); err != nil {
+			return nil, err
+		}
+		s.sessions[key], s.memory = sess, s.memory+r.memory()
+		s.log.Info("perf client connected", "client", key.client, "op", r.Op, "size", r.Size, "qps", r.QPs)
+	}
+	sess.conns++
+	s.conns++
+	return sess, nil
+}
+
+func (s *server) leave(sess *session) {
+	s.mu.Lock()
+	s.conns--
+	sess.conns--
+	last := sess.conns == 0
+	if last {
+		delete(s.sessions, sess.key)
+		s.memory -= sess.key.memory()
+	}
+	s.mu.Unlock()
+	if last {
+		sess.close()
+		<-sess.done
+	}
+}
+
+// session is the server's end of a run.
+type session struct {
+	buffers
+	key   sessionKey
+	srq   *rxe.SRQ
+	slots []rxe.SGE // for SENDs; a receive's ID is the index of its slot
+	conns int       // guarded by server.mu
+	done  chan struct{}
+}
+
+func startSession(key sessionKey) (*session, error) {
+	s := &session{key: key, done: make(chan struct{})}
+	err := s.open(key.dev, key.memory(), rxe.AccessLocalWrite|rxe.AccessRemote)
+	if err == nil && key.Op == Send {
+		err = s.postReceives()
+	}
+	if err != nil {
+		s.close()
+		return nil, err
+	}
+	go s.run()
+	return s, nil
+}
+
+func (s *session) postReceives() (err error) {
+	n := sinkReceives
+	if s.key.RoundTrips {
+		n = 2 * s.key.QPs
+	}
+	if s.srq, err = s.pd.CreateSRQ(rxe.SRQConfig{Depth: n}); err != nil {
+		return err
+	}
+	s.closers = append(s.closers, s.srq)
+	s.slots = make([]rxe.SGE, n)
+	for i := range s.slots {
+		s.slots[i] = s.mr.SGE(i*s.key.Size%len(s.buf), s.key.Size)
+		err = errors.Join(err, s.repost(uint64(i)))
+	}
+	return err
+}
+
+func (s *session) repost(slot uint64) error {
+	return s.srq.PostRecv(rxe.RecvWR{ID: slot, SGL: s.slots[slot : slot+1]})
+}
+
+// run echoes or discards SENDs until the CQ is closed.
+func (s *session) run() {
+	defer close(s.done)
+	for wcs := make([]rxe.WC, 64); ; {
+		n, err := s.cq.Wait(context.Background(), wcs)
+		if err != nil {
+			return
+		}
+		for i := range wcs[:n] {
+			wc := &wcs[i]
+			if wc.Op == rxe.WCWrite { // a keep-alive that failed
+				continue
+			}
+			echo := s.key.RoundTrips && wc.Op.IsRecv() && wc.Err == nil
+			if !echo || wc.QP.PostSend(rxe.SendWR{ID: wc.ID, Op: rxe.OpSend, SGL: s.slots[wc.ID : wc.ID+1]}) != nil {
+				_ = s.repost(wc.ID) // it fails only once the session is over
+			}
+		}
+	}
+}
+
+// serve keeps one connection for as long as its client is there.
+func (s *session) serve(ctx context.Context, req *cm.Request) {
+	accepting, cancel := context.WithTimeout(ctx, acceptTimeout)
+	conn, err := req.Accept(accepting, cm.ConnConfig{
+		PrivateData: encodeAcceptance(s.mr.Remote(0)), PD: s.pd, MinRNRTimer: 1,
+		QP: rxe.QPConfig{SendCQ: s.cq, RecvCQ: s.cq, SRQ: s.srq},
+	})
+	if cancel(); err != nil {
+		return
+	}
+	defer conn.Close()
+	tick := time.NewTicker(keepAlive)
+	defer tick.Stop()
+	for {
+		select {
+		case <-ctx.Done():
+			return
+		case <-conn.Done():
+			return
+		case <-tick.C:
+			info, err := conn.QP().Query()
+			if err != nil || info.Err != nil || conn.QP().PostSend(rxe.SendWR{Op: rxe.OpWrite, Flags: rxe.SendUnsignaled}) != nil {
+				return
+			}
+		}
+	}
+}
