@@ -42,11 +42,16 @@ func crossingConnects(s *stage) outcome {
 	reject := aDials.expect(cm.EventRejected)
 	do(aDials.Close())
 
-	// Where the kernel crashed, the device refuses the call and traces it.
-	if slices.ContainsFunc(a.events.Events(), func(e trace.Event) bool { return e.Name == trace.ModifyAfterDestroy }) {
+	if a.modifiedDestroyedQP() {
 		return outcome{true, fmt.Sprintf("On the REJ with reason %d, the CM modified QP %d, which had been destroyed.", reject.Status, aDials.qp.Num())}
 	}
 	return outcome{false, fmt.Sprintf("REJECTED arrived with reason %d, and nothing was modified.", reject.Status)}
+}
+
+// modifiedDestroyedQP reports whether the host did what crashed the kernel. Its
+// device refuses the call, and traces it.
+func (h *host) modifiedDestroyedQP() bool {
+	return slices.ContainsFunc(h.events.Events(), func(e trace.Event) bool { return e.Name == trace.ModifyAfterDestroy })
 }
 
 func timewaitStale() Scenario {
