@@ -90,7 +90,10 @@ func relay(cmd *exec.Cmd) (int, error) {
 	}
 	go func() {
 		for s := range signals {
-			_ = cmd.Process.Signal(s) // it may have ended already
+			// A terminal signals both processes, and a second Ctrl-C means "stop now".
+			if s == syscall.SIGTERM || !inForeground() {
+				_ = cmd.Process.Signal(s) // it may have ended already
+			}
 		}
 	}()
 	if err := cmd.Wait(); cmd.ProcessState == nil {

@@ -165,7 +165,8 @@ func raced(before, kernel, own string) bool {
 		for _, word := range strings.Fields(table) {
 			if slot, entry, ok := strings.Cut(word, "="); ok && !slices.Contains(old, word) {
 				word, news = slot, append(news, entry)
-				interfaces[entry[strings.Index(entry, "@"):]] = true
+				_, name, _ := strings.Cut(entry, "@")
+				interfaces[name] = true
 			}
 			shape = append(shape, word)
 		}
