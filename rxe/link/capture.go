@@ -80,6 +80,7 @@ func (c *Capture) Attach(tap Tap) (detach func()) {
 }
 
 // Send implements [Link]. Taps do not see packets that the interface refuses.
+// They do see those that a wrapper below the capture drops or refuses.
 func (c *Capture) Send(packets []Packet) (int, error) {
 	if c.active.Load() {
 		leaving := packets

@@ -54,6 +54,23 @@ func withCapabilities(t *testing.T, h *lab.Host, mask uint32, f func()) {
 	}))
 }
 
+func TestOnlyNetRaw(t *testing.T) {
+	hosts := labtest.Pair(t, 0)
+	b := openEnd(t, hosts.B.Namespace, hosts.B.Link, Auto, receiveBuffer)
+	withCapabilities(t, hosts.A, 1<<unix.CAP_NET_RAW, func() {
+		s, err := Open(hosts.A.Link, Config{})
+		check(t, err)
+		a := newEnd(t, s)
+		wantError(t, s.sys.tables.useNeighbour(a.iface.Index, addrB4), unix.EPERM)
+		for _, dst := range []netip.Addr{addrB4, addrB6} {
+			packets := a.packetsTo(t, dst, 64, 64)
+			a.send(t, packets)
+			b.expect(t, packets)
+		}
+	})
+	wantError(t, listenRoCE(hosts.A.Namespace, hosts.A.Link), unix.EADDRINUSE)
+}
+
 func TestOneOwner(t *testing.T) {
 	if os.Getenv("LINK_TEST_RIVAL") != "" {
 		_, err := Open("eth0", Config{})
