@@ -1,0 +1,329 @@
+package uverbs_test
+
+import (
+	"context"
+	"encoding/binary"
+	"net"
+	"net/netip"
+	"os"
+	"slices"
+	"sync"
+	"syscall"
+	"testing"
+	"time"
+	"unsafe"
+
+	"go.uber.org/goleak"
+	"golang.org/x/sys/unix"
+
+	"github.com/gorxe/gorxe/cm"
+	"github.com/gorxe/gorxe/gidtable"
+	"github.com/gorxe/gorxe/internal/uverbs"
+	"github.com/gorxe/gorxe/internal/uverbs/abi"
+	"github.com/gorxe/gorxe/internal/uverbs/remote"
+	"github.com/gorxe/gorxe/internal/uverbs/shm"
+	"github.com/gorxe/gorxe/rxe"
+	"github.com/gorxe/gorxe/rxe/link"
+)
+
+func TestMain(m *testing.M) { goleak.VerifyTestMain(m) }
+
+var (
+	le      = binary.LittleEndian
+	ownAddr = netip.MustParseAddr("192.0.2.1")
+)
+
+func must[T any](v T, err error) T {
+	if err != nil {
+		panic(err)
+	}
+	return v
+}
+
+// host is a device with a server on it.
+type host struct {
+	link    *link.Memory
+	dev     *rxe.Device
+	manager *cm.Manager
+	server  *uverbs.Server
+}
+
+func newHost(t testing.TB) *host {
+	h := &host{link: link.NewLoopback(gidtable.Interface{}, netip.PrefixFrom(ownAddr, 24))}
+	h.dev = must(rxe.New(h.link, rxe.Config{}))
+	h.manager = must(cm.New(cm.Config{}, h.dev))
+	h.server = uverbs.NewServer(h.manager)
+	t.Cleanup(func() { h.manager.Close(); h.dev.Close() })
+	return h
+}
+
+// overSocket puts a connector behind a socket, until the test ends or stop is called.
+func overSocket(t testing.TB, connect uverbs.Connector) (_ uverbs.Connector, stop func()) {
+	var conns [2]*net.UnixConn
+	for i, fd := range must(unix.Socketpair(unix.AF_UNIX, unix.SOCK_STREAM|unix.SOCK_CLOEXEC, 0)) {
+		f := os.NewFile(uintptr(fd), "socket")
+		conns[i] = must(net.FileConn(f)).(*net.UnixConn)
+		f.Close()
+	}
+	ctx, cancel := context.WithCancel(context.Background())
+	var serving sync.WaitGroup
+	serving.Go(func() { remote.Serve(ctx, conns[0], connect) })
+	stop = func() { cancel(); serving.Wait() }
+	t.Cleanup(stop)
+	return remote.Connect(conns[1]), stop
+}
+
+// bothWays runs a test with the back end in this process and behind a socket.
+func bothWays(t *testing.T, test func(t *testing.T, h *host, p *program)) {
+	t.Run("direct", func(t *testing.T) {
+		h := newHost(t)
+		test(t, h, newProgram(t, h.server.Connect))
+	})
+	t.Run("remote", func(t *testing.T) {
+		h := newHost(t)
+		connect, _ := overSocket(t, h.server.Connect)
+		test(t, h, newProgram(t, connect))
+	})
+}
+
+// The files that a program has open.
+const (
+	verbsFile uverbs.File = iota + 1
+	cmFile
+	channelFile
+)
+
+// program plays the supervisor and the provider, with a context, a PD and a region.
+type program struct {
+	t       testing.TB
+	backend uverbs.Backend
+	rings   *os.File
+	pd      uint32
+	buf     []byte
+	mr      abi.RegMRReply
+
+	mu      sync.Mutex
+	notices []uverbs.Notice
+}
+
+func ringFile(seals int) *os.File {
+	f := os.NewFile(uintptr(must(unix.MemfdCreate("rings", unix.MFD_CLOEXEC|unix.MFD_ALLOW_SEALING))), "rings")
+	f.Truncate(1 << 34)
+	must(unix.FcntlInt(f.Fd(), unix.F_ADD_SEALS, seals))
+	return f
+}
+
+func newProgram(t testing.TB, connect uverbs.Connector) *program {
+	p := &program{t: t, rings: ringFile(unix.F_SEAL_SHRINK)}
+	p.buf = must(unix.Mmap(-1, 0, 1<<16, unix.PROT_READ|unix.PROT_WRITE, unix.MAP_ANON|unix.MAP_PRIVATE))
+	p.backend = must(connect(func(n uverbs.Notice) {
+		p.mu.Lock()
+		defer p.mu.Unlock()
+		p.notices = append(p.notices, n)
+	}))
+	t.Cleanup(func() { p.backend.Close(); p.rings.Close(); unix.Munmap(p.buf) })
+	lent := os.NewFile(uintptr(must(unix.Dup(int(p.rings.Fd())))), "rings")
+	p.ok(p.backend.Do(uverbs.Request{Action: uverbs.OpenVerbs, File: verbsFile, Descriptor: lent}))
+	p.ok(p.backend.Do(uverbs.Request{Action: uverbs.OpenCM, File: cmFile}))
+	p.ok(p.verb(abi.GetContext, nil))
+	p.pd = le.Uint32(p.ok(p.verb(abi.AllocPD, nil)))
+	p.mr = must(abi.Decode[abi.RegMRReply](p.ok(p.register(abi.RegMR, abi.Encode(p.region(0, len(p.buf))), true))))
+	return p
+}
+
+func (p *program) ok(r uverbs.Reply) []byte {
+	p.t.Helper()
+	if r.Errno != 0 {
+		p.t.Fatalf("%v: %s", r.Errno, r.Why)
+	}
+	return r.Data
+}
+
+func (p *program) refused(r uverbs.Reply, errno syscall.Errno) {
+	p.t.Helper()
+	if r.Errno != errno || r.Why == "" {
+		p.t.Fatalf("got %q (%s), want %q and a reason", r.Errno, r.Why, errno)
+	}
+}
+
+func plainCommand(op abi.Op, body []byte) []byte {
+	build := func(body []byte) []byte {
+		return append(abi.Append(abi.Encode(uint32(op)), []uint16{uint16(2 + len(body)/4), 64}), body...)
+	}
+	withAddress := build(append(abi.Encode(uint64(0x1000)), body...))
+	if c, _ := abi.ParseCommand(withAddress); c.Response != 0 {
+		return withAddress
+	}
+	return build(body)
+}
+
+func (p *program) verb(op abi.Op, body []byte) uverbs.Reply {
+	return p.backend.Do(uverbs.Request{Action: uverbs.Write, File: verbsFile, Command: plainCommand(op, body), Ref: channelFile})
+}
+
+func words(w ...uint32) []byte { return abi.Encode(w) }
+
+func (p *program) addr(offset int) uint64 { return uint64(uintptr(unsafe.Pointer(&p.buf[offset]))) }
+
+func (p *program) region(offset, length int) abi.RegMRRequest {
+	access := uint32(rxe.AccessLocalWrite | rxe.AccessRemote)
+	return abi.RegMRRequest{Range: abi.Range{Start: p.addr(offset), Length: uint64(length), IOVA: p.addr(offset)}, PD: p.pd, Access: access}
+}
+
+func (p *program) register(op abi.Op, body []byte, writable bool) uverbs.Reply {
+	return p.backend.Do(uverbs.Request{
+		Action: uverbs.Write, File: verbsFile, Command: plainCommand(op, body),
+		Writable: writable, Descriptor: must(os.OpenFile("/proc/self/mem", os.O_RDWR, 0)),
+	})
+}
+
+func eventually(t testing.TB, what string, done func() bool) {
+	t.Helper()
+	for deadline := time.Now().Add(30 * time.Second); !done(); time.Sleep(200 * time.Microsecond) {
+		if time.Now().After(deadline) {
+			t.Fatalf("gave up waiting for %s", what)
+		}
+	}
+}
+
+// notice takes out the first notice that matches, and reports whether there was one.
+func (p *program) notice(match func(uverbs.Notice) bool) bool {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	i := slices.IndexFunc(p.notices, match)
+	if i >= 0 {
+		p.notices = slices.Delete(p.notices, i, i+1)
+	}
+	return i >= 0
+}
+
+func (p *program) awaitAsync(event rxe.EventType, user uint64) {
+	p.t.Helper()
+	eventually(p.t, event.String(), func() bool {
+		return p.notice(func(n uverbs.Notice) bool { return n.Kind == uverbs.Async && n.Type == uint32(event) && n.User == user })
+	})
+}
+
+func (p *program) mapRing(at uverbs.Placement) *shm.Ring {
+	ring := must(shm.Map(p.rings, at.Offset, at.Geometry))
+	p.t.Cleanup(ring.Unmap)
+	return ring
+}
+
+type testCQ struct {
+	*program
+	handle uint32
+	ring   *shm.Ring
+}
+
+const (
+	cqUser = 0xc0
+	qpUser = 0xd0
+)
+
+func (p *program) newCQ(entries uint32) *testCQ {
+	r := p.verb(abi.CreateCQ, abi.Encode(abi.CreateCQRequest{User: cqUser, Entries: entries}))
+	return &testCQ{p, le.Uint32(p.ok(r)), p.mapRing(r.Made.Ring)}
+}
+
+func (c *testCQ) waiting() uint32 { return c.ring.Between(c.ring.Consumer(), c.ring.Producer()) }
+
+func (c *testCQ) expect(id uint64, status rxe.Status) abi.CQE {
+	c.t.Helper()
+	eventually(c.t, "a completion", func() bool { return c.waiting() > 0 })
+	e := abi.ReadCQE(c.ring.Slot(c.ring.Consumer()))
+	c.ring.SetConsumer(c.ring.Consumer() + 1)
+	if e.WRID != id || e.Status != uint32(status) {
+		c.t.Fatalf("request %d completed with %v, want request %d and %v", e.WRID, rxe.Status(e.Status), id, status)
+	}
+	return e
+}
+
+type testQP struct {
+	*program
+	abi.CreateQPReply
+	sends, recvs *shm.Ring
+}
+
+func (p *program) createQP(cq *testCQ) uverbs.Reply {
+	return p.verb(abi.CreateQP, abi.Encode(abi.CreateQPRequest{
+		User: qpUser, PD: p.pd, SendCQ: cq.handle, RecvCQ: cq.handle, Type: uint8(rxe.RC),
+		Caps: abi.QPCaps{SendWR: 7, RecvWR: 7, SendSGE: 1, RecvSGE: 1},
+	}))
+}
+
+// newQP returns an RC QP that is connected to itself.
+func (p *program) newQP(cq *testCQ) *testQP {
+	r := p.createQP(cq)
+	q := &testQP{p, must(abi.Decode[abi.CreateQPReply](p.ok(r))), p.mapRing(r.Made.Send.Ring), p.mapRing(r.Made.Recv.Ring)}
+	q.connect()
+	return q
+}
+
+func (q *testQP) connect() {
+	q.move(rxe.StateInit, rxe.AttrPKeyIndex|rxe.AttrPort|rxe.AttrAccess)
+	q.move(rxe.StateRTR, rxe.AttrAH|rxe.AttrPathMTU|rxe.AttrDestQP|rxe.AttrRQPSN|rxe.AttrMaxDestRdAtomic|rxe.AttrMinRNRTimer)
+	q.move(rxe.StateRTS, rxe.AttrSQPSN|rxe.AttrTimeout|rxe.AttrRetryCount|rxe.AttrRNRRetry|rxe.AttrMaxRdAtomic)
+}
+
+func (q *testQP) move(state rxe.State, mask rxe.QPAttrMask) {
+	q.t.Helper()
+	q.ok(q.verb(abi.ModifyQP, abi.Encode(abi.ModifyQPRequest{
+		Handle: q.Handle, Mask: uint32(mask | rxe.AttrState),
+		Dest: abi.Destination{DGID: ownAddr.As16(), SGIDIndex: 1, IsGlobal: 1, Port: 1},
+		QPValues: abi.QPValues{
+			State: uint8(state), Port: 1, PathMTU: 3, DestQPN: q.QPN, Access: uint32(rxe.AccessRemote),
+			MinRNRTimer: 12, Timeout: 18, RetryCount: 7, RNRRetry: 7, MaxRdAtomic: 1, MaxDestRdAtomic: 1,
+		},
+	})))
+}
+
+const signaled = 2
+
+// send posts a request for the first 100 bytes of the region, after edit has seen it.
+func (q *testQP) send(id uint64, op rxe.Op, flags uint32, edit ...func(slot []byte)) {
+	q.t.Helper()
+	slot := q.sends.Slot(q.sends.Producer())
+	clear(slot)
+	copy(slot, abi.Append(abi.Encode(id), []uint32{0, uint32(op), flags}))
+	copy(slot[24:], abi.Append(abi.Encode(q.addr(8192)), q.mr.RKey))
+	le.PutUint32(slot[196:], 1)
+	copy(slot[abi.SendWQESize:], abi.Encode(abi.SGE{Addr: q.addr(0), Length: 100, LKey: q.mr.LKey}))
+	for _, f := range edit {
+		f(slot)
+	}
+	q.sends.SetProducer(q.sends.Producer() + 1)
+	q.ok(q.verb(abi.PostSend, words(q.Handle, 0, 0, 0)))
+}
+
+func (q *testQP) recv(id uint64) {
+	slot := q.recvs.Slot(q.recvs.Producer())
+	le.PutUint64(slot, id)
+	le.PutUint32(slot[28:], 1)
+	copy(slot[abi.RecvWQESize:], abi.Encode(abi.SGE{Addr: q.addr(4096), Length: 4096, LKey: q.mr.LKey}))
+	q.recvs.SetProducer(q.recvs.Producer() + 1)
+}
+
+func (p *program) ucma(op abi.CMOp, body []byte) uverbs.Reply {
+	command := append(abi.Append(abi.Encode(uint32(op)), []uint16{uint16(len(body)), 512}), body...)
+	return p.backend.Do(uverbs.Request{Action: uverbs.Write, File: cmFile, Command: command})
+}
+
+func (p *program) newID(user uint64) uint32 {
+	const tcp = 0x106
+	return le.Uint32(p.ok(p.ucma(abi.CreateID, abi.Encode(abi.CreateIDRequest{User: user, PortSpace: tcp}))))
+}
+
+func (p *program) event(want cm.EventType, user uint64) abi.CMEvent {
+	p.t.Helper()
+	var r uverbs.Reply
+	eventually(p.t, want.String(), func() bool {
+		r = p.ucma(abi.GetEvent, make([]byte, 8))
+		return r.Errno != syscall.EAGAIN
+	})
+	e := must(abi.Decode[abi.CMEvent](p.ok(r)))
+	if e.Type != uint32(want) || e.User != user {
+		p.t.Fatalf("got %v for %d, want %v for %d", cm.EventType(e.Type), e.User, want, user)
+	}
+	return e
+}
