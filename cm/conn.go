@@ -321,10 +321,17 @@ func (c *Conn) Disconnect(ctx context.Context) error {
 }
 
 func (c *Conn) disconnect() {
-	if c.id.connected() && c.id.conn.State() == ibcm.Established {
+	if !c.established || c.err != nil {
+		return
+	}
+	switch c.id.conn.State() {
+	case ibcm.Established:
 		if err := c.id.disconnect(); err != nil {
 			c.end(err)
 		}
+	case ibcm.DREQSent:
+	default: // it was found stale when no DREQ could be built, which raises no event
+		c.end(fmt.Errorf("%w from %v", ErrDisconnected, c.id.remote))
 	}
 }
 

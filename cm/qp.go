@@ -12,7 +12,8 @@ import (
 
 // CreateQP makes a QP on the ID's device, which the ID then moves from state to
 // state. cfg.Type may be left out. The QP is in INIT, so receives can be posted;
-// a UD QP is ready to send.
+// a UD QP is ready to send. Close it with [ID.DestroyQP], which cannot race with
+// a move that the peer causes.
 func (id *ID) CreateQP(pd *rxe.PD, cfg rxe.QPConfig) (*rxe.QP, error) {
 	id.m.mu.Lock()
 	defer id.m.mu.Unlock()

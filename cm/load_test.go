@@ -1,0 +1,189 @@
+package cm_test
+
+import (
+	"context"
+	"fmt"
+	"net/netip"
+	"runtime"
+	"sync"
+	"testing"
+	"testing/synctest"
+	"time"
+
+	"github.com/gorxe/gorxe/cm"
+	"github.com/gorxe/gorxe/roce/mad"
+	"github.com/gorxe/gorxe/rxe"
+	"github.com/gorxe/gorxe/rxe/link"
+)
+
+func heapInUse() int {
+	var m runtime.MemStats
+	runtime.GC()
+	runtime.GC() // the second empties the pools
+	runtime.ReadMemStats(&m)
+	return int(m.HeapAlloc)
+}
+
+func TestChurn(t *testing.T) {
+	inEmptyWorld(t, func(w *world) {
+		a, b := w.host(quiet), w.host(quiet)
+		pd, _ := b.verbs()
+		mr := must(pd.RegisterMR(make([]byte, 8), rxe.AccessLocalWrite|rxe.AccessRemoteWrite))
+		defer mr.Close()
+		b.serve(":7174", cm.ListenConfig{Conn: cm.ConnConfig{PD: pd}})
+		var heap, goroutines int
+		start := time.Now()
+		for round := range 10000 {
+			if round == 500 {
+				synctest.Wait()
+				heap, goroutines = heapInUse(), runtime.NumGoroutine()
+			}
+			c := must(a.Dial(w.t.Context(), "192.0.2.2:7174", cm.ConnConfig{}))
+			check(c.QP().PostSend(rxe.SendWR{Op: rxe.OpWrite, Inline: fmt.Appendf(nil, "%08d", round), Remote: mr.Remote(0)}))
+			check(completion(w.t, c.CQ()).Err)
+			check(c.Close())
+		}
+		synctest.Wait()
+		last := make([]byte, 8)
+		must(mr.ReadAt(last, 0))
+		equal(w.t, "the last write", string(last), "00009999")
+		equal(w.t, "the time spent on timers", time.Since(start), 0)
+		if grown := heapInUse() - heap; grown > 512<<10 || runtime.NumGoroutine() > goroutines {
+			w.t.Errorf("the heap grew by %d bytes, and the goroutines from %d to %d", grown, goroutines, runtime.NumGoroutine())
+		}
+	})
+}
+
+func TestManyDialsAtOnce(t *testing.T) {
+	inEmptyWorld(t, func(w *world) {
+		a, b := w.host(quiet), w.host(quiet)
+		b.serve(":7174", cm.ListenConfig{})
+		conns, start := make([]*cm.Conn, 1000), time.Now()
+		var wg sync.WaitGroup
+		for i := range conns {
+			wg.Go(func() { conns[i] = must(a.Dial(w.t.Context(), "192.0.2.2:7174", cm.ConnConfig{})) })
+		}
+		wg.Wait()
+		equal(w.t, "the time spent on timers", time.Since(start), 0)
+		a.untidy = true
+		check(a.Close()) // more farewells than QP1's send queue holds
+		synctest.Wait()
+		equal(w.t, "b's IDs", len(b.IDs()), 1)
+	})
+}
+
+// flood sends requests that never finish, each from a new QP.
+func (p *peer) flood(from, to int) {
+	req := p.req()
+	for i := from; i < to; i++ {
+		req.LocalID, req.QPN = uint32(1+i), uint32(100+i)
+		p.inject(mad.MAD{Message: req}.Append(nil))
+	}
+}
+
+func TestFloodLocksNobodyOut(t *testing.T) {
+	inEmptyWorld(t, func(w *world) {
+		a, b := w.host(quiet), w.host(quiet)
+		b.serve(":7174", cm.ListenConfig{})
+		p := w.peer(b)
+		heap, start := heapInUse(), time.Now()
+		const requests, burst = 20000, 1000 // five times the limit on half-open connections
+		for i := 0; i < requests; i += burst {
+			p.flood(i, i+burst)
+			check(must(a.Dial(w.t.Context(), "192.0.2.2:7174", cm.ConnConfig{})).Close())
+			p.inbox = p.collect()[:0]
+		}
+		equal(w.t, "the time that the real client lost", time.Since(start), 0)
+		counters := b.Counters()
+		if counters.Evicted < requests/2 || len(b.IDs()) > 4096+1 {
+			w.t.Errorf("%d IDs are left, with the counters %+v", len(b.IDs()), counters)
+		}
+		if grown := heapInUse() - heap; grown > 64<<20 {
+			w.t.Errorf("the heap grew by %d MiB", grown>>20)
+		}
+		time.Sleep(tries * activeRetry)
+		equal(w.t, "the IDs once the timers ran out", len(b.IDs()), 1)
+	})
+}
+
+func TestBacklog(t *testing.T) {
+	inWorld(t, func(w *world, a, b *host) {
+		listener, p := b.id(), w.peer(b)
+		check(listener.Bind(b.at(port)))
+		check(listener.Listen(3))
+		p.flood(0, 10)
+		p.quietFor(time.Second)
+		equal(w.t, "the queue's length", b.queue.Len(), 3)
+		equal(w.t, "the dropped requests", b.Counters().BacklogFull, 7)
+
+		a.connecting(b.at(port)) // takes the place of the peer's first
+		synctest.Wait()
+		for _, want := range []netip.Addr{p.addr, p.addr, a.addr} {
+			equal(w.t, "the request's source", b.own(b.next(cm.EventConnectRequest).ID).RemoteAddr().Addr(), want)
+		}
+		p.flood(9, 10)
+		equal(w.t, "the repeated request", b.own(b.next(cm.EventConnectRequest).ID).Info().RemoteID, 10)
+	})
+}
+
+func TestHalfOpenLimit(t *testing.T) {
+	withPeer(t, func(h *host, p *peer) {
+		h.listen(h.id())
+		p.flood(0, 3)
+		synctest.Wait()
+		oldest := h.accepting()
+		h.accepting()
+		h.accepting()
+		e := h.after(0, cm.EventUnreachable, -105)
+		equal(h.t, "the ID", e.ID, oldest)
+		fails(h.t, e.Err, cm.ErrEvicted, "before 2 newer ones")
+		equal(h.t, "its QP's state", qpState(oldest.QP()), rxe.StateError)
+		p.inbox = p.collect()[3:]
+		equal(h.t, "the reason", expect[*mad.REJ](p).Reason, mad.RejectNoResources)
+	}, func(h *host) { h.cm.MaxHalfOpen = 2 })
+}
+
+// BenchmarkIdleConnections reports the time and the memory for both ends of a connection.
+func BenchmarkIdleConnections(b *testing.B) {
+	for _, n := range []int{1000, 10000} {
+		b.Run(fmt.Sprint(n), func(b *testing.B) {
+			var spent time.Duration
+			for b.Loop() {
+				client, server, stop := twoHosts()
+				l, accepted := must(server.Listen(":7174", cm.ListenConfig{})), make(chan *cm.Conn, n)
+				go func() {
+					for c, err := l.Accept(context.Background()); err == nil; c, err = l.Accept(context.Background()) {
+						accepted <- c
+					}
+				}()
+				heap, start := heapInUse(), time.Now()
+				for range n {
+					must(client.Dial(b.Context(), "192.0.2.2:7174", cm.ConnConfig{}))
+					<-accepted
+				}
+				spent += time.Since(start)
+				b.ReportMetric(float64(heapInUse()-heap)/float64(n), "bytes/conn")
+				stop()
+			}
+			b.ReportMetric(float64(spent.Microseconds())/float64(n*b.N), "µs/conn")
+		})
+	}
+}
+
+// BenchmarkIdleHosts reports the memory of a link, a device and its manager.
+func BenchmarkIdleHosts(b *testing.B) {
+	for b.Loop() {
+		network, heap := link.NewNetwork(), heapInUse()
+		managers := make([]*cm.Manager, 1000)
+		for i := range managers {
+			addr := netip.PrefixFrom(netip.AddrFrom4([4]byte{10, 0, byte(i / 250), byte(1 + i%250)}), 16)
+			managers[i] = must(cm.New(cm.Config{}, must(rxe.New(network.AddHost("eth0", addr), rxe.Config{}))))
+		}
+		b.ReportMetric(float64(heapInUse()-heap)/float64(len(managers)), "bytes/host")
+		for _, m := range managers {
+			dev := m.Devices()[0]
+			check(m.Close())
+			check(dev.Close())
+		}
+	}
+}
