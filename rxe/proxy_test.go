@@ -2,10 +2,14 @@ package rxe_test
 
 import (
 	"errors"
+	"net"
 	"slices"
 	"testing"
+	"testing/synctest"
 
+	"github.com/gorxe/gorxe/gidtable"
 	"github.com/gorxe/gorxe/rxe"
+	"github.com/gorxe/gorxe/rxe/link"
 	"github.com/gorxe/gorxe/rxe/trace"
 )
 
@@ -41,6 +45,42 @@ func TestAbandonTracesALeak(t *testing.T) {
 		check(t, a.dev.Abandon(a.mr))
 		if want := []trace.Name{trace.ObjectLeak, trace.ObjectDestroy}; !slices.Equal(names, want) {
 			t.Errorf("traced %v, want %v", names, want)
+		}
+	})
+}
+
+// asleep is a link that never wakes the device's goroutine.
+type asleep struct {
+	link.Link
+	closed chan struct{}
+}
+
+func (l asleep) Wait() error {
+	<-l.closed
+	return net.ErrClosed
+}
+
+func (l asleep) Close() error {
+	close(l.closed)
+	return l.Link.Close()
+}
+
+func TestPollDoesTheDevicesWork(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		dev := must(rxe.New(asleep{link.NewLoopback(gidtable.Interface{}), make(chan struct{})}, rxe.Config{}))
+		defer dev.Close()
+		cq := must(dev.CreateCQ(1))
+		qp := must(must(dev.AllocPD()).CreateQP(rxe.QPConfig{SendCQ: cq, RecvCQ: cq}))
+		self := must(qp.Endpoint(ipv4Index))
+		check(t, qp.Connect(t.Context(), self, self))
+		synctest.Wait()
+		check(t, qp.PostSend(rxe.SendWR{Op: rxe.OpWrite}))
+		rounds := 0
+		for dev.Poll() {
+			rounds++
+		}
+		if n := must(cq.Poll(make([]rxe.WC, 1))); rounds != 2 || n != 1 {
+			t.Errorf("%d completions after %d rounds, want 1 after the request and its ACK", n, rounds)
 		}
 	})
 }

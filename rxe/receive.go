@@ -22,10 +22,15 @@ func (d *Device) run() {
 	}
 }
 
-// help does a round of the device's work, unless another goroutine is at it,
-// and reports whether there was any.
-func (d *Device) help() bool {
-	if d.spinner == nil || !d.rx.TryLock() {
+// help is Poll on a link where that is quicker than being woken.
+func (d *Device) help() bool { return d.spinner != nil && d.Poll() }
+
+// Poll handles a batch of the packets that have arrived, unless another goroutine
+// is at it, and reports whether there was any work. It never blocks. The device
+// does this by itself, but the owner of a [CompletionSink] gets an answer sooner
+// by calling Poll than by waiting for the device's goroutine to wake.
+func (d *Device) Poll() bool {
+	if !d.rx.TryLock() {
 		return false
 	}
 	defer d.rx.Unlock()

@@ -40,6 +40,13 @@ func (c *verbsContext) doorbell(cmd command) (Reply, error) {
 		q.flushAlone()
 		return Reply{}, nil
 	}
+	// Programs spin on their CQs, so another thread may wait long for a processor.
+	// For a peer on this device, one round delivers and the next completes.
+	for range 2 {
+		if !c.dev.Poll() {
+			break
+		}
+	}
 	return Reply{}, err
 }
 
