@@ -89,6 +89,11 @@ func (a *app) enterReproLab(asked repro.Lab) (repro.Lab, error) {
 	if err == nil {
 		err = repro.Veth.Check()
 	}
+	return a.vethOrMemory(asked, err)
+}
+
+// vethOrMemory picks the lab, given why there can be no veth, if there cannot.
+func (a *app) vethOrMemory(asked repro.Lab, err error) (repro.Lab, error) {
 	switch {
 	case err == nil:
 		return repro.Veth, nil
