@@ -346,7 +346,7 @@ func (id *ID) emit(e trace.Event) {
 	if !id.tracer.On() {
 		return
 	}
-	e.Object, e.Src, e.Dst = id.object, id.local, id.remote
+	e.Object, e.Src, e.Dst, e.TOS = id.object, id.local, id.remote, id.options.tos
 	if id.dev != nil {
 		e.Device = id.dev.Name()
 	}

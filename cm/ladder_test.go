@@ -11,6 +11,7 @@ import (
 	"github.com/gorxe/gorxe/roce"
 	"github.com/gorxe/gorxe/roce/mad"
 	"github.com/gorxe/gorxe/rxe"
+	"github.com/gorxe/gorxe/rxe/trace"
 )
 
 // The functions below bring an ID into a state against the scripted peer.
@@ -80,6 +81,7 @@ func TestActiveHandshake(t *testing.T) {
 		copy(want.PrivateData[:], append(mad.IPHeader{Src: id.LocalAddr(), Dst: p.addr}.Append(nil), "hi"...))
 		equal(h.t, "the REQ", *req, want)
 		equal(h.t, "its traffic class", p.seen.TrafficClass, 0x68)
+		equal(h.t, "the traced TOS", h.traced(trace.CMSendREQ)[0].TOS, 0x68)
 		tid := p.last.TID
 
 		rep := p.rep(req)
