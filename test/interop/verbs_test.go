@@ -111,6 +111,22 @@ func (x *exchange) windows() {
 	}
 }
 
+func (x *exchange) unreliableWindows() {
+	for _, t := range []rxe.MWType{rxe.MWType1, rxe.MWType2} {
+		x.connect(rxe.UC, false)
+		remote := x.target(0)
+		remote.RKey = x.resp.bind(x.resp.qpn, 1, t, 0, 4096)
+		x.expect(x.resp, 1, rxe.StatusSuccess)
+		data := x.fill(x.req, 4096)
+		x.do(workRequest{op: rxe.OpWrite, length: len(data), remote: remote}, rxe.StatusSuccess)
+		x.flush()
+		x.compare("UC WRITE to a window", x.resp, data)
+		if t == rxe.MWType2 && x.resp.verbsEnd == x.gorxe { // kernel rxe fails this on UC
+			x.expect(x.resp, x.post(x.resp, workRequest{op: rxe.OpLocalInvalidate, remote: remote}), rxe.StatusSuccess)
+		}
+	}
+}
+
 // fastRegistration is what a storage target does to its initiator, here gorxe.
 // rdma-core has no call that would let the kernel take that part.
 func (x *exchange) fastRegistration() {
@@ -258,6 +274,7 @@ func verbsInBothKernels(t *testing.T, r *rig.Rig) {
 	}
 	bothWays(t, r, "atomics", (*exchange).atomics)
 	bothWays(t, r, "windows", (*exchange).windows)
+	bothWays(t, r, "UC windows", (*exchange).unreliableWindows)
 	bothWays(t, r, "NAKs", (*exchange).naks)
 	bothWays(t, r, "late receive", (*exchange).lateReceive)
 	bothWays(t, r, "SRQ", (*exchange).sharedReceives)
