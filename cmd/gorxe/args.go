@@ -136,3 +136,13 @@ func resolveHost(ctx context.Context, arg string, defaultPort uint16) (netip.Add
 	}
 	return netip.AddrPortFrom(addr, port), nil
 }
+
+// refuseFlags fails if any of the named flags was given, which make no sense with mode.
+func refuseFlags(cmd *cobra.Command, mode string, names ...string) error {
+	for _, name := range names {
+		if cmd.Flags().Changed(name) {
+			return usageError(fmt.Sprintf("--%s does not go with %s", name, mode))
+		}
+	}
+	return nil
+}

@@ -45,3 +45,11 @@ func printable(s string) string {
 	}
 	return b.String()
 }
+
+// counted returns a number and its noun, such as "1 ping" or "2 pings".
+func counted[N int | uint64](n N, noun string) string {
+	if n != 1 {
+		noun += "s"
+	}
+	return fmt.Sprintf("%d %s", n, noun)
+}

@@ -48,10 +48,18 @@ Start with 'gorxe demo', which needs no privileges and touches no real interface
 		"`path` of the daemon's control socket (default $"+socketEnv+", or one for this network namespace)")
 
 	addGroup(root, "run", "Run RDMA:", []*cobra.Command{
-		// Commands that move data.
+		newDaemonCommand(a),
+		newPingCommand(a),
 	})
 	addGroup(root, "daemon", "Ask a running daemon:", []*cobra.Command{
-		// Commands that need the control socket.
+		newStatusCommand(a),
+		newGIDsCommand(a),
+		newQPsCommand(a),
+		newConnsCommand(a),
+		newStatsCommand(a),
+		newFaultCommand(a),
+		newTraceCommand(a),
+		newCaptureCommand(a),
 	})
 	addGroup(root, "explain", "Find out what is wrong:", []*cobra.Command{
 		newDecodeCommand(a),

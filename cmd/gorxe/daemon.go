@@ -1,0 +1,101 @@
+package main
+
+import (
+	"cmp"
+	"log/slog"
+	"os/signal"
+	"syscall"
+
+	"github.com/spf13/cobra"
+
+	"github.com/gorxe/gorxe/internal/daemon"
+	"github.com/gorxe/gorxe/rxe"
+)
+
+// daemonJobs lists what other commands may ask a daemon to run.
+func daemonJobs() []daemon.Handler {
+	return []daemon.Handler{
+		pingJob().Handler(),
+		pingListenJob().Handler(),
+	}
+}
+
+// daemonResponders lists a daemon's built-in servers.
+func daemonResponders() []daemon.Responder {
+	return []daemon.Responder{
+		pingResponder(),
+	}
+}
+
+func newDaemonCommand(a *app) *cobra.Command {
+	var (
+		cfg                   daemon.Config
+		noResponders          bool
+		quirks                []string
+		superFrames, logLevel = "auto", "info"
+	)
+	cmd := &cobra.Command{
+		Use:   "daemon -i IFACE [-i IFACE]...",
+		Short: "Run RDMA devices on Ethernet interfaces",
+		Long: `Run an RDMA device on each interface, named rxe0, rxe1 and so on, until SIGTERM or Ctrl-C.
+
+The daemon answers 'gorxe ping', rping and 'gorxe perf', and lets local commands
+share its devices through the control socket. It needs CAP_NET_RAW and nothing else.
+An interface may be down or without an address, and may be deleted and made again.
+
+The log goes to standard error, as JSON with --json.`,
+		Example: `  sudo gorxe daemon -i eth0
+  sudo gorxe daemon -i eth0 -i eth1 --group rdma --metrics 127.0.0.1:9791`,
+		Args: wantArgs(),
+		RunE: func(cmd *cobra.Command, _ []string) error {
+			if len(cfg.Interfaces) == 0 {
+				return usageError("name an interface with -i, as in 'gorxe daemon -i eth0'")
+			}
+			for _, name := range quirks {
+				q, err := rxe.ParseQuirks(name)
+				if err != nil {
+					return usageError(err.Error())
+				}
+				cfg.Device.Quirks |= q
+			}
+			var level slog.Level
+			if err := cmp.Or(cfg.Device.Link.SuperFrames.UnmarshalText([]byte(superFrames)), level.UnmarshalText([]byte(logLevel))); err != nil {
+				return err
+			}
+			if !noResponders {
+				cfg.Responders = daemonResponders()
+			}
+			cfg.Socket, cfg.Handlers = cmp.Or(a.socket(), daemon.DefaultSocket), daemonJobs()
+			cfg.Version, cfg.Logger = buildVersion().Version, a.newLogger(level)
+
+			signal.Ignore(syscall.SIGPIPE) // The daemon outlives the reader of its log.
+			d, err := daemon.Start(cfg)
+			if err != nil {
+				return err
+			}
+			cfg.Logger.Info("ready", "version", cfg.Version, "socket", cfg.Socket)
+			<-cmd.Context().Done()
+			cfg.Logger.Info("stopping")
+			return d.Close()
+		},
+	}
+	flags := cmd.Flags()
+	flags.StringArrayVarP(&cfg.Interfaces, "interface", "i", nil, "Ethernet `interface` to own; repeat it for more")
+	flags.StringVar(&cfg.Group, "group", "", "open the control socket to the members of `group`")
+	flags.StringVar(&cfg.Pcap, "pcap", "", "write every RoCEv2 packet to `file`")
+	flags.StringVar(&cfg.Metrics, "metrics", "", "serve Prometheus metrics on `address`, such as 127.0.0.1:9791")
+	flags.BoolVar(&noResponders, "no-responders", false, "do not answer ping and perf")
+	flags.StringArrayVar(&quirks, "quirk", nil, "reproduce a kernel bug by `name`: "+
+		(rxe.QuirkStuckCursor|rxe.QuirkKeepDestroyedQP|rxe.QuirkFlushOnLinkDown).String())
+	choiceFlag(cmd, &superFrames, "super-frames", "hand runs of packets to the kernel as one frame", "auto", "on", "off")
+	choiceFlag(cmd, &logLevel, "log-level", "the least that is logged", "debug", "info", "warn", "error")
+	return cmd
+}
+
+func (a *app) newLogger(level slog.Level) *slog.Logger {
+	options := &slog.HandlerOptions{Level: level}
+	if a.json {
+		return slog.New(slog.NewJSONHandler(a.stderr, options))
+	}
+	return slog.New(slog.NewTextHandler(a.stderr, options))
+}

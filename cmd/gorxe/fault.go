@@ -1,0 +1,105 @@
+package main
+
+import (
+	"fmt"
+	"io"
+	"strconv"
+	"strings"
+
+	"github.com/spf13/cobra"
+
+	"github.com/gorxe/gorxe/internal/daemon"
+	"github.com/gorxe/gorxe/rxe/fault"
+)
+
+const faultHelp = `Inject faults between a daemon's devices and their interfaces. Outages are
+simulated, and never touch the real interface.
+
+A rule is an action and key=value words:
+
+  on packets  drop, delay, duplicate, reorder, corrupt, ecn, watch
+  outages     link-down, carrier-loss, remove-addr, ifdown, remove-device
+  selectors   dir=out|in peer=ADDR qp=N op=NAME psn=N round=N
+              skip=N count=N nth=N rate=1% seed=N
+  times       after=2s for=500ms
+  details     by=10ms (delay), behind=N (reorder), addr=ADDR (remove-addr)`
+
+const faultExample = `  gorxe fault add drop op=dreq count=1
+  gorxe fault add drop rate=1% seed=7
+  gorxe fault add link-down after=2s for=500ms
+  gorxe fault list
+  gorxe fault clear`
+
+func newFaultCommand(a *app) *cobra.Command {
+	var iface string
+	cmd := &cobra.Command{
+		Use:     "fault add|list|clear",
+		Short:   "Lose, delay or damage packets, or simulate an outage",
+		Long:    faultHelp,
+		Example: faultExample,
+		RunE: func(_ *cobra.Command, args []string) error {
+			if len(args) > 0 {
+				return usageError(fmt.Sprintf("%q is not one of add, list and clear", args[0]))
+			}
+			return usageError("say add, list or clear")
+		},
+	}
+	deviceFlag(cmd, &iface)
+	cmd.AddCommand(newFaultAddCommand(a, &iface), newFaultClearCommand(a, &iface), &cobra.Command{
+		Use:   "list",
+		Short: "List the rules and their hits",
+		Args:  wantArgs(),
+		RunE: func(cmd *cobra.Command, _ []string) error {
+			return ask(cmd.Context(), a, iface, daemon.FaultListCall(), daemon.None{}, printFaults)
+		},
+	})
+	return cmd
+}
+
+func newFaultAddCommand(a *app, iface *string) *cobra.Command {
+	return &cobra.Command{
+		Use:     "add RULE",
+		Short:   "Add a rule to every device, or to the one that -i names",
+		Long:    faultHelp,
+		Example: faultExample,
+		RunE: func(cmd *cobra.Command, args []string) error {
+			rule, err := fault.Parse(strings.Join(args, " "))
+			if err != nil {
+				return usageError(err.Error())
+			}
+			return ask(cmd.Context(), a, *iface, daemon.FaultAddCall(), rule, printFaults)
+		},
+	}
+}
+
+func newFaultClearCommand(a *app, iface *string) *cobra.Command {
+	return &cobra.Command{
+		Use:   "clear [ID]",
+		Short: "Remove every rule, or one, and end their outages",
+		Args:  wantArgs("[ID]"),
+		RunE: func(cmd *cobra.Command, args []string) (err error) {
+			id := 0
+			if len(args) > 0 {
+				if id, err = strconv.Atoi(args[0]); err != nil || id < 1 {
+					return usageError(fmt.Sprintf("%q is not an ID from 'gorxe fault list'", args[0]))
+				}
+			}
+			return ask(cmd.Context(), a, *iface, daemon.FaultClearCall(), fault.ID(id), func(w io.Writer, removed []daemon.Fault) error {
+				_, err := fmt.Fprintf(w, "removed %s\n", counted(len(removed), "rule"))
+				return err
+			})
+		},
+	}
+}
+
+func printFaults(w io.Writer, faults []daemon.Fault) error {
+	return printTable(w, strings.Fields("DEVICE ID STATE HITS RULE"), faults, func(f daemon.Fault) []string {
+		state := "armed"
+		if f.InForce {
+			state = "in force"
+		} else if f.Done {
+			state = "done"
+		}
+		return []string{f.Device, fmt.Sprint(f.ID), state, strconv.Itoa(f.Hits), f.Rule.String()}
+	})
+}

@@ -1,0 +1,120 @@
+package daemon
+
+import (
+	"context"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"net"
+	"net/netip"
+
+	"github.com/gorxe/gorxe/cm"
+	"github.com/gorxe/gorxe/rxe"
+)
+
+// A client sends one request, as a line of JSON, and reads replies, a line each:
+// any number of events and then the end. Closing its sending half asks the call
+// to stop and give its result.
+
+type request struct {
+	Call      string          `json:"call"`
+	Interface string          `json:"interface,omitzero"`
+	Host      netip.Addr      `json:"host,omitzero"`
+	Args      json.RawMessage `json:"args,omitzero"`
+}
+
+type reply struct {
+	Event json.RawMessage `json:"event,omitzero"`
+
+	End    bool            `json:"end,omitzero"`
+	Result json.RawMessage `json:"result,omitzero"`
+	Error  string          `json:"error,omitzero"`
+	// NotOwned says that Error is [ErrNotOwned].
+	NotOwned bool `json:"not_owned,omitzero"`
+}
+
+// None stands for the arguments, events or result of a [Call] that has none.
+type None struct{}
+
+// Call is something that a client can ask for: it takes arguments, reports
+// events as it goes, and has a result. All three travel as JSON.
+type Call[Args, Event, Result any] struct {
+	Name string
+	// OwnerOnly refuses all but root and the user that the daemon runs as.
+	OwnerOnly bool
+	// Serve does the work. It must check args, which may come from another user.
+	// When ctx ends it returns soon, with what it has so far. It may return both
+	// a result and an error, and may call report from several goroutines.
+	Serve func(ctx context.Context, env Env, args Args, report func(Event)) (Result, error)
+}
+
+// Env is what a call works with.
+type Env struct {
+	Manager *cm.Manager
+	// Device is the one that the call's [Target] picks, or nil if it picks none.
+	Device *rxe.Device
+	// Client is who asks.
+	Client Peer
+
+	daemon *Daemon
+	slots  []*slot // that of Device, or all
+}
+
+// Peer is the process at the other end of a control socket, when it connected.
+type Peer struct {
+	// PID is 0 for a process that is not in this one's PID namespace.
+	PID, UID int
+	// Groups has its primary and supplementary groups.
+	Groups []int
+}
+
+// Handler is the daemon's side of a call, for [Config.Handlers].
+type Handler struct {
+	name      string
+	ownerOnly bool
+
+	serve    func(ctx context.Context, env Env, args json.RawMessage, report func(json.RawMessage)) (json.RawMessage, error)
+	takeOver func(ctx context.Context, env Env, conn *net.UnixConn) error
+}
+
+// Handler returns the daemon's side of c.
+func (c Call[Args, Event, Result]) Handler() Handler {
+	serve := func(ctx context.Context, env Env, text json.RawMessage, report func(json.RawMessage)) (json.RawMessage, error) {
+		var args Args
+		if err := decode(text, &args); err != nil {
+			return nil, fmt.Errorf("bad arguments for %s: %w", c.Name, err)
+		}
+		result, err := c.Serve(ctx, env, args, func(e Event) {
+			if text, err := json.Marshal(e); err == nil {
+				report(text)
+			}
+		})
+		text, encodeErr := json.Marshal(result)
+		return text, errors.Join(err, encodeErr)
+	}
+	return Handler{name: c.Name, ownerOnly: c.OwnerOnly, serve: serve}
+}
+
+// Handover returns a handler that takes the connection over from a client that
+// called [DialHandover], to speak a protocol of its own. Nothing has been read
+// beyond the request. serve must return when ctx ends; conn is then closed.
+func Handover(name string, serve func(ctx context.Context, env Env, conn *net.UnixConn) error) Handler {
+	return Handler{name: name, takeOver: serve}
+}
+
+// decode leaves v as it is if there is no text.
+func decode[T any](text json.RawMessage, v *T) error {
+	if len(text) == 0 {
+		return nil
+	}
+	return json.Unmarshal(text, v)
+}
+
+func (d *Daemon) env(iface string, host netip.Addr, client Peer) (Env, error) {
+	slots, err := d.pick(iface, host)
+	env := Env{Manager: d.manager, Client: client, daemon: d, slots: slots}
+	if len(slots) == 1 && (iface != "" || host.IsValid()) {
+		env.Device = slots[0].current().dev
+	}
+	return env, err
+}

@@ -1,0 +1,154 @@
+package daemon
+
+import (
+	"bytes"
+	"context"
+	"errors"
+	"fmt"
+	"os"
+	"sync"
+	"time"
+
+	"github.com/gorxe/gorxe/rxe/link"
+)
+
+const (
+	// The bytes of packets that wait for a slow client, and for a slow file.
+	clientBacklog = 8 << 20
+	fileBacklog   = 32 << 20
+	// fileGrace is how long Close waits for the file to take the rest.
+	fileGrace = 700 * time.Millisecond
+)
+
+// CaptureChunk is the next piece of a pcap file, which ends with a whole packet.
+// The first has the file's header, and says that the capture has begun.
+type CaptureChunk struct {
+	Data    []byte `json:"data"`
+	Packets uint64 `json:"packets"`
+	// Lost counts the packets after these that the client was too slow for.
+	Lost uint64 `json:"lost,omitzero"`
+}
+
+// CaptureCall returns the call that reports packets until it is stopped.
+func CaptureCall() Call[None, CaptureChunk, None] {
+	serve := func(ctx context.Context, env Env, _ None, report func(CaptureChunk)) (None, error) {
+		env.daemon.log.Info("capture started", "uid", env.Client.UID, "pid", env.Client.PID)
+		newRecorder(env.slots, clientBacklog).run(ctx, report)
+		return None{}, nil
+	}
+	return Call[None, CaptureChunk, None]{Name: "capture", OwnerOnly: true, Serve: serve}
+}
+
+// recorder stands between the data path, which must never wait, and a reader
+// that may be slow.
+type recorder struct {
+	limit  int
+	detach []func()
+	wake   chan struct{}
+
+	mu            sync.Mutex
+	pcap          *link.PcapWriter // writes to pending
+	pending       bytes.Buffer
+	packets, lost uint64
+}
+
+func newRecorder(slots []*slot, limit int) *recorder {
+	r := &recorder{limit: limit, wake: make(chan struct{}, 1)}
+	r.pcap = link.NewPcapWriter(&r.pending)
+	for _, s := range slots {
+		r.detach = append(r.detach, s.attach(r.record))
+	}
+	return r
+}
+
+func (r *recorder) record(packet link.Record) {
+	r.mu.Lock()
+	if r.pending.Len() < r.limit {
+		r.pcap.Record(packet)
+		r.packets++
+	} else {
+		r.lost++
+	}
+	r.mu.Unlock()
+	select {
+	case r.wake <- struct{}{}:
+	default:
+	}
+}
+
+// run reports what is recorded until ctx ends. report must not keep the data.
+func (r *recorder) run(ctx context.Context, report func(CaptureChunk)) {
+	var spare []byte
+	flush := func() {
+		r.mu.Lock()
+		_ = r.pcap.Flush() // A bytes.Buffer does not fail.
+		chunk := CaptureChunk{r.pending.Bytes(), r.packets, r.lost}
+		r.pending, r.packets, r.lost = *bytes.NewBuffer(spare[:0]), 0, 0
+		r.mu.Unlock()
+		if spare = chunk.Data; len(chunk.Data) > 0 {
+			report(chunk)
+		}
+	}
+	for ctx.Err() == nil {
+		flush()
+		select {
+		case <-r.wake:
+		case <-ctx.Done():
+		}
+	}
+	for _, detach := range r.detach {
+		detach()
+	}
+	flush()
+}
+
+// pcapFile records every packet of the daemon's life. It has a context of its
+// own, so that it has the disconnections at the end too.
+type pcapFile struct {
+	stop    context.CancelFunc
+	writing sync.WaitGroup
+	err     error
+}
+
+func (d *Daemon) createPcap() (*pcapFile, error) {
+	file, err := CreateCaptureFile(d.cfg.Pcap)
+	if err != nil {
+		return nil, err
+	}
+	ctx, stop := context.WithCancel(context.Background())
+	p, r := &pcapFile{stop: stop}, newRecorder(d.slots, fileBacklog)
+	p.writing.Go(func() {
+		r.run(ctx, func(chunk CaptureChunk) {
+			if p.err != nil {
+				return
+			}
+			if chunk.Lost > 0 {
+				d.log.Warn("the capture file is too slow, so packets are missing from it", "lost", chunk.Lost)
+			}
+			if _, p.err = file.Write(chunk.Data); p.err != nil {
+				d.log.Error("the capture has ended, and the daemon goes on", "error", p.err)
+				stop()
+			}
+		})
+		p.err = errors.Join(p.err, file.Close())
+	})
+	return p, nil
+}
+
+func (p *pcapFile) close() error {
+	p.stop()
+	if !finishes(p.writing.Wait, fileGrace) {
+		return errors.New("the capture file did not take its last packets in time")
+	}
+	return p.err
+}
+
+// CreateCaptureFile creates or empties a file for packets. A new one is closed to
+// other users, since packets carry memory and the keys to it.
+func CreateCaptureFile(path string) (*os.File, error) {
+	file, err := os.OpenFile(path, os.O_WRONLY|os.O_CREATE|os.O_TRUNC, 0o600)
+	if err != nil {
+		return nil, fmt.Errorf("cannot write the capture: %w; name a file in a directory that you may write to", err)
+	}
+	return file, nil
+}

@@ -1,0 +1,212 @@
+package daemon
+
+import (
+	"cmp"
+	"context"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"io"
+	"net"
+	"net/netip"
+	"os"
+	"sync"
+	"syscall"
+	"time"
+
+	"github.com/gorxe/gorxe/rxe/link"
+)
+
+// answerTimeout is how long a client waits for an answer that is due at once.
+const answerTimeout = 10 * time.Second
+
+// ErrNoDaemon means that nothing listens on the control socket.
+var ErrNoDaemon = errors.New("no daemon")
+
+// Target says where a call runs. The zero value means every device of this
+// network namespace's daemon.
+type Target struct {
+	// Socket is the control socket, by default [DefaultSocket].
+	Socket string
+	// Interface picks an interface, or a daemon's device, by name.
+	Interface string
+	// Host picks the interface that has the route to it, unless Interface is set.
+	Host netip.Addr
+}
+
+// Run runs c as a job: in this process on the target's interface, or in the
+// daemon that owns that. A daemon whose socket the target names is asked first.
+// Otherwise it is like Ask.
+func (c Call[Args, Event, Result]) Run(ctx context.Context, t Target, args Args, report func(Event)) (result Result, err error) {
+	if t.Socket != "" {
+		result, err = c.Ask(ctx, t, args, report)
+		if !errors.Is(err, ErrNoDaemon) && !errors.Is(err, ErrNotOwned) {
+			return result, err
+		}
+	}
+	iface := t.Interface
+	if iface == "" {
+		// Every interface reaches a loopback address, so that finds the best of them.
+		if iface, err = link.InterfaceFor(cmp.Or(t.Host, netip.IPv6Loopback()), link.Config{}); err != nil {
+			return result, err
+		}
+	}
+	d, openErr := Start(Config{Interfaces: []string{iface}})
+	if openErr == nil {
+		defer d.Close()
+		return c.On(ctx, d, iface, args, report)
+	}
+	// A name that is no interface's may be that of a daemon's device.
+	if !errors.Is(openErr, link.ErrBusy) && !errors.Is(openErr, link.ErrNoInterface) {
+		return result, openErr
+	}
+	result, err = c.Ask(ctx, t, args, report)
+	if errors.Is(err, ErrNoDaemon) || errors.Is(err, ErrNotOwned) {
+		if err = openErr; errors.Is(err, link.ErrBusy) {
+			err = fmt.Errorf("%w (--socket PATH)", err)
+		}
+	}
+	return result, err
+}
+
+// On runs c on a daemon of this process, for the interface or device named, or
+// for all. Otherwise it is like Ask.
+func (c Call[Args, Event, Result]) On(ctx context.Context, d *Daemon, iface string, args Args, report func(Event)) (result Result, err error) {
+	env, err := d.env(iface, netip.Addr{}, Peer{PID: os.Getpid(), UID: os.Geteuid()})
+	if err != nil {
+		return result, err
+	}
+	var mu sync.Mutex
+	return c.Serve(ctx, env, args, func(e Event) {
+		mu.Lock()
+		defer mu.Unlock()
+		if report != nil {
+			report(e)
+		}
+	})
+}
+
+// Ask runs c in a daemon. It calls report, unless that is nil, for one event at
+// a time. When ctx ends, the call is told to stop and Ask still returns its result.
+func (c Call[Args, Event, Result]) Ask(ctx context.Context, t Target, args Args, report func(Event)) (result Result, err error) {
+	text, err := json.Marshal(args)
+	if err != nil {
+		return result, err
+	}
+	conn, err := dial(t.Socket)
+	if err != nil {
+		return result, err
+	}
+	defer conn.Close()
+	t.send(conn, c.Name, text)
+	defer context.AfterFunc(ctx, func() {
+		_ = conn.CloseWrite() // If it fails, so does the read.
+		_ = conn.SetReadDeadline(time.Now().Add(answerTimeout))
+	})()
+
+	for replies := json.NewDecoder(conn); ; {
+		var r reply
+		if err := replies.Decode(&r); err != nil {
+			return result, lostDaemon(err)
+		}
+		if r.End {
+			return result, cmp.Or(decode(r.Result, &result), r.err())
+		}
+		var e Event
+		if err := decode(r.Event, &e); err != nil {
+			return result, lostDaemon(err)
+		}
+		if report != nil {
+			report(e)
+		}
+	}
+}
+
+// DialHandover connects to a [Handover] handler. Since the caller may go on to
+// share its memory, it refuses a daemon on the default socket, which any user
+// could have bound, unless that runs as root, as this user or as the owner of
+// /run/gorxe.
+func DialHandover(t Target, name string) (*net.UnixConn, error) {
+	conn, err := dial(t.Socket)
+	if err != nil {
+		return nil, err
+	}
+	if t.Socket == "" {
+		err = checkTrusted(conn)
+	}
+	if err == nil {
+		err = t.handOver(conn, name)
+	}
+	if err != nil {
+		conn.Close()
+		return nil, err
+	}
+	return conn, nil
+}
+
+func (t Target) handOver(conn *net.UnixConn, name string) error {
+	t.send(conn, name, nil)
+	var r reply
+	line, err := readLine(conn, answerTimeout)
+	if err == nil {
+		err = json.Unmarshal(line, &r)
+	}
+	if err != nil {
+		return lostDaemon(err)
+	}
+	return r.err()
+}
+
+// send sends the request. A daemon that refuses a client hangs up without
+// reading, so it is the reply that tells what went wrong.
+func (t Target) send(conn *net.UnixConn, name string, args json.RawMessage) {
+	_ = json.NewEncoder(conn).Encode(request{Call: name, Interface: t.Interface, Host: t.Host, Args: args})
+}
+
+func dial(socket string) (*net.UnixConn, error) {
+	socket = cmp.Or(socket, DefaultSocket)
+	if err := checkSocketName(socket); err != nil {
+		return nil, err
+	}
+	conn, err := net.DialUnix("unix", nil, &net.UnixAddr{Net: "unix", Name: socket})
+	switch {
+	case err == nil:
+		return conn, nil
+	case errors.Is(err, os.ErrPermission):
+		return nil, fmt.Errorf("%s is closed to this user; %s", socket, accessRemedy)
+	case !errors.Is(err, os.ErrNotExist) && !errors.Is(err, syscall.ECONNREFUSED):
+		return nil, fmt.Errorf("cannot reach the daemon: %w", err)
+	case socket == DefaultSocket:
+		return nil, fmt.Errorf("%w in this network namespace; start one with `gorxe daemon -i IFACE`, or name its --socket", ErrNoDaemon)
+	}
+	return nil, fmt.Errorf("%w at %s; start one with `gorxe daemon -i IFACE --socket %[2]s`", ErrNoDaemon, socket)
+}
+
+func lostDaemon(err error) error {
+	switch {
+	case errors.Is(err, io.EOF) || errors.Is(err, io.ErrUnexpectedEOF) || errors.Is(err, syscall.ECONNRESET):
+		return errors.New("the daemon went away before it had answered; see its log")
+	case errors.Is(err, os.ErrDeadlineExceeded):
+		return fmt.Errorf("the daemon did not answer in %v; check that it is not stopped", answerTimeout)
+	}
+	return fmt.Errorf("the daemon's answer makes no sense (%w); check the socket, and that both are the same version of gorxe", err)
+}
+
+// remoteError is an error that a daemon sent.
+type remoteError struct {
+	text string
+	kind error
+}
+
+func (e *remoteError) Error() string { return e.text }
+func (e *remoteError) Unwrap() error { return e.kind }
+
+func (r reply) err() error {
+	switch {
+	case r.NotOwned:
+		return &remoteError{r.Error, ErrNotOwned}
+	case r.Error != "":
+		return &remoteError{text: r.Error}
+	}
+	return nil
+}

@@ -1,0 +1,229 @@
+package daemon
+
+import (
+	"context"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"io"
+	"net"
+	"slices"
+	"sync"
+	"sync/atomic"
+	"time"
+)
+
+// The limits of the control socket.
+const (
+	maxRequest     = 16 << 10
+	requestTimeout = 5 * time.Second
+	maxUserClients = 256  // connections of one user
+	maxClients     = 1024 // past this, only the owner gets in
+	// lastWords is how long a client may take to read what is left when its call
+	// or the daemon has been stopped.
+	lastWords = 500 * time.Millisecond
+)
+
+// control serves the control socket.
+type control struct {
+	*Daemon
+	listener *net.UnixListener
+	gid      int
+	handlers map[string]Handler
+
+	mu      sync.Mutex
+	clients map[int]int // by user
+	total   int
+}
+
+func (d *Daemon) listenControl() (*control, error) {
+	c := &control{Daemon: d, handlers: map[string]Handler{}, clients: map[int]int{}}
+	builtIn := []Handler{
+		StatusCall().Handler(), GIDsCall().Handler(), QPsCall().Handler(), ConnsCall().Handler(), StatsCall().Handler(),
+		FaultAddCall().Handler(), FaultListCall().Handler(), FaultClearCall().Handler(),
+		TraceCall().Handler(), CaptureCall().Handler(),
+	}
+	for _, h := range append(builtIn, d.cfg.Handlers...) {
+		c.handlers[h.name] = h
+	}
+	var err error
+	if c.gid, err = lookupGroup(d.cfg.Group); err != nil {
+		return nil, err
+	}
+	if c.listener, err = listen(d.cfg.Socket, c.gid); err != nil {
+		return nil, err
+	}
+	d.workers.Go(func() {
+		<-d.ctx.Done()
+		c.listener.Close()
+	})
+	return c, nil
+}
+
+func (c *control) serve() {
+	for {
+		conn, err := c.listener.AcceptUnix()
+		if errors.Is(err, net.ErrClosed) {
+			return
+		}
+		if err != nil {
+			c.log.Warn("cannot accept a client", "error", err)
+			pause(c.ctx, 100*time.Millisecond)
+			continue
+		}
+		peer, err := peerOf(conn)
+		if err == nil {
+			err = c.admit(peer)
+		}
+		if err != nil {
+			c.log.Warn("client refused", "uid", peer.UID, "pid", peer.PID, "error", err)
+			newReplier(conn).end(nil, err) // An empty socket buffer takes this at once.
+			conn.Close()
+			continue
+		}
+		c.workers.Go(func() {
+			defer conn.Close()
+			defer c.release(peer)
+			c.serveClient(conn, peer)
+		})
+	}
+}
+
+func (c *control) admit(p Peer) error {
+	if !isOwner(p) && (c.gid == noGroup || !slices.Contains(p.Groups, c.gid)) {
+		return fmt.Errorf("the daemon is closed to uid %d; %s", p.UID, accessRemedy)
+	}
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	switch {
+	case c.clients[p.UID] >= maxUserClients:
+		return fmt.Errorf("uid %d has %d connections to the daemon, which is the limit; end some", p.UID, maxUserClients)
+	case c.total >= maxClients && !isOwner(p):
+		return fmt.Errorf("the daemon has %d clients, which is the limit; try again later", maxClients)
+	}
+	c.clients[p.UID]++
+	c.total++
+	return nil
+}
+
+func (c *control) release(p Peer) {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	c.total--
+	if c.clients[p.UID]--; c.clients[p.UID] == 0 {
+		delete(c.clients, p.UID)
+	}
+}
+
+func (c *control) serveClient(conn *net.UnixConn, peer Peer) {
+	out := newReplier(conn)
+	stopWatching := context.AfterFunc(c.ctx, func() { conn.CloseRead() })
+	line, err := readLine(conn, requestTimeout)
+	stopWatching()
+	if err != nil {
+		out.end(nil, fmt.Errorf("reading the request: %w", err))
+		return
+	}
+	req, h, err := c.route(line, peer)
+	var env Env
+	if err == nil {
+		env, err = c.env(req.Interface, req.Host, peer)
+	}
+	c.log.Debug("call", "name", req.Call, "uid", peer.UID, "pid", peer.PID, "error", err)
+	switch {
+	case err != nil:
+		out.end(nil, err)
+	case h.takeOver != nil:
+		out.end(nil, nil)
+		if err := h.takeOver(c.ctx, env, conn); err != nil {
+			c.log.Warn("client failed", "call", h.name, "uid", peer.UID, "pid", peer.PID, "error", err)
+		}
+	default:
+		c.run(h, env, req.Args, out)
+	}
+}
+
+// route finds the handler for a request, if peer may use it.
+func (c *control) route(line []byte, peer Peer) (req request, h Handler, err error) {
+	if err := json.Unmarshal(line, &req); err != nil {
+		return req, h, fmt.Errorf("the request is not a line of JSON: %w", err)
+	}
+	h, ok := c.handlers[req.Call]
+	switch {
+	case !ok:
+		err = fmt.Errorf("this daemon (%s) does not serve %q; restart it with the same version of gorxe", c.cfg.Version, req.Call)
+	case h.ownerOnly && !isOwner(peer):
+		err = fmt.Errorf("only root and the daemon's own user may use %s; run it as one of them", h.name)
+	}
+	return req, h, err
+}
+
+// run runs a call until it is done, the client hangs up or the daemon stops.
+func (c *control) run(h Handler, env Env, args json.RawMessage, out *replier) {
+	ctx, cancel := context.WithCancel(c.ctx)
+	defer cancel()
+	c.workers.Go(func() {
+		_, _ = out.conn.Read(make([]byte, 1)) // Anything at all means stop.
+		cancel()
+	})
+	defer context.AfterFunc(ctx, out.hurry)()
+
+	result, err := h.serve(ctx, env, args, func(event json.RawMessage) { out.send(reply{Event: event}) })
+	if c.ctx.Err() != nil {
+		err = errStopping
+	}
+	out.end(result, err)
+}
+
+// readLine reads a line of at most maxRequest bytes, and nothing after it.
+func readLine(conn net.Conn, timeout time.Duration) ([]byte, error) {
+	if err := conn.SetReadDeadline(time.Now().Add(timeout)); err != nil {
+		return nil, err
+	}
+	var line []byte
+	for b := make([]byte, 1); len(line) < maxRequest; line = append(line, b[0]) {
+		if _, err := io.ReadFull(conn, b); err != nil {
+			return nil, err
+		}
+		if b[0] == '\n' {
+			return line, conn.SetReadDeadline(time.Time{})
+		}
+	}
+	return nil, fmt.Errorf("the line is longer than %d bytes", maxRequest)
+}
+
+// replier writes replies. A client that does not read holds up only its own call.
+type replier struct {
+	conn *net.UnixConn
+
+	mu      sync.Mutex
+	encoder *json.Encoder // refuses to go on after an error
+	hurried atomic.Bool
+}
+
+func newReplier(conn *net.UnixConn) *replier {
+	return &replier{conn: conn, encoder: json.NewEncoder(conn)}
+}
+
+// hurry gives each reply from now on, and the one under way, only a moment.
+func (r *replier) hurry() {
+	r.hurried.Store(true)
+	_ = r.conn.SetWriteDeadline(time.Now().Add(lastWords))
+}
+
+func (r *replier) send(message reply) {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	if r.hurried.Load() {
+		r.hurry()
+	}
+	_ = r.encoder.Encode(message) // A client that is gone is noticed by reading.
+}
+
+func (r *replier) end(result json.RawMessage, err error) {
+	message := reply{End: true, Result: result, NotOwned: errors.Is(err, ErrNotOwned)}
+	if err != nil {
+		message.Error = err.Error()
+	}
+	r.send(message)
+}

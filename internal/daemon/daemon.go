@@ -1,0 +1,207 @@
+// Package daemon runs RDMA devices as a service, and is also its client.
+//
+// A [Daemon] owns some interfaces, each as a device on capture on faults on a
+// link, all under one connection manager. Its control socket serves [Call]
+// values, each of which is defined once for both ends.
+package daemon
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"log/slog"
+	"slices"
+	"sync"
+	"time"
+
+	"github.com/gorxe/gorxe/cm"
+	"github.com/gorxe/gorxe/rxe"
+	"github.com/gorxe/gorxe/rxe/link"
+	"github.com/gorxe/gorxe/rxe/trace"
+)
+
+// closeGrace is how long Close waits for clients and responders to finish.
+const closeGrace = time.Second
+
+var errStopping = errors.New("the daemon is stopping")
+
+// Config configures a [Daemon]. It needs an interface or a link; the rest is optional.
+type Config struct {
+	// Interfaces become rxe0, rxe1 and so on. One that is deleted is opened
+	// again when its name comes back.
+	Interfaces []string
+	// Links become further devices. The daemon owns them, even if Start fails.
+	Links []link.Link
+	// Device is the pattern for every device, which gets its own Name and the
+	// daemon's Logger. They all share one Tracer.
+	Device rxe.Config
+
+	// Socket is where to serve the control socket, if anywhere: a path, or
+	// [DefaultSocket] or another abstract name.
+	Socket string
+	// Group, a name or a number, lets that group's members use the socket.
+	Group string
+	// Handlers are served besides this package's own calls.
+	Handlers []Handler
+
+	Responders []Responder
+	// Pcap is a file to write every packet to.
+	Pcap string
+	// Metrics is a TCP address on which to serve /metrics.
+	Metrics string
+	// Version is shown by [StatusCall].
+	Version string
+	// Logger is silent by default. The daemon limits the rate of each message.
+	Logger *slog.Logger
+}
+
+// Daemon is a running service. Its methods may be called concurrently.
+type Daemon struct {
+	cfg     Config
+	log     *slog.Logger
+	started time.Time
+	manager *cm.Manager
+	slots   []*slot
+	metrics string // the address that is listened on
+
+	ctx     context.Context // ends with Close
+	stop    context.CancelCauseFunc
+	workers sync.WaitGroup
+	pcap    *pcapFile
+	closing sync.Once
+}
+
+// Start opens the devices and starts the services. The control socket answers
+// only once everything else is ready.
+func Start(cfg Config) (*Daemon, error) {
+	d := &Daemon{cfg: cfg, started: time.Now(), log: slog.New(slog.DiscardHandler)}
+	if cfg.Logger != nil {
+		d.log = slog.New(limitRate(cfg.Logger.Handler()))
+	}
+	d.cfg.Device.Logger = d.log
+	d.cfg.Device.Link.Logger = d.log
+	d.cfg.Device.Tracer = cmp.Or(cfg.Device.Tracer, new(trace.Tracer))
+	d.ctx, d.stop = context.WithCancelCause(context.Background())
+	if err := d.start(); err != nil {
+		_ = d.Close() // The first error is the one that matters.
+		return nil, err
+	}
+	return d, nil
+}
+
+func (d *Daemon) start() (err error) {
+	if err := d.openDevices(); err != nil {
+		return err
+	}
+	var ctl *control
+	if d.cfg.Socket != "" {
+		if ctl, err = d.listenControl(); err != nil {
+			return err
+		}
+	}
+	if d.cfg.Metrics != "" {
+		if err := d.serveMetrics(); err != nil {
+			return err
+		}
+	}
+	// Only a daemon that is sure to run may overwrite a file.
+	if d.cfg.Pcap != "" {
+		if d.pcap, err = d.createPcap(); err != nil {
+			return err
+		}
+	}
+	for _, r := range d.cfg.Responders {
+		if err := d.startResponder(r); err != nil {
+			return err
+		}
+	}
+	if ctl != nil {
+		d.workers.Go(ctl.serve)
+	}
+	return nil
+}
+
+func (d *Daemon) openDevices() (err error) {
+	if len(d.cfg.Interfaces)+len(d.cfg.Links) == 0 {
+		return errors.New("a daemon needs an interface")
+	}
+	if d.manager, err = cm.New(cm.Config{}); err != nil {
+		return err
+	}
+	for i, name := range d.cfg.Interfaces {
+		if slices.Contains(d.cfg.Interfaces[:i], name) {
+			return fmt.Errorf("%s is named twice; name each interface once", name)
+		}
+		l, err := link.Open(name, d.cfg.Device.Link)
+		if err != nil {
+			return err
+		}
+		if err := d.addSlot(name, l); err != nil {
+			return err
+		}
+	}
+	for _, l := range d.cfg.Links {
+		if err := d.addSlot("", l); err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
+// Manager returns the connection manager, which knows the present devices.
+func (d *Daemon) Manager() *cm.Manager { return d.manager }
+
+// Close disconnects every peer and client, and releases the interfaces and the
+// socket. It takes less than 2 s whatever they do, and may be called twice.
+func (d *Daemon) Close() (err error) {
+	d.closing.Do(func() {
+		d.stop(errStopping)
+		if !finishes(d.workers.Wait, closeGrace) {
+			d.log.Warn("stopping without waiting any longer for clients")
+		}
+		if d.manager != nil {
+			err = d.manager.Close()
+		}
+		// The kernel takes tens of milliseconds to close each packet socket.
+		var closers sync.WaitGroup
+		errs := make([]error, len(d.slots))
+		for i, s := range d.slots {
+			closers.Go(func() { errs[i] = s.close() })
+		}
+		closers.Wait()
+		for _, l := range d.cfg.Links {
+			_ = l.Close() // Closed already, unless Start failed before its turn.
+		}
+		if d.pcap != nil {
+			errs = append(errs, d.pcap.close())
+		}
+		err = errors.Join(append(errs, err)...)
+	})
+	return err
+}
+
+// finishes reports whether wait returns within limit.
+func finishes(wait func(), limit time.Duration) bool {
+	done := make(chan struct{})
+	go func() {
+		wait()
+		close(done)
+	}()
+	select {
+	case <-done:
+		return true
+	case <-time.After(limit):
+		return false
+	}
+}
+
+// pause waits, and reports false if ctx ends first.
+func pause(ctx context.Context, d time.Duration) bool {
+	select {
+	case <-time.After(d):
+		return true
+	case <-ctx.Done():
+		return false
+	}
+}

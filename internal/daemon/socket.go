@@ -1,0 +1,121 @@
+package daemon
+
+import (
+	"errors"
+	"fmt"
+	"io/fs"
+	"net"
+	"os"
+	"os/user"
+	"path/filepath"
+	"strconv"
+	"strings"
+	"syscall"
+)
+
+// DefaultSocket is the control socket unless another is named. It is an abstract
+// name, so each network namespace has its own, and it goes with its process.
+const DefaultSocket = "@gorxe/control"
+
+const (
+	// runDir is made by the service manager for the user that the daemon runs as.
+	runDir = "/run/gorxe"
+	// maxSocketName is the room in Linux's sockaddr_un.
+	maxSocketName = 107
+	noGroup       = -1
+
+	accessRemedy = "run as the daemon's user, or start the daemon with --group and a group that you are in"
+)
+
+func checkSocketName(socket string) error {
+	if len(socket) > maxSocketName {
+		return fmt.Errorf("the path of the control socket has %d bytes; choose one of at most %d", len(socket), maxSocketName)
+	}
+	return nil
+}
+
+func lookupGroup(name string) (gid int, err error) {
+	if name == "" {
+		return noGroup, nil
+	}
+	if n, err := strconv.ParseUint(name, 10, 31); err == nil {
+		return int(n), nil
+	}
+	group, err := user.LookupGroup(name)
+	if err != nil {
+		return 0, fmt.Errorf("%w; make it with groupadd, or give its number", err)
+	}
+	return strconv.Atoi(group.Gid)
+}
+
+// listen binds the control socket. A file's mode is only the first barrier:
+// every client's credentials are checked too.
+func listen(socket string, gid int) (*net.UnixListener, error) {
+	if err := checkSocketName(socket); err != nil {
+		return nil, err
+	}
+	abstract := strings.HasPrefix(socket, "@")
+	if !abstract {
+		_ = os.MkdirAll(filepath.Dir(socket), 0o755) // Binding reports what is wrong.
+	}
+	addr := &net.UnixAddr{Net: "unix", Name: socket}
+	l, err := net.ListenUnix("unix", addr)
+	if errors.Is(err, syscall.EADDRINUSE) {
+		if err := removeStale(addr); err != nil {
+			return nil, err
+		}
+		l, err = net.ListenUnix("unix", addr)
+	}
+	if err != nil {
+		return nil, fmt.Errorf("cannot make the control socket: %w; name another with --socket", err)
+	}
+	if !abstract {
+		if err := restrict(socket, gid); err != nil {
+			l.Close()
+			return nil, err
+		}
+	}
+	return l, nil
+}
+
+// removeStale removes a socket that a killed daemon left, and nothing else.
+func removeStale(addr *net.UnixAddr) error {
+	conn, err := net.DialUnix("unix", nil, addr)
+	if err == nil {
+		defer conn.Close()
+		peer, _ := peerOf(conn) // The message does without.
+		return fmt.Errorf("the control socket %s is in use by pid %d; give one daemon every -i, or this one another --socket",
+			addr.Name, peer.PID)
+	}
+	if info, statErr := os.Lstat(addr.Name); statErr == nil && info.Mode().Type() != fs.ModeSocket {
+		return fmt.Errorf("%s exists and is not a socket; name another path with --socket", addr.Name)
+	}
+	if errors.Is(err, syscall.ECONNREFUSED) {
+		err = os.Remove(addr.Name)
+	}
+	if err != nil {
+		return fmt.Errorf("the control socket is taken: %w; name another with --socket", err)
+	}
+	return nil
+}
+
+func restrict(path string, gid int) error {
+	if gid == noGroup {
+		return os.Chmod(path, 0o600)
+	}
+	if err := os.Lchown(path, -1, gid); err != nil {
+		return fmt.Errorf("%w; the daemon's user must be in the group too", err)
+	}
+	return os.Chmod(path, 0o660)
+}
+
+func isOwner(p Peer) bool { return p.UID == 0 || p.UID == os.Geteuid() }
+
+func checkTrusted(conn *net.UnixConn) error {
+	peer, err := peerOf(conn)
+	if err != nil || isOwner(peer) || ownedBy(runDir, peer.UID) {
+		return err
+	}
+	return fmt.Errorf("the daemon (pid %d) belongs to another user (uid %d), who could read this program's memory; "+
+		"if you trust that user, say so with --socket %s", peer.PID, peer.UID, DefaultSocket)
+}

@@ -1,0 +1,59 @@
+package daemon
+
+import (
+	"context"
+	"sync/atomic"
+
+	"github.com/gorxe/gorxe/rxe/trace"
+)
+
+// traceBacklog is how many events wait for a slow client.
+const traceBacklog = 4096
+
+// TraceBatch is some events, followed by a gap if the client was too slow.
+// The first batch is empty, and says that tracing has begun.
+type TraceBatch struct {
+	Events []trace.Event `json:"events,omitzero"`
+	Lost   uint64        `json:"lost,omitzero"`
+}
+
+// TraceCall returns the call that reports trace events until it is stopped.
+func TraceCall() Call[None, TraceBatch, None] {
+	return Call[None, TraceBatch, None]{Name: "trace", Serve: streamTrace}
+}
+
+func streamTrace(ctx context.Context, env Env, _ None, report func(TraceBatch)) (None, error) {
+	events := make(chan trace.Event, traceBacklog)
+	var lost atomic.Uint64
+	detach := env.daemon.cfg.Device.Tracer.Attach(trace.RecorderFunc(func(e trace.Event) {
+		if !env.covers(e.Device) {
+			return
+		}
+		// A memory key is all that guards one user's memory from another's packets.
+		if !isOwner(env.Client) {
+			e.Key = 0
+		}
+		select {
+		case events <- e:
+		default:
+			lost.Add(1)
+		}
+	}))
+	flush := func(batch ...trace.Event) {
+		for range len(events) {
+			batch = append(batch, <-events)
+		}
+		report(TraceBatch{batch, lost.Swap(0)})
+	}
+	report(TraceBatch{})
+	for {
+		select {
+		case e := <-events:
+			flush(e)
+		case <-ctx.Done():
+			detach()
+			flush()
+			return None{}, nil
+		}
+	}
+}

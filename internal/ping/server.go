@@ -1,0 +1,211 @@
+package ping
+
+import (
+	"container/list"
+	"context"
+	"errors"
+	"fmt"
+	"net/netip"
+	"sync"
+	"time"
+
+	"github.com/gorxe/gorxe/cm"
+	"github.com/gorxe/gorxe/rxe"
+)
+
+const (
+	// MaxClients is how many clients are served at once, each with at most
+	// [MaxSize] bytes. One more ends the one that has been quiet longest.
+	MaxClients = 1024
+	// quietProbe is the silence after which the server checks that a client is still there.
+	quietProbe = 30 * time.Second
+)
+
+var errEvicted = fmt.Errorf("it was the quietest of %d clients, and another came", MaxClients)
+
+// ServerConfig configures [Serve].
+type ServerConfig struct {
+	// Port is listened on at every address.
+	Port uint16 `json:"port"`
+	// Fallback lets any other listener take the port over.
+	Fallback bool `json:"-"`
+}
+
+// ServerEvent is a step of [Serve].
+type ServerEvent struct {
+	// Type is "listening", "connected" or "disconnected".
+	Type   string         `json:"type"`
+	Port   uint16         `json:"port"`
+	Client netip.AddrPort `json:"client,omitzero"`
+	Pings  int            `json:"pings,omitzero"`
+	// Error says why a connection ended, unless the client ended it.
+	Error string `json:"error,omitzero"`
+}
+
+// ServerSummary is what [Serve] did.
+type ServerSummary struct {
+	Clients int `json:"clients"`
+	Pings   int `json:"pings"`
+}
+
+type server struct {
+	port   uint16
+	report func(ServerEvent)
+
+	mu       sync.Mutex
+	sessions list.List // of *session, the quietest first
+	summary  ServerSummary
+}
+
+// Serve answers pings until ctx ends, which is no error, and then disconnects
+// its clients. It calls report from several goroutines.
+func Serve(ctx context.Context, m *cm.Manager, cfg ServerConfig, report func(ServerEvent)) (ServerSummary, error) {
+	listener, err := m.Listen(fmt.Sprint(":", cfg.Port), cm.ListenConfig{Conn: connConfig(), Fallback: cfg.Fallback})
+	if errors.Is(err, cm.ErrAddrInUse) {
+		err = fmt.Errorf("%w; see who has it with `gorxe conns --all`, or choose another port with -p", err)
+	}
+	if err != nil {
+		return ServerSummary{}, err
+	}
+	s := &server{port: listener.Addr().Port(), report: report}
+	report(ServerEvent{Type: "listening", Port: s.port})
+	err = s.accept(ctx, listener)
+	return s.summary, errors.Join(err, listener.Close())
+}
+
+func (s *server) accept(ctx context.Context, listener *cm.Listener) error {
+	var sessions sync.WaitGroup
+	defer sessions.Wait()
+	ctx, cancel := context.WithCancel(ctx)
+	defer cancel()
+	// Sessions that were evicted count until they have ended.
+	room := make(chan struct{}, 2*MaxClients)
+	for {
+		conn, err := listener.Accept(ctx)
+		switch {
+		case err == nil:
+			room <- struct{}{}
+			ctx, end := context.WithCancelCause(ctx)
+			c := s.admit(conn, end)
+			sessions.Go(func() {
+				s.serve(ctx, c)
+				<-room
+			})
+		case ctx.Err() != nil:
+			return nil
+		case errors.Is(err, cm.ErrClosed):
+			return err
+		}
+		// Any other failure concerns one request, or a device that may come back.
+	}
+}
+
+type session struct {
+	channel
+	end   context.CancelCauseFunc
+	place *list.Element
+	data  *rxe.MR
+}
+
+func (s *server) admit(conn *cm.Conn, end context.CancelCauseFunc) *session {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	if s.sessions.Len() >= MaxClients {
+		s.sessions.Remove(s.sessions.Front()).(*session).end(errEvicted)
+	}
+	c := &session{channel: newChannel(conn), end: end}
+	c.place = s.sessions.PushBack(c)
+	s.summary.Clients++
+	return c
+}
+
+func (s *server) serve(ctx context.Context, c *session) {
+	event := ServerEvent{Type: "connected", Port: s.port, Client: c.conn.RemoteAddr()}
+	s.report(event)
+	err := c.answer(ctx)
+	for ; err == nil; err = c.answer(ctx) {
+		event.Pings++
+		s.mu.Lock()
+		s.summary.Pings++
+		s.sessions.MoveToBack(c.place)
+		s.mu.Unlock()
+	}
+	if errors.Is(context.Cause(ctx), errEvicted) {
+		event.Error = errEvicted.Error()
+	} else if ctx.Err() == nil && !errors.Is(err, cm.ErrDisconnected) {
+		event.Error = err.Error()
+	}
+	c.end(nil)
+	s.mu.Lock()
+	s.sessions.Remove(c.place)
+	s.mu.Unlock()
+	c.dropData()
+	_ = c.conn.Close() // There is nobody left to tell.
+	event.Type = "disconnected"
+	s.report(event)
+}
+
+// answer answers one ping.
+func (c *session) answer(ctx context.Context) error {
+	source, err := c.listen(ctx)
+	if err != nil {
+		return err
+	}
+	if err := c.reserve(source.size); err != nil {
+		return err
+	}
+	if err := c.move(ctx, rxe.OpRead, rxe.WCRead, source); err != nil {
+		return err
+	}
+	sink, err := c.listen(ctx)
+	if err != nil {
+		return err
+	}
+	sink.size = min(sink.size, source.size)
+	return c.move(ctx, rxe.OpWrite, rxe.WCWrite, sink)
+}
+
+// listen waits for a message for as long as the client's QP is there.
+func (c *session) listen(ctx context.Context) (advert, error) {
+	for {
+		quiet, cancel := context.WithTimeout(ctx, quietProbe)
+		a, err := c.receive(quiet)
+		cancel()
+		if !errors.Is(err, context.DeadlineExceeded) || ctx.Err() != nil {
+			return a, err
+		}
+		// A WRITE of nothing is acknowledged without the program's knowledge.
+		if err := c.conn.QP().PostSend(rxe.SendWR{Op: rxe.OpWrite, Flags: rxe.SendUnsignaled}); err != nil {
+			return a, err
+		}
+	}
+}
+
+func (c *session) reserve(size uint32) (err error) {
+	if size == 0 || size > MaxSize {
+		return fmt.Errorf("it offered %d bytes, and a ping has 1 to %d", size, MaxSize)
+	}
+	if c.data == nil || c.data.Len() < int(size) {
+		c.dropData()
+		c.data, err = c.conn.PD().RegisterMR(make([]byte, size), rxe.AccessLocalWrite)
+	}
+	return err
+}
+
+func (c *session) dropData() {
+	if c.data != nil {
+		_ = c.data.Close() // It has no windows, so it cannot be busy.
+		c.data = nil
+	}
+}
+
+// move reads or writes the client's buffer, and then tells it to go ahead.
+func (c *session) move(ctx context.Context, op rxe.Op, done rxe.WCOp, a advert) error {
+	if err := c.conn.QP().PostSend(rxe.SendWR{Op: op, Remote: a.Remote, SGL: []rxe.SGE{c.data.SGE(0, int(a.size))}}); err != nil {
+		return err
+	}
+	if _, err := c.wait(ctx, done); err != nil {
+		return err
+	}
+	return c.send(advert{})
+}
