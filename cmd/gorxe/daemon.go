@@ -9,12 +9,14 @@ import (
 	"github.com/spf13/cobra"
 
 	"github.com/gorxe/gorxe/internal/daemon"
+	"github.com/gorxe/gorxe/internal/supervisor/devices"
 	"github.com/gorxe/gorxe/rxe"
 )
 
 // daemonJobs lists what other commands may ask a daemon to run.
 func daemonJobs() []daemon.Handler {
 	return []daemon.Handler{
+		devices.Handler(),
 		pingJob().Handler(),
 		pingListenJob().Handler(),
 	}

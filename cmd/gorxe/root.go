@@ -48,6 +48,7 @@ Start with 'gorxe demo', which needs no privileges and touches no real interface
 		"`path` of the daemon's control socket (default $"+socketEnv+", or one for this network namespace)")
 
 	addGroup(root, "run", "Run RDMA:", []*cobra.Command{
+		newExecCommand(a),
 		newDaemonCommand(a),
 		newPingCommand(a),
 	})

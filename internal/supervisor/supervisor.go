@@ -16,8 +16,6 @@ import (
 	"fmt"
 	"log/slog"
 	"os"
-	"slices"
-	"strings"
 
 	"github.com/gorxe/gorxe/internal/uverbs"
 )
@@ -38,14 +36,6 @@ const (
 	// then make fail with EINTR.
 	Trap Mode = "trap"
 )
-
-// ParseMode returns the mode with that name.
-func ParseMode(name string) (Mode, error) {
-	if m := Mode(strings.ToLower(name)); slices.Contains([]Mode{Auto, Namespace, Redirect, Trap}, m) {
-		return m, nil
-	}
-	return "", fmt.Errorf("unknown mode %q: use auto, namespace, redirect or trap", name)
-}
 
 // Config describes a program to start.
 type Config struct {

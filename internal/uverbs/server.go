@@ -11,6 +11,7 @@ import (
 	"syscall"
 
 	"github.com/gorxe/gorxe/cm"
+	"github.com/gorxe/gorxe/rxe"
 	"github.com/gorxe/gorxe/rxe/trace"
 )
 
@@ -35,18 +36,18 @@ func NewServer(m *cm.Manager) *Server {
 }
 
 // Connect is the [Connector] for programs that are trusted with the whole process.
-func (s *Server) Connect(notify func(Notice)) (Backend, error) { return s.connect(&s.total, notify) }
+func (s *Server) Connect(notify func(Notice)) (Backend, error) { return s.connect(&s.total, nil, notify) }
 
 // ForUser returns the [Connector] for a user's programs, which share the limits
-// of the first call for that user.
-func (s *Server) ForUser(uid int, limits Limits) Connector {
+// of the first call for that user. They see every device, unless only is set.
+func (s *Server) ForUser(uid int, limits Limits, only *rxe.Device) Connector {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	if s.users[uid] == nil {
 		s.users[uid] = &account{name: fmt.Sprintf("the programs of user %d", uid), limits: limits, parent: &s.total}
 	}
 	user := s.users[uid]
-	return func(notify func(Notice)) (Backend, error) { return s.connect(user, notify) }
+	return func(notify func(Notice)) (Backend, error) { return s.connect(user, only, notify) }
 }
 
 // NameCallers returns a recorder that passes events to next with the program and
@@ -100,7 +101,7 @@ type deviceFile interface {
 
 var _ Backend = (*session)(nil)
 
-func (s *Server) connect(a *account, notify func(Notice)) (Backend, error) {
+func (s *Server) connect(a *account, only *rxe.Device, notify func(Notice)) (Backend, error) {
 	if err := a.take(fileCost); err != nil {
 		return nil, err
 	}
@@ -109,7 +110,9 @@ func (s *Server) connect(a *account, notify func(Notice)) (Backend, error) {
 	n.cm.byID = map[*cm.ID]*endpoint{}
 	n.failed.qps, n.failed.added = map[*queuePair]bool{}, make(chan struct{}, 1)
 	for _, dev := range s.manager.Devices() {
-		n.ports = append(n.ports, newPort(n, dev))
+		if only == nil || dev == only {
+			n.ports = append(n.ports, newPort(n, dev))
+		}
 	}
 	n.publish()
 	for _, p := range n.ports {

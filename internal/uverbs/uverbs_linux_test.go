@@ -227,8 +227,8 @@ func TestConnectionManager(t *testing.T) {
 func TestUsersAreApartAndLimited(t *testing.T) {
 	h := newHost(t)
 	limits := uverbs.Limits{Rings: 3}
-	first, second := newProgram(t, h.server.ForUser(1, limits)), newProgram(t, h.server.ForUser(1, limits))
-	stranger := newProgram(t, h.server.ForUser(2, limits))
+	first, second := newProgram(t, h.server.ForUser(1, limits, nil)), newProgram(t, h.server.ForUser(1, limits, nil))
+	stranger := newProgram(t, h.server.ForUser(2, limits, nil))
 	q, id := first.newQP(first.newCQ(1)), first.newID(1)
 
 	stranger.refused(stranger.verb(abi.DestroyQP, words(q.Handle, 0)), syscall.EINVAL)
@@ -289,7 +289,7 @@ func FuzzCommands(f *testing.F) {
 	}
 	h := newHost(f)
 	f.Fuzz(func(t *testing.T, op byte, body, noise []byte) {
-		p, bystander := newProgram(t, h.server.ForUser(1, uverbs.Limits{RingBytes: 1 << 24})), newProgram(t, h.server.Connect)
+		p, bystander := newProgram(t, h.server.ForUser(1, uverbs.Limits{RingBytes: 1 << 24}, nil)), newProgram(t, h.server.Connect)
 		cq, otherCQ := p.newCQ(3), bystander.newCQ(3)
 		q, other := p.newQP(cq), bystander.newQP(otherCQ)
 		p.newID(1)

@@ -1,4 +1,4 @@
-package supervisor
+package devices
 
 import (
 	"net"
@@ -10,11 +10,11 @@ import (
 	"github.com/gorxe/gorxe/rxe/link"
 )
 
-// PrivateLink returns a link that sends nothing out of the process, and answers
+// privateLink returns a link that sends nothing out of the process, and answers
 // for loopback and for the addresses that the host has now. It bears the name of
 // the host's first Ethernet interface with an IPv4 address, and that address is
 // GID 1, because scripts get from a device to an address by way of its interface.
-func PrivateLink() link.Link {
+func privateLink() link.Link {
 	const loopbackMTU = 65536
 	own := gidtable.Interface{Index: 1, Name: "lo", MTU: loopbackMTU}
 	var addrs []netip.Prefix

@@ -1,0 +1,65 @@
+package main
+
+import (
+	"github.com/spf13/cobra"
+
+	"github.com/gorxe/gorxe/internal/supervisor"
+	"github.com/gorxe/gorxe/rxe"
+	"github.com/gorxe/gorxe/rxe/fault"
+)
+
+// execOptions are the flags of gorxe exec.
+type execOptions struct {
+	iface, mode, pcap     string
+	check, trace, verbose bool
+	faults                []fault.Rule
+	quirks                rxe.Quirks
+}
+
+func newExecCommand(a *app) *cobra.Command {
+	o := execOptions{mode: string(supervisor.Auto)}
+	cmd := &cobra.Command{
+		Use:   "exec [flags] [--] PROG [ARG...]",
+		Short: "Run an unmodified RDMA program, with no kernel module and no root",
+		Long: `Run PROG, and all its descendants, with an RDMA device rxe0.
+
+Without -i the device is private: nothing leaves the process, so start server
+and client under one 'gorxe exec'. It answers for loopback and this host's
+addresses, and GID 1 is IPv4. With -i it is on the wire. If a daemon owns that
+interface, or --socket or GORXE_SOCKET names one, PROG shares its devices.
+
+Streams, signals and the exit status pass through, as with env. PROG needs
+libibverbs' rxe provider (the Debian package ibverbs-providers).`,
+		Example: `  gorxe exec -- ibv_devinfo
+  gorxe exec --check -- make test
+  gorxe exec --fault 'drop rate=1%' -- sh -c 'rping -s -C 9 & sleep 1; rping -c -a 127.0.0.1 -C 9 -v'
+  sudo gorxe exec -i eth0 -- ib_write_bw -x 1 192.0.2.2`,
+		Args: func(_ *cobra.Command, args []string) error {
+			if len(args) == 0 {
+				return usageError("PROG, the program to run, is missing")
+			}
+			return nil
+		},
+		RunE: func(_ *cobra.Command, args []string) error { return runExec(a, &o, args) },
+	}
+	flags := cmd.Flags()
+	flags.SetInterspersed(false) // what follows PROG is its own
+	flags.StringVarP(&o.iface, "interface", "i", "", "put the device on this Ethernet `interface`")
+	flags.BoolVar(&o.check, "check", false, "print the lifecycle checker's findings, and fail if any is an error")
+	flags.StringVar(&o.pcap, "pcap", "", "record the device's packets in `file`")
+	flags.BoolVar(&o.trace, "trace", false, "print the device's events")
+	flags.BoolVarP(&o.verbose, "verbose", "v", false, "say which mode is used, and why requests fail and packets are dropped")
+	flags.Func("fault", "apply a fault `rule`, such as 'link-down after=1s'; may be repeated", func(text string) error {
+		rule, err := fault.Parse(text)
+		o.faults = append(o.faults, rule)
+		return err
+	})
+	flags.Func("quirk", "turn on the kernel bugs in a comma-separated `list`", func(text string) error {
+		quirks, err := rxe.ParseQuirks(text)
+		o.quirks |= quirks
+		return err
+	})
+	choiceFlag(cmd, &o.mode, "mode", "how the device is made visible",
+		string(supervisor.Auto), string(supervisor.Namespace), string(supervisor.Redirect), string(supervisor.Trap))
+	return cmd
+}

@@ -1,0 +1,135 @@
+//go:build linux && (amd64 || arm64)
+
+package main
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"io"
+	"io/fs"
+	"log/slog"
+	"os"
+	"runtime"
+	"slices"
+	"strings"
+	"syscall"
+
+	"github.com/gorxe/gorxe/internal/check"
+	"github.com/gorxe/gorxe/internal/supervisor"
+	"github.com/gorxe/gorxe/internal/supervisor/devices"
+	"github.com/gorxe/gorxe/rxe/trace"
+)
+
+// The statuses that env and shells have for a program that did not start.
+const (
+	exitCannotRun = 126
+	exitNotFound  = 127
+)
+
+func init() { //nolint:gochecknoinits // only here is main sure to be on the main thread, which RunFront needs
+	if slices.Contains(os.Args, "exec") {
+		runtime.LockOSThread()
+	}
+}
+
+// runExec runs twice: in the process that the user started, and then in the
+// detached one, which does the work.
+func runExec(a *app, o *execOptions, args []string) error {
+	front := supervisor.FindFront()
+	if front == nil {
+		return supervisor.RunFront()
+	}
+	log := slog.New(execLog{a.stderr, o.verbose})
+	opts := o.deviceOptions(a, log)
+	set, err := devices.Open(opts)
+	if err != nil {
+		return err
+	}
+	defer set.Close()
+	p, err := startProgram(set, o, args, log)
+	if err != nil {
+		return err
+	}
+	front.Detach(p)
+
+	status, failed := p.Wait(), false
+	if survivors := p.Settle(); !survivors {
+		// The interface must be free, and the capture whole, when the command returns.
+		if err := set.Close(); err != nil {
+			log.Error(oneLine(err))
+			failed = true
+		}
+	}
+	if c := opts.Checker; c != nil {
+		failed = c.Report(a.stderr) != nil || c.Count(check.Error) > 0 || failed
+	}
+	if failed && status == 0 {
+		status = syscall.WaitStatus(exitFailure << 8)
+	}
+	front.Exit(status)
+	<-p.Done()
+	return nil
+}
+
+func (o *execOptions) deviceOptions(a *app, log *slog.Logger) devices.Options {
+	opts := devices.Options{
+		Interface: o.iface, Socket: a.socket(), Faults: o.faults, Quirks: o.quirks, Pcap: o.pcap,
+		Version: buildVersion().Version, Logger: log,
+	}
+	if o.check {
+		opts.Checker = new(check.Checker)
+	}
+	if o.trace {
+		opts.Trace = trace.RecorderFunc(func(e trace.Event) {
+			if a.json {
+				_ = printJSON(a.stderr, e)
+			} else {
+				fmt.Fprintf(a.stderr, "%s %v\n", e.Time.Format("15:04:05.000000"), e)
+			}
+		})
+	}
+	return opts
+}
+
+func startProgram(set *devices.Set, o *execOptions, args []string, log *slog.Logger) (*supervisor.Process, error) {
+	env := slices.DeleteFunc(os.Environ(), func(e string) bool { return strings.HasPrefix(e, socketEnv+"=") })
+	if set.Socket != "" {
+		env = append(env, socketEnv+"="+set.Socket)
+	}
+	p, err := supervisor.Start(supervisor.Config{
+		Args: args, Env: env, Stdin: os.Stdin, Stdout: os.Stdout, Stderr: os.Stderr,
+		Backend: set.Connect, Mode: supervisor.Mode(o.mode), Logger: log, Dedicated: true,
+	})
+	if _, ok := errors.AsType[*supervisor.ExecError](err); !ok {
+		return p, err
+	}
+	log.Error(err.Error())
+	if errors.Is(err, fs.ErrNotExist) {
+		return nil, exitStatus(exitNotFound)
+	}
+	return nil, exitStatus(exitCannotRun)
+}
+
+// execLog prints each message as a line of its own, among the program's.
+type execLog struct {
+	w       io.Writer
+	verbose bool
+}
+
+func (l execLog) Enabled(_ context.Context, level slog.Level) bool {
+	return l.verbose || level >= slog.LevelWarn
+}
+
+func (l execLog) Handle(_ context.Context, r slog.Record) error {
+	line := r.Message
+	r.Attrs(func(a slog.Attr) bool {
+		line += " " + a.String()
+		return true
+	})
+	_, err := fmt.Fprintf(l.w, "gorxe exec: %s\n", printable(line))
+	return err
+}
+
+func (l execLog) WithAttrs([]slog.Attr) slog.Handler { return l }
+func (l execLog) WithGroup(string) slog.Handler      { return l }
