@@ -20,20 +20,20 @@ func ICRC(h *Header, transport []byte) uint32 {
 	// through the register as big-endian words and only the rest goes to it.
 	udpLength := uint64(udpLen + len(transport))
 	udp := uint64(h.SrcPort)<<48 | Port<<32 | udpLength&0xffff<<16 | 0xffff
+	bth, psn := be.Uint64(transport)|0xff<<24, be.Uint32(transport[8:])
 	src, dst := h.Src.As16(), h.Dst.As16()
-	crc := crc64bits(0xffffffff, 0xffffffffffffffff)
-	if h.Dst.Is4() {
+	crc := crcAfterOnes
+	if h.Dst.Is4() { // 40 bytes in all, so the UDP header and the BTH straddle words
 		crc = crc64bits(crc, 0x45ff<<48|(ipv4Len+udpLength)&0xffff<<32|uint64(h.ID)<<16|uint64(h.IPFlags&7)<<13)
-		crc = crc32bits(crc, 0xff<<24|protocolUDP<<16|0xffff)
-		crc = crc64bits(crc, uint64(be.Uint32(src[12:]))<<32|uint64(be.Uint32(dst[12:])))
+		crc = crc64bits(crc, (0xff<<24|protocolUDP<<16|0xffff)<<32|uint64(be.Uint32(src[12:])))
+		crc = crc64bits(crc, uint64(be.Uint32(dst[12:]))<<32|udp>>32)
+		crc = crc64bits(crc64bits(crc, udp<<32|bth>>32), bth<<32|uint64(psn))
 	} else {
 		crc = crc64bits(crc, 0x6fffffff<<32|udpLength&0xffff<<16|protocolUDP<<8|0xff)
 		crc = crc64bits(crc64bits(crc, be.Uint64(src[:])), be.Uint64(src[8:]))
 		crc = crc64bits(crc64bits(crc, be.Uint64(dst[:])), be.Uint64(dst[8:]))
+		crc = crc32bits(crc64bits(crc64bits(crc, udp), bth), psn)
 	}
-	crc = crc64bits(crc, udp)
-	crc = crc64bits(crc, be.Uint64(transport)|0xff<<24)
-	crc = crc32bits(crc, be.Uint32(transport[8:]))
 	return crc32.Update(^crc, crc32.IEEETable, transport[bthLen:len(transport)-ICRCLen])
 }
 
@@ -58,6 +58,8 @@ var crcShift = func() *[8][256]uint32 {
 	}
 	return t
 }()
+
+var crcAfterOnes = crc64bits(0xffffffff, 0xffffffffffffffff)
 
 func crc32bits(crc, word uint32) uint32 {
 	t, w := crcShift, crc^bits.ReverseBytes32(word)

@@ -44,13 +44,9 @@ func pack(packets []Packet) (count, size int) {
 	if !packable(&packets[0]) {
 		return 1, segment
 	}
-	want := packets[0].Header
 	for count, size = 1, segment; count < min(len(packets), maxSegments); {
 		p := &packets[count]
-		if want.ID++; !want.Dst.Is4() {
-			want.ID = p.Header.ID // not on the wire
-		}
-		if len(p.Data) > segment || size+len(p.Data) > maxSuperData || !packable(p) || p.Header != want {
+		if len(p.Data) > segment || size+len(p.Data) > maxSuperData || !packable(p) || !follows(&p.Header, &packets[0].Header, count) {
 			break
 		}
 		count, size = count+1, size+len(p.Data)
@@ -59,6 +55,15 @@ func pack(packets []Packet) (count, size int) {
 		}
 	}
 	return count, size
+}
+
+// follows reports whether segmenting a frame with the header first gives h to
+// packet n. Comparing with a changed copy of first takes four times as long.
+func follows(h, first *roce.Header, n int) bool {
+	return h.Src == first.Src && h.Dst == first.Dst && h.SrcMAC == first.SrcMAC && h.DstMAC == first.DstMAC &&
+		h.VLAN == first.VLAN && h.TrafficClass == first.TrafficClass && h.HopLimit == first.HopLimit &&
+		h.FlowLabel == first.FlowLabel && h.IPFlags == first.IPFlags && h.SrcPort == first.SrcPort &&
+		h.Checksum == first.Checksum && (h.ID == first.ID+uint16(n) || !h.Dst.Is4())
 }
 
 // appendHeaders appends all that precedes size bytes of packets in a frame.
