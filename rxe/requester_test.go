@@ -317,11 +317,14 @@ func TestWindowFollowsLossAndCongestion(t *testing.T) {
 		}
 		s.send(ack(burst(128)))
 		s.send(nak(roce.NakSequence, burst(256)-255))
-		s.send(ack(burst(128)))
-		s.send(ack(burst(132)))
-		last := burst(136)
-		s.send(roce.Packet{Opcode: roce.CNP, Payload: make([]byte, 16)}, ack(last))
-		burst(72)
+		s.send(ack(burst(170)))
+		last := burst(178)
+		time.Sleep(10 * time.Millisecond) // a queue is building up
+		s.send(ack(last))
+		last = burst(179)
+		cnp := roce.Packet{Opcode: roce.CNP, Payload: make([]byte, 16)}
+		s.send(cnp, cnp, ack(last))
+		burst(120)
 		time.Sleep(ackTimeout)
 		burst(8)
 	})

@@ -73,7 +73,7 @@ func (q *QP) Expire(now Time) {
 		}
 	case r.ackDeadline != 0 && now >= r.ackDeadline:
 		q.Counters.Timeouts.Add(1)
-		r.window.collapse(r.end)
+		r.window.collapse()
 		if q.spendRetry(now, errTimeout) {
 			q.Host.Raise(TimedOut, errTimeout)
 			q.goBack()
@@ -146,7 +146,7 @@ func (q *QP) retry(now Time, why error) {
 		return
 	}
 	q.Host.Raise(Retrying, why)
-	r.window.congested(r.una, r.end)
+	r.window.cut()
 	q.goBack()
 	r.recovering, r.probed = true, false
 }

@@ -85,14 +85,24 @@ func (q *QP) request(now Time, out *Batch, limit int) (more bool) {
 		if more = !q.HasRoom(out); more || !q.sendNext(now, w, out, limit) {
 			break
 		}
-		// Without acknowledgements a message completes when it has left, so each
-		// gets a batch to itself and an error has one owner.
-		if more = q.Service != roce.ServiceRC && r.psn.Since(w.first) == w.packets; more {
+		if more = q.endsBatch(w, out); more {
 			break
 		}
 	}
 	q.retire()
 	return more
+}
+
+// endsBatch reports whether out, though not full, should leave after a packet of w.
+func (q *QP) endsBatch(w *Send, out *Batch) bool {
+	r := &q.req
+	if q.Service != roce.ServiceRC {
+		// Without acknowledgements a message completes when it has left, so each
+		// gets a batch to itself and an error has one owner.
+		return r.psn.Since(w.first) == w.packets
+	}
+	// A window that loss keeps small goes in halves, so that both ends work at once.
+	return r.window.threshold > 0 && r.sinceAck == 0 && 2*len(out.Packets) >= r.window.packets-1
 }
 
 // start numbers and checks the request at fresh, or runs it if it is local.

@@ -14,14 +14,20 @@ const (
 	maxWindowPackets     = 1024
 	minWindowPackets     = 8
 
+	// After a loss the window grows each round trip by growthTime over the round
+	// trip, from 1 to maxGrowth packets. A short round trip means that no queue has
+	// built up, and so that the loss was random and the window may recover quickly.
+	growthTime = 800 * time.Microsecond
+	maxGrowth  = 8
+
 	// Timers of the Go runtime fire about a millisecond late on an idle process.
 	minProbeTimeout     = time.Millisecond
 	initialProbeTimeout = 20 * time.Millisecond
 )
 
 // window limits the packets in flight, since plain Ethernet drops what it cannot
-// queue. It doubles each round trip until the first loss, halves on loss or
-// congestion, and then grows by a few packets each round trip. It also measures
+// queue. It doubles each round trip until the first loss, loses a third on loss
+// or congestion, and then grows by a few packets each round trip. It also measures
 // the round trip.
 type window struct {
 	packets   int // 0 until first used
@@ -29,9 +35,9 @@ type window struct {
 	credit    int // packets acknowledged since the last step of growth
 	filled    bool
 
-	// Signs of loss before this packet is acknowledged belong to the last cut.
-	cutAt  roce.PSN
-	cutNow bool
+	// Notifications before notifiedEnd is reached belong to the last cut.
+	notified    bool
+	notifiedEnd roce.PSN
 
 	timing        bool
 	timedPSN      roce.PSN
@@ -47,7 +53,7 @@ func (w *window) size(mtu int) int {
 }
 
 // ackInterval returns how many packets may pass without asking for an ACK.
-func ackInterval(window int) int { return min(max(window/2, 1), framePackets) }
+func ackInterval(window int) int { return min(window/2, framePackets-2) }
 
 // acknowledged follows the acknowledgement of the n packets before una.
 func (w *window) acknowledged(now Time, una roce.PSN, n, mtu int) {
@@ -55,8 +61,8 @@ func (w *window) acknowledged(now Time, una roce.PSN, n, mtu int) {
 		w.timing = false
 		w.sample(now - w.timedAt)
 	}
-	if w.cutNow && una.Sub(w.cutAt) >= 0 {
-		w.cutNow = false
+	if w.notified && una.Sub(w.notifiedEnd) >= 0 {
+		w.notified = false
 	}
 	if !w.filled {
 		return // a window that is not used proves nothing about a larger one
@@ -65,7 +71,7 @@ func (w *window) acknowledged(now Time, una roce.PSN, n, mtu int) {
 	if w.credit < w.packets {
 		return
 	}
-	step := minWindowPackets / 2
+	step := int(min(max(growthTime/max(w.rtt, 1), 1), maxGrowth))
 	if w.threshold == 0 || w.packets < w.threshold {
 		step = w.packets
 	}
@@ -73,22 +79,26 @@ func (w *window) acknowledged(now Time, una roce.PSN, n, mtu int) {
 	w.credit, w.filled = 0, false
 }
 
-// congested halves the window after a loss or a notification, at most once for
-// the packets from una to end, which are in flight.
-func (w *window) congested(una, end roce.PSN) {
-	if w.cutNow || una == end {
-		return
-	}
-	w.packets = max(w.packets/2, minWindowPackets)
+// cut shrinks the window after a loss. Everything in flight is then sent again,
+// so the next loss is news, however soon it comes.
+func (w *window) cut() {
+	w.packets = max(w.packets*2/3, minWindowPackets)
 	w.threshold, w.credit = w.packets, 0
-	w.cutAt, w.cutNow = end, true
+}
+
+// congested cuts the window after a notification, but only once for the packets
+// from una to end, which are in flight.
+func (w *window) congested(una, end roce.PSN) {
+	if !w.notified && una != end {
+		w.cut()
+		w.notified, w.notifiedEnd = true, end
+	}
 }
 
 // collapse follows a timeout.
-func (w *window) collapse(end roce.PSN) {
+func (w *window) collapse() {
 	w.threshold = max(w.packets/2, w.threshold, minWindowPackets)
 	w.packets, w.credit = minWindowPackets, 0
-	w.cutAt, w.cutNow = end, true
 }
 
 func (w *window) startTiming(now Time, psn roce.PSN) {
