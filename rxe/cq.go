@@ -120,7 +120,9 @@ func (cq *CQ) Wait(ctx context.Context, wcs []WC) (int, error) {
 	if len(wcs) == 0 {
 		return 0, invalid(errors.New("Wait needs room for at least one completion"))
 	}
-	spinner := cq.obj.dev.spinner
+	spinner, waiters := cq.obj.dev.spinner, &cq.obj.dev.waiters
+	waiters.Add(1)
+	defer waiters.Add(-1)
 	for try := 0; ; try++ {
 		n, helped, err := cq.poll(wcs)
 		if n > 0 || err != nil {
@@ -133,12 +135,21 @@ func (cq *CQ) Wait(ctx context.Context, wcs []WC) (int, error) {
 		if !helped && spinner != nil && spinner.Spin(try) {
 			continue
 		}
-		select {
-		case <-cq.ready:
-			try = -1
-		case <-ctx.Done():
-			return 0, ctx.Err()
+		if err := cq.sleep(ctx); err != nil {
+			return 0, err
 		}
+		try = -1
+	}
+}
+
+func (cq *CQ) sleep(ctx context.Context) error {
+	cq.obj.dev.waiters.Add(-1)
+	defer cq.obj.dev.waiters.Add(1)
+	select {
+	case <-cq.ready:
+		return nil
+	case <-ctx.Done():
+		return ctx.Err()
 	}
 }
 

@@ -9,6 +9,7 @@ import (
 	"log/slog"
 	"net/netip"
 	"sync"
+	"sync/atomic"
 	"time"
 
 	"github.com/gorxe/gorxe/gidtable"
@@ -54,7 +55,10 @@ type Device struct {
 	closing sync.Once
 
 	// rx is held while packets, timers and waiting QPs are handled.
-	rx sync.Mutex
+	rx      sync.Mutex
+	holding *QP // the one that may be holding an ACK back
+	// waiters counts the goroutines that are awake in CQ.Wait, and so receive for themselves.
+	waiters atomic.Int32
 	// changes is held while interface events are applied.
 	changes sync.Mutex
 	wasUp   bool

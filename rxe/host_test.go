@@ -49,13 +49,17 @@ func newHost(t *testing.T, network *link.Network, n byte, cfg rxe.Config) *host 
 	_, _ = rand.NewChaCha8([32]byte{n}).Read(h.buf)
 	h.faults = fault.Wrap(h.wire)
 	h.tap = link.NewCapture(h.faults)
-	h.dev = must(rxe.New(h.tap, cfg))
+	h.start(h.tap, cfg)
 	t.Cleanup(func() { check(t, h.dev.Close()) })
+	return h
+}
+
+func (h *host) start(l link.Link, cfg rxe.Config) {
+	h.dev = must(rxe.New(l, cfg))
 	h.events = h.dev.Events()
 	h.pd = must(h.dev.AllocPD())
 	h.cq = must(h.dev.CreateCQ(4096))
 	h.mr = must(h.pd.RegisterMR(h.buf, allAccess))
-	return h
 }
 
 // twoHosts runs body in virtual time, with probes off so that packets can be counted.

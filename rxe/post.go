@@ -19,7 +19,9 @@ import (
 func (qp *QP) PostSend(wrs ...SendWR) error {
 	qp.mu.Lock()
 	qp.beginTurnLocked()
-	defer qp.finishTurn(qp.dev.now())
+	now := qp.dev.now()
+	defer qp.finishTurn(now)
+	qp.dialogue.posted(now)
 	if err := qp.checkSendingLocked(); err != nil {
 		return &PostError{Err: err}
 	}

@@ -77,6 +77,7 @@ type QP struct {
 	flushErr *CompletionError
 	// overflowed is set when a completion was lost, until the QP has failed for it.
 	overflowed error
+	dialogue   dialogue
 
 	lastRegion *region
 	lastIndex  uint32
@@ -240,6 +241,7 @@ func (qp *QP) Drain(ctx context.Context) error {
 // requests that have not completed are discarded, and completions that are in a
 // CQ stay there. See [QP.Drain].
 func (qp *QP) Close() error {
+	qp.releaseAck()
 	qp.mu.Lock()
 	defer qp.mu.Unlock()
 	if qp.closed.Swap(true) {

@@ -9,44 +9,66 @@ import (
 	"github.com/gorxe/gorxe/rxe/link"
 )
 
+// bulkBatch is the size of a batch that promises another soon.
+const bulkBatch = 16
+
 // run is the device's one goroutine. It does whatever work no caller has done.
+//
+// It does not spin on behalf of a caller, which it would then have to wake. But
+// in a bulk transfer it stays for the next batch, since the sender, who sets the
+// pace, pays for waking it.
 func (d *Device) run() {
-	for d.ctx.Err() == nil {
+	for try, bulk := 0, false; d.ctx.Err() == nil; try++ {
 		d.applyChanges()
 		d.rx.Lock()
-		busy := d.serveLocked()
+		packets, busy := d.serveLocked(false)
 		d.rx.Unlock()
-		if !busy && d.link.Wait() != nil {
+		switch {
+		case busy:
+			try, bulk = -1, d.spinner != nil && (packets >= bulkBatch || bulk && packets == 0) && d.waiters.Load() == 0
+		case bulk && d.spinner.Spin(try):
+		case d.link.Wait() != nil:
 			return
+		default:
+			bulk = false
 		}
 	}
 }
-
-// help is Poll on a link where that is quicker than being woken.
-func (d *Device) help() bool { return d.spinner != nil && d.Poll() }
 
 // Poll handles a batch of the packets that have arrived, unless another goroutine
 // is at it, and reports whether there was any work. It never blocks. The device
 // does this by itself, but the owner of a [CompletionSink] gets an answer sooner
 // by calling Poll than by waiting for the device's goroutine to wake.
-func (d *Device) Poll() bool {
+func (d *Device) Poll() bool { return d.tryServe(false) }
+
+// help is Poll for a goroutine that polls a CQ, on a link where that is quicker
+// than being woken.
+func (d *Device) help() bool { return d.spinner != nil && d.tryServe(true) }
+
+func (d *Device) tryServe(polling bool) bool {
 	if !d.rx.TryLock() {
 		return false
 	}
 	defer d.rx.Unlock()
-	return d.serveLocked()
+	_, busy := d.serveLocked(polling)
+	return busy
 }
 
 // serveLocked handles a batch of packets, then the timers and the QPs that wait
 // to send. Packets come first, since an ACK among them may make a timer moot.
-func (d *Device) serveLocked() (busy bool) {
+// polling says that the caller is polling a CQ.
+func (d *Device) serveLocked(polling bool) (received int, busy bool) {
 	if d.ctx.Err() != nil {
-		return false
+		return 0, false
+	}
+	if qp := d.holding; qp != nil {
+		d.holding = nil
+		qp.releaseAck()
 	}
 	packets := d.link.Receive()
 	now := d.now()
 	if len(packets) > 0 {
-		d.receive(packets, now)
+		d.receive(packets, now, polling)
 	}
 	for range servedPerRound {
 		qp := d.schedule.next(now)
@@ -56,7 +78,7 @@ func (d *Device) serveLocked() (busy bool) {
 		qp.serve(now)
 		busy = true
 	}
-	return busy || len(packets) > 0
+	return len(packets), busy || len(packets) > 0
 }
 
 // receiver hands the packets of a batch to their QPs. It keeps a QP locked for
@@ -72,7 +94,7 @@ type receiver struct {
 	gidIndex int
 }
 
-func (d *Device) receive(packets []link.Packet, now transport.Time) {
+func (d *Device) receive(packets []link.Packet, now transport.Time, polling bool) {
 	r := receiver{dev: d, now: now}
 	var p roce.Packet
 	bytes := 0
@@ -82,6 +104,9 @@ func (d *Device) receive(packets []link.Packet, now transport.Time) {
 		if reason := r.handle(packet, &p); reason != drop.None {
 			d.drop(reason, 1, &packet.Header, p.DestQP, now)
 		}
+	}
+	if r.qp != nil && polling && r.qp.holdAckLocked(now) {
+		d.holding = r.qp
 	}
 	r.switchTo(nil)
 	d.counters.packetsReceived.Add(uint64(len(packets)))

@@ -23,6 +23,8 @@ type turn struct {
 	// The packet being received, and the index of its destination GID.
 	packet   *link.Packet
 	gidIndex int
+	// received says that a receive completed, and holdsAck that its ACK waits for the reply.
+	received, holdsAck bool
 
 	read, write stage
 }
@@ -33,6 +35,7 @@ var turns = sync.Pool{New: func() any { return new(turn) }}
 func (qp *QP) beginTurnLocked() {
 	qp.turn, _ = turns.Get().(*turn)
 	qp.turn.out.Reset()
+	qp.turn.received, qp.turn.holdsAck = false, false
 }
 
 // finishTurn sends what the QP has to send, and unlocks it.
@@ -79,6 +82,9 @@ func (qp *QP) transmitLocked(now transport.Time) {
 	for bursts := 0; ; {
 		qp.checkOverflowLocked()
 		more := qp.proto.Transmit(now, out, limit)
+		if !qp.turn.holdsAck && qp.proto.ReleaseAck() { // last, where it shares a reply's frame
+			more = qp.proto.Transmit(now, out, limit) || more
+		}
 		if !qp.proto.HasRoom(out) {
 			bursts++
 		}
@@ -190,6 +196,7 @@ func (h *qpHost) Complete(c *transport.Completion) {
 }
 
 func (qp *QP) describeRecvLocked(wc *WC, c *transport.Completion) {
+	qp.turn.received = true
 	wc.ByteLen, wc.SrcQP = c.Length, c.SrcQP
 	wc.SrcMAC, wc.GIDIndex = qp.turn.packet.Header.SrcMAC, qp.turn.gidIndex
 	switch c.Op {

@@ -18,12 +18,20 @@ const (
 	maxSpinTries = 512
 	// maxMute is how long Wait can stay deaf because a spinner left in mid-spin.
 	maxMute = time.Millisecond
+	// A spinner is trusted to come back after minStreak prompt returns in a row.
+	// Each time that it then does not, it takes twice as many, up to maxStreak.
+	minStreak = 8
+	maxStreak = 1024
+	// packetTime is a generous estimate of what the caller spends on a packet.
+	packetTime = 2 * time.Microsecond
+	bulkBatch  = 16
 )
 
 // gate is an epoll instance that stands between the receiving socket and Go's poller.
 // Waking the poller's thread doubles a round trip, and is wasted on a frame that a
 // spinner is about to take. So the gate is muted from a Spin until the spinner gives
-// up, a batch arrives or a Wait begins.
+// up, a batch arrives or a Wait begins. For a spinner that keeps coming back, such as
+// a program in a loop of requests and replies, it stays muted across batches too.
 //
 // Every use of the socket is inside a callback of raw, which close waits for.
 // Only Wait uses raw.Read, which holds a lock while parked; raw.Control takes none.
@@ -40,6 +48,9 @@ type gate struct {
 
 	epoch     time.Time
 	spinStart atomic.Int64 // since epoch
+	lastBatch atomic.Int64 // when the caller should be done with it, since epoch
+	streak    atomic.Int32 // how often in a row the caller came back soon after a batch
+	trusted   atomic.Int32 // the streak that keeps the gate muted
 
 	muted   atomic.Bool // changed under mu
 	mu      sync.Mutex
@@ -57,6 +68,7 @@ func (g *gate) open(socket int) error {
 		unix.SetNonblock(fd, true)) // which makes NewFile use the poller
 	g.file, g.socket, g.epoch = os.NewFile(uintptr(fd), "epoll"), socket, time.Now()
 	g.check, g.apply = g.isReadable, g.applyMute
+	g.trusted.Store(minStreak)
 	if err != nil {
 		return os.NewSyscallError("epoll_ctl", err)
 	}
@@ -106,11 +118,41 @@ func (g *gate) setMuted(muted bool) {
 	}
 }
 
+func (g *gate) now() int64 { return int64(time.Since(g.epoch)) }
+
+// endMute opens the gate, unless a spinner is still at work.
 func (g *gate) endMute() {
 	g.mu.Lock()
+	if g.muted.Load() && g.now()-max(g.spinStart.Load(), g.lastBatch.Load()) <= int64(2*spinTime) {
+		g.guard.Reset(maxMute)
+		g.mu.Unlock()
+		return
+	}
 	g.guarded = false
+	if trusted := g.trusted.Load(); g.muted.Load() && g.streak.Swap(0) >= trusted {
+		g.trusted.Store(min(2*trusted, maxStreak))
+	}
 	g.mu.Unlock()
 	g.setMuted(false)
+}
+
+// delivered follows a batch of n packets.
+func (g *gate) delivered(n int) {
+	now := g.now()
+	// A receiver that never runs dry never spins, and has come back all the same.
+	bulk := n >= bulkBatch && now-g.lastBatch.Load() <= int64(spinTime)
+	if g.lastBatch.Store(now + int64(n)*int64(packetTime)); bulk {
+		g.extendStreak()
+	}
+	if trusted := g.streak.Load() >= g.trusted.Load(); bulk || !trusted {
+		g.setMuted(trusted)
+	}
+}
+
+func (g *gate) extendStreak() {
+	if g.streak.Load() < maxStreak {
+		g.streak.Add(1)
+	}
 }
 
 func (g *gate) applyMute(fd uintptr) {
@@ -152,9 +194,14 @@ func (s *Socket) wake() {
 // spin shares one starting time among spinners; maxSpinTries bounds each of them.
 func (s *Socket) spin(try int) bool {
 	g := &s.sys.rx.gate
-	now := int64(time.Since(g.epoch))
+	now := g.now()
 	if try == 0 {
 		g.spinStart.Store(now)
+		if now-g.lastBatch.Load() > int64(spinTime) {
+			g.streak.Store(0)
+		} else {
+			g.extendStreak()
+		}
 	}
 	again := try < maxSpinTries && now-g.spinStart.Load() <= int64(spinTime) && !s.core.closed.Load()
 	if g.setMuted(again); again {
