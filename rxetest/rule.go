@@ -1,0 +1,110 @@
+package rxetest
+
+import (
+	"cmp"
+	"errors"
+	"slices"
+	"sync/atomic"
+
+	"github.com/gorxe/gorxe/rxe/fault"
+	"github.com/gorxe/gorxe/rxe/link"
+)
+
+// Rule is a fault rule that is in effect. On a host that restarts it starts afresh,
+// unless it was used up there.
+type Rule struct {
+	net  *Network
+	host *Host // nil for all
+	rule fault.Rule
+	hits atomic.Int64
+
+	placed map[*Host]placement // guarded by net.mu
+}
+
+type placement struct {
+	link *fault.Link
+	id   fault.ID
+}
+
+// AddFault puts a rule in effect on every host, and on later ones. The text is that
+// of [fault.Parse], such as "drop rate=1% seed=7" or "drop op=dreq count=1". Each
+// host counts for itself, and has a seed of its own that follows from the rule's.
+// A rule for packets that has no dir applies as they are sent, so that each packet
+// meets it once.
+func (n *Network) AddFault(rule string) *Rule {
+	n.t.Helper()
+	return n.addFault(nil, rule)
+}
+
+// AddFault puts a rule in effect on this host alone. Unless it has a dir, it applies
+// both to what the host sends and to what it receives. See [Network.AddFault].
+func (h *Host) AddFault(rule string) *Rule {
+	h.net.t.Helper()
+	return h.net.addFault(h, rule)
+}
+
+func (n *Network) addFault(only *Host, text string) *Rule {
+	n.t.Helper()
+	r := &Rule{net: n, host: only, placed: map[*Host]placement{}}
+	n.must("AddFault", func() (err error) {
+		if r.rule, err = fault.Parse(text); err != nil {
+			return err
+		}
+		n.history.note(only, "add fault "+r.rule.String())
+		n.rules = append(n.rules, r)
+		for _, h := range n.hosts {
+			err = errors.Join(err, r.installLocked(h))
+		}
+		return err
+	})
+	return r
+}
+
+func (r *Rule) isOutage() bool { return r.rule.Action >= fault.LinkDown }
+
+// installLocked adds the rule to the host's present life, if it belongs there.
+func (r *Rule) installLocked(h *Host) error {
+	l, rule := h.life.Load(), r.rule
+	if r.host != nil && r.host != h || l.dead.Load() || r.placed[h].usedUp() {
+		return nil
+	}
+	if r.host == nil && !r.isOutage() {
+		rule.Direction = cmp.Or(rule.Direction, link.Sent)
+	}
+	if r.host == nil && (rule.Rate != 0 || rule.Action == fault.Corrupt) {
+		rule.Seed += uint64(h.number) << 32
+	}
+	id, err := l.faults.AddFunc(rule, func() {
+		r.hits.Add(1)
+		if r.isOutage() {
+			r.net.disrupted.Store(true)
+		}
+	})
+	if err != nil {
+		return err
+	}
+	r.placed[h] = placement{l.faults, id}
+	return h.syncLocked()
+}
+
+func (p placement) usedUp() bool {
+	return p.link != nil && slices.ContainsFunc(p.link.List(), func(s fault.Status) bool { return s.ID == p.id && s.Done })
+}
+
+// Hits returns how many packets the rule has acted on, or how many outages it has
+// started, on all its hosts.
+func (r *Rule) Hits() int { return int(r.hits.Load()) }
+
+// Remove ends the rule, and its outage if one is under way.
+func (r *Rule) Remove() {
+	n := r.net
+	n.t.Helper()
+	n.change(r.host, "remove fault "+r.rule.String(), func() (err error) {
+		n.rules = slices.DeleteFunc(n.rules, func(other *Rule) bool { return other == r })
+		for h, p := range r.placed {
+			p.link.Remove(p.id)
+			err = errors.Join(err, h.syncLocked())
+		}
+		return err
+	})
+}

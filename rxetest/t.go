@@ -1,0 +1,68 @@
+package rxetest
+
+import (
+	"context"
+	"testing"
+	"time"
+
+	"github.com/gorxe/gorxe/internal/lab/labtest"
+)
+
+// T is the part of [testing.TB] that this package needs, and what a body under
+// [Explore] reports through. The methods mean what they do there.
+//
+// A T that also has ArtifactDir() string gets a pcap file when it fails.
+type T interface {
+	Cleanup(func())
+	Context() context.Context
+	Error(args ...any)
+	Errorf(format string, args ...any)
+	FailNow()
+	Failed() bool
+	Fatal(args ...any)
+	Fatalf(format string, args ...any)
+	Helper()
+	Log(args ...any)
+	Logf(format string, args ...any)
+}
+
+var _ T = testing.TB(nil)
+
+// Main runs the tests where they can make [Veth] networks, and returns what m.Run
+// does. Other networks do not need it.
+//
+//	func TestMain(m *testing.M) { rxetest.Main(m) }
+//
+// It executes the test binary again in new user, mount and network namespaces, so
+// call it before anything that should not happen twice. There, all the package's
+// tests seem to run as root, on a machine that has only a loopback interface. If the
+// system allows no such namespaces, the tests run as they are, and those that ask
+// for Veth are skipped.
+func Main(m *testing.M) int {
+	labtest.Main()
+	return m.Run()
+}
+
+// skip skips the test for something that the machine lacks, or fails a T that cannot skip.
+func skip(t T, err error) {
+	t.Helper()
+	if tb, ok := t.(testing.TB); ok {
+		labtest.Must(tb, err)
+	}
+	t.Fatalf("rxetest: %v", err)
+}
+
+// inBubble reports whether time is that of testing/synctest, which starts in 2000.
+func inBubble() bool { return time.Now().Year() == 2000 }
+
+// finishes reports whether done is closed within a time.
+func finishes(done <-chan struct{}, within time.Duration) bool {
+	timer := time.NewTimer(within)
+	defer timer.Stop()
+	select {
+	case <-done:
+		return true
+	case <-timer.C:
+		return false
+	}
+}
