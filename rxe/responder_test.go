@@ -51,6 +51,20 @@ func TestResponderReportsAGapOnce(t *testing.T) {
 	})
 }
 
+func TestResponderReportsWhatReorderingInABatchHasCost(t *testing.T) {
+	scripted(t, rxe.RC, func(s *script) {
+		write := func(psn roce.PSN) link.Packet { return s.encode(s.at(data(roce.WriteOnly, psn, 1), int(psn), 1)) }
+		s.sendRaw(write(1), write(0))
+		s.expectWire("NAK 0x60 1")
+		s.sendRaw(write(1))
+		s.expectWire("ACK 1")
+		s.sendRaw(write(3), write(4), write(2), write(3))
+		s.expectWire("NAK 0x60 4")
+		s.sendRaw(write(4), write(6), write(5), write(6))
+		s.expectWire("ACK 6")
+	})
+}
+
 func TestResponderIsNotReady(t *testing.T) {
 	scripted(t, rxe.RC, func(s *script) {
 		s.send(data(roce.SendFirst, 0, 256), data(roce.SendLast, 1, 1))

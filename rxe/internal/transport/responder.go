@@ -17,6 +17,7 @@ const MaxMessage = 1 << 31
 type responder struct {
 	psn         roce.PSN // the one expected
 	executed    roce.PSN // of the last SEND or WRITE packet
+	furthest    roce.PSN // of the packets that were discarded for the latest gap
 	msn         uint32
 	nakSent     bool // for psn; the peer is told of a gap once
 	established bool
@@ -64,9 +65,13 @@ func (q *QP) receiveRequest(p *roce.Packet, out *Batch) drop.Reason {
 		if !r.nakSent {
 			q.Counters.SeqNaksSent.Add(1)
 			r.nak(roce.NakSequence)
+			r.furthest = p.PSN
+		} else if p.PSN.Sub(r.furthest) > 0 {
+			r.furthest = p.PSN
 		}
 		return drop.OutOfSequence
 	}
+	untold := r.ack.due && r.ack.syndrome == roce.NakSequence
 	r.nakSent = false
 	if !r.ack.syndrome.IsAck() {
 		r.ack = acknowledgement{due: r.ack.due, syndrome: roce.SyndromeAck, psn: r.executed}
@@ -89,6 +94,10 @@ func (q *QP) receiveRequest(p *roce.Packet, out *Batch) drop.Reason {
 	if v != nil {
 		q.refuse(v)
 		return v.reason()
+	}
+	if untold && r.furthest.Sub(r.psn) >= 0 {
+		// The packet was only late, but those that overtook it are gone all the same.
+		r.nak(roce.NakSequence)
 	}
 	return drop.None
 }
