@@ -16,7 +16,9 @@ import (
 // first that can be reached.
 //
 // A refusal is a [*RejectError], and silence a [*TimeoutError], which comes after
-// 74 s unless ctx ends sooner. ctx has no effect once Dial has returned.
+// 74 s unless ctx ends sooner. As in Linux, it takes up to 18 minutes if the peer
+// asked for more time (MRA) before it fell silent, so give ctx a deadline.
+// ctx has no effect once Dial has returned.
 func (m *Manager) Dial(ctx context.Context, address string, cfg ConnConfig) (*Conn, error) {
 	if err := cfg.check(MaxConnectData); err != nil {
 		return nil, err
