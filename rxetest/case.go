@@ -81,13 +81,18 @@ func (a *attempt) supervise(*testing.T) {
 	n.fabric.reshape(n.shape)
 	a.net.Store(n)
 
-	done := make(chan struct{})
+	hang := make(chan string, 3) // the first word counts, and an empty one means all is well
+	a.plan.storm = func() { hang <- fmt.Sprint(stormSize, " packets") }
+	timer := time.AfterFunc(a.deadline, func() { hang <- fmt.Sprint(a.deadline, " of virtual time") })
 	go func() {
-		defer close(done)
+		defer func() { hang <- "" }()
 		t.run(func() { a.body(t, n) })
 	}()
-	if !finishes(done, a.deadline) {
-		t.record(Hung, fmt.Sprintf("rxetest: still running after %v of virtual time, at:%s", a.deadline, a.where()))
+	after := <-hang
+	timer.Stop()
+	if after != "" {
+		time.Sleep(time.Nanosecond) // until every goroutine is where it waits
+		t.record(Hung, fmt.Sprintf("rxetest: still running after %s, at:%s", after, a.where()))
 		t.seal() // what follows from being stopped is no news
 		n.history.freeze()
 		a.plan.finish()

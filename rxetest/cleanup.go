@@ -12,7 +12,7 @@ import (
 
 // How long the goroutines of [Host.Go] get to return. Virtual time costs nothing,
 // so there they may sit out the connection manager's timeouts.
-const realGrace, virtualGrace = 10 * time.Second, 10 * time.Minute
+const realGrace, virtualGrace = 10 * time.Second, 30 * time.Minute
 
 // worker is a goroutine of [Host.Go].
 type worker struct {

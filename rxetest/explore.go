@@ -27,7 +27,8 @@ const (
 	// Failed means that the body reported an error or panicked, or that the lifecycle
 	// checker found a mistake.
 	Failed Outcome = "failed"
-	// Hung means that the body or its cleanup was still running at the deadline.
+	// Hung means that the body or its cleanup was still running at the [Deadline], or
+	// after half a million packets.
 	Hung Outcome = "hung"
 	// Leaked means that an object was left open, a goroutine was left behind, or an
 	// SRQ lost buffers.
@@ -92,6 +93,9 @@ func Explore(t *testing.T, body func(t T, net *Network), opts ...Option) Report 
 	for i, f := range s.report.Failures {
 		s.show(i, f)
 	}
+	if s.only != nil && len(s.report.Failures) == 0 {
+		t.Run(caseName(s.only), func(t *testing.T) { t.Log(cmp.Or(s.replayed, "passed")) })
+	}
 	t.Logf("rxetest: %v", s.report)
 	return s.report
 }
@@ -124,13 +128,14 @@ type search struct {
 
 	report    Report
 	histories [][]entry // of the first failures
+	replayed  string    // the log of the only case
 	stopped   bool
 }
 
 func newSearch(t *testing.T, body func(T, *Network), opts []Option) *search {
 	t.Helper()
 	s := &search{t: t, body: body, settings: settings{
-		exploring: true, deadline: 5 * time.Minute, patience: time.Minute,
+		exploring: true, deadline: 20 * time.Minute, patience: time.Minute,
 		faults: []Fault{Drop, Duplicate, Delay, LinkDown, Crash},
 	}}
 	if err := s.take(opts); err != nil {
@@ -219,9 +224,8 @@ func (s *search) replay() {
 	if !r.reached && r.Outcome == "" {
 		r.Outcome, r.Log = Failed, "rxetest: the body never sent the packet that the case names"
 	}
-	if s.count(r) {
-		s.t.Run(r.Name, func(t *testing.T) { t.Log(cmp.Or(r.Log, "passed")) })
-	}
+	s.count(r)
+	s.replayed = r.Log
 }
 
 // show fails the subtest for the i-th failure.

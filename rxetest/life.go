@@ -56,13 +56,14 @@ func (h *Host) startLocked() error {
 			n.history.packet(h, n.hostAt(r.Packet.Header.DstMAC), r)
 		}
 	})
-	cfg.Tracer = l.newTracer(cfg.Tracer)
+	cfg.Tracer = tracerFor(cfg.Tracer)
 	if l.dev, err = rxe.New(capture, cfg); err != nil {
 		return err
 	}
 	if l.mgr, err = cm.New(cmCfg, l.dev); err != nil {
 		return errors.Join(err, l.dev.Close())
 	}
+	l.watch(cfg.Tracer)
 	l.ctx, l.cancel = context.WithCancel(n.ctx)
 	h.life.Store(l)
 	for _, r := range n.rules {
@@ -94,20 +95,24 @@ func (h *Host) configure() (rxe.Config, cm.Config) {
 	return device, manager
 }
 
-// newTracer returns the device's tracer. It is never the test's own, which hosts
+// tracerFor returns a tracer for a device. It is never the test's own, which hosts
 // might share, since the checker must be able to stop listening to one host.
-func (l *life) newTracer(tests *trace.Tracer) *trace.Tracer {
-	n, tracer := l.host.net, new(trace.Tracer)
+func tracerFor(tests *trace.Tracer) *trace.Tracer {
+	tracer := new(trace.Tracer)
+	if tests != nil {
+		tracer.Attach(trace.RecorderFunc(tests.Emit))
+	}
+	return tracer
+}
+
+func (l *life) watch(tracer *trace.Tracer) {
+	n := l.host.net
 	l.unwatch = n.checker.Watch(tracer)
 	tracer.Attach(trace.RecorderFunc(func(e trace.Event) {
-		if tests.On() {
-			tests.Emit(e)
-		}
 		if !l.dead.Load() {
 			n.history.event(l.host, e)
 		}
 	}))
-	return tracer
 }
 
 // silence is the part of a crash that the packet path can do: from now on, nothing

@@ -106,7 +106,7 @@ func Pairs(budget int) Option {
 }
 
 // Deadline sets the virtual time after which [Explore] calls a case hung.
-// The default is five minutes; the connection manager's longest wait is 74 s.
+// The default, 20 minutes, outlasts the connection manager's longest wait.
 func Deadline(d time.Duration) Option {
 	return exploreOption("Deadline", func(s *settings) error {
 		if s.deadline = d; d <= 0 {

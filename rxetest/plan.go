@@ -42,6 +42,9 @@ const (
 	longestDelay = 10 * time.Second
 	// maxPoints bounds the packets of one run that are remembered as places for a fault.
 	maxPoints = 100_000
+	// stormSize is the number of packets at which a case counts as hung. Endless
+	// retries would take many seconds of real time to reach the deadline.
+	stormSize = 500_000
 	// baseline names the case without faults.
 	baseline = "no-faults"
 )
@@ -114,7 +117,10 @@ type plan struct {
 	// after has the packets since the last fault, and excess counts those without room.
 	after  []point
 	excess int
+	total  int
 	over   bool
+	// storm is called at packet number stormSize.
+	storm func()
 }
 
 func newPlan(steps []step) *plan {
@@ -167,6 +173,9 @@ func (p *plan) sent(s stream) {
 	p.mu.Lock()
 	defer p.mu.Unlock()
 	p.counts[s]++
+	if p.total++; p.total == stormSize {
+		p.storm()
+	}
 	switch {
 	case p.over || len(p.pending) > 0:
 	case len(p.after) == maxPoints:

@@ -1,0 +1,148 @@
+package rxetest_test
+
+import (
+	"context"
+	"errors"
+	"io"
+	"os"
+	"path/filepath"
+	"testing"
+	"time"
+
+	"github.com/gorxe/gorxe/cm"
+	"github.com/gorxe/gorxe/internal/decode"
+	"github.com/gorxe/gorxe/internal/lab/labtest"
+	"github.com/gorxe/gorxe/rxe"
+	"github.com/gorxe/gorxe/rxetest"
+)
+
+func blockForEver() { <-make(chan struct{}) }
+
+// closeWithWork takes a risk that does no harm.
+func closeWithWork(t rxetest.T, net *rxetest.Network) {
+	end, _ := net.Connect(net.AddHost("a"), net.AddHost("b"))
+	ok(t, end.QP.PostRecv(rxe.RecvWR{}))
+	ok(t, end.QP.Close())
+}
+
+func TestVerdicts(t *testing.T) {
+	type network = *rxetest.Network
+	for name, c := range map[string]struct {
+		body func(rxetest.T, network)
+		opt  rxetest.Option
+		want rxetest.Outcome
+		says []string
+	}{
+		"object": {body: func(_ rxetest.T, n network) { must(n.AddHost("a").Device().CreateCQ(1)) },
+			want: rxetest.Leaked, says: []string{"left-open", "on a (made at rxetest/cleanup_test.go:"}},
+		"listener": {body: func(_ rxetest.T, n network) { must(n.AddHost("a").CM().Listen(":1", cm.ListenConfig{})) },
+			want: rxetest.Leaked, says: []string{"ID#", "left open"}},
+		"object of a pair's PD": {body: func(_ rxetest.T, n network) {
+			end, _ := n.Connect(n.AddHost("a"), n.AddHost("b"))
+			must(end.PD.RegisterMR(make([]byte, 1), 0))
+		}, want: rxetest.Leaked, says: []string{"left-open: MR"}},
+		"object after a restart": {body: func(_ rxetest.T, n network) {
+			h := n.AddHost("a")
+			h.Restart()
+			must(h.Device().AllocPD())
+		}, want: rxetest.Leaked},
+		"closed by a cleanup": {body: func(t rxetest.T, n network) {
+			pd := must(n.AddHost("a").Device().AllocPD())
+			t.Cleanup(func() { pd.Close() })
+		}},
+		"closed by a slow goroutine": {body: func(_ rxetest.T, n network) {
+			h := n.AddHost("a")
+			pd := must(h.Device().AllocPD())
+			h.Go(func(ctx context.Context) { <-ctx.Done(); time.Sleep(time.Minute); pd.Close() })
+		}},
+		"goroutine that stays": {body: func(_ rxetest.T, n network) { n.AddHost("a").Go(func(context.Context) { blockForEver() }) },
+			opt: rxetest.Deadline(2 * time.Hour), want: rxetest.Failed, says: []string{"started at rxetest/cleanup_test.go:", "did not return"}},
+		"plain goroutine": {body: func(rxetest.T, network) { go blockForEver() },
+			want: rxetest.Leaked, says: []string{"goroutines are left", "cleanup_test.go:", "blockForEver"}},
+		"body that ignores its context": {body: func(rxetest.T, network) { blockForEver() },
+			opt: rxetest.Deadline(time.Second), want: rxetest.Hung, says: []string{"after 1s of virtual time", "blockForEver"}},
+		"cleanup that hangs": {body: func(t rxetest.T, _ network) { t.Cleanup(blockForEver) }, want: rxetest.Hung},
+		"risk":               {body: closeWithWork},
+		"strict":             {body: closeWithWork, opt: rxetest.Strict(), want: rxetest.Failed, says: []string{"work-outstanding"}},
+		"panic":              {body: func(rxetest.T, network) { panic("boom") }, want: rxetest.Failed, says: []string{"panic: boom"}},
+		"panic on a host": {body: func(_ rxetest.T, n network) { n.AddHost("a").Go(func(context.Context) { panic("boom") }) },
+			want: rxetest.Failed, says: []string{"panic: boom"}},
+		"FailNow": {body: func(t rxetest.T, _ network) { t.FailNow(); panic("went on") }, want: rxetest.Failed, says: []string{"FailNow"}},
+		"cleanups after Fatal": {body: func(t rxetest.T, _ network) {
+			t.Cleanup(func() { t.Logf("third: %v", t.Context().Err()) })
+			t.Cleanup(func() { t.Fatal("second") })
+			ok(t, errors.New("first"))
+		}, want: rxetest.Failed, says: []string{": first\ncleanup_test.go:", ": second\n", "third: context canceled"}},
+	} {
+		t.Run(name, func(t *testing.T) {
+			f := verdict(t, c.body, c.opt)
+			if contains(t, f.Log, c.says...); f.Outcome != c.want {
+				t.Errorf("the outcome is %q, not %q:\n%s", f.Outcome, c.want, f.Log)
+			}
+		})
+	}
+}
+
+func TestAFailureLeavesALadderAndAPcap(t *testing.T) {
+	if isChild() {
+		virtual(t, func(t rxetest.T, net *rxetest.Network) {
+			a, b := net.AddHost("a"), net.AddHost("b")
+			client, server := net.Connect(a, b)
+			for range 3000 { // more than the history holds
+				ok(t, write(t, client, server, 1))
+			}
+			b.LinkDown()
+			t.Log(write(t, client, server, 1))
+			must(a.Device().AllocPD())
+		})
+		return
+	}
+	t.Parallel()
+	dir := t.TempDir()
+	out, passed := child(t, "A=1", "-test.run=^"+t.Name()+"$", "-test.artifacts", "-test.outputdir="+dir)
+	if passed {
+		t.Error("a test that leaks has passed")
+	}
+	contains(t, out, "left-open: PD", "|-------------->|", "|<--------------|", "== link down", "|--------------x|", "RETRY_EXC_ERR")
+
+	var files []string
+	filepath.WalkDir(dir, func(path string, _ os.DirEntry, _ error) error {
+		if filepath.Ext(path) == ".pcap" {
+			files = append(files, path)
+		}
+		return nil
+	})
+	if len(files) != 1 {
+		t.Fatalf("the artifacts are %v", files)
+	}
+	contains(t, out, files[0])
+	file := must(os.Open(files[0]))
+	defer file.Close()
+	reader := must(decode.NewReader(file))
+	packets, last := 0, time.Time{}
+	for frame, err := reader.Next(); !errors.Is(err, io.EOF); frame, err = reader.Next() {
+		ok(t, err)
+		decode.Dissect(frame, func(p *decode.Packet) {
+			if p.ICRC != decode.ICRCGood || p.Time.Before(last) {
+				t.Fatalf("packet %d is damaged or out of order: %v", packets, p)
+			}
+			packets, last = packets+1, p.Time
+		})
+	}
+	if packets < 2000 || packets > 4096 || last.Nanosecond() == 0 {
+		t.Errorf("the file has %d packets, up to %v", packets, last)
+	}
+}
+
+func TestVethWithoutMainSaysWhatToDo(t *testing.T) {
+	if isChild() {
+		rxetest.NewNetwork(t, rxetest.Veth())
+		return
+	}
+	labtest.Require(t)
+	t.Setenv("RXETEST_WITHOUT_MAIN", "1")
+	out, passed := child(t, "GORXE_LAB_SANDBOX=", "-test.run=^"+t.Name()+"$")
+	if contains(t, out, "func TestMain(m *testing.M) { rxetest.Main(m) }"); passed {
+		t.Error("the test has passed")
+	}
+}
