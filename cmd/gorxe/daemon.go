@@ -19,6 +19,8 @@ func daemonJobs() []daemon.Handler {
 		devices.Handler(),
 		pingJob().Handler(),
 		pingListenJob().Handler(),
+		perfJob().Handler(),
+		perfListenJob().Handler(),
 	}
 }
 
@@ -26,6 +28,7 @@ func daemonJobs() []daemon.Handler {
 func daemonResponders() []daemon.Responder {
 	return []daemon.Responder{
 		pingResponder(),
+		perfResponder(),
 	}
 }
 

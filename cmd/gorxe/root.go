@@ -51,6 +51,7 @@ Start with 'gorxe demo', which needs no privileges and touches no real interface
 		newExecCommand(a),
 		newDaemonCommand(a),
 		newPingCommand(a),
+		newPerfCommand(a),
 	})
 	addGroup(root, "daemon", "Ask a running daemon:", []*cobra.Command{
 		newStatusCommand(a),

@@ -6,7 +6,6 @@ import (
 	"errors"
 	"fmt"
 	"math/rand/v2"
-	"net/netip"
 	"time"
 
 	"github.com/gorxe/gorxe/cm"
@@ -45,16 +44,19 @@ type client struct {
 	lanes []lane
 }
 
-// Run measures one operation against a server. If ctx ends first it returns what
-// it has measured so far. report may be nil.
-func Run(ctx context.Context, mgr *cm.Manager, opts Options, report func(Progress)) (Result, error) {
+// Run measures one operation against a server, from one of mgr's devices.
+// If ctx ends first it returns what it has measured so far. report may be nil.
+func Run(ctx context.Context, mgr *cm.Manager, dev *rxe.Device, opts Options, report func(Progress)) (Result, error) {
 	if err := opts.Complete(); err != nil {
 		return Result{}, err
+	}
+	if dev == nil {
+		return Result{}, errors.New("there is no device to send from: name an interface with -i")
 	}
 	c := &client{Options: opts}
 	defer c.close()
 	req := opts.request(rand.Uint64())
-	if err := c.connect(ctx, mgr, req); err != nil {
+	if err := c.connect(ctx, mgr, dev, req); err != nil {
 		return Result{}, err
 	}
 	if !req.RoundTrips {
@@ -69,11 +71,7 @@ func Run(ctx context.Context, mgr *cm.Manager, opts Options, report func(Progres
 	return result, err
 }
 
-func (c *client) connect(ctx context.Context, mgr *cm.Manager, req request) error {
-	dev, err := c.findDevice(ctx, mgr)
-	if err != nil {
-		return err
-	}
+func (c *client) connect(ctx context.Context, mgr *cm.Manager, dev *rxe.Device, req request) error {
 	if err := c.open(dev, req.memory(), rxe.AccessLocalWrite); err != nil {
 		return err
 	}
@@ -96,24 +94,6 @@ func (c *client) connect(ctx context.Context, mgr *cm.Manager, req request) erro
 		c.lanes = append(c.lanes, lane{qp: conn.QP(), remote: remote})
 	}
 	return nil
-}
-
-// findDevice returns the device that reaches the peer.
-func (c *client) findDevice(ctx context.Context, mgr *cm.Manager) (*rxe.Device, error) {
-	ctx, cancel := context.WithTimeout(ctx, c.Timeout)
-	defer cancel()
-	var errs []error
-	for _, dev := range mgr.Devices() {
-		_, err := dev.Resolve(ctx, netip.Addr{}, c.Peer.Addr())
-		if err == nil {
-			return dev, nil
-		}
-		errs = append(errs, err)
-	}
-	if len(errs) == 0 {
-		return nil, errors.New("there is no device to send from")
-	}
-	return nil, errs[0]
 }
 
 // explain puts a rejection in the server's words.

@@ -85,7 +85,7 @@ func (r *rig) run(t *testing.T, opts Options) (Result, error) {
 	if opts.Peer = serverAddr; opts.Duration == 0 {
 		opts.Duration = 20 * time.Millisecond
 	}
-	return Run(t.Context(), r.client, opts, nil)
+	return Run(t.Context(), r.client, r.client.Devices()[0], opts, nil)
 }
 
 func (r *rig) inject(t *testing.T, text string) {
@@ -160,7 +160,7 @@ func TestInterruptedRunHasAResult(t *testing.T) {
 	withServer(t, func(t *testing.T, r *rig) {
 		ctx, cancel := context.WithCancel(t.Context())
 		defer cancel()
-		got, err := Run(ctx, r.client, Options{Op: Send, Peer: serverAddr, Latency: true}, func(p Progress) {
+		got, err := Run(ctx, r.client, r.client.Devices()[0], Options{Op: Send, Peer: serverAddr, Latency: true}, func(p Progress) {
 			if p.MsgsPerS > 9000 {
 				cancel()
 			}
@@ -183,7 +183,7 @@ func TestServerOutlivesAClientThatVanishes(t *testing.T) {
 
 func TestRefusals(t *testing.T) {
 	withServer(t, func(t *testing.T, r *rig) {
-		_, err := Run(t.Context(), r.client, Options{Op: Write, Peer: netip.AddrPortFrom(serverAddr.Addr(), 9)}, nil)
+		_, err := Run(t.Context(), r.client, r.client.Devices()[0], Options{Op: Write, Peer: netip.AddrPortFrom(serverAddr.Addr(), 9)}, nil)
 		wantError(t, err, "gorxe perf --listen")
 		_, err = r.client.Dial(t.Context(), serverAddr.String(), cm.ConnConfig{})
 		wantError(t, explain(err), "this port serves gorxe perf")

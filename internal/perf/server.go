@@ -42,16 +42,20 @@ type server struct {
 	conns    int
 }
 
-// Serve answers the clients that come to a listener, until ctx ends or the
-// listener is closed. It returns when it has disconnected them all. log may be nil.
+// Serve answers the clients that come to a listener until ctx ends. It then
+// disconnects them and closes the listener. log may be nil.
 func Serve(ctx context.Context, listener *cm.Listener, log *slog.Logger) error {
 	s := &server{log: cmp.Or(log, slog.New(slog.DiscardHandler)), sessions: map[sessionKey]*session{}}
 	var conns sync.WaitGroup
+	defer listener.Close()
 	defer conns.Wait()
 	serving, stop := context.WithCancel(ctx)
 	defer stop()
 	for {
 		req, err := listener.Next(ctx)
+		if errors.Is(err, cm.ErrNoDevice) && listener.Addr().Addr().IsUnspecified() {
+			continue // one may come back
+		}
 		if err != nil {
 			return ignore(err, ctx.Err())
 		}
