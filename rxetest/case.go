@@ -86,7 +86,10 @@ func (a *attempt) supervise(*testing.T) {
 	timer := time.AfterFunc(a.deadline, func() { hang <- fmt.Sprint(a.deadline, " of virtual time") })
 	go func() {
 		defer func() { hang <- "" }()
-		t.run(func() { a.body(t, n) })
+		t.run(func() {
+			a.body(t, n)
+			n.settle()
+		})
 	}()
 	after := <-hang
 	timer.Stop()
@@ -100,6 +103,15 @@ func (a *attempt) supervise(*testing.T) {
 		_ = n.close()
 	}
 	time.Sleep(afterlife)
+}
+
+// settle lets the packets that are on their way arrive and be answered, so that what
+// they lead to is explored too.
+func (n *Network) settle() {
+	n.mu.Lock()
+	latency := n.shape.latency
+	n.mu.Unlock()
+	time.Sleep(10 * max(latency, exploreLatency))
 }
 
 // catchLeftovers, when deferred, takes the panic by which synctest reports

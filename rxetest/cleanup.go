@@ -73,6 +73,12 @@ func (n *Network) awaitWorkers() []worker {
 	}
 }
 
+// leak identifies the event that reports an object as left open.
+type leak struct {
+	time   time.Time
+	object trace.Object
+}
+
 // cleanup runs when the test ends.
 func (n *Network) cleanup() {
 	t := n.t
@@ -94,7 +100,8 @@ func (n *Network) cleanup() {
 	}
 	var warnings []check.Finding
 	for _, f := range n.checker.Findings() {
-		if n.strict || f.Severity == check.Error || f.Rule == check.LeftOpen {
+		_, excused := n.excused.Load(leak{f.Time, f.Object})
+		if n.strict || f.Severity == check.Error || f.Rule == check.LeftOpen && !excused {
 			n.fail(f)
 		} else {
 			warnings = append(warnings, f)
@@ -105,6 +112,9 @@ func (n *Network) cleanup() {
 	}
 	for _, f := range warnings {
 		t.Logf("rxetest: %v", f)
+	}
+	for _, p := range n.programs {
+		t.Logf("rxetest: %s %s%s", p.name, p.fate(), p.lastWords())
 	}
 	if n.plan == nil {
 		explain(t, entries)
@@ -135,7 +145,7 @@ func (n *Network) close() error {
 	}
 	for _, h := range n.hosts {
 		if l := h.life.Load(); l != nil {
-			errs = append(errs, l.end())
+			errs = append(errs, l.endLocked())
 		}
 	}
 	return errors.Join(append(errs, n.fabric.close())...)

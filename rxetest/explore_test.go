@@ -99,6 +99,16 @@ func TestPairsReachRetransmissions(t *testing.T) {
 	}
 }
 
+func TestPacketsInFlightAtTheEndAreExplored(t *testing.T) {
+	r := rxetest.Explore(t, func(t rxetest.T, net *rxetest.Network) {
+		client, _ := net.Connect(net.AddHost("a"), net.AddHost("b"))
+		ok(t, client.QP.PostSend(rxe.SendWR{Op: rxe.OpWrite}))
+	})
+	if r.Packets != 2 {
+		t.Errorf("a WRITE and its ACK: %v", r)
+	}
+}
+
 func TestABodyThatFailsAnywayIsRunOnce(t *testing.T) {
 	r := rxetest.Survey(t, func(t rxetest.T, net *rxetest.Network) { impatient(7)(t, net); t.Error("always") })
 	if r.Cases != 1 || !slices.Equal(names(r), []string{"no-faults"}) {

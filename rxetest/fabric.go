@@ -29,6 +29,8 @@ type shape struct {
 type port interface {
 	// open returns a link to the interface. The one before it has been closed.
 	open(link.Config) (link.Link, error)
+	// within runs f where the processes that it starts have the interface, if they can.
+	within(f func() error) error
 	setUp(bool) error
 	setCarrier(bool) error
 	setMTU(int) error
@@ -71,6 +73,7 @@ func (memoryFabric) close() error { return nil }
 type memoryPort struct{ *link.Memory }
 
 func (p memoryPort) open(link.Config) (link.Link, error) { return p.Reopen(), nil }
+func (p memoryPort) within(f func() error) error         { return f() }
 func (p memoryPort) setUp(up bool) error                 { p.SetUp(up); return nil }
 func (p memoryPort) setCarrier(on bool) error            { p.SetCarrier(on); return nil }
 func (p memoryPort) setMTU(mtu int) error                { p.SetMTU(mtu); return nil }

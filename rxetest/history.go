@@ -70,7 +70,7 @@ func icrc(transport []byte) []byte { return transport[max(len(transport)-4, 0):]
 // event keeps those that a program sees, or that explain a packet.
 func (h *history) event(host *Host, e trace.Event) {
 	switch {
-	case e.Name == trace.AsyncEvent && e.Status == "GID_CHANGE":
+	case e.Name == trace.AsyncEvent && e.Status == "GID_CHANGE", e.Name == trace.QPState && e.QPN == roce.GSIQPN:
 	case e.Name == trace.QPState && e.Detail != "", e.Name == trace.CMEventHandler, e.Name == trace.AsyncEvent,
 		e.Name == trace.WCError, e.Name == trace.QPRetry, e.Name == trace.PacketDrop, e.Name == trace.ICMMADSendErr:
 		kept := e

@@ -163,10 +163,11 @@ func (h *Host) RemoveDevice() {
 
 // Crash ends the host's RDMA without a word to any peer, while its interface stays
 // as it is. Its device and manager close, so calls on their objects fail with
-// [rxe.ErrClosed], and the contexts of [Host.Go] end. What was open is no leak.
+// [rxe.ErrClosed]. The contexts of [Host.Go] end, and the programs of [Host.Start]
+// are killed. What was open is no leak.
 func (h *Host) Crash() {
 	h.net.t.Helper()
-	h.net.change(h, "crash", func() error { return h.life.Load().crash() })
+	h.net.change(h, "crash", func() error { return h.life.Load().crashLocked() })
 }
 
 // Restart gives the host a new device and manager, with the same addresses and GUID
@@ -174,7 +175,7 @@ func (h *Host) Crash() {
 func (h *Host) Restart() {
 	h.net.t.Helper()
 	h.net.change(h, "restart", func() error {
-		if err := h.life.Load().crash(); err != nil {
+		if err := h.life.Load().crashLocked(); err != nil {
 			return err
 		}
 		return h.startLocked()

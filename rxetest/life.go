@@ -7,6 +7,7 @@ import (
 	"sync/atomic"
 
 	"github.com/gorxe/gorxe/cm"
+	"github.com/gorxe/gorxe/internal/uverbs"
 	"github.com/gorxe/gorxe/rxe"
 	"github.com/gorxe/gorxe/rxe/fault"
 	"github.com/gorxe/gorxe/rxe/link"
@@ -27,6 +28,11 @@ type life struct {
 	ctx     context.Context
 	cancel  context.CancelFunc
 	unwatch func()
+
+	server   *uverbs.Server
+	programs []*Program // guarded by the network's mu
+	// hasPrograms says that a leak comes from a program's exit, not from the host's end.
+	hasPrograms atomic.Bool
 
 	dead atomic.Bool
 	// sending keeps a packet's number and its fate together, under Explore.
@@ -63,6 +69,7 @@ func (h *Host) startLocked() error {
 	if l.mgr, err = cm.New(cmCfg, l.dev); err != nil {
 		return errors.Join(err, l.dev.Close())
 	}
+	l.server = uverbs.NewServer(l.mgr)
 	l.watch(cfg.Tracer)
 	l.ctx, l.cancel = context.WithCancel(n.ctx)
 	h.life.Store(l)
@@ -106,13 +113,18 @@ func tracerFor(tests *trace.Tracer) *trace.Tracer {
 }
 
 func (l *life) watch(tracer *trace.Tracer) {
-	n := l.host.net
-	l.unwatch = n.checker.Watch(tracer)
-	tracer.Attach(trace.RecorderFunc(func(e trace.Event) {
-		if !l.dead.Load() {
-			n.history.event(l.host, e)
+	n, checked := l.host.net, new(trace.Tracer)
+	l.unwatch = n.checker.Watch(checked)
+	tracer.Attach(l.server.NameCallers(trace.RecorderFunc(func(e trace.Event) {
+		if l.dead.Load() {
+			return
 		}
-	}))
+		if e.Name == trace.ObjectLeak && l.hasPrograms.Load() {
+			n.excused.Store(leak{e.Time, e.Object}, nil)
+		}
+		checked.Emit(e)
+		n.history.event(l.host, e)
+	})))
 }
 
 // silence is the part of a crash that the packet path can do: from now on, nothing
@@ -123,14 +135,18 @@ func (l *life) silence() {
 	l.host.net.disrupted.Store(true)
 }
 
-func (l *life) crash() error {
+func (l *life) crashLocked() error {
 	l.silence()
-	return l.end()
+	return l.endLocked()
 }
 
-// end may be called twice.
-func (l *life) end() error {
+// endLocked may be called twice.
+func (l *life) endLocked() error {
 	l.cancel()
+	for _, p := range l.programs {
+		p.kill()
+	}
+	l.hasPrograms.Store(false)
 	return errors.Join(l.mgr.Close(), l.dev.Close())
 }
 

@@ -35,20 +35,22 @@ type Network struct {
 	// These are used on the packet path, where mu must not be taken.
 	byMAC     sync.Map // of *Host
 	disrupted atomic.Bool
+	excused   sync.Map // has a key for each leak of a program
 
 	// mu guards every change to the network and its hosts. Devices are called under
 	// it, but never a call that waits for a timer.
-	mu      sync.Mutex
-	closed  bool
-	fabric  fabric
-	hosts   []*Host
-	names   map[string]bool
-	mtu     int
-	shape   shape
-	sides   int // how many partitions were made
-	rules   []*Rule
-	ends    []*End
-	workers []worker
+	mu       sync.Mutex
+	closed   bool
+	fabric   fabric
+	hosts    []*Host
+	names    map[string]bool
+	mtu      int
+	shape    shape
+	sides    int // how many partitions were made
+	rules    []*Rule
+	ends     []*End
+	workers  []worker
+	programs []*Program
 }
 
 // NewNetwork returns a network without hosts, delay or loss, and has t close it.

@@ -212,7 +212,7 @@ func (l *life) inject(s step, packet []link.Packet) (err error) {
 		if peer := n.hostAt(packet[0].Header.DstMAC); peer != nil {
 			victim := peer.life.Load()
 			victim.silence()
-			go n.change(peer, "crash", victim.end)
+			go n.change(peer, "crash", victim.endLocked)
 		}
 	}
 	if err == nil {

@@ -100,6 +100,8 @@ func (p *vethPort) open(cfg link.Config) (link.Link, error) {
 	return newShaper(socket, &p.fabric.shape), nil
 }
 
+func (p *vethPort) within(f func() error) error { return p.ns.Do(f) }
+
 func (p *vethPort) setUp(up bool) error {
 	p.up = up
 	return errors.Join(p.ns.SetUp(p.name, up), p.settle())
