@@ -18,11 +18,11 @@ simulated, and never touch the real interface.
 A rule is an action and key=value words:
 
   on packets  drop, delay, duplicate, reorder, corrupt, ecn, watch
-  outages     link-down, carrier-loss, remove-addr, ifdown, remove-device
+  outages     link-down, carrier-loss, addr-remove, ifdown, device-remove
   selectors   dir=out|in peer=ADDR qp=N op=NAME psn=N round=N
               skip=N count=N nth=N rate=1% seed=N
   times       after=2s for=500ms
-  details     by=10ms (delay), behind=N (reorder), addr=ADDR (remove-addr)`
+  details     by=10ms (delay), behind=N (reorder), addr=ADDR (addr-remove)`
 
 const faultExample = `  gorxe fault add drop op=dreq count=1
   gorxe fault add drop rate=1% seed=7

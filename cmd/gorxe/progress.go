@@ -15,6 +15,12 @@ func isTerminal(w io.Writer) bool {
 	return ok && term.IsTerminal(int(f.Fd()))
 }
 
+// wantsStyle reports whether the user's terminal should be sent bold text.
+func wantsStyle() bool {
+	name := os.Getenv("TERM")
+	return name != "" && name != "dumb" && os.Getenv("NO_COLOR") == ""
+}
+
 // progress is a bar on standard error. Unless that is a terminal it shows
 // nothing, so callers need not check.
 type progress struct {

@@ -9,7 +9,6 @@ import (
 
 	"github.com/spf13/cobra"
 
-	"github.com/gorxe/gorxe/internal/lab"
 	"github.com/gorxe/gorxe/internal/repro"
 )
 
@@ -47,7 +46,7 @@ allows none. Neither needs privileges or touches a real interface.`,
 	}
 	cmd.Flags().BoolVar(&flags.fixed, "fixed", false, "run with the fix in place of the fault")
 	cmd.Flags().BoolVar(&flags.trace, "trace", false, "print the affected host's trace, in the kernel's format, in place of the ladder")
-	choiceFlag(cmd, &flags.lab, "lab", "where the two hosts are (default veth if possible)", string(repro.Veth), string(repro.Memory))
+	labFlag(cmd, &flags.lab)
 	return cmd
 }
 
@@ -69,7 +68,7 @@ func (a *app) repro(ctx context.Context, name string, flags reproFlags) error {
 	if flags.fixed {
 		variants = []repro.Variant{repro.Fixed}
 	}
-	where, err := a.enterReproLab(repro.Lab(flags.lab))
+	where, err := a.enterLab("repro", repro.Lab(flags.lab))
 	if err != nil {
 		return err
 	}
@@ -78,30 +77,6 @@ func (a *app) repro(ctx context.Context, name string, flags reproFlags) error {
 		return err
 	}
 	return unexpected(results)
-}
-
-// enterReproLab returns the lab to use. For veth, the program goes on in a sandbox.
-func (a *app) enterReproLab(asked repro.Lab) (repro.Lab, error) {
-	if asked == repro.Memory {
-		return asked, nil
-	}
-	err := lab.Enter()
-	if err == nil {
-		err = repro.Veth.Check()
-	}
-	return a.vethOrMemory(asked, err)
-}
-
-// vethOrMemory picks the lab, given why there can be no veth, if there cannot.
-func (a *app) vethOrMemory(asked repro.Lab, err error) (repro.Lab, error) {
-	switch {
-	case err == nil:
-		return repro.Veth, nil
-	case asked == repro.Veth:
-		return "", fmt.Errorf("%w; --lab memory needs nothing", err)
-	}
-	fmt.Fprintf(a.stderr, "gorxe repro: using the memory lab, since there can be no veth here: %s\n", oneLine(err))
-	return repro.Memory, nil
 }
 
 func (a *app) listScenarios(scenarios []repro.Scenario) error {

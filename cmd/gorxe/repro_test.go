@@ -92,10 +92,10 @@ func TestReproPrefersVeth(t *testing.T) {
 func TestReproWithoutNamespaces(t *testing.T) {
 	var stderr strings.Builder
 	a := &app{stderr: &stderr}
-	if _, err := a.vethOrMemory(repro.Veth, lab.ErrRefused); !errors.Is(err, lab.ErrRefused) || stderr.Len() > 0 {
+	if _, err := a.vethOrMemory("repro", repro.Veth, lab.ErrRefused); !errors.Is(err, lab.ErrRefused) || stderr.Len() > 0 {
 		t.Errorf("asking for veth gave %v and %q", err, &stderr)
 	}
-	if got, err := a.vethOrMemory("", lab.ErrRefused); got != repro.Memory || err != nil || !strings.Contains(stderr.String(), "using the memory lab") {
+	if got, err := a.vethOrMemory("repro", "", lab.ErrRefused); got != repro.Memory || err != nil || !strings.Contains(stderr.String(), "using the memory lab") {
 		t.Errorf("the default gave %q, %v and %q", got, err, &stderr)
 	}
 }

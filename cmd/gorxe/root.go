@@ -49,6 +49,7 @@ Start with 'gorxe demo', which needs no privileges and touches no real interface
 
 	addGroup(root, "run", "Run RDMA:", []*cobra.Command{
 		newExecCommand(a),
+		newDemoCommand(a),
 		newDaemonCommand(a),
 		newPingCommand(a),
 		newPerfCommand(a),
