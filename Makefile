@@ -6,10 +6,12 @@ CACHE := $(or $(XDG_CACHE_HOME),$(HOME)/.cache)/gorxe
 FUZZTIME ?= 10s
 # A regular expression that picks the interop tests to run.
 RUN ?= .
+# How long `make soak` runs.
+SOAKTIME ?= 20m
 # More flags for go test, such as -v.
 TESTFLAGS ?=
 
-.PHONY: build test lint interop fuzz
+.PHONY: build test lint interop fuzz bench soak
 
 build:
 	CGO_ENABLED=0 go build -trimpath -o gorxe ./cmd/gorxe
@@ -44,3 +46,11 @@ fuzz:
 			go test -run '^$$' -fuzz "^$$name\$$" -fuzztime $(FUZZTIME) -fuzzminimizetime 20x $$pkg; \
 		done; \
 	done
+
+# Needs iperf3, the interop packages and a quiet machine.
+bench: build
+	go run ./test/bench
+	go test -tags interop -run '^$$' -bench . -benchtime 1x -timeout 20m ./test/interop
+
+soak: build
+	go run ./test/soak -time $(SOAKTIME)

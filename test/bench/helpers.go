@@ -1,0 +1,134 @@
+//go:build linux
+
+package main
+
+import (
+	"errors"
+	"fmt"
+	"io"
+	"net"
+	"os"
+	"time"
+
+	"github.com/mdlayher/packet"
+)
+
+const (
+	helperArg = "helper"
+	iface     = "eth0"
+	tcpPort   = "5202"
+
+	naivePayload = 1024
+	// naiveFrame is as long as a RoCE frame with that payload, under an EtherType for experiments.
+	naiveFrame     = naivePayload + 58
+	naiveEtherType = 0x88b5
+)
+
+// helper is one end of a baseline, run in a process of its own. Its TCP
+// connection to the other end is the measured one, or says when to start and stop.
+type helper struct {
+	net.Conn
+	server string
+	time   time.Duration
+	args   []string
+}
+
+func runHelper(name string, args []string) (err error) {
+	h := helper{server: args[0], args: args[2:]}
+	if h.time, err = time.ParseDuration(args[1]); err != nil {
+		return err
+	}
+	return map[string]func() error{
+		"pingpong-client": h.pingpongClient, "pingpong-server": h.pingpongServer,
+		"naive-client": h.naiveClient, "naive-server": h.naiveServer,
+		"idle-client": h.idleClient, "idle-server": h.idleServer,
+	}[name]()
+}
+
+func (h *helper) dial() (err error) {
+	h.Conn, err = net.Dial("tcp", net.JoinHostPort(h.server, tcpPort))
+	return err
+}
+
+func (h *helper) accept() error {
+	l, err := net.Listen("tcp", net.JoinHostPort(h.server, tcpPort))
+	if err != nil {
+		return err
+	}
+	defer l.Close()
+	h.Conn, err = l.Accept()
+	return err
+}
+
+// pingpongClient prints the median round trip of 64 bytes, in microseconds.
+func (h *helper) pingpongClient() error {
+	if err := h.dial(); err != nil {
+		return err
+	}
+	var times []float64
+	message := make([]byte, 64)
+	for end := time.Now().Add(h.time); time.Now().Before(end); {
+		begun := time.Now()
+		if _, err := h.Write(message); err != nil {
+			return err
+		}
+		if _, err := io.ReadFull(h, message); err != nil {
+			return err
+		}
+		times = append(times, time.Since(begun).Seconds()*1e6)
+	}
+	fmt.Println(median(times))
+	return nil
+}
+
+func (h *helper) pingpongServer() error {
+	if err := h.accept(); err != nil {
+		return err
+	}
+	for message := make([]byte, 64); ; {
+		if _, err := io.ReadFull(h, message); err != nil {
+			return nil //nolint:nilerr // the client is done
+		}
+		if _, err := h.Write(message); err != nil {
+			return err
+		}
+	}
+}
+
+func listenPacket() (*packet.Conn, error) {
+	ifi, err := net.InterfaceByName(iface)
+	if err != nil {
+		return nil, err
+	}
+	return packet.Listen(ifi, packet.Datagram, naiveEtherType, nil)
+}
+
+// naiveClient makes one WriteTo for each packet, and does nothing else.
+func (h *helper) naiveClient() error {
+	conn, err := listenPacket()
+	if err = errors.Join(err, h.dial()); err != nil {
+		return err
+	}
+	frame, to := make([]byte, naiveFrame-14), &packet.Addr{HardwareAddr: net.HardwareAddr{2, 0, 0, 0, 0, 2}}
+	for end := time.Now().Add(h.time); err == nil && time.Now().Before(end); {
+		_, err = conn.WriteTo(frame, to)
+	}
+	return err
+}
+
+// naiveServer prints the millions of packets that arrive in a second.
+func (h *helper) naiveServer() error {
+	conn, err := listenPacket()
+	if err = errors.Join(err, h.accept()); err != nil {
+		return err
+	}
+	n, frame := 0, make([]byte, naiveFrame)
+	for err = conn.SetReadDeadline(time.Now().Add(h.time + 200*time.Millisecond)); err == nil; n++ {
+		_, _, err = conn.ReadFrom(frame)
+	}
+	if !errors.Is(err, os.ErrDeadlineExceeded) {
+		return err
+	}
+	fmt.Println(float64(n) / h.time.Seconds() / 1e6)
+	return nil
+}

@@ -1,0 +1,135 @@
+//go:build linux
+
+package main
+
+import (
+	"encoding/json"
+	"errors"
+	"fmt"
+	"math/rand/v2"
+	"strings"
+	"time"
+
+	"github.com/gorxe/gorxe/internal/lab"
+	"github.com/gorxe/gorxe/internal/perf"
+	"github.com/gorxe/gorxe/test/testbed"
+)
+
+// connectTimeout outlasts several lost CM messages.
+const connectTimeout = "30s"
+
+// pick returns a host, and an address of the other one.
+func (s *soak) pick(rng *rand.Rand) (h *lab.Host, peer string) {
+	i := rng.IntN(2)
+	h, other := s.Hosts()[i], s.Hosts()[1-i]
+	if rng.IntN(2) == 0 {
+		return h, other.IPv6.Addr().String()
+	}
+	return h, other.IPv4.Addr().String()
+}
+
+// client runs a command to its end, and returns its output if it succeeded.
+func (s *soak) client(h *lab.Host, args ...string) []byte {
+	begun := time.Now()
+	p, err := testbed.Run(h, s.Gorxe(h, args...))
+	s.mu.Lock()
+	excused := begun.Before(s.calmSince)
+	s.mu.Unlock()
+	switch text := p.Err.String(); {
+	case err == nil:
+		s.count("clients that succeeded", 1)
+		return p.Out.Bytes()
+	case time.Since(begun) >= testbed.Patience:
+		s.check("a client hung", err)
+	case strings.Contains(text, "verification failed") || strings.Contains(text, "came back"):
+		s.check("wrong data", err)
+	case !excused || text == "":
+		s.check("a failure without an outage or a reason", err)
+	default:
+		s.count("clients that an outage ended", 1)
+	}
+	return nil
+}
+
+func (s *soak) ping(rng *rand.Rand) {
+	h, peer := s.pick(rng)
+	if s.client(h, "ping", "-c", "10", "--interval", "0", "--timeout", connectTimeout, "-s", fmt.Sprint(32+rng.IntN(60000)), peer) != nil {
+		s.count("pings", 10)
+		s.count("connections", 1)
+	}
+}
+
+func (s *soak) transfer(rng *rand.Rand) {
+	h, peer := s.pick(rng)
+	op, size := perf.Ops[rng.IntN(len(perf.Ops))], 1+rng.IntN(1<<rng.IntN(21))
+	if op == perf.Atomic {
+		size = 8
+	}
+	out := s.client(h, "perf", string(op), "--verify", "--json", "--duration", "100ms", "--timeout", connectTimeout,
+		"-s", fmt.Sprint(size), "--qps", fmt.Sprint(1+rng.IntN(8)), peer)
+	if out == nil {
+		return
+	}
+	var r perf.Result
+	s.check("reading a result", json.Unmarshal(out, &r))
+	s.count("connections", uint64(r.QPs))
+	s.count("verified messages", r.Messages)
+	s.count("verified bytes", r.Messages*uint64(r.Size))
+	s.count("retransmits", r.Retransmits)
+}
+
+// kill starts a client that would run for ever, and kills it.
+func (s *soak) kill(rng *rand.Rand) {
+	h, peer := s.pick(rng)
+	args := [][]string{
+		{"ping", "--interval", "1ms", peer},
+		{"perf", "send", "-s", "4096", "--duration", "1h", peer},
+		{"exec", "--", "timeout", "--signal", "KILL", "0.2", "rping", "-c", "-a", peer},
+	}[rng.IntN(3)]
+	p, err := testbed.Start(h, s.Gorxe(h, args...))
+	if s.check("starting a client", err); err != nil {
+		return
+	}
+	if args[0] != "exec" { // where it is the program that dies
+		pause(rng, 200*time.Millisecond)
+		_ = p.Process.Kill() // an outage may have ended it
+	}
+	begun := time.Now()
+	if err := p.Finish(); time.Since(begun) >= testbed.Patience {
+		s.check("a killed client hung", err)
+	}
+	s.count("killed clients", 1)
+	pause(rng, 2*time.Second)
+}
+
+// disturb lets some time pass under loss, and then causes an outage.
+func (s *soak) disturb(rng *rand.Rand) {
+	h := s.Hosts()[rng.IntN(2)]
+	for _, rule := range []string{"drop rate=0.5%", "duplicate rate=1%", "reorder rate=1%", "corrupt rate=0.1%"} {
+		if rng.IntN(2) == 0 {
+			s.check("adding a fault", s.Do(h, "fault", "add", fmt.Sprint(rule, " seed=", rng.Uint32())))
+		}
+	}
+	pause(rng, 30*time.Second)
+	s.check("clearing the faults", s.Do(h, "fault", "clear"))
+
+	s.excuse(time.Hour)
+	var err error
+	if rng.IntN(2) == 0 {
+		s.count("link flaps", 1)
+		err = h.SetUp(h.Link, false)
+	} else {
+		s.count("address changes", 1)
+		err = errors.Join(h.RemoveAddr(h.Link, h.IPv4), h.RemoveAddr(h.Link, h.IPv6))
+	}
+	pause(rng, time.Second)
+	s.check("an outage", errors.Join(err, h.Restore()))
+	s.excuse(4 * time.Second) // for the carrier, and for neighbours that have failed to be asked again
+}
+
+// excuse allows the clients that start within d to fail.
+func (s *soak) excuse(d time.Duration) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	s.calmSince = time.Now().Add(d)
+}

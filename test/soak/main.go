@@ -1,0 +1,108 @@
+//go:build linux
+
+// Soak runs two daemons on a veth pair under connection churn, verified
+// transfers, loss, link flaps, address changes and killed clients. It fails on a
+// wrong byte, a hang, a failure that no outage explains, anything left over at
+// the end, or growth in memory.
+package main
+
+import (
+	"context"
+	"errors"
+	"flag"
+	"fmt"
+	"log"
+	"math/rand/v2"
+	"os/exec"
+	"sync"
+	"time"
+
+	"github.com/gorxe/gorxe/internal/lab"
+	"github.com/gorxe/gorxe/test/testbed"
+)
+
+type soak struct {
+	*testbed.Testbed
+
+	mu        sync.Mutex
+	counts    map[string]uint64
+	problems  []error
+	calmSince time.Time // when the last outage and its wake will have ended
+}
+
+func main() {
+	log.SetFlags(log.Ltime)
+	gorxe := flag.String("gorxe", "./gorxe", "the binary to test")
+	length := flag.Duration("time", 20*time.Minute, "how long to run")
+	seed := flag.Uint64("seed", 1, "seed of the clients and faults")
+	flag.Parse()
+	_, err := exec.LookPath("rping")
+	if err == nil {
+		err = lab.Enter()
+	}
+	if err == nil {
+		err = run(*gorxe, *length, *seed)
+	}
+	if err != nil {
+		log.Fatal(err)
+	}
+	log.Print("passed")
+}
+
+func run(gorxe string, length time.Duration, seed uint64) error {
+	t, err := testbed.New(gorxe, 0)
+	if err != nil {
+		return err
+	}
+	defer t.Close()
+	if err := t.StartDaemons("--metrics", metricsAddr, "--log-level", "error"); err != nil {
+		return err
+	}
+	s := &soak{Testbed: t, counts: map[string]uint64{}}
+	before := s.vitals()
+
+	ctx, cancel := context.WithTimeout(context.Background(), length)
+	defer cancel()
+	var wg sync.WaitGroup
+	stream := uint64(0)
+	repeat := func(step func(*rand.Rand)) {
+		stream++
+		rng := rand.New(rand.NewPCG(seed, stream))
+		wg.Go(func() {
+			for ctx.Err() == nil {
+				step(rng)
+				pause(rng, 300*time.Millisecond)
+			}
+		})
+	}
+	for _, step := range []func(*rand.Rand){s.ping, s.ping, s.transfer, s.transfer, s.kill, s.disturb} {
+		repeat(step)
+	}
+	history := s.watch(ctx, length)
+	wg.Wait()
+
+	s.checkGrowth(history)
+	s.checkIdle(before)
+	log.Printf("totals: %v", s.counts)
+	return errors.Join(s.problems...)
+}
+
+func pause(rng *rand.Rand, most time.Duration) { time.Sleep(time.Duration(rng.Int64N(int64(most)))) }
+
+func (s *soak) count(what string, n uint64) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	s.counts[what] += n
+}
+
+// check records err, if there is one, as a reason to fail.
+func (s *soak) check(what string, err error) {
+	if err == nil {
+		return
+	}
+	err = fmt.Errorf("%s: %w", what, err)
+	log.Print(err)
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	s.problems = append(s.problems, err)
+}

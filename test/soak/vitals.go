@@ -1,0 +1,117 @@
+//go:build linux
+
+package main
+
+import (
+	"context"
+	"encoding/json"
+	"fmt"
+	"io"
+	"log"
+	"net"
+	"slices"
+	"strings"
+	"time"
+
+	"github.com/gorxe/gorxe/internal/lab"
+	"github.com/gorxe/gorxe/test/testbed"
+)
+
+const (
+	metricsAddr = "127.0.0.1:9791" // in each host's own namespace
+	samples     = 80
+)
+
+// vitals are sums over both daemons.
+type vitals struct {
+	residentMB, goroutines, descriptors float64
+	qps, ids                            int
+}
+
+func (s *soak) vitals() (v vitals) {
+	for _, h := range s.Hosts() {
+		text, err := scrape(h)
+		s.check("reading the metrics", err)
+		metric := func(name string) (value float64) {
+			_, rest, _ := strings.Cut(text, "\n"+name+" ")
+			_, err := fmt.Sscan(rest, &value)
+			s.check("reading "+name, err)
+			return value
+		}
+		v.residentMB += metric("process_resident_memory_bytes") / 1e6
+		v.goroutines += metric("go_goroutines")
+		v.descriptors += metric("process_open_fds")
+		v.qps += s.rows(h, "qps")
+		v.ids += s.rows(h, "conns", "--all")
+	}
+	return v
+}
+
+func scrape(h *lab.Host) (string, error) {
+	var conn net.Conn
+	err := h.Do(func() (err error) {
+		conn, err = net.Dial("tcp", metricsAddr)
+		return err
+	})
+	if err != nil {
+		return "", err
+	}
+	defer conn.Close()
+	if _, err := io.WriteString(conn, "GET /metrics HTTP/1.0\r\n\r\n"); err != nil {
+		return "", err
+	}
+	text, err := io.ReadAll(conn)
+	return string(text), err
+}
+
+func (s *soak) rows(h *lab.Host, args ...string) int {
+	var rows []json.RawMessage
+	p, err := testbed.Run(h, s.Gorxe(h, append(args, "--json")...))
+	if err == nil {
+		err = json.Unmarshal(p.Out.Bytes(), &rows)
+	}
+	s.check("asking the daemon", err)
+	return len(rows)
+}
+
+// watch samples the daemons' memory until ctx ends.
+func (s *soak) watch(ctx context.Context, length time.Duration) (residentMB []float64) {
+	for ctx.Err() == nil {
+		time.Sleep(length / samples)
+		v := s.vitals()
+		if residentMB = append(residentMB, v.residentMB); len(residentMB)%(samples/10) == 0 {
+			log.Printf("%+v", v)
+		}
+	}
+	return residentMB
+}
+
+// checkGrowth compares the last quarter of the run with the second, when the heap has found its size.
+func (s *soak) checkGrowth(residentMB []float64) {
+	quarter := func(i int) float64 {
+		part := slices.Sorted(slices.Values(residentMB[i*len(residentMB)/4 : (i+1)*len(residentMB)/4]))
+		return part[len(part)/2]
+	}
+	if len(residentMB) < 4 {
+		s.check("memory", fmt.Errorf("only %d samples: run for longer", len(residentMB)))
+		return
+	}
+	log.Printf("resident memory of both daemons, by quarter: %.0f, %.0f, %.0f, %.0f MB", quarter(0), quarter(1), quarter(2), quarter(3))
+	if quarter(3) > 1.25*quarter(1) {
+		s.check("memory", fmt.Errorf("it grew from %.0f to %.0f MB", quarter(1), quarter(3)))
+	}
+}
+
+// checkIdle waits until the daemons hold no more than they did before. Giving up
+// on a peer that never answered takes them up to two minutes.
+func (s *soak) checkIdle(before vitals) {
+	var now vitals
+	for end := time.Now().Add(4 * time.Minute); time.Now().Before(end); time.Sleep(2 * time.Second) {
+		now = s.vitals()
+		if now.qps == before.qps && now.ids == before.ids && now.goroutines <= before.goroutines && now.descriptors <= before.descriptors {
+			log.Printf("idle before: %+v; after: %+v", before, now)
+			return
+		}
+	}
+	s.check("left over", fmt.Errorf("%+v, where there was %+v", now, before))
+}
