@@ -19,9 +19,10 @@ const (
 	requestTimeout = 5 * time.Second
 	maxUserClients = 256  // connections of one user
 	maxClients     = 1024 // past this, only the owner gets in
-	// lastWords is how long a client may take to read what is left when its call
-	// or the daemon has been stopped.
-	lastWords = 500 * time.Millisecond
+	// How long a client may take over each reply that is left, once it has
+	// stopped its call, and once the daemon is stopping.
+	stoppedCallGrace   = 5 * time.Second
+	stoppedDaemonGrace = 500 * time.Millisecond
 )
 
 // control serves the control socket.
@@ -164,9 +165,12 @@ func (c *control) run(h Handler, env Env, args json.RawMessage, out *replier) {
 	defer cancel()
 	c.workers.Go(func() {
 		_, _ = out.conn.Read(make([]byte, 1)) // Anything at all means stop.
+		if c.ctx.Err() == nil {
+			out.hurry(stoppedCallGrace)
+		}
 		cancel()
 	})
-	defer context.AfterFunc(ctx, out.hurry)()
+	defer context.AfterFunc(c.ctx, func() { out.hurry(stoppedDaemonGrace) })()
 
 	result, err := h.serve(ctx, env, args, func(event json.RawMessage) { out.send(reply{Event: event}) })
 	if c.ctx.Err() != nil {
@@ -198,24 +202,24 @@ type replier struct {
 
 	mu      sync.Mutex
 	encoder *json.Encoder // refuses to go on after an error
-	hurried atomic.Bool
+	grace   atomic.Int64  // a time.Duration, or 0 for no limit
 }
 
 func newReplier(conn *net.UnixConn) *replier {
 	return &replier{conn: conn, encoder: json.NewEncoder(conn)}
 }
 
-// hurry gives each reply from now on, and the one under way, only a moment.
-func (r *replier) hurry() {
-	r.hurried.Store(true)
-	_ = r.conn.SetWriteDeadline(time.Now().Add(lastWords))
+// hurry gives each reply from now on, and the one under way, only so long.
+func (r *replier) hurry(grace time.Duration) {
+	r.grace.Store(int64(grace))
+	_ = r.conn.SetWriteDeadline(time.Now().Add(grace))
 }
 
 func (r *replier) send(message reply) {
 	r.mu.Lock()
 	defer r.mu.Unlock()
-	if r.hurried.Load() {
-		r.hurry()
+	if grace := r.grace.Load(); grace != 0 {
+		_ = r.conn.SetWriteDeadline(time.Now().Add(time.Duration(grace)))
 	}
 	_ = r.encoder.Encode(message) // A client that is gone is noticed by reading.
 }

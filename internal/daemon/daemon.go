@@ -76,8 +76,9 @@ type Daemon struct {
 // only once everything else is ready.
 func Start(cfg Config) (*Daemon, error) {
 	d := &Daemon{cfg: cfg, started: time.Now(), log: slog.New(slog.DiscardHandler)}
+	held := new(heldRecords)
 	if cfg.Logger != nil {
-		d.log = slog.New(limitRate(cfg.Logger.Handler()))
+		d.log = slog.New(limitRate(heldHandler{cfg.Logger.Handler(), held}))
 	}
 	d.cfg.Device.Logger = d.log
 	d.cfg.Device.Link.Logger = d.log
@@ -87,6 +88,7 @@ func Start(cfg Config) (*Daemon, error) {
 		_ = d.Close() // The first error is the one that matters.
 		return nil, err
 	}
+	held.release()
 	return d, nil
 }
 

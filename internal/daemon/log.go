@@ -76,3 +76,47 @@ func (h limitedHandler) WithAttrs(attrs []slog.Attr) slog.Handler {
 func (h limitedHandler) WithGroup(name string) slog.Handler {
 	return limitedHandler{h.Handler.WithGroup(name), h.logLimits}
 }
+
+// heldHandler keeps records back until release, so that a daemon that cannot
+// start says only why. Debug records pass at once.
+type heldHandler struct {
+	slog.Handler
+	*heldRecords
+}
+
+type heldRecords struct {
+	mu       sync.Mutex
+	released bool
+	writes   []func()
+}
+
+func (h heldHandler) Handle(ctx context.Context, r slog.Record) error {
+	h.mu.Lock()
+	hold := !h.released && r.Level > slog.LevelDebug
+	if hold {
+		r := r.Clone()
+		h.writes = append(h.writes, func() { _ = h.Handler.Handle(ctx, r) }) // slog ignores the error too.
+	}
+	h.mu.Unlock()
+	if hold {
+		return nil
+	}
+	return h.Handler.Handle(ctx, r)
+}
+
+func (h *heldRecords) release() {
+	h.mu.Lock()
+	defer h.mu.Unlock()
+	for _, write := range h.writes {
+		write()
+	}
+	h.released, h.writes = true, nil
+}
+
+func (h heldHandler) WithAttrs(attrs []slog.Attr) slog.Handler {
+	return heldHandler{h.Handler.WithAttrs(attrs), h.heldRecords}
+}
+
+func (h heldHandler) WithGroup(name string) slog.Handler {
+	return heldHandler{h.Handler.WithGroup(name), h.heldRecords}
+}

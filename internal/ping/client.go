@@ -142,9 +142,6 @@ func dial(ctx context.Context, m *cm.Manager, o Options, cfg cm.ConnConfig) (*cm
 		return conn, nil
 	case ctx.Err() != nil:
 		return nil, fmt.Errorf("interrupted before %v answered", o.Host)
-	case errors.As(err, new(*cm.TimeoutError)):
-		return nil, fmt.Errorf("%w; check that `gorxe daemon` or an RDMA device runs there, and that UDP port %d is open both ways",
-			err, roce.Port)
 	case errors.As(err, &rejected) && rejected.Reason == mad.RejectInvalidServiceID:
 		return nil, fmt.Errorf("%w; start `gorxe ping --listen` or `rping -s` there, or choose the port with -p", err)
 	}

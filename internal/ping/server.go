@@ -62,7 +62,7 @@ type server struct {
 func Serve(ctx context.Context, m *cm.Manager, cfg ServerConfig, report func(ServerEvent)) (ServerSummary, error) {
 	listener, err := m.Listen(fmt.Sprint(":", cfg.Port), cm.ListenConfig{Conn: connConfig(), Fallback: cfg.Fallback})
 	if errors.Is(err, cm.ErrAddrInUse) {
-		err = fmt.Errorf("%w; see who has it with `gorxe conns --all`, or choose another port with -p", err)
+		err = fmt.Errorf("%w with -p, or see this one's listener in `gorxe conns --all`", err)
 	}
 	if err != nil {
 		return ServerSummary{}, err

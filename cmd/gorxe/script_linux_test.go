@@ -1,0 +1,132 @@
+package main
+
+import (
+	"errors"
+	"fmt"
+	"os"
+	"os/exec"
+	"regexp"
+	"runtime"
+	"strings"
+	"testing"
+	"time"
+
+	"github.com/rogpeppe/go-internal/testscript"
+	"golang.org/x/sys/unix"
+
+	"github.com/gorxe/gorxe/internal/lab"
+	"github.com/gorxe/gorxe/internal/lab/labtest"
+)
+
+func TestMain(m *testing.M) {
+	testscript.Main(m, map[string]func(){"gorxe": main, "on": on})
+}
+
+// TestScripts runs the scripts that need no privileges.
+func TestScripts(t *testing.T) {
+	testscript.Run(t, testscript.Params{Dir: "testdata/scripts", Cmds: scriptCommands()})
+}
+
+// TestLabScripts runs each script with hosts a and b of its own, from lab.NewPair.
+func TestLabScripts(t *testing.T) {
+	if !labtest.Enter(t) {
+		return
+	}
+	testscript.Run(t, testscript.Params{Dir: "testdata/lab", Cmds: scriptCommands(), Setup: func(env *testscript.Env) error {
+		pair, err := lab.NewPair(0)
+		if err != nil {
+			return err
+		}
+		env.Defer(func() { pair.Close() })
+		env.Values[pairKey{}] = pair
+		env.Setenv("HOST_a", pair.A.Path())
+		env.Setenv("HOST_b", pair.B.Path())
+		return nil
+	}})
+}
+
+type pairKey struct{}
+
+// on is the program "on HOST [-no-raw] [>FILE] ARG...", which becomes gorxe in
+// the host's namespace. FILE takes both outputs.
+func on() {
+	check := func(err error) {
+		if err != nil {
+			fmt.Fprintln(os.Stderr, "on:", err)
+			os.Exit(99)
+		}
+	}
+	runtime.LockOSThread()
+	ns, err := os.Open(os.Getenv("HOST_" + os.Args[1]))
+	check(err)
+	check(unix.Setns(int(ns.Fd()), unix.CLONE_NEWNET))
+	args := os.Args[2:]
+	if args[0] == "-no-raw" {
+		check(unix.Prctl(unix.PR_CAPBSET_DROP, unix.CAP_NET_RAW, 0, 0, 0))
+		args = args[1:]
+	}
+	if name, ok := strings.CutPrefix(args[0], ">"); ok {
+		fd, err := unix.Open(name, unix.O_WRONLY|unix.O_CREAT|unix.O_TRUNC, 0o600)
+		check(err)
+		check(errors.Join(unix.Dup3(fd, 1, 0), unix.Dup3(fd, 2, 0)))
+		args = args[1:]
+	}
+	path, err := exec.LookPath("gorxe")
+	check(err)
+	check(unix.Exec(path, append([]string{"gorxe"}, args...), os.Environ()))
+}
+
+func scriptCommands() map[string]func(*testscript.TestScript, bool, []string) {
+	return map[string]func(*testscript.TestScript, bool, []string){"fails": scriptFails, "await": scriptAwait, "link": scriptLink}
+}
+
+// scriptFails is "fails STATUS PATTERN PROGRAM ARG...". The program must exit with
+// that status, and its standard error must be one line that matches.
+func scriptFails(ts *testscript.TestScript, _ bool, args []string) {
+	err := ts.Exec(args[2], args[3:]...)
+	if want := "exit status " + args[0]; err == nil || err.Error() != want {
+		ts.Fatalf("got %v, want %s", err, want)
+	}
+	if text := ts.ReadFile("stderr"); strings.Count(text, "\n") != 1 || !regexp.MustCompile(args[1]).MatchString(text) {
+		ts.Fatalf("want one line that matches %s", args[1])
+	}
+}
+
+// scriptAwait is "await PATTERN FILE" or "await PATTERN PROGRAM ARG...". It
+// waits until the file or the program's output matches.
+func scriptAwait(ts *testscript.TestScript, _ bool, args []string) {
+	pattern, text := regexp.MustCompile(args[0]), ""
+	for deadline := time.Now().Add(time.Minute); time.Now().Before(deadline); time.Sleep(20 * time.Millisecond) {
+		if len(args) == 2 {
+			b, _ := os.ReadFile(ts.MkAbs(args[1]))
+			text = string(b)
+		} else {
+			ts.Exec(args[1], args[2:]...)
+			text = ts.ReadFile("stdout")
+		}
+		if pattern.MatchString(text) {
+			return
+		}
+	}
+	ts.Fatalf("no match for %s in:\n%s", pattern, text)
+}
+
+// scriptLink is "link HOST down|flush|restore|delete|create|second", which changes interfaces.
+func scriptLink(ts *testscript.TestScript, _ bool, args []string) {
+	pair := ts.Value(pairKey{}).(*lab.Pair)
+	h, other := pair.A, pair.B
+	if args[0] == "b" {
+		h, other = other, h
+	}
+	restore := func() error {
+		return errors.Join(h.Restore(), other.Restore(), h.WaitRunning(h.Link), other.WaitRunning(other.Link))
+	}
+	ts.Check(map[string]func() error{
+		"down":    func() error { return h.SetUp(h.Link, false) },
+		"flush":   func() error { return h.Flush(h.Link) },
+		"restore": restore,
+		"delete":  func() error { return h.Remove(h.Link) },
+		"create":  func() error { return errors.Join(h.AddVeth(h.Link, other.Namespace, other.Link), restore()) },
+		"second":  func() error { return h.AddVeth("eth1", other.Namespace, "eth1") },
+	}[args[1]]())
+}

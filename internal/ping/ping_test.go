@@ -1,0 +1,255 @@
+package ping
+
+import (
+	"bytes"
+	"context"
+	"encoding/hex"
+	"errors"
+	"net/netip"
+	"strings"
+	"sync"
+	"testing"
+	"testing/synctest"
+	"time"
+
+	"github.com/gorxe/gorxe/cm"
+	"github.com/gorxe/gorxe/rxe"
+	"github.com/gorxe/gorxe/rxe/fault"
+	"github.com/gorxe/gorxe/rxe/link"
+)
+
+const serverAddr = "192.0.2.2:7174"
+
+// world is a client's host and a server's.
+type world struct {
+	*testing.T
+	client, server *cm.Manager
+	faults         *fault.Link // the client's
+	events         chan ServerEvent
+}
+
+func inWorld(t *testing.T, f func(w *world)) {
+	synctest.Test(t, func(t *testing.T) {
+		network := link.NewNetwork()
+		w := &world{T: t, events: make(chan ServerEvent, 4*MaxClients)}
+		w.faults = fault.Wrap(network.AddHost("a", netip.MustParsePrefix("192.0.2.1/24")))
+		w.client = w.manager(w.faults)
+		w.server = w.manager(network.AddHost("b", netip.MustParsePrefix("192.0.2.2/24")))
+		f(w)
+	})
+}
+
+func (w *world) must(err error) {
+	w.Helper()
+	if err != nil {
+		w.Fatal(err)
+	}
+}
+
+func (w *world) manager(l link.Link) *cm.Manager {
+	dev, err := rxe.New(l, rxe.Config{})
+	w.must(err)
+	m, err := cm.New(cm.Config{}, dev)
+	w.must(err)
+	w.Cleanup(func() { w.must(errors.Join(m.Close(), dev.Close())) })
+	return m
+}
+
+func (w *world) background(f func()) {
+	var done sync.WaitGroup
+	done.Go(f)
+	w.Cleanup(done.Wait)
+	synctest.Wait()
+}
+
+func (w *world) serve() {
+	w.background(func() {
+		if _, err := Serve(w.Context(), w.server, ServerConfig{Port: DefaultPort}, func(e ServerEvent) { w.events <- e }); err != nil {
+			w.Error(err)
+		}
+	})
+}
+
+// impersonate has f serve one connection in place of the real server.
+func (w *world) impersonate(f func(*session)) {
+	listener, err := w.server.Listen(serverAddr, cm.ListenConfig{Conn: connConfig()})
+	w.must(err)
+	w.background(func() {
+		if conn, err := listener.Accept(w.Context()); err == nil {
+			f(&session{channel: newChannel(conn)})
+		}
+	})
+}
+
+func (w *world) ping(ctx context.Context, count, size int) (Summary, error) {
+	o := Options{Host: netip.MustParseAddrPort(serverAddr), Count: count, Size: size, Interval: time.Second, Timeout: 5 * time.Second}
+	return Run(ctx, w.client, w.client.Devices()[0], o, func(Event) {})
+}
+
+func (w *world) dial() channel {
+	conn, err := w.client.Dial(w.Context(), serverAddr, connConfig())
+	w.must(err)
+	w.Cleanup(func() { conn.Close() })
+	synctest.Wait()
+	return newChannel(conn)
+}
+
+// nextEnd waits until the server is done with a client.
+func (w *world) nextEnd() ServerEvent {
+	for {
+		if e := <-w.events; e.Type == "disconnected" {
+			return e
+		}
+	}
+}
+
+func (w *world) addFault(text string) {
+	rule, err := fault.Parse(text)
+	w.must(err)
+	_, err = w.faults.Add(rule)
+	w.must(err)
+}
+
+func wantError(t *testing.T, err error, text string) {
+	t.Helper()
+	if err == nil || !strings.Contains(err.Error(), text) {
+		t.Errorf("got %v, want an error with %q", err, text)
+	}
+}
+
+func TestSizesUnderLoss(t *testing.T) {
+	inWorld(t, func(w *world) {
+		w.serve()
+		w.addFault("drop op=send,write,read,ack rate=2% seed=1")
+		for _, size := range []int{1, 64, 1025, 60000, MaxSize} {
+			if s, err := w.ping(w.Context(), 20, size); err != nil || s.Sent != 20 || s.Verified != 20 {
+				w.Errorf("size %d: %+v, %v", size, s, err)
+			}
+			if e := w.nextEnd(); e.Pings != 20 || e.Error != "" {
+				w.Errorf("size %d: the server saw %+v", size, e)
+			}
+		}
+	})
+}
+
+func TestSilentHost(t *testing.T) {
+	inWorld(t, func(w *world) {
+		w.addFault("drop")
+		start := time.Now()
+		_, err := w.ping(w.Context(), 1, 64)
+		wantError(w.T, err, "UDP port 4791")
+		if took := time.Since(start); took != 5*time.Second {
+			w.Errorf("gave up after %v", took)
+		}
+	})
+}
+
+func TestInterruptKeepsSummary(t *testing.T) {
+	inWorld(t, func(w *world) {
+		w.serve()
+		ctx, cancel := context.WithCancel(w.Context())
+		time.AfterFunc(2500*time.Millisecond, cancel)
+		if s, err := w.ping(ctx, 0, 64); err != nil || s.Sent != 3 || s.Verified != 3 {
+			w.Errorf("%+v, %v", s, err)
+		}
+		if e := w.nextEnd(); e.Error != "" {
+			w.Errorf("the server saw %+v", e)
+		}
+	})
+}
+
+func TestClientCatchesBadServers(t *testing.T) {
+	for want, serve := range map[string]func(context.Context, *session){
+		"no reply from 192.0.2.2:7174 in 5s": func(context.Context, *session) {},
+		"disconnected":                       func(ctx context.Context, s *session) { s.receive(ctx); s.conn.Close() },
+		"byte 99 of 100": func(ctx context.Context, s *session) {
+			source, _ := s.receive(ctx)
+			s.reserve(source.size)
+			s.move(ctx, rxe.OpRead, rxe.WCRead, source)
+			sink, _ := s.receive(ctx)
+			sink.size--
+			s.move(ctx, rxe.OpWrite, rxe.WCWrite, sink)
+		},
+	} {
+		inWorld(t, func(w *world) {
+			w.impersonate(func(s *session) { serve(w.Context(), s) })
+			s, err := w.ping(w.Context(), 1, 100)
+			wantError(w.T, err, want)
+			if s.Sent != 1 || s.Verified != 0 {
+				w.Errorf("%+v", s)
+			}
+		})
+	}
+}
+
+func TestServerSurvivesBadClients(t *testing.T) {
+	inWorld(t, func(w *world) {
+		w.serve()
+		for want, message := range map[string][]byte{
+			"offered 4294967295 bytes": advert{size: 1<<32 - 1}.marshal(),
+			"offered 0 bytes":          advert{}.marshal(),
+			"remote access":            advert{size: 8}.marshal(),
+			"has 2 bytes":              []byte("hi"),
+			"length":                   make([]byte, 100),
+		} {
+			w.must(w.dial().conn.QP().PostSend(rxe.SendWR{Op: rxe.OpSend, Inline: message}))
+			wantError(w.T, errors.New(w.nextEnd().Error), want)
+		}
+		_, err := w.ping(w.Context(), 1, 64)
+		w.must(err)
+	})
+}
+
+func TestQuietClients(t *testing.T) {
+	inWorld(t, func(w *world) {
+		w.serve()
+		c := w.dial()
+		time.Sleep(10 * quietProbe)
+		w.must(c.conn.Err())
+		w.addFault("drop")
+		wantError(w.T, errors.New(w.nextEnd().Error), "retry count exceeded")
+	})
+}
+
+func TestFullServerMakesRoom(t *testing.T) {
+	inWorld(t, func(w *world) {
+		w.serve()
+		first, second := w.dial(), w.dial()
+		for range MaxClients - 2 {
+			w.dial()
+		}
+		_, err := w.ping(w.Context(), 1, 64)
+		w.must(err)
+		synctest.Wait()
+		if !errors.Is(first.conn.Err(), cm.ErrDisconnected) || second.conn.Err() != nil {
+			w.Errorf("the quietest client has %v, and the next %v", first.conn.Err(), second.conn.Err())
+		}
+	})
+}
+
+// The message is the first that rping sends in roce/testdata/rping-ipv4.pcap.
+func TestAdvertAsRping(t *testing.T) {
+	want := advert{rxe.Remote{Addr: 0x5645c5ec05f0, RKey: 0x5c3}, 64}
+	if got := hex.EncodeToString(want.marshal()); got != "00005645c5ec05f0000005c300000040" {
+		t.Errorf("got %s", got)
+	}
+}
+
+func TestDataIsOneString(t *testing.T) {
+	for _, size := range []int{1, 5, 64, MaxSize} {
+		b := make([]byte, size)
+		if fill(b, 7); bytes.IndexByte(b, 0) != size-1 {
+			t.Errorf("size %d: the first NUL is at %d", size, bytes.IndexByte(b, 0))
+		}
+	}
+}
+
+func FuzzAdvert(f *testing.F) {
+	f.Add(advert{size: 64}.marshal())
+	f.Add([]byte("short"))
+	f.Fuzz(func(t *testing.T, b []byte) {
+		if a, err := parseAdvert(b); err == nil && !bytes.Equal(a.marshal(), b) {
+			t.Errorf("%x became %x", b, a.marshal())
+		}
+	})
+}
