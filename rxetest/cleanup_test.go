@@ -67,7 +67,7 @@ func TestVerdicts(t *testing.T) {
 		"panic":              {body: func(rxetest.T, network) { panic("boom") }, want: rxetest.Failed, says: []string{"panic: boom"}},
 		"panic on a host": {body: func(_ rxetest.T, n network) { n.AddHost("a").Go(func(context.Context) { panic("boom") }) },
 			want: rxetest.Failed, says: []string{"panic: boom"}},
-		"FailNow": {body: func(t rxetest.T, _ network) { t.FailNow(); panic("went on") }, want: rxetest.Failed, says: []string{"FailNow"}},
+		"FailNow": {body: func(t rxetest.T, _ network) { t.FailNow() }, want: rxetest.Failed, says: []string{"FailNow"}},
 		"cleanups after Fatal": {body: func(t rxetest.T, _ network) {
 			t.Cleanup(func() { t.Logf("third: %v", t.Context().Err()) })
 			t.Cleanup(func() { t.Fatal("second") })

@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"flag"
 	"fmt"
+	"iter"
 	"math/rand/v2"
 	"regexp"
 	"strings"
@@ -181,7 +182,7 @@ func (s *search) run() {
 }
 
 // steps yields every fault at every point, until the search is stopped.
-func (s *search) steps(points []point) func(yield func(step) bool) {
+func (s *search) steps(points []point) iter.Seq[step] {
 	return func(yield func(step) bool) {
 		for _, at := range points {
 			for _, f := range s.faults {

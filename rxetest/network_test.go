@@ -274,7 +274,7 @@ func TestWrongCallsAreExplained(t *testing.T) {
 		"has only [10.0.0.1/16":        func(_ rxetest.T, n network) { n.AddHost("a").RemoveAddr(netip.MustParseAddr("10.9.9.9")) },
 		"AddFault: bad fault rule":     func(_ rxetest.T, n network) { n.AddFault("explode") },
 		"not of this network":          func(t rxetest.T, n network) { n.Connect(n.AddHost("a"), rxetest.NewNetwork(t).AddHost("b")) },
-		"Partition":                    func(t rxetest.T, n network) { n.Partition(nil); t.Log("Partition") },
+		"a host is not of":             func(_ rxetest.T, n network) { n.Partition(nil) },
 		"connecting a and b":           func(_ rxetest.T, n network) { a, b := n.AddHost("a"), n.AddHost("b"); b.LinkDown(); n.Connect(a, b) },
 		"Pairs is for Explore":         func(t rxetest.T, _ network) { rxetest.NewNetwork(t, rxetest.Pairs(1)) },
 		"Veth needs real time":         func(t rxetest.T, _ network) { rxetest.NewNetwork(t, rxetest.Veth()) },

@@ -6,7 +6,6 @@ import (
 	"encoding/binary"
 	"errors"
 	"flag"
-	"fmt"
 	"math"
 	"testing"
 	"time"
@@ -157,7 +156,7 @@ func BenchmarkExplore(b *testing.B) {
 			for !ran && b.Loop() { // -count repeats this function
 				r := rxetest.Survey(t, session)
 				if cases += r.Cases; len(r.Failures) > 0 {
-					t.Error(fmt.Sprint(r.Failures[0]))
+					t.Error(r.Failures[0])
 				}
 			}
 			ran = true
