@@ -8,7 +8,7 @@ import (
 
 func TestByteSize(t *testing.T) {
 	for text, want := range map[string]byteSize{
-		"0": 0, "4096": 4096, "4k": 4096, "4K": 4096, "4KiB": 4096, "4kib": 4096, "4KB": 4096, " 4 k": 4096,
+		"0": 0, "4096": 4096, "4k": 4096, "4K": 4096, "4KiB": 4096, "4kib": 4096, "4KB": 4096, "4 k": 4096,
 		"64B": 64, "1MiB": 1 << 20, "1g": 1 << 30,
 	} {
 		var got byteSize
@@ -69,8 +69,8 @@ func FuzzSplitHost(f *testing.F) {
 }
 
 func TestErrorsAreOneSafeLine(t *testing.T) {
-	err := errors.Join(errors.New("first"), errors.New("\x1b[2Jsecond\n\n"))
-	if got, want := oneLine(err), `first; \x1b[2Jsecond`; got != want {
+	err := errors.Join(errors.New("first"), errors.New("\x1b[2Jsecond\n\nthird"))
+	if got, want := oneLine(err), `first; \x1b[2Jsecond; third`; got != want {
 		t.Errorf("got %q, want %q", got, want)
 	}
 }

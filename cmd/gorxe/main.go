@@ -15,6 +15,7 @@ import (
 	"os/signal"
 	"strings"
 	"syscall"
+	"time"
 
 	"github.com/spf13/cobra"
 )
@@ -24,11 +25,15 @@ const (
 	exitUsage   = 2
 )
 
+// signalEcho is how long a repeated signal counts as the same one.
+const signalEcho = 500 * time.Millisecond
+
 func main() {
 	// The first signal cancels the command's context, so that it can end with
-	// a summary. The second has its default effect.
+	// a summary. A later one has its default effect, but not one that follows at
+	// once: timeout(1) and parents that pass signals on deliver each twice.
 	ctx, stop := signal.NotifyContext(context.Background(), os.Interrupt, syscall.SIGTERM)
-	context.AfterFunc(ctx, stop)
+	context.AfterFunc(ctx, func() { time.AfterFunc(signalEcho, stop) })
 	os.Exit(run(ctx, os.Args[1:], os.Stdin, os.Stdout, os.Stderr))
 }
 

@@ -25,12 +25,29 @@ type request struct {
 
 type reply struct {
 	Event json.RawMessage `json:"event,omitzero"`
+	// BulkLen bytes follow the line as they are; see [bulky].
+	BulkLen int `json:"bulk_len,omitzero"`
+	bulk    []byte
 
 	End    bool            `json:"end,omitzero"`
 	Result json.RawMessage `json:"result,omitzero"`
 	Error  string          `json:"error,omitzero"`
 	// NotOwned says that Error is [ErrNotOwned].
 	NotOwned bool `json:"not_owned,omitzero"`
+}
+
+// bulky is an event with too many bytes for JSON to keep up with. At most
+// maxBulk of them travel after its line.
+type bulky interface{ bulk() *[]byte }
+
+const maxBulk = 2 * clientBacklog
+
+// bulkOf returns the place of an event's bytes, or a place of no use if it has none.
+func bulkOf[Event any](e *Event) *[]byte {
+	if b, ok := any(e).(bulky); ok {
+		return b.bulk()
+	}
+	return new([]byte)
 }
 
 // None stands for the arguments, events or result of a [Call] that has none.
@@ -73,20 +90,21 @@ type Handler struct {
 	name      string
 	ownerOnly bool
 
-	serve    func(ctx context.Context, env Env, args json.RawMessage, report func(json.RawMessage)) (json.RawMessage, error)
+	serve    func(ctx context.Context, env Env, args json.RawMessage, report func(reply)) (json.RawMessage, error)
 	takeOver func(ctx context.Context, env Env, conn *net.UnixConn) error
 }
 
 // Handler returns the daemon's side of c.
 func (c Call[Args, Event, Result]) Handler() Handler {
-	serve := func(ctx context.Context, env Env, text json.RawMessage, report func(json.RawMessage)) (json.RawMessage, error) {
+	serve := func(ctx context.Context, env Env, text json.RawMessage, report func(reply)) (json.RawMessage, error) {
 		var args Args
 		if err := decode(text, &args); err != nil {
 			return nil, fmt.Errorf("bad arguments for %s: %w", c.Name, err)
 		}
 		result, err := c.Serve(ctx, env, args, func(e Event) {
 			if text, err := json.Marshal(e); err == nil {
-				report(text)
+				bulk := *bulkOf(&e)
+				report(reply{Event: text, BulkLen: len(bulk), bulk: bulk})
 			}
 		})
 		text, encodeErr := json.Marshal(result)

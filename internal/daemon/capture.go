@@ -23,11 +23,14 @@ const (
 // CaptureChunk is the next piece of a pcap file, which ends with a whole packet.
 // The first has the file's header, and says that the capture has begun.
 type CaptureChunk struct {
-	Data    []byte `json:"data"`
+	// Data is valid only until the function that it is reported to returns.
+	Data    []byte `json:"-"`
 	Packets uint64 `json:"packets"`
 	// Lost counts the packets after these that the client was too slow for.
 	Lost uint64 `json:"lost,omitzero"`
 }
+
+func (c *CaptureChunk) bulk() *[]byte { return &c.Data }
 
 // CaptureCall returns the call that reports packets until it is stopped.
 func CaptureCall() Call[None, CaptureChunk, None] {

@@ -1,6 +1,7 @@
 package daemon
 
 import (
+	"bufio"
 	"cmp"
 	"context"
 	"encoding/json"
@@ -10,6 +11,7 @@ import (
 	"net"
 	"net/netip"
 	"os"
+	"slices"
 	"sync"
 	"syscall"
 	"time"
@@ -104,9 +106,9 @@ func (c Call[Args, Event, Result]) Ask(ctx context.Context, t Target, args Args,
 		_ = conn.SetReadDeadline(time.Now().Add(answerTimeout))
 	})()
 
-	for replies := json.NewDecoder(conn); ; {
-		var r reply
-		if err := replies.Decode(&r); err != nil {
+	in := bufio.NewReader(conn)
+	for r := (reply{}); ; {
+		if r, err = readReply(in, r.bulk); err != nil {
 			return result, lostDaemon(err)
 		}
 		if r.End {
@@ -116,10 +118,27 @@ func (c Call[Args, Event, Result]) Ask(ctx context.Context, t Target, args Args,
 		if err := decode(r.Event, &e); err != nil {
 			return result, lostDaemon(err)
 		}
-		if report != nil {
+		if *bulkOf(&e) = r.bulk; report != nil {
 			report(e)
 		}
 	}
+}
+
+// readReply reads a reply, with its bulk in spare if that has room.
+func readReply(in *bufio.Reader, spare []byte) (r reply, err error) {
+	line, err := in.ReadBytes('\n')
+	if err != nil {
+		return r, err
+	}
+	if err := json.Unmarshal(line, &r); err != nil {
+		return r, err
+	}
+	if r.BulkLen < 0 || r.BulkLen > maxBulk {
+		return r, fmt.Errorf("it announces %d bytes", r.BulkLen)
+	}
+	r.bulk = slices.Grow(spare[:0], r.BulkLen)[:r.BulkLen]
+	_, err = io.ReadFull(in, r.bulk)
+	return r, err
 }
 
 // DialHandover connects to a [Handover] handler. Since the caller may go on to

@@ -1,6 +1,7 @@
 package daemon
 
 import (
+	"bufio"
 	"context"
 	"encoding/json"
 	"errors"
@@ -118,7 +119,7 @@ func (c *control) release(p Peer) {
 
 func (c *control) serveClient(conn *net.UnixConn, peer Peer) {
 	out := newReplier(conn)
-	stopWatching := context.AfterFunc(c.ctx, func() { conn.CloseRead() })
+	stopWatching := context.AfterFunc(c.ctx, func() { _ = conn.CloseRead() })
 	line, err := readLine(conn, requestTimeout)
 	stopWatching()
 	if err != nil {
@@ -172,7 +173,7 @@ func (c *control) run(h Handler, env Env, args json.RawMessage, out *replier) {
 	})
 	defer context.AfterFunc(c.ctx, func() { out.hurry(stoppedDaemonGrace) })()
 
-	result, err := h.serve(ctx, env, args, func(event json.RawMessage) { out.send(reply{Event: event}) })
+	result, err := h.serve(ctx, env, args, out.send)
 	if c.ctx.Err() != nil {
 		err = errStopping
 	}
@@ -200,13 +201,14 @@ func readLine(conn net.Conn, timeout time.Duration) ([]byte, error) {
 type replier struct {
 	conn *net.UnixConn
 
-	mu      sync.Mutex
-	encoder *json.Encoder // refuses to go on after an error
-	grace   atomic.Int64  // a time.Duration, or 0 for no limit
+	grace atomic.Int64 // a time.Duration, or 0 for no limit
+
+	mu  sync.Mutex
+	out *bufio.Writer // refuses to go on after an error
 }
 
 func newReplier(conn *net.UnixConn) *replier {
-	return &replier{conn: conn, encoder: json.NewEncoder(conn)}
+	return &replier{conn: conn, out: bufio.NewWriter(conn)}
 }
 
 // hurry gives each reply from now on, and the one under way, only so long.
@@ -221,7 +223,10 @@ func (r *replier) send(message reply) {
 	if grace := r.grace.Load(); grace != 0 {
 		_ = r.conn.SetWriteDeadline(time.Now().Add(time.Duration(grace)))
 	}
-	_ = r.encoder.Encode(message) // A client that is gone is noticed by reading.
+	// A client that is gone is noticed by reading.
+	_ = json.NewEncoder(r.out).Encode(message)
+	_, _ = r.out.Write(message.bulk)
+	_ = r.out.Flush()
 }
 
 func (r *replier) end(result json.RawMessage, err error) {

@@ -172,13 +172,13 @@ func (d *Daemon) Close() (err error) {
 			closers.Go(func() { errs[i] = s.close() })
 		}
 		closers.Wait()
+		err = errors.Join(err, errors.Join(errs...))
 		for _, l := range d.cfg.Links {
 			_ = l.Close() // Closed already, unless Start failed before its turn.
 		}
 		if d.pcap != nil {
-			errs = append(errs, d.pcap.close())
+			err = errors.Join(err, d.pcap.close())
 		}
-		err = errors.Join(append(errs, err)...)
 	})
 	return err
 }

@@ -257,6 +257,17 @@ func TestMetrics(t *testing.T) {
 	}
 }
 
+func FuzzReply(f *testing.F) {
+	for _, seed := range []string{`{"end":true,"error":"no"}`, `{"event":{},"bulk_len":2}`, `{"bulk_len":-1}`, `{"bulk_len":99999999999}`} {
+		f.Add(seed + "\nab")
+	}
+	f.Fuzz(func(t *testing.T, text string) {
+		if r, err := readReply(bufio.NewReader(strings.NewReader(text)), nil); err == nil && len(r.bulk) != r.BulkLen {
+			t.Errorf("%d bytes, announced as %d", len(r.bulk), r.BulkLen)
+		}
+	})
+}
+
 func FuzzRequest(f *testing.F) {
 	for _, seed := range []string{
 		`{"call":"status","interface":"rxe0"}`, `{"call":"fault add","args":"drop rate=1%"}`, `{"call":"fault clear","args":1}`,
@@ -273,7 +284,7 @@ func FuzzRequest(f *testing.F) {
 			return
 		}
 		if env, err := c.env(req.Interface, req.Host, Peer{}); err == nil {
-			if result, err := h.serve(stopped, env, req.Args, func(json.RawMessage) {}); err == nil && !json.Valid(result) {
+			if result, err := h.serve(stopped, env, req.Args, func(reply) {}); err == nil && !json.Valid(result) {
 				t.Errorf("the result is %q", result)
 			}
 		}
