@@ -20,7 +20,7 @@ var be = binary.BigEndian
 
 // Packet is the transport part of a RoCEv2 packet. The opcode's [Traits] say
 // which fields after the BTH are on the wire; the others are ignored when
-// encoding and zero after parsing. Reserved bits are sent as zeros.
+// encoding and zero after parsing. Other reserved bits are sent as zeros.
 type Packet struct {
 	// The base transport header (BTH).
 	Opcode    Opcode
@@ -30,6 +30,7 @@ type Packet struct {
 	PKey      uint16
 	FECN      bool
 	BECN      bool
+	Reserved  uint8 // the six bits after BECN, which some adapters set and the ICRC leaves out
 	AckReq    bool
 	DestQP    uint32
 	PSN       PSN
@@ -69,6 +70,7 @@ func (p *Packet) Parse(transport []byte) error {
 	p.Solicited, p.MigReq, p.Version = b[1]&0x80 != 0, b[1]&0x40 != 0, b[1]&0x0f
 	p.PKey = be.Uint16(b[2:])
 	p.FECN, p.BECN, p.DestQP = b[4]&0x80 != 0, b[4]&0x40 != 0, be.Uint32(b[4:])&low24
+	p.Reserved = b[4] & 0x3f
 	p.AckReq, p.PSN = b[8]&0x80 != 0, PSN(be.Uint32(b[8:]))&MaxPSN
 	if !p.Opcode.Valid() {
 		return ErrOpcode
@@ -126,7 +128,7 @@ func (p *Packet) Append(b []byte, h *Header) []byte {
 func (p *Packet) AppendHeaders(b []byte, payloadLen int) []byte {
 	b = append(b, byte(p.Opcode), bit(p.Solicited, 7)|bit(p.MigReq, 6)|byte(PadLen(payloadLen))<<4|p.Version&0x0f)
 	b = be.AppendUint16(b, p.PKey)
-	b = be.AppendUint32(b, uint32(bit(p.FECN, 7)|bit(p.BECN, 6))<<24|p.DestQP&low24)
+	b = be.AppendUint32(b, uint32(bit(p.FECN, 7)|bit(p.BECN, 6)|p.Reserved&0x3f)<<24|p.DestQP&low24)
 	b = be.AppendUint32(b, uint32(bit(p.AckReq, 7))<<24|uint32(p.PSN&MaxPSN))
 	t := p.Opcode.Traits()
 	if t.Any(HasDETH) {

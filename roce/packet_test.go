@@ -113,3 +113,12 @@ func FuzzPacket(f *testing.F) {
 		}
 	})
 }
+
+// Huawei adapters set bit 4 of the BTH's fifth byte.
+func TestReservedBitsSurvive(t *testing.T) {
+	wire := []byte{0x04, 0, 0xff, 0xff, 0x10, 0, 0, 17, 0, 0, 0, 1, 0, 0, 0, 0}
+	var p roce.Packet
+	if err := p.Parse(wire); err != nil || p.DestQP != 17 || p.AppendHeaders(nil, 0)[4] != 0x10 {
+		t.Errorf("parsed %+v (%v)", p, err)
+	}
+}
