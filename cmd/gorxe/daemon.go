@@ -17,6 +17,7 @@ import (
 func daemonJobs() []daemon.Handler {
 	return []daemon.Handler{
 		devices.Handler(),
+		doctorJob().Handler(),
 		pingJob().Handler(),
 		pingListenJob().Handler(),
 		perfJob().Handler(),

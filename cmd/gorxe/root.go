@@ -65,6 +65,7 @@ Start with 'gorxe demo', which needs no privileges and touches no real interface
 		newCaptureCommand(a),
 	})
 	addGroup(root, "explain", "Find out what is wrong:", []*cobra.Command{
+		newDoctorCommand(a),
 		newDecodeCommand(a),
 		newReproCommand(a),
 	})

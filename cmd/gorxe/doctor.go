@@ -1,0 +1,110 @@
+package main
+
+import (
+	"cmp"
+	"context"
+	"fmt"
+
+	"github.com/spf13/cobra"
+
+	"github.com/gorxe/gorxe/internal/daemon"
+	"github.com/gorxe/gorxe/internal/doctor"
+	"github.com/gorxe/gorxe/rxe/link"
+)
+
+func doctorJob() daemon.Call[doctor.Options, doctor.Finding, daemon.None] {
+	return daemon.Call[doctor.Options, doctor.Finding, daemon.None]{
+		Name: "doctor",
+		Serve: func(ctx context.Context, env daemon.Env, o doctor.Options, report func(doctor.Finding)) (daemon.None, error) {
+			return daemon.None{}, doctor.Examine(ctx, env.Device, o, report)
+		},
+	}
+}
+
+func newDoctorCommand(a *app) *cobra.Command {
+	var iface string
+	cmd := &cobra.Command{
+		Use:   "doctor [HOST]",
+		Short: "Say what will not work here, and the remedy",
+		Long: `Check privileges, the kernel, who holds UDP port 4791, whether 'gorxe exec' works,
+and each interface's GIDs and MTU. That only reads, and needs no privilege.
+
+With -i it also opens the interface, or asks the daemon that owns it. With HOST it
+checks the route, the neighbour, whether a connection manager answers, and the largest
+packet that gets through. It sends pings and disconnection requests for connections
+that do not exist, so HOST needs no listener and keeps no state.
+
+Each line is ok, warn, fail or unknown. The exit status is 1 if any is fail.`,
+		Example: `  gorxe doctor
+  sudo gorxe doctor 192.0.2.2`,
+		Args: wantArgs("[HOST]"),
+		RunE: func(cmd *cobra.Command, args []string) (err error) {
+			target := a.target(iface)
+			if len(args) > 0 {
+				if target, _, err = a.hostTarget(cmd.Context(), iface, args[0], 0); err != nil {
+					return err
+				}
+			}
+			return a.doctor(cmd.Context(), target)
+		},
+	}
+	jobFlag(cmd, &iface)
+	return cmd
+}
+
+func (a *app) doctor(ctx context.Context, target daemon.Target) error {
+	var failed bool
+	var writeErr error
+	report := func(f doctor.Finding) {
+		failed = failed || f.Verdict == doctor.Fail
+		writeErr = cmp.Or(writeErr, a.printFinding(f))
+	}
+	doctor.System(report)
+	if target.Interface == "" && !target.Host.IsValid() {
+		doctor.Survey("", target.Host, report)
+	} else if err := examine(ctx, target, report); err != nil {
+		return err
+	}
+	if failed && writeErr == nil {
+		return exitStatus(exitFailure)
+	}
+	return writeErr
+}
+
+// examine runs the job. If that cannot start, it reports what can be read instead.
+func examine(ctx context.Context, target daemon.Target, report func(doctor.Finding)) error {
+	started := false
+	_, err := doctorJob().Run(ctx, target, doctor.Options{Host: target.Host}, func(f doctor.Finding) {
+		started = true
+		report(f)
+	})
+	switch {
+	case ctx.Err() != nil:
+		return fmt.Errorf("stopped before the last check: %w", context.Cause(ctx))
+	case err == nil || started:
+		return err
+	}
+	iface := target.Interface
+	if iface == "" {
+		var routeErr error
+		if iface, routeErr = link.InterfaceFor(target.Host, link.Config{}); routeErr != nil {
+			report(doctor.NoRoute(routeErr))
+			return nil
+		}
+	}
+	doctor.Unopened(iface, target.Host, err, report)
+	return nil
+}
+
+func (a *app) printFinding(f doctor.Finding) error {
+	if a.json {
+		return printJSON(a.stdout, f)
+	}
+	const line = "%-7s  %-10s  %s\n"
+	text := fmt.Sprintf(line, printable(string(f.Verdict)), printable(f.Check), printable(f.Detail))
+	if f.Remedy != "" {
+		text += fmt.Sprintf(line, "", "", "remedy: "+printable(f.Remedy))
+	}
+	_, err := fmt.Fprint(a.stdout, text)
+	return err
+}

@@ -1,0 +1,97 @@
+package doctor
+
+import (
+	"fmt"
+	"net/netip"
+	"slices"
+	"strings"
+
+	"github.com/gorxe/gorxe/gidtable"
+	"github.com/gorxe/gorxe/roce"
+	"github.com/gorxe/gorxe/rxe"
+)
+
+// maxListedGIDs is how many entries a finding spells out.
+const maxListedGIDs = 8
+
+// describePort reports on an interface, its GIDs and its MTU. trouble is the
+// verdict on one that cannot carry traffic.
+func describePort(port gidtable.Port, gids []gidtable.Entry, trouble Verdict, report func(Finding)) (usable bool) {
+	iface := port.Interface
+	switch {
+	case !iface.Up:
+		report(checkInterface.is(trouble, "%s is set down", iface.Name).remedy("run `ip link set %s up`", iface.Name))
+		return false
+	case !iface.Carrier:
+		report(checkInterface.is(trouble, "%s has no carrier", iface.Name).
+			remedy("check the cable and the switch port, or set the other end of the veth up"))
+		return false
+	}
+	report(checkInterface.is(OK, "%s is up, with MAC %v", iface.Name, iface.MAC))
+	report(describeGIDs(iface.Name, gids))
+	if need := packetSize(port.MTU, netip.IPv4Unspecified()); iface.MTU < need {
+		report(checkMTU.is(trouble, "%s has MTU %d, and the smallest path MTU needs %d", iface.Name, iface.MTU, need).
+			remedy("run `ip link set %s mtu 1500`", iface.Name))
+		return false
+	}
+	report(checkMTU.is(OK, "%s has MTU %d, which gives a path MTU of %d", iface.Name, iface.MTU, port.MTU))
+	return true
+}
+
+// describeGIDs recommends the first IPv4 entry, or else the first routable IPv6 one.
+func describeGIDs(name string, gids []gidtable.Entry) Finding {
+	gids = slices.DeleteFunc(slices.Clone(gids), func(e gidtable.Entry) bool { return e.State != gidtable.Valid })
+	var listed []string
+	for _, e := range gids[:min(len(gids), maxListedGIDs)] {
+		listed = append(listed, fmt.Sprintf("%d is %v", e.Index, e.GID))
+	}
+	if more := len(gids) - len(listed); more > 0 {
+		listed = append(listed, fmt.Sprintf("and %d more", more))
+	}
+	table := strings.Join(listed, ", ")
+	best := slices.IndexFunc(gids, func(e gidtable.Entry) bool { return e.GID.Is4() })
+	if best < 0 {
+		best = slices.IndexFunc(gids, func(e gidtable.Entry) bool { return !e.GID.IsLinkLocalUnicast() })
+	}
+	if best < 0 {
+		return checkGIDs.is(Warn, "%s reaches only link-local peers: GID index %s", name, table).
+			remedy("give it an address with `ip address add ADDRESS/PREFIX dev %s`", name)
+	}
+	return checkGIDs.is(OK, "use GID index %d on %s: %s", gids[best].Index, name, table).using(gids[best].Index)
+}
+
+// packetSize returns the size of the largest IP packet of a connection to dst: a
+// full WRITE with immediate data.
+func packetSize(mtu roce.MTU, dst netip.Addr) int {
+	h := roce.Header{Dst: dst}
+	return h.IPLen() + roce.WriteOnlyImm.HeaderLen() + int(mtu) + roce.ICRCLen
+}
+
+// describeDrops reports the losses of a device that point at a wrong set-up.
+func describeDrops(counters rxe.Counters, report func(Finding)) {
+	for _, d := range counters.Drops {
+		if remedy := dropRemedy(d.Reason); d.Count > 0 && remedy != "" {
+			last := ""
+			if d.LastSrc.IsValid() {
+				last = fmt.Sprintf(", the last from %v to %v", d.LastSrc, d.LastDst)
+			}
+			report(checkDrops.is(Warn, "the device has dropped %d as %s%s: %s", d.Count, d.Reason, last, d.Meaning).remedy("%s", remedy))
+		}
+	}
+}
+
+func dropRemedy(reason string) string {
+	switch reason {
+	case "bad_icrc":
+		return "`gorxe capture -w - | gorxe decode -` names the sender's mistake"
+	case "unknown_gid", "wrong_address":
+		return "give each end the GID index that `gorxe doctor PEER` recommends there"
+	case "invalid_request":
+		return "check that both ends use one path MTU; `gorxe qps` shows why a QP failed"
+	case "bad_pkey":
+		return "use the default partition key, 0xffff, at the sender"
+	case "bad_qkey":
+		return "give the sender the receiving QP's Q_Key"
+	}
+	return ""
+}

@@ -1,0 +1,107 @@
+package doctor
+
+import (
+	"encoding/binary"
+	"net/netip"
+)
+
+const (
+	ipv4Len     = 20
+	ipv6Len     = 40
+	fragmentLen = 8 // IPv6's fragment header
+	icmpLen     = 8
+
+	protoICMP     = 1
+	protoUDP      = 17
+	protoFragment = 44
+	protoICMPv6   = 58
+
+	hopLimit = 64
+)
+
+// datagram is an IP packet, or a fragment of one.
+type datagram struct {
+	src, dst netip.Addr
+	protocol uint8
+	// size is that of the whole packet, of which payload may hold only the start.
+	size    int
+	payload []byte
+
+	id     uint16
+	offset int
+	more   bool
+}
+
+func (d *datagram) isFragment() bool { return d.more || d.offset > 0 }
+
+// parseDatagram also reads the start of a packet, such as an ICMP error quotes.
+func parseDatagram(b []byte) (d datagram, ok bool) {
+	be := binary.BigEndian
+	switch {
+	case len(b) >= ipv4Len && b[0]>>4 == 4:
+		headerLen, fragment := int(b[0]&0xf)*4, be.Uint16(b[6:])
+		if headerLen < ipv4Len || headerLen > len(b) {
+			return d, false
+		}
+		d.src, d.dst = netip.AddrFrom4([4]byte(b[12:])), netip.AddrFrom4([4]byte(b[16:]))
+		d.protocol, d.size, d.payload = b[9], int(be.Uint16(b[2:])), b[headerLen:]
+		d.offset, d.more = int(fragment&0x1fff)*8, fragment&0x2000 != 0
+	case len(b) >= ipv6Len && b[0]>>4 == 6:
+		d.src, d.dst = netip.AddrFrom16([16]byte(b[8:])), netip.AddrFrom16([16]byte(b[24:]))
+		d.protocol, d.size, d.payload = b[6], ipv6Len+int(be.Uint16(b[4:])), b[ipv6Len:]
+		if f := d.payload; d.protocol == protoFragment && len(f) >= fragmentLen {
+			d.protocol, d.offset, d.more, d.payload = f[0], int(be.Uint16(f[2:])&^7), f[3]&1 != 0, f[fragmentLen:]
+		}
+	default:
+		return d, false
+	}
+	return d, true
+}
+
+// marshal encodes the datagram. Unless it is a fragment, no router may cut it.
+func (d *datagram) marshal() []byte {
+	be, more := binary.BigEndian, uint16(0)
+	if d.more {
+		more = 1
+	}
+	if d.dst.Is4() {
+		fragment := uint16(0x4000)
+		if d.isFragment() {
+			fragment = more<<13 | uint16(d.offset/8)
+		}
+		b := be.AppendUint16([]byte{0x45, 0}, uint16(ipv4Len+len(d.payload)))
+		b = append(be.AppendUint16(be.AppendUint16(b, d.id), fragment), hopLimit, d.protocol, 0, 0)
+		b = append(append(b, d.src.AsSlice()...), d.dst.AsSlice()...)
+		be.PutUint16(b[10:], checksum(b))
+		return append(b, d.payload...)
+	}
+	next, extension := d.protocol, []byte(nil)
+	if d.isFragment() {
+		next = protoFragment
+		extension = be.AppendUint32(be.AppendUint16([]byte{d.protocol, 0}, uint16(d.offset)|more), uint32(d.id))
+	}
+	b := append(be.AppendUint16([]byte{0x60, 0, 0, 0}, uint16(len(extension)+len(d.payload))), next, hopLimit)
+	b = append(append(b, d.src.AsSlice()...), d.dst.AsSlice()...)
+	return append(append(b, extension...), d.payload...)
+}
+
+// split encodes the datagram as fragments of at most size bytes.
+func (d *datagram) split(size int) (packets [][]byte) {
+	step := (size - ipv6Len - fragmentLen) &^ 7
+	for offset := 0; offset < len(d.payload); offset += step {
+		part, end := *d, min(offset+step, len(d.payload))
+		part.payload, part.offset, part.more = d.payload[offset:end], offset, end < len(d.payload)
+		packets = append(packets, part.marshal())
+	}
+	return packets
+}
+
+// checksum is the Internet checksum of b, whose length is even.
+func checksum(b []byte) uint16 {
+	sum := 0
+	for i := 0; i < len(b); i += 2 {
+		sum += int(binary.BigEndian.Uint16(b[i:]))
+	}
+	sum = sum>>16 + sum&0xffff
+	return ^uint16(sum + sum>>16)
+}

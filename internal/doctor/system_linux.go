@@ -1,0 +1,138 @@
+package doctor
+
+import (
+	"errors"
+	"net/netip"
+	"os"
+	"slices"
+
+	"github.com/vishvananda/netlink"
+	"golang.org/x/sys/unix"
+
+	"github.com/gorxe/gorxe/gidtable"
+	"github.com/gorxe/gorxe/internal/supervisor"
+)
+
+func thisMachine() machine { return machine{os.DirFS("/")} }
+
+// System reports on privileges, the kernel, the RoCE port and gorxe exec.
+func System(report func(Finding)) {
+	m := thisMachine()
+	report(m.privileges(hasNetRaw()))
+	report(m.kernel())
+	report(m.port())
+	report(describeExec(supervisor.Probe()))
+}
+
+// hasNetRaw reports whether the process has CAP_NET_RAW over its network namespace.
+func hasNetRaw() bool {
+	var caps [2]unix.CapUserData
+	if unix.Capget(&unix.CapUserHeader{Version: unix.LINUX_CAPABILITY_VERSION_3}, &caps[0]) != nil ||
+		caps[0].Effective&(1<<unix.CAP_NET_RAW) == 0 {
+		return false
+	}
+	ns, err := os.Open("/proc/thread-self/ns/net")
+	if err != nil {
+		return true
+	}
+	defer ns.Close()
+	// The kernel hides an owner that is above this process's user namespace.
+	owner, err := unix.IoctlRetInt(int(ns.Fd()), unix.NS_GET_USERNS)
+	if err == nil {
+		unix.Close(owner)
+	}
+	return !errors.Is(err, unix.EPERM)
+}
+
+func describeExec(mode supervisor.Mode, err error) Finding {
+	switch {
+	case err != nil:
+		return checkExec.is(Fail, "gorxe exec cannot run programs: %v", err)
+	case mode == supervisor.Trap:
+		return checkExec.is(Warn, "gorxe exec works in %s mode, where a signal can make a program's stat fail with EINTR", mode).
+			remedy("allow user namespaces")
+	}
+	return checkExec.is(OK, "gorxe exec works, in %s mode", mode)
+}
+
+// Survey reports on the named interface without opening it, and on the route to
+// host if that is valid. Without a name it covers every Ethernet interface that
+// is no port of a bridge or bond, and fails only if none is usable.
+func Survey(name string, host netip.Addr, report func(Finding)) {
+	if name != "" {
+		if gids, usable := surveyInterface(name, Fail, report); usable && host.IsValid() {
+			surveyRoute(gids, host, report)
+		}
+		return
+	}
+	links, err := netlink.LinkList()
+	if err != nil && !errors.Is(err, netlink.ErrDumpInterrupted) {
+		report(checkInterface.is(Unknown, "cannot list the interfaces: %v", err))
+		return
+	}
+	found := false
+	for _, l := range links {
+		if attrs := l.Attrs(); attrs.EncapType == "ether" && attrs.MasterIndex == 0 {
+			_, usable := surveyInterface(attrs.Name, Warn, report)
+			found = found || usable
+		}
+	}
+	if !found {
+		report(checkInterface.is(Fail, "no Ethernet interface is ready; demo, repro, decode and exec without -i need none").
+			remedy("set one up, or make a pair with `ip link add type veth`"))
+	}
+}
+
+func surveyInterface(name string, trouble Verdict, report func(Finding)) (gids []gidtable.Entry, usable bool) {
+	table := gidtable.New()
+	watcher, err := gidtable.Watch(gidtable.WatchConfig{Interface: name}, func(events []gidtable.Event) {
+		for _, e := range events {
+			table.Apply(e)
+		}
+	})
+	if err != nil {
+		report(checkInterface.is(trouble, "%v", err))
+		return nil, false
+	}
+	_ = watcher.Close() // The table is complete either way.
+	port, gids := table.Port(), table.Entries()
+	usable = describePort(port, gids, trouble, report)
+	thisMachine().rivals(port.Interface.Index, name, port.Interface.MAC.String(), trouble, report)
+	return gids, usable
+}
+
+func surveyRoute(gids []gidtable.Entry, host netip.Addr, report func(Finding)) {
+	r, ok := describeRoute(gids, host, report)
+	if !ok {
+		return
+	}
+	neighbours, _ := netlink.NeighList(r.source.Interface.Index, netlink.FAMILY_ALL) // none is as good as unknown
+	known := checkNeighbour.is(Unknown, "the kernel has no MAC for %v yet", r.nextHop)
+	for _, n := range neighbours {
+		if addr, _ := netip.AddrFromSlice(n.IP); addr.Unmap() == r.nextHop && len(n.HardwareAddr) > 0 {
+			known = checkNeighbour.is(OK, "%v was last seen at %v", r.nextHop, n.HardwareAddr)
+		}
+	}
+	report(known)
+	report(checkCM.is(Unknown, "the peer and the path cannot be tried without the interface"))
+}
+
+// lookUpRoute returns the source address and the gateway, if any, of the kernel's
+// route to dst through one of the interfaces. src is zero if there is none.
+func lookUpRoute(dst netip.Addr, ifaces []gidtable.Interface) (src, gateway netip.Addr) {
+	// Told an interface, the kernel takes any IPv4 address to be on its link,
+	// so it first gets to choose.
+	var through []int
+	for _, iface := range ifaces {
+		through = append(through, iface.Index)
+	}
+	for _, index := range append([]int{0}, through...) {
+		routes, _ := netlink.RouteGetWithOptions(dst.AsSlice(), &netlink.RouteGetOptions{OifIndex: index}) // an error means none
+		if len(routes) > 0 && slices.Contains(through, routes[0].LinkIndex) {
+			src, _ = netip.AddrFromSlice(routes[0].Src)
+			gateway, _ = netip.AddrFromSlice(routes[0].Gw)
+			break
+		}
+	}
+	return src.Unmap(), gateway.Unmap()
+}
