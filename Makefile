@@ -10,8 +10,11 @@ RUN ?= .
 SOAKTIME ?= 20m
 # More flags for go test, such as -v.
 TESTFLAGS ?=
+# Where `make dist` writes, and for which architectures.
+DIST ?= dist
+ARCHES ?= amd64 arm64
 
-.PHONY: build test lint interop fuzz bench soak
+.PHONY: build test lint interop fuzz bench soak docs dist apicheck vuln
 
 build:
 	CGO_ENABLED=0 go build -trimpath -o gorxe ./cmd/gorxe
@@ -54,3 +57,18 @@ bench: build
 
 soak: build
 	go run ./test/soak -time $(SOAKTIME)
+
+# Writes docs/commands.md from the commands' help.
+docs:
+	go test -count=1 -run '^TestReference$$' ./cmd/gorxe -update-reference
+
+dist:
+	packaging/dist '$(DIST)' $(ARCHES)
+
+# Fails if a public package has changed incompatibly since the commit BASE.
+apicheck:
+	@tools/apicheck '$(BASE)'
+
+# Needs the Go vulnerability database, which is online.
+vuln:
+	"$$(go tool -modfile=tools/tools.mod -n govulncheck)" ./...
