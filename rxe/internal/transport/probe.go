@@ -5,7 +5,8 @@ package transport
 // trips of silence the requester probes: it sends the oldest and the newest
 // packet in flight again. If nothing was lost they are mere duplicates. Otherwise
 // the oldest fills the gap or draws an ACK, and the newest draws a NAK for the
-// next gap. Probes touch neither the ACK timeout nor the retry budgets.
+// next gap. Probes touch neither the ACK timeout nor the retry budgets, and one that
+// cannot be made or cannot leave fails nothing.
 
 // maxProbes bounds the probes of one silence. Each waits twice as long as the last.
 const maxProbes = 8
@@ -28,8 +29,17 @@ func (q *QP) probe(now Time) {
 	if r.queue.At(r.queue.Head()).Op == OpRead && now-q.Peer.lastHeard() < r.window.probeTimeout() && r.probeAt != 0 {
 		return
 	}
-	r.probesDue, r.probed = 2, true
+	r.probesDue, r.freeNaks = 2, min(r.freeNaks+1, maxProbes)
 	r.window.stopTiming()
+}
+
+// takeFreeNak reports whether a NAK may be a probe's doing, and so costs no retry.
+func (r *recovery) takeFreeNak() bool {
+	free := r.freeNaks > 0
+	if free {
+		r.freeNaks--
+	}
+	return free
 }
 
 // sendProbe adds the next packet of a probe to out.
@@ -60,7 +70,7 @@ func (q *QP) sendProbe(out *Batch) {
 	if r.witness == witnessPacked && r.witnessPSN == w.first.Add(index) {
 		r.witness = noWitness // its arrival would no longer prove anything
 	}
-	if w.status == Success && q.emit(w, index, true, true, out) {
+	if w.status == Success && q.emit(w, index, true, true, out) == nil {
 		q.Counters.Probes.Add(1)
 	}
 }

@@ -35,7 +35,7 @@ type recovery struct {
 	recovering          bool // further signs of the same loss are ignored
 	probes              int  // sent since the last progress or timeout
 	probesDue           int  // packets of a probe still to send
-	probed              bool // the next NAK may be a probe's doing, and is free
+	freeNaks            int  // one for each probe, which may have drawn it
 
 	witness    witness
 	witnessPSN roce.PSN
@@ -77,7 +77,7 @@ func (q *QP) Expire(now Time) {
 		if q.spendRetry(now, errTimeout) {
 			q.Host.Raise(TimedOut, errTimeout)
 			q.goBack()
-			r.recovering, r.probed, r.probes = false, false, maxProbes
+			r.recovering, r.freeNaks, r.probes = false, 0, maxProbes
 		}
 	case r.probeAt != 0 && now >= r.probeAt:
 		q.probe(now)
@@ -122,7 +122,7 @@ func (q *QP) noteProgress(now Time, n int) {
 	r.since, r.recovering, r.probes = now, false, 0
 	r.stopTimers()
 	if r.una == r.end {
-		r.probed = false
+		r.freeNaks = 0
 	}
 	if r.psn.Sub(r.una) > 0 {
 		q.armTimers(now)
@@ -142,13 +142,13 @@ func (q *QP) retry(now Time, why error) {
 	if q.state > SQD || r.recovering || r.una == r.end {
 		return
 	}
-	if !r.probed && !q.spendRetry(now, why) {
+	if !r.takeFreeNak() && !q.spendRetry(now, why) {
 		return
 	}
 	q.Host.Raise(Retrying, why)
 	r.window.cut()
 	q.goBack()
-	r.recovering, r.probed = true, false
+	r.recovering = true
 }
 
 func (q *QP) goBack() {
@@ -187,7 +187,7 @@ func (q *QP) waitForReceiver(now Time, timer roce.RNRTimer) {
 	if q.state > SQD || r.rnrUntil != 0 {
 		return
 	}
-	if q.RNRRetry != rnrForever && !r.probed {
+	if q.RNRRetry != rnrForever && !r.takeFreeNak() {
 		if r.rnrRetries == 0 {
 			q.Counters.RNRRetriesExpired.Add(1)
 			q.failOldest(RNRRetriesExpired, fmt.Errorf("%s, %v has no receive posted",
@@ -200,7 +200,7 @@ func (q *QP) waitForReceiver(now Time, timer roce.RNRTimer) {
 	r.witness = noWitness
 	q.goBack()
 	// The peer is alive, and rxe follows an RNR NAK with a sequence NAK.
-	r.retries, r.recovering, r.probed = q.RetryCount, true, false
+	r.retries, r.recovering = q.RetryCount, true
 	r.rnrUntil = now + timer.Duration()
 }
 

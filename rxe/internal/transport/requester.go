@@ -28,7 +28,7 @@ type requester struct {
 	asked      int  // READ and atomic requests in [una, psn)
 	unanswered int  // started READs and atomics that have not completed
 	sinceAck   int  // packets since the last that asked for an acknowledgement
-	sending    bool // the batch holds request packets
+	sending    bool // the batch holds request packets other than probes
 	draining   bool // SendDrained is still to be raised
 	wants      bool // only the driver's limit stops the next packet
 
@@ -176,9 +176,11 @@ func (q *QP) sendNext(now Time, w *Send, out *Batch, limit int) bool {
 		ackReq = index+n == w.packets || w.Op.Answered() || r.sinceAck >= ackInterval(size) ||
 			flight+1 == size || (flight+2)*q.MTU > limit || q.fillsUp(out)
 	}
-	if !q.emit(w, index, ackReq, r.witness == witnessResent, out) {
+	if err := q.emit(w, index, ackReq, r.witness == witnessResent, out); err != nil {
+		w.status, w.cause = LocalProtection, err
 		return false
 	}
+	r.sending = true
 	if w.Op.Answered() {
 		r.asked++
 	}
@@ -200,9 +202,8 @@ func (q *QP) chunkEnd(w *Send, index int) int {
 	return min(index-index%chunk+chunk, w.packets)
 }
 
-// emit adds packet index of w to out. If its data cannot be read, it marks w
-// as failed and reports false.
-func (q *QP) emit(w *Send, index int, ackReq, alone bool, out *Batch) bool {
+// emit adds packet index of w to out, unless its data cannot be read.
+func (q *QP) emit(w *Send, index int, ackReq, alone bool, out *Batch) error {
 	offset, last := index*q.MTU, index == w.packets-1
 	p := roce.Packet{
 		Opcode: opcodeFor(w.Op, index == 0, last).In(q.Service),
@@ -228,12 +229,10 @@ func (q *QP) emit(w *Send, index int, ackReq, alone bool, out *Batch) bool {
 	if w.IsInline {
 		copy(payload, w.Inline[offset:])
 	} else if err := q.gather(payload, w.SGL, offset); err != nil {
-		w.status, w.cause = LocalProtection, err
-		return false
+		return err
 	}
 	q.add(out, path, data, alone)
-	q.req.sending = true
-	return true
+	return nil
 }
 
 func opcodeFor(op Op, first, last bool) roce.Opcode {
