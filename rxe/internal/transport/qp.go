@@ -218,7 +218,19 @@ func (q *QP) flush() {
 	}
 }
 
+// abandonWrites ends the writes of a message that has failed. Its buffers go
+// back to the program, so none may come later, and their outcome does not matter.
+func (q *QP) abandonWrites() {
+	if q.writer != neither {
+		q.writer = neither
+		_ = q.Memory.Commit()
+	}
+}
+
 func (q *QP) complete(c Completion) {
+	if c.Status != Success {
+		q.abandonWrites()
+	}
 	q.wc = c
 	q.Host.Complete(&q.wc)
 }

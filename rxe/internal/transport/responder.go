@@ -258,8 +258,7 @@ func (q *QP) storeFailed(err error) {
 // refuse ends the connection over the packet at psn.
 func (q *QP) refuse(v *violation) {
 	r := &q.resp
-	q.writer = neither
-	_ = q.Memory.Commit() // what becomes of a refused message's first part does not matter
+	q.abandonWrites()
 	cause := fmt.Errorf("request from %v: %w", q.Path.Header.Dst, v.err)
 	switch v.status {
 	case RemoteInvalid:
