@@ -60,6 +60,8 @@ type QP struct {
 	ipID  uint16 // consecutive IDs let the link pack packets into super-frames
 	// writer is the side whose writes to memory await a Commit.
 	writer side
+	// answersFilled says that the last batch had no room left for requests.
+	answersFilled bool
 
 	wc      Completion
 	scratch [roce.GRHLen]byte
@@ -171,7 +173,13 @@ func (q *QP) admit(h *roce.Header, p *roce.Packet, from side) drop.Reason {
 // It starts no request packet that would put more than limit bytes in flight.
 func (q *QP) Transmit(now Time, out *Batch, limit int) (more bool) {
 	q.commit()
-	return q.reply(out) || q.request(now, out, limit)
+	if q.answersFilled { // the sides take turns, or a long answer would stop the send queue
+		if q.answersFilled = false; q.request(now, out, limit) {
+			return true
+		}
+	}
+	q.answersFilled = q.reply(out)
+	return q.answersFilled || q.request(now, out, limit)
 }
 
 // commit finishes the writes of the packets so far. It reports whether they

@@ -153,14 +153,16 @@ func (q *QP) answerAgain(p *roce.Packet, out *Batch) drop.Reason {
 		}
 		return drop.DuplicateRequest
 	}
-	for position := r.answers.Head(); position != r.answers.Tail(); position++ {
+	// Newest first: an old answer's sequence numbers may have come round again.
+	for position := r.answers.Tail(); position != r.answers.Head(); {
+		position--
 		a := r.answers.At(position)
 		index, offset := p.PSN.Since(a.psn), p.PSN.Since(a.psn)*q.MTU
 		if index >= a.packets {
 			continue
 		}
 		if p.Opcode != a.request || p.RKey != a.rkey || p.Addr != a.addr+uint64(offset) ||
-			p.Opcode == roce.ReadRequest && offset+int(p.Length) > a.length {
+			p.Opcode == roce.ReadRequest && int64(p.Length) > int64(a.length-offset) {
 			break
 		}
 		a.from, a.next, a.to = index, index, index+1

@@ -3,13 +3,15 @@ package transport
 import (
 	"errors"
 	"fmt"
+	"math"
 
 	"github.com/gorxe/gorxe/roce"
 	"github.com/gorxe/gorxe/rxe/internal/drop"
 )
 
-// MaxMessage is the length of the longest message.
-const MaxMessage = 1 << 31
+// MaxMessage is the length of the longest message. Where an int has 32 bits, it
+// leaves room to count a packet more.
+const MaxMessage = min(1<<31, math.MaxInt-roce.MaxPayload)
 
 // responder is the state of executing the peer's requests. Each packet passes,
 // in this order: sequence number, opcode order, QP rights, length, resources,

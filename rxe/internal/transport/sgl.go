@@ -26,7 +26,7 @@ func (q *QP) checkLocal(sgl []SGE, access Access) error {
 func (q *QP) gather(dst []byte, sgl []SGE, offset int) error {
 	for i := 0; len(dst) > 0; i++ {
 		s := sgl[i]
-		left := int(s.Length) - offset
+		left := int(min(s.Length, MaxMessage)) - offset
 		if left <= 0 {
 			offset = -left
 			continue
@@ -49,7 +49,7 @@ func (q *QP) scatter(by side, src []byte, sgl []SGE, offset int) error {
 	}
 	for i := 0; len(src) > 0; i++ {
 		s := sgl[i]
-		left := int(s.Length) - offset
+		left := int(min(s.Length, MaxMessage)) - offset
 		if left <= 0 {
 			offset = -left
 			continue
