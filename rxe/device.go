@@ -69,7 +69,7 @@ type Device struct {
 	qps      map[uint32]*QP
 	lastQPN  uint32
 	regions  map[uint32]*region // by the index part of their keys
-	peers    map[netip.Addr]*peer
+	peers    map[peerKey]*peer
 	groups   map[netip.Addr][]*QP // each slice is replaced, never changed
 	watchers map[*EventQueue]struct{}
 
@@ -101,7 +101,7 @@ func New(l link.Link, cfg Config) (*Device, error) {
 		objects:  map[trace.Kind]map[*object]struct{}{},
 		qps:      map[uint32]*QP{},
 		regions:  map[uint32]*region{},
-		peers:    map[netip.Addr]*peer{},
+		peers:    map[peerKey]*peer{},
 		groups:   map[netip.Addr][]*QP{},
 		watchers: map[*EventQueue]struct{}{},
 	}

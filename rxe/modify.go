@@ -124,7 +124,7 @@ func (qp *QP) applyLocked(attr *QPAttr, mask QPAttrMask, path *transport.Path) {
 	p.Path = *path
 	p.Path.Header.SrcPort = sourcePort(a.AH.FlowLabel, qp.num, a.DestQP)
 	if qp.cfg.Type == RC {
-		qp.share = qp.dev.joinPeer(qp, &path.Header)
+		qp.share = qp.dev.joinPeer(qp, path)
 		p.Peer = &qp.share.peer.Peer
 	}
 }

@@ -166,3 +166,18 @@ func TestSilenceIsExplained(t *testing.T) {
 		})
 	})
 }
+
+// The same address on another VLAN is another host.
+func TestPeersOnTwoVLANsKeepTheirMACs(t *testing.T) {
+	scripted(t, rxe.RC, func(s *script) {
+		own := netip.MustParsePrefix("198.51.100.1/24")
+		s.wire.AddVLAN(100, own)
+		check(s.t, s.dev.Sync(s.t.Context()))
+		other := s.newQP(rxe.QPConfig{})
+		check(s.t, other.Connect(s.t.Context(), must(other.Endpoint(must(s.dev.FindGID(own.Addr())))), rxe.Endpoint{GID: addr4(2), QPN: scriptQPN},
+			func(a *rxe.QPAttr) { a.AH.DestMAC = roce.MAC{2, 9, 9, 9, 9, 9} }))
+		s.post(s.qp, s.request(1, rxe.OpSend, 8))
+		time.Sleep(ackTimeout)
+		s.expectWire("SEND_ONLY 0 [8]!", "SEND_ONLY 0 [8]!")
+	})
+}

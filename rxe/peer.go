@@ -24,11 +24,17 @@ const (
 	stallTime = 20 * time.Millisecond
 )
 
+// peerKey names a host. The same address on another VLAN may be another one.
+type peerKey struct {
+	addr  netip.Addr
+	iface int
+}
+
 // peer is what the RC QPs to one address have in common.
 type peer struct {
 	transport.Peer
+	peerKey
 	dev   *Device
-	addr  netip.Addr
 	users int // guarded by dev.mu
 
 	mu       sync.Mutex
@@ -54,18 +60,19 @@ type share struct {
 	left    bool
 }
 
-func (d *Device) joinPeer(qp *QP, h *roce.Header) *share {
+func (d *Device) joinPeer(qp *QP, path *transport.Path) *share {
+	key := peerKey{path.Header.Dst, path.Interface}
 	d.mu.Lock()
-	p := d.peers[h.Dst]
+	p := d.peers[key]
 	if p == nil {
-		p = &peer{dev: d, addr: h.Dst}
-		d.peers[h.Dst] = p
+		p = &peer{dev: d, peerKey: key}
+		d.peers[key] = p
 	}
 	p.users++
 	d.mu.Unlock()
 	p.mu.Lock()
 	defer p.mu.Unlock()
-	p.mac = h.DstMAC
+	p.mac = path.Header.DstMAC
 	return &share{peer: p, qp: qp}
 }
 
@@ -79,7 +86,7 @@ func (s *share) leave() {
 	p.dev.mu.Lock()
 	defer p.dev.mu.Unlock()
 	if p.users--; p.users == 0 {
-		delete(p.dev.peers, p.addr)
+		delete(p.dev.peers, p.peerKey)
 	}
 }
 
