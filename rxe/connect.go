@@ -66,6 +66,11 @@ func (qp *QP) Activate(qkey uint32) error {
 
 // bringUp makes the three moves to RTS, each with the attributes that it needs.
 func (qp *QP) bringUp(ctx context.Context, attr QPAttr) error {
+	// A value that only the last move refused would strand the QP in RTR.
+	last, _, _ := transition(qp.cfg.Type, StateRTR, StateRTS)
+	if err := attr.checkValues(last); err != nil {
+		return invalid(err)
+	}
 	for attr.State = StateInit; attr.State <= StateRTS; attr.State++ {
 		required, _, _ := transition(qp.cfg.Type, attr.State-1, attr.State)
 		if err := qp.Modify(ctx, attr, required|AttrState); err != nil {

@@ -264,3 +264,13 @@ func TestFirstPacketInRTRRaisesCommEstablished(t *testing.T) {
 		}
 	})
 }
+
+func TestRefusedConnectCanBeRepeated(t *testing.T) {
+	twoHosts(t, func(t *testing.T, a, b *host) {
+		qa, qb := a.newQP(rxe.QPConfig{}), b.newQP(rxe.QPConfig{})
+		err := qa.Connect(t.Context(), must(qa.Endpoint(ipv4Index)), must(qb.Endpoint(ipv4Index)), func(attr *rxe.QPAttr) { attr.RetryCount = 8 })
+		wantError(t, err, rxe.ErrInvalid, "RetryCount is 8")
+		expectState(t, qa, rxe.StateReset)
+		join(t, qa, qb, ipv4Index)
+	})
+}
