@@ -5,6 +5,7 @@ import (
 	"io"
 	"testing"
 
+	"github.com/gorxe/gorxe/roce"
 	"github.com/gorxe/gorxe/rxe"
 )
 
@@ -241,4 +242,16 @@ func TestForeignMemoryThatHasGone(t *testing.T) {
 			})
 		}
 	}
+}
+
+func TestKeyOfAnotherPDCannotBeInvalidated(t *testing.T) {
+	scripted(t, rxe.RC, func(s *script) {
+		foreign := must(must(s.dev.AllocPD()).AllocMR())
+		s.postRecv(s.qp, 1, 0, 8)
+		send := data(roce.SendOnlyInvalidate, 0, 8)
+		send.RKey = foreign.Key()
+		s.send(send)
+		s.expectWire("NAK 0x61 0")
+		s.expect(1, rxe.StatusRemoteInvalid, "another PD")
+	})
 }

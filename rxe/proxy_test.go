@@ -84,3 +84,32 @@ func TestPollDoesTheDevicesWork(t *testing.T) {
 		}
 	})
 }
+
+// altered is a link whose received packets have lost their IP IDs, as after GRO.
+type altered struct {
+	link.Link
+	offBy uint16 // of the other ID that it offers
+}
+
+func (l altered) Receive() []link.Packet {
+	packets := l.Link.Receive()
+	for i := range packets {
+		p := &packets[i]
+		p.Header.ID, p.AltID, p.HasAltID = p.Header.ID+100, p.Header.ID+l.offBy, true
+	}
+	return packets
+}
+
+func TestOtherIPIDMustPassTheICRCToo(t *testing.T) {
+	for offBy, status := range []rxe.Status{rxe.StatusSuccess, rxe.StatusRetryExceeded} {
+		synctest.Test(t, func(t *testing.T) {
+			network := link.NewNetwork()
+			a, b := newHost(t, network, 1, rxe.Config{}), &host{t: t}
+			b.start(altered{plugIn(network, 2), uint16(offBy)}, rxe.Config{})
+			defer func() { check(t, b.dev.Close()) }()
+			qp, _ := connect(a, b, rxe.RC)
+			a.post(qp, rxe.SendWR{ID: 1})
+			a.expect(1, status)
+		})
+	}
+}
