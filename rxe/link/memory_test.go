@@ -6,6 +6,7 @@ import (
 	"net/netip"
 	"runtime"
 	"slices"
+	"sync"
 	"testing"
 	"testing/synctest"
 	"time"
@@ -236,3 +237,23 @@ func TestHostsAreCheap(t *testing.T) {
 }
 
 func BenchmarkMemory(b *testing.B) { benchmarkLink(b, memoryPair(b, NewNetwork()), 1024, 128) }
+
+// A poller may empty the queue at any moment of another goroutine's Wait.
+func TestWaitWhileAnotherReceives(t *testing.T) {
+	p := memoryPair(t, NewNetwork())
+	packets := p.a.packetsTo(t, addrB4, 4)
+	var waiter sync.WaitGroup
+	waiter.Go(func() {
+		for p.b.Wait() == nil {
+		}
+	})
+	for range 100000 {
+		p.a.Send(packets)
+		if got := len(p.b.Receive()); got != 1 {
+			t.Errorf("received %d packets, want 1", got)
+			break
+		}
+	}
+	p.b.Close()
+	waiter.Wait()
+}

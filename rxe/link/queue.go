@@ -119,5 +119,8 @@ func (q *queue) nextDue() (due time.Time, ok bool) {
 	}
 	q.mu.Lock()
 	defer q.mu.Unlock()
+	if q.head == nil { // the reader was quicker
+		return due, false
+	}
 	return q.head.entries[q.head.taken].due, true
 }
