@@ -68,6 +68,7 @@ var (
 	_ link.Link        = (*Link)(nil)
 	_ link.Wrapper     = (*Link)(nil)
 	_ link.DropCounter = (*Link)(nil)
+	_ link.Refuser     = (*Link)(nil)
 )
 
 // Wrap returns l with no rules. The result owns l, whose Events must not have

@@ -154,3 +154,27 @@ func TestResolveDuringOutages(t *testing.T) {
 		expectErr(t, err, link.ErrNoAddress)
 	})
 }
+
+func TestCaptureShowsOnlyWhatIsTaken(t *testing.T) {
+	for rule, want := range map[string]int{
+		"link-down": 0, "ifdown": 0, "device-remove": 0, "link-down nth=3": 2, "delay nth=1 by=1s; link-down nth=4": 3,
+		"carrier-loss": 4, "drop nth=2": 4, "duplicate": 4, "drop op=req": 4,
+	} {
+		inBubble(t, rule, func(t *testing.T, w *wire) {
+			w.add(rule)
+			capture, seen := link.NewCapture(w.a.Link), 0
+			capture.Attach(func(link.Record) { seen++ })
+			taken, _ := capture.Send(w.a.packets(w.b, writes(1, 2, 3, 4)...))
+			expect(t, taken, want)
+			expect(t, seen, want)
+		})
+	}
+	inBubble(t, "refused by the interface below", func(t *testing.T, w *wire) {
+		w.add("drop op=req")
+		w.a.host.SetUp(false)
+		capture := link.NewCapture(w.a.Link)
+		capture.Attach(func(link.Record) { t.Error("the tap saw a packet") })
+		_, err := capture.Send(w.a.packets(w.b, writes(1)...))
+		expectErr(t, err, link.ErrDown)
+	})
+}

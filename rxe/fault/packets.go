@@ -10,13 +10,20 @@ import (
 
 // Send implements [link.Link]. A packet that a rule drops or delays counts as taken.
 func (l *Link) Send(packets []link.Packet) (int, error) {
+	return l.SendShowing(packets, func([]link.Packet) {})
+}
+
+// SendShowing implements [link.Refuser].
+func (l *Link) SendShowing(packets []link.Packet, show func([]link.Packet)) (int, error) {
 	if !l.busy.Load() {
+		show(packets)
 		return l.Link.Send(packets)
 	}
 	for taken := 0; taken < len(packets); taken++ {
 		// Untouched packets stay in their batch, so that the link can still pack them.
 		clean, v, refusal := l.judgeRun(packets[taken:])
 		if clean > 0 {
+			show(packets[taken : taken+clean])
 			n, err := l.Link.Send(packets[taken : taken+clean])
 			if taken += n; err != nil {
 				return taken, err
@@ -29,6 +36,7 @@ func (l *Link) Send(packets []link.Packet) (int, error) {
 		if refusal != nil {
 			return taken, refusal
 		}
+		show(packets[taken : taken+1])
 		l.mu.Lock()
 		out := l.applyLocked(nil, link.Sent, packets[taken], v)
 		l.mu.Unlock()

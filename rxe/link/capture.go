@@ -40,7 +40,8 @@ type Tap func(Record)
 // for a tap on several links. A looped packet is shown only as sent.
 type Capture struct {
 	Link
-	base admitter // nil if the innermost link is not of this package
+	base    admitter       // nil if the innermost link is not of this package
+	leaving func([]Packet) // showLeaving, bound once so as not to allocate
 
 	active atomic.Bool // changed under mu
 	mu     sync.RWMutex
@@ -58,7 +59,9 @@ var _ Wrapper = (*Capture)(nil)
 // NewCapture wraps l. Without taps the wrapper costs nothing per packet.
 func NewCapture(l Link) *Capture {
 	base, _ := Find[admitter](l)
-	return &Capture{Link: l, base: base}
+	c := &Capture{Link: l, base: base}
+	c.leaving = c.showLeaving
+	return c
 }
 
 // Unwrap implements [Wrapper].
@@ -79,17 +82,24 @@ func (c *Capture) Attach(tap Tap) (detach func()) {
 	}
 }
 
-// Send implements [Link]. Taps do not see packets that the interface refuses.
-// They do see those that a wrapper below the capture drops or refuses.
+// Send implements [Link]. Taps do not see packets that the interface or a [Refuser]
+// refuses. They do see those that a wrapper below the capture takes and then loses.
 func (c *Capture) Send(packets []Packet) (int, error) {
-	if c.active.Load() {
-		leaving := packets
-		if c.base != nil {
-			leaving = packets[:c.base.admit(packets)]
-		}
-		c.show(Sent, leaving)
+	if !c.active.Load() {
+		return c.Link.Send(packets)
 	}
+	if inner, ok := c.Link.(Refuser); ok {
+		return inner.SendShowing(packets, c.leaving)
+	}
+	c.showLeaving(packets)
 	return c.Link.Send(packets)
+}
+
+func (c *Capture) showLeaving(packets []Packet) {
+	if c.base != nil {
+		packets = packets[:c.base.admit(packets)]
+	}
+	c.show(Sent, packets)
 }
 
 // Receive implements [Link].
