@@ -246,3 +246,30 @@ func TestAnswersGoToTheFramesSender(t *testing.T) {
 		equal(h.t, "the next hop", p.seen.DstMAC, p.header.SrcMAC)
 	})
 }
+
+// A request whose device closes while it is being prepared is no error of a
+// listener that has other devices, or may get them.
+func TestAcceptOutlivesADeviceThatClosesDuringSetup(t *testing.T) {
+	inWorld(t, func(w *world, a, b *host) {
+		b.untidy = true
+		check(b.AddDevice(w.spareDevice()))
+		l := must(b.Listen(":7174", cm.ListenConfig{Conn: cm.ConnConfig{Setup: func(c *cm.Conn) error {
+			check(b.dev.Close())
+			_, err := c.RegisterMR(make([]byte, 8), 0)
+			return err
+		}}}))
+		defer l.Close()
+		a.connecting(b.at(port))
+		ctx, cancel := context.WithTimeout(w.t.Context(), time.Second)
+		defer cancel()
+		_, err := l.Accept(ctx)
+		fails(w.t, err, context.DeadlineExceeded, "")
+	})
+}
+
+func (w *world) spareDevice() *rxe.Device {
+	wire, _ := w.plug()
+	dev := must(rxe.New(wire, rxe.Config{}))
+	w.t.Cleanup(func() { dev.Close() })
+	return dev
+}

@@ -140,18 +140,20 @@ func (l *Listener) Accept(ctx context.Context) (*Conn, error) {
 				return c, nil
 			}
 		default:
-			if err := l.begin(r); err != nil {
+			if err := l.begin(ctx, r); err != nil {
 				return nil, err
 			}
 		}
 	}
 }
 
-// begin starts a handshake. What is the peer's fault is no error of the listener's.
-func (l *Listener) begin(r *Request) error {
+// begin starts a handshake. What is the fault of the peer, or of one device's going,
+// is no error of the listener's.
+func (l *Listener) begin(ctx context.Context, r *Request) error {
 	c, m := r.conn, l.id.m
 	if err := r.prepare(&l.cfg); err != nil {
-		if errors.Is(err, ErrNoDevice) {
+		// The manager may not have heard yet that the device was closed.
+		if errors.Is(err, ErrNoDevice) || errors.Is(err, ErrClosed) && errors.Is(r.Device().Sync(ctx), ErrClosed) {
 			return nil
 		}
 		return fmt.Errorf("preparing the connection from %v: %w", r.RemoteAddr(), err)
