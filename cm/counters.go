@@ -1,6 +1,10 @@
 package cm
 
-import "github.com/gorxe/gorxe/cm/internal/gsi"
+import (
+	"slices"
+
+	"github.com/gorxe/gorxe/cm/internal/gsi"
+)
 
 // Counters count what a manager has done since it was made.
 type Counters struct {
@@ -23,7 +27,7 @@ func (m *Manager) Counters() Counters {
 	m.mu.Lock()
 	defer m.mu.Unlock()
 	c := m.counters
-	for _, d := range m.devices {
+	for _, d := range slices.Concat(m.devices, m.leaving) {
 		c.add(d.agent.Counters())
 	}
 	return c

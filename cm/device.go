@@ -18,12 +18,20 @@ import (
 // timersPerRound keeps a burst of timeouts from holding the manager's lock for long.
 const timersPerRound = 64
 
+// The last messages of a removed device are never repeated, so they leave at a pace
+// that a peer can read, unless that would take longer than maxFarewell.
+const (
+	farewellGap = 40 * time.Microsecond
+	maxFarewell = time.Second
+)
+
 // device drives the MAD layer and the InfiniBand CM of one rxe device.
 type device struct {
 	*rxe.Device
 	m      *Manager
 	events *rxe.EventQueue
 	alarm  *time.Timer
+	freed  chan struct{} // closed, under m.mu, once QP1 is given up
 
 	// Guarded by m.mu.
 	agent    *gsi.Agent
@@ -35,7 +43,7 @@ type device struct {
 }
 
 func newDevice(m *Manager, dev *rxe.Device) (*device, error) {
-	d := &device{Device: dev, m: m, events: dev.Events(), mac: dev.Port().Interface.MAC}
+	d := &device{Device: dev, m: m, events: dev.Events(), mac: dev.Port().Interface.MAC, freed: make(chan struct{})}
 	var err error
 	if d.agent, err = gsi.Open(dev, &d.timers); err != nil {
 		_ = d.events.Close()
@@ -67,6 +75,31 @@ func (d *device) run() {
 		alive = d.serve()
 		d.m.unlock()
 	}
+	d.sendFarewells()
+}
+
+// sendFarewells sends what remove has left waiting for room in QP1's send queue.
+func (d *device) sendFarewells() {
+	d.m.mu.Lock()
+	defer d.m.mu.Unlock()
+	waiting := d.agent.Waiting()
+	if waiting == 0 {
+		return
+	}
+	gap := min(farewellGap, maxFarewell/time.Duration(waiting))
+	for sent, more := 0, true; more; sent, more = d.agent.Flush() {
+		d.m.mu.Unlock()
+		time.Sleep(time.Duration(sent) * gap)
+		d.m.mu.Lock()
+	}
+	d.free()
+}
+
+func (d *device) free() {
+	_ = d.agent.Close() // nothing else uses its objects
+	d.m.leaving = slices.DeleteFunc(d.m.leaving, func(other *device) bool { return other == d })
+	d.m.counters.add(d.agent.Counters())
+	close(d.freed)
 }
 
 // serve does a round of work, and reports whether the device is still there.
@@ -137,8 +170,9 @@ func (d *device) remove() {
 			id.deliver(removal)
 		}
 	}
-	_ = d.agent.Close() // nothing else uses its objects
-	m.counters.add(d.agent.Counters())
+	if m.leaving = append(m.leaving, d); d.agent.Waiting() == 0 {
+		d.free()
+	}
 	d.alarm.Stop()
 	_ = d.events.Close()
 }

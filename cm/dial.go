@@ -18,6 +18,7 @@ import (
 // A refusal is a [*RejectError], and silence a [*TimeoutError], which comes after
 // 74 s unless ctx ends sooner. As in Linux, it takes up to 18 minutes if the peer
 // asked for more time (MRA) before it fell silent, so give ctx a deadline.
+// Of many dials to one address, 512 await their answer at a time.
 // ctx has no effect once Dial has returned.
 func (m *Manager) Dial(ctx context.Context, address string, cfg ConnConfig) (*Conn, error) {
 	if err := cfg.check(MaxConnectData); err != nil {
@@ -39,7 +40,7 @@ func (m *Manager) Dial(ctx context.Context, address string, cfg ConnConfig) (*Co
 		return nil, errors.Join(errs...)
 	}
 	if err = c.build(&cfg); err == nil {
-		err = c.id.Connect(cfg.param(defaultDepth, defaultDepth))
+		err = c.connect(ctx, cfg.param(defaultDepth, defaultDepth))
 	}
 	if err != nil {
 		_ = c.Close()

@@ -85,6 +85,56 @@ func TestManyDialsAtOnce(t *testing.T) {
 	})
 }
 
+// Bursts beyond the peer's backlog and its room for unread messages lose nothing.
+func TestBurstsArePaced(t *testing.T) {
+	for name, end := range map[string]func(*host) error{
+		"Close":        func(h *host) error { return h.Close() },
+		"RemoveDevice": func(h *host) error { return h.RemoveDevice(h.dev) },
+	} {
+		t.Run(name, func(t *testing.T) {
+			inEmptyWorld(t, func(w *world) {
+				a, b := w.host(quiet), w.host(quiet)
+				w.net.SetLatency(time.Millisecond) // so that a burst arrives all at once
+				b.serve(":7174", cm.ListenConfig{})
+				var wg sync.WaitGroup
+				for range load(5000, 2000) {
+					wg.Go(func() { must(a.Dial(w.t.Context(), "192.0.2.2:7174", cm.ConnConfig{})) })
+				}
+				wg.Wait()
+				equal(w.t, "the repeated messages", a.Counters().Repeated, 0)
+				time.Sleep(time.Second)
+				a.untidy = true
+				check(end(a))
+				time.Sleep(time.Second)
+				equal(w.t, "b's IDs", len(b.IDs()), 1)
+			})
+		})
+	}
+}
+
+func TestSilentPeerHoldsUpNoOtherDial(t *testing.T) {
+	inEmptyWorld(t, func(w *world) {
+		a, b, silent := w.host(quiet), w.host(quiet), w.host(quiet)
+		silent.fault("drop")
+		b.serve(":7174", cm.ListenConfig{})
+		ctx, cancel := context.WithTimeout(w.t.Context(), 1500*time.Millisecond)
+		defer cancel()
+		var wg sync.WaitGroup
+		start := time.Now()
+		for range 1200 {
+			wg.Go(func() {
+				_, err := a.Dial(ctx, "192.0.2.3:7174", cm.ConnConfig{})
+				fails(w.t, err, context.DeadlineExceeded, "192.0.2.3")
+			})
+		}
+		synctest.Wait()
+		check(must(a.Dial(w.t.Context(), "192.0.2.2:7174", cm.ConnConfig{})).Close())
+		equal(w.t, "the time that the other dial lost", time.Since(start), 0)
+		wg.Wait()
+		equal(w.t, "the time until all gave up", time.Since(start), 1500*time.Millisecond)
+	})
+}
+
 // flood sends requests that never finish, each from a new QP.
 func (p *peer) flood(from, to int) {
 	req := p.req()

@@ -36,11 +36,13 @@ type Manager struct {
 	// Whoever may have sent a message or changed a timer releases it with unlock.
 	mu       sync.Mutex
 	devices  []*device
+	leaving  []*device     // removed, but still sending their last messages
 	tracer   *trace.Tracer // for IDs without a device
 	ids      list.List     // of *ID, oldest first
 	ports    portTable
 	halfOpen list.List // of *ID, oldest first
 	queues   map[*Queue]struct{}
+	turns    map[netip.Addr]*turns
 	closed   bool
 	counters Counters // of the manager itself, and of devices that it no longer has
 }
@@ -57,6 +59,7 @@ func New(cfg Config, devices ...*rxe.Device) (*Manager, error) {
 		cfg:    cfg,
 		ports:  portTable{bound: map[mad.ServiceID][]*ID{}, next: ibcm.Random()},
 		queues: map[*Queue]struct{}{},
+		turns:  map[netip.Addr]*turns{},
 	}
 	for _, dev := range devices {
 		if err := m.AddDevice(dev); err != nil {
@@ -94,12 +97,14 @@ func (m *Manager) AddDevice(dev *rxe.Device) error {
 // itself when a device is closed or its interface disappears.
 func (m *Manager) RemoveDevice(dev *rxe.Device) error {
 	m.mu.Lock()
-	defer m.unlock()
 	d := m.find(dev)
 	if d == nil {
+		m.mu.Unlock()
 		return fmt.Errorf("%w: the manager does not have that device", ErrNoDevice)
 	}
 	d.remove()
+	m.unlock()
+	<-d.freed
 	return nil
 }
 
@@ -116,7 +121,8 @@ func (m *Manager) Devices() []*rxe.Device {
 
 // Close closes every ID, which tells their peers once, and gives up the devices,
 // which stay open. The QPs of open IDs go to the error state. It does not wait
-// for any peer, and may be called twice.
+// for any peer, but spreads a great many farewells over up to a second, so that
+// peers can keep up. It may be called twice.
 func (m *Manager) Close() error {
 	m.mu.Lock()
 	m.closed = true

@@ -124,6 +124,17 @@ func (a *Agent) completeSends() (found bool) {
 	return len(results) > 0
 }
 
+// Waiting returns how many messages wait for room in the send queue.
+func (a *Agent) Waiting() int { return len(a.overflow) }
+
+// Flush handles the send completions, which lets as many waiting messages go. It
+// returns how many had left, and whether another call would do anything.
+func (a *Agent) Flush() (sent int, more bool) {
+	before := a.counters.Sent
+	more = a.completeSends()
+	return int(a.counters.Sent - before), more
+}
+
 // Counters returns the counts so far.
 func (a *Agent) Counters() Counters {
 	c := a.counters
