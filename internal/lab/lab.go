@@ -60,7 +60,8 @@ func Command(ctx context.Context, args ...string) (*exec.Cmd, error) {
 // up and returns nil. Outside, it runs the program again in one, with the same
 // arguments and standard streams, passes interrupts on, and exits with that
 // process's status; it returns only if it cannot. So call it before doing anything
-// that should not happen twice.
+// that should not happen twice. A signal for the whole process group, such as
+// Ctrl-C, reaches the program twice in quick succession.
 func Enter() error {
 	if Inside() {
 		return loopbackUp()
@@ -90,10 +91,7 @@ func relay(cmd *exec.Cmd) (int, error) {
 	}
 	go func() {
 		for s := range signals {
-			// A terminal signals both processes, and a second Ctrl-C means "stop now".
-			if s == syscall.SIGTERM || !inForeground() {
-				_ = cmd.Process.Signal(s) // it may have ended already
-			}
+			_ = cmd.Process.Signal(s) // it may have ended already
 		}
 	}()
 	if err := cmd.Wait(); cmd.ProcessState == nil {

@@ -19,7 +19,6 @@ func unsupported() error {
 }
 
 func sandboxAttr() (*syscall.SysProcAttr, error) { return nil, unsupported() }
-func inForeground() bool                         { return false }
 func loopbackUp() error                          { return unsupported() }
 func unshare() (netns.NsHandle, error)           { return netns.None(), unsupported() }
 func threadNamespace() (netns.NsHandle, error)   { return netns.None(), unsupported() }

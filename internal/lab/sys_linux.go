@@ -44,17 +44,6 @@ func probe(attr *syscall.SysProcAttr) error {
 	return err
 }
 
-// inForeground reports whether this process gets the signals of a terminal's keys.
-func inForeground() bool {
-	tty, err := os.Open("/dev/tty")
-	if err != nil {
-		return false
-	}
-	defer tty.Close()
-	group, err := unix.IoctlGetUint32(int(tty.Fd()), unix.TIOCGPGRP)
-	return err == nil && int(group) == unix.Getpgrp()
-}
-
 func loopbackUp() error {
 	if err := netlink.LinkSetUp(&netlink.Device{LinkAttrs: netlink.LinkAttrs{Index: 1}}); err != nil {
 		return fmt.Errorf("%w: setting the sandbox's loopback interface up: %w", ErrRefused, err)

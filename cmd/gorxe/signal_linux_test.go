@@ -1,0 +1,60 @@
+package main
+
+import (
+	"bufio"
+	"fmt"
+	"io"
+	"os"
+	"os/exec"
+	"strings"
+	"syscall"
+	"testing"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/gorxe/gorxe/internal/lab"
+	"github.com/gorxe/gorxe/internal/lab/labtest"
+)
+
+// terminal returns the program's end of a new pseudo-terminal.
+func terminal(t *testing.T) *os.File {
+	master, err := os.OpenFile("/dev/ptmx", os.O_RDWR|unix.O_NOCTTY, 0)
+	if err != nil {
+		labtest.Skip(t, "no pseudo-terminals: "+err.Error())
+	}
+	t.Cleanup(func() { master.Close() })
+	labtest.Must(t, unix.IoctlSetPointerInt(int(master.Fd()), unix.TIOCSPTLCK, 0))
+	n, err := unix.IoctlGetInt(int(master.Fd()), unix.TIOCGPTN)
+	labtest.Must(t, err)
+	tty, err := os.OpenFile(fmt.Sprint("/dev/pts/", n), os.O_RDWR|unix.O_NOCTTY, 0)
+	labtest.Must(t, err)
+	t.Cleanup(func() { tty.Close() })
+	return tty
+}
+
+// On veth the command is two processes, and the outer one passes signals on.
+func TestInterruptEndsALabWithItsSummary(t *testing.T) {
+	labtest.Must(t, lab.Check())
+	for name, sign := range map[string]int{"process": 1, "group": -1} {
+		for _, onTerminal := range []bool{false, true} {
+			t.Run(fmt.Sprint(name, " terminal=", onTerminal), func(t *testing.T) {
+				var stderr strings.Builder
+				cmd := exec.CommandContext(t.Context(), "gorxe", "demo", "--lab", "veth")
+				cmd.Stderr, cmd.SysProcAttr = &stderr, &syscall.SysProcAttr{Setsid: true, Setctty: onTerminal}
+				if onTerminal {
+					cmd.Stdin = terminal(t)
+				}
+				stdout, err := cmd.StdoutPipe()
+				labtest.Must(t, err)
+				labtest.Must(t, cmd.Start())
+				if _, err := bufio.NewReader(stdout).ReadString('\n'); err == nil {
+					labtest.Must(t, unix.Kill(sign*cmd.Process.Pid, unix.SIGINT))
+				}
+				io.Copy(io.Discard, stdout)
+				if cmd.Wait(); cmd.ProcessState.ExitCode() != exitFailure || !strings.Contains(stderr.String(), "interrupted at step") {
+					t.Errorf("%v, with %q", cmd.ProcessState, stderr.String())
+				}
+			})
+		}
+	}
+}
