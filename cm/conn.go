@@ -196,7 +196,7 @@ func (c *Conn) settle() {
 func (c *Conn) end(err error) {
 	if c.err == nil {
 		c.err = err
-		c.id.failQP()
+		c.id.failQP(err)
 		close(c.done)
 		c.settle()
 	}

@@ -273,3 +273,15 @@ func (w *world) spareDevice() *rxe.Device {
 	w.t.Cleanup(func() { dev.Close() })
 	return dev
 }
+
+func TestFlushedRequestsSayThatThePeerDisconnected(t *testing.T) {
+	inWorld(t, func(w *world, a, b *host) {
+		client, server := pair(a, b, "192.0.2.2:7174", cm.ConnConfig{}, cm.ConnConfig{})
+		check(server.Close())
+		<-client.Done()
+		check(client.QP().PostRecv(rxe.RecvWR{}))
+		wc := make([]rxe.WC, 1)
+		must(client.CQ().Poll(wc))
+		equal(w.t, "the error", wc[0].Err.Error(), "request flushed: disconnected from 192.0.2.2:7174")
+	})
+}

@@ -183,7 +183,7 @@ func (id *ID) leaveHalfOpen() {
 
 // abort ends a handshake that cannot go on.
 func (id *ID) abort(reason mad.RejectReason) {
-	id.failQP()
+	id.failQP(fmt.Errorf("the handshake with %v was given up: %v", id.remote, reason))
 	id.trace(trace.CMSendREJ)
 	_ = id.conn.SendREJ(reason, nil) // if it cannot leave, the peer times out
 }
@@ -274,7 +274,7 @@ func (id *ID) Disconnect() error {
 func (id *ID) disconnect() error {
 	c := id.conn
 	before := c.State()
-	id.failQP()
+	id.failQP(fmt.Errorf("%w from %v", ErrDisconnected, id.remote))
 	id.trace(trace.CMDisconnect)
 	requestErr := c.SendDREQ()
 	if requestErr == nil {

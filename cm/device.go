@@ -162,7 +162,7 @@ func (d *device) remove() {
 		case id.dev == d && id.listener != nil:
 			id.destroy() // nobody has seen it
 		case id.dev == d:
-			id.failQP()
+			id.failQP(removal.Err)
 			id.detach((*ibcm.Conn).Destroy)
 			id.state = idRemoved
 			id.deliver(removal)

@@ -131,7 +131,7 @@ func (m *Manager) Close() error {
 			continue // a request goes with its listener
 		}
 		id.emit(trace.Event{Name: trace.ObjectLeak, Site: id.site})
-		id.failQP()
+		id.failQP(m.usable())
 		if id.handler != nil {
 			id.handler(Event{Type: EventDeviceRemoval, ID: id, Err: m.usable()})
 		}

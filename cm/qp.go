@@ -87,11 +87,11 @@ func (id *ID) liveQP() *rxe.QP {
 	return id.qp
 }
 
-// failQP moves the ID's QP to the error state, which flushes its requests.
-func (id *ID) failQP() {
+// failQP moves the ID's QP to the error state, which flushes its requests with that cause.
+func (id *ID) failQP(cause error) {
 	if qp := id.liveQP(); qp != nil {
 		// That fails only in RESET, where there is nothing to flush.
-		_ = qp.Modify(context.Background(), rxe.QPAttr{State: rxe.StateError}, rxe.AttrState)
+		_ = qp.Modify(context.Background(), rxe.QPAttr{State: rxe.StateError, Cause: cause}, rxe.AttrState)
 	}
 }
 

@@ -50,6 +50,9 @@ func (qp *QP) Modify(ctx context.Context, attr QPAttr, mask QPAttrMask) error {
 		return err
 	}
 	qp.applyLocked(&attr, mask, &path)
+	if to == StateError && attr.Cause != nil {
+		qp.blameLocked(attr.Cause)
+	}
 	qp.moveLocked(to)
 	return nil
 }

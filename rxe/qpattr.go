@@ -35,6 +35,8 @@ func (s State) String() string { return nameOf(stateNames, s) }
 // QPAttr holds the attributes of a [QP]. A [QPAttrMask] says which count.
 type QPAttr struct {
 	State State
+	// Cause, if set in a move to StateError, is the reason that flushed requests give.
+	Cause error
 	// CurState is the state that the QP must be in for the change to be made.
 	CurState State
 	// NotifyDrained asks for [EventSQDrained] after the move to SQD.
