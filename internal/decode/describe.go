@@ -36,6 +36,8 @@ func (p *Packet) content() string {
 		return "no transport header"
 	case p.CM != nil:
 		return "CM " + describeCM(p.CM)
+	case p.CutCM != 0:
+		return fmt.Sprintf("CM %v, cut by the snap length", p.CutCM)
 	}
 	var b strings.Builder
 	fmt.Fprintf(&b, "%v qp=%#x psn=%#x", p.Opcode, p.DestQP, p.PSN)

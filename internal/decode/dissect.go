@@ -9,7 +9,7 @@ import (
 	"github.com/gorxe/gorxe/roce/mad"
 )
 
-const bthLen = 12
+const bthLen, madHeaderLen = 12, 24
 
 // Verdict is what is known of a packet's ICRC.
 type Verdict string
@@ -41,6 +41,8 @@ type Packet struct {
 	Cut bool
 	// CM is the connection manager's message in the payload, if there is one.
 	CM mad.Message
+	// CutCM says which message it is if the packet is Cut, and so CM is nil.
+	CutCM mad.Attribute
 
 	ICRC Verdict
 	// Mistake is the sender's error that would give this bad ICRC, if one does.
@@ -136,6 +138,11 @@ func (p *Packet) dissect(b []byte, length int) {
 	p.HasHeaders = err == nil && captured >= p.Opcode.HeaderLen()
 	p.Size = len(p.Payload)
 	if p.Cut {
+		if p.isGSI() && captured >= p.Opcode.HeaderLen()+madHeaderLen {
+			if attr, err := mad.Peek(p.Payload); err == nil {
+				p.CutCM = attr
+			}
+		}
 		p.Payload = nil
 	}
 	switch {
@@ -150,9 +157,16 @@ func (p *Packet) dissect(b []byte, length int) {
 		p.Malformed = "the payload is larger than any path MTU"
 	case p.Size > 0 && !p.Opcode.Traits().Any(roce.HasPayload) && !p.Cut:
 		p.Malformed = "this opcode carries no payload"
-	case p.Opcode.Service() == roce.ServiceUD && p.DestQP == roce.GSIQPN && !p.Cut:
+	case p.isGSI() && !p.Cut:
 		p.dissectMAD()
 	}
+}
+
+func (p *Packet) isGSI() bool { return p.Opcode.Service() == roce.ServiceUD && p.DestQP == roce.GSIQPN }
+
+// obscured reports whether the snap length has removed what a summary depends on.
+func (p *Packet) obscured() bool {
+	return p.Cut && (!p.HasBTH || p.isGSI() || !p.HasHeaders && p.Opcode.Traits().Any(roce.HasAETH))
 }
 
 func (p *Packet) checkICRC(b []byte) {

@@ -32,6 +32,8 @@ type Options struct {
 type Totals struct {
 	Frames   [kinds]int // by Kind
 	Verdicts map[Verdict]int
+	// Obscured counts the packets that were cut inside a CM message or a response's headers.
+	Obscured int
 	// UnknownLink is the last link type that was not understood.
 	UnknownLink LinkType
 }
@@ -52,6 +54,10 @@ func (t *Totals) Lines() []string {
 	lines := []string{count(frames, "frame") + ", " + count(packets, "RoCEv2 packet")}
 	if packets > 0 {
 		lines[0] += "; ICRC: " + strings.Join(verdicts, ", ")
+	}
+	if t.Obscured > 0 {
+		lines = append(lines, count(t.Obscured, "packet")+" cut inside a header or CM message, so the summaries may miss faults; "+
+			"capture with a larger snap length, such as tcpdump -s 400")
 	}
 	for kind, what := range [kinds]string{
 		KindRoCEv1:      "RoCEv1 (EtherType 0x8915), which has no IP header and does not work with RoCEv2",
@@ -96,6 +102,9 @@ func Explain(ctx context.Context, in io.Reader, out io.Writer, opts Options) (*T
 		}
 		kind := Dissect(f, func(p *Packet) {
 			totals.Verdicts[p.ICRC]++
+			if p.obscured() {
+				totals.Obscured++
+			}
 			pt.packet(p)
 			tracker.Add(p)
 		})

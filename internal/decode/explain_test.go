@@ -107,3 +107,29 @@ func BenchmarkExplain(b *testing.B) {
 		}
 	}
 }
+
+// A summary without a fault must not pass for a clean bill when the fault was cut off.
+func TestWhatTheSnapLengthHidesIsSaid(t *testing.T) {
+	const warning = "so the summaries may miss"
+	for _, tt := range []struct {
+		name   string
+		snap   int
+		want   string
+		warned bool
+	}{
+		{"cm-rej-consumer", 128, "CM REJ, cut by the snap length", true},
+		{"cm-rej-consumer", 128, "first fault, frame 2: 192.0.2.2 rejected a connection", true},
+		{"cm-rej-consumer", 64, "UD_SEND_ONLY qp=0x1 ", true},
+		{"rc-nak-remote-access", 56, "RC_ACK", true},
+		{"rc-nak-remote-access", 74, "NAK remote access error", false},
+	} {
+		frames, _ := readAll(capture(t, tt.name))
+		for i, f := range frames {
+			frames[i].Data = f.Data[:min(tt.snap, len(f.Data))]
+		}
+		got, err := explain(t, pcap(le, false, LinkEthernet, frames...), Options{})
+		if err != nil || !strings.Contains(got, tt.want) || strings.Contains(got, warning) != tt.warned {
+			t.Errorf("%+v: got %v and\n%s", tt, err, got)
+		}
+	}
+}

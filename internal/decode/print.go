@@ -111,6 +111,8 @@ func newPacketJSON(p *Packet, start time.Time) packetJSON {
 	}
 	if p.CM != nil {
 		j.CM = p.CM.Attribute().String()
+	} else if p.CutCM != 0 {
+		j.CM = p.CutCM.String()
 	}
 	return j
 }

@@ -95,6 +95,10 @@ func identify(magic []byte) string {
 			return fmt.Sprintf("it is compressed with %s; pipe it through \"%[1]s -dc\"", tool)
 		}
 	}
+	// Sun's snoop, Network Monitor, and the pcap of patched tcpdumps in both byte orders.
+	if slices.Contains([]string{"snoo", "GMBU", "\x34\xcd\xb2\xa1", "\xa1\xb2\xcd\x34"}, string(magic)) {
+		return "it is in another capture format; convert it with \"editcap -F pcapng FILE NEW\""
+	}
 	return fmt.Sprintf("it starts with %+q; record one with \"tcpdump -w FILE udp port 4791\"", magic)
 }
 

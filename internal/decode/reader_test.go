@@ -107,3 +107,11 @@ func TestBadFiles(t *testing.T) {
 		}
 	}
 }
+
+func TestOtherCaptureFormatsNameTheirConverter(t *testing.T) {
+	for _, start := range []string{"snoop\x00\x00\x00", "GMBU\x00\x02", "\x34\xcd\xb2\xa1", "\xa1\xb2\xcd\x34"} {
+		if _, err := readAll([]byte(start)); !errors.Is(err, ErrNotCapture) || !strings.Contains(err.Error(), "editcap") {
+			t.Errorf("%q: got %v", start, err)
+		}
+	}
+}

@@ -9,6 +9,7 @@ import (
 	"strings"
 
 	"github.com/gorxe/gorxe/roce"
+	"github.com/gorxe/gorxe/roce/mad"
 )
 
 // maxConnections is how many connections a Tracker follows at once.
@@ -148,6 +149,9 @@ func (t *Tracker) Add(p *Packet) {
 	}
 	if p.Malformed != "" {
 		c.fault(p, "%v sent a malformed packet: %s", p.Header.Src, p.Malformed)
+	}
+	if p.CutCM == mad.AttrREJ {
+		c.fault(p, "%v rejected a connection, for a reason that the snap length has cut off", p.Header.Src)
 	}
 	if p.CM != nil {
 		t.addMessage(b, p)

@@ -129,3 +129,25 @@ func TestTrackerIsBounded(t *testing.T) {
 		t.Errorf("%d kept, %d keys, %d evicted", kept, len(tracker.bindings), evicted)
 	}
 }
+
+// A damaged packet's PSN may be anything, so those after it are no retransmissions.
+func TestADamagedPSNIsNotBelieved(t *testing.T) {
+	request := func(psn roce.PSN) Frame {
+		p := packet(roce.SendOnly, psn, 0)
+		p.AckReq = true
+		return sealed(v4, p)
+	}
+	ack := func(psn roce.PSN) Frame { return sealed(reversed(v4), packet(roce.Ack, psn, 0)) }
+	damaged := func(f Frame) Frame {
+		f.Data[14+v4.IPLen()+9] ^= 0x10 // the PSN's first byte
+		return f
+	}
+	for outcome, frames := range map[string][]Frame{
+		"": {request(1), damaged(request(2)), request(2), request(3), ack(3)},
+		"PSN 0x2 of 192.0.2.1 was never acknowledged": {request(1), ack(1), request(2), damaged(ack(2))},
+	} {
+		if got := track(frames...); len(got) != 1 || got[0].BadICRCs != 1 || got[0].Retransmits != 0 || got[0].Outcome != outcome {
+			t.Errorf("got %+v, want the outcome %q", got, outcome)
+		}
+	}
+}

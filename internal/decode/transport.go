@@ -108,10 +108,13 @@ func (c *tracked) addData(side int, p *Packet) {
 		return
 	}
 	c.checkMTU(p)
+	r, add := &c.requests[side], c.addRequest
 	if p.Opcode.Traits().Any(roce.IsResponse) {
-		c.addResponse(&c.requests[1-side], p)
-	} else {
-		c.addRequest(&c.requests[side], p)
+		r, add = &c.requests[1-side], c.addResponse
+	}
+	// A bad ICRC may mean a damaged PSN, after which all others would pass for repeats.
+	if damaged := p.ICRC == ICRCBad && p.Mistake == ""; !damaged || !r.started || p.PSN.Sub(r.next) <= r.slack {
+		add(r, p)
 	}
 }
 
