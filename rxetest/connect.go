@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"io"
+	"runtime"
 	"slices"
 
 	"github.com/gorxe/gorxe/rxe"
@@ -31,11 +32,15 @@ type End struct {
 // Connect returns a pair of QPs on two hosts, or on one, that are connected over
 // IPv4 as by [rxe.QP.Connect], to which it passes adjust. No RoCE packet is sent,
 // since the connection manager has no part in it.
+//
+// If it cannot connect, it ends the test as Fatal does. Under [Explore], once the
+// case's own fault has brought an outage, it ends the calling goroutine in the same
+// way but fails nothing.
 func (n *Network) Connect(a, b *Host, adjust ...func(*rxe.QPAttr)) (onA, onB *End) {
 	n.t.Helper()
 	onA, onB = new(End), new(End)
 	var atA, atB rxe.Endpoint
-	n.must("Connect", func() (err error) {
+	err := n.locked(func() (err error) {
 		if err := n.checkOwn(a, b); err != nil {
 			return err
 		}
@@ -46,9 +51,15 @@ func (n *Network) Connect(a, b *Host, adjust ...func(*rxe.QPAttr)) (onA, onB *En
 		return err
 	})
 	// This may wait for a neighbour, so it is not under the lock.
-	err := onA.QP.Connect(n.ctx, atA, atB, adjust...)
+	if err == nil {
+		err = onA.QP.Connect(n.ctx, atA, atB, adjust...)
+	}
 	if err == nil {
 		err = onB.QP.Connect(n.ctx, atB, atA, adjust...)
+	}
+	if err != nil && n.plan != nil && n.plan.outage.Load() {
+		n.t.Logf("rxetest: after the outage, %v and %v cannot connect: %v", a, b, err)
+		runtime.Goexit()
 	}
 	if err != nil {
 		n.t.Fatalf("rxetest: connecting %v and %v: %v", a, b, err)

@@ -197,3 +197,23 @@ func TestExploreRefusesWrongUse(t *testing.T) {
 		contains(t, out, want)
 	}
 }
+
+// Connect returns no error, so a body has no way to accept one that an outage brings.
+func TestAnOutageBeforeConnectIsNoFailure(t *testing.T) {
+	faults := rxetest.Faults(rxetest.LinkDown, rxetest.Crash, rxetest.CarrierLoss, rxetest.IfDown, rxetest.RemoveDevice)
+	rxetest.Explore(t, func(t rxetest.T, net *rxetest.Network) {
+		a, b := net.AddHost("a"), net.AddHost("b")
+		for range 2 {
+			onA, onB := net.Connect(a, b)
+			if err := write(t, onA, onB, 8); err != nil && !net.Disrupted() {
+				t.Error(err)
+			}
+		}
+	}, faults)
+}
+
+func TestOutagesHaveTheNamesOfFaultRules(t *testing.T) {
+	for _, f := range []rxetest.Fault{rxetest.LinkDown, rxetest.CarrierLoss, rxetest.IfDown, rxetest.RemoveDevice} {
+		virtual(t, func(_ rxetest.T, net *rxetest.Network) { net.AddHost("a").AddFault(string(f)) })
+	}
+}

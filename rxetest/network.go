@@ -79,8 +79,9 @@ func newNetwork(t T, s *settings, f fabric, p *plan) *Network {
 var hostName = regexp.MustCompile(`^[A-Za-z0-9][A-Za-z0-9_-]{0,14}$`)
 
 // AddHost plugs in a host, and starts its device and connection manager. The name,
-// which its interface and device get too, is up to 15 letters, digits, - and _.
-// The first host has the addresses 10.0.0.1/16 and fd00::1/64, and so on upwards.
+// which its interface and device get too, is up to 15 letters, digits, - and _, other
+// than lo, all and default. The first host has the addresses 10.0.0.1/16 and
+// fd00::1/64, and so on upwards.
 func (n *Network) AddHost(name string, opts ...HostOption) *Host {
 	n.t.Helper()
 	var h *Host
@@ -88,6 +89,8 @@ func (n *Network) AddHost(name string, opts ...HostOption) *Host {
 		switch {
 		case !hostName.MatchString(name):
 			return fmt.Errorf("%q is no host name: use 1 to 15 letters, digits, - and _, starting with a letter or digit", name)
+		case name == "lo" || name == "all" || name == "default":
+			return fmt.Errorf("%q is no host name: Linux does not let a new interface have it", name)
 		case n.names[name]:
 			return fmt.Errorf("there is already a host %q", name)
 		case len(n.hosts) == maxHosts:

@@ -265,6 +265,9 @@ func TestWrongCallsAreExplained(t *testing.T) {
 	type network = *rxetest.Network
 	for want, call := range map[string]func(rxetest.T, network){
 		`"a b" is no host name`:        func(_ rxetest.T, n network) { n.AddHost("a b") },
+		`"lo" is no host name`:         func(_ rxetest.T, n network) { n.AddHost("lo") },
+		`"all" is no host name`:        func(_ rxetest.T, n network) { n.AddHost("all") },
+		`"default" is no host name`:    func(_ rxetest.T, n network) { n.AddHost("default") },
 		`already a host "a"`:           func(_ rxetest.T, n network) { n.AddHost("a"); n.AddHost("a") },
 		"MTU 100: an MTU is from":      func(_ rxetest.T, n network) { n.SetMTU(100) },
 		"a: MTU 99999":                 func(_ rxetest.T, n network) { n.AddHost("a").SetMTU(99999) },

@@ -6,6 +6,7 @@ import (
 	"strconv"
 	"strings"
 	"sync"
+	"sync/atomic"
 	"time"
 
 	"github.com/gorxe/gorxe/rxe/fault"
@@ -35,7 +36,7 @@ const (
 	// IfDown is [Host.IfDown] on the sender.
 	IfDown Fault = "ifdown"
 	// RemoveDevice is [Host.RemoveDevice] on the sender.
-	RemoveDevice Fault = "remove-device"
+	RemoveDevice Fault = "device-remove"
 )
 
 const (
@@ -121,6 +122,8 @@ type plan struct {
 	over   bool
 	// storm is called at packet number stormSize.
 	storm func()
+	// outage is set once a fault has done more than lose, repeat or delay a packet.
+	outage atomic.Bool
 }
 
 func newPlan(steps []step) *plan {
@@ -191,6 +194,9 @@ func (l *life) inject(s step, packet []link.Packet) (err error) {
 	outage := func(start func(port) error) error {
 		n.disrupted.Store(true)
 		return start(l.port)
+	}
+	if s.fault != Drop && s.fault != Duplicate && s.fault != Delay {
+		n.plan.outage.Store(true)
 	}
 	switch s.fault {
 	case Drop:
