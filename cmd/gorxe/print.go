@@ -4,9 +4,10 @@ import (
 	"encoding/json"
 	"fmt"
 	"io"
-	"strconv"
 	"strings"
 	"text/tabwriter"
+
+	"github.com/gorxe/gorxe/internal/escape"
 )
 
 // printJSON writes v as one line.
@@ -34,17 +35,7 @@ func printTable[T any](w io.Writer, heading []string, rows []T, cells func(T) []
 }
 
 // printable escapes whatever in s could steer a terminal.
-func printable(s string) string {
-	var b strings.Builder
-	for _, r := range s {
-		if strconv.IsPrint(r) {
-			b.WriteRune(r)
-		} else {
-			b.WriteString(strings.Trim(strconv.QuoteRune(r), "'"))
-		}
-	}
-	return b.String()
-}
+func printable(s string) string { return escape.Line(s) }
 
 // counted returns a number and its noun, such as "1 ping" or "2 pings".
 func counted[N int | uint64](n N, noun string) string {

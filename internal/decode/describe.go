@@ -3,9 +3,9 @@ package decode
 import (
 	"bytes"
 	"fmt"
-	"strconv"
 	"strings"
 
+	"github.com/gorxe/gorxe/internal/escape"
 	"github.com/gorxe/gorxe/roce"
 	"github.com/gorxe/gorxe/roce/mad"
 )
@@ -100,7 +100,7 @@ func (p *Packet) describeExtensions(b *strings.Builder) {
 }
 
 func describeCM(m mad.Message) string {
-	s := printable(m.String())
+	s := escape.Line(m.String())
 	if rej, ok := m.(*mad.REJ); ok {
 		s += privateData(rej.PrivateData[:])
 	}
@@ -117,17 +117,4 @@ func privateData(b []byte) string {
 		return fmt.Sprintf(", private data %+q...", b[:limit])
 	}
 	return fmt.Sprintf(", private data %+q", b)
-}
-
-// printable escapes what a terminal would act on or hide.
-func printable(s string) string {
-	var b strings.Builder
-	for _, r := range s {
-		if strconv.IsPrint(r) {
-			b.WriteRune(r)
-		} else {
-			b.WriteString(strings.Trim(strconv.QuoteRuneToASCII(r), "'"))
-		}
-	}
-	return b.String()
 }

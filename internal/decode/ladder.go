@@ -7,6 +7,8 @@ import (
 	"slices"
 	"strings"
 	"time"
+
+	"github.com/gorxe/gorxe/internal/escape"
 )
 
 const (
@@ -159,7 +161,7 @@ func (l *Ladder) head() {
 			l.printf("%s\n", line)
 			line = ""
 		}
-		line = fmt.Sprintf("%-*s%s", indent, line, printable(host))
+		line = fmt.Sprintf("%-*s%s", indent, line, escape.Line(host))
 	}
 	l.printf("%s\n", line)
 	l.headed = len(l.hosts)
@@ -177,7 +179,7 @@ func (l *Ladder) printRow(at time.Time, row []byte, text string) {
 		}
 		seconds = fmt.Sprintf("%.6f", at.Sub(l.start).Seconds())
 	}
-	l.printf("%*s %s %s\n", timeWidth, seconds, row, printable(text))
+	l.printf("%*s %s %s\n", timeWidth, seconds, row, escape.Line(text))
 }
 
 func (l *Ladder) printf(format string, args ...any) {
@@ -189,7 +191,7 @@ func (l *Ladder) printf(format string, args ...any) {
 // mermaidText writes all that Mermaid or HTML could take for syntax as entities.
 func mermaidText(s string) string {
 	var b strings.Builder
-	for _, r := range printable(s) {
+	for _, r := range escape.Line(s) {
 		if r >= 'a' && r <= 'z' || r >= 'A' && r <= 'Z' || r >= '0' && r <= '9' || strings.ContainsRune(" .,=_/()-", r) {
 			b.WriteRune(r)
 		} else {

@@ -1,0 +1,21 @@
+// Package escape makes text from the wire or from another process safe to show.
+package escape
+
+import (
+	"strconv"
+	"strings"
+)
+
+// Line returns s as one line, with Go's escapes for whatever a terminal would act on
+// or hide. Bytes that are not UTF-8 become U+FFFD.
+func Line(s string) string {
+	var b strings.Builder
+	for _, r := range s {
+		if strconv.IsPrint(r) {
+			b.WriteRune(r)
+		} else {
+			b.WriteString(strings.Trim(strconv.QuoteRune(r), "'"))
+		}
+	}
+	return b.String()
+}
