@@ -7,36 +7,30 @@ import (
 	"errors"
 	"net/netip"
 	"strings"
-	"sync"
 	"testing"
 	"testing/synctest"
 	"time"
 
 	"github.com/gorxe/gorxe/cm"
 	"github.com/gorxe/gorxe/rxe"
-	"github.com/gorxe/gorxe/rxe/fault"
-	"github.com/gorxe/gorxe/rxe/link"
+	"github.com/gorxe/gorxe/rxetest"
 )
 
-const serverAddr = "192.0.2.2:7174"
+const serverAddr = "10.0.0.2:7174"
 
 // world is a client's host and a server's.
 type world struct {
-	*testing.T
-	client, server *cm.Manager
-	faults         *fault.Link // the client's
+	rxetest.T
+	client, server *rxetest.Host
 	events         chan ServerEvent
 }
 
+func newWorld(t rxetest.T, net *rxetest.Network) *world {
+	return &world{t, net.AddHost("client"), net.AddHost("server"), make(chan ServerEvent, 4*MaxClients)}
+}
+
 func inWorld(t *testing.T, f func(w *world)) {
-	synctest.Test(t, func(t *testing.T) {
-		network := link.NewNetwork()
-		w := &world{T: t, events: make(chan ServerEvent, 4*MaxClients)}
-		w.faults = fault.Wrap(network.AddHost("a", netip.MustParsePrefix("192.0.2.1/24")))
-		w.client = w.manager(w.faults)
-		w.server = w.manager(network.AddHost("b", netip.MustParsePrefix("192.0.2.2/24")))
-		f(w)
-	})
+	synctest.Test(t, func(t *testing.T) { f(newWorld(t, rxetest.NewNetwork(t))) })
 }
 
 func (w *world) must(err error) {
@@ -46,48 +40,42 @@ func (w *world) must(err error) {
 	}
 }
 
-func (w *world) manager(l link.Link) *cm.Manager {
-	dev, err := rxe.New(l, rxe.Config{})
-	w.must(err)
-	m, err := cm.New(cm.Config{}, dev)
-	w.must(err)
-	w.Cleanup(func() { w.must(errors.Join(m.Close(), dev.Close())) })
-	return m
-}
-
-func (w *world) background(f func()) {
-	var done sync.WaitGroup
-	done.Go(f)
-	w.Cleanup(done.Wait)
-	synctest.Wait()
-}
-
 func (w *world) serve() {
-	w.background(func() {
-		if _, err := Serve(w.Context(), w.server, ServerConfig{Port: DefaultPort}, func(e ServerEvent) { w.events <- e }); err != nil {
+	w.server.Go(func(ctx context.Context) {
+		if _, err := Serve(ctx, w.server.CM(), ServerConfig{Port: DefaultPort}, func(e ServerEvent) { w.events <- e }); err != nil {
 			w.Error(err)
 		}
 	})
+	synctest.Wait()
 }
 
 // impersonate has f serve one connection in place of the real server.
 func (w *world) impersonate(f func(*session)) {
-	listener, err := w.server.Listen(serverAddr, cm.ListenConfig{Conn: connConfig()})
+	listener, err := w.server.CM().Listen(serverAddr, cm.ListenConfig{Conn: connConfig()})
 	w.must(err)
-	w.background(func() {
-		if conn, err := listener.Accept(w.Context()); err == nil {
-			f(&session{channel: newChannel(conn)})
+	w.server.Go(func(ctx context.Context) {
+		defer listener.Close()
+		if conn, err := listener.Accept(ctx); err == nil {
+			defer conn.Close()
+			s := &session{channel: newChannel(conn)}
+			defer s.dropData()
+			f(s)
+			<-ctx.Done()
 		}
 	})
 }
 
 func (w *world) ping(ctx context.Context, count, size int) (Summary, error) {
-	o := Options{Host: netip.MustParseAddrPort(serverAddr), Count: count, Size: size, Interval: time.Second, Timeout: 5 * time.Second}
-	return Run(ctx, w.client, w.client.Devices()[0], o, func(Event) {})
+	return w.pingWithin(ctx, 5*time.Second, count, size)
+}
+
+func (w *world) pingWithin(ctx context.Context, timeout time.Duration, count, size int) (Summary, error) {
+	o := Options{Host: netip.MustParseAddrPort(serverAddr), Count: count, Size: size, Interval: time.Second, Timeout: timeout}
+	return Run(ctx, w.client.CM(), w.client.Device(), o, func(Event) {})
 }
 
 func (w *world) dial() channel {
-	conn, err := w.client.Dial(w.Context(), serverAddr, connConfig())
+	conn, err := w.client.CM().Dial(w.Context(), serverAddr, connConfig())
 	w.must(err)
 	w.Cleanup(func() { conn.Close() })
 	synctest.Wait()
@@ -103,14 +91,7 @@ func (w *world) nextEnd() ServerEvent {
 	}
 }
 
-func (w *world) addFault(text string) {
-	rule, err := fault.Parse(text)
-	w.must(err)
-	_, err = w.faults.Add(rule)
-	w.must(err)
-}
-
-func wantError(t *testing.T, err error, text string) {
+func wantError(t rxetest.T, err error, text string) {
 	t.Helper()
 	if err == nil || !strings.Contains(err.Error(), text) {
 		t.Errorf("got %v, want an error with %q", err, text)
@@ -120,7 +101,7 @@ func wantError(t *testing.T, err error, text string) {
 func TestSizesUnderLoss(t *testing.T) {
 	inWorld(t, func(w *world) {
 		w.serve()
-		w.addFault("drop op=send,write,read,ack rate=2% seed=1")
+		w.client.AddFault("drop op=send,write,read,ack rate=2% seed=1")
 		for _, size := range []int{1, 64, 1025, 60000, MaxSize} {
 			if s, err := w.ping(w.Context(), 20, size); err != nil || s.Sent != 20 || s.Verified != 20 {
 				w.Errorf("size %d: %+v, %v", size, s, err)
@@ -132,9 +113,19 @@ func TestSizesUnderLoss(t *testing.T) {
 	})
 }
 
+func TestEveryFault(t *testing.T) {
+	rxetest.Explore(t, func(t rxetest.T, net *rxetest.Network) {
+		w := newWorld(t, net)
+		w.serve()
+		if s, err := w.pingWithin(t.Context(), time.Minute, 1, 64); (err != nil || s.Verified != 1) && !net.Disrupted() {
+			t.Errorf("%+v, %v", s, err)
+		}
+	})
+}
+
 func TestSilentHost(t *testing.T) {
 	inWorld(t, func(w *world) {
-		w.addFault("drop")
+		w.client.AddFault("drop")
 		start := time.Now()
 		_, err := w.ping(w.Context(), 1, 64)
 		wantError(w.T, err, "UDP port 4791")
@@ -160,7 +151,7 @@ func TestInterruptKeepsSummary(t *testing.T) {
 
 func TestClientCatchesBadServers(t *testing.T) {
 	for want, serve := range map[string]func(context.Context, *session){
-		"no reply from 192.0.2.2:7174 in 5s": func(context.Context, *session) {},
+		"no reply from 10.0.0.2:7174 in 5s": func(context.Context, *session) {},
 		"disconnected":                       func(ctx context.Context, s *session) { s.receive(ctx); s.conn.Close() },
 		"byte 99 of 100": func(ctx context.Context, s *session) {
 			source, _ := s.receive(ctx)
@@ -206,7 +197,7 @@ func TestQuietClients(t *testing.T) {
 		c := w.dial()
 		time.Sleep(10 * quietProbe)
 		w.must(c.conn.Err())
-		w.addFault("drop")
+		w.client.AddFault("drop")
 		wantError(w.T, errors.New(w.nextEnd().Error), "retry count exceeded")
 	})
 }
