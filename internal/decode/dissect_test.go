@@ -170,3 +170,17 @@ func TestSuperFrames(t *testing.T) {
 		}
 	}
 }
+
+// Where addresses are rewritten, every packet of a capture is tried for every mistake.
+func BenchmarkDissect(b *testing.B) {
+	good, bad := sealed(v4, packet(roce.SendOnly, 1, 4096)), sealed(v4, packet(roce.SendOnly, 1, 4096))
+	bad.Data[len(bad.Data)-1]++
+	for name, f := range map[string]Frame{"good ICRC": good, "bad ICRC": bad} {
+		b.Run(name, func(b *testing.B) {
+			b.ReportAllocs()
+			for b.Loop() {
+				Dissect(f, func(*Packet) {})
+			}
+		})
+	}
+}

@@ -33,25 +33,22 @@ var (
 	}
 )
 
-// covered returns the bytes that the ICRC is computed over, and the names of the
-// fields that the bits of skip leave unmasked.
-func covered(h *roce.Header, transport []byte, skip int) (b []byte, unmasked []string) {
-	b = h.AppendIP(slices.Repeat([]byte{0xff}, 8), len(transport))
-	b = append(b, transport[:len(transport)-roce.ICRCLen]...)
-	fields := maskedIPv6
+func maskedFields(h *roce.Header) []maskedField {
 	if h.Dst.Is4() {
-		fields = maskedIPv4
+		return maskedIPv4
 	}
+	return maskedIPv6
+}
+
+// mask sets the fields in b, which starts at the IP header, but for the bits of skip.
+func mask(b []byte, fields []maskedField, skip int) {
 	for i, f := range fields {
-		if skip>>i&1 != 0 {
-			unmasked = append(unmasked, f.name)
-			continue
-		}
-		for j, m := range f.mask {
-			b[8+f.at+j] |= m
+		if skip>>i&1 == 0 {
+			for j, m := range f.mask {
+				b[f.at+j] |= m
+			}
 		}
 	}
-	return b, unmasked
 }
 
 // icrcMistake names the error that gives a packet's bad ICRC, or returns "".
@@ -63,38 +60,56 @@ func icrcMistake(h *roce.Header, transport []byte) string {
 	if bits.ReverseBytes32(stored) == roce.ICRC(h, transport) {
 		return "its bytes are in the wrong order"
 	}
-	for mistake, crc := range wrongICRCs(h, transport) {
-		switch stored {
-		case crc:
-			return mistake
-		case bits.ReverseBytes32(crc):
-			return mistake + ", and its bytes are in the wrong order"
+	order := ""
+	mistake := firstMistake(h, transport, func(crc uint32) bool {
+		if stored == bits.ReverseBytes32(crc) && stored != crc {
+			order = ", and its bytes are in the wrong order"
+		}
+		return stored == crc || order != ""
+	})
+	return mistake + order
+}
+
+// firstMistake tries the usual mistakes, the simplest first, until the result of one fits.
+func firstMistake(h *roce.Header, transport []byte, fits func(crc uint32) bool) string {
+	const lead = 8
+	sum, fields := crc32.ChecksumIEEE, maskedFields(h)
+	headers := append(h.AppendIP(slices.Repeat([]byte{0xff}, lead), len(transport)), transport[:bthLen]...)
+	b := slices.Concat(headers, transport[bthLen:len(transport)-roce.ICRCLen])
+	mask(b[lead:], fields, 0)
+	zeroID := *h
+	zeroID.ID = 0
+	switch {
+	case fits(sum(b[:len(b)-int(transport[1]>>4&3)])):
+		return "the padding was left out"
+	case fits(^sum(b)):
+		return "the result was not inverted"
+	case fits(sum(b[lead:])):
+		return "the eight leading 0xff bytes were left out"
+	case fits(crc32.Update(sum(make([]byte, lead)), crc32.IEEETable, b[lead:])):
+		return "the eight leading bytes were zeros"
+	case fits(sum(b[lead+h.IPLen():])):
+		return "the IP and UDP headers were left out"
+	case fits(crc32.Checksum(b, crc32.MakeTable(crc32.Castagnoli))):
+		return "it is a CRC-32C"
+	case fits(roce.ICRC(&zeroID, transport)):
+		return "it was computed with an IP ID of 0, not the one sent"
+	}
+	for skip := 1; skip < 1<<len(fields); skip++ {
+		copy(b, headers)
+		if mask(b[lead:], fields, skip); fits(sum(b)) {
+			return "no mask was put on " + fieldNames(fields, skip)
 		}
 	}
 	return ""
 }
 
-// wrongICRCs yields the usual mistakes and their results, the simplest first.
-func wrongICRCs(h *roce.Header, transport []byte) func(yield func(string, uint32) bool) {
-	sum := crc32.ChecksumIEEE
-	return func(yield func(string, uint32) bool) {
-		b, _ := covered(h, transport, 0)
-		zeroID := *h
-		zeroID.ID = 0
-		if !yield("the padding was left out", sum(b[:len(b)-int(transport[1]>>4&3)])) ||
-			!yield("the result was not inverted", ^sum(b)) ||
-			!yield("the eight leading 0xff bytes were left out", sum(b[8:])) ||
-			!yield("the eight leading bytes were zeros", sum(append(make([]byte, 8), b[8:]...))) ||
-			!yield("the IP and UDP headers were left out", sum(b[8+h.IPLen():])) ||
-			!yield("it is a CRC-32C", crc32.Checksum(b, crc32.MakeTable(crc32.Castagnoli))) ||
-			!yield("it was computed with an IP ID of 0, not the one sent", roce.ICRC(&zeroID, transport)) {
-			return
-		}
-		for skip := 1; skip < 1<<len(maskedIPv4); skip++ {
-			b, unmasked := covered(h, transport, skip)
-			if !yield("no mask was put on "+strings.Join(unmasked, " or "), sum(b)) {
-				return
-			}
+func fieldNames(fields []maskedField, which int) string {
+	var names []string
+	for i, f := range fields {
+		if which>>i&1 != 0 {
+			names = append(names, f.name)
 		}
 	}
+	return strings.Join(names, " or ")
 }
