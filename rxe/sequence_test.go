@@ -102,3 +102,24 @@ func TestLongAnswerDoesNotHoldBackOwnRequests(t *testing.T) {
 		}
 	})
 }
+
+// The requester may have had its answer long ago, and the program its memory back.
+func TestLateRepeatOfAReadSparesTheQP(t *testing.T) {
+	scripted(t, rxe.RC, func(s *script) {
+		read := s.at(roce.Packet{Opcode: roce.ReadRequest}, 0, 300)
+		s.send(read)
+		s.drain()
+		check(s.t, s.mr.Close())
+		s.send(read, data(roce.WriteOnly, 2, 0))
+		s.expectWire("NAK 0x62 0", "ACK 2")
+		expectState(s.t, s.qp, rxe.StateRTS)
+	})
+}
+
+func TestFatalNakOutranksAGap(t *testing.T) {
+	scripted(t, rxe.RC, func(s *script) {
+		s.mr = must(s.pd.RegisterMemory(&foreignMemory{}, 0, 8, allAccess))
+		s.sendRaw(s.encode(data(roce.WriteOnly, 1, 0)), s.encode(s.at(roce.Packet{Opcode: roce.ReadRequest}, 0, 8)))
+		s.expectWire("ACK -1", "NAK 0x62 0")
+	})
+}

@@ -224,12 +224,26 @@ func (q *QP) sendAnswers(out *Batch) (more bool) {
 			q.sendAck(out)
 		default:
 			if err := q.sendAnswer(a, out); err != nil {
-				r.psn = a.psn.Add(a.next)
-				q.refuse(denied(err))
+				q.refuseAnswer(a, err, out)
 			}
 		}
 	}
 	return false
+}
+
+// refuseAnswer gives up a READ whose memory has gone. A repeat may be a mere
+// straggler from before the program took its memory back, so the QP lives on:
+// the NAK is stale for a requester that has its data, and fatal for any other.
+func (q *QP) refuseAnswer(a *answer, err error, out *Batch) {
+	psn := a.psn.Add(a.next)
+	if !a.repeated {
+		q.resp.psn = psn
+		q.refuse(denied(err))
+		return
+	}
+	a.next = a.to
+	data, _ := out.stage(&roce.Packet{Opcode: roce.Ack, DestQP: q.DestQP, PSN: psn, Syndrome: roce.NakRemoteAccess, MSN: a.msn}, 0)
+	q.add(out, &q.Path, data, true)
 }
 
 func (q *QP) sendAnswer(a *answer, out *Batch) error {

@@ -97,7 +97,7 @@ func (q *QP) receiveRequest(p *roce.Packet, out *Batch) drop.Reason {
 		q.refuse(v)
 		return v.reason()
 	}
-	if untold && r.furthest.Sub(r.psn) >= 0 {
+	if untold && q.state != Error && r.furthest.Sub(r.psn) >= 0 {
 		// The packet was only late, but those that overtook it are gone all the same.
 		r.nak(roce.NakSequence)
 	}
