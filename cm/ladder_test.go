@@ -161,6 +161,20 @@ func TestUnansweredREP(t *testing.T) {
 	})
 }
 
+func TestREPIsRepeatedOnTheREQsTerms(t *testing.T) {
+	withPeer(t, func(h *host, p *peer) {
+		h.listen(h.id())
+		req := p.req()
+		req.LocalResponseTimeout, req.MaxCMRetries = 19, 2
+		p.send(req)
+		id := h.withQP(h.own(h.next(cm.EventConnectRequest).ID))
+		check(id.Accept(nil))
+		expect[*mad.REP](p)
+		repeats[*mad.REP](p, 2, passiveRetry/2)
+		h.after(passiveRetry/2, cm.EventUnreachable, -110)
+	})
+}
+
 func TestDeadPeer(t *testing.T) {
 	withPeer(t, func(h *host, p *peer) {
 		id, _ := activeUp(h, p)
