@@ -14,7 +14,7 @@ TESTFLAGS ?=
 DIST ?= dist
 ARCHES ?= amd64 arm64
 
-.PHONY: build test lint interop fuzz bench soak docs dist apicheck vuln
+.PHONY: build test lint interop exec-latency fuzz bench soak docs dist apicheck vuln
 
 build:
 	CGO_ENABLED=0 go build -trimpath -o gorxe ./cmd/gorxe
@@ -40,6 +40,10 @@ lint:
 # Needs the Debian packages in .ci/run. The first run downloads two kernels.
 interop:
 	go test -tags interop -count=1 -timeout 20m -run '$(RUN)' $(TESTFLAGS) ./test/interop/...
+
+# ib_send_lat under gorxe exec against TCP on loopback. Needs two idle cores.
+exec-latency:
+	go test -tags interop -run '^$$' -bench ExecLatency -benchtime 7x ./test/interop
 
 fuzz:
 	@set -e; for pkg in $$(go list ./...); do \

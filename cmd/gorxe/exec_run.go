@@ -75,7 +75,7 @@ func runExec(a *app, o *execOptions, args []string) error {
 func (o *execOptions) deviceOptions(a *app, log *slog.Logger) devices.Options {
 	opts := devices.Options{
 		Interface: o.iface, Socket: a.socket(), Faults: o.faults, Quirks: o.quirks, Pcap: o.pcap,
-		Version: buildVersion().Version, Logger: log,
+		Handlers: daemonJobs(), Version: buildVersion().Version, Logger: log,
 	}
 	if o.check {
 		opts.Checker = new(check.Checker)

@@ -67,6 +67,12 @@ func RunFront() error {
 		return fmt.Errorf("cannot start the supervisor through /proc/self/exe: %w", explainExhaustion(err))
 	}
 	dropInherited()
+	// SIGCHLD from this process itself says that the detached one is gone.
+	set.Val[0] |= 1 << (unix.SIGCHLD - 1)
+	if err := unix.PthreadSigmask(unix.SIG_BLOCK, &set, nil); err != nil {
+		return err
+	}
+	waiter := unix.Gettid()
 	relay := func(sig syscall.Signal, fromTerminal bool) {
 		// The terminal signals the whole job, but a hang-up only the session's leader.
 		sid, _ := unix.Getsid(0)
@@ -75,7 +81,7 @@ func RunFront() error {
 		}
 	}
 	go func() {
-		for s := range caught { // those that came while relayUntil was not waiting
+		for s := range caught { // those that came while relayUntilGone was not waiting
 			sig, _ := s.(syscall.Signal)
 			relay(sig, (sig == unix.SIGINT || sig == unix.SIGQUIT || sig == unix.SIGWINCH) && inForeground())
 		}
@@ -86,7 +92,7 @@ func RunFront() error {
 			word, _ := abi.Decode[uint32](status[:])
 			exitAs(syscall.WaitStatus(word))
 		}
-		_ = unix.Tgkill(os.Getpid(), os.Getpid(), unix.SIGCHLD)
+		_ = unix.Tgkill(os.Getpid(), waiter, unix.SIGCHLD)
 	}()
 	return relayUntilGone(pid, set, relay)
 }
@@ -95,10 +101,6 @@ func RunFront() error {
 // The kernel prefers the main thread for a signal to the process.
 func relayUntilGone(pid int, set unix.Sigset_t, relay func(sig syscall.Signal, fromTerminal bool)) error {
 	const fromKernel = 0x80 // SI_KERNEL
-	set.Val[0] |= 1 << (unix.SIGCHLD - 1)
-	if err := unix.PthreadSigmask(unix.SIG_BLOCK, &set, nil); err != nil {
-		return err
-	}
 	for {
 		var info unix.Siginfo
 		sig, _, errno := unix.Syscall6(unix.SYS_RT_SIGTIMEDWAIT, uintptr(unsafe.Pointer(&set)), uintptr(unsafe.Pointer(&info)), 0, 8, 0, 0)

@@ -36,7 +36,9 @@ func NewServer(m *cm.Manager) *Server {
 }
 
 // Connect is the [Connector] for programs that are trusted with the whole process.
-func (s *Server) Connect(notify func(Notice)) (Backend, error) { return s.connect(&s.total, nil, notify) }
+func (s *Server) Connect(notify func(Notice)) (Backend, error) {
+	return s.connect(&s.total, nil, notify)
+}
 
 // ForUser returns the [Connector] for a user's programs, which share the limits
 // of the first call for that user. They see every device, unless only is set.

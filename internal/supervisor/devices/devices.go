@@ -54,7 +54,9 @@ type Options struct {
 	Checker *check.Checker
 	Trace   trace.Recorder
 
-	Version string
+	// Handlers and Version are for the control socket of a device of the program's own.
+	Handlers []daemon.Handler
+	Version  string
 	// Logger must be set. At the debug level it learns why packets are dropped.
 	Logger *slog.Logger
 }
@@ -107,7 +109,7 @@ func makeOwn(o Options) (*Set, error) {
 	tracer := new(trace.Tracer)
 	cfg := daemon.Config{
 		Device: rxe.Config{Quirks: o.Quirks, Tracer: tracer}, Socket: ownSocketPrefix + rand.Text()[:12],
-		Pcap: o.Pcap, Version: o.Version, Logger: o.Logger,
+		Pcap: o.Pcap, Handlers: o.Handlers, Version: o.Version, Logger: o.Logger,
 	}
 	if o.Interface == "" {
 		cfg.Links = []link.Link{privateLink()}

@@ -8,6 +8,7 @@ import (
 	"io"
 	"net"
 	"sync"
+	"syscall"
 	"time"
 
 	"github.com/gorxe/gorxe/internal/uverbs"
@@ -22,11 +23,11 @@ var errNotReading = errors.New("the supervisor does not read its events")
 
 // Serve is the daemon's end: it gives the supervisor at conn a back end of its
 // own until either side ends, frees what its programs held, and closes conn.
-// It returns nil if the supervisor hung up or ctx ended.
-func Serve(ctx context.Context, conn *net.UnixConn, connect uverbs.Connector) error {
+// It returns nil if the supervisor hung up or parent ended.
+func Serve(parent context.Context, conn *net.UnixConn, connect uverbs.Connector) error {
 	// Closing comes last, as it tells the supervisor that the rings are now its own.
 	defer conn.Close()
-	ctx, cancel := context.WithCancelCause(ctx)
+	ctx, cancel := context.WithCancelCause(parent)
 	defer cancel(nil)
 	defer context.AfterFunc(ctx, func() { _ = conn.SetDeadline(time.Unix(1, 0)) })()
 
@@ -44,7 +45,7 @@ func Serve(ctx context.Context, conn *net.UnixConn, connect uverbs.Connector) er
 	cancel(serveRequests(conn, backend, out, &work))
 	work.Wait()
 	backend.Close()
-	if err := context.Cause(ctx); !errors.Is(err, io.EOF) && !errors.Is(err, context.Canceled) {
+	if err := context.Cause(ctx); parent.Err() == nil && !errors.Is(err, io.EOF) && !errors.Is(err, syscall.ECONNRESET) {
 		return err
 	}
 	return nil
