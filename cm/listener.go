@@ -140,7 +140,7 @@ func (l *Listener) Accept(ctx context.Context) (*Conn, error) {
 				return c, nil
 			}
 		default:
-			if err := l.begin(ctx, r); err != nil {
+			if err := l.begin(r); err != nil {
 				return nil, err
 			}
 		}
@@ -149,11 +149,10 @@ func (l *Listener) Accept(ctx context.Context) (*Conn, error) {
 
 // begin starts a handshake. What is the fault of the peer, or of one device's going,
 // is no error of the listener's.
-func (l *Listener) begin(ctx context.Context, r *Request) error {
+func (l *Listener) begin(r *Request) error {
 	c, m := r.conn, l.id.m
 	if err := r.prepare(&l.cfg); err != nil {
-		// The manager may not have heard yet that the device was closed.
-		if errors.Is(err, ErrNoDevice) || errors.Is(err, ErrClosed) && errors.Is(r.Device().Sync(ctx), ErrClosed) {
+		if errors.Is(err, ErrNoDevice) || isClosing(r.Device()) {
 			return nil
 		}
 		return fmt.Errorf("preparing the connection from %v: %w", r.RemoteAddr(), err)
@@ -178,6 +177,15 @@ func (l *Listener) begin(ctx context.Context, r *Request) error {
 		_ = c.Close()
 	}
 	return nil
+}
+
+// isClosing asks the device itself, since the manager hears of a Close only at its end.
+func isClosing(dev *rxe.Device) bool {
+	pd, err := dev.AllocPD()
+	if err == nil {
+		_ = pd.Close() // nothing uses it
+	}
+	return errors.Is(err, ErrClosed)
 }
 
 // Close stops listening, and ends every Accept and Next. Requests and connections

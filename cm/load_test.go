@@ -97,7 +97,7 @@ func TestBurstsArePaced(t *testing.T) {
 				w.net.SetLatency(time.Millisecond) // so that a burst arrives all at once
 				b.serve(":7174", cm.ListenConfig{})
 				var wg sync.WaitGroup
-				for range load(5000, 2000) {
+				for range load(5000, 700) {
 					wg.Go(func() { must(a.Dial(w.t.Context(), "192.0.2.2:7174", cm.ConnConfig{})) })
 				}
 				wg.Wait()

@@ -121,8 +121,8 @@ func (m *Manager) Devices() []*rxe.Device {
 
 // Close closes every ID, which tells their peers once, and gives up the devices,
 // which stay open. The QPs of open IDs go to the error state. It does not wait
-// for any peer, but spreads a great many farewells over up to a second, so that
-// peers can keep up. It may be called twice.
+// for any peer, but pauses for up to a second in all among a great many farewells,
+// so that peers can keep up. It may be called twice.
 func (m *Manager) Close() error {
 	m.mu.Lock()
 	m.closed = true
