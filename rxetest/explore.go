@@ -47,7 +47,7 @@ type Failure struct {
 
 // Report says what [Explore] or [Survey] did.
 type Report struct {
-	// Packets counts those of the run without faults.
+	// Packets counts those of the run without faults. It is 0 if one case ran by name.
 	Packets int
 	// Cases counts the runs, that one included, and Pairs those with two faults.
 	Cases, Pairs int

@@ -152,7 +152,7 @@ func TestInterruptKeepsSummary(t *testing.T) {
 func TestClientCatchesBadServers(t *testing.T) {
 	for want, serve := range map[string]func(context.Context, *session){
 		"no reply from 10.0.0.2:7174 in 5s": func(context.Context, *session) {},
-		"disconnected":                       func(ctx context.Context, s *session) { s.receive(ctx); s.conn.Close() },
+		"disconnected":                      func(ctx context.Context, s *session) { s.receive(ctx); s.conn.Close() },
 		"byte 99 of 100": func(ctx context.Context, s *session) {
 			source, _ := s.receive(ctx)
 			s.reserve(source.size)
