@@ -109,17 +109,17 @@ func (n *Namespace) SetUp(name string, up bool) error {
 	return n.change("set down", name, n.handle.LinkSetDown)
 }
 
-// WaitRunning waits up to 10 s until the kernel has noticed an interface's
-// carrier. Until then it drops what is sent.
+// WaitRunning waits up to 10 s until the kernel has noticed an interface's carrier,
+// and has taken its IPv6 addresses into use. Until then it drops packets.
 func (n *Namespace) WaitRunning(name string) error {
 	const limit = 10 * time.Second
 	for start := time.Now(); time.Since(start) < limit; time.Sleep(time.Millisecond) {
 		iface, err := n.Interface(name)
-		if err != nil || iface.Flags&net.FlagRunning != 0 {
+		if err != nil || iface.Flags&net.FlagRunning != 0 && n.receivesIPv6(iface.Index) {
 			return err
 		}
 	}
-	return n.wrap("wait for", name, fmt.Errorf("no carrier after %v", limit))
+	return n.wrap("wait for", name, fmt.Errorf("no carrier, or an IPv6 address still not in use, after %v", limit))
 }
 
 // SetMTU sets an interface's MTU.
@@ -137,7 +137,8 @@ func (n *Namespace) Rename(name, newName string) error {
 	return n.change("rename", name, func(l netlink.Link) error { return n.handle.LinkSetName(l, newName) })
 }
 
-// AddAddr adds addresses, which are usable at once.
+// AddAddr adds addresses, which can be bound at once. An IPv6 address receives a
+// moment later; see [Namespace.WaitRunning].
 func (n *Namespace) AddAddr(name string, addrs ...netip.Prefix) error {
 	return n.change("add an address to", name, func(l netlink.Link) error {
 		for _, p := range addrs {

@@ -16,7 +16,7 @@ import (
 // concurrent use, except that Close must come last.
 //
 // IPv6 in it does no duplicate address detection and solicits no routers, so
-// addresses work at once.
+// addresses work without those delays.
 type Namespace struct {
 	name   string
 	fd     netns.NsHandle

@@ -25,6 +25,8 @@ func threadNamespace() (netns.NsHandle, error)   { return netns.None(), unsuppor
 func newHandle() (*netlink.Handle, error)        { return nil, unsupported() }
 func dieWithThread(*exec.Cmd)                    {}
 
+func (n *Namespace) receivesIPv6(int) bool { return true }
+
 // AddTap needs Linux.
 func (n *Namespace) AddTap(string) error { return unsupported() }
 

@@ -77,6 +77,21 @@ func (n *Namespace) AddTap(name string) error {
 	return n.wrap("add tap", name, n.Do(func() error { return n.handle.LinkAdd(tap) }))
 }
 
+// receivesIPv6 reports whether each global address of an interface has its local
+// route, which the kernel adds later even without duplicate address detection.
+func (n *Namespace) receivesIPv6(index int) bool {
+	addrs, err := n.handle.AddrList(&netlink.Device{LinkAttrs: netlink.LinkAttrs{Index: index}}, netlink.FAMILY_V6)
+	for _, a := range addrs {
+		if !a.IP.IsGlobalUnicast() || a.IP.To4() != nil {
+			continue
+		}
+		if routes, _ := n.handle.RouteGet(a.IP); len(routes) == 0 || routes[0].Type != unix.RTN_LOCAL {
+			return false
+		}
+	}
+	return !errors.Is(err, netlink.ErrDumpInterrupted)
+}
+
 // Flush removes every address of an interface.
 func (n *Namespace) Flush(name string) error {
 	return n.change("flush", name, func(l netlink.Link) error {
