@@ -22,6 +22,7 @@ func daemonJobs() []daemon.Handler {
 		pingListenJob().Handler(),
 		perfJob().Handler(),
 		perfListenJob().Handler(),
+		probeJob().Handler(),
 	}
 }
 

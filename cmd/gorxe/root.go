@@ -53,6 +53,7 @@ Start with 'gorxe demo', which needs no privileges and touches no real interface
 		newDaemonCommand(a),
 		newPingCommand(a),
 		newPerfCommand(a),
+		newProbeCommand(a),
 	})
 	addGroup(root, "daemon", "Ask a running daemon:", []*cobra.Command{
 		newStatusCommand(a),

@@ -1,0 +1,144 @@
+package main
+
+import (
+	"cmp"
+	"context"
+	"fmt"
+	"io"
+	"os"
+	"path/filepath"
+	"strings"
+
+	"github.com/spf13/cobra"
+
+	"github.com/gorxe/gorxe/internal/daemon"
+	"github.com/gorxe/gorxe/internal/probe"
+	"github.com/gorxe/gorxe/internal/probe/ulp"
+)
+
+func probeJob() daemon.Call[probe.Options, probe.Event, probe.Result] {
+	return daemon.Call[probe.Options, probe.Event, probe.Result]{
+		Name: "probe",
+		Serve: func(ctx context.Context, env daemon.Env, o probe.Options, report func(probe.Event)) (probe.Result, error) {
+			return probe.Run(ctx, env.Manager, env.Device, o, report)
+		},
+	}
+}
+
+func newProbeCommand(a *app) *cobra.Command {
+	var (
+		o             probe.Options
+		iface, output string
+		unit          uint32
+	)
+	cmd := &cobra.Command{
+		Use:   "probe nvmeof|iser|srp|rtrs|rds HOST[:PORT]",
+		Short: "Log in to an NVMe-oF, iSER, SRP, RTRS or RDS target",
+		Long: `Connect to a target, log in, say what it is, read the first 4 KiB of its disk and log out,
+with the time of each step. RDS has no disk, and is pinged. A probe never writes to a disk.
+Without --target, nvmeof lists what the discovery service offers.
+
+It needs CAP_NET_RAW, unless a daemon owns the interface: then it runs in the daemon.`,
+		Example: `  gorxe probe nvmeof 192.0.2.2
+  gorxe probe iser --target iqn.2026-01.org.example:disk -o start.bin 192.0.2.2
+  gorxe probe srp --target 0002:c903:00a1:b2c3 --hold 5m 192.0.2.2:5555`,
+		Args:      wantArgs("PROTOCOL", "HOST"),
+		ValidArgs: []string{"nvmeof", "iser", "srp", "rtrs", "rds"},
+	}
+	cmd.RunE = func(cmd *cobra.Command, args []string) error {
+		target, host, err := a.hostTarget(cmd.Context(), iface, args[1], 0)
+		if err != nil {
+			return err
+		}
+		o.Protocol, o.Host = probe.Protocol(strings.ToLower(args[0])), host
+		if cmd.Flags().Changed("unit") {
+			o.Unit = &unit
+		}
+		if err := o.Complete(); err != nil {
+			return usageError(err.Error())
+		}
+		if output != "" && !o.ReadsDisk() {
+			return usageError("neither RDS nor NVMe discovery has a disk to read: leave out -o")
+		}
+		return a.probe(cmd.Context(), target, o, output)
+	}
+	jobFlag(cmd, &iface)
+	flags := cmd.Flags()
+	flags.StringVar(&o.Target, "target", "", "the `name` to log in to: subsystem NQN, target IQN, SRP service GUID or RNBD device path")
+	flags.StringVar(&o.Initiator, "initiator", "", "this side's `name`: host NQN, iSCSI name, SRP port ID or RTRS session (default made up)")
+	flags.Uint32Var(&unit, "unit", 0, "`number` of the namespace or LUN to read (default the first disk)")
+	flags.StringVarP(&output, "output", "o", "", "write the bytes read to `file`")
+	flags.DurationVar(&o.Hold, "hold", 0, "stay for this long, read once a second, and log in again after an outage")
+	flags.DurationVar(&o.Timeout, "timeout", probe.DefaultTimeout, "give up when a step takes this long")
+	return cmd
+}
+
+func (a *app) probe(ctx context.Context, target daemon.Target, o probe.Options, output string) error {
+	if _, err := os.Stat(filepath.Dir(output)); err != nil {
+		return fmt.Errorf("cannot write %s: %w", output, err)
+	}
+	r, err := probeJob().Run(ctx, target, o, a.printProbeStep)
+	if r.Logins == 0 {
+		return err
+	}
+	// The file is written here and not by the job, which may run as another user.
+	if output != "" && r.Data != nil {
+		err = cmp.Or(err, os.WriteFile(output, r.Data, 0o600))
+	}
+	if !a.json {
+		return cmp.Or(err, printProbeResult(a.stdout, r, o.Hold > 0))
+	}
+	r.Data = nil
+	return cmp.Or(err, printJSON(a.stdout, struct {
+		Type string `json:"type"`
+		OK   bool   `json:"ok"`
+		probe.Result
+	}{"summary", err == nil, r}))
+}
+
+// printProbeStep leaves it to the summary to report a failure to write.
+func (a *app) printProbeStep(e probe.Event) {
+	if a.json {
+		_ = printJSON(a.stdout, struct {
+			Type string `json:"type"`
+			probe.Event
+		}{"step", e})
+		return
+	}
+	line := fmt.Sprintf("%8.3fs  %-11s %9.3f ms  %s", e.Seconds, e.Step, e.Micros/1000, cmp.Or(e.Error, e.Detail))
+	fmt.Fprintln(a.stdout, printable(strings.TrimRight(line, " ")))
+}
+
+func printProbeResult(w io.Writer, r probe.Result, held bool) error {
+	text := "\n"
+	field := func(name, value string) {
+		if value != "" {
+			text += fmt.Sprintf("%-10s %s\n", name, printable(value))
+		}
+	}
+	field("target", strings.TrimSpace(fmt.Sprint(r.Target, " at ", r.Host)))
+	field("initiator", r.Initiator)
+	field("speaks", r.Version)
+	field("model", strings.TrimSpace(r.Vendor+" "+r.Model))
+	field("revision", r.Revision)
+	field("serial", r.Serial)
+	if d := r.Disk; d != nil {
+		field("disk", fmt.Sprintf("%s, %s of %d bytes (%.1f MiB)",
+			d.Name, counted(d.Blocks, "block"), d.BlockSize, float64(d.Blocks)*float64(d.BlockSize)/(1<<20)))
+	}
+	field("SHA-256", r.SHA256)
+	if held {
+		field("held", fmt.Sprintf("%s, %s, %s", counted(r.Reads, "read"), counted(r.Outages, "outage"), counted(r.Logins, "login")))
+	}
+	if r.Subsystems != nil {
+		field("offers", counted(len(r.Subsystems), "subsystem"))
+	}
+	if len(r.Subsystems) == 0 {
+		_, err := io.WriteString(w, text)
+		return err
+	}
+	fmt.Fprintln(w, text)
+	return printTable(w, []string{"NQN", "TYPE", "TRANSPORT", "ADDRESS", "PORT"}, r.Subsystems, func(s ulp.Subsystem) []string {
+		return []string{s.NQN, s.Type, s.Transport, s.Address, s.Service}
+	})
+}

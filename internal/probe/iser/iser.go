@@ -1,0 +1,180 @@
+// Package iser logs in to an iSCSI target over RDMA (RFC 7143 and RFC 7145).
+package iser
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"strings"
+
+	"github.com/gorxe/gorxe/internal/probe/scsi"
+	"github.com/gorxe/gorxe/internal/probe/ulp"
+)
+
+// DefaultPort is iSCSI's.
+const DefaultPort = 3260
+
+// Check returns what is wrong with the names of a target and an initiator.
+func Check(target, initiator string) error {
+	const maxName = 223
+	switch {
+	case target == "":
+		return errors.New("iSER needs the target's IQN (--target)")
+	case max(len(target), len(initiator)) > maxName:
+		return fmt.Errorf("an iSCSI name has at most %d bytes", maxName)
+	}
+	return nil
+}
+
+// DefaultInitiator returns the name of the device with this GUID.
+func DefaultInitiator(guid uint64) string { return fmt.Sprintf("eui.%016X", guid) }
+
+type session struct {
+	*ulp.Attempt
+	channel *ulp.Channel
+	window  *ulp.Window
+	disk    *scsi.Unit
+
+	tag, cmdSN, expStatSN uint32
+}
+
+// New returns a session that has yet to log in.
+func New(a *ulp.Attempt) ulp.Session { return &session{Attempt: a} }
+
+func (s *session) Login(ctx context.Context) (id ulp.Identity, err error) {
+	if err = s.Step(ctx, "connect", s.connect); err != nil {
+		return id, err
+	}
+	if err = s.Step(ctx, "login", s.login); err != nil {
+		return id, err
+	}
+	s.disk, id, err = scsi.Identify(ctx, s.Attempt, s.command)
+	return id, err
+}
+
+func (s *session) connect(ctx context.Context) (detail string, err error) {
+	s.channel, err = s.Dial(ctx, ulp.Terms{
+		// Addresses are not zero-based, and our keys cannot be invalidated.
+		PrivateData: []byte{0xc0, 0, 0, 0},
+		Receives:    8, MessageSize: headersSize + maxSegment,
+		Refusal: func([]byte) error {
+			return errors.New("iSER connection rejected: the portal is not enabled, is out of resources or is not iSER's")
+		},
+	})
+	if err != nil {
+		return "", err
+	}
+	s.window, err = s.channel.NewWindow(ulp.MaxBlockSize)
+	return s.channel.String(), err
+}
+
+// login goes straight to the operational stage, and so offers no authentication.
+func (s *session) login(ctx context.Context) (string, error) {
+	const maxRounds = 8
+	offer := loginKeys(s.Initiator, s.Target)
+	keys, agreed := offer, map[string]string{}
+	for range maxRounds {
+		req := s.newPDU(opLogin|immediate, flagsToFullFeature, keys)
+		// An ISID of the random type. It is the same after an outage, so that the new
+		// session replaces the old, and no other session is touched.
+		copy(req.header()[8:], append([]byte{0x80, 0}, s.ID[:]...))
+		rsp, err := s.exchange(ctx, req, opLoginResponse)
+		if err != nil {
+			return "", err
+		}
+		answers, done, err := parseLogin(rsp, s.Initiator, s.Target)
+		if err != nil {
+			return "", err
+		}
+		keys = nil
+		for _, pair := range answers {
+			key, value, _ := strings.Cut(pair, "=")
+			if agreed[key] = value; needsAnswer(key, offer) {
+				keys = append(keys, key+"=NotUnderstood")
+			}
+		}
+		if done {
+			if agreed["RDMAExtensions"] == "No" {
+				return "", errors.New("iSER login failed: the target declines RDMAExtensions on this portal")
+			}
+			return fmt.Sprintf("session %d", be.Uint16(rsp.header()[14:])), nil
+		}
+	}
+	return "", ulp.Malformed("the iSCSI login is not over after %d rounds", maxRounds)
+}
+
+func (s *session) command(ctx context.Context, c scsi.Command) (scsi.Reply, error) {
+	s.tag++
+	req := s.newPDU(opCommand, flagsSimpleRead, nil)
+	req.setCommand(c, s.window.Remote())
+	s.cmdSN++
+	rsp, err := s.exchange(ctx, req, opResponse)
+	if err != nil {
+		return scsi.Reply{}, err
+	}
+	reply, err := parseResponse(rsp)
+	reply.Data = s.window.Take(c.Length)
+	return reply, err
+}
+
+func (s *session) Read(ctx context.Context) ([]byte, error) { return s.disk.Read(ctx) }
+
+func (s *session) Logout(ctx context.Context) error {
+	return s.Step(ctx, "logout", func(ctx context.Context) (string, error) {
+		s.tag++
+		rsp, err := s.exchange(ctx, s.newPDU(opLogout|immediate, flagFinal, nil), opLogoutResponse)
+		if err == nil && rsp.header()[2] != 0 {
+			err = fmt.Errorf("the iSCSI target did not close the session (response %d)", rsp.header()[2])
+		}
+		return "", err
+	})
+}
+
+func (s *session) newPDU(op, flags byte, keys []string) pdu {
+	p := newPDU(op, flags, keys)
+	be.PutUint32(p.header()[16:], s.tag)
+	be.PutUint32(p.header()[24:], s.cmdSN)
+	be.PutUint32(p.header()[28:], s.expStatSN)
+	return p
+}
+
+// exchange sends a request and waits for its response, while it answers pings.
+func (s *session) exchange(ctx context.Context, req pdu, want byte) (pdu, error) {
+	for err := s.channel.Send(req); ; {
+		var m ulp.Message
+		var p pdu
+		if err == nil {
+			m, err = s.channel.Receive(ctx)
+		}
+		if err == nil {
+			p, err = parsePDU(m.Data)
+		}
+		switch {
+		case err != nil:
+			return nil, err
+		case p.op() == opNopIn:
+			err = s.answerPing(p)
+		case p.op() == opAsync:
+			s.expStatSN, err = p.statSN()+1, parseAsync(p)
+		case p.op() == opReject:
+			return nil, fmt.Errorf("the iSCSI target rejected the request (reason %#02x)", p.header()[2])
+		case p.op() != want || p.tag() != s.tag:
+			return nil, ulp.Malformed("an iSCSI PDU has opcode %#02x and tag %d, not %#02x and %d", p.op(), p.tag(), want, s.tag)
+		default:
+			s.expStatSN = p.statSN() + 1
+			return p, nil
+		}
+	}
+}
+
+func (s *session) answerPing(ping pdu) error {
+	transferTag := ping.header()[20:24]
+	if be.Uint32(transferTag) == noTag {
+		return nil
+	}
+	p := s.newPDU(opNopOut|immediate, flagFinal, nil)
+	copy(p.header()[8:16], ping.header()[8:16])
+	be.PutUint32(p.header()[16:], noTag)
+	copy(p.header()[20:], transferTag)
+	return s.channel.Send(p)
+}
