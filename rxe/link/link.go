@@ -25,7 +25,7 @@ var (
 	// ErrBusy means that another gorxe, or a kernel rxe device, has the interface.
 	ErrBusy = errors.New("interface is in use")
 	// ErrNoInterface means that no interface has the name given to [Open].
-	ErrNoInterface = errors.New("no such interface")
+	ErrNoInterface = gidtable.ErrNoInterface
 )
 
 // Packet is one RoCEv2 packet as a wire would carry it.
