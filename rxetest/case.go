@@ -40,16 +40,16 @@ type attempt struct {
 }
 
 func (s *search) try(steps []step) result {
-	a := &attempt{search: s, plan: newPlan(steps)}
+	a := &attempt{search: s, plan: newPlan(steps, s.stormSize)}
 	done := make(chan struct{})
 	go func() {
 		defer close(done)
 		defer a.catchLeftovers()
 		synctest.Test(s.t, a.supervise)
 	}()
-	frozen := !finishes(done, s.patience)
+	frozen := a.plan.stalls(done, s.patience)
 	if frozen {
-		a.trial.record(Hung, fmt.Sprintf("rxetest: the case has taken %v of real time. Virtual time stands still while a goroutine "+
+		a.trial.record(Hung, fmt.Sprintf("rxetest: the case has taken %v of real time without a packet. Virtual time stands still while a goroutine "+
 			"spins, waits for a mutex or does real I/O; use CQ.Wait in place of a loop around Poll. Goroutines are at:%s", s.patience, a.where()))
 	}
 	a.plan.finish()
@@ -82,7 +82,7 @@ func (a *attempt) supervise(*testing.T) {
 	a.net.Store(n)
 
 	hang := make(chan string, 3) // the first word counts, and an empty one means all is well
-	a.plan.storm = func() { hang <- fmt.Sprint(stormSize, " packets") }
+	a.plan.storm = func() { hang <- fmt.Sprint(a.stormSize, " packets") }
 	timer := time.AfterFunc(a.deadline, func() { hang <- fmt.Sprint(a.deadline, " of virtual time") })
 	go func() {
 		defer func() { hang <- "" }()

@@ -136,7 +136,7 @@ type search struct {
 func newSearch(t *testing.T, body func(T, *Network), opts []Option) *search {
 	t.Helper()
 	s := &search{t: t, body: body, settings: settings{
-		exploring: true, deadline: 20 * time.Minute, patience: time.Minute,
+		exploring: true, deadline: 20 * time.Minute, patience: time.Minute, stormSize: stormSize,
 		faults: []Fault{Drop, Duplicate, Delay, LinkDown, Crash},
 	}}
 	if err := s.take(opts); err != nil {

@@ -130,8 +130,8 @@ func TestEndlessRetriesAreAHang(t *testing.T) {
 		client, _ := net.Connect(net.AddHost("a"), net.AddHost("b"))
 		_, err := client.Do(t.Context(), rxe.SendWR{Op: rxe.OpSend}) // for which there is no receive
 		t.Error("released: ", err)
-	}, rxetest.Patience(time.Hour))
-	if contains(t, f.Log, "after 500000 packets", "explore_test.go:", "(*End).Do"); f.Outcome != rxetest.Hung || strings.Contains(f.Log, "released") {
+	}, rxetest.StormSize(5000))
+	if contains(t, f.Log, "after 5000 packets", "explore_test.go:", "(*End).Do"); f.Outcome != rxetest.Hung || strings.Contains(f.Log, "released") {
 		t.Errorf("%s: %s", f.Outcome, f.Log)
 	}
 }

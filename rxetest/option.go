@@ -23,9 +23,10 @@ type settings struct {
 	faults   []Fault
 	pairs    int
 	deadline time.Duration
-	// patience is the real time that one case may take.
-	patience time.Duration
-	only     []step
+	// patience is the real time that one case may take without sending a packet.
+	patience  time.Duration
+	stormSize int
+	only      []step
 }
 
 func (s *settings) take(opts []Option) error {

@@ -121,13 +121,29 @@ type plan struct {
 	total  int
 	over   bool
 	// storm is called at packet number stormSize.
-	storm func()
+	storm     func()
+	stormSize int
 	// outage is set once a fault has done more than lose, repeat or delay a packet.
 	outage atomic.Bool
 }
 
-func newPlan(steps []step) *plan {
-	return &plan{pending: slices.Clone(steps), counts: map[stream]int{}}
+func newPlan(steps []step, stormSize int) *plan {
+	return &plan{pending: slices.Clone(steps), counts: map[stream]int{}, stormSize: stormSize}
+}
+
+// stalls waits for done, and gives up when patience passes without a packet. Those
+// beyond a storm do not count, so the wait has an end.
+func (p *plan) stalls(done <-chan struct{}, patience time.Duration) bool {
+	for before := 0; !finishes(done, patience); {
+		p.mu.Lock()
+		sent := min(p.total, p.stormSize)
+		p.mu.Unlock()
+		if sent == before {
+			return true
+		}
+		before = sent
+	}
+	return false
 }
 
 // finish stops the plan, after which its fields do not change.
@@ -176,7 +192,7 @@ func (p *plan) sent(s stream) {
 	p.mu.Lock()
 	defer p.mu.Unlock()
 	p.counts[s]++
-	if p.total++; p.total == stormSize {
+	if p.total++; p.total == p.stormSize {
 		p.storm()
 	}
 	switch {

@@ -1,6 +1,10 @@
 package rxetest
 
-import "testing"
+import (
+	"testing"
+	"testing/synctest"
+	"time"
+)
 
 func FuzzCaseName(f *testing.F) {
 	for _, name := range []string{baseline, "drop:a:req:1", "delay:a:ack:2,crash:b-1:rc_send_only:30", "drop:a:req", ":::,"} {
@@ -32,5 +36,26 @@ func TestCaseInPattern(t *testing.T) {
 		if steps := caseIn(c.pattern, c.test); (steps != nil) != c.found || c.found && caseName(steps) != name {
 			t.Errorf("%q in %s gives %v", c.pattern, c.test, steps)
 		}
+	}
+}
+
+// Under the race detector, a storm takes longer than the patience.
+func TestACaseThatSendsHasNotStalled(t *testing.T) {
+	for stormSize, want := range map[int]bool{100: false, 3: true} {
+		synctest.Test(t, func(t *testing.T) {
+			p, done := newPlan(nil, stormSize), make(chan struct{})
+			p.storm = func() {}
+			go func() {
+				defer close(done)
+				for range 10 {
+					p.sent(stream{"a", "ack"})
+					time.Sleep(50 * time.Second)
+				}
+			}()
+			if got := p.stalls(done, time.Minute); got != want {
+				t.Errorf("with a storm at %d packets, stalled is %v", stormSize, got)
+			}
+			<-done
+		})
 	}
 }
