@@ -61,7 +61,7 @@ func (a *app) doctor(ctx context.Context, target daemon.Target) error {
 	}
 	doctor.System(report)
 	if target.Interface == "" && !target.Host.IsValid() {
-		doctor.Survey("", target.Host, report)
+		doctor.Survey(report)
 	} else if err := examine(ctx, target, report); err != nil {
 		return err
 	}

@@ -6,11 +6,8 @@
 package doctor
 
 import (
-	"errors"
 	"fmt"
 	"net/netip"
-
-	"github.com/gorxe/gorxe/rxe/link"
 )
 
 // Verdict is the outcome of a check.
@@ -78,7 +75,5 @@ func NoRoute(err error) Finding { return checkRoute.is(Fail, "%v", err) }
 // about it and the route to host instead.
 func Unopened(iface string, host netip.Addr, cause error, report func(Finding)) {
 	report(checkInterface.is(Fail, "%v", cause))
-	if !errors.Is(cause, link.ErrNoInterface) {
-		Survey(iface, host, report)
-	}
+	surveyOne(iface, host, report)
 }

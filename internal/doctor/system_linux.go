@@ -55,16 +55,9 @@ func describeExec(mode supervisor.Mode, err error) Finding {
 	return checkExec.is(OK, "gorxe exec works, in %s mode", mode)
 }
 
-// Survey reports on the named interface without opening it, and on the route to
-// host if that is valid. Without a name it covers every Ethernet interface that
-// is no port of a bridge or bond, and fails only if none is usable.
-func Survey(name string, host netip.Addr, report func(Finding)) {
-	if name != "" {
-		if gids, usable := surveyInterface(name, Fail, report); usable && host.IsValid() {
-			surveyRoute(gids, host, report)
-		}
-		return
-	}
+// Survey reports on every Ethernet interface that is no port of a bridge or bond,
+// without opening any. It fails only if none is usable.
+func Survey(report func(Finding)) {
 	links, err := netlink.LinkList()
 	if err != nil && !errors.Is(err, netlink.ErrDumpInterrupted) {
 		report(checkInterface.is(Unknown, "cannot list the interfaces: %v", err))
@@ -83,6 +76,13 @@ func Survey(name string, host netip.Addr, report func(Finding)) {
 	}
 }
 
+// surveyOne reports on an interface, and on the route to host if that is valid.
+func surveyOne(name string, host netip.Addr, report func(Finding)) {
+	if gids, usable := surveyInterface(name, Fail, report); usable && host.IsValid() {
+		surveyRoute(gids, host, report)
+	}
+}
+
 func surveyInterface(name string, trouble Verdict, report func(Finding)) (gids []gidtable.Entry, usable bool) {
 	table := gidtable.New()
 	watcher, err := gidtable.Watch(gidtable.WatchConfig{Interface: name}, func(events []gidtable.Event) {
@@ -90,8 +90,7 @@ func surveyInterface(name string, trouble Verdict, report func(Finding)) (gids [
 			table.Apply(e)
 		}
 	})
-	if err != nil {
-		report(checkInterface.is(trouble, "%v", err))
+	if err != nil { // It is gone, or is why the interface could not be opened.
 		return nil, false
 	}
 	_ = watcher.Close() // The table is complete either way.
@@ -120,15 +119,19 @@ func surveyRoute(gids []gidtable.Entry, host netip.Addr, report func(Finding)) {
 // lookUpRoute returns the source address and the gateway, if any, of the kernel's
 // route to dst through one of the interfaces. src is zero if there is none.
 func lookUpRoute(dst netip.Addr, ifaces []gidtable.Interface) (src, gateway netip.Addr) {
-	// Told an interface, the kernel takes any IPv4 address to be on its link,
-	// so it first gets to choose.
+	get := func(options netlink.RouteGetOptions) []netlink.Route {
+		routes, _ := netlink.RouteGetWithOptions(dst.AsSlice(), &options) // an error means none
+		return routes
+	}
 	var through []int
 	for _, iface := range ifaces {
 		through = append(through, iface.Index)
 	}
+	// The kernel first gets to choose. Told an interface, it takes any IPv4 address
+	// to be on that link, unless it is asked for the entry in its table.
 	for _, index := range append([]int{0}, through...) {
-		routes, _ := netlink.RouteGetWithOptions(dst.AsSlice(), &netlink.RouteGetOptions{OifIndex: index}) // an error means none
-		if len(routes) > 0 && slices.Contains(through, routes[0].LinkIndex) {
+		routes := get(netlink.RouteGetOptions{OifIndex: index})
+		if len(routes) > 0 && slices.Contains(through, routes[0].LinkIndex) && len(get(netlink.RouteGetOptions{OifIndex: index, FIBMatch: true})) > 0 {
 			src, _ = netip.AddrFromSlice(routes[0].Src)
 			gateway, _ = netip.AddrFromSlice(routes[0].Gw)
 			break

@@ -19,7 +19,9 @@ func System(report func(Finding)) {
 }
 
 // Survey has nothing to report here.
-func Survey(string, netip.Addr, func(Finding)) {}
+func Survey(func(Finding)) {}
+
+func surveyOne(string, netip.Addr, func(Finding)) {}
 
 func lookUpRoute(netip.Addr, []gidtable.Interface) (src, gateway netip.Addr) { return src, gateway }
 

@@ -200,6 +200,7 @@ func TestDoctorOnASoundPath(t *testing.T) {
 func TestDoctorWithoutAWay(t *testing.T) {
 	w := newWard(t, false, 1500, 1500)
 	w.doctor(w.a, "203.0.113.1").want(doctor.Fail, "route", "no route")
+	w.doctor(w.a, "-i", "eth0", "203.0.113.1").want(doctor.Fail, "route", "no route")
 	w.doctor(w.a, "192.0.2.9").want(doctor.Fail, "neighbour", "192.0.2.9")
 	w.doctor(w.a, "-i", "eth7").want(doctor.Fail, "interface", "use one of: eth0")
 	labtest.Must(t, w.a.SetUp("eth0", false))

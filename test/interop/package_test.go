@@ -87,7 +87,7 @@ func TestPackageByGoInstall(t *testing.T) {
 	labtest.Tool(t, "git")
 	checkout, err := filepath.Abs("../..")
 	orFatal(t, err)
-	shellIn(t, t.TempDir(), `git init -q --bare origin
+	shellIn(t, t.TempDir(), `git init -q --bare -b release origin
 		git -C origin fetch -q --update-shallow "$checkout" HEAD:refs/heads/release
 		export GOPROXY=file://$(go env GOMODCACHE)/cache/download GONOPROXY=github.com/gorxe GOSUMDB=off
 		export GOMODCACHE=$PWD/modules GOBIN=$PWD/bin GOFLAGS="-modcacherw -trimpath" CGO_ENABLED=0
