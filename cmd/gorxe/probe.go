@@ -116,7 +116,8 @@ func printProbeResult(w io.Writer, r probe.Result, held bool) error {
 			text += fmt.Sprintf("%-10s %s\n", name, printable(value))
 		}
 	}
-	field("target", strings.TrimSpace(fmt.Sprint(r.Target, " at ", r.Host)))
+	field("host", r.Host.String())
+	field("target", r.Target)
 	field("initiator", r.Initiator)
 	field("speaks", r.Version)
 	field("model", strings.TrimSpace(r.Vendor+" "+r.Model))

@@ -16,6 +16,7 @@ import (
 	"github.com/gorxe/gorxe/internal/check"
 	pt "github.com/gorxe/gorxe/internal/probe/probetest"
 	"github.com/gorxe/gorxe/internal/probe/ulp"
+	"github.com/gorxe/gorxe/roce/mad"
 	"github.com/gorxe/gorxe/rxe"
 	"github.com/gorxe/gorxe/rxe/link"
 )
@@ -58,7 +59,11 @@ func onBench(t *testing.T, name string, protocol Protocol, body func(*testing.T,
 			defer func() {
 				pt.Equal(t, errors.Join(b.client.Close(), near.Close(), b.server.Close(), far.Close()), nil)
 				b.running.Wait()
-				pt.Equal(t, fmt.Sprint(checker.Findings()), "[]")
+				for _, finding := range checker.Findings() {
+					if finding.Rule != check.StaleReject { // which is the target's doing
+						t.Error(finding)
+					}
+				}
 			}()
 			body(t, b)
 		})
@@ -92,7 +97,8 @@ func (b *bench) serve(conn *cm.Conn) {
 			_, err = conn.CQ().Wait(context.Background(), wc)
 			err = cmp.Or(err, wc[0].Err)
 		}
-		if err == nil {
+		// As in Linux's RDS, nothing else wakes the target.
+		if err == nil && wc[0].Solicited {
 			b.answering.Lock()
 			b.answer(&peer{b.script, conn}, inbox, wc[0].Imm)
 			b.answering.Unlock()
@@ -182,6 +188,7 @@ func TestRefusals(t *testing.T) {
 		{NVMeOF, patch(14, 0x08, 0x83), "is not allowed on this subsystem"},
 		{ISER, reject(), "iSER connection rejected: the portal is not enabled"},
 		{ISER, patch(28+36, 2, 1), "iSCSI login rejected: the target demands authentication"},
+		{ISER, func(b *bench) { b.answer = func(p *peer, _ []byte, _ uint32) { p.conn.Close() } }, "iSCSI login rejected: no target"},
 		{SRP, reject(0xc2, 0, 0, 0, 0, 1, 0, 6), "SRP login rejected: no access list entry for this initiator"},
 		{RTRS, reject(0xbd, 0x1b, 0, 2, 0x98, 0xff), "RTRS connection rejected: the server refuses the session"},
 		{RTRS, func(b *bench) { b.Target = "/dev/sdz" }, "no such device on the server"},
@@ -192,6 +199,20 @@ func TestRefusals(t *testing.T) {
 			b.fails(c.words)
 		})
 	}
+}
+
+func TestStaleConnectionIsRetried(t *testing.T) {
+	onBench(t, "srp", SRP, func(t *testing.T, b *bench) {
+		queue := b.server.NewQueue()
+		id := must(b.server.NewID(queue))
+		b.Host = netip.AddrPortFrom(b.Host.Addr(), 9)
+		pt.Equal(t, errors.Join(id.Bind(b.Host), id.Listen(0)), nil)
+		b.running.Go(func() {
+			must(queue.Get(t.Context())).ID.RejectWithReason(mad.RejectStaleConnection, nil)
+			must(queue.Get(t.Context())).ID.Reject(pt.Captured(t, "srp-login-rej", 2))
+		})
+		b.fails("no access list entry")
+	})
 }
 
 func TestRDSAnswersThePeersCall(t *testing.T) {

@@ -79,7 +79,11 @@ func (s *session) login(ctx context.Context) (string, error) {
 		// session replaces the old, and no other session is touched.
 		copy(req.header()[8:], append([]byte{0x80, 0}, s.ID[:]...))
 		rsp, err := s.exchange(ctx, req, opLoginResponse)
-		if err != nil {
+		if errors.Is(err, ulp.ErrHungUp) {
+			// Linux disconnects so soon after a refusal that this often never leaves.
+			return "", fmt.Errorf("iSCSI login rejected: no target %q here, or none for initiator %q without authentication; "+
+				"the target hung up before it said which", s.Target, s.Initiator)
+		} else if err != nil {
 			return "", err
 		}
 		answers, done, err := parseLogin(rsp, s.Initiator, s.Target)

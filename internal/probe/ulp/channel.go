@@ -7,12 +7,16 @@ import (
 	"fmt"
 	"slices"
 	"sync"
+	"time"
 
 	"github.com/gorxe/gorxe/cm"
 	"github.com/gorxe/gorxe/roce"
 	"github.com/gorxe/gorxe/roce/mad"
 	"github.com/gorxe/gorxe/rxe"
 )
+
+// ErrHungUp means that the peer disconnected while an answer was due.
+var ErrHungUp = errors.New("the target closed the connection; its log may say why")
 
 // Terms describe a [Channel].
 type Terms struct {
@@ -43,12 +47,20 @@ type Message struct {
 
 // Dial connects to the target.
 func (a *Attempt) Dial(ctx context.Context, t Terms) (*Channel, error) {
-	c := &Channel{terms: t}
-	if _, err := a.Manager.Dial(ctx, a.Host.String(), c.config(a.PD)); err != nil {
-		return nil, t.explain(err)
+	for {
+		c := &Channel{terms: t}
+		_, err := a.Manager.Dial(ctx, a.Host.String(), c.config(a.PD))
+		if err == nil {
+			a.channels = append(a.channels, c)
+			return c, nil
+		}
+		// A probe that was killed leaves the target a connection to our QP number.
+		// The next try has another.
+		var rejected *cm.RejectError
+		if !errors.As(err, &rejected) || rejected.Reason != mad.RejectStaleConnection || Sleep(ctx, 100*time.Millisecond) != nil {
+			return nil, t.explain(err)
+		}
 	}
-	a.channels = append(a.channels, c)
-	return c, nil
 }
 
 // Accept takes a connection that the peer asks for.
@@ -129,6 +141,7 @@ func (c *Channel) WriteImm(to rxe.Remote, data []byte, imm uint32) error {
 }
 
 func (c *Channel) post(wr rxe.SendWR) error {
+	wr.Flags = rxe.SendSolicited // Linux's RDS sleeps through any other message
 	err := c.conn.QP().PostSend(wr)
 	if err == nil {
 		c.sending++
@@ -182,7 +195,7 @@ func (c *Channel) complete(wc rxe.WC) (m Message, ok bool, err error) {
 	case wc.Status == rxe.StatusLocalLength:
 		return m, false, Malformed("a message is longer than %d bytes", c.terms.MessageSize)
 	case wc.Status == rxe.StatusFlushed && errors.Is(c.conn.Err(), cm.ErrDisconnected):
-		return m, false, fmt.Errorf("%v closed the connection; its log may say why", c.conn.RemoteAddr())
+		return m, false, ErrHungUp
 	case wc.Err != nil:
 		return m, false, wc.Err
 	case !wc.Op.IsRecv():
