@@ -196,7 +196,11 @@ func QPsCall() Call[None, None, []QP] {
 		for _, s := range env.slots {
 			for _, qp := range s.current().dev.QPs() {
 				if info, err := qp.Query(); err == nil {
-					qps = append(qps, describeQP(s.name, qp, info))
+					q := describeQP(s.name, qp, info)
+					if !isOwner(env.Client) {
+						q.Error = hideKeys(q.Error)
+					}
+					qps = append(qps, q)
 				}
 			}
 		}

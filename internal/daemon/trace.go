@@ -2,6 +2,7 @@ package daemon
 
 import (
 	"context"
+	"regexp"
 	"sync/atomic"
 
 	"github.com/gorxe/gorxe/rxe/trace"
@@ -29,10 +30,6 @@ func streamTrace(ctx context.Context, env Env, _ None, report func(TraceBatch)) 
 		if !env.covers(e.Device) {
 			return
 		}
-		// A memory key is all that guards one user's memory from another's packets.
-		if !isOwner(env.Client) {
-			e.Key = 0
-		}
 		select {
 		case events <- e:
 		default:
@@ -42,6 +39,11 @@ func streamTrace(ctx context.Context, env Env, _ None, report func(TraceBatch)) 
 	flush := func(batch ...trace.Event) {
 		for range len(events) {
 			batch = append(batch, <-events)
+		}
+		if !isOwner(env.Client) {
+			for i := range batch {
+				batch[i].Key, batch[i].Detail = 0, hideKeys(batch[i].Detail)
+			}
 		}
 		report(TraceBatch{batch, lost.Swap(0)})
 	}
@@ -57,3 +59,9 @@ func streamTrace(ctx context.Context, env Env, _ None, report func(TraceBatch)) 
 		}
 	}
 }
+
+var hexNumber = regexp.MustCompile(`0x[0-9a-f]+`)
+
+// hideKeys blanks the keys and addresses in the cause of a failure. They are all
+// that guards one user's memory from another's packets.
+func hideKeys(cause string) string { return hexNumber.ReplaceAllLiteralString(cause, "(hidden)") }
