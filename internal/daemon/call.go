@@ -13,8 +13,8 @@ import (
 )
 
 // A client sends one request, as a line of JSON, and reads replies, a line each:
-// any number of events and then the end. Closing its sending half asks the call
-// to stop and give its result.
+// at once a refusal or an empty one, then any number of events and the end.
+// Closing its sending half asks the call to stop and give its result.
 
 type request struct {
 	Call      string          `json:"call"`

@@ -34,6 +34,8 @@ type Target struct {
 	Interface string
 	// Host picks the interface that has the route to it, unless Interface is set.
 	Host netip.Addr
+
+	patience time.Duration // in place of answerTimeout
 }
 
 // Run runs c as a job: in this process on the target's interface, or in the
@@ -100,7 +102,9 @@ func (c Call[Args, Event, Result]) Ask(ctx context.Context, t Target, args Args,
 		return result, err
 	}
 	defer conn.Close()
-	t.send(conn, c.Name, text)
+	if err := t.begin(conn, c.Name, text); err != nil {
+		return result, err
+	}
 	defer context.AfterFunc(ctx, func() {
 		_ = conn.CloseWrite() // If it fails, so does the read.
 		_ = conn.SetReadDeadline(time.Now().Add(answerTimeout))
@@ -154,7 +158,7 @@ func DialHandover(t Target, name string) (*net.UnixConn, error) {
 		err = checkTrusted(conn)
 	}
 	if err == nil {
-		err = t.handOver(conn, name)
+		err = t.begin(conn, name, nil)
 	}
 	if err != nil {
 		conn.Close()
@@ -163,10 +167,12 @@ func DialHandover(t Target, name string) (*net.UnixConn, error) {
 	return conn, nil
 }
 
-func (t Target) handOver(conn *net.UnixConn, name string) error {
-	t.send(conn, name, nil)
+// begin sends the request and waits for the daemon to accept it. One that refuses
+// a client hangs up without reading, so it is the reply that tells what went wrong.
+func (t Target) begin(conn *net.UnixConn, name string, args json.RawMessage) error {
+	_ = json.NewEncoder(conn).Encode(request{Call: name, Interface: t.Interface, Host: t.Host, Args: args})
 	var r reply
-	line, err := readLine(conn, answerTimeout)
+	line, err := readLine(conn, cmp.Or(t.patience, answerTimeout))
 	if err == nil {
 		err = json.Unmarshal(line, &r)
 	}
@@ -174,12 +180,6 @@ func (t Target) handOver(conn *net.UnixConn, name string) error {
 		return lostDaemon(err)
 	}
 	return r.err()
-}
-
-// send sends the request. A daemon that refuses a client hangs up without
-// reading, so it is the reply that tells what went wrong.
-func (t Target) send(conn *net.UnixConn, name string, args json.RawMessage) {
-	_ = json.NewEncoder(conn).Encode(request{Call: name, Interface: t.Interface, Host: t.Host, Args: args})
 }
 
 func dial(socket string) (*net.UnixConn, error) {

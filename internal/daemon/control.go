@@ -141,6 +141,7 @@ func (c *control) serveClient(conn *net.UnixConn, peer Peer) {
 			c.log.Warn("client failed", "call", h.name, "uid", peer.UID, "pid", peer.PID, "error", err)
 		}
 	default:
+		out.send(reply{})
 		c.run(h, env, req.Args, out)
 	}
 }

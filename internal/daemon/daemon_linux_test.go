@@ -115,7 +115,7 @@ func TestBadRequests(t *testing.T) {
 		`{"call":"fault add"}` + "\n":               "bad fault rule",
 		`{"call":"conns","args":7}` + "\n":          "bad arguments",
 	} {
-		if got, _ := connect(t, target, text).ReadString('\n'); !strings.Contains(got, want) {
+		if got, _ := io.ReadAll(connect(t, target, text)); !strings.Contains(string(got), want) {
 			t.Errorf("%.40q got %q, want %q", text, got, want)
 		}
 	}
@@ -217,7 +217,7 @@ func TestSlowClientsLoseAndAreTold(t *testing.T) {
 func TestCloseDoesNotWaitForClients(t *testing.T) {
 	d, target := start(t, Config{})
 	connect(t, target, `{"call":`)
-	_, err := connect(t, target, `{"call":"trace"}`+"\n").ReadString('\n')
+	_, err := connect(t, target, `{"call":"trace"}`+"\n").ReadString(':') // in the first event
 	must(t, err)
 	for range 10 * traceBacklog {
 		d.cfg.Device.Tracer.Emit(trace.Event{Name: trace.QPRetry, Detail: strings.Repeat("x", 1000)})
