@@ -80,9 +80,9 @@ The log goes to standard error, as JSON with --json.`,
 			if err != nil {
 				return err
 			}
-			cfg.Logger.Info("ready", "version", cfg.Version, "socket", cfg.Socket)
+			d.Logger().Info("ready", "version", cfg.Version, "socket", cfg.Socket)
 			<-cmd.Context().Done()
-			cfg.Logger.Info("stopping")
+			d.Logger().Info("stopping")
 			return d.Close()
 		},
 	}

@@ -60,6 +60,7 @@ type Config struct {
 type Daemon struct {
 	cfg     Config
 	log     *slog.Logger
+	logged  *logQueue
 	started time.Time
 	manager *cm.Manager
 	slots   []*slot
@@ -75,20 +76,17 @@ type Daemon struct {
 // Start opens the devices and starts the services. The control socket answers
 // only once everything else is ready.
 func Start(cfg Config) (*Daemon, error) {
-	d := &Daemon{cfg: cfg, started: time.Now(), log: slog.New(slog.DiscardHandler)}
-	held := new(heldRecords)
-	if cfg.Logger != nil {
-		d.log = slog.New(limitRate(heldHandler{cfg.Logger.Handler(), held}))
-	}
+	queue := queueRecords(cmp.Or(cfg.Logger, slog.New(slog.DiscardHandler)).Handler())
+	d := &Daemon{cfg: cfg, started: time.Now(), log: slog.New(limitRate(queue)), logged: queue.logQueue}
 	d.cfg.Device.Logger = d.log
 	d.cfg.Device.Link.Logger = d.log
 	d.cfg.Device.Tracer = cmp.Or(cfg.Device.Tracer, new(trace.Tracer))
 	d.ctx, d.stop = context.WithCancelCause(context.Background())
-	if err := d.start(); err != nil {
+	err := d.start()
+	if queue.start(err != nil); err != nil {
 		_ = d.Close() // The first error is the one that matters.
 		return nil, err
 	}
-	held.release()
 	return d, nil
 }
 
@@ -154,10 +152,14 @@ func (d *Daemon) openDevices() (err error) {
 // Manager returns the connection manager, which knows the present devices.
 func (d *Daemon) Manager() *cm.Manager { return d.manager }
 
+// Logger returns the daemon's log, which never waits for its reader.
+func (d *Daemon) Logger() *slog.Logger { return d.log }
+
 // Close disconnects every peer and client, and releases the interfaces and the
 // socket. It takes less than 2 s whatever they do, and may be called twice.
 func (d *Daemon) Close() (err error) {
 	d.closing.Do(func() {
+		defer d.logged.close()
 		d.stop(errStopping)
 		if !finishes(d.workers.Wait, closeGrace) {
 			d.log.Warn("stopping without waiting any longer for clients")

@@ -4,6 +4,7 @@ import (
 	"context"
 	"log/slog"
 	"sync"
+	"sync/atomic"
 	"time"
 )
 
@@ -77,46 +78,80 @@ func (h limitedHandler) WithGroup(name string) slog.Handler {
 	return limitedHandler{h.Handler.WithGroup(name), h.logLimits}
 }
 
-// heldHandler keeps records back until release, so that a daemon that cannot
-// start says only why. Debug records pass at once.
-type heldHandler struct {
+const (
+	// logBacklog is how many records wait for a slow reader.
+	logBacklog = 1024
+	// logGrace is how long Close waits for it to take the rest.
+	logGrace = 200 * time.Millisecond
+)
+
+// queuedHandler never waits for the log's reader, since the data path and the
+// control socket log too.
+type queuedHandler struct {
 	slog.Handler
-	*heldRecords
+	*logQueue
 }
 
-type heldRecords struct {
-	mu       sync.Mutex
-	released bool
-	writes   []func()
+type logQueue struct {
+	records chan queuedRecord
+	lost    atomic.Uint64
+	closed  chan struct{}
+	writing sync.WaitGroup
 }
 
-func (h heldHandler) Handle(ctx context.Context, r slog.Record) error {
-	h.mu.Lock()
-	hold := !h.released && r.Level > slog.LevelDebug
-	if hold {
-		r := r.Clone()
-		h.writes = append(h.writes, func() { _ = h.Handler.Handle(ctx, r) }) // slog ignores the error too.
+type queuedRecord struct {
+	slog.Record
+	to slog.Handler
+}
+
+func queueRecords(h slog.Handler) queuedHandler {
+	return queuedHandler{h, &logQueue{records: make(chan queuedRecord, logBacklog), closed: make(chan struct{})}}
+}
+
+func (h queuedHandler) Handle(_ context.Context, r slog.Record) error {
+	select {
+	case h.records <- queuedRecord{r.Clone(), h.Handler}:
+	default:
+		h.lost.Add(1)
 	}
-	h.mu.Unlock()
-	if hold {
-		return nil
+	return nil
+}
+
+// start begins to write the records. Of a daemon that failed to start it writes
+// only those for debugging, so that the reason stands alone.
+func (h queuedHandler) start(failed bool) {
+	write := func(r queuedRecord) {
+		if !failed || r.Level <= slog.LevelDebug {
+			_ = r.to.Handle(context.Background(), r.Record) // slog ignores the error too.
+		}
+		if n := h.lost.Swap(0); n > 0 {
+			slog.New(h.Handler).Warn("the log is read too slowly, so records are missing from it", "lost", n)
+		}
 	}
-	return h.Handler.Handle(ctx, r)
+	h.writing.Go(func() {
+		for {
+			select {
+			case r := <-h.records:
+				write(r)
+			case <-h.closed:
+				for range len(h.records) {
+					write(<-h.records)
+				}
+				return
+			}
+		}
+	})
 }
 
-func (h *heldRecords) release() {
-	h.mu.Lock()
-	defer h.mu.Unlock()
-	for _, write := range h.writes {
-		write()
-	}
-	h.released, h.writes = true, nil
+func (q *logQueue) close() {
+	close(q.closed)
+	finishes(q.writing.Wait, logGrace)
 }
 
-func (h heldHandler) WithAttrs(attrs []slog.Attr) slog.Handler {
-	return heldHandler{h.Handler.WithAttrs(attrs), h.heldRecords}
+func (h queuedHandler) WithAttrs(attrs []slog.Attr) slog.Handler {
+	return queuedHandler{h.Handler.WithAttrs(attrs), h.logQueue}
 }
 
-func (h heldHandler) WithGroup(name string) slog.Handler {
-	return heldHandler{h.Handler.WithGroup(name), h.heldRecords}
+func (h queuedHandler) WithGroup(name string) slog.Handler {
+	return queuedHandler{h.Handler.WithGroup(name), h.logQueue}
 }
