@@ -18,7 +18,7 @@ import (
 
 func perfJob() daemon.Call[perf.Options, perf.Progress, perf.Result] {
 	return daemon.Call[perf.Options, perf.Progress, perf.Result]{
-		Name: "perf",
+		Name: "perf", Heavy: true,
 		Serve: func(ctx context.Context, env daemon.Env, o perf.Options, report func(perf.Progress)) (perf.Result, error) {
 			return perf.Run(ctx, env.Manager, env.Device, o, report)
 		},
@@ -28,7 +28,7 @@ func perfJob() daemon.Call[perf.Options, perf.Progress, perf.Result] {
 // perfListenJob takes a port, and reports it once it listens.
 func perfListenJob() daemon.Call[uint16, uint16, daemon.None] {
 	return daemon.Call[uint16, uint16, daemon.None]{
-		Name: "perf --listen",
+		Name: "perf --listen", Heavy: true,
 		Serve: func(ctx context.Context, env daemon.Env, port uint16, report func(uint16)) (daemon.None, error) {
 			l, err := env.Manager.Listen(fmt.Sprint(":", port), cm.ListenConfig{})
 			if err != nil {

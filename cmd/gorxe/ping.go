@@ -25,7 +25,7 @@ func pingJob() daemon.Call[ping.Options, ping.Event, ping.Summary] {
 
 func pingListenJob() daemon.Call[ping.ServerConfig, ping.ServerEvent, ping.ServerSummary] {
 	return daemon.Call[ping.ServerConfig, ping.ServerEvent, ping.ServerSummary]{
-		Name: "ping --listen",
+		Name: "ping --listen", Heavy: true,
 		Serve: func(ctx context.Context, env daemon.Env, cfg ping.ServerConfig, report func(ping.ServerEvent)) (ping.ServerSummary, error) {
 			return ping.Serve(ctx, env.Manager, cfg, report)
 		},

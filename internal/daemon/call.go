@@ -59,6 +59,9 @@ type Call[Args, Event, Result any] struct {
 	Name string
 	// OwnerOnly refuses all but root and the user that the daemon runs as.
 	OwnerOnly bool
+	// Heavy marks a call that may take hundreds of megabytes. Any other user
+	// may have only a few of those at once.
+	Heavy bool
 	// Serve does the work. It must check args, which may come from another user.
 	// When ctx ends it returns soon, with what it has so far. It may return both
 	// a result and an error, and may call report from several goroutines.
@@ -89,6 +92,7 @@ type Peer struct {
 type Handler struct {
 	name      string
 	ownerOnly bool
+	heavy     bool
 
 	serve    func(ctx context.Context, env Env, args json.RawMessage, report func(reply)) (json.RawMessage, error)
 	takeOver func(ctx context.Context, env Env, conn *net.UnixConn) error
@@ -110,7 +114,7 @@ func (c Call[Args, Event, Result]) Handler() Handler {
 		text, encodeErr := json.Marshal(result)
 		return text, errors.Join(err, encodeErr)
 	}
-	return Handler{name: c.Name, ownerOnly: c.OwnerOnly, serve: serve}
+	return Handler{name: c.Name, ownerOnly: c.OwnerOnly, heavy: c.Heavy, serve: serve}
 }
 
 // Handover returns a handler that takes the connection over from a client that

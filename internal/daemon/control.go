@@ -20,6 +20,7 @@ const (
 	requestTimeout = 5 * time.Second
 	maxUserClients = 256  // connections of one user
 	maxClients     = 1024 // past this, only the owner gets in
+	maxHeavyJobs   = 4    // of one user other than the owner
 	// How long a client may take over each reply that is left, once it has
 	// stopped its call, and once the daemon is stopping.
 	stoppedCallGrace   = 5 * time.Second
@@ -35,11 +36,12 @@ type control struct {
 
 	mu      sync.Mutex
 	clients map[int]int // by user
+	heavy   map[int]int // jobs, by user
 	total   int
 }
 
 func (d *Daemon) listenControl() (*control, error) {
-	c := &control{Daemon: d, handlers: map[string]Handler{}, clients: map[int]int{}}
+	c := &control{Daemon: d, handlers: map[string]Handler{}, clients: map[int]int{}, heavy: map[int]int{}}
 	builtIn := []Handler{
 		StatusCall().Handler(), GIDsCall().Handler(), QPsCall().Handler(), ConnsCall().Handler(), StatsCall().Handler(),
 		FaultAddCall().Handler(), FaultListCall().Handler(), FaultClearCall().Handler(),
@@ -117,6 +119,24 @@ func (c *control) release(p Peer) {
 	}
 }
 
+func (c *control) admitHeavy(p Peer) error {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	if c.heavy[p.UID] >= maxHeavyJobs {
+		return fmt.Errorf("uid %d has %d perf or --listen jobs in the daemon, which is the limit; end one", p.UID, maxHeavyJobs)
+	}
+	c.heavy[p.UID]++
+	return nil
+}
+
+func (c *control) releaseHeavy(p Peer) {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	if c.heavy[p.UID]--; c.heavy[p.UID] == 0 {
+		delete(c.heavy, p.UID)
+	}
+}
+
 func (c *control) serveClient(conn *net.UnixConn, peer Peer) {
 	out := newReplier(conn)
 	stopWatching := context.AfterFunc(c.ctx, func() { _ = conn.CloseRead() })
@@ -130,6 +150,11 @@ func (c *control) serveClient(conn *net.UnixConn, peer Peer) {
 	var env Env
 	if err == nil {
 		env, err = c.env(req.Interface, req.Host, peer)
+	}
+	if err == nil && h.heavy && !isOwner(peer) {
+		if err = c.admitHeavy(peer); err == nil {
+			defer c.releaseHeavy(peer)
+		}
 	}
 	c.log.Debug("call", "name", req.Call, "uid", peer.UID, "pid", peer.PID, "error", err)
 	switch {

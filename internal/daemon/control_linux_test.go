@@ -1,0 +1,60 @@
+package daemon
+
+import (
+	"context"
+	"net"
+	"path/filepath"
+	"strings"
+	"testing"
+)
+
+func TestHeavyJobsAreLimitedForEachUser(t *testing.T) {
+	c := newControl(t, "")
+	running := make(chan string)
+	heavy := Call[None, None, None]{Name: "perf", Heavy: true, Serve: func(ctx context.Context, _ Env, _ None, _ func(None)) (None, error) {
+		running <- "running"
+		<-ctx.Done()
+		return None{}, nil
+	}}
+	c.handlers[heavy.Name] = heavy.Handler()
+	l, err := net.ListenUnix("unix", &net.UnixAddr{Name: filepath.Join(t.TempDir(), "u")})
+	must(t, err)
+	defer l.Close()
+	// try starts the job for a user, and expects it to run or to be refused.
+	try := func(uid int, want string) (end func()) {
+		t.Helper()
+		ctx, cancel := context.WithCancel(t.Context())
+		ended, served := make(chan error, 1), make(chan struct{})
+		go func() {
+			_, err := heavy.Ask(ctx, Target{Socket: l.Addr().String()}, None{}, nil)
+			ended <- err
+		}()
+		conn, err := l.AcceptUnix()
+		must(t, err)
+		go func() {
+			defer close(served)
+			defer conn.Close()
+			c.serveClient(conn, Peer{UID: uid})
+		}()
+		var got string
+		select {
+		case got = <-running:
+		case err := <-ended:
+			got = err.Error()
+		}
+		if !strings.Contains(got, want) {
+			t.Errorf("uid %d: got %q, want %q", uid, got, want)
+		}
+		return func() { cancel(); <-served }
+	}
+	var end func()
+	for range maxHeavyJobs {
+		try(0, "running")
+		end = try(70001, "running")
+	}
+	try(70001, "which is the limit")
+	try(70002, "running")
+	try(0, "running")
+	end()
+	try(70001, "running")
+}
