@@ -14,7 +14,7 @@ TESTFLAGS ?=
 DIST ?= dist
 ARCHES ?= amd64 arm64
 
-.PHONY: build test lint interop exec-latency fuzz bench soak docs dist apicheck vuln
+.PHONY: build test lint interop interop-rtrs exec-latency fuzz bench soak docs dist apicheck vuln
 
 build:
 	CGO_ENABLED=0 go build -trimpath -o gorxe ./cmd/gorxe
@@ -34,12 +34,17 @@ $(GOLANGCI_LINT):
 endif
 
 lint:
-	go vet -tags interop ./...
+	go vet -tags interop,rtrs ./...
 	$(GOLANGCI_LINT) run --allow-parallel-runners ./...
 
 # Needs the Debian packages in .ci/run. The first run downloads two kernels.
 interop:
 	go test -tags interop -count=1 -timeout 20m -run '$(RUN)' $(TESTFLAGS) ./test/interop/...
+
+# Debian ships no RTRS modules. The first run downloads its kernel source and builds them.
+interop-rtrs:
+	test/rig/storage-peers rtrs
+	go test -tags interop,rtrs -count=1 -timeout 20m -run TestProbeRTRS $(TESTFLAGS) ./test/interop
 
 # ib_send_lat under gorxe exec against TCP on loopback. Needs two idle cores.
 exec-latency:

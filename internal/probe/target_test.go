@@ -166,7 +166,7 @@ func rtrsScript(t *testing.T) *script {
 	answers := map[byte][]byte{0: pt.Captured(t, "rtrs", 21), 2: pt.Captured(t, "rtrs", 29), 4: disk}
 	var buffer *rxe.MR
 	var control *peer
-	return &script{port: 1234, target: "/dev/ram0", accept: pt.Captured(t, "rtrs", 2), answer: func(p *peer, m []byte, imm uint32) {
+	return &script{port: 1234, target: "/dev/ram0", accept: pt.Captured(t, "rtrs", 2), answer: func(p *peer, _ []byte, imm uint32) {
 		if imm>>28 == 9 {
 			p.pongs <- struct{}{}
 			return
@@ -180,7 +180,7 @@ func rtrsScript(t *testing.T) *script {
 		all := make([]byte, 8192)
 		buffer.ReadAt(all, 0)
 		request := all[imm:]
-		m = all[imm-uint32(le.Uint16(request[2:])):]
+		m := all[imm-uint32(le.Uint16(request[2:])):]
 		if m[0] == 2 && m[4] != 0 || m[0] == 4 && le.Uint32(m[16:]) != 0 {
 			t.Errorf("the probe wants to write: % x", m[:32])
 		}

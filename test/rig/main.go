@@ -24,6 +24,7 @@ import (
 	"os/exec"
 	"path/filepath"
 	"runtime"
+	"strings"
 	"sync"
 	"testing"
 
@@ -90,6 +91,7 @@ func download() {
 	for _, args := range [][]string{
 		{kernelPeer(), "-p", "-k", Linux612},
 		{kernelPeer(), "-p", "-k", Linux61},
+		{storagePeers(), "iscsi"},
 		{"go", "mod", "download"},
 	} {
 		cmd := exec.Command(args[0], args[1:]...)
@@ -101,6 +103,21 @@ func download() {
 func kernelPeer() string {
 	_, file, _, _ := runtime.Caller(0)
 	return filepath.Join(filepath.Dir(file), "kernel-peer")
+}
+
+func storagePeers() string { return filepath.Join(filepath.Dir(kernelPeer()), "storage-peers") }
+
+// StoragePeers returns the directory where the script storage-peers keeps "iscsi"
+// or "rtrs". The latter must have been prepared outside the sandbox.
+func StoragePeers(t testing.TB, name string) string {
+	t.Helper()
+	cmd := exec.Command(storagePeers(), name)
+	cmd.Stderr = os.Stderr
+	dir, err := cmd.Output()
+	if err != nil {
+		labtest.Skip(t, fmt.Sprintf("`%s %s` needs a run with the network: %v", storagePeers(), name, err))
+	}
+	return strings.TrimSpace(string(dir))
 }
 
 func exchangeDir() string { return filepath.Join(run.dir, "xchg") }

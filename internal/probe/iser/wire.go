@@ -54,7 +54,7 @@ func (p pdu) tag() uint32    { return be.Uint32(p.header()[16:]) }
 func (p pdu) statSN() uint32 { return be.Uint32(p.header()[24:]) }
 
 func newPDU(op, flags byte, keys []string) pdu {
-	p := make(pdu, headersSize)
+	p := pdu{headersSize - 1: 0}
 	for _, pair := range keys {
 		p = append(append(p, pair...), 0)
 	}
