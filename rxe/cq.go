@@ -98,16 +98,16 @@ func checkDepth(field string, depth int) error {
 
 // Poll moves completions into wcs and returns how many. It does not block.
 func (cq *CQ) Poll(wcs []WC) (int, error) {
-	n, _, err := cq.poll(wcs)
+	n, _, err := cq.poll(wcs, false)
 	return n, err
 }
 
 // poll also reports whether it did any of the device's work.
-func (cq *CQ) poll(wcs []WC) (n int, helped bool, err error) {
+func (cq *CQ) poll(wcs []WC, mayBlock bool) (n int, helped bool, err error) {
 	if cq.cfg.Handler != nil || cq.cfg.Sink != nil {
 		return 0, false, invalid(errors.New("a CQ with a Handler or a Sink cannot be polled"))
 	}
-	if n, err = cq.take(wcs); n > 0 || err != nil || !cq.obj.dev.help() {
+	if n, err = cq.take(wcs); n > 0 || err != nil || !cq.obj.dev.help(mayBlock) {
 		return n, false, err
 	}
 	n, err = cq.take(wcs)
@@ -120,11 +120,11 @@ func (cq *CQ) Wait(ctx context.Context, wcs []WC) (int, error) {
 	if len(wcs) == 0 {
 		return 0, invalid(errors.New("Wait needs room for at least one completion"))
 	}
-	spinner, waiters := cq.obj.dev.spinner, &cq.obj.dev.waiters
+	spinner, waiters := cq.obj.dev.spinner, &cq.obj.dev.relay.waiters
 	waiters.Add(1)
 	defer waiters.Add(-1)
 	for try := 0; ; try++ {
-		n, helped, err := cq.poll(wcs)
+		n, helped, err := cq.poll(wcs, true)
 		if n > 0 || err != nil {
 			return n, err
 		}
@@ -143,8 +143,8 @@ func (cq *CQ) Wait(ctx context.Context, wcs []WC) (int, error) {
 }
 
 func (cq *CQ) sleep(ctx context.Context) error {
-	cq.obj.dev.waiters.Add(-1)
-	defer cq.obj.dev.waiters.Add(1)
+	cq.obj.dev.relay.sleep()
+	defer cq.obj.dev.relay.waiters.Add(1)
 	select {
 	case <-cq.ready:
 		return nil

@@ -9,7 +9,6 @@ import (
 	"log/slog"
 	"net/netip"
 	"sync"
-	"sync/atomic"
 	"time"
 
 	"github.com/gorxe/gorxe/gidtable"
@@ -57,8 +56,7 @@ type Device struct {
 	// rx is held while packets, timers and waiting QPs are handled.
 	rx      sync.Mutex
 	holding *QP // the one that may be holding an ACK back
-	// waiters counts the goroutines that are awake in CQ.Wait, and so receive for themselves.
-	waiters atomic.Int32
+	relay   relay
 	// changes is held while interface events are applied.
 	changes sync.Mutex
 	wasUp   bool
@@ -106,7 +104,7 @@ func New(l link.Link, cfg Config) (*Device, error) {
 		watchers: map[*EventQueue]struct{}{},
 	}
 	d.spinner, _ = link.Find[link.Spinner](l)
-	d.schedule.wake = l.Wake
+	d.schedule.wake, d.relay.handBack = l.Wake, newSignal()
 	d.applyChanges()
 	iface := d.Port().Interface
 	if iface.Index == 0 {

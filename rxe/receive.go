@@ -19,13 +19,15 @@ const bulkBatch = 16
 // pace, pays for waking it.
 func (d *Device) run() {
 	for try, bulk := 0, false; d.ctx.Err() == nil; try++ {
-		d.applyChanges()
+		if d.applyChanges(); d.spinner != nil && d.relay.rest(d.ctx) {
+			continue
+		}
 		d.rx.Lock()
 		packets, busy := d.serveLocked(false)
 		d.rx.Unlock()
 		switch {
 		case busy:
-			try, bulk = -1, d.spinner != nil && (packets >= bulkBatch || bulk && packets == 0) && d.waiters.Load() == 0
+			try, bulk = -1, d.spinner != nil && (packets >= bulkBatch || bulk && packets == 0) && d.relay.waiters.Load() == 0
 		case bulk && d.spinner.Spin(try):
 		case d.link.Wait() != nil:
 			return
@@ -39,14 +41,18 @@ func (d *Device) run() {
 // is at it, and reports whether there was any work. It never blocks. The device
 // does this by itself, but the owner of a [CompletionSink] gets an answer sooner
 // by calling Poll than by waiting for the device's goroutine to wake.
-func (d *Device) Poll() bool { return d.tryServe(false) }
+func (d *Device) Poll() bool { return d.tryServe(false, false) }
 
 // help is Poll for a goroutine that polls a CQ, on a link where that is quicker
-// than being woken.
-func (d *Device) help() bool { return d.spinner != nil && d.tryServe(true) }
+// than being woken. One that may block can take a stream over.
+func (d *Device) help(mayBlock bool) bool {
+	return d.spinner != nil && d.tryServe(true, mayBlock && d.relay.takesOver())
+}
 
-func (d *Device) tryServe(polling bool) bool {
-	if !d.rx.TryLock() {
+func (d *Device) tryServe(polling, insist bool) bool {
+	if insist {
+		d.rx.Lock()
+	} else if !d.rx.TryLock() {
 		return false
 	}
 	defer d.rx.Unlock()
@@ -78,7 +84,12 @@ func (d *Device) serveLocked(polling bool) (received int, busy bool) {
 		qp.serve(now)
 		busy = true
 	}
-	return len(packets), busy || len(packets) > 0
+	end := now
+	if busy = busy || len(packets) > 0; busy {
+		end = d.now()
+	}
+	d.relay.note(now, end)
+	return len(packets), busy
 }
 
 // receiver hands the packets of a batch to their QPs. It keeps a QP locked for

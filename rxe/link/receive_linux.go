@@ -162,7 +162,7 @@ func (s *Socket) receive() {
 	_ = r.gate.raw.Control(r.read) // fails only after Close
 	if len(s.core.batch) > 0 {
 		afterReceive()
-		r.gate.delivered(len(s.core.batch))
+		r.gate.delivered()
 	}
 }
 

@@ -65,8 +65,8 @@ func (s *Socket) Wait() error { return s.wait() }
 func (s *Socket) Wake() { s.wake() }
 
 // Spin implements [Spinner]. It allows about 50 µs of tries. Meanwhile arriving
-// packets are left to the spinner and do not end a Wait; if it stops without
-// warning, they may wait for another millisecond or two.
+// packets are left to the spinner and do not end a Wait; if it stops early without
+// having received any, they may wait for another millisecond.
 func (s *Socket) Spin(try int) bool { return s.spin(try) }
 
 // Sync implements [Link].

@@ -18,20 +18,13 @@ const (
 	maxSpinTries = 512
 	// maxMute is how long Wait can stay deaf because a spinner left in mid-spin.
 	maxMute = time.Millisecond
-	// A spinner is trusted to come back after minStreak prompt returns in a row.
-	// Each time that it then does not, it takes twice as many, up to maxStreak.
-	minStreak = 8
-	maxStreak = 1024
-	// packetTime is a generous estimate of what the caller spends on a packet.
-	packetTime = 2 * time.Microsecond
-	bulkBatch  = 16
 )
 
 // gate is an epoll instance that stands between the receiving socket and Go's poller.
 // Waking the poller's thread doubles a round trip, and is wasted on a frame that a
 // spinner is about to take. So the gate is muted from a Spin until the spinner gives
-// up, a batch arrives or a Wait begins. For a spinner that keeps coming back, such as
-// a program in a loop of requests and replies, it stays muted across batches too.
+// up, a batch arrives or a Wait begins. It also stays muted while batches are being
+// read and nobody is in Wait.
 //
 // Every use of the socket is inside a callback of raw, which close waits for.
 // Only Wait uses raw.Read, which holds a lock while parked; raw.Control takes none.
@@ -45,12 +38,10 @@ type gate struct {
 	apply func(fd uintptr)
 
 	woken, parked atomic.Bool
+	unwaited      atomic.Bool // a batch was read since the last Wait
 
 	epoch     time.Time
 	spinStart atomic.Int64 // since epoch
-	lastBatch atomic.Int64 // when the caller should be done with it, since epoch
-	streak    atomic.Int32 // how often in a row the caller came back soon after a batch
-	trusted   atomic.Int32 // the streak that keeps the gate muted
 
 	muted   atomic.Bool // changed under mu
 	mu      sync.Mutex
@@ -68,7 +59,6 @@ func (g *gate) open(socket int) error {
 		unix.SetNonblock(fd, true)) // which makes NewFile use the poller
 	g.file, g.socket, g.epoch = os.NewFile(uintptr(fd), "epoll"), socket, time.Now()
 	g.check, g.apply = g.isReadable, g.applyMute
-	g.trusted.Store(minStreak)
 	if err != nil {
 		return os.NewSyscallError("epoll_ctl", err)
 	}
@@ -118,40 +108,24 @@ func (g *gate) setMuted(muted bool) {
 	}
 }
 
-func (g *gate) now() int64 { return int64(time.Since(g.epoch)) }
-
-// endMute opens the gate, unless a spinner is still at work.
 func (g *gate) endMute() {
 	g.mu.Lock()
-	if g.muted.Load() && g.now()-max(g.spinStart.Load(), g.lastBatch.Load()) <= int64(2*spinTime) {
-		g.guard.Reset(maxMute)
-		g.mu.Unlock()
-		return
-	}
 	g.guarded = false
-	if trusted := g.trusted.Load(); g.muted.Load() && g.streak.Swap(0) >= trusted {
-		g.trusted.Store(min(2*trusted, maxStreak))
-	}
 	g.mu.Unlock()
-	g.setMuted(false)
+	g.listen()
 }
 
-// delivered follows a batch of n packets.
-func (g *gate) delivered(n int) {
-	now := g.now()
-	// A receiver that never runs dry never spins, and has come back all the same.
-	bulk := n >= bulkBatch && now-g.lastBatch.Load() <= int64(spinTime)
-	if g.lastBatch.Store(now + int64(n)*int64(packetTime)); bulk {
-		g.extendStreak()
-	}
-	if trusted := g.streak.Load() >= g.trusted.Load(); bulk || !trusted {
-		g.setMuted(trusted)
+// listen ends a mute if a Wait would miss something. A later Wait ends it itself.
+func (g *gate) listen() {
+	if g.parked.Load() {
+		g.setMuted(false)
 	}
 }
 
-func (g *gate) extendStreak() {
-	if g.streak.Load() < maxStreak {
-		g.streak.Add(1)
+// delivered follows a batch. One alone is not worth two system calls.
+func (g *gate) delivered() {
+	if g.listen(); !g.parked.Load() && g.unwaited.Swap(true) {
+		g.setMuted(true)
 	}
 }
 
@@ -168,9 +142,10 @@ func (g *gate) applyMute(fd uintptr) {
 // Each sets its own flag before it reads the other's, so no wake-up is lost.
 func (s *Socket) wait() error {
 	g := &s.sys.rx.gate
-	g.setMuted(false)
 	g.parked.Store(true)
 	defer g.parked.Store(false)
+	g.unwaited.Store(false)
+	g.setMuted(false)
 	for !s.core.closed.Load() {
 		if g.woken.Swap(false) || s.core.pending() {
 			return nil
@@ -194,18 +169,16 @@ func (s *Socket) wake() {
 // spin shares one starting time among spinners; maxSpinTries bounds each of them.
 func (s *Socket) spin(try int) bool {
 	g := &s.sys.rx.gate
-	now := g.now()
+	now := int64(time.Since(g.epoch))
 	if try == 0 {
 		g.spinStart.Store(now)
-		if now-g.lastBatch.Load() > int64(spinTime) {
-			g.streak.Store(0)
-		} else {
-			g.extendStreak()
-		}
 	}
 	again := try < maxSpinTries && now-g.spinStart.Load() <= int64(spinTime) && !s.core.closed.Load()
-	if g.setMuted(again); again {
-		_, _, _ = unix.RawSyscall(unix.SYS_SCHED_YIELD, 0, 0, 0)
+	if !again {
+		g.listen()
+		return false
 	}
-	return again
+	g.setMuted(true)
+	_, _, _ = unix.RawSyscall(unix.SYS_SCHED_YIELD, 0, 0, 0)
+	return true
 }
