@@ -3,6 +3,7 @@ package main
 import (
 	"cmp"
 	"context"
+	"errors"
 	"fmt"
 	"log/slog"
 	"slices"
@@ -125,6 +126,9 @@ func planPerf(cmd *cobra.Command, o perf.Options, sweep bool) (runs []perf.Optio
 		if zero && cmd.Flags().Changed(name) {
 			return nil, fmt.Errorf("--%s must be more than 0", name)
 		}
+	}
+	if o.Peer.Port() == 0 {
+		return nil, errors.New("the port must be from 1 to 65535")
 	}
 	sizes := []int{o.Size}
 	if sweep {

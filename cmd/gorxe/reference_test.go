@@ -26,7 +26,7 @@ const referenceFile = "../../docs/commands.md"
 
 func documentedCommands(cmd *cobra.Command) (all []*cobra.Command) {
 	for _, sub := range cmd.Commands() {
-		if sub.IsAvailableCommand() {
+		if sub.IsAvailableCommand() && sub.Name() != "completion" {
 			all = append(append(all, sub), documentedCommands(sub)...)
 		}
 	}

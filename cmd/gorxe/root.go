@@ -71,7 +71,28 @@ Start with 'gorxe demo', which needs no privileges and touches no real interface
 		newReproCommand(a),
 	})
 	root.AddCommand(newVersionCommand(a))
+	refuseUnknownTopics(root)
 	return root
+}
+
+// refuseUnknownTopics makes a wrong word after help or completion a usage error.
+// cobra would print a help text as the result, and report success.
+func refuseUnknownTopics(root *cobra.Command) {
+	root.InitDefaultHelpCmd()
+	root.InitDefaultCompletionCmd()
+	for _, cmd := range root.Commands() {
+		switch cmd.Name() {
+		case "help":
+			cmd.Args = func(_ *cobra.Command, args []string) error {
+				_, _, err := root.Find(args)
+				return err
+			}
+		case "completion":
+			cmd.RunE = func(*cobra.Command, []string) error {
+				return usageError("name a shell: bash, zsh, fish or powershell")
+			}
+		}
+	}
 }
 
 // addGroup adds commands to root as one section of its help.
