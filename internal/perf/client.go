@@ -83,6 +83,9 @@ func (c *client) connect(ctx context.Context, mgr *cm.Manager, dev *rxe.Device, 
 		dialing, cancel := context.WithTimeout(ctx, c.Timeout)
 		conn, err := mgr.Dial(dialing, c.Peer.String(), cfg)
 		cancel()
+		if err != nil && ctx.Err() != nil {
+			return fmt.Errorf("interrupted before %v answered", c.Peer)
+		}
 		if err != nil {
 			return explain(err)
 		}

@@ -225,3 +225,15 @@ func FuzzRequest(f *testing.F) {
 		}
 	})
 }
+
+func TestInterruptDoesNotBlameThePeer(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		mgr := manager(t, link.NewNetwork().AddHost("a", netip.MustParsePrefix("192.0.2.1/24")))
+		ctx, interrupt := context.WithCancel(t.Context())
+		interrupt()
+		_, err := Run(ctx, mgr, mgr.Devices()[0], Options{Op: Write, Peer: serverAddr}, nil)
+		if want := "interrupted before 192.0.2.2:7175 answered"; err == nil || err.Error() != want {
+			t.Errorf("got %v, want %s", err, want)
+		}
+	})
+}
