@@ -67,7 +67,7 @@ func (a *app) capture(ctx context.Context, iface, path string) error {
 	_, err := daemon.CaptureCall().Ask(ctx, a.target(iface), daemon.None{}, func(chunk daemon.CaptureChunk) {
 		// The file is touched only once the daemon has agreed.
 		if out == nil && writeErr == nil {
-			out, writeErr = a.createCapture(path)
+			out, writeErr = a.createCapture(ctx, path)
 		}
 		if writeErr == nil {
 			_, writeErr = out.Write(chunk.Data)
@@ -95,10 +95,10 @@ func (a *app) capture(ctx context.Context, iface, path string) error {
 	return errors.Join(err, writeErr, out.Close())
 }
 
-func (a *app) createCapture(path string) (io.WriteCloser, error) {
+func (a *app) createCapture(ctx context.Context, path string) (io.WriteCloser, error) {
 	var out io.WriteCloser = unclosed{a.stdout}
 	if path != "-" {
-		file, err := daemon.CreateCaptureFile(path)
+		file, err := daemon.CreateCaptureFile(ctx, path)
 		if err != nil {
 			return nil, err
 		}

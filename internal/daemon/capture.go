@@ -7,6 +7,7 @@ import (
 	"fmt"
 	"os"
 	"sync"
+	"syscall"
 	"time"
 
 	"github.com/gorxe/gorxe/rxe/link"
@@ -18,6 +19,8 @@ const (
 	fileBacklog   = 32 << 20
 	// fileGrace is how long Close waits for the file to take the rest.
 	fileGrace = 700 * time.Millisecond
+	// readerGrace is how long Start waits for the reader of a named pipe.
+	readerGrace = time.Second
 )
 
 // CaptureChunk is the next piece of a pcap file, which ends with a whole packet.
@@ -114,7 +117,9 @@ type pcapFile struct {
 }
 
 func (d *Daemon) createPcap() (*pcapFile, error) {
-	file, err := CreateCaptureFile(d.cfg.Pcap)
+	opening, cancel := context.WithTimeout(d.ctx, readerGrace)
+	defer cancel()
+	file, err := CreateCaptureFile(opening, d.cfg.Pcap)
 	if err != nil {
 		return nil, err
 	}
@@ -147,9 +152,22 @@ func (p *pcapFile) close() error {
 }
 
 // CreateCaptureFile creates or empties a file for packets. A new one is closed to
-// other users, since packets carry memory and the keys to it.
-func CreateCaptureFile(path string) (*os.File, error) {
-	file, err := os.OpenFile(path, os.O_WRONLY|os.O_CREATE|os.O_TRUNC, 0o600)
+// other users, since packets carry memory and the keys to it. For a named pipe it
+// waits until there is a reader or ctx ends.
+func CreateCaptureFile(ctx context.Context, path string) (*os.File, error) {
+	flags := os.O_WRONLY | os.O_CREATE | os.O_TRUNC
+	info, err := os.Stat(path)
+	isPipe := err == nil && info.Mode().Type() == os.ModeNamedPipe
+	if isPipe {
+		flags |= syscall.O_NONBLOCK
+	}
+	file, err := os.OpenFile(path, flags, 0o600)
+	for isPipe && errors.Is(err, syscall.ENXIO) {
+		if !pause(ctx, 20*time.Millisecond) {
+			return nil, fmt.Errorf("nothing reads the pipe %s; start its reader first", path)
+		}
+		file, err = os.OpenFile(path, flags, 0o600)
+	}
 	if err != nil {
 		return nil, fmt.Errorf("cannot write the capture: %w; name a file in a directory that you may write to", err)
 	}
