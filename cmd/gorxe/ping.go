@@ -99,18 +99,25 @@ It needs CAP_NET_RAW, unless a daemon owns the interface: then it runs in the da
 }
 
 func (a *app) ping(ctx context.Context, target daemon.Target, o ping.Options) error {
+	ctx, stop := context.WithCancel(ctx)
+	defer stop()
+	var writeErr error
 	s, err := pingJob().Run(ctx, target, o, func(e ping.Event) {
 		switch {
+		case writeErr != nil:
 		case a.json:
-			_ = printJSON(a.stdout, e) // The summary reports a failure to write.
+			writeErr = printJSON(a.stdout, e)
 		case e.Type == "connected":
-			fmt.Fprintf(a.stdout, "connected to %v from %v in %.3f ms, path MTU %d\n", e.Host, e.Local, e.Micros/1000, e.MTU)
+			_, writeErr = fmt.Fprintf(a.stdout, "connected to %v from %v in %.3f ms, path MTU %d\n", e.Host, e.Local, e.Micros/1000, e.MTU)
 		default:
-			fmt.Fprintf(a.stdout, "%d bytes from %v: seq=%d time=%.3f ms\n", e.Bytes, e.Host.Addr(), e.Seq, e.Micros/1000)
+			_, writeErr = fmt.Fprintf(a.stdout, "%d bytes from %v: seq=%d time=%.3f ms\n", e.Bytes, e.Host.Addr(), e.Seq, e.Micros/1000)
+		}
+		if writeErr != nil {
+			stop()
 		}
 	})
-	if s.Sent == 0 {
-		return err
+	if s.Sent == 0 || writeErr != nil {
+		return cmp.Or(writeErr, err)
 	}
 	if a.json {
 		return cmp.Or(err, printJSON(a.stdout, struct {
@@ -122,7 +129,7 @@ func (a *app) ping(ctx context.Context, target daemon.Target, o ping.Options) er
 	if s.Verified > 0 {
 		text += fmt.Sprintf("time min/avg/max = %.3f/%.3f/%.3f ms\n", s.MinMicros/1000, s.AvgMicros/1000, s.MaxMicros/1000)
 	}
-	_, writeErr := fmt.Fprint(a.stdout, text)
+	_, writeErr = fmt.Fprint(a.stdout, text)
 	return cmp.Or(err, writeErr)
 }
 
