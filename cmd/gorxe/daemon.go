@@ -2,9 +2,12 @@ package main
 
 import (
 	"cmp"
+	"fmt"
+	"io"
 	"log/slog"
 	"os/signal"
 	"syscall"
+	"time"
 
 	"github.com/spf13/cobra"
 
@@ -83,7 +86,7 @@ The log goes to standard error, as JSON with --json.`,
 			d.Logger().Info("ready", "version", cfg.Version, "socket", cfg.Socket)
 			<-cmd.Context().Done()
 			d.Logger().Info("stopping")
-			return d.Close()
+			return closeWithin(d, stopLimit)
 		},
 	}
 	flags := cmd.Flags()
@@ -97,6 +100,21 @@ The log goes to standard error, as JSON with --json.`,
 	choiceFlag(cmd, &superFrames, "super-frames", "hand runs of packets to the kernel as one frame", "auto", "on", "off")
 	choiceFlag(cmd, &logLevel, "log-level", "the least that is logged", "debug", "info", "warn", "error")
 	return cmd
+}
+
+// stopLimit keeps the promise that SIGTERM ends the daemon within 2 s.
+const stopLimit = 1900 * time.Millisecond
+
+// closeWithin is for a process that is about to exit, and so may leave c half closed.
+func closeWithin(c io.Closer, limit time.Duration) error {
+	closed := make(chan error, 1)
+	go func() { closed <- c.Close() }()
+	select {
+	case err := <-closed:
+		return err
+	case <-time.After(limit):
+		return fmt.Errorf("gave up on an orderly stop after %v; some peers will have to time out", limit)
+	}
 }
 
 func (a *app) newLogger(level slog.Level) *slog.Logger {

@@ -81,6 +81,8 @@ It needs CAP_NET_RAW, unless a daemon owns the interface: then it runs in the da
 				return cmp.Or(wantArgs()(cmd, args), refuseFlags(cmd, "--listen", "size", "qps", "duration", "latency", "verify", "sweep", "timeout"))
 			case len(args) > 0 && !slices.Contains(perf.Ops, perf.Op(strings.ToLower(args[0]))):
 				return usageError(fmt.Sprintf("%q is not an operation: start with write, read, send or atomic", args[0]))
+			case sweep && len(args) > 0 && strings.EqualFold(args[0], string(perf.Atomic)):
+				return usageError("atomics are always 8 bytes, so there is nothing to sweep")
 			case sweep:
 				return cmp.Or(wantArgs("the operation", "HOST")(cmd, args), refuseFlags(cmd, "--sweep", "size"))
 			}

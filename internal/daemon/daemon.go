@@ -156,7 +156,8 @@ func (d *Daemon) Manager() *cm.Manager { return d.manager }
 func (d *Daemon) Logger() *slog.Logger { return d.log }
 
 // Close disconnects every peer and client, and releases the interfaces and the
-// socket. It takes less than 2 s whatever they do, and may be called twice.
+// socket. It waits about a second at most for each of the clients, the peers and
+// the capture file, and may be called twice.
 func (d *Daemon) Close() (err error) {
 	d.closing.Do(func() {
 		defer d.logged.close()
