@@ -4,17 +4,37 @@ import (
 	"encoding/json"
 	"fmt"
 	"io"
+	"strconv"
 	"strings"
 	"text/tabwriter"
+	"unicode/utf16"
+	"unicode/utf8"
 
 	"github.com/gorxe/gorxe/internal/escape"
 )
 
-// printJSON writes v as one line.
+// printJSON writes v as one line, with JSON's escapes for whatever could steer a terminal.
 func printJSON[T any](w io.Writer, v T) error {
-	enc := json.NewEncoder(w)
+	var text strings.Builder
+	enc := json.NewEncoder(&text)
 	enc.SetEscapeHTML(false)
-	return enc.Encode(v)
+	if err := enc.Encode(v); err != nil {
+		return err
+	}
+	// The encoder escapes the controls below the space, but not DEL, C1 or those of
+	// text direction. They occur only in strings.
+	line := make([]byte, 0, text.Len())
+	for _, r := range text.String() {
+		if r < 0x7f || strconv.IsPrint(r) {
+			line = utf8.AppendRune(line, r)
+			continue
+		}
+		for _, unit := range utf16.AppendRune(nil, r) {
+			line = fmt.Appendf(line, `\u%04x`, unit)
+		}
+	}
+	_, err := w.Write(line)
+	return err
 }
 
 // printTable writes a line for each row, in columns under a heading. heading
