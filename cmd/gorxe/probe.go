@@ -3,10 +3,11 @@ package main
 import (
 	"cmp"
 	"context"
+	"errors"
 	"fmt"
 	"io"
+	"io/fs"
 	"os"
-	"path/filepath"
 	"strings"
 
 	"github.com/spf13/cobra"
@@ -46,11 +47,15 @@ It needs CAP_NET_RAW, unless a daemon owns the interface: then it runs in the da
 		ValidArgs: []string{"nvmeof", "iser", "srp", "rtrs", "rds"},
 	}
 	cmd.RunE = func(cmd *cobra.Command, args []string) error {
+		o.Protocol = probe.Protocol(strings.ToLower(args[0]))
+		if err := o.Protocol.Check(); err != nil {
+			return usageError(err.Error())
+		}
 		target, host, err := a.hostTarget(cmd.Context(), iface, args[1], 0)
 		if err != nil {
 			return err
 		}
-		o.Protocol, o.Host = probe.Protocol(strings.ToLower(args[0])), host
+		o.Host = host
 		if cmd.Flags().Changed("unit") {
 			o.Unit = &unit
 		}
@@ -74,7 +79,7 @@ It needs CAP_NET_RAW, unless a daemon owns the interface: then it runs in the da
 }
 
 func (a *app) probe(ctx context.Context, target daemon.Target, o probe.Options, output string) error {
-	if _, err := os.Stat(filepath.Dir(output)); err != nil {
+	if err := checkOutput(output); err != nil {
 		return fmt.Errorf("cannot write %s: %w", output, err)
 	}
 	r, err := probeJob().Run(ctx, target, o, a.printProbeStep)
@@ -84,6 +89,8 @@ func (a *app) probe(ctx context.Context, target daemon.Target, o probe.Options, 
 	// The file is written here and not by the job, which may run as another user.
 	if output != "" && r.Data != nil {
 		err = cmp.Or(err, os.WriteFile(output, r.Data, 0o600))
+	} else if output != "" && err == nil {
+		err = fmt.Errorf("%s was not written: %s is a discovery service, which has no disk", output, o.Target)
 	}
 	if !a.json {
 		return cmp.Or(err, printProbeResult(a.stdout, r, o.Hold > 0))
@@ -94,6 +101,29 @@ func (a *app) probe(ctx context.Context, target daemon.Target, o probe.Options, 
 		OK   bool   `json:"ok"`
 		probe.Result
 	}{"summary", err == nil, r}))
+}
+
+// checkOutput finds out, before a hold of hours, whether the file can be written. It
+// leaves the file as it was, or absent.
+func checkOutput(path string) error {
+	if path == "" {
+		return nil
+	}
+	if info, err := os.Stat(path); err == nil && !info.IsDir() && !info.Mode().IsRegular() {
+		return nil // opening a pipe would wait for its reader, and closing would end it
+	}
+	f, err := os.OpenFile(path, os.O_WRONLY, 0)
+	if err == nil {
+		return f.Close()
+	} else if !errors.Is(err, fs.ErrNotExist) {
+		return errors.Unwrap(err)
+	}
+	if f, err = os.OpenFile(path, os.O_WRONLY|os.O_CREATE|os.O_EXCL, 0o600); err == nil {
+		return errors.Join(f.Close(), os.Remove(path))
+	} else if errors.Is(err, fs.ErrExist) {
+		return nil // a link to a file that is yet to be made
+	}
+	return errors.Unwrap(err)
 }
 
 // printProbeStep leaves it to the summary to report a failure to write.

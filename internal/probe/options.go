@@ -44,6 +44,14 @@ type protocol struct {
 	session          func(*ulp.Attempt) ulp.Session
 }
 
+// Check fails unless p is one of the protocols.
+func (p Protocol) Check() error {
+	if _, ok := (&Options{Protocol: p}).protocol(); !ok {
+		return fmt.Errorf("unknown protocol %q: choose nvmeof, iser, srp, rtrs or rds", p)
+	}
+	return nil
+}
+
 func (o *Options) protocol() (protocol, bool) {
 	p, ok := map[Protocol]protocol{
 		NVMeOF: {nvmeof.DefaultPort, nvmeof.Check, nvmeof.DefaultInitiator, 1, 0xfffffffe, nvmeof.New},
@@ -80,7 +88,7 @@ func (o *Options) Complete() error {
 	p, ok := o.protocol()
 	switch {
 	case !ok:
-		return fmt.Errorf("unknown protocol %q: choose nvmeof, iser, srp, rtrs or rds", o.Protocol)
+		return o.Protocol.Check()
 	case !o.Host.Addr().IsValid():
 		return errors.New("a probe needs a host")
 	case o.Timeout < 0 || o.Hold < 0:
