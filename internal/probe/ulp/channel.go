@@ -10,7 +10,6 @@ import (
 	"time"
 
 	"github.com/gorxe/gorxe/cm"
-	"github.com/gorxe/gorxe/roce"
 	"github.com/gorxe/gorxe/roce/mad"
 	"github.com/gorxe/gorxe/rxe"
 )
@@ -76,8 +75,6 @@ func (a *Attempt) Accept(ctx context.Context, req *cm.Request, t Terms) (*Channe
 func (t Terms) explain(err error) error {
 	var rejected *cm.RejectError
 	switch {
-	case errors.As(err, new(*cm.TimeoutError)):
-		return fmt.Errorf("%w; check that an RDMA device has that address, and that UDP port %d is open both ways", err, roce.Port)
 	case !errors.As(err, &rejected):
 		return err
 	case rejected.Reason == mad.RejectInvalidServiceID:
