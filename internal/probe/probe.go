@@ -24,7 +24,8 @@ const (
 	interval = time.Second
 	// grace is how long a target has to confirm the end of a session that failed.
 	grace = time.Second
-	// interruptedGrace is how long it has for a logout once ctx has ended.
+	// interruptedGrace is how long it has, once ctx has ended, for a read that is under
+	// way and the logout.
 	interruptedGrace = 3 * time.Second
 )
 
@@ -67,6 +68,7 @@ type run struct {
 	result Result
 
 	attempts int
+	orphaned bool
 	attempt  *ulp.Attempt
 	// current is nil while there is no session.
 	current ulp.Session
@@ -94,14 +96,26 @@ func Run(ctx context.Context, m *cm.Manager, dev *rxe.Device, o Options, report 
 		Report: func(step, detail string, took time.Duration) { r.emit(Event{Step: step, Detail: detail}, took) },
 	}
 
+	patient, cancel := outlast(ctx, interruptedGrace)
+	defer cancel()
 	if err = r.login(ctx); err == nil {
-		err = r.hold(ctx)
+		err = r.hold(ctx, patient)
 	}
-	if err == nil && r.current != nil {
-		err = r.logout(ctx)
+	if err == nil {
+		err = r.logout(patient)
 	}
 	err = errors.Join(err, r.drop(), pd.Close())
 	return r.result, err
+}
+
+// outlast returns a context that ends d after ctx does.
+func outlast(ctx context.Context, d time.Duration) (context.Context, context.CancelFunc) {
+	later, cancel := context.WithCancel(context.WithoutCancel(ctx))
+	stop := context.AfterFunc(ctx, func() {
+		_ = ulp.Sleep(later, d) // cut short if later is no longer needed
+		cancel()
+	})
+	return later, func() { stop(); cancel() }
 }
 
 func (r *run) allocPD(ctx context.Context, m *cm.Manager, dev *rxe.Device) (*rxe.PD, error) {
@@ -126,7 +140,7 @@ func (r *run) emit(e Event, took time.Duration) {
 
 // login starts a session and reads once.
 func (r *run) login(ctx context.Context) error {
-	r.attempt = &ulp.Attempt{Config: r.config, Number: r.attempts}
+	r.attempt = &ulp.Attempt{Config: r.config, Number: r.attempts, Orphaned: r.orphaned}
 	r.attempts++
 	r.current = r.session(r.attempt)
 	id, err := r.current.Login(ctx)
@@ -160,25 +174,25 @@ func (r *run) read(ctx context.Context) error {
 }
 
 // hold reads, or tries to log in again, until the time is up or ctx ends. It fails
-// if the target is out of reach then.
-func (r *run) hold(ctx context.Context) error {
+// if the target is out of reach then. Reads run within patient, since one that is
+// cut short leaves a session that cannot log out.
+func (r *run) hold(ctx, patient context.Context) error {
 	var outage error
 	for end := time.Now().Add(r.Hold); time.Now().Before(end) && ulp.Sleep(ctx, min(interval, time.Until(end))) == nil; {
-		start, failure, try := time.Now(), "lost", r.read
-		if outage != nil {
-			failure, try = "retry", r.login
-		}
-		err := try(ctx)
-		if err == nil {
+		start := time.Now()
+		if outage == nil {
+			if outage = r.read(patient); outage == nil {
+				continue
+			}
+			r.result.Outages++
+			r.orphaned = !errors.Is(outage, ulp.ErrHungUp)
+			r.emit(Event{Step: "lost", Error: outage.Error()}, time.Since(start))
+		} else if err := r.login(ctx); err == nil {
 			outage = nil
 			continue
-		}
-		if ctx.Err() == nil {
-			if outage == nil {
-				r.result.Outages++
-			}
+		} else if ctx.Err() == nil {
 			outage = err
-			r.emit(Event{Step: failure, Error: err.Error()}, time.Since(start))
+			r.emit(Event{Step: "retry", Error: err.Error()}, time.Since(start))
 		}
 		if err := r.drop(); err != nil {
 			return err
@@ -190,11 +204,8 @@ func (r *run) hold(ctx context.Context) error {
 	return nil
 }
 
-// logout leaves in order, and does so even after ctx has ended, if briefly.
+// logout leaves in order.
 func (r *run) logout(ctx context.Context) error {
-	if ctx.Err() != nil {
-		ctx, r.attempt.Timeout = context.WithoutCancel(ctx), min(r.Timeout, interruptedGrace)
-	}
 	if err := r.current.Logout(ctx); err != nil {
 		return err
 	}

@@ -6,7 +6,10 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"math/rand/v2"
 	"net/netip"
+	"slices"
+	"strings"
 	"sync"
 	"testing"
 	"testing/synctest"
@@ -174,6 +177,26 @@ func TestMalformedReplies(t *testing.T) {
 	})
 }
 
+// Whatever the outcome, the probe must end in time, leak nothing and never ask to write.
+func TestDamagedReplies(t *testing.T) {
+	for seed := range uint64(8) {
+		eachProtocol(t, func(t *testing.T, b *bench) {
+			random := rand.New(rand.NewPCG(seed, 0))
+			b.Hold = 5 * time.Second
+			b.tamper = func(m []byte) []byte {
+				if random.IntN(6) == 0 {
+					m[random.IntN(min(len(m), 80))] = byte(random.Uint32())
+				}
+				return m
+			}
+			start := time.Now()
+			if _, steps, err := b.runUntil(t.Context()); time.Since(start) > b.Hold+2*DefaultTimeout+2*grace {
+				t.Errorf("seed %d took %v: %s %v", seed, time.Since(start), steps, err)
+			}
+		})
+	}
+}
+
 func TestRefusals(t *testing.T) {
 	reject := func(data ...byte) func(*bench) { return func(b *bench) { b.reject, b.accept = true, data } }
 	patch := func(offset int, data ...byte) func(*bench) {
@@ -243,6 +266,79 @@ func TestHold(t *testing.T) {
 		b.Hold = 5 * time.Second
 		time.AfterFunc(1500*time.Millisecond, func() { b.link.SetUp(false) })
 		b.fails("the session was lost and has not come back")
+	})
+}
+
+// interruptRead holds the session, and ends the probe's context once the target has
+// the hold's first request.
+func (b *bench) interruptRead(answered bool) (Result, string, error) {
+	ctx, cancel := context.WithCancel(b.t.Context())
+	defer cancel()
+	start, answer := time.Now(), b.answer
+	b.Hold = time.Hour
+	b.answer = func(p *peer, m []byte, imm uint32) {
+		if time.Since(start) >= interval {
+			if cancel(); !answered {
+				return
+			}
+		}
+		answer(p, m, imm)
+	}
+	return b.runUntil(ctx)
+}
+
+func TestInterruptedReadIsFollowedByLogout(t *testing.T) {
+	eachProtocol(t, func(t *testing.T, b *bench) {
+		if _, steps, err := b.interruptRead(true); err != nil || !strings.HasSuffix(steps, "disconnect;") {
+			t.Errorf("%v: %s", err, steps)
+		}
+	})
+}
+
+func TestInterruptedSilenceIsAnOutage(t *testing.T) {
+	eachProtocol(t, func(t *testing.T, b *bench) {
+		start := time.Now()
+		r, _, err := b.interruptRead(false)
+		pt.Fails(t, err, "the session was lost")
+		pt.Equal(t, r.Outages, 1)
+		pt.Equal(t, time.Since(start).Round(time.Second), interval+interruptedGrace)
+	})
+}
+
+// Two probes from one host have the same port ID, and must not take turns at ending
+// each other's channel.
+func TestSRPProbesSettleAfterAnOutage(t *testing.T) {
+	onBench(t, "srp", SRP, func(t *testing.T, b *bench) {
+		var channels []*cm.Conn
+		answer := b.answer
+		b.answer = func(p *peer, m []byte, imm uint32) {
+			if !slices.Contains(channels, p.conn) {
+				if multichannel := p.conn.PrivateData()[10] == 1; !multichannel {
+					for _, old := range channels {
+						b.running.Go(func() { old.Disconnect(t.Context()) })
+					}
+					channels = nil
+				}
+				channels = append(channels, p.conn)
+			}
+			answer(p, m, imm)
+		}
+		b.Hold = time.Minute
+		time.AfterFunc(3200*time.Millisecond, func() { b.link.SetUp(false) })
+		time.AfterFunc(8200*time.Millisecond, func() { b.link.SetUp(true) })
+		var probes sync.WaitGroup
+		for range 2 {
+			probes.Go(func() {
+				if r, _, err := b.runUntil(t.Context()); err != nil || r.Outages > 2 {
+					t.Errorf("%v, %d outages", err, r.Outages)
+				}
+			})
+			time.Sleep(interval / 2)
+		}
+		probes.Wait()
+		b.answering.Lock()
+		defer b.answering.Unlock()
+		pt.Equal(t, len(channels), 2) // and none from before the outage
 	})
 }
 

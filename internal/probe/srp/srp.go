@@ -50,7 +50,8 @@ func (s *session) Login(ctx context.Context) (id ulp.Identity, err error) {
 func (s *session) login(ctx context.Context) (detail string, err error) {
 	// A login may end the other channels of its port ID. That rids the target of
 	// ours from before an outage, but must not hit the host whose ID we borrow.
-	req := loginRequest{endOthers: s.Number > 0 && s.Initiator == DefaultInitiator(s.PD.Device().GUID())}
+	// A probe that was hit does not hit back, or two would never stop.
+	req := loginRequest{endOthers: s.Orphaned && s.Initiator == DefaultInitiator(s.PD.Device().GUID())}
 	if req.target, err = targetID(s.Target); err != nil {
 		return "", err
 	}

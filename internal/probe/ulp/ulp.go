@@ -135,6 +135,9 @@ type Attempt struct {
 	Config
 	// Number counts the probe's earlier attempts.
 	Number int
+	// Orphaned says that the target may still hold the last session, as it was not
+	// the one to end it.
+	Orphaned bool
 
 	channels []*Channel
 }
