@@ -227,6 +227,10 @@ func destroy[T io.Closer](c *verbsContext, cmd command) (Reply, error) {
 	if err := o.engine.Close(); err != nil && refusal(err).Errno == syscall.EBUSY {
 		return Reply{}, err
 	}
+	// A lost device has forgotten which QPs use a CQ, and they are still flushed to its ring.
+	if q, ok := o.own.(*completionQueue); ok && q.inUse() {
+		return Reply{}, failf(syscall.EBUSY, "a QP still uses the CQ: destroy the QP first")
+	}
 	gone := o.describe()
 	c.forget(o, true)
 	return Reply{Gone: gone}, nil

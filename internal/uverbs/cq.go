@@ -203,6 +203,12 @@ func (q *completionQueue) attach(qp *queuePair) {
 	q.qps[qp.engine] = qp
 }
 
+func (q *completionQueue) inUse() bool {
+	q.mu.Lock()
+	defer q.mu.Unlock()
+	return len(q.qps) > 0
+}
+
 // detach forgets a destroyed QP, and notes its completions that are still to be polled.
 func (q *completionQueue) detach(qp *rxe.QP) {
 	q.mu.Lock()

@@ -1,0 +1,24 @@
+package uverbs_test
+
+import (
+	"syscall"
+	"testing"
+
+	"github.com/gorxe/gorxe/internal/uverbs/abi"
+	"github.com/gorxe/gorxe/rxe"
+)
+
+// A closed device has closed its CQs, so it no longer knows which are in use.
+func TestCQOutlivesItsQPsOnALostDevice(t *testing.T) {
+	h := newHost(t)
+	p := newProgram(t, h.server.Connect)
+	cq := p.newCQ(3)
+	q := p.newQP(cq)
+	h.dev.Close()
+	destroyed := p.verb(abi.DestroyCQ, words(cq.handle, 0))
+	q.send(1, rxe.OpWrite, 0)
+	p.refused(destroyed, syscall.EBUSY)
+	cq.expect(1, rxe.StatusFlushed)
+	p.ok(p.verb(abi.DestroyQP, words(q.Handle, 0)))
+	p.ok(p.verb(abi.DestroyCQ, words(cq.handle, 0)))
+}
