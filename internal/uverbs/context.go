@@ -136,6 +136,8 @@ func (c *verbsContext) write(r *Request) (Reply, error) {
 		return Reply{}, failf(syscall.EINVAL, "a device file takes one context, before any other command")
 	case cmd.Room < v.least:
 		return Reply{}, failf(syscall.ENOSPC, "the reply needs %d bytes and has room for %d", v.least, cmd.Room)
+	case cmd.CoreRoom > abi.MaxCommand: // the reply would be padded to it
+		return Reply{}, failf(syscall.EINVAL, "no reply is %d bytes long", cmd.CoreRoom)
 	}
 	reply, err := v.run(c, command{cmd, r})
 	if cmd.Op != abi.ModifySRQ { // its reply has an address of its own
