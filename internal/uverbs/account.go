@@ -13,6 +13,8 @@ type Limits struct {
 	Objects int64
 	// Rings counts the queues of CQs, QPs and SRQs, and RingBytes is their size.
 	Rings, RingBytes int64
+	// Attachments counts QPs in multicast groups, of which a device has few.
+	Attachments int64
 }
 
 // serverLimits keep a process below Linux's default of 65,530 mappings.
@@ -21,6 +23,7 @@ var serverLimits = Limits{Rings: 60000}
 var (
 	fileCost   = Limits{Files: 1}
 	objectCost = Limits{Objects: 1}
+	attachCost = Limits{Attachments: 1}
 )
 
 // account is what some programs hold. It also charges its parent, if it has one.
@@ -44,6 +47,7 @@ func (a *account) take(cost Limits) error {
 		{"objects", a.limits.Objects, a.used.Objects + cost.Objects},
 		{"queues", a.limits.Rings, a.used.Rings + cost.Rings},
 		{"bytes of queues", a.limits.RingBytes, a.used.RingBytes + cost.RingBytes},
+		{"attachments to multicast groups", a.limits.Attachments, a.used.Attachments + cost.Attachments},
 	} {
 		if r.limit > 0 && r.sum > r.limit {
 			return failf(syscall.ENOMEM, "%s may have at most %d %s", a.name, r.limit, r.what)
@@ -72,4 +76,5 @@ func (l *Limits) add(cost Limits, times int64) {
 	l.Objects += cost.Objects * times
 	l.Rings += cost.Rings * times
 	l.RingBytes += cost.RingBytes * times
+	l.Attachments += cost.Attachments * times
 }

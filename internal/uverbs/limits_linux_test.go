@@ -1,6 +1,7 @@
 package uverbs_test
 
 import (
+	"net/netip"
 	"syscall"
 	"testing"
 
@@ -33,4 +34,27 @@ func TestProgramCannotOrderALargeReply(t *testing.T) {
 	}
 	p.ok(create(2))
 	p.refused(create(0xffff), syscall.EINVAL)
+}
+
+func TestAttachmentsAreLimited(t *testing.T) {
+	p := newProgram(t, newHost(t).server.ForUser(1, uverbs.Limits{Attachments: 2}, nil))
+	cq := p.newCQ(3)
+	newQP := func() uint32 {
+		return le.Uint32(p.ok(p.verb(abi.CreateQP, abi.Encode(abi.CreateQPRequest{PD: p.pd, SendCQ: cq.handle, RecvCQ: cq.handle, Type: uint8(rxe.UD)}))))
+	}
+	do := func(op abi.Op, qp uint32, first, last byte) uverbs.Reply {
+		return p.verb(op, abi.Encode(abi.McastRequest{QP: qp, GID: netip.AddrFrom4([4]byte{first, 0, 0, last}).As16()}))
+	}
+	a, b := newQP(), newQP()
+	p.refused(do(abi.AttachMcast, a, 10, 1), syscall.EINVAL)
+	p.refused(do(abi.DetachMcast, a, 239, 1), syscall.EINVAL)
+	for _, group := range []byte{1, 1, 2, 2} {
+		p.ok(do(abi.AttachMcast, a, 239, group))
+	}
+	p.refused(do(abi.AttachMcast, b, 239, 3), syscall.ENOMEM)
+	p.ok(do(abi.DetachMcast, a, 239, 1))
+	p.ok(do(abi.AttachMcast, b, 239, 3))
+	p.ok(p.verb(abi.DestroyQP, words(a, 0)))
+	p.ok(do(abi.AttachMcast, b, 239, 4))
+	p.refused(do(abi.AttachMcast, b, 239, 5), syscall.ENOMEM)
 }

@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"context"
 	"net/netip"
+	"slices"
 	"sync/atomic"
 	"syscall"
 
@@ -20,6 +21,7 @@ type queuePair struct {
 	engine    *rxe.QP
 	caps      abi.QPCaps
 	signalAll bool
+	groups    []netip.Addr // that it is attached to
 
 	sendCQ, recvCQ             *completionQueue
 	sendCQHandle, recvCQHandle uint32
@@ -120,6 +122,7 @@ func (q *queuePair) describe() Object {
 
 func (q *queuePair) free(erase bool) {
 	q.c.s.failed.clear(q)
+	q.c.s.account.give(Limits{Attachments: int64(len(q.groups))})
 	if q.sendCQ.detach(q.engine); q.recvCQ != q.sendCQ {
 		q.recvCQ.detach(q.engine)
 	}
@@ -246,7 +249,30 @@ func (c *verbsContext) multicast(cmd command) (Reply, error) {
 	}
 	group := netip.AddrFrom16(r.GID).Unmap()
 	if cmd.Op == abi.DetachMcast {
-		return Reply{}, q.engine.DetachMulticast(group)
+		return Reply{}, q.detach(group)
 	}
-	return Reply{}, q.engine.AttachMulticast(group, 0)
+	return Reply{}, q.attach(group)
+}
+
+func (q *queuePair) attach(group netip.Addr) error {
+	if slices.Contains(q.groups, group) {
+		return q.engine.AttachMulticast(group, 0)
+	}
+	if err := q.c.s.account.take(attachCost); err != nil {
+		return err
+	}
+	if err := q.engine.AttachMulticast(group, 0); err != nil {
+		q.c.s.account.give(attachCost)
+		return err
+	}
+	q.groups = append(q.groups, group)
+	return nil
+}
+
+func (q *queuePair) detach(group netip.Addr) error {
+	if i := slices.Index(q.groups, group); i >= 0 {
+		q.groups = slices.Delete(q.groups, i, i+1)
+		q.c.s.account.give(attachCost)
+	}
+	return q.engine.DetachMulticast(group)
 }

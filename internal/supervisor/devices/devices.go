@@ -30,7 +30,7 @@ const (
 )
 
 // userLimits are what each user's programs may hold in a daemon.
-var userLimits = uverbs.Limits{Files: 1 << 10, Objects: 1 << 18, Rings: 1 << 14, RingBytes: 4 << 30}
+var userLimits = uverbs.Limits{Files: 1 << 10, Objects: 1 << 18, Rings: 1 << 14, RingBytes: 4 << 30, Attachments: 1 << 10}
 
 // Handler returns the handler by which one daemon shares its devices with programs.
 func Handler() daemon.Handler {
