@@ -147,6 +147,9 @@ func (c *verbsContext) createAH(cmd command) (Reply, error) {
 	}
 	o, err := c.add(ah, nil, 0)
 	if err != nil {
+		if c.state == contextClosed { // the handle may have kept close from freeing its PD
+			_ = c.dev.Abandon(pd)
+		}
 		return Reply{}, err
 	}
 	// The handle is also the number that work requests carry. That is never 0,

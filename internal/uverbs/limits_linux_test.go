@@ -2,12 +2,14 @@ package uverbs_test
 
 import (
 	"net/netip"
+	"sync/atomic"
 	"syscall"
 	"testing"
 
 	"github.com/gorxe/gorxe/internal/uverbs"
 	"github.com/gorxe/gorxe/internal/uverbs/abi"
 	"github.com/gorxe/gorxe/rxe"
+	"github.com/gorxe/gorxe/rxe/trace"
 )
 
 // A closed device has closed its CQs, so it no longer knows which are in use.
@@ -57,4 +59,24 @@ func TestAttachmentsAreLimited(t *testing.T) {
 	p.ok(p.verb(abi.DestroyQP, words(a, 0)))
 	p.ok(do(abi.AttachMcast, b, 239, 4))
 	p.refused(do(abi.AttachMcast, b, 239, 5), syscall.ENOMEM)
+}
+
+// An address handle is made without the context's lock, and holds its PD.
+func TestCloseDuringCreateAHLeavesNoPD(t *testing.T) {
+	h := newHost(t)
+	p := newProgram(t, h.server.Connect)
+	var freed atomic.Int32
+	h.dev.Tracer().Attach(trace.RecorderFunc(func(e trace.Event) {
+		switch {
+		case e.Object.Kind == trace.KindAH && e.Name == trace.ObjectCreate:
+			p.ok(p.backend.Do(uverbs.Request{Action: uverbs.CloseFile, File: verbsFile}))
+		case e.Object.Kind == trace.KindPD && e.Name == trace.ObjectDestroy:
+			freed.Add(1)
+		}
+	}))
+	attr := abi.AHAttr{IsGlobal: 1, Port: 1, GlobalRoute: abi.GlobalRoute{DGID: ownAddr.As16(), SGIDIndex: 1}}
+	p.refused(p.verb(abi.CreateAH, abi.Encode(abi.CreateAHRequest{PD: p.pd, Attr: attr})), syscall.EBADF)
+	if freed.Load() != 1 {
+		t.Errorf("the PD was freed %d times", freed.Load())
+	}
 }
