@@ -19,6 +19,10 @@ import (
 // in it are never used twice.
 const ringSpace = 1 << 40
 
+// maxVerbsFiles bounds the open uverbs nodes. A thread waits for the last close of
+// each, and the runtime ends a process that has 10,000.
+const maxVerbsFiles = 2048
+
 type fileKind uint8
 
 const (
@@ -189,7 +193,15 @@ func (p *Process) verbsRdev(device int) uint64 {
 	return unix.Mkdev(verbsMajor, uint32(firstVerbMinor+p.tree.first+device))
 }
 
-func (p *Process) openVerbs(device int) (int, error) {
+func (p *Process) openVerbs(device int) (_ int, err error) {
+	defer func() {
+		if err != nil {
+			p.verbsFiles.Add(-1)
+		}
+	}()
+	if p.verbsFiles.Add(1) > maxVerbsFiles {
+		return -1, fmt.Errorf("the programs already have %d contexts open, and must close one first: %w", maxVerbsFiles, unix.ENOMEM)
+	}
 	ours, theirs, err := newRingFile()
 	if err != nil {
 		return -1, fmt.Errorf("cannot make a memory file: %w", err)
@@ -212,6 +224,7 @@ func (p *Process) openVerbs(device int) (int, error) {
 		// The program's lock lasts until its last copy and its last mapping are gone.
 		_, _ = ignoringEINTR(func() (int, error) { return 0, unix.Flock(ours, unix.LOCK_SH) })
 		closeFD(ours)
+		p.verbsFiles.Add(-1)
 		p.release(f)
 	}()
 	return theirs, nil

@@ -37,7 +37,8 @@ type Process struct {
 	status          syscall.WaitStatus // set before exited is closed
 	work            sync.WaitGroup     // calls and releases in progress
 	lastFile        atomic.Uint32
-	placing         sync.Mutex // makes finding a free descriptor and filling it one step
+	verbsFiles      atomic.Int32 // those that are open
+	placing         sync.Mutex   // makes finding a free descriptor and filling it one step
 
 	mu       sync.Mutex
 	files    map[uverbs.File]*file

@@ -30,7 +30,7 @@ import (
 const scenarioVariable = "GORXE_TEST_SCENARIO"
 
 var scenarios = map[string]func() error{
-	"device": useDevice, "signal": interruptWait, "nested": nest, "exhaust": exhaust,
+	"device": useDevice, "signal": interruptWait, "nested": nest, "exhaust": exhaust, "hoard": hoard,
 }
 
 func TestMain(m *testing.M) {
@@ -246,6 +246,41 @@ func exhaust() error {
 	unix.Setrlimit(unix.RLIMIT_NOFILE, &unix.Rlimit{Cur: 20, Max: 20})
 	if _, err := unix.Open(deviceDir+"/"+cmNode, deviceOpenFlags, 0); !errors.Is(err, unix.EMFILE) {
 		return fmt.Errorf("open beyond the limit: %w", err)
+	}
+	return nil
+}
+
+func TestContextsAreLimited(t *testing.T) {
+	var limit unix.Rlimit
+	if unix.Getrlimit(unix.RLIMIT_NOFILE, &limit); limit.Max < 2*maxVerbsFiles {
+		labtest.Skip(t, "the hard limit on open files is too low")
+	}
+	if warnings := runScenario(t, "hoard", Trap); !strings.Contains(warnings, "contexts open") {
+		t.Errorf("warnings: %q", warnings)
+	}
+}
+
+// hoard keeps device files by their mappings, which take no descriptors.
+func hoard() error {
+	nodes, _ := filepath.Glob(os.Getenv(sysfsVariable) + "/class/infiniband_verbs/uverbs*")
+	open := func() (int, error) { return unix.Open(deviceDir+"/"+filepath.Base(nodes[0]), deviceOpenFlags, 0) }
+	var last []byte
+	for range maxVerbsFiles {
+		fd, err := open()
+		if err == nil {
+			last, err = unix.Mmap(fd, 0, 1, unix.PROT_READ, unix.MAP_SHARED)
+		}
+		if err != nil {
+			return err
+		}
+		unix.Close(fd)
+	}
+	if _, err := open(); !errors.Is(err, unix.ENOMEM) {
+		return fmt.Errorf("one file too many: %w", err)
+	}
+	unix.Munmap(last)
+	for _, err := open(); err != nil; _, err = open() {
+		time.Sleep(time.Millisecond)
 	}
 	return nil
 }
