@@ -30,16 +30,26 @@ type launcher struct {
 	report   launchReport
 }
 
-// findProgram looks name up as a shell would.
+// findProgram looks name up as env would.
 func findProgram(name string) (string, error) {
 	if strings.Contains(name, "/") {
 		return name, nil
 	}
-	path, err := exec.LookPath(name)
-	if err != nil && !errors.Is(err, exec.ErrDot) {
-		return "", &ExecError{name, notInPath{}}
+	dirs, set := os.LookupEnv("PATH")
+	if !set {
+		dirs = "/bin:/usr/bin"
 	}
-	return path, nil
+	var why error = notInPath{}
+	for dir := range strings.SplitSeq(dirs, ":") {
+		path := cmp.Or(dir, ".") + "/" + name
+		if _, err := exec.LookPath(path); err == nil {
+			return path, nil
+		}
+		if info, err := os.Stat(path); err == nil && !info.IsDir() {
+			why = unix.EACCES
+		}
+	}
+	return "", &ExecError{name, why}
 }
 
 type notInPath struct{}

@@ -285,6 +285,23 @@ func hoard() error {
 	return nil
 }
 
+func TestProgramIsFoundAsEnvFindsIt(t *testing.T) {
+	dir := t.TempDir()
+	labtest.Must(t, os.WriteFile(dir+"/sh", nil, 0o644))
+	t.Setenv("PATH", dir)
+	if _, err := findProgram("sh"); !errors.Is(err, fs.ErrPermission) {
+		t.Errorf("a file that is not executable: %v", err)
+	}
+	t.Setenv("PATH", dir+":/bin")
+	if path, err := findProgram("sh"); path != "/bin/sh" {
+		t.Errorf("an executable one behind it: %q, %v", path, err)
+	}
+	os.Unsetenv("PATH")
+	if path, err := findProgram("sh"); path != "/bin/sh" {
+		t.Errorf("without PATH: %q, %v", path, err)
+	}
+}
+
 func TestStatusAndDirectoryPassThrough(t *testing.T) {
 	dir, _ := filepath.EvalSymlinks(t.TempDir())
 	status, output, _ := run(t, Config{Args: []string{"sh", "-c", "pwd -P; exit 7"}, Dir: dir})
