@@ -30,9 +30,19 @@ const frontVariable = "GORXE_EXEC_FRONT"
 
 // relayed are the signals that the front passes on. Those that stop a job act
 // on the front itself, which is how the shell learns of them.
-var relayed = []syscall.Signal{
+var relayed = append([]syscall.Signal{
 	unix.SIGHUP, unix.SIGINT, unix.SIGQUIT, unix.SIGABRT, unix.SIGUSR1, unix.SIGUSR2,
 	unix.SIGPIPE, unix.SIGALRM, unix.SIGTERM, unix.SIGCONT, unix.SIGWINCH,
+	unix.SIGXCPU, unix.SIGXFSZ, unix.SIGVTALRM, unix.SIGIO, unix.SIGPWR,
+}, realTimeSignals()...)
+
+// realTimeSignals returns those that the C library leaves to programs.
+func realTimeSignals() (all []syscall.Signal) {
+	const first, last = 34, 64
+	for sig := syscall.Signal(first); sig <= last; sig++ {
+		all = append(all, sig)
+	}
+	return all
 }
 
 // ignoredAtStart are the signals that this process was started ignoring, as far

@@ -93,6 +93,9 @@ func TestExecBehavesLikeEnv(t *testing.T) {
 		"no interpreter":    "echo 'echo ran' >plain; chmod +x plain; RUN ./plain",
 		"a signal": `rm -f up; RUN bash -c 'trap "echo TERM; exit 3" TERM; >up; while :; do sleep 0.05; done' &
 			await test -e up; kill $!; wait $! || echo $?`,
+		"rarer signals": `for sig in XCPU XFSZ VTALRM IO PWR RTMIN RTMIN+3 RTMAX; do
+			rm -f up; RUN bash -c "trap 'echo $sig; exit' $sig; >up; for i in {1..200}; do sleep 0.05; done" &
+			await test -e up; kill -$sig $!; wait $! || echo $?; done`,
 		"SIGKILL": `rm -f pid; RUN sh -c 'echo $$ >pid; exec sleep 1000' & disown
 			await test -s pid; kill -9 $!; await eval '! kill -0 $(<pid)'`,
 	} {
