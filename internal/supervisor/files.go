@@ -154,7 +154,9 @@ func (p *Process) place(c *call, fd int) (int, error) {
 	for _, r := range p.ranges {
 		for n := r.First; n < r.End; n++ {
 			// The kernel would silently replace an occupant.
-			if _, err := thread(c.tid).descriptor(n); !errors.Is(err, unix.ENOENT) {
+			if _, err := thread(c.tid).descriptor(n); errors.Is(err, os.ErrPermission) {
+				return -1, explainAccess(err)
+			} else if !errors.Is(err, unix.ENOENT) {
 				continue
 			}
 			number, err := c.give(fd, int(n))

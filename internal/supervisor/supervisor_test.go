@@ -30,7 +30,7 @@ import (
 const scenarioVariable = "GORXE_TEST_SCENARIO"
 
 var scenarios = map[string]func() error{
-	"device": useDevice, "signal": interruptWait, "nested": nest, "exhaust": exhaust, "hoard": hoard,
+	"device": useDevice, "signal": interruptWait, "nested": nest, "exhaust": exhaust, "hoard": hoard, "hide": hide,
 }
 
 func TestMain(m *testing.M) {
@@ -248,6 +248,20 @@ func exhaust() error {
 		return fmt.Errorf("open beyond the limit: %w", err)
 	}
 	return nil
+}
+
+// Only root sees the descriptors of a program that is not dumpable.
+func TestNonDumpableProgramIsNamed(t *testing.T) {
+	status, output, warnings := run(t, Config{Args: []string{"/proc/self/exe"}, Env: append(os.Environ(), scenarioVariable+"=hide"), Mode: Namespace})
+	if named := strings.Contains(warnings, "non-dumpable"); named != (status != 0) {
+		t.Errorf("status %#x: %s%s", status, output, warnings)
+	}
+}
+
+func hide() error {
+	unix.Prctl(unix.PR_SET_DUMPABLE, 0, 0, 0, 0)
+	_, err := unix.Open(deviceDir+"/"+cmNode, deviceOpenFlags, 0)
+	return err
 }
 
 func TestContextsAreLimited(t *testing.T) {
