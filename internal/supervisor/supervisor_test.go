@@ -264,6 +264,17 @@ func hide() error {
 	return err
 }
 
+func TestUnwritableTreeIsOneError(t *testing.T) {
+	tree, err := newTree()
+	labtest.Must(t, err)
+	defer tree.remove()
+	labtest.Must(t, os.WriteFile(tree.dir+"/class", nil, 0o644))
+	err = tree.update([]uverbs.Device{{Name: "rxe0", GIDs: make([]uverbs.GID, 16)}})
+	if !errors.Is(err, unix.ENOTDIR) || strings.Contains(err.Error(), "\n") {
+		t.Errorf("got: %v", err)
+	}
+}
+
 func TestContextsAreLimited(t *testing.T) {
 	var limit unix.Rlimit
 	if unix.Getrlimit(unix.RLIMIT_NOFILE, &limit); limit.Max < 2*maxVerbsFiles {

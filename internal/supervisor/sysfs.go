@@ -3,6 +3,7 @@
 package supervisor
 
 import (
+	"cmp"
 	"crypto/rand"
 	"errors"
 	"fmt"
@@ -133,7 +134,7 @@ func (t *tree) update(devices []uverbs.Device) error {
 			errs = append(errs, t.put(f[0], f[1]))
 		}
 	}
-	return errors.Join(errs...)
+	return cmp.Or(errs...) // they have one cause
 }
 
 // describe returns the names and contents of a device's files.
@@ -204,9 +205,10 @@ func (t *tree) put(name, content string) error {
 		return fmt.Errorf("%q is no name for a sysfs file", name)
 	}
 	path, fresh := filepath.Join(t.dir, name), filepath.Join(t.dir, ".new")
-	err := errors.Join(
-		mkdirAll(filepath.Dir(path)),
-		os.WriteFile(fresh, []byte(content+"\n"), 0o600), os.Chmod(fresh, 0o644), os.Rename(fresh, path))
+	err := cmp.Or(mkdirAll(filepath.Dir(path)), os.WriteFile(fresh, []byte(content+"\n"), 0o600), os.Chmod(fresh, 0o644))
+	if err == nil {
+		err = os.Rename(fresh, path)
+	}
 	if err == nil {
 		t.written[name] = content
 	}
