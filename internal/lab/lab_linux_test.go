@@ -161,3 +161,18 @@ func TestCommandsRunInsideAndEndWithTheNamespace(t *testing.T) {
 		}
 	}
 }
+
+func TestCommandsShareAThread(t *testing.T) {
+	if !labtest.Enter(t) {
+		return
+	}
+	n, program := labtest.Namespace(t, "n"), labtest.Tool(t, "true")
+	for range 100 {
+		cmd := exec.Command(program)
+		labtest.Must(t, n.Start(cmd))
+		labtest.Must(t, cmd.Wait())
+	}
+	if threads, err := os.ReadDir("/proc/self/task"); err != nil || len(threads) >= 100 {
+		t.Errorf("100 commands left %d threads (%v)", len(threads), err)
+	}
+}

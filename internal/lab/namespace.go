@@ -6,7 +6,9 @@ import (
 	"os"
 	"os/exec"
 	"runtime"
+	"slices"
 	"sync"
+	"syscall"
 
 	"github.com/vishvananda/netlink"
 	"github.com/vishvananda/netns"
@@ -24,14 +26,16 @@ type Namespace struct {
 
 	closeOnce sync.Once
 	closed    chan struct{}
-	parents   sync.WaitGroup // the goroutines that hold the threads that started commands
+	starts    chan start
+	hasParent sync.Once
+	parent    sync.WaitGroup
 }
 
 // NewNamespace makes a network namespace whose loopback interface is up. The name
 // is only for messages. It needs a sandbox or root, and otherwise fails with
 // [ErrRefused].
 func NewNamespace(name string) (*Namespace, error) {
-	n := &Namespace{name: name, fd: netns.None(), closed: make(chan struct{})}
+	n := &Namespace{name: name, fd: netns.None(), closed: make(chan struct{}), starts: make(chan start)}
 	err := visit(func() (err error) {
 		n.fd, err = unshare()
 		return err
@@ -108,19 +112,43 @@ func (n *Namespace) checkOpen() error {
 // The process is killed when the namespace is closed or this program ends.
 func (n *Namespace) Start(cmd *exec.Cmd) error {
 	dieWithThread(cmd)
+	n.hasParent.Do(func() { n.parent.Go(n.startCommands) })
 	started := make(chan error)
-	n.parents.Go(func() {
-		// The process dies with this thread, so keep it from other goroutines.
-		runtime.LockOSThread()
-		defer runtime.UnlockOSThread()
-		err := n.Do(cmd.Start)
-		process := cmd.Process
-		if started <- err; err == nil {
-			<-n.closed
-			_ = process.Kill() // it has usually ended
+	select {
+	case n.starts <- start{cmd, started}:
+		return <-started
+	case <-n.closed:
+		return n.checkOpen()
+	}
+}
+
+type start struct {
+	cmd     *exec.Cmd
+	started chan<- error
+}
+
+// startCommands is the parent of every command from Start. They die with its
+// thread, so it keeps that from other goroutines.
+func (n *Namespace) startCommands() {
+	runtime.LockOSThread()
+	defer runtime.UnlockOSThread()
+	var children []*os.Process
+	for {
+		select {
+		case s := <-n.starts:
+			children = slices.DeleteFunc(children, func(p *os.Process) bool { return p.Signal(syscall.Signal(0)) != nil })
+			err := n.Do(s.cmd.Start)
+			if err == nil {
+				children = append(children, s.cmd.Process)
+			}
+			s.started <- err
+		case <-n.closed:
+			for _, p := range children {
+				_ = p.Kill() // it has usually ended
+			}
+			return
 		}
-	})
-	return <-started
+	}
 }
 
 // Run runs cmd inside the namespace and waits for it.
@@ -143,7 +171,7 @@ func writeSysctl(key, value string) error {
 func (n *Namespace) Close() (err error) {
 	n.closeOnce.Do(func() {
 		close(n.closed)
-		n.parents.Wait()
+		n.parent.Wait()
 		if n.handle != nil {
 			n.handle.Close()
 		}
