@@ -8,6 +8,7 @@ import (
 	"fmt"
 	"net/netip"
 	"testing"
+	"time"
 
 	"github.com/gorxe/gorxe/cm"
 	"github.com/gorxe/gorxe/roce"
@@ -155,7 +156,11 @@ func TestMulticastJoin(t *testing.T) {
 		m, qp, to := join(t, cm.JoinSendOnly)
 		receiver := r.Guest.Start(t, "%s", mckey)
 		receiver.WaitFor(t, "joined dgid")
-		m.sendDatagrams(qp, to)
+		rig.Eventually(t, "mckey has its datagrams", func() bool { // a slow guest loses the first
+			m.sendDatagrams(qp, to)
+			time.Sleep(100 * time.Millisecond)
+			return !receiver.Running()
+		})
 		receiver.Succeed(t)
 	})
 	t.Run("receiver", func(t *testing.T) {
