@@ -27,6 +27,39 @@ func (s *stage) restart(key uint32, addr uint64, access transport.Access) {
 	s.key, s.addr, s.access, s.data = key, addr, access, s.data[:0]
 }
 
+// grip keeps a region of Go memory locked from one packet of a message to the
+// next, which then needs only its range checked. It is let go before any other
+// region is locked, before packets are sent, and at the end of the turn.
+type grip struct {
+	region *region
+	key    uint32
+	access transport.Access
+	write  bool
+}
+
+// bytes returns the gripped memory that an access names, or nil.
+func (g *grip) bytes(key uint32, addr uint64, n int, access transport.Access) []byte {
+	r := g.region
+	if r == nil || key != g.key || access != g.access || !r.contains(addr, uint64(n)) {
+		return nil
+	}
+	return r.bytes[addr-r.addr:][:n]
+}
+
+func (g *grip) release() {
+	if g.region != nil {
+		g.region.unlock(g.write)
+		g.region = nil
+	}
+}
+
+// keep grips a region from lock, unless that came through a window, whose range is narrower.
+func (m *qpMemory) keep(g grip) {
+	if m.turn.grip = g; g.region != m.lastRegion {
+		m.turn.grip.release()
+	}
+}
+
 // qpMemory is the registered memory as one QP may reach it. Every byte that
 // the device moves passes the checks in lock. Its methods run under QP.mu.
 type qpMemory QP
@@ -45,6 +78,7 @@ func (m *qpMemory) find(key uint32) *region {
 
 // lock checks an access, and returns the MR, locked, and the offset in it.
 func (m *qpMemory) lock(key uint32, addr uint64, n int, access transport.Access, write bool) (*region, uint64, error) {
+	m.turn.grip.release()
 	r := m.find(key)
 	if r == nil {
 		return nil, 0, m.unknownKey(key, access)
@@ -124,6 +158,10 @@ func (m *qpMemory) Check(key uint32, addr uint64, length int, access transport.A
 }
 
 func (m *qpMemory) Read(dst []byte, key uint32, addr uint64, ahead int, access transport.Access) error {
+	if src := m.turn.grip.bytes(key, addr, len(dst), access); src != nil {
+		copy(dst, src)
+		return nil
+	}
 	s := &m.turn.read
 	if at := addr - s.addr; at < uint64(len(s.data)) && len(dst) <= len(s.data[at:]) && key == s.key && access == s.access {
 		copy(dst, s.data[at:])
@@ -134,8 +172,12 @@ func (m *qpMemory) Read(dst []byte, key uint32, addr uint64, ahead int, access t
 	if err != nil {
 		return err
 	}
+	if r.mem == nil {
+		defer m.keep(grip{r, key, access, false})
+		return r.copyLocked(dst, offset, false)
+	}
 	defer r.unlock(false)
-	if r.mem == nil || ahead == len(dst) {
+	if ahead == len(dst) {
 		return r.copyLocked(dst, offset, false)
 	}
 	s.restart(key, addr, access)
@@ -149,6 +191,10 @@ func (m *qpMemory) Read(dst []byte, key uint32, addr uint64, ahead int, access t
 
 func (m *qpMemory) Write(src []byte, key uint32, addr uint64, access transport.Access) error {
 	t := m.turn
+	if dst := t.grip.bytes(key, addr, len(src), access); dst != nil {
+		copy(dst, src)
+		return nil
+	}
 	t.read.data = t.read.data[:0]
 	s := &t.write
 	if n := len(s.data); n > 0 {
@@ -164,16 +210,18 @@ func (m *qpMemory) Write(src []byte, key uint32, addr uint64, access transport.A
 	if err != nil {
 		return err
 	}
-	defer r.unlock(true)
 	if r.mem == nil {
+		defer m.keep(grip{r, key, access, true})
 		return r.copyLocked(src, offset, true)
 	}
+	defer r.unlock(true)
 	s.restart(key, addr, access)
 	s.data = append(s.data, src...)
 	return nil
 }
 
 func (m *qpMemory) Commit() error {
+	m.turn.grip.release()
 	s := &m.turn.write
 	data := s.data
 	if len(data) == 0 {
@@ -212,6 +260,7 @@ func (m *qpMemory) Atomic(op transport.Op, key uint32, addr, compare, swapAdd ui
 }
 
 func (m *qpMemory) Invalidate(key uint32) error {
+	m.turn.grip.release()
 	m.lastRegion = nil
 	m.turn.read.data = m.turn.read.data[:0]
 	r := m.find(key)

@@ -27,6 +27,7 @@ type turn struct {
 	received, holdsAck bool
 
 	read, write stage
+	grip        grip
 }
 
 // turns holds only plain buffers, so it is safe to share among synctest bubbles.
@@ -45,6 +46,7 @@ func (qp *QP) finishTurn(now transport.Time) {
 		qp.dev.schedule.by(qp, qp.proto.Deadline(), now)
 	}
 	qp.turn.packet, qp.turn.read.data = nil, qp.turn.read.data[:0]
+	qp.turn.grip.release()
 	turns.Put(qp.turn)
 	qp.turn = nil
 	qp.mu.Unlock()
@@ -107,6 +109,7 @@ func (qp *QP) transmitLocked(now transport.Time) {
 }
 
 func (qp *QP) sendLocked(out *transport.Batch, now transport.Time) (err error) {
+	qp.turn.grip.release()
 	d, n := qp.dev, 0
 	if source := out.Path.Source; source.Valid() {
 		n, err = d.link.Send(out.Packets)

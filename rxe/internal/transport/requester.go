@@ -128,6 +128,9 @@ func (q *QP) start(w *Send) bool {
 
 func (q *QP) prepare(w *Send) (Status, error) {
 	failure, err := LocalProtection, error(nil)
+	if w.Op.Local() {
+		_ = q.Memory.Commit() // no write is pending, but the memory may be locked
+	}
 	switch {
 	case w.Op == OpLocalInvalidate:
 		failure, err = LocalQPOperation, q.Memory.Invalidate(w.RKey)
