@@ -62,7 +62,7 @@ fuzz:
 # Needs iperf3, the interop packages and a quiet machine.
 bench: build
 	go run ./test/bench
-	go test -tags interop -run '^$$' -bench . -benchtime 1x -timeout 20m ./test/interop
+	go test -tags interop -run '^$$' -bench BetweenGuests -benchtime 1x -timeout 20m ./test/interop
 
 soak: build
 	go run ./test/soak -time $(SOAKTIME)
