@@ -128,7 +128,7 @@ func (d *device) request(c *ibcm.Conn, from gsi.Origin, m mad.Message) {
 	if listener != nil && (err != nil || listener.qpType != r.qpType || !d.truthful(header, from)) {
 		listener, reason = nil, mad.RejectConsumer
 	}
-	if listener != nil && c.Terms.MTU > pathMTU(source) {
+	if listener != nil && c.Terms.MTU > source.Interface().PathMTU() {
 		listener, reason = nil, mad.RejectInvalidMTU
 	}
 	if listener == nil {

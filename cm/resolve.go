@@ -267,7 +267,7 @@ func (id *ID) ResolveRoute() error {
 	if err := id.expect("ResolveRoute needs the ADDR_RESOLVED event first", idAddrResolved); err != nil {
 		return err
 	}
-	id.mtu = pathMTU(id.path.Source)
+	id.mtu = id.path.Source.Interface().PathMTU()
 	id.path.TrafficClass = id.options.tos
 	// Linux derives the same label, so both directions take one path through a fabric.
 	id.path.FlowLabel = (uint32(id.local.Port())*31 + uint32(id.remote.Port())) & 0xfffff
@@ -275,10 +275,6 @@ func (id *ID) ResolveRoute() error {
 	id.deliver(Event{Type: EventRouteResolved})
 	return nil
 }
-
-// pathMTU returns the largest MTU that fits the interface of a GID, with the
-// room that Linux leaves for headers.
-func pathMTU(source *gidtable.Ref) roce.MTU { return roce.LargestMTU(source.Interface().MTU - 80) }
 
 // Route is the path of an ID.
 type Route struct {

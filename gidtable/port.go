@@ -40,8 +40,12 @@ type Port struct {
 	Interface Interface
 }
 
-// headerRoom is what the kernel allows for headers when it picks the active MTU.
-const headerRoom = 80
+// HeaderRoom is how far an interface's MTU must exceed a path MTU: what the
+// kernel allows for headers when it picks the active MTU.
+const HeaderRoom = 80
+
+// PathMTU returns the largest path MTU that fits the interface.
+func (i Interface) PathMTU() roce.MTU { return roce.LargestMTU(i.MTU - HeaderRoom) }
 
 // next returns the port after its interface has changed to iface.
 func (p Port) next(iface Interface) Port {
@@ -60,7 +64,7 @@ func (p Port) next(iface Interface) Port {
 	default:
 		p.Physical = Disabled
 	}
-	p.MTU = roce.LargestMTU(iface.MTU - headerRoom)
+	p.MTU = iface.PathMTU()
 	p.Interface = iface
 	return p
 }

@@ -27,7 +27,7 @@ func (qp *QP) Endpoint(gidIndex int) (Endpoint, error) {
 		return Endpoint{}, invalid(err)
 	}
 	defer ref.Release()
-	return Endpoint{ref.GID(), qp.num, qp.firstPSN, roce.LargestMTU(ref.Interface().MTU - headerRoom)}, nil
+	return Endpoint{ref.GID(), qp.num, qp.firstPSN, ref.Interface().PathMTU()}, nil
 }
 
 // Connect takes an RC or UC QP from RESET or INIT to RTS, connected to the

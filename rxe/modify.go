@@ -4,17 +4,13 @@ import (
 	"context"
 	"fmt"
 
+	"github.com/gorxe/gorxe/gidtable"
 	"github.com/gorxe/gorxe/roce"
 	"github.com/gorxe/gorxe/rxe/internal/transport"
 	"github.com/gorxe/gorxe/rxe/trace"
 )
 
-const (
-	firstSourcePort = 0xc000
-	// headerRoom is what the kernel allows for headers when it derives a port's
-	// MTU from its interface's.
-	headerRoom = 80
-)
+const firstSourcePort = 0xc000
 
 // Modify sets the attributes in mask, and with [AttrState] changes the QP's
 // state, by the rules of ibv_modify_qp. If it fails, nothing has changed. It
@@ -94,9 +90,9 @@ func (qp *QP) checkModifyLocked(attr *QPAttr, mask QPAttrMask) (State, error) {
 
 func checkPathMTU(mtu roce.MTU, path *transport.Path) error {
 	iface := path.Source.Interface()
-	if most := roce.LargestMTU(iface.MTU - headerRoom); mtu > most {
+	if most := iface.PathMTU(); mtu > most {
 		return invalid(fmt.Errorf("PathMTU %d does not fit %s, whose MTU of %d allows %d: use that, or raise the MTU to %d",
-			mtu, iface.Name, iface.MTU, most, int(mtu)+headerRoom))
+			mtu, iface.Name, iface.MTU, most, int(mtu)+gidtable.HeaderRoom))
 	}
 	return nil
 }
