@@ -97,7 +97,7 @@ func TestDialErrors(t *testing.T) {
 		fails(w.t, dial(server, cm.ConnConfig{QP: rxe.QPConfig{SendDepth: -1}}), cm.ErrInvalid, "SendDepth")
 		fails(w.t, dial(server, cm.ConnConfig{Setup: func(*cm.Conn) error { return errors.ErrUnsupported }}), errors.ErrUnsupported, "")
 		fails(w.t, dial("198.51.100.1:7174", none), link.ErrNoRoute, "cannot reach 198.51.100.1")
-		fails(w.t, dial("192.0.2.99:7174", none), link.ErrNoNeighbour, "")
+		fails(w.t, dial("192.0.2.99:7174", none), link.ErrNoNeighbor, "")
 		fails(w.t, dial(server, none), nil, "rejected by 192.0.2.2:7174: nothing listens on that port (reason 8)")
 
 		l := must(b.Listen(server, cm.ListenConfig{}))

@@ -58,7 +58,7 @@ func (id *ID) Connect(p *ConnParam) error {
 }
 
 func (id *ID) proposal(service mad.ServiceID) ibcm.Proposal {
-	p := ibcm.Proposal{Service: service, LocalGID: id.path.Source.GID(), MTU: id.mtu, Lifetime: ibcm.PacketLifetime}
+	p := ibcm.Proposal{Service: service, LocalGID: id.path.GIDRef.GID(), MTU: id.mtu, Lifetime: ibcm.PacketLifetime}
 	if id.qpType == rxe.UC {
 		p.Transport = mad.TransportUC
 	}

@@ -10,16 +10,19 @@ import (
 type Counters struct {
 	// Sent and Received count messages. Repeated counts those of Sent that were
 	// sent again for lack of an answer.
-	Sent, Received, Repeated uint64
+	Sent     uint64 `json:"sent"`
+	Received uint64 `json:"received"`
+	Repeated uint64 `json:"repeated"`
 	// Malformed counts datagrams for QP1 that were no CM message, or whose sender
 	// could not be answered.
-	Malformed uint64
+	Malformed uint64 `json:"malformed"`
 	// Shed counts requests that were dropped because they came faster than the
 	// manager could read them, and BacklogFull those dropped from or at a listener's
 	// backlog. Their senders try again.
-	Shed, BacklogFull uint64
+	Shed        uint64 `json:"shed"`
+	BacklogFull uint64 `json:"backlog_full"`
 	// Evicted counts handshakes that ended with [ErrEvicted].
-	Evicted uint64
+	Evicted uint64 `json:"evicted"`
 }
 
 // Counters returns the counts so far, over all devices.

@@ -43,7 +43,7 @@ type device struct {
 }
 
 func newDevice(m *Manager, dev *rxe.Device) (*device, error) {
-	d := &device{Device: dev, m: m, events: dev.Events(), mac: dev.Port().Interface.MAC, freed: make(chan struct{})}
+	d := &device{Device: dev, m: m, events: dev.NewEventQueue(), mac: dev.Port().Interface.MAC, freed: make(chan struct{})}
 	var err error
 	if d.agent, err = gsi.Open(dev, &d.timers); err != nil {
 		_ = d.events.Close()

@@ -68,7 +68,7 @@ type ID struct {
 	stopResolving context.CancelFunc
 
 	dev  *device
-	path gsi.Path // its Source is set with dev, and the rest once the peer is known
+	path gsi.Path // its GIDRef is set with dev, and the rest once the peer is known
 	mtu  roce.MTU
 	qp   *rxe.QP
 	conn *ibcm.Conn
@@ -293,8 +293,8 @@ func (id *ID) detach(end func(*ibcm.Conn)) {
 	if id.connected() {
 		end(id.conn)
 	}
-	if id.path.Source != nil {
-		id.path.Source.Release()
+	if id.path.GIDRef != nil {
+		id.path.GIDRef.Release()
 	}
 }
 

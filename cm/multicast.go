@@ -34,8 +34,8 @@ func (id *ID) JoinMulticast(group netip.Addr, mode JoinMode) error {
 		return invalid("multicast needs an ID for UD, not for %v", id.qpType)
 	case mode > JoinSendOnly:
 		return invalid("the mode is JoinFull or JoinSendOnly")
-	case !group.IsMulticast() || group.Is4() != id.path.Source.GID().Is4():
-		return invalid("%v is not a multicast group that %v can reach", group, id.path.Source.GID())
+	case !group.IsMulticast() || group.Is4() != id.path.GIDRef.GID().Is4():
+		return invalid("%v is not a multicast group that %v can reach", group, id.path.GIDRef.GID())
 	case joined:
 		return fmt.Errorf("%w: the ID has already joined %v", ErrAddrInUse, group)
 	}

@@ -103,11 +103,11 @@ func (o *owner) Failed(s *gsi.Send, r gsi.Result) {
 // silence says all that is known about a message without an answer.
 func (id *ID) silence(s *gsi.Send, cause error) *TimeoutError {
 	e := &TimeoutError{Peer: id.remote, Message: s.Attribute(), Tries: s.Tries(), Elapsed: time.Since(s.Posted()), Err: cause}
-	switch own := id.path.Source.Interface(); {
+	switch own := id.path.GIDRef.Interface(); {
 	case id.dev.trouble() != "":
 		e.Detail = id.dev.trouble()
-	case !id.path.Source.Valid():
-		e.Detail = fmt.Sprintf("%s no longer has the address %v", own.Name, id.path.Source.GID())
+	case !id.path.GIDRef.Valid():
+		e.Detail = fmt.Sprintf("%s no longer has the address %v", own.Name, id.path.GIDRef.GID())
 	case s.Extended():
 		e.Detail = "the peer has it, but its program has not decided"
 	case !id.passive && e.Message != mad.AttrDREQ:

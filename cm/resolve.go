@@ -67,10 +67,10 @@ func (m *Manager) hold(addr netip.Addr) (*device, *gidtable.Ref) {
 
 // attach ties the ID to a device and a GID, whose reference it takes over.
 func (id *ID) attach(d *device, source *gidtable.Ref) {
-	if id.path.Source != nil {
-		id.path.Source.Release()
+	if id.path.GIDRef != nil {
+		id.path.GIDRef.Release()
 	}
-	id.path.Source, id.path.GIDIndex, id.path.HopLimit = source, source.Index(), hopLimit
+	id.path.GIDRef, id.path.GIDIndex, id.path.HopLimit = source, source.Index(), hopLimit
 	if id.dev == d {
 		return
 	}
@@ -215,10 +215,10 @@ func (s *search) find(ctx context.Context) (*device, rxe.AHAttr, error) {
 		if err == nil {
 			return d, path, nil
 		}
-		if errors.Is(err, context.DeadlineExceeded) && !errors.Is(err, link.ErrNoNeighbour) {
-			err = fmt.Errorf("%w: %w", link.ErrNoNeighbour, err)
+		if errors.Is(err, context.DeadlineExceeded) && !errors.Is(err, link.ErrNoNeighbor) {
+			err = fmt.Errorf("%w: %w", link.ErrNoNeighbor, err)
 		}
-		if trouble := d.trouble(); trouble != "" && errors.Is(err, link.ErrNoNeighbour) {
+		if trouble := d.trouble(); trouble != "" && errors.Is(err, link.ErrNoNeighbor) {
 			err = fmt.Errorf("%w; %s", err, trouble)
 		}
 		if i == 0 || errors.Is(best, link.ErrNoRoute) {
@@ -251,7 +251,7 @@ func (id *ID) resolved(d *device, path rxe.AHAttr) error {
 
 func resolutionStatus(err error) int {
 	switch {
-	case errors.Is(err, link.ErrNoNeighbour):
+	case errors.Is(err, link.ErrNoNeighbor):
 		return statusTimedOut
 	case errors.Is(err, link.ErrNoRoute) || errors.Is(err, link.ErrDown):
 		return statusUnreachable
@@ -267,7 +267,7 @@ func (id *ID) ResolveRoute() error {
 	if err := id.expect("ResolveRoute needs the ADDR_RESOLVED event first", idAddrResolved); err != nil {
 		return err
 	}
-	id.mtu = id.path.Source.Interface().PathMTU()
+	id.mtu = id.path.GIDRef.Interface().PathMTU()
 	id.path.TrafficClass = id.options.tos
 	// Linux derives the same label, so both directions take one path through a fabric.
 	id.path.FlowLabel = (uint32(id.local.Port())*31 + uint32(id.remote.Port())) & 0xfffff
@@ -294,11 +294,11 @@ func (id *ID) Route() Route {
 	if id.dev == nil {
 		return Route{}
 	}
-	return Route{AH: exported(id.path), LocalGID: id.path.Source.GID(), MTU: id.mtu}
+	return Route{AH: exported(id.path), LocalGID: id.path.GIDRef.GID(), MTU: id.mtu}
 }
 
 // exported returns a path without the ID's hold on the GID, which ends with the ID.
 func exported(path rxe.AHAttr) rxe.AHAttr {
-	path.Source = nil
+	path.GIDRef = nil
 	return path
 }

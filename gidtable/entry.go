@@ -15,16 +15,16 @@ type State uint8
 
 // The states of an entry.
 const (
-	Valid      State = iota + 1
-	PendingDel       // deleted, but still held
+	StateValid      State = iota + 1
+	StatePendingDel       // deleted, but still held
 )
 
 // String returns "valid" or "pending_del".
 func (s State) String() string {
 	switch s {
-	case Valid:
+	case StateValid:
 		return "valid"
-	case PendingDel:
+	case StatePendingDel:
 		return "pending_del"
 	}
 	return fmt.Sprintf("State(%d)", uint8(s))
@@ -53,9 +53,9 @@ type entry struct {
 }
 
 func (e *entry) describeLocked() Entry {
-	state := PendingDel
+	state := StatePendingDel
 	if e.valid.Load() {
-		state = Valid
+		state = StateValid
 	}
 	return Entry{Index: e.index, GID: e.gid, State: state, Interface: *e.owner.state.Load(), Refs: e.refs}
 }

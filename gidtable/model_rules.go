@@ -133,8 +133,8 @@ func (m *Model) RemoveAddr(index int, addr netip.Prefix) []Event {
 	})
 }
 
-// Flush removes every address of an interface, the link-local one too.
-func (m *Model) Flush(index int) []Event { return m.mutate(index, m.flush) }
+// FlushAddrs removes every address of an interface, the link-local one too.
+func (m *Model) FlushAddrs(index int) []Event { return m.mutate(index, m.flush) }
 
 func (m *Model) flush(l *modelLink) { m.dropAddrs(l, func(address) bool { return true }) }
 

@@ -12,19 +12,19 @@ type PhysicalState uint8
 
 // The physical states of a RoCE port.
 const (
-	Polling  PhysicalState = 2 // set up, but not active
-	Disabled PhysicalState = 3 // set down
-	LinkUp   PhysicalState = 5
+	PhysPolling  PhysicalState = 2 // set up, but not active
+	PhysDisabled PhysicalState = 3 // set down
+	PhysLinkUp   PhysicalState = 5
 )
 
 // String returns the name that sysfs shows, such as "LinkUp".
 func (s PhysicalState) String() string {
 	switch s {
-	case Polling:
+	case PhysPolling:
 		return "Polling"
-	case Disabled:
+	case PhysDisabled:
 		return "Disabled"
-	case LinkUp:
+	case PhysLinkUp:
 		return "LinkUp"
 	}
 	return fmt.Sprintf("PhysicalState(%d)", uint8(s))
@@ -58,11 +58,11 @@ func (p Port) next(iface Interface) Port {
 	}
 	switch {
 	case p.Active:
-		p.Physical = LinkUp
+		p.Physical = PhysLinkUp
 	case iface.Up:
-		p.Physical = Polling
+		p.Physical = PhysPolling
 	default:
-		p.Physical = Disabled
+		p.Physical = PhysDisabled
 	}
 	p.MTU = iface.PathMTU()
 	p.Interface = iface

@@ -20,7 +20,7 @@ const (
 	GIDAdded ChangeKind = iota + 1
 	GIDDeleted
 	PortChanged // Port.Active or Port.Physical changed
-	Removed     // the device's own interface is gone, for good
+	PortRemoved // the device's own interface is gone, for good
 )
 
 // String returns a name such as "GID added".
@@ -32,7 +32,7 @@ func (k ChangeKind) String() string {
 		return "GID deleted"
 	case PortChanged:
 		return "port changed"
-	case Removed:
+	case PortRemoved:
 		return "removed"
 	}
 	return fmt.Sprintf("ChangeKind(%d)", uint8(k))
@@ -111,7 +111,7 @@ func (t *Table) Lookup(gid netip.Addr, iface int) (index int, ok bool) {
 }
 
 // Apply updates the table and returns what changed, in order. It ignores
-// addresses of unknown interfaces, and everything after [Removed].
+// addresses of unknown interfaces, and everything after [PortRemoved].
 func (t *Table) Apply(e Event) []Change {
 	t.mu.Lock()
 	defer t.mu.Unlock()
@@ -196,7 +196,7 @@ func (t *Table) removeLinkLocked(m *member) {
 	t.setPortLocked(t.port.next(*m.state.Load()))
 	t.deleteLocked(func(*entry) bool { return true })
 	t.removed = true
-	t.changes = append(t.changes, Change{Kind: Removed, Port: t.port})
+	t.changes = append(t.changes, Change{Kind: PortRemoved, Port: t.port})
 }
 
 // removeAddrLocked deletes the address's entry, even if the interface still has

@@ -53,7 +53,7 @@ func describe(table *gidtable.Table) string {
 		if e.Interface.Upper {
 			s += "@" + e.Interface.Name
 		}
-		if e.State != gidtable.Valid {
+		if e.State != gidtable.StateValid {
 			s += "(" + e.State.String() + ")"
 		}
 	}
@@ -79,7 +79,7 @@ func TestFollowsTheKernel(t *testing.T) {
 	p.expect(t, "LinkUp 0:LL 1:10.0.0.1 2:fd00::1 3:10.0.3.1", p.add("10.0.3.1/24"), p.del("10.0.2.1/24"))
 	p.expect(t, "Disabled 0:LL 1:10.0.0.1", p.del("10.0.3.1/24"), m.SetUp(base, false))
 	p.expect(t, "Polling 0:LL 1:10.0.0.1 2:fd00::1", m.SetUp(base, true), p.add("fd00::1/64"), m.SetCarrier(base, false))
-	p.expect(t, "LinkUp 0:LL", m.SetCarrier(base, true), m.Flush(base))
+	p.expect(t, "LinkUp 0:LL", m.SetCarrier(base, true), m.FlushAddrs(base))
 	p.expect(t, "Disabled 0:LL 1:10.0.0.1", m.SetUp(base, false), p.add("10.0.0.1/24"))
 	p.expect(t, "LinkUp 0:LL2 1:10.0.0.1 2:LL", m.SetUp(base, true), m.SetMAC(base, otherMAC))
 	p.expect(t, "LinkUp 0:LL2 1:10.0.0.1", m.SetMTU(base, 1279), p.add("fd00::1/64"), m.SetMTU(base, 1500))
@@ -102,7 +102,7 @@ func TestOddities(t *testing.T) {
 		p.add("fd00::1/64"), p.add("fe80::5/64"), p.add("fd00::2/64"), p.add("10.0.0.2/16"), p.add("10.9.0.1/16"), p.m.SetMAC(base, otherMAC))
 	// A point-to-point address gives its peer's GID.
 	peer := gidtable.Event{Kind: gidtable.AddrAdded, Interface: gidtable.Interface{Index: base}, Addr: prefix("10.5.0.1/32"), Peer: netip.MustParseAddr("10.5.0.2")}
-	p.expect(t, "LinkUp 0:LL2 1:10.5.0.2", p.m.Flush(base), []gidtable.Event{peer})
+	p.expect(t, "LinkUp 0:LL2 1:10.5.0.2", p.m.FlushAddrs(base), []gidtable.Event{peer})
 }
 
 func hold(t *testing.T, p port, index int) *gidtable.Ref {

@@ -256,7 +256,7 @@ func (w *watched) randomChange(rng *rand.Rand, m *gidtable.Model, serial int) (s
 	case n == 13:
 		return fmt.Sprint("carrier ", on), m.SetCarrier(all[0].Index, on), w.SetUp("v1", on)
 	case n == 14:
-		return "flush " + i.Name, m.Flush(i.Index), w.Flush(i.Name)
+		return "flush " + i.Name, m.FlushAddrs(i.Index), w.Flush(i.Name)
 	case n == 15:
 		mtu := []int{1279, 1280, 1500, 9000}[rng.IntN(4)]
 		return fmt.Sprint(i.Name, " mtu ", mtu), m.SetMTU(i.Index, mtu), w.SetMTU(i.Name, mtu)

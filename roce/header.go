@@ -1,6 +1,7 @@
 package roce
 
 import (
+	"fmt"
 	"net"
 	"net/netip"
 )
@@ -35,6 +36,19 @@ type MAC [6]byte
 
 // String returns the address in the form 02:00:00:00:00:01.
 func (m MAC) String() string { return net.HardwareAddr(m[:]).String() }
+
+// MarshalText returns the same as String.
+func (m MAC) MarshalText() ([]byte, error) { return []byte(m.String()), nil }
+
+// UnmarshalText reads an Ethernet address in any form that [net.ParseMAC] takes.
+func (m *MAC) UnmarshalText(text []byte) error {
+	addr, err := net.ParseMAC(string(text))
+	if err != nil || len(addr) != len(m) {
+		return fmt.Errorf("%q is not an Ethernet address such as 02:00:00:00:00:01", text)
+	}
+	*m = MAC(addr)
+	return nil
+}
 
 // MulticastMAC returns the Ethernet address of an IPv4 or IPv6 multicast group.
 func MulticastMAC(group netip.Addr) MAC {

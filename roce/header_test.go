@@ -147,3 +147,17 @@ func FuzzParseFrame(f *testing.F) {
 		}
 	})
 }
+
+func TestMACAsText(t *testing.T) {
+	want := roce.MAC{2, 0, 0, 0xab, 0, 1}
+	text, _ := want.MarshalText()
+	var got roce.MAC
+	if err := got.UnmarshalText(text); err != nil || got != want || string(text) != "02:00:00:ab:00:01" {
+		t.Errorf("%s was read back as %v: %v", text, got, err)
+	}
+	for _, bad := range []string{"", "02:00", "02:00:00:00:00:00:00:01"} {
+		if err := got.UnmarshalText([]byte(bad)); err == nil || got != want {
+			t.Errorf("%q gave %v: %v", bad, got, err)
+		}
+	}
+}

@@ -25,9 +25,9 @@ type AHAttr struct {
 	Dest netip.Addr
 	// GIDIndex is the source address, which must be of Dest's family.
 	GIDIndex int
-	// Source, if set, names the source in place of GIDIndex, and goes on meaning
+	// GIDRef, if set, names the source in place of GIDIndex, and goes on meaning
 	// the same entry when that is deleted. It stays the caller's to release.
-	Source *gidtable.Ref
+	GIDRef *gidtable.Ref
 	// DestMAC is the next hop. If it is zero, it is resolved, which may block.
 	DestMAC roce.MAC
 
@@ -74,7 +74,7 @@ func (d *Device) Resolve(ctx context.Context, src, dst netip.Addr) (AHAttr, erro
 func (d *Device) resolveOwn(src netip.Addr, want4 bool) (AHAttr, error) {
 	var found AHAttr
 	for _, e := range d.GIDs() {
-		if e.State != gidtable.Valid || src.IsValid() && e.GID != plain(src) {
+		if e.State != gidtable.StateValid || src.IsValid() && e.GID != plain(src) {
 			continue
 		}
 		if !found.Dest.IsValid() || found.Dest.Is4() != want4 && e.GID.Is4() == want4 {
@@ -93,7 +93,7 @@ func (d *Device) makePath(ctx context.Context, a *AHAttr) (transport.Path, error
 	if err != nil {
 		return transport.Path{}, errorOf(ErrInvalid, err)
 	}
-	a.Dest, a.GIDIndex, a.Source = plain(a.Dest), source.Index(), nil
+	a.Dest, a.GIDIndex, a.GIDRef = plain(a.Dest), source.Index(), nil
 	switch {
 	case !a.Dest.IsValid() || a.Dest.IsUnspecified():
 		err = invalid(errors.New("the address vector needs Dest, the peer's GID"))
@@ -127,16 +127,16 @@ func (d *Device) makePath(ctx context.Context, a *AHAttr) (transport.Path, error
 
 func (d *Device) holdSource(a *AHAttr) (*gidtable.Ref, error) {
 	switch {
-	case a.Source == nil:
+	case a.GIDRef == nil:
 		ref, err := d.gids.Hold(a.GIDIndex)
 		if err != nil {
 			err = fmt.Errorf("%w%s", err, d.suggestGID(plain(a.Dest)))
 		}
 		return ref, err
-	case a.Source.Valid():
-		return a.Source.Clone(), nil
+	case a.GIDRef.Valid():
+		return a.GIDRef.Clone(), nil
 	}
-	return nil, deletedGID(a.Source)
+	return nil, deletedGID(a.GIDRef)
 }
 
 // suggestGID returns a clause that names an index from which dst may be reached.
@@ -145,7 +145,7 @@ func (d *Device) suggestGID(dst netip.Addr) string {
 		return ""
 	}
 	for _, e := range d.GIDs() {
-		if e.State == gidtable.Valid && e.GID.Is4() == dst.Is4() && e.GID.IsLinkLocalUnicast() == dst.IsLinkLocalUnicast() {
+		if e.State == gidtable.StateValid && e.GID.Is4() == dst.Is4() && e.GID.IsLinkLocalUnicast() == dst.IsLinkLocalUnicast() {
 			return fmt.Sprintf("; try index %d (%v)", e.Index, e.GID)
 		}
 	}

@@ -49,7 +49,7 @@ func TestClosedObjectsGiveErrors(t *testing.T) {
 			qp.Modify(t.Context(), rxe.QPAttr{}, rxe.AttrState), qp.DetachMulticast(addr4(1)),
 			srq.PostRecv(), srq.Arm(0), srq.Resize(1), second(srq.Query()), a.cq.Arm(false), a.cq.Resize(1),
 			a.mr.Reregister(rxe.MRChange{}), a.dev.Sync(t.Context()), second(a.dev.AllocPD()), second(a.dev.CreateCQ(1)),
-			second(a.pd.RegisterMR(nil, 0)), second(a.pd.AllocMR()), second(a.pd.AllocMW(1)), second(a.dev.Events().Get(t.Context())),
+			second(a.pd.RegisterMR(nil, 0)), second(a.pd.AllocMR()), second(a.pd.AllocMW(1)), second(a.dev.NewEventQueue().Get(t.Context())),
 			second(a.pd.CreateSRQ(rxe.SRQConfig{})), second(a.pd.CreateQP(rxe.QPConfig{SendCQ: a.cq, RecvCQ: a.cq})),
 		} {
 			wantError(t, err, rxe.ErrClosed)

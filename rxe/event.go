@@ -70,9 +70,9 @@ type EventQueue struct {
 	closed bool
 }
 
-// Events returns a new queue that gets every event from now on, until it or the
+// NewEventQueue returns a queue that gets every event from now on, until it or the
 // device is closed.
-func (d *Device) Events() *EventQueue {
+func (d *Device) NewEventQueue() *EventQueue {
 	q := &EventQueue{dev: d, ready: newSignal()}
 	d.mu.Lock()
 	closed := d.closed

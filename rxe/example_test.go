@@ -104,7 +104,7 @@ func ExampleSRQ() {
 	a, b := twoSides()
 	defer a.dev.Close()
 	defer b.dev.Close()
-	events := b.dev.Events()
+	events := b.dev.NewEventQueue()
 	srq := must(b.pd.CreateSRQ(rxe.SRQConfig{}))
 	ok(srq.PostRecv(rxe.RecvWR{ID: 1}, rxe.RecvWR{ID: 2}))
 	ok(srq.Arm(1))

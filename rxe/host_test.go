@@ -56,7 +56,7 @@ func newHost(t *testing.T, network *link.Network, n byte, cfg rxe.Config) *host 
 
 func (h *host) start(l link.Link, cfg rxe.Config) {
 	h.dev = must(rxe.New(l, cfg))
-	h.events = h.dev.Events()
+	h.events = h.dev.NewEventQueue()
 	h.pd = must(h.dev.AllocPD())
 	h.cq = must(h.dev.CreateCQ(4096))
 	h.mr = must(h.pd.RegisterMR(h.buf, allAccess))

@@ -76,12 +76,12 @@ func TestGIDMoves(t *testing.T) {
 		a.wire.RemoveAddr(netip.PrefixFrom(addr4(1), 24))
 		a.wire.AddAddr(netip.PrefixFrom(addr4(1), 24))
 		a.expectEvents(rxe.EventGIDChange, rxe.EventGIDChange)
-		if index := must(a.dev.FindGID(addr4(1))); index != 3 || a.dev.GIDs()[ipv4Index].State != gidtable.PendingDel {
+		if index := must(a.dev.FindGID(addr4(1))); index != 3 || a.dev.GIDs()[ipv4Index].State != gidtable.StatePendingDel {
 			t.Errorf("the address is back at %d, and the table is %v", index, a.dev.GIDs())
 		}
 		a.post(qa, a.write(1, b, 8))
 		a.expect(1, rxe.StatusLocalQPOperation, "192.0.2.1 (GID index 1) was removed")
-		wantError(t, second(a.pd.CreateAH(t.Context(), rxe.AHAttr{Dest: addr4(2), Source: held})), gidtable.ErrNoGID, "was removed")
+		wantError(t, second(a.pd.CreateAH(t.Context(), rxe.AHAttr{Dest: addr4(2), GIDRef: held})), gidtable.ErrNoGID, "was removed")
 		check(t, qa.Close())
 		if held.Release(); len(a.dev.GIDs()) != 3 {
 			t.Errorf("the old slot is still held: %v", a.dev.GIDs())

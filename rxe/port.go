@@ -24,7 +24,7 @@ func (d *Device) HoldGID(index int) (*gidtable.Ref, error) { return d.gids.Hold(
 // FindGID returns the index of one of the device's own addresses.
 func (d *Device) FindGID(addr netip.Addr) (int, error) {
 	for _, e := range d.GIDs() {
-		if e.State == gidtable.Valid && e.GID == plain(addr) && (addr.Zone() == "" || addr.Zone() == e.Interface.Name) {
+		if e.State == gidtable.StateValid && e.GID == plain(addr) && (addr.Zone() == "" || addr.Zone() == e.Interface.Name) {
 			return e.Index, nil
 		}
 	}
@@ -70,7 +70,7 @@ func (d *Device) announce(c gidtable.Change) {
 		if c.Kind == gidtable.GIDDeleted {
 			e.Name = trace.GIDDelete
 			if c.Entry.Refs > 0 {
-				e.State = gidtable.PendingDel.String()
+				e.State = gidtable.StatePendingDel.String()
 			}
 		}
 		d.trace(e)
@@ -84,7 +84,7 @@ func (d *Device) announce(c gidtable.Change) {
 		d.trace(trace.Event{Name: trace.PortState, State: state, Detail: condition(c.Port)})
 		d.cfg.Logger.Info("port "+state, "reason", condition(c.Port))
 		d.raise(event)
-	case gidtable.Removed:
+	case gidtable.PortRemoved:
 		err := fmt.Errorf("%s: %w", d.Port().Interface.Name, link.ErrRemoved)
 		d.trace(trace.Event{Name: trace.DeviceRemoval, Detail: err.Error()})
 		d.cfg.Logger.Warn("device removed", "reason", err)

@@ -76,7 +76,7 @@ func TestPollDoesTheDevicesWork(t *testing.T) {
 		synctest.Wait()
 		check(t, qp.PostSend(rxe.SendWR{Op: rxe.OpWrite}))
 		rounds := 0
-		for dev.Poll() {
+		for dev.Progress() {
 			rounds++
 		}
 		if n := must(cq.Poll(make([]rxe.WC, 1))); rounds != 2 || n != 1 {

@@ -181,8 +181,8 @@ type QPInfo struct {
 	// QPAttr has the current state, and in SQPSN and RQPSN the next sequence
 	// numbers to send and to expect.
 	QPAttr
-	// Source is the address that a connected QP sends from.
-	Source netip.Addr
+	// LocalGID is the address that a connected QP sends from.
+	LocalGID netip.Addr
 	// Sends and Recvs count the requests that have not completed.
 	Sends, Recvs int
 	// Draining says that a QP in SQD has yet to finish what it had started.
@@ -202,7 +202,7 @@ func (qp *QP) Query() (QPInfo, error) {
 	}
 	p := qp.proto.Progress()
 	info := QPInfo{
-		QPAttr: qp.attr, Source: qp.proto.Path.Header.Src,
+		QPAttr: qp.attr, LocalGID: qp.proto.Path.Header.Src,
 		Sends: qp.proto.Sends(), Recvs: qp.pendingRecvsLocked(), Draining: p.Draining, Retransmits: p.Retransmits,
 	}
 	info.State, info.CurState, info.SQPSN, info.RQPSN = qp.stateLocked(), qp.stateLocked(), p.SendPSN, p.RecvPSN

@@ -36,7 +36,7 @@ func TestSRQServesSeveralQPs(t *testing.T) {
 			}
 			b.expectEvents(events...)
 		}
-		if attr := must(srq.Query()); attr != (rxe.SRQAttr{Depth: 4, Posted: 1}) {
+		if attr := must(srq.Query()); attr != (rxe.SRQInfo{Depth: 4, Posted: 1}) {
 			t.Errorf("the SRQ is %+v", attr)
 		}
 		wantError(t, srq.Close(), rxe.ErrBusy, "3 QPs")

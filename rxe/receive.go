@@ -37,11 +37,11 @@ func (d *Device) run() {
 	}
 }
 
-// Poll handles a batch of the packets that have arrived, unless another goroutine
+// Progress handles a batch of the packets that have arrived, unless another goroutine
 // is at it, and reports whether there was any work. It never blocks. The device
 // does this by itself, but the owner of a [CompletionSink] gets an answer sooner
-// by calling Poll than by waiting for the device's goroutine to wake.
-func (d *Device) Poll() bool { return d.tryServe(false, false) }
+// by calling Progress than by waiting for the device's goroutine to wake.
+func (d *Device) Progress() bool { return d.tryServe(false, false) }
 
 // help is Poll for a goroutine that polls a CQ, on a link where that is quicker
 // than being woken. One that may block can take a stream over.

@@ -34,8 +34,8 @@ type SRQ struct {
 	left  int
 }
 
-// SRQAttr is the state of an [SRQ].
-type SRQAttr struct {
+// SRQInfo is a snapshot of an [SRQ].
+type SRQInfo struct {
 	Depth int
 	// Limit is 0 unless the queue is armed.
 	Limit int
@@ -110,13 +110,13 @@ func (s *SRQ) Resize(depth int) error {
 }
 
 // Query returns the queue's state.
-func (s *SRQ) Query() (SRQAttr, error) {
+func (s *SRQ) Query() (SRQInfo, error) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	if s.closed {
-		return SRQAttr{}, closedError("the SRQ")
+		return SRQInfo{}, closedError("the SRQ")
 	}
-	return SRQAttr{Depth: s.recvs.depth, Limit: s.limit, Posted: s.recvs.len()}, nil
+	return SRQInfo{Depth: s.recvs.depth, Limit: s.limit, Posted: s.recvs.len()}, nil
 }
 
 // Close frees the queue and discards its receives. It fails with [ErrBusy] while

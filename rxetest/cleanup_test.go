@@ -56,11 +56,11 @@ func TestVerdicts(t *testing.T) {
 			h.Go(func(ctx context.Context) { <-ctx.Done(); time.Sleep(time.Minute); pd.Close() })
 		}},
 		"goroutine that stays": {body: func(_ rxetest.T, n network) { n.AddHost("a").Go(func(context.Context) { blockForEver() }) },
-			opt: rxetest.Deadline(2 * time.Hour), want: rxetest.Failed, says: []string{"started at rxetest/cleanup_test.go:", "did not return"}},
+			opt: rxetest.Timeout(2 * time.Hour), want: rxetest.Failed, says: []string{"started at rxetest/cleanup_test.go:", "did not return"}},
 		"plain goroutine": {body: func(rxetest.T, network) { go blockForEver() },
 			want: rxetest.Leaked, says: []string{"goroutines are left", "cleanup_test.go:", "blockForEver"}},
 		"body that ignores its context": {body: func(rxetest.T, network) { blockForEver() },
-			opt: rxetest.Deadline(time.Second), want: rxetest.Hung, says: []string{"after 1s of virtual time", "blockForEver"}},
+			opt: rxetest.Timeout(time.Second), want: rxetest.Hung, says: []string{"after 1s of virtual time", "blockForEver"}},
 		"cleanup that hangs": {body: func(t rxetest.T, _ network) { t.Cleanup(blockForEver) }, want: rxetest.Hung},
 		"risk":               {body: closeWithWork},
 		"strict":             {body: closeWithWork, opt: rxetest.Strict(), want: rxetest.Failed, says: []string{"work-outstanding"}},

@@ -28,7 +28,7 @@ const (
 	// Failed means that the body reported an error or panicked, or that the lifecycle
 	// checker found a mistake.
 	Failed Outcome = "failed"
-	// Hung means that the body or its cleanup was still running at the [Deadline], or
+	// Hung means that the body or its cleanup was still running at the [Timeout], or
 	// after half a million packets.
 	Hung Outcome = "hung"
 	// Leaked means that an object was left open, a goroutine was left behind, or an

@@ -182,7 +182,7 @@ func TestThePrintedCommandReplaysOneCase(t *testing.T) {
 func TestExploreRefusesWrongUse(t *testing.T) {
 	uses := map[string]rxetest.Option{
 		"Veth is not for Explore": rxetest.Veth(), `"melt" is no fault`: rxetest.Faults("melt"), "at least one fault": rxetest.Faults(),
-		"must not be negative": rxetest.Pairs(-1), "must be positive": rxetest.Deadline(0), "such as drop:a:req:1": rxetest.Only("x"),
+		"must not be negative": rxetest.Pairs(-1), "must be positive": rxetest.Timeout(0), "such as drop:a:req:1": rxetest.Only("x"),
 		"sent no packet": {},
 	}
 	if isChild() {

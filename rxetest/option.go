@@ -106,10 +106,10 @@ func Pairs(budget int) Option {
 	})
 }
 
-// Deadline sets the virtual time after which [Explore] calls a case hung.
+// Timeout sets the virtual time after which [Explore] calls a case hung.
 // The default, 20 minutes, outlasts the connection manager's longest wait.
-func Deadline(d time.Duration) Option {
-	return exploreOption("Deadline", func(s *settings) error {
+func Timeout(d time.Duration) Option {
+	return exploreOption("Timeout", func(s *settings) error {
 		if s.deadline = d; d <= 0 {
 			return errors.New("the time must be positive")
 		}

@@ -7,6 +7,7 @@ import (
 
 	"github.com/spf13/cobra"
 
+	"github.com/gorxe/gorxe/cm"
 	"github.com/gorxe/gorxe/internal/daemon"
 	"github.com/gorxe/gorxe/rxe"
 )
@@ -68,7 +69,7 @@ func latestDrop(d rxe.DropCount) string {
 	return fmt.Sprintf(" (latest from %v to %v, QP %d)", d.LastSrc, d.LastDst, d.LastQPN)
 }
 
-func formatCMStats(b *strings.Builder, c daemon.CMStats) {
+func formatCMStats(b *strings.Builder, c cm.Counters) {
 	fmt.Fprintf(b, "connection manager\n  messages: %d sent, %d of them again for lack of an answer; %d received\n",
 		c.Sent, c.Repeated, c.Received)
 	for _, drop := range []struct {

@@ -61,12 +61,12 @@ func (c Call[Args, Event, Result]) Run(ctx context.Context, t Target, args Args,
 		return c.On(ctx, d, iface, args, report)
 	}
 	// A name that is no interface's may be that of a daemon's device.
-	if !errors.Is(openErr, link.ErrBusy) && !errors.Is(openErr, link.ErrNoInterface) {
+	if !errors.Is(openErr, link.ErrInUse) && !errors.Is(openErr, link.ErrNoInterface) {
 		return result, openErr
 	}
 	result, err = c.Ask(ctx, t, args, report)
 	if errors.Is(err, ErrNoDaemon) || errors.Is(err, ErrNotOwned) {
-		if err = openErr; errors.Is(err, link.ErrBusy) {
+		if err = openErr; errors.Is(err, link.ErrInUse) {
 			err = fmt.Errorf("%w (--socket PATH)", err)
 		}
 	}

@@ -115,7 +115,7 @@ func (d *Daemon) plug(s *slot, l link.Link) (*rxe.EventQueue, error) {
 	if st.dev, err = rxe.New(st.capture, cfg); err != nil {
 		return nil, err
 	}
-	events := st.dev.Events()
+	events := st.dev.NewEventQueue()
 	if err = d.manager.AddDevice(st.dev); err == nil && !s.replace(st) {
 		err = errStopping
 	}

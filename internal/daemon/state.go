@@ -8,6 +8,7 @@ import (
 	"slices"
 	"time"
 
+	"github.com/gorxe/gorxe/cm"
 	"github.com/gorxe/gorxe/gidtable"
 	"github.com/gorxe/gorxe/rxe"
 	"github.com/gorxe/gorxe/rxe/link"
@@ -111,7 +112,7 @@ func (s *slot) status() DeviceStatus {
 		status.SuperFrames = socket.SuperFrames()
 	}
 	for _, e := range st.dev.GIDs() {
-		if e.State == gidtable.Valid && !slices.Contains(status.Addresses, e.GID) {
+		if e.State == gidtable.StateValid && !slices.Contains(status.Addresses, e.GID) {
 			status.Addresses = append(status.Addresses, e.GID)
 		}
 	}
@@ -215,7 +216,7 @@ func describeQP(device string, qp *rxe.QP, info rxe.QPInfo) QP {
 		Sends: info.Sends, Recvs: info.Recvs, Retransmits: info.Retransmits,
 	}
 	if info.AH.Dest.IsValid() {
-		q.Local, q.Remote, q.DestQPN, q.MTU = info.Source, info.AH.Dest, info.DestQP, int(info.PathMTU)
+		q.Local, q.Remote, q.DestQPN, q.MTU = info.LocalGID, info.AH.Dest, info.DestQP, int(info.PathMTU)
 	}
 	if info.Err != nil {
 		q.Error = info.Err.Error()
@@ -271,7 +272,7 @@ func (env Env) covers(device string) bool {
 // Stats is what the daemon has counted.
 type Stats struct {
 	Devices []DeviceStats `json:"devices"`
-	CM      CMStats       `json:"cm"`
+	CM      cm.Counters   `json:"cm"`
 }
 
 // DeviceStats is what a device has counted since its interface was opened.
@@ -281,25 +282,13 @@ type DeviceStats struct {
 	rxe.Counters
 }
 
-// CMStats is cm.Counters with names for JSON.
-type CMStats struct {
-	Sent        uint64 `json:"sent"`
-	Received    uint64 `json:"received"`
-	Repeated    uint64 `json:"repeated"`
-	Malformed   uint64 `json:"malformed"`
-	Shed        uint64 `json:"shed"`
-	BacklogFull uint64 `json:"backlog_full"`
-	Evicted     uint64 `json:"evicted"`
-}
-
 // StatsCall returns the call that reads the counters.
 func StatsCall() Call[None, None, Stats] {
 	return query("stats", func(env Env) Stats { return env.daemon.stats(env.slots) })
 }
 
 func (d *Daemon) stats(slots []*slot) Stats {
-	c := d.manager.Counters()
-	stats := Stats{CM: CMStats{c.Sent, c.Received, c.Repeated, c.Malformed, c.Shed, c.BacklogFull, c.Evicted}}
+	stats := Stats{CM: d.manager.Counters()}
 	for _, s := range slots {
 		stats.Devices = append(stats.Devices, DeviceStats{s.name, s.netdev(), s.current().dev.Counters()})
 	}

@@ -77,10 +77,10 @@ func TestMachine(t *testing.T) {
 
 func TestGIDAdvice(t *testing.T) {
 	table := []gidtable.Entry{
-		{Index: 0, GID: netip.MustParseAddr("fe80::1"), State: gidtable.Valid},
-		{Index: 1, GID: there, State: gidtable.PendingDel},
-		{Index: 2, GID: here6, State: gidtable.Valid},
-		{Index: 3, GID: here, State: gidtable.Valid},
+		{Index: 0, GID: netip.MustParseAddr("fe80::1"), State: gidtable.StateValid},
+		{Index: 1, GID: there, State: gidtable.StatePendingDel},
+		{Index: 2, GID: here6, State: gidtable.StateValid},
+		{Index: 3, GID: here, State: gidtable.StateValid},
 	}
 	want(t, describeGIDs("eth0", table[:2]), Warn, "only link-local")
 	want(t, describeGIDs("eth0", table[:3]), OK, "use GID index 2")

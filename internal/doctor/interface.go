@@ -40,7 +40,7 @@ func describePort(port gidtable.Port, gids []gidtable.Entry, trouble Verdict, re
 
 // describeGIDs recommends the first IPv4 entry, or else the first routable IPv6 one.
 func describeGIDs(name string, gids []gidtable.Entry) Finding {
-	gids = slices.DeleteFunc(slices.Clone(gids), func(e gidtable.Entry) bool { return e.State != gidtable.Valid })
+	gids = slices.DeleteFunc(slices.Clone(gids), func(e gidtable.Entry) bool { return e.State != gidtable.StateValid })
 	var listed []string
 	for _, e := range gids[:min(len(gids), maxListedGIDs)] {
 		listed = append(listed, fmt.Sprintf("%d is %v", e.Index, e.GID))

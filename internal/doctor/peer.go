@@ -75,7 +75,7 @@ type route struct {
 func describeRoute(gids []gidtable.Entry, host netip.Addr, report func(Finding)) (route, bool) {
 	dst := host.WithZone("")
 	find := func(addr netip.Addr) int {
-		return slices.IndexFunc(gids, func(e gidtable.Entry) bool { return e.GID == addr && e.State == gidtable.Valid })
+		return slices.IndexFunc(gids, func(e gidtable.Entry) bool { return e.GID == addr && e.State == gidtable.StateValid })
 	}
 	if dst.IsLoopback() || find(dst) >= 0 {
 		report(checkRoute.is(OK, "%v is this host, so packets for it stay inside the device", dst))

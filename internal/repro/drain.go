@@ -146,7 +146,7 @@ func halfMessage(s *stage) outcome {
 		do(srq.PostRecv(target.recv(id)))
 	}
 	posted := func() int { return must(srq.Query()).Posted }
-	events := target.dev.Events()
+	events := target.dev.NewEventQueue()
 	defer events.Close()
 	listener := target.listen()
 	sender := initiator.dial(target, rxe.QPConfig{})

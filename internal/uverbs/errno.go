@@ -43,7 +43,7 @@ var errnos = [...]struct {
 	{cm.ErrAddrNotAvailable, syscall.EADDRNOTAVAIL},
 	{cm.ErrNoDevice, syscall.ENODEV},
 	{cm.ErrClosed, syscall.ENODEV},
-	{link.ErrNoNeighbour, syscall.ETIMEDOUT},
+	{link.ErrNoNeighbor, syscall.ETIMEDOUT},
 	{link.ErrNoRoute, syscall.ENETUNREACH},
 	{link.ErrDown, syscall.ENETUNREACH},
 	{link.ErrNoAddress, syscall.EADDRNOTAVAIL},

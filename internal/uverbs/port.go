@@ -29,7 +29,7 @@ type port struct {
 }
 
 func newPort(s *session, dev *rxe.Device) *port {
-	p := &port{s: s, events: dev.Events()}
+	p := &port{s: s, events: dev.NewEventQueue()}
 	p.dev.Store(dev)
 	p.shown.Store(new(Device))
 	return p
@@ -41,7 +41,7 @@ func (p *port) describe() Device {
 	d := Device{Name: dev.Name(), GUID: dev.GUID(), Interface: state.Interface.Name, Active: state.Active}
 	d.GIDs = make([]GID, max(gidStep, len(p.shown.Load().GIDs)))
 	for _, e := range dev.GIDs() {
-		if e.State != gidtable.Valid || e.Index >= maxGIDs {
+		if e.State != gidtable.StateValid || e.Index >= maxGIDs {
 			continue
 		}
 		for e.Index >= len(d.GIDs) {
@@ -116,7 +116,7 @@ func (p *port) awaitReplacement() bool {
 		}
 		all := p.s.server.manager.Devices()
 		if i := slices.IndexFunc(all, func(d *rxe.Device) bool { return d != old && d.Name() == old.Name() }); i >= 0 {
-			p.events = all[i].Events()
+			p.events = all[i].NewEventQueue()
 			p.dev.Store(all[i])
 			p.s.publish()
 			return true

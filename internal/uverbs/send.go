@@ -43,7 +43,7 @@ func (c *verbsContext) doorbell(cmd command) (Reply, error) {
 	// Programs spin on their CQs, so another thread may wait long for a processor.
 	// For a peer on this device, one round delivers and the next completes.
 	for range 2 {
-		if !c.dev.Poll() {
+		if !c.dev.Progress() {
 			break
 		}
 	}

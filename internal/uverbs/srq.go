@@ -175,10 +175,10 @@ func (c *verbsContext) createSRQ(cmd command) (Reply, error) {
 	})}, nil
 }
 
-func (c *verbsContext) findSRQ(handle uint32) (*rxe.SRQ, *receiveQueue, rxe.SRQAttr, error) {
+func (c *verbsContext) findSRQ(handle uint32) (*rxe.SRQ, *receiveQueue, rxe.SRQInfo, error) {
 	srq, o, err := find[*rxe.SRQ](c, handle)
 	if err != nil {
-		return nil, nil, rxe.SRQAttr{}, err
+		return nil, nil, rxe.SRQInfo{}, err
 	}
 	q, _ := o.own.(*receiveQueue)
 	attr, err := srq.Query()

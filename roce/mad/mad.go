@@ -11,7 +11,6 @@ import (
 	"encoding/binary"
 	"errors"
 	"fmt"
-	"strings"
 )
 
 // Size is the length of every MAD, which is the whole payload of one datagram
@@ -71,16 +70,6 @@ func (a Attribute) String() string {
 		return fmt.Sprintf("attribute %#04x", uint16(a))
 	}
 	return attributeNames[a-AttrREQ]
-}
-
-// AttributeByName is the inverse of [Attribute.String], in any letter case.
-func AttributeByName(name string) (Attribute, bool) {
-	for i, known := range attributeNames {
-		if strings.EqualFold(name, known) {
-			return AttrREQ + Attribute(i), true
-		}
-	}
-	return 0, false
 }
 
 // Message is a pointer to one of [REQ], [MRA], [REJ], [REP], [RTU], [DREQ],

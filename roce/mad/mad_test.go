@@ -165,10 +165,9 @@ func TestBadHeaders(t *testing.T) {
 }
 
 func TestNames(t *testing.T) {
-	for a := mad.AttrREQ; a.Valid(); a++ {
-		got, _ := mad.AttributeByName(strings.ToLower(a.String()))
-		equal(t, "the attribute", got, a)
-	}
+	equal(t, "the first attribute", mad.AttrREQ.String(), "REQ")
+	equal(t, "a name of two words", mad.AttrSIDRREP.String(), "SIDR_REP")
+	equal(t, "the last attribute", mad.AttrAPR.String(), "APR")
 	equal(t, "reason 34", mad.RejectReason(34).String(), "unknown reason 34")
 	equal(t, "a foreign service", mad.ServiceID(0x0002c90300001234).String(), "0x0002c90300001234")
 }

@@ -38,7 +38,7 @@ const maxRules = 4096
 // add up. No rule sees a duplicate that a rule made, a packet that an outage stops,
 // or a looped packet coming back.
 type Link struct {
-	link.Link
+	inner
 
 	busy      atomic.Bool // packets need more than passing on; changed under mu
 	hasEvents atomic.Bool // changed under mu
@@ -64,6 +64,9 @@ type Link struct {
 	changed chan struct{}
 }
 
+// inner lets a [Link] embed the one that it wraps without exporting the field.
+type inner = link.Link
+
 var (
 	_ link.Link        = (*Link)(nil)
 	_ link.Wrapper     = (*Link)(nil)
@@ -73,10 +76,10 @@ var (
 
 // Wrap returns l with no rules. The result owns l, whose Events must not have
 // been read yet.
-func Wrap(l link.Link) *Link { return &Link{Link: l} }
+func Wrap(l link.Link) *Link { return &Link{inner: l} }
 
 // Unwrap implements [link.Wrapper].
-func (l *Link) Unwrap() link.Link { return l.Link }
+func (l *Link) Unwrap() link.Link { return l.inner }
 
 // Add puts a rule in effect. An outage that starts at once has done so on return,
 // and is among the link's Events.
@@ -242,7 +245,7 @@ func (l *Link) tick() {
 // packets that found no room to be delayed. What rules drop is in their hits.
 func (l *Link) Drops() link.Drops {
 	var drops link.Drops
-	if inner, ok := link.Find[link.DropCounter](l.Link); ok {
+	if inner, ok := link.Find[link.DropCounter](l.inner); ok {
 		drops = inner.Drops()
 	}
 	l.mu.Lock()
@@ -262,5 +265,5 @@ func (l *Link) Close() error {
 	l.armLocked(time.Now())
 	l.announceLocked()
 	l.mu.Unlock()
-	return l.Link.Close()
+	return l.inner.Close()
 }

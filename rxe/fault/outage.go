@@ -63,7 +63,7 @@ func (l *Link) simulateLocked() *gidtable.Model {
 		case r.Addr.IsValid():
 			removeAddr(m, r.Addr)
 		case r.Action == RemoveAddr || r.Action == IfDown:
-			m.Flush(base.Index)
+			m.FlushAddrs(base.Index)
 		}
 	}
 	if l.outage.noCarrier {
@@ -98,7 +98,7 @@ func (l *Link) announceLocked() {
 // Events implements [link.Link]. During an outage it reports the interface as it
 // would then be, real changes included.
 func (l *Link) Events() []gidtable.Event {
-	inner := l.Link.Events()
+	inner := l.inner.Events()
 	if len(inner) == 0 && !l.hasEvents.Load() {
 		return nil
 	}
@@ -154,7 +154,7 @@ func (l *Link) Resolve(ctx context.Context, src, dst netip.Addr) (link.Route, er
 	if err := l.awaitCarrier(ctx, plain(dst)); err != nil {
 		return link.Route{}, err
 	}
-	route, err := l.Link.Resolve(ctx, src, dst)
+	route, err := l.inner.Resolve(ctx, src, dst)
 	if err != nil || !l.busy.Load() {
 		return route, err
 	}
@@ -165,7 +165,7 @@ func (l *Link) Resolve(ctx context.Context, src, dst netip.Addr) (link.Route, er
 	case err != nil:
 		return link.Route{}, err
 	case other.IsValid():
-		return l.Link.Resolve(ctx, other, dst)
+		return l.inner.Resolve(ctx, other, dst)
 	}
 	return route, nil
 }
@@ -198,7 +198,7 @@ func (l *Link) awaitCarrier(ctx context.Context, dst netip.Addr) error {
 			l.changed = make(chan struct{})
 		}
 		changed := l.changed
-		silence := l.blameLocked(fmt.Errorf("%w from %v, as there is no carrier", link.ErrNoNeighbour, dst))
+		silence := l.blameLocked(fmt.Errorf("%w from %v, as there is no carrier", link.ErrNoNeighbor, dst))
 		l.mu.Unlock()
 		if timeout == nil {
 			timeout = time.After(neighbourTimeout)

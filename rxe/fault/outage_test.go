@@ -28,7 +28,7 @@ func TestOutages(t *testing.T) {
 		send, resolve       error
 	}{
 		{"link-down", "Disabled 192.0.2.1", "", link.ErrDown, link.ErrDown},
-		{"carrier-loss", "Polling 192.0.2.1 2001:db8::1", "", nil, link.ErrNoNeighbour},
+		{"carrier-loss", "Polling 192.0.2.1 2001:db8::1", "", nil, link.ErrNoNeighbor},
 		{"ifdown", "Disabled", "", link.ErrDown, link.ErrDown},
 		{"addr-remove", "LinkUp", "1", nil, link.ErrNoAddress},
 		{"addr-remove addr=192.0.2.1", "LinkUp 2001:db8::1", "1", nil, link.ErrNoAddress},

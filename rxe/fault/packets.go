@@ -17,14 +17,14 @@ func (l *Link) Send(packets []link.Packet) (int, error) {
 func (l *Link) SendShowing(packets []link.Packet, show func([]link.Packet)) (int, error) {
 	if !l.busy.Load() {
 		show(packets)
-		return l.Link.Send(packets)
+		return l.inner.Send(packets)
 	}
 	for taken := 0; taken < len(packets); taken++ {
 		// Untouched packets stay in their batch, so that the link can still pack them.
 		clean, v, refusal := l.judgeRun(packets[taken:])
 		if clean > 0 {
 			show(packets[taken : taken+clean])
-			n, err := l.Link.Send(packets[taken : taken+clean])
+			n, err := l.inner.Send(packets[taken : taken+clean])
 			if taken += n; err != nil {
 				return taken, err
 			}
@@ -43,7 +43,7 @@ func (l *Link) SendShowing(packets []link.Packet, show func([]link.Packet)) (int
 		if len(out) == 0 {
 			continue
 		}
-		if n, err := l.Link.Send(out); n == 0 {
+		if n, err := l.inner.Send(out); n == 0 {
 			return taken, err
 		}
 	}
@@ -126,7 +126,7 @@ func (l *Link) sendReady() {
 		l.sending = true
 		l.mu.Unlock()
 		for len(packets) > 0 {
-			n, _ := l.Link.Send(packets)
+			n, _ := l.inner.Send(packets)
 			packets = packets[min(n+1, len(packets)):]
 		}
 		l.mu.Lock()
@@ -136,7 +136,7 @@ func (l *Link) sendReady() {
 
 // Receive implements [link.Link].
 func (l *Link) Receive() []link.Packet {
-	packets := l.Link.Receive()
+	packets := l.inner.Receive()
 	// It must not seem that nothing has arrived while the inner link has more.
 	for tries := 1; l.busy.Load(); tries++ {
 		if l.filter(packets); len(l.batch) > 0 || len(packets) == 0 {
@@ -146,7 +146,7 @@ func (l *Link) Receive() []link.Packet {
 			l.Wake()
 			return nil
 		}
-		packets = l.Link.Receive()
+		packets = l.inner.Receive()
 	}
 	return packets
 }

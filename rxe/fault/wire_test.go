@@ -63,7 +63,7 @@ func (e *end) state() string {
 	}
 	s := e.table.Port().Physical.String()
 	for _, entry := range e.table.Entries() {
-		if entry.Index > 0 && entry.State == gidtable.Valid {
+		if entry.Index > 0 && entry.State == gidtable.StateValid {
 			s += " " + entry.GID.String()
 		}
 	}

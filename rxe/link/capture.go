@@ -39,7 +39,7 @@ type Tap func(Record)
 // shown before it is sent, so an answer never comes ahead of its question, even
 // for a tap on several links. A looped packet is shown only as sent.
 type Capture struct {
-	Link
+	inner
 	base    admitter       // nil if the innermost link is not of this package
 	leaving func([]Packet) // showLeaving, bound once so as not to allocate
 
@@ -47,6 +47,9 @@ type Capture struct {
 	mu     sync.RWMutex
 	taps   []*Tap
 }
+
+// inner lets a wrapper embed its link without exporting the field.
+type inner = Link
 
 // admitter is a link that can say how many packets Send would take.
 type admitter interface {
@@ -59,13 +62,13 @@ var _ Wrapper = (*Capture)(nil)
 // NewCapture wraps l. Without taps the wrapper costs nothing per packet.
 func NewCapture(l Link) *Capture {
 	base, _ := Find[admitter](l)
-	c := &Capture{Link: l, base: base}
+	c := &Capture{inner: l, base: base}
 	c.leaving = c.showLeaving
 	return c
 }
 
 // Unwrap implements [Wrapper].
-func (c *Capture) Unwrap() Link { return c.Link }
+func (c *Capture) Unwrap() Link { return c.inner }
 
 // Attach adds a tap, at any time. Once detach has returned, the tap is not
 // running and is never called again. A tap must not call Attach or detach.
@@ -86,13 +89,13 @@ func (c *Capture) Attach(tap Tap) (detach func()) {
 // refuses. They do see those that a wrapper below the capture takes and then loses.
 func (c *Capture) Send(packets []Packet) (int, error) {
 	if !c.active.Load() {
-		return c.Link.Send(packets)
+		return c.inner.Send(packets)
 	}
-	if inner, ok := c.Link.(Refuser); ok {
-		return inner.SendShowing(packets, c.leaving)
+	if refuser, ok := c.inner.(Refuser); ok {
+		return refuser.SendShowing(packets, c.leaving)
 	}
 	c.showLeaving(packets)
-	return c.Link.Send(packets)
+	return c.inner.Send(packets)
 }
 
 func (c *Capture) showLeaving(packets []Packet) {
@@ -104,7 +107,7 @@ func (c *Capture) showLeaving(packets []Packet) {
 
 // Receive implements [Link].
 func (c *Capture) Receive() []Packet {
-	packets := c.Link.Receive()
+	packets := c.inner.Receive()
 	if len(packets) > 0 && c.active.Load() {
 		c.show(Received, packets)
 	}

@@ -22,19 +22,21 @@ type SuperFrames uint8
 
 // The choices.
 const (
-	// Auto is On, except where a physical NIC would cut the frames apart itself.
-	Auto SuperFrames = iota
-	// On sends super-frames if the kernel takes them.
-	On
-	// Off sends each packet in a frame of its own.
-	Off
+	// SuperFramesAuto sends them, except where a physical NIC would cut them apart itself.
+	SuperFramesAuto SuperFrames = iota
+	// SuperFramesOn sends super-frames if the kernel takes them.
+	SuperFramesOn
+	// SuperFramesOff sends each packet in a frame of its own.
+	SuperFramesOff
 )
 
-func superFramesNames() []string { return []string{Auto: "auto", On: "on", Off: "off"} }
+func superFramesNames() []string {
+	return []string{SuperFramesAuto: "auto", SuperFramesOn: "on", SuperFramesOff: "off"}
+}
 
 // String returns "auto", "on" or "off".
 func (s SuperFrames) String() string {
-	if s > Off {
+	if s > SuperFramesOff {
 		return fmt.Sprintf("SuperFrames(%d)", uint8(s))
 	}
 	return superFramesNames()[s]

@@ -162,7 +162,7 @@ func contractCarrier(t *testing.T, p pair) {
 	ctx, cancel := context.WithTimeout(t.Context(), 200*time.Millisecond)
 	defer cancel()
 	_, err := p.a.Resolve(ctx, netip.Addr{}, addrB4)
-	wantError(t, err, ErrNoNeighbour, "no carrier")
+	wantError(t, err, ErrNoNeighbor, "no carrier")
 
 	p.hostA.SetCarrier(true)
 	p.a.awaitEvent(t, "carrier", func(e gidtable.Event) bool { return e.Kind == gidtable.LinkChanged && e.Interface.Carrier })
@@ -269,7 +269,7 @@ func contractResolveErrors(t *testing.T, p pair) {
 	wantError(t, resolve(addr("192.0.2.77"), addrB4), ErrNoAddress, "192.0.2.77")
 	wantError(t, resolve(addrA6, addrB4), ErrNoAddress, "IP version")
 	silent := resolve(none, addr("192.0.2.99"))
-	wantError(t, silent, ErrNoNeighbour, "192.0.2.99", "host is up")
+	wantError(t, silent, ErrNoNeighbor, "192.0.2.99", "host is up")
 	wantError(t, silent, context.DeadlineExceeded)
 	p.hostA.RemoveAddr(prefixesA[0])
 	wantError(t, resolve(none, addrB4), ErrNoAddress, "no IPv4 address", "ip addr add")

@@ -42,7 +42,7 @@ func noNeighbourError(n *netif, nextHop, dst netip.Addr, cause error) error {
 		remedy = n.Name + " has no carrier, so check the cable and the other end"
 	}
 	if cause != nil {
-		return fmt.Errorf("%w from %s on %s (%w); %s", ErrNoNeighbour, who, n.Name, cause, remedy)
+		return fmt.Errorf("%w from %s on %s (%w); %s", ErrNoNeighbor, who, n.Name, cause, remedy)
 	}
-	return fmt.Errorf("%w from %s on %s in %v; %s", ErrNoNeighbour, who, n.Name, neighbourTimeout, remedy)
+	return fmt.Errorf("%w from %s on %s in %v; %s", ErrNoNeighbor, who, n.Name, neighbourTimeout, remedy)
 }

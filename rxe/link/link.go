@@ -15,15 +15,15 @@ import (
 // Errors that links return, wrapped in words that name the interface or the
 // address and the remedy. After Close, calls fail with [net.ErrClosed].
 var (
-	ErrDown        = errors.New("interface is down")
-	ErrRemoved     = errors.New("interface was removed")
-	ErrTooBig      = errors.New("packet is larger than the interface's MTU")
-	ErrNoAddress   = errors.New("no source address")
-	ErrNoRoute     = errors.New("no route")
-	ErrNoNeighbour = errors.New("no answer to ARP or neighbour discovery")
+	ErrDown       = errors.New("interface is down")
+	ErrRemoved    = errors.New("interface was removed")
+	ErrTooBig     = errors.New("packet is larger than the interface's MTU")
+	ErrNoAddress  = errors.New("no source address")
+	ErrNoRoute    = errors.New("no route")
+	ErrNoNeighbor = errors.New("no answer to ARP or neighbour discovery")
 
-	// ErrBusy means that another gorxe, or a kernel rxe device, has the interface.
-	ErrBusy = errors.New("interface is in use")
+	// ErrInUse means that another gorxe, or a kernel rxe device, has the interface.
+	ErrInUse = errors.New("interface is in use")
 	// ErrNoInterface means that no interface has the name given to [Open].
 	ErrNoInterface = gidtable.ErrNoInterface
 )
@@ -107,6 +107,7 @@ type Link interface {
 
 // Wrapper is a [Link] around another. [Find] looks through it.
 type Wrapper interface {
+	Link
 	Unwrap() Link
 }
 

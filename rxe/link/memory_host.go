@@ -83,7 +83,7 @@ func (m *Memory) RemoveAddr(addr netip.Prefix) {
 
 // FlushAddrs removes every address from the interface.
 func (m *Memory) FlushAddrs() {
-	m.Change(func(model *gidtable.Model) []gidtable.Event { return model.Flush(m.host.index) })
+	m.Change(func(model *gidtable.Model) []gidtable.Event { return model.FlushAddrs(m.host.index) })
 }
 
 // SetMTU sets the interface's MTU.

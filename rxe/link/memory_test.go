@@ -96,7 +96,7 @@ func TestPartition(t *testing.T) {
 		time.Sleep(neighbourGrace)
 		start = time.Now()
 		_, err := p.a.Resolve(t.Context(), addrA4, addrB4)
-		wantError(t, err, ErrNoNeighbour, "192.0.2.2", "3s")
+		wantError(t, err, ErrNoNeighbor, "192.0.2.2", "3s")
 		wantElapsed(t, start, 3*time.Second)
 
 		start = time.Now()
@@ -161,7 +161,7 @@ func TestMemoryVLAN(t *testing.T) {
 		}
 		b.AddVLAN(200, prefix("10.0.0.2/24"))
 		_, err := a.Resolve(t.Context(), netip.Addr{}, dst)
-		wantError(t, err, ErrNoNeighbour, "a.100")
+		wantError(t, err, ErrNoNeighbor, "a.100")
 
 		onB := b.AddVLAN(100, prefix("10.0.0.2/24"))
 		packets := p.a.packetsTo(t, dst, 8)

@@ -28,7 +28,7 @@ func TestOpenErrors(t *testing.T) {
 	_, err = Open("eth0", Config{Namespace: os.DevNull})
 	wantError(t, err, nil, "namespace file")
 	_, err = Open("eth0", Config{Namespace: cfg.Namespace, SuperFrames: 9})
-	wantError(t, err, nil, "link.Auto")
+	wantError(t, err, nil, "link.SuperFramesAuto")
 	withCapabilities(t, hosts.A, 0, func() { _, err = Open("eth0", Config{}) })
 	wantError(t, err, os.ErrPermission, "CAP_NET_RAW", "setcap")
 	_, err = Open("lo", cfg)
@@ -56,7 +56,7 @@ func withCapabilities(t *testing.T, h *lab.Host, mask uint32, f func()) {
 
 func TestOnlyNetRaw(t *testing.T) {
 	hosts := labtest.Pair(t, 0)
-	b := openEnd(t, hosts.B.Namespace, hosts.B.Link, Auto, receiveBuffer)
+	b := openEnd(t, hosts.B.Namespace, hosts.B.Link, SuperFramesAuto, receiveBuffer)
 	withCapabilities(t, hosts.A, 1<<unix.CAP_NET_RAW, func() {
 		s, err := Open(hosts.A.Link, Config{})
 		check(t, err)
@@ -78,9 +78,9 @@ func TestOneOwner(t *testing.T) {
 		return
 	}
 	hosts := labtest.Pair(t, 0)
-	a := openEnd(t, hosts.A.Namespace, "eth0", Auto, receiveBuffer)
+	a := openEnd(t, hosts.A.Namespace, "eth0", SuperFramesAuto, receiveBuffer)
 	_, err := Open("eth0", Config{Namespace: hosts.A.Path()})
-	wantError(t, err, ErrBusy, "this process", "stop it")
+	wantError(t, err, ErrInUse, "this process", "stop it")
 
 	self, err := os.Executable()
 	check(t, err)
@@ -94,7 +94,7 @@ func TestOneOwner(t *testing.T) {
 
 	check(t, a.Close())
 	check(t, listenRoCE(hosts.A.Namespace, "eth0"))
-	openEnd(t, hosts.A.Namespace, "eth0", Auto, receiveBuffer)
+	openEnd(t, hosts.A.Namespace, "eth0", SuperFramesAuto, receiveBuffer)
 }
 
 func TestTakenPortIsNoObstacle(t *testing.T) {
@@ -105,7 +105,7 @@ func TestTakenPortIsNoObstacle(t *testing.T) {
 		return err
 	}))
 	defer port.Close()
-	contractDelivery(t, socketPair(t, hosts, Auto, receiveBuffer))
+	contractDelivery(t, socketPair(t, hosts, SuperFramesAuto, receiveBuffer))
 }
 
 func TestKernelRxeIsAnOwner(t *testing.T) {
@@ -114,7 +114,7 @@ func TestKernelRxeIsAnOwner(t *testing.T) {
 		"class/net/eth1/address":       {Data: []byte("02:00:00:00:00:02\n")},
 		"class/infiniband/rxe7/parent": {Data: []byte("eth0\n")},
 	}
-	wantError(t, checkKernelRxe(sys, &netlink.LinkAttrs{Name: "eth0", HardwareAddr: macB[:]}), ErrBusy, "rdma link delete rxe7")
+	wantError(t, checkKernelRxe(sys, &netlink.LinkAttrs{Name: "eth0", HardwareAddr: macB[:]}), ErrInUse, "rdma link delete rxe7")
 	check(t, checkKernelRxe(sys, &netlink.LinkAttrs{Name: "eth1", HardwareAddr: macB[:]}))
 	check(t, checkKernelRxe(sys, &netlink.LinkAttrs{Name: "eth0", HardwareAddr: net.HardwareAddr{2, 0, 0, 0, 0, 3}}))
 }
@@ -141,7 +141,7 @@ func TestSegmentingNIC(t *testing.T) {
 
 func TestGateway(t *testing.T) {
 	hosts := labtest.Pair(t, 0)
-	a := openEnd(t, hosts.A.Namespace, "eth0", Auto, receiveBuffer)
+	a := openEnd(t, hosts.A.Namespace, "eth0", SuperFramesAuto, receiveBuffer)
 	check(t, hosts.A.AddRoute("eth0", prefix("203.0.113.0/24"), addrB4))
 	check(t, hosts.A.AddRoute("eth0", prefix("2001:db8:9::/48"), addrB6))
 	check(t, hosts.A.AddRoute("eth0", prefix("198.51.100.0/24"), addr("192.0.2.99")))
@@ -154,14 +154,14 @@ func TestGateway(t *testing.T) {
 		}
 	}
 	_, err := a.Resolve(t.Context(), netip.Addr{}, addr("198.51.100.9"))
-	wantError(t, err, ErrNoNeighbour, "192.0.2.99, the gateway to 198.51.100.9", "3s")
+	wantError(t, err, ErrNoNeighbor, "192.0.2.99, the gateway to 198.51.100.9", "3s")
 	_, err = a.Resolve(t.Context(), netip.Addr{}, addr("192.0.2.255"))
 	wantError(t, err, ErrNoRoute)
 }
 
 func TestNeighbourEntries(t *testing.T) {
 	hosts := labtest.Pair(t, 0)
-	a := openEnd(t, hosts.A.Namespace, "eth0", Auto, receiveBuffer)
+	a := openEnd(t, hosts.A.Namespace, "eth0", SuperFramesAuto, receiveBuffer)
 	absent := addr("192.0.2.99")
 	for _, c := range []struct{ before, after int }{
 		{unix.NUD_STALE, unix.NUD_DELAY | unix.NUD_PROBE},
@@ -191,7 +191,7 @@ func TestTwoInterfacesOfOneHost(t *testing.T) {
 	hosts := labtest.Pair(t, 0)
 	ns := hosts.A.Namespace
 	addVethLoop(t, ns)
-	v0, v1 := openEnd(t, ns, "v0", Auto, receiveBuffer), openEnd(t, ns, "v1", Auto, receiveBuffer)
+	v0, v1 := openEnd(t, ns, "v0", SuperFramesAuto, receiveBuffer), openEnd(t, ns, "v1", SuperFramesAuto, receiveBuffer)
 	packets := v1.packetsTo(t, addr("198.51.100.1"), 64)
 	v1.send(t, packets)
 	v0.expect(t, packets)
@@ -222,7 +222,7 @@ func TestInterfaceFor(t *testing.T) {
 	want("198.51.100.2", "v1")
 	want("fe80::9%v1", "v1")
 	want("127.0.0.1", "eth0")
-	openEnd(t, hosts.A.Namespace, "v1", Auto, receiveBuffer)
+	openEnd(t, hosts.A.Namespace, "v1", SuperFramesAuto, receiveBuffer)
 	want("::1", "v1")
 	for dst, target := range map[string]error{"203.0.113.9": ErrNoRoute, "fe80::9": ErrNoRoute, "fe80::9%v9": ErrNoInterface} {
 		_, err := InterfaceFor(addr(dst), cfg)
@@ -237,7 +237,7 @@ func TestOpenWhileDown(t *testing.T) {
 	forEachReceiver(t, func(t *testing.T, buffer int) {
 		hosts := labtest.Pair(t, 0)
 		check(t, hosts.B.SetUp("eth0", false))
-		p := socketPair(t, hosts, Auto, buffer)
+		p := socketPair(t, hosts, SuperFramesAuto, buffer)
 		p.hostA.SetCarrier(true)
 		check(t, p.b.Sync(t.Context()))
 		for _, c := range []struct {
@@ -261,7 +261,7 @@ func TestCloseLeavesNothing(t *testing.T) {
 		return fmt.Sprintf("%d descriptors and %d rings", len(descriptors), strings.Count(string(maps), "socket:"))
 	}
 	before := held()
-	p := socketPair(t, hosts, Auto, smallBuffer)
+	p := socketPair(t, hosts, SuperFramesAuto, smallBuffer)
 	check(t, p.a.socket().Join(addr("239.1.2.3"), 0))
 	exchange(t, p.a, p.b, p.a.packetsTo(t, addrB4, 64))
 	for _, name := range []string{"eth0", "absent"} {

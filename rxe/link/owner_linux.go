@@ -32,7 +32,7 @@ func claim(attrs *netlink.LinkAttrs) (descriptor, error) {
 	if errors.Is(err, unix.EADDRINUSE) {
 		who, _ := owner(attrs.Index)
 		return d, fmt.Errorf("%s: %w by %s; stop it, use another interface, or if it is a gorxe daemon work through its control socket",
-			attrs.Name, ErrBusy, who)
+			attrs.Name, ErrInUse, who)
 	}
 	return d, os.NewSyscallError("claim "+attrs.Name, err)
 }
@@ -69,7 +69,7 @@ func checkStack(l netlink.Link, all []netlink.Link) error {
 		}
 		if who, owned := owner(other.Attrs().Index); owned {
 			return fmt.Errorf("%s: %w by %s, through %s; one device on the lower interface serves both, so use that or stop it",
-				l.Attrs().Name, ErrBusy, who, other.Attrs().Name)
+				l.Attrs().Name, ErrInUse, who, other.Attrs().Name)
 		}
 	}
 	return nil
@@ -94,7 +94,7 @@ func checkKernelRxe(sys fs.FS, attrs *netlink.LinkAttrs) error {
 	for _, parent := range parents {
 		if read(parent) == attrs.Name {
 			return fmt.Errorf("%s: %w by the kernel's rxe device %s; remove that with `rdma link delete %[3]s`, or use another interface",
-				attrs.Name, ErrBusy, path.Base(path.Dir(parent)))
+				attrs.Name, ErrInUse, path.Base(path.Dir(parent)))
 		}
 	}
 	return nil

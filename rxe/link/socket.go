@@ -25,7 +25,7 @@ var (
 
 // Open returns a link to the named interface, which may be down and without an
 // address. It needs CAP_NET_RAW, or else fails with [os.ErrPermission]. An
-// interface has one owner at a time; the next gets [ErrBusy]. Except on Linux,
+// interface has one owner at a time; the next gets [ErrInUse]. Except on Linux,
 // Open fails with [errors.ErrUnsupported].
 func Open(iface string, cfg Config) (*Socket, error) { return open(iface, cfg) }
 

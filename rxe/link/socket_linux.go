@@ -32,8 +32,8 @@ type system struct {
 func open(iface string, cfg Config) (*Socket, error) { return openSized(iface, cfg, receiveBuffer) }
 
 func openSized(iface string, cfg Config, bufferSize int) (*Socket, error) {
-	if cfg.SuperFrames > Off {
-		return nil, fmt.Errorf("unknown super-frame setting %d; use link.Auto, link.On or link.Off", cfg.SuperFrames)
+	if cfg.SuperFrames > SuperFramesOff {
+		return nil, fmt.Errorf("unknown super-frame setting %d; use link.SuperFramesAuto, link.SuperFramesOn or link.SuperFramesOff", cfg.SuperFrames)
 	}
 	s := &Socket{sys: system{log: slog.New(slog.DiscardHandler), ports: map[int]descriptor{}}}
 	s.core.init()
@@ -93,8 +93,8 @@ func (s *Socket) attach(iface string, super SuperFrames, bufferSize int) (*netli
 		return nil, socketError(attrs.Name, err)
 	}
 
-	s.super.Store(super != Off)
-	if super == Auto {
+	s.super.Store(super != SuperFramesOff)
+	if super == SuperFramesAuto {
 		if nic := segmentingNIC(l, all, segmentsUDP, 0); nic != "" {
 			s.super.Store(false)
 			s.sys.log.Info("super-frames are off because the NIC would segment them itself; "+

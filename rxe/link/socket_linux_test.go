@@ -75,7 +75,7 @@ func forEachReceiver(t *testing.T, test func(t *testing.T, buffer int)) {
 
 func TestSocketContract(t *testing.T) {
 	forEachReceiver(t, func(t *testing.T, buffer int) {
-		testContract(t, func(t testing.TB) pair { return socketPair(t, labtest.Pair(t, 0), Auto, buffer) })
+		testContract(t, func(t testing.TB) pair { return socketPair(t, labtest.Pair(t, 0), SuperFramesAuto, buffer) })
 	})
 }
 
@@ -93,7 +93,7 @@ func framesSent(t *testing.T, h *lab.Host) uint64 {
 
 func TestSuperFramesOnAndOff(t *testing.T) {
 	needSuperFrames(t)
-	for super, packed := range map[SuperFrames]bool{Auto: true, On: true, Off: false} {
+	for super, packed := range map[SuperFrames]bool{SuperFramesAuto: true, SuperFramesOn: true, SuperFramesOff: false} {
 		hosts := labtest.Pair(t, 9000)
 		p := socketPair(t, hosts, super, receiveBuffer)
 		for _, dst := range []netip.Addr{addrB4, addrB6} {
@@ -141,7 +141,7 @@ func TestKernelSegmentationKeepsChecksums(t *testing.T) {
 	needSuperFrames(t)
 	hosts := labtest.Pair(t, 0)
 	stopOffloading(t, hosts.A)
-	p := socketPair(t, hosts, On, receiveBuffer)
+	p := socketPair(t, hosts, SuperFramesOn, receiveBuffer)
 	for _, dst := range []netip.Addr{addrB4, addrB6} {
 		packets := p.a.packetsTo(t, dst, append(repeat(1024, 100), 20)...)
 		p.a.send(t, packets)
@@ -154,7 +154,7 @@ func TestKernelSegmentationKeepsChecksums(t *testing.T) {
 }
 
 func TestRefusedSuperFrameFallsBack(t *testing.T) {
-	p := socketPair(t, labtest.Pair(t, 0), On, receiveBuffer)
+	p := socketPair(t, labtest.Pair(t, 0), SuperFramesOn, receiveBuffer)
 	s, packets := p.a.socket(), p.a.packetsTo(t, addrB4, 8, 1024, 1024, 1024)
 	w := s.borrowSender()
 	w.run, w.via = packets, s.core.view.Load().base()
@@ -170,7 +170,7 @@ func TestRefusedSuperFrameFallsBack(t *testing.T) {
 }
 
 func TestRingHoldsWhatTheBufferCannot(t *testing.T) {
-	p := socketPair(t, labtest.Pair(t, 9000), Off, smallBuffer)
+	p := socketPair(t, labtest.Pair(t, 9000), SuperFramesOff, smallBuffer)
 	packets := p.a.packetsTo(t, addrB4, repeat(4096, 1000)...)
 	for range 3 { // so that the ring wraps
 		p.a.send(t, packets)
@@ -182,7 +182,7 @@ func TestOverflowIsCounted(t *testing.T) {
 	needSuperFrames(t)
 	const frames, perFrame = 400, 62
 	forEachReceiver(t, func(t *testing.T, buffer int) {
-		p := socketPair(t, labtest.Pair(t, 0), On, buffer)
+		p := socketPair(t, labtest.Pair(t, 0), SuperFramesOn, buffer)
 		packets := p.a.packetsTo(t, addrB4, repeat(1024, perFrame)...)
 		for range frames {
 			p.a.send(t, packets)
@@ -205,7 +205,7 @@ func TestFullSendQueueIsLoss(t *testing.T) {
 	for name, limit := range map[string]uint32{"qdisc": 8 << 10, "socket": 64 << 20} {
 		t.Run(name, func(t *testing.T) {
 			hosts := labtest.Pair(t, 0)
-			p := socketPair(t, hosts, Off, receiveBuffer)
+			p := socketPair(t, hosts, SuperFramesOff, receiveBuffer)
 			packets := p.a.packetsTo(t, addrB4, repeat(1024, 8000)...)
 			attrs := netlink.QdiscAttrs{LinkIndex: p.a.iface.Index, Parent: netlink.HANDLE_ROOT}
 			if err := hosts.A.Netlink().QdiscAdd(&netlink.Tbf{QdiscAttrs: attrs, Rate: 1000, Limit: limit, Buffer: 1 << 26}); err != nil {
@@ -223,7 +223,7 @@ func TestFullSendQueueIsLoss(t *testing.T) {
 func TestTaggedFrames(t *testing.T) {
 	forEachReceiver(t, func(t *testing.T, buffer int) {
 		hosts := labtest.Pair(t, 0)
-		p := socketPair(t, hosts, On, buffer)
+		p := socketPair(t, hosts, SuperFramesOn, buffer)
 		packets := p.a.packetsTo(t, addrB4, repeat(1400, 10)...)
 		for i := range packets {
 			packets[i].Interface, packets[i].Header.VLAN = 100, 5<<13|7
@@ -258,7 +258,7 @@ func TestTaggedFrames(t *testing.T) {
 
 func TestMacvlanUpper(t *testing.T) {
 	hosts := labtest.Pair(t, 0)
-	p := socketPair(t, hosts, Auto, receiveBuffer)
+	p := socketPair(t, hosts, SuperFramesAuto, receiveBuffer)
 	labtest.Must(t, hosts.B.AddMacvlan("mv0", hosts.B.Link))
 	check(t, hosts.B.Sysctl("ipv4/conf/all/arp_ignore", "1"))
 	check(t, hosts.B.AddAddr("mv0", prefix("198.51.100.2/24")))
@@ -275,7 +275,7 @@ func TestMacvlanUpper(t *testing.T) {
 	}
 	wantError(t, listenRoCE(hosts.B.Namespace, "mv0"), unix.EADDRINUSE)
 	_, err = Open("mv0", Config{Namespace: hosts.B.Path()})
-	wantError(t, err, ErrBusy, "through eth0")
+	wantError(t, err, ErrInUse, "through eth0")
 	if name, err := InterfaceFor(addr("198.51.100.1"), Config{Namespace: hosts.B.Path()}); name != "eth0" {
 		t.Errorf("InterfaceFor gives %q, %v", name, err)
 	}
@@ -296,7 +296,7 @@ func listenRoCE(ns *lab.Namespace, name string) error {
 // The sender is an ordinary socket, which learns of "port unreachable" on its next write.
 func TestHostStackStaysQuiet(t *testing.T) {
 	hosts := labtest.Pair(t, 0)
-	b := openEnd(t, hosts.B.Namespace, hosts.B.Link, Auto, receiveBuffer)
+	b := openEnd(t, hosts.B.Namespace, hosts.B.Link, SuperFramesAuto, receiveBuffer)
 	dial := func(dst netip.Addr, port uint16) (conn net.Conn) {
 		check(t, hosts.A.Do(func() (err error) {
 			conn, err = net.DialUDP("udp", nil, net.UDPAddrFromAddrPort(netip.AddrPortFrom(dst, port)))
@@ -324,7 +324,7 @@ func TestHostStackStaysQuiet(t *testing.T) {
 
 func TestJoinReachesTheKernel(t *testing.T) {
 	hosts := labtest.Pair(t, 0)
-	a := openEnd(t, hosts.A.Namespace, hosts.A.Link, Auto, receiveBuffer)
+	a := openEnd(t, hosts.A.Namespace, hosts.A.Link, SuperFramesAuto, receiveBuffer)
 	for _, group := range []netip.Addr{addr("239.1.2.3"), addr("ff0e::123")} {
 		if inFilter(t, hosts.A, group) {
 			t.Errorf("%v is joined from the start", group)
@@ -351,7 +351,7 @@ func inFilter(t *testing.T, h *lab.Host, group netip.Addr) bool {
 
 func TestSpinIsBounded(t *testing.T) {
 	hosts := labtest.Pair(t, 0)
-	s := openEnd(t, hosts.A.Namespace, hosts.A.Link, Auto, receiveBuffer).socket()
+	s := openEnd(t, hosts.A.Namespace, hosts.A.Link, SuperFramesAuto, receiveBuffer).socket()
 	if !s.Spin(0) {
 		t.Error("the first try was refused")
 	}
@@ -363,7 +363,7 @@ func TestSpinIsBounded(t *testing.T) {
 // Packets arrive before, during and after a spin that takes none of them, and each must end a Wait.
 func TestSpinningLosesNoWakeUp(t *testing.T) {
 	forEachReceiver(t, func(t *testing.T, buffer int) {
-		p := socketPair(t, labtest.Pair(t, 0), Auto, buffer)
+		p := socketPair(t, labtest.Pair(t, 0), SuperFramesAuto, buffer)
 		s, packets := p.b.socket(), p.a.packetsTo(t, addrB4, 8)
 		arrived := make(chan struct{}, 1)
 		go func() {
@@ -397,8 +397,8 @@ func BenchmarkSocket(b *testing.B) {
 		super     SuperFrames
 		buffer    int
 	}{
-		{1024, 1500, On, receiveBuffer}, {1024, 1500, Off, receiveBuffer}, {1024, 1500, On, smallBuffer},
-		{4096, 9000, On, receiveBuffer}, {4096, 9000, Off, receiveBuffer}, {64, 1500, On, receiveBuffer},
+		{1024, 1500, SuperFramesOn, receiveBuffer}, {1024, 1500, SuperFramesOff, receiveBuffer}, {1024, 1500, SuperFramesOn, smallBuffer},
+		{4096, 9000, SuperFramesOn, receiveBuffer}, {4096, 9000, SuperFramesOff, receiveBuffer}, {64, 1500, SuperFramesOn, receiveBuffer},
 	} {
 		b.Run(fmt.Sprintf("size=%d/super=%v/ring=%v", c.size, c.super, c.buffer == smallBuffer), func(b *testing.B) {
 			benchmarkLink(b, socketPair(b, labtest.Pair(b, c.mtu), c.super, c.buffer), c.size, min(124, 256<<10/c.size))
@@ -408,7 +408,7 @@ func BenchmarkSocket(b *testing.B) {
 
 // BenchmarkRoundTrip bounces 64 bytes between two goroutines that spin and then wait.
 func BenchmarkRoundTrip(b *testing.B) {
-	p := socketPair(b, labtest.Pair(b, 0), Auto, receiveBuffer)
+	p := socketPair(b, labtest.Pair(b, 0), SuperFramesAuto, receiveBuffer)
 	await := func(s *Socket) bool {
 		for try := 0; len(s.Receive()) == 0; try++ {
 			if s.Events(); !s.Spin(try) && s.Wait() != nil {

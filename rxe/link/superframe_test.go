@@ -119,7 +119,7 @@ func FuzzUnpack(f *testing.F) {
 }
 
 func TestSuperFramesText(t *testing.T) {
-	for want, text := range map[SuperFrames]string{Auto: "auto", On: "on", Off: "off"} {
+	for want, text := range map[SuperFrames]string{SuperFramesAuto: "auto", SuperFramesOn: "on", SuperFramesOff: "off"} {
 		var got SuperFrames
 		check(t, got.UnmarshalText([]byte(text)))
 		if back, _ := got.MarshalText(); got != want || string(back) != text {

@@ -81,7 +81,7 @@ func Open(o Options) (*Set, error) {
 	o.Socket = ""
 	set, err := makeOwn(o)
 	// A name that is no interface's may be that of a daemon's device.
-	if !errors.Is(err, link.ErrBusy) && !errors.Is(err, link.ErrNoInterface) {
+	if !errors.Is(err, link.ErrInUse) && !errors.Is(err, link.ErrNoInterface) {
 		return set, err
 	}
 	set, shareErr := share(o)

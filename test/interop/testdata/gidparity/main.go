@@ -169,7 +169,7 @@ func (p *parity) own() (s string, slots int) {
 	s += fmt.Sprintf(", %d: %v,", port.Physical, port.Physical)
 	valid := 0
 	for _, e := range p.table.Entries() {
-		if slots = e.Index + 1; e.State == gidtable.Valid {
+		if slots = e.Index + 1; e.State == gidtable.StateValid {
 			s += fmt.Sprintf(" %d=%v@%s", e.Index, e.GID, e.Interface.Name)
 			valid++
 		}
