@@ -6,6 +6,8 @@ CACHE := $(or $(XDG_CACHE_HOME),$(HOME)/.cache)/gorxe
 FUZZTIME ?= 10s
 # A regular expression that picks the interop tests to run.
 RUN ?= .
+# How many times in a row `make race` runs the tests.
+RUNS ?= 1
 # How long `make soak` runs.
 SOAKTIME ?= 20m
 # More flags for go test, such as -v.
@@ -14,13 +16,23 @@ TESTFLAGS ?=
 DIST ?= dist
 ARCHES ?= amd64 arm64
 
-.PHONY: build test lint interop interop-rtrs exec-latency fuzz bench soak docs dist apicheck vuln
+.PHONY: build test race cover lint interop interop-rtrs exec-latency fuzz bench soak docs dist apicheck vuln
 
 build:
 	CGO_ENABLED=0 go build -trimpath -o gorxe ./cmd/gorxe
 
 test:
 	go test $(TESTFLAGS) ./...
+
+# The race detector needs a C compiler.
+race:
+	@set -e; for run in $$(seq $(RUNS)); do \
+		echo "run $$run of $(RUNS)"; \
+		go test -race -count=1 $(TESTFLAGS) ./...; \
+	done
+
+cover:
+	@tools/cover
 
 # conda-forge has golangci-lint ready built. Compiling the same version takes minutes.
 ifeq ($(shell command -v micromamba),)

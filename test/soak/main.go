@@ -3,7 +3,8 @@
 // Soak runs two daemons on a veth pair under connection churn, verified
 // transfers, loss, link flaps, address changes and killed clients. It fails on a
 // wrong byte, a hang, a failure that no outage explains, anything left over at
-// the end, or growth in memory.
+// the end, or growth in memory. Before that, another pair of daemons meets a flood
+// of connection requests that never finish.
 package main
 
 import (
@@ -33,7 +34,7 @@ type soak struct {
 func main() {
 	log.SetFlags(log.Ltime)
 	gorxe := flag.String("gorxe", "./gorxe", "the binary to test")
-	length := flag.Duration("time", 20*time.Minute, "how long to run")
+	length := flag.Duration("time", 20*time.Minute, "how long to run after the flood; 0 runs only that")
 	seed := flag.Uint64("seed", 1, "seed of the clients and faults")
 	flag.Parse()
 	_, err := exec.LookPath("rping")
@@ -41,6 +42,9 @@ func main() {
 		err = lab.Enter()
 	}
 	if err == nil {
+		err = flood(*gorxe)
+	}
+	if err == nil && *length > 0 {
 		err = run(*gorxe, *length, *seed)
 	}
 	if err != nil {
