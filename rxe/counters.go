@@ -100,7 +100,7 @@ func (d *Device) Counters() Counters {
 		SeqNaksSent: c.SeqNaksSent.Load(), SeqNaksReceived: c.SeqNaksReceived.Load(),
 		RNRNaksSent: c.RNRNaksSent.Load(), RNRNaksReceived: c.RNRNaksReceived.Load(),
 		CNPsSent: c.CNPsSent.Load(), CNPsReceived: c.CNPsReceived.Load(),
-		RetriesExceeded: c.RetriesExceeded.Load(), RNRRetriesExceeded: c.RNRRetriesExpired.Load(),
+		RetriesExceeded: c.RetriesExceeded.Load(), RNRRetriesExceeded: c.RNRRetriesExceeded.Load(),
 	}
 	for r := drop.None + 1; r < drop.Count; r++ {
 		all.Drops = append(all.Drops, DropCount{r.String(), r.Meaning(), drops[r].count, drops[r].src, drops[r].dst, drops[r].qpn})

@@ -2,7 +2,6 @@ package rxe
 
 import (
 	"context"
-	"fmt"
 	"sync"
 
 	"github.com/gorxe/gorxe/rxe/internal/ring"
@@ -37,13 +36,6 @@ var eventNames = map[EventType]string{
 
 // String returns the verbs name, such as "PORT_ACTIVE".
 func (t EventType) String() string { return nameOf(eventNames, t) }
-
-func nameOf[T ~uint8](names map[T]string, value T) string {
-	if name, ok := names[value]; ok {
-		return name
-	}
-	return fmt.Sprintf("UNKNOWN(%d)", uint8(value))
-}
 
 // Event is something that happened outside any completion. It needs no
 // acknowledgement, and the object that it names may have been closed since.
@@ -175,25 +167,5 @@ func (d *Device) closeEventQueues() {
 	d.mu.Unlock()
 	for q := range queues {
 		_ = q.Close()
-	}
-}
-
-// signal is a channel that holds a token while its queue has something to take.
-type signal chan struct{}
-
-func newSignal() signal { return make(signal, 1) }
-
-// set puts the token in or takes it out. The channel must be open.
-func (s signal) set(on bool) {
-	if on {
-		select {
-		case s <- struct{}{}:
-		default:
-		}
-		return
-	}
-	select {
-	case <-s:
-	default:
 	}
 }

@@ -1,8 +1,9 @@
 package rxe
 
 import (
-	"github.com/gorxe/gorxe/rxe/internal/transport"
-	"github.com/gorxe/gorxe/rxe/trace"
+	"math"
+
+	"github.com/gorxe/gorxe/roce"
 )
 
 // The limits of a device. Queues take memory as they fill, not when they are made.
@@ -17,8 +18,9 @@ const (
 	MaxInline = 512
 	// MaxRdAtomic limits the READs and atomics in flight in each direction of a QP.
 	MaxRdAtomic = 128
-	// MaxMessage is the length of the longest message.
-	MaxMessage int64 = transport.MaxMessage
+	// MaxMessage is the length of the longest message: 2 GiB, or a little less
+	// where an int has 32 bits.
+	MaxMessage int64 = min(1<<31, math.MaxInt-roce.MaxPayload)
 	// MaxMulticastGroups limits the groups that have QPs attached.
 	MaxMulticastGroups = 8192
 	// MaxMulticastQPs limits the QPs attached to one group.
@@ -27,8 +29,3 @@ const (
 
 // defaultDepth is the size of a queue whose configuration names none.
 const defaultDepth = 256
-
-// closingOrder has each kind of object before those that it may use.
-var closingOrder = []trace.Kind{
-	trace.KindQP, trace.KindAH, trace.KindMW, trace.KindMR, trace.KindSRQ, trace.KindCQ, trace.KindPD,
-}

@@ -24,6 +24,11 @@ type object struct {
 	uses   []*object
 }
 
+// closingOrder has each kind of object before those that it may use.
+var closingOrder = []trace.Kind{
+	trace.KindQP, trace.KindAH, trace.KindMW, trace.KindMR, trace.KindSRQ, trace.KindCQ, trace.KindPD,
+}
+
 // adoptLocked makes o an object of the device that uses the others.
 func (d *Device) adoptLocked(o *object, kind trace.Kind, owner io.Closer, uses ...*object) error {
 	if err := d.checkUsableLocked(uses...); err != nil {
@@ -161,30 +166,4 @@ func (d *Device) Abandon(open io.Closer) error {
 		d.trace(trace.Event{Name: trace.ObjectLeak, Object: o.id})
 	}
 	return open.Close()
-}
-
-// PD is a protection domain. A QP reaches only the memory of its own.
-type PD struct {
-	obj object
-}
-
-// AllocPD makes a protection domain.
-func (d *Device) AllocPD() (*PD, error) {
-	pd := new(PD)
-	if err := d.adopt(&pd.obj, trace.KindPD, pd); err != nil {
-		return nil, err
-	}
-	return pd, nil
-}
-
-// Device returns the device that the protection domain belongs to.
-func (pd *PD) Device() *Device { return pd.obj.dev }
-
-// Close frees the protection domain. It fails with [ErrBusy] while that has objects.
-func (pd *PD) Close() error {
-	first, err := pd.obj.release()
-	if first {
-		pd.obj.traceCall(trace.Event{Name: trace.ObjectDestroy})
-	}
-	return err
 }

@@ -65,7 +65,7 @@ func (l asleep) Close() error {
 	return l.Link.Close()
 }
 
-func TestPollDoesTheDevicesWork(t *testing.T) {
+func TestProgressDoesTheDevicesWork(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
 		dev := must(rxe.New(asleep{link.NewLoopback(gidtable.Interface{}), make(chan struct{})}, rxe.Config{}))
 		defer dev.Close()

@@ -79,9 +79,10 @@ type QP struct {
 	overflowed error
 	dialogue   dialogue
 
+	// lastRegion is what the index part of a key, lastIndex, was last found to name.
 	lastRegion *region
 	lastIndex  uint32
-	word       [8]byte
+	word       [8]byte // an atomic's operand, here so that it needs no allocation
 }
 
 // CreateQP makes a queue pair in the RESET state.
@@ -140,15 +141,23 @@ func (d *Device) addQP(qp *QP, uses []*object) error {
 	}
 	qp.num = roce.GSIQPN
 	if qp.cfg.Type != GSI {
-		if d.cfg.LowestQPN {
-			d.lastQPN = 0
-		}
-		for qp.num = 0; qp.num == 0 || d.qps[qp.num] != nil; qp.num = d.lastQPN {
-			d.lastQPN = max((d.lastQPN+1)%roce.MulticastQPN, firstQPN)
-		}
+		qp.num = d.nextQPNLocked()
 	}
 	d.qps[qp.num] = qp
 	return nil
+}
+
+// nextQPNLocked returns a free number, of which MaxObjects always leaves some.
+func (d *Device) nextQPNLocked() uint32 {
+	if d.cfg.LowestQPN {
+		d.lastQPN = 0
+	}
+	for {
+		d.lastQPN = max((d.lastQPN+1)%roce.MulticastQPN, firstQPN)
+		if d.qps[d.lastQPN] == nil {
+			return d.lastQPN
+		}
+	}
 }
 
 func (d *Device) findQP(num uint32) *QP {

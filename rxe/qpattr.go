@@ -6,7 +6,6 @@ import (
 	"strings"
 
 	"github.com/gorxe/gorxe/roce"
-	"github.com/gorxe/gorxe/rxe/internal/transport"
 )
 
 // State is the state of a [QP].
@@ -14,15 +13,15 @@ type State uint8
 
 // The states of a QP.
 const (
-	StateReset = State(transport.Reset)
-	StateInit  = State(transport.Init) // receives may be posted
-	StateRTR   = State(transport.RTR)  // ready to receive
-	StateRTS   = State(transport.RTS)  // ready to send
-	StateSQD   = State(transport.SQD)  // send queue drain: no new request starts
+	StateReset State = 0
+	StateInit  State = 1 // receives may be posted
+	StateRTR   State = 2 // ready to receive
+	StateRTS   State = 3 // ready to send
+	StateSQD   State = 4 // send queue drain: no new request starts
 	// StateSQE follows a send error on a UC or UD QP. Sends are flushed and
 	// receives go on, until the QP is moved back to RTS.
-	StateSQE   = State(transport.SQE)
-	StateError = State(transport.Error) // every request is flushed
+	StateSQE   State = 5
+	StateError State = 6 // every request is flushed
 )
 
 var stateNames = map[State]string{

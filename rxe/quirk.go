@@ -2,6 +2,7 @@ package rxe
 
 import (
 	"fmt"
+	"slices"
 	"strings"
 )
 
@@ -27,33 +28,15 @@ var quirkNames = []string{"stuck-cursor", "keep-destroyed-qp", "flush-on-link-do
 // ParseQuirks reads a comma-separated list of the names that [Quirks.String] gives.
 func ParseQuirks(list string) (Quirks, error) {
 	var set Quirks
-names:
 	for name := range strings.FieldsFuncSeq(list, func(r rune) bool { return r == ',' || r == ' ' }) {
-		for i, known := range quirkNames {
-			if strings.EqualFold(name, known) {
-				set |= 1 << i
-				continue names
-			}
+		i := slices.Index(quirkNames, strings.ToLower(name))
+		if i < 0 {
+			return 0, invalid(fmt.Errorf("unknown quirk %q: choose from %s", name, strings.Join(quirkNames, ", ")))
 		}
-		return 0, invalid(fmt.Errorf("unknown quirk %q: choose from %s", name, strings.Join(quirkNames, ", ")))
+		set |= 1 << i
 	}
 	return set, nil
 }
 
 // String returns the names of the quirks in the set, separated by commas.
 func (q Quirks) String() string { return strings.Join(flagNames(uint32(q), quirkNames), ",") }
-
-// flagNames returns names[i] for each bit i that is set.
-func flagNames(set uint32, names []string) []string {
-	var list []string
-	for i := range 32 {
-		switch {
-		case set&(1<<i) == 0:
-		case i < len(names) && names[i] != "":
-			list = append(list, names[i])
-		default:
-			list = append(list, fmt.Sprintf("%#x", uint32(1)<<i))
-		}
-	}
-	return list
-}

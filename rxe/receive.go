@@ -43,7 +43,7 @@ func (d *Device) run() {
 // by calling Progress than by waiting for the device's goroutine to wake.
 func (d *Device) Progress() bool { return d.tryServe(false, false) }
 
-// help is Poll for a goroutine that polls a CQ, on a link where that is quicker
+// help is Progress for a goroutine that polls a CQ, on a link where that is quicker
 // than being woken. One that may block can take a stream over.
 func (d *Device) help(mayBlock bool) bool {
 	return d.spinner != nil && d.tryServe(true, mayBlock && d.relay.takesOver())

@@ -8,7 +8,6 @@ import (
 	"strings"
 	"sync"
 
-	"github.com/gorxe/gorxe/rxe/internal/transport"
 	"github.com/gorxe/gorxe/rxe/trace"
 )
 
@@ -17,10 +16,10 @@ type Access uint32
 
 // The rights. In an MR, AccessRemoteWrite and AccessRemoteAtomic need AccessLocalWrite.
 const (
-	AccessLocalWrite   = Access(transport.LocalWrite)
-	AccessRemoteWrite  = Access(transport.RemoteWrite)
-	AccessRemoteRead   = Access(transport.RemoteRead)
-	AccessRemoteAtomic = Access(transport.RemoteAtomic)
+	AccessLocalWrite   Access = 1 << 0
+	AccessRemoteWrite  Access = 1 << 1
+	AccessRemoteRead   Access = 1 << 2
+	AccessRemoteAtomic Access = 1 << 3
 	// AccessBindMW allows memory windows to be bound to an MR.
 	AccessBindMW Access = 1 << 4
 	// AccessZeroBased gives the first byte the address 0.

@@ -11,7 +11,6 @@ import (
 	"github.com/gorxe/gorxe/rxe/internal/drop"
 	"github.com/gorxe/gorxe/rxe/internal/transport"
 	"github.com/gorxe/gorxe/rxe/link"
-	"github.com/gorxe/gorxe/rxe/trace"
 )
 
 // burstsPerTurn bounds the full batches that a QP sends before others get a turn.
@@ -166,101 +165,3 @@ func (qp *QP) blameLocked(cause error) {
 }
 
 var errMovedToError = errors.New("the QP was moved to the error state")
-
-// qpHost is a QP as the protocol sees it. Its methods run under QP.mu.
-type qpHost QP
-
-var _ transport.Host = (*qpHost)(nil)
-
-func (h *qpHost) TakeRecv(r *transport.Recv) bool {
-	if h.cfg.SRQ != nil {
-		return h.cfg.SRQ.take(r)
-	}
-	return h.recvs.take(r)
-}
-
-func (h *qpHost) Complete(c *transport.Completion) {
-	qp, cq := (*QP)(h), h.cfg.SendCQ
-	wc := WC{ID: c.ID, Status: Status(c.Status), Op: sendWCOps[Op(c.Op)], QP: qp}
-	if c.IsRecv {
-		cq, wc.Op = h.cfg.RecvCQ, WCRecv
-	}
-	switch {
-	case c.Status != transport.Success:
-		wc.Err = qp.failureLocked(c)
-	case c.IsRecv:
-		qp.describeRecvLocked(&wc, c)
-	default:
-		wc.ByteLen = c.Length
-	}
-	if err := cq.add(wc); err != nil {
-		qp.overflowed = err
-	}
-}
-
-func (qp *QP) describeRecvLocked(wc *WC, c *transport.Completion) {
-	qp.turn.received = true
-	wc.ByteLen, wc.SrcQP = c.Length, c.SrcQP
-	wc.SrcMAC, wc.GIDIndex = qp.turn.packet.Header.SrcMAC, qp.turn.gidIndex
-	switch c.Op {
-	case transport.OpSendInvalidate:
-		wc.Flags, wc.InvalidatedKey = WCWithInvalidate, c.Imm
-	case transport.OpWriteImm:
-		wc.Op, wc.Flags, wc.Imm = WCRecvWriteImm, WCWithImm, c.Imm
-	case transport.OpSendImm:
-		wc.Flags, wc.Imm = WCWithImm, c.Imm
-	default:
-	}
-	if qp.proto.Service == roce.ServiceUD {
-		wc.Flags |= WCGRH
-	}
-	wc.Solicited = c.Solicited
-}
-
-// failureLocked returns the error for a failed completion.
-func (qp *QP) failureLocked(c *transport.Completion) error {
-	if c.Cause == nil {
-		qp.blameLocked(errMovedToError)
-		return qp.flushErr
-	}
-	err := &CompletionError{Status(c.Status), c.Cause}
-	if c.Status == transport.RetriesExceeded {
-		err.Cause = fmt.Errorf("%w%s%s", c.Cause, qp.dev.suspicion(qp.attr.AH.Dest, qp.num), qp.share.peer.suspicion())
-	}
-	if c.Status != transport.Flushed {
-		qp.blameLocked(err)
-		qp.trace(trace.Event{Name: trace.WCError, WRID: c.ID, Status: err.Status.String(), Detail: err.Error()})
-	}
-	return err
-}
-
-func (h *qpHost) StateChanged(from transport.State) { (*QP)(h).stateChangedLocked(State(from)) }
-
-func (h *qpHost) Raise(e transport.Event, err error) {
-	qp, d := (*QP)(h), h.dev
-	switch e {
-	case transport.Established:
-		d.raise(Event{Type: EventCommEstablished, QP: qp})
-	case transport.SendDrained:
-		if qp.attr.NotifyDrained {
-			d.raise(Event{Type: EventSQDrained, QP: qp})
-		}
-	case transport.RequestError:
-		qp.blameLocked(err)
-		d.raise(Event{Type: EventQPRequestError, QP: qp, Err: err})
-	case transport.AccessError:
-		qp.blameLocked(err)
-		d.raise(Event{Type: EventQPAccessError, QP: qp, Err: err})
-	case transport.TimedOut, transport.Retrying:
-		if e == transport.TimedOut {
-			qp.proto.Path.Header.DstMAC = qp.share.peer.checkNeighbour(qp.proto.Path.Source)
-		}
-		if d.tracing() {
-			qp.trace(trace.Event{Name: trace.QPRetry, Detail: err.Error()})
-		}
-	case transport.PackingRefused:
-		d.cfg.Logger.Warn("the peer answers single frames but not super-frames, so it gets no more of them", "peer", qp.attr.AH.Dest)
-	case transport.Oversized:
-		d.drop(drop.DatagramTooLong, 1, &roce.Header{}, qp.num, d.now())
-	}
-}

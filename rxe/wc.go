@@ -4,7 +4,6 @@ import (
 	"time"
 
 	"github.com/gorxe/gorxe/roce"
-	"github.com/gorxe/gorxe/rxe/internal/transport"
 )
 
 // WC is a work completion: the outcome of a request. In one that failed, only
@@ -84,18 +83,18 @@ type Status uint8
 
 // The outcomes of a request.
 const (
-	StatusSuccess          = Status(transport.Success)           // SUCCESS
-	StatusLocalLength      = Status(transport.LocalLength)       // LOC_LEN_ERR
-	StatusLocalQPOperation = Status(transport.LocalQPOperation)  // LOC_QP_OP_ERR
-	StatusLocalProtection  = Status(transport.LocalProtection)   // LOC_PROT_ERR
-	StatusFlushed          = Status(transport.Flushed)           // WR_FLUSH_ERR
-	StatusBindFailed       = Status(transport.BindFailed)        // MW_BIND_ERR
-	StatusBadResponse      = Status(transport.BadResponse)       // BAD_RESP_ERR
-	StatusRemoteInvalid    = Status(transport.RemoteInvalid)     // REM_INV_REQ_ERR
-	StatusRemoteAccess     = Status(transport.RemoteAccess)      // REM_ACCESS_ERR
-	StatusRemoteOperation  = Status(transport.RemoteOperation)   // REM_OP_ERR
-	StatusRetryExceeded    = Status(transport.RetriesExceeded)   // RETRY_EXC_ERR
-	StatusRNRRetryExceeded = Status(transport.RNRRetriesExpired) // RNR_RETRY_EXC_ERR
+	StatusSuccess          Status = 0  // SUCCESS
+	StatusLocalLength      Status = 1  // LOC_LEN_ERR
+	StatusLocalQPOperation Status = 2  // LOC_QP_OP_ERR
+	StatusLocalProtection  Status = 4  // LOC_PROT_ERR
+	StatusFlushed          Status = 5  // WR_FLUSH_ERR
+	StatusBindFailed       Status = 6  // MW_BIND_ERR
+	StatusBadResponse      Status = 7  // BAD_RESP_ERR
+	StatusRemoteInvalid    Status = 9  // REM_INV_REQ_ERR
+	StatusRemoteAccess     Status = 10 // REM_ACCESS_ERR
+	StatusRemoteOperation  Status = 11 // REM_OP_ERR
+	StatusRetryExceeded    Status = 12 // RETRY_EXC_ERR
+	StatusRNRRetryExceeded Status = 13 // RNR_RETRY_EXC_ERR
 )
 
 var statusNames = map[Status]string{

@@ -1,30 +1,28 @@
 package rxe
 
-import "github.com/gorxe/gorxe/rxe/internal/transport"
-
 // Op is the operation of a [SendWR].
 type Op uint8
 
 // The operations. UD has only OpSend and OpSendImm. UC adds the WRITEs and the
 // local operations, and RC has them all.
 const (
-	OpWrite    = Op(transport.OpWrite)
-	OpWriteImm = Op(transport.OpWriteImm) // also takes a receive at the peer
-	OpSend     = Op(transport.OpSend)
-	OpSendImm  = Op(transport.OpSendImm)
-	OpRead     = Op(transport.OpRead)
+	OpWrite    Op = 0
+	OpWriteImm Op = 1 // also takes a receive at the peer
+	OpSend     Op = 2
+	OpSendImm  Op = 3
+	OpRead     Op = 4
 	// OpCompareSwap and OpFetchAdd work on 8 aligned bytes in the peer's byte
 	// order, and store their earlier value in the 8 bytes of SGL.
-	OpCompareSwap = Op(transport.OpCompareSwap)
-	OpFetchAdd    = Op(transport.OpFetchAdd)
+	OpCompareSwap Op = 5
+	OpFetchAdd    Op = 6
 	// OpLocalInvalidate revokes InvalidateKey once all earlier requests are complete.
-	OpLocalInvalidate = Op(transport.OpLocalInvalidate)
-	OpBindMW          = Op(transport.OpBindMW)
+	OpLocalInvalidate Op = 7
+	OpBindMW          Op = 8
 	// OpSendInvalidate is a SEND that revokes InvalidateKey at the peer.
-	OpSendInvalidate = Op(transport.OpSendInvalidate)
+	OpSendInvalidate Op = 9
 	// OpAtomicWrite stores 8 aligned bytes at once.
-	OpAtomicWrite = Op(transport.OpAtomicWrite)
-	OpRegisterMR  = Op(transport.OpRegisterMR)
+	OpAtomicWrite Op = 15
+	OpRegisterMR  Op = 32 // libibverbs has no such request
 )
 
 var opNames = map[Op]string{

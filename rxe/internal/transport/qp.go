@@ -6,7 +6,9 @@
 //
 //	requester.go  posts requests and cuts them into packets
 //	completer.go  matches responses to them and completes them
-//	recovery.go   sends them again after a NAK, a timeout or a probe
+//	recovery.go   sends them again after a NAK or a timeout
+//	probe.go      repeats a tail that may be lost
+//	window.go     limits the packets in flight
 //	responder.go  checks and executes the peer's requests
 //	reply.go      acknowledges and answers those
 //	unreliable.go receives on UC and UD

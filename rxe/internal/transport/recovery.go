@@ -177,7 +177,7 @@ func (q *QP) spendRetry(now Time, why error) bool {
 	if size := min(r.queue.At(r.queue.Head()).Length, q.MTU); r.largest > 0 && size > max(r.largest, 256) {
 		outcome += fmt.Sprintf("; only packets smaller than this one's %d bytes have got through, so check the MTU along the path", size)
 	}
-	q.failOldest(RetriesExceeded, fmt.Errorf("%s, %s", tries(q.RetryCount+1, now-r.since), outcome))
+	q.failOldest(RetryExceeded, fmt.Errorf("%s, %s", tries(q.RetryCount+1, now-r.since), outcome))
 	return false
 }
 
@@ -189,8 +189,8 @@ func (q *QP) waitForReceiver(now Time, timer roce.RNRTimer) {
 	}
 	if q.RNRRetry != rnrForever && !r.takeFreeNak() {
 		if r.rnrRetries == 0 {
-			q.Counters.RNRRetriesExpired.Add(1)
-			q.failOldest(RNRRetriesExpired, fmt.Errorf("%s, %v has no receive posted",
+			q.Counters.RNRRetriesExceeded.Add(1)
+			q.failOldest(RNRRetryExceeded, fmt.Errorf("%s, %v has no receive posted",
 				tries(q.RNRRetry+1, now-r.since), q.Path.Header.Dst))
 			return
 		}

@@ -2,7 +2,6 @@ package transport
 
 import (
 	"errors"
-	"fmt"
 
 	"github.com/gorxe/gorxe/roce"
 	"github.com/gorxe/gorxe/rxe/internal/ring"
@@ -142,7 +141,7 @@ func (q *QP) prepare(w *Send) (Status, error) {
 		failure, err = LocalQPOperation, errors.New("READs and atomics need a QP whose MaxRdAtomic is at least 1")
 	case q.Service == roce.ServiceUD && w.Length > q.MTU:
 		// The specification wants neither a packet nor an error (C10-93.1.1).
-		q.Host.Raise(Oversized, fmt.Errorf("%d bytes, and the MTU is %d", w.Length, q.MTU))
+		q.Host.Raise(Oversized, nil)
 	case w.Op.Fills():
 		w.packets, err = q.packetsFor(w.Length), q.checkLocal(w.SGL, LocalWrite)
 	default:

@@ -203,7 +203,7 @@ func (q *QP) beginMessage(p *roce.Packet) *violation {
 	r := &q.resp
 	r.message, r.offset = p.Opcode.Traits()&(roce.IsSend|roce.IsWrite), 0
 	if r.message == roce.IsSend {
-		r.length = int(min(Length(r.recv.SGL), MaxMessage))
+		r.length = int(min(sglLength(r.recv.SGL), MaxMessage))
 		return nil
 	}
 	r.addr, r.rkey, r.length = p.Addr, p.RKey, int(p.Length)

@@ -1,7 +1,7 @@
 package transport
 
-// Length returns the number of bytes in a scatter-gather list.
-func Length(sgl []SGE) int64 {
+// sglLength returns the number of bytes in a scatter-gather list.
+func sglLength(sgl []SGE) int64 {
 	var n int64
 	for _, s := range sgl {
 		n += int64(s.Length)

@@ -58,18 +58,18 @@ type Status uint8
 
 // The outcomes.
 const (
-	Success           Status = 0
-	LocalLength       Status = 1
-	LocalQPOperation  Status = 2
-	LocalProtection   Status = 4
-	Flushed           Status = 5
-	BindFailed        Status = 6
-	BadResponse       Status = 7
-	RemoteInvalid     Status = 9
-	RemoteAccess      Status = 10
-	RemoteOperation   Status = 11
-	RetriesExceeded   Status = 12
-	RNRRetriesExpired Status = 13
+	Success          Status = 0
+	LocalLength      Status = 1
+	LocalQPOperation Status = 2
+	LocalProtection  Status = 4
+	Flushed          Status = 5
+	BindFailed       Status = 6
+	BadResponse      Status = 7
+	RemoteInvalid    Status = 9
+	RemoteAccess     Status = 10
+	RemoteOperation  Status = 11
+	RetryExceeded    Status = 12
+	RNRRetryExceeded Status = 13
 )
 
 // Access is a set of rights to memory. Local reading needs none.
@@ -195,9 +195,9 @@ type Host interface {
 
 // Counters count the rare events of all the QPs of a device.
 type Counters struct {
-	Retransmits, Probes, Timeouts      atomic.Uint64
-	SeqNaksSent, SeqNaksReceived       atomic.Uint64
-	RNRNaksSent, RNRNaksReceived       atomic.Uint64
-	CNPsSent, CNPsReceived             atomic.Uint64
-	RetriesExceeded, RNRRetriesExpired atomic.Uint64
+	Retransmits, Probes, Timeouts       atomic.Uint64
+	SeqNaksSent, SeqNaksReceived        atomic.Uint64
+	RNRNaksSent, RNRNaksReceived        atomic.Uint64
+	CNPsSent, CNPsReceived              atomic.Uint64
+	RetriesExceeded, RNRRetriesExceeded atomic.Uint64
 }

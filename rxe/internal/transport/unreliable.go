@@ -55,7 +55,7 @@ func (q *QP) receiveDatagram(h *roce.Header, p *roce.Packet) drop.Reason {
 		return drop.InvalidRequest
 	case !q.takeRecvFor(p):
 		return drop.NoReceive
-	case int64(length) > Length(r.recv.SGL):
+	case int64(length) > sglLength(r.recv.SGL):
 		return drop.ReceiveTooSmall // the receive waits for a shorter one
 	}
 	grh := h.AppendGRH(q.scratch[:0], p.Opcode.HeaderLen()+len(p.Payload)+roce.PadLen(len(p.Payload))+roce.ICRCLen)
