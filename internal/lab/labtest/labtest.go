@@ -84,6 +84,7 @@ func Enter(t *testing.T) bool {
 	}
 	cmd, err := lab.Command(t.Context(), argsFor(t)...)
 	Must(t, err)
+	cmd.Env = append(cmd.Env, QuickExit())
 	runtime.LockOSThread()
 	defer runtime.UnlockOSThread()
 	out, err := cmd.CombinedOutput()
@@ -100,6 +101,10 @@ func Enter(t *testing.T) bool {
 	t.Log("in the sandbox:\n" + log)
 	return false
 }
+
+// QuickExit returns an environment variable for a child of the test binary. Without it,
+// a program that is built with the race detector sleeps for a second as it exits.
+func QuickExit() string { return "GORACE=atexit_sleep_ms=0 " + os.Getenv("GORACE") }
 
 // argsFor returns the arguments that run t alone, with this run's other settings.
 func argsFor(t *testing.T) []string {
