@@ -10,6 +10,7 @@ import (
 	"time"
 
 	"github.com/gorxe/gorxe/cm"
+	"github.com/gorxe/gorxe/internal/lab/cable"
 	"github.com/gorxe/gorxe/rxe/trace"
 )
 
@@ -25,7 +26,8 @@ type Line struct {
 }
 
 type demo struct {
-	cable    cable
+	lab      cable.Lab
+	cable    *cable.Cable
 	a, b     *host // a dials, and b listens
 	listener *cm.Listener
 
@@ -39,13 +41,14 @@ type demo struct {
 // Run runs the demo in memory, or on a veth pair, for which the process must be
 // in the sandbox of package lab.
 func Run(ctx context.Context, veth bool, report func(Line)) (err error) {
-	d := &demo{report: report}
-	if !veth {
-		d.cable = memoryCable()
-	} else if d.cable, err = vethCable(); err != nil {
+	d := &demo{lab: cable.Memory, report: report}
+	if veth {
+		d.lab = cable.Veth
+	}
+	if d.cable, err = cable.New(d.lab); err != nil {
 		return err
 	}
-	defer func() { err = errors.Join(err, d.a.close(), d.b.close(), d.cable.remove()) }()
+	defer func() { err = errors.Join(err, d.a.close(), d.b.close(), d.cable.Close()) }()
 
 	for i, step := range []struct {
 		title string

@@ -1,7 +1,6 @@
 package demo
 
 import (
-	"bytes"
 	"context"
 	"crypto/rand"
 	"encoding/binary"
@@ -11,6 +10,7 @@ import (
 	"time"
 
 	"github.com/gorxe/gorxe/cm"
+	"github.com/gorxe/gorxe/internal/lab/cable"
 	"github.com/gorxe/gorxe/rxe"
 	"github.com/gorxe/gorxe/rxe/fault"
 	"github.com/gorxe/gorxe/rxe/trace"
@@ -35,13 +35,17 @@ func connConfig() cm.ConnConfig {
 func (d *demo) build(context.Context) (err error) {
 	tracer := new(trace.Tracer)
 	tracer.Attach(trace.RecorderFunc(d.count))
-	if d.a, err = newHost(d.cable, 0, tracer); err != nil {
+	if d.a, err = newHost(d.cable.A, tracer); err != nil {
 		return err
 	}
-	if d.b, err = newHost(d.cable, 1, tracer); err != nil {
+	if d.b, err = newHost(d.cable.B, tracer); err != nil {
 		return err
 	}
-	d.say(d.cable.description)
+	if d.lab == cable.Veth {
+		d.say("two private network namespaces, joined by a veth pair")
+	} else {
+		d.say("two hosts on an Ethernet in this process's memory")
+	}
 	d.say(fmt.Sprintf("A is %v and B is %v, each with an RDMA device on eth0", d.a.addr, d.b.addr))
 	d.listener, err = d.b.manager.Listen(fmt.Sprint(":", port), cm.ListenConfig{Conn: connConfig()})
 	return err
@@ -162,7 +166,7 @@ func (d *demo) lose(ctx context.Context) error {
 
 func (d *demo) pull(ctx context.Context) error {
 	const requests = 3
-	if err := d.cable.plug(false); err != nil {
+	if err := d.cable.SetPlugged(false); err != nil {
 		return err
 	}
 	d.say(fmt.Sprintf("A posts %d WRITEs into the silence; each completes, and says why it failed:", requests))
@@ -190,7 +194,7 @@ func (d *demo) pull(ctx context.Context) error {
 }
 
 func (d *demo) reconnect(ctx context.Context) error {
-	if err := errors.Join(d.cable.plug(true), d.a.dev.Sync(ctx), d.b.dev.Sync(ctx)); err != nil {
+	if err := errors.Join(d.cable.SetPlugged(true), d.a.dev.Sync(ctx), d.b.dev.Sync(ctx)); err != nil {
 		return err
 	}
 	if err := d.disconnect(ctx); err != nil {
@@ -228,30 +232,4 @@ func (d *demo) tearDown(ctx context.Context) error {
 // peer would have sent its address and key in a message.
 func (d *demo) request(op rxe.Op, length int) rxe.SendWR {
 	return rxe.SendWR{Op: op, SGL: []rxe.SGE{d.a.memory.SGE(0, length)}, Remote: d.b.memory.Remote(0)}
-}
-
-func (h *host) do(ctx context.Context, wr rxe.SendWR) error {
-	if err := h.conn.QP().PostSend(wr); err != nil {
-		return err
-	}
-	wc, err := h.completion(ctx)
-	return errors.Join(err, wc.Err)
-}
-
-func (h *host) completion(ctx context.Context) (rxe.WC, error) {
-	var wcs [1]rxe.WC
-	_, err := h.conn.CQ().Wait(ctx, wcs[:])
-	return wcs[0], err
-}
-
-// holds fails unless the host's memory starts with want.
-func (h *host) holds(want []byte) error {
-	got := make([]byte, len(want))
-	if _, err := h.memory.ReadAt(got, 0); err != nil {
-		return err
-	}
-	if !bytes.Equal(got, want) {
-		return fmt.Errorf("the memory of %v does not hold the data that it should", h.addr)
-	}
-	return nil
 }

@@ -27,7 +27,7 @@ func (h *host) newEndpoint() *endpoint {
 
 func (h *host) listen() *endpoint {
 	l := h.newEndpoint()
-	do(l.Bind(netip.AddrPortFrom(h.nic.addr, servicePort)))
+	do(l.Bind(netip.AddrPortFrom(h.nic.Addr, servicePort)))
 	do(l.Listen(0))
 	return l
 }
@@ -35,7 +35,7 @@ func (h *host) listen() *endpoint {
 // dial sends a REQ to the other host.
 func (h *host) dial(to *host, cfg rxe.QPConfig) *endpoint {
 	e := h.newEndpoint()
-	do(e.ResolveAddr(netip.AddrPort{}, netip.AddrPortFrom(to.nic.addr, servicePort), 0))
+	do(e.ResolveAddr(netip.AddrPort{}, netip.AddrPortFrom(to.nic.Addr, servicePort), 0))
 	e.expect(cm.EventAddrResolved)
 	do(e.ResolveRoute())
 	e.expect(cm.EventRouteResolved)

@@ -26,7 +26,7 @@ func linkDownHang() Scenario {
 		program: func(s *stage) outcome {
 			return closePath(s, func(h *host) {
 				h.note("ip link set eth0 down")
-				do(h.nic.setDown())
+				do(h.nic.SetDown())
 			})
 		},
 	}
@@ -45,8 +45,8 @@ func ifdown() Scenario {
 		program: func(s *stage) outcome {
 			return closePath(s, func(h *host) {
 				h.note("ifdown eth0: ip addr flush, then ip link set down")
-				do(h.nic.flushAddrs())
-				do(h.nic.setDown())
+				do(h.nic.FlushAddrs())
+				do(h.nic.SetDown())
 			})
 		},
 	}
@@ -79,7 +79,7 @@ func closePath(s *stage, outage func(*host)) outcome {
 	s.begin("connections A, B and C are established")
 	outage(target)
 	do(target.dev.Sync(s.ctx))
-	target.note("the GID of %v is %s; disconnect all three, then destroy them", target.nic.addr, gidState(target))
+	target.note("the GID of %v is %s; disconnect all three, then destroy them", target.nic.Addr, gidState(target))
 
 	posted, finished := 0, 0
 	for i, c := range conns {
@@ -129,7 +129,7 @@ func stillHeld(conns []*pathConn) (text string) {
 // gidState says what has become of the GID of the host's address.
 func gidState(h *host) string {
 	for _, e := range h.dev.GIDs() {
-		if e.GID.Unmap() == h.nic.addr {
+		if e.GID.Unmap() == h.nic.Addr {
 			return e.State.String()
 		}
 	}

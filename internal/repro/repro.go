@@ -16,6 +16,7 @@ import (
 	"time"
 
 	"github.com/gorxe/gorxe/internal/check"
+	"github.com/gorxe/gorxe/internal/lab/cable"
 	"github.com/gorxe/gorxe/rxe"
 	"github.com/gorxe/gorxe/rxe/trace"
 )
@@ -82,9 +83,9 @@ const (
 
 // Result is what happened in one run.
 type Result struct {
-	Name    string  `json:"name"`
-	Variant Variant `json:"variant"`
-	Lab     Lab     `json:"lab"`
+	Name    string    `json:"name"`
+	Variant Variant   `json:"variant"`
+	Lab     cable.Lab `json:"lab"`
 
 	SymptomSeen bool `json:"symptom_seen"`
 	// AsExpected means that the program ran to its end, that the symptom appeared
@@ -106,7 +107,7 @@ type Result struct {
 }
 
 // Run runs the scenario on two new hosts. Runs are independent, and may be concurrent.
-func (s Scenario) Run(ctx context.Context, variant Variant, lab Lab) *Result {
+func (s Scenario) Run(ctx context.Context, variant Variant, lab cable.Lab) *Result {
 	ctx, cancel := context.WithTimeoutCause(ctx, runLimit, fmt.Errorf("it did not happen within %v", runLimit))
 	defer cancel()
 	st := &stage{ctx: ctx, fixed: variant == Fixed, timeline: new(timeline)}
@@ -138,7 +139,7 @@ func showsHarm(e trace.Event) bool {
 
 // RunAll runs each of the variants of each scenario, all at once, since they
 // spend their time on protocol timers. The results are in that order.
-func RunAll(ctx context.Context, scenarios []Scenario, variants []Variant, lab Lab) []*Result {
+func RunAll(ctx context.Context, scenarios []Scenario, variants []Variant, lab cable.Lab) []*Result {
 	results := make([]*Result, len(scenarios)*len(variants))
 	var runs sync.WaitGroup
 	for i := range results {

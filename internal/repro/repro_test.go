@@ -14,6 +14,7 @@ import (
 
 	"github.com/gorxe/gorxe/cm"
 	"github.com/gorxe/gorxe/internal/check"
+	"github.com/gorxe/gorxe/internal/lab/cable"
 	"github.com/gorxe/gorxe/internal/lab/labtest"
 	"github.com/gorxe/gorxe/rxe/trace"
 )
@@ -25,16 +26,16 @@ func TestMain(m *testing.M) {
 
 // inMemory runs f at the protocol's real timeouts on a clock that skips ahead.
 // A goroutine that a run leaves behind fails the test.
-func inMemory(t *testing.T, f func(*testing.T, Lab)) {
-	synctest.Test(t, func(t *testing.T) { f(t, Memory) })
+func inMemory(t *testing.T, f func(*testing.T, cable.Lab)) {
+	synctest.Test(t, func(t *testing.T) { f(t, cable.Memory) })
 }
 
-func onBothLabs(t *testing.T, f func(*testing.T, Lab)) {
+func onBothLabs(t *testing.T, f func(*testing.T, cable.Lab)) {
 	t.Run("memory", func(t *testing.T) { inMemory(t, f) })
 	t.Run("veth", func(t *testing.T) {
 		labtest.Require(t)
-		labtest.Must(t, Veth.Check())
-		f(t, Veth)
+		labtest.Must(t, cable.Veth.Check())
+		f(t, cable.Veth)
 	})
 }
 
@@ -59,7 +60,7 @@ func TestEveryRun(t *testing.T) {
 		"reject-after-destroy-qp": {true, []check.Rule{check.CMModifiedDestroyedQP}},
 		"timewait-stale":          {true, []check.Rule{check.EarlyQPNReuse}},
 	}
-	onBothLabs(t, func(t *testing.T, lab Lab) {
+	onBothLabs(t, func(t *testing.T, lab cable.Lab) {
 		results := RunAll(t.Context(), Scenarios(), []Variant{Reported, Fixed}, lab)
 		if len(results) != 2*len(reported) {
 			t.Errorf("%d runs", len(results))
@@ -115,7 +116,7 @@ func TestTracesOfTheReport(t *testing.T) {
 			"C cm_qp_destroy", "C cm_id_destroy",
 		},
 	}
-	onBothLabs(t, func(t *testing.T, lab Lab) {
+	onBothLabs(t, func(t *testing.T, lab cable.Lab) {
 		for _, r := range RunAll(t.Context(), []Scenario{linkDownHang(), ifdown()}, []Variant{Reported}, lab) {
 			if diff := cmp.Diff(want[r.Name], cmLines(r)); diff != "" {
 				t.Errorf("%s (-want +got):\n%s", r.Name, diff)
@@ -136,7 +137,7 @@ func TestTurningTheQuirkOffEndsTheHang(t *testing.T) {
 	t.Parallel()
 	sound := linkDownHang()
 	sound.quirk = 0
-	onBothLabs(t, func(t *testing.T, lab Lab) {
+	onBothLabs(t, func(t *testing.T, lab cable.Lab) {
 		results := RunAll(t.Context(), []Scenario{linkDownHang(), sound}, []Variant{Reported}, lab)
 		with, without := results[0], results[1]
 		if !with.SymptomSeen || !strings.Contains(with.Observed, "closing B gave up. Its ID is held by a DREQ") ||
@@ -156,7 +157,7 @@ func TestTurningTheQuirkOffEndsTheHang(t *testing.T) {
 }
 
 func TestFixedHangCompletesEveryDREQ(t *testing.T) {
-	inMemory(t, func(t *testing.T, lab Lab) {
+	inMemory(t, func(t *testing.T, lab cable.Lab) {
 		lines := cmLines(linkDownHang().Run(t.Context(), Fixed, lab))
 		for _, label := range []string{"A", "B", "C"} {
 			if !slices.Contains(lines, label+" cm_event_handler DISCONNECTED (10/-110)") {
@@ -167,7 +168,7 @@ func TestFixedHangCompletesEveryDREQ(t *testing.T) {
 }
 
 func TestLadder(t *testing.T) {
-	inMemory(t, func(t *testing.T, lab Lab) {
+	inMemory(t, func(t *testing.T, lab cable.Lab) {
 		got := story(timewaitStale().Run(t.Context(), Fixed, lab))
 		rest := got
 		for _, want := range []string{
@@ -193,7 +194,7 @@ func TestRunThatCannotFinish(t *testing.T) {
 		s.affected.listen().expect(cm.EventConnectRequest)
 		return outcome{}
 	}}
-	inMemory(t, func(t *testing.T, lab Lab) {
+	inMemory(t, func(t *testing.T, lab cable.Lab) {
 		cancelled, cancel := context.WithCancelCause(t.Context())
 		cancel(errors.New("interrupted"))
 		for want, r := range map[string]*Result{

@@ -8,6 +8,7 @@ import (
 
 	"github.com/gorxe/gorxe/cm"
 	"github.com/gorxe/gorxe/internal/check"
+	"github.com/gorxe/gorxe/internal/lab/cable"
 	"github.com/gorxe/gorxe/rxe"
 	"github.com/gorxe/gorxe/rxe/fault"
 	"github.com/gorxe/gorxe/rxe/link"
@@ -42,19 +43,19 @@ func must[T any](v T, err error) T {
 }
 
 // play builds the hosts, runs the program and removes them again.
-func (s *stage) play(sc Scenario, lab Lab) (out outcome, err error) {
-	near, far, remove, err := lab.wire()
+func (s *stage) play(sc Scenario, lab cable.Lab) (out outcome, err error) {
+	wire, err := cable.New(lab)
 	if err != nil {
 		return out, err
 	}
 	// Without probes a lost packet waits for the ACK timeout, as in the kernel.
 	cfg := rxe.Config{NoProbes: true}
-	s.peer = &host{stage: s, name: sc.peer, nic: far, cfg: cfg}
+	s.peer = &host{stage: s, name: sc.peer, nic: wire.B, cfg: cfg}
 	if cfg.LowestQPN = sc.lowestQPN; !s.fixed {
 		cfg.Quirks = sc.quirk
 	}
-	s.affected = &host{stage: s, name: sc.affected, nic: near, cfg: cfg}
-	s.timeline.hosts = [2]lifeline{{sc.affected, near.addr}, {sc.peer, far.addr}}
+	s.affected = &host{stage: s, name: sc.affected, nic: wire.A, cfg: cfg}
+	s.timeline.hosts = [2]lifeline{{sc.affected, wire.A.Addr}, {sc.peer, wire.B.Addr}}
 
 	defer func() {
 		s.timeline.stop()
@@ -68,7 +69,7 @@ func (s *stage) play(sc Scenario, lab Lab) (out outcome, err error) {
 		default:
 			panic(r)
 		}
-		err = errors.Join(err, s.affected.shutDown(), s.peer.shutDown(), remove())
+		err = errors.Join(err, s.affected.shutDown(), s.peer.shutDown(), wire.Close())
 	}()
 	s.affected.boot()
 	s.peer.boot()
@@ -99,7 +100,7 @@ func (s *stage) giveUp(awaited string) {
 type host struct {
 	*stage
 	name string
-	nic  nic
+	nic  cable.End
 	cfg  rxe.Config
 
 	faults  *fault.Link
@@ -119,7 +120,7 @@ func (h *host) boot() {
 	cfg.Tracer.Attach(trace.RecorderFunc(func(e trace.Event) { h.timeline.add(entry{host: h.name, event: &e}) }))
 
 	// A packet that is seen above the faults and not below them was lost.
-	below := link.NewCapture(must(h.nic.open()))
+	below := link.NewCapture(must(h.nic.Open()))
 	below.Attach(h.timeline.left)
 	h.faults = fault.Wrap(below)
 	above := link.NewCapture(h.faults)
