@@ -3,12 +3,9 @@ package rxetest
 import (
 	"errors"
 	"fmt"
-	"net"
 	"net/netip"
-	"os"
 	"sync/atomic"
 	"syscall"
-	"time"
 
 	"github.com/gorxe/gorxe/internal/lab"
 	"github.com/gorxe/gorxe/roce"
@@ -117,25 +114,13 @@ func (p *vethPort) settle() error {
 	if p.up && p.carrier {
 		return errors.Join(p.ns.WaitRunning(p.name), p.fabric.hub.WaitRunning(p.outlet))
 	}
-	for deadline := time.Now().Add(10 * time.Second); time.Now().Before(deadline); time.Sleep(time.Millisecond) {
-		if iface, err := p.ns.Interface(p.name); err != nil || iface.Flags&net.FlagRunning == 0 {
-			return err
-		}
-	}
-	return errors.New("the kernel has not noticed the loss of carrier")
+	return p.ns.WaitStopped(p.name)
 }
 
-func (p *vethPort) setMTU(mtu int) error { return p.ns.SetMTU(p.name, mtu) }
-func (p *vethPort) flush() error         { return p.ns.Flush(p.name) }
-func (p *vethPort) remove() error        { return p.ns.Remove(p.name) }
-
-func (p *vethPort) addAddr(addr netip.Prefix) error {
-	err := p.ns.AddAddr(p.name, addr)
-	if noIPv6 := addr.Addr().Is6() && errors.Is(err, errors.ErrUnsupported); noIPv6 || errors.Is(err, os.ErrExist) {
-		return nil
-	}
-	return err
-}
+func (p *vethPort) addAddr(addr netip.Prefix) error { return p.ns.RestoreAddr(p.name, addr) }
+func (p *vethPort) setMTU(mtu int) error            { return p.ns.SetMTU(p.name, mtu) }
+func (p *vethPort) flush() error                    { return p.ns.Flush(p.name) }
+func (p *vethPort) remove() error                   { return p.ns.Remove(p.name) }
 
 func (p *vethPort) removeAddr(addr netip.Prefix) error {
 	if err := p.ns.RemoveAddr(p.name, addr); !errors.Is(err, syscall.EADDRNOTAVAIL) {

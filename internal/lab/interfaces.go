@@ -1,9 +1,11 @@
 package lab
 
 import (
+	"errors"
 	"fmt"
 	"net"
 	"net/netip"
+	"os"
 	"time"
 
 	"github.com/vishvananda/netlink"
@@ -42,12 +44,6 @@ func attrs(name string) netlink.LinkAttrs {
 	return a
 }
 
-func stacked(name string, parent netlink.Link) netlink.LinkAttrs {
-	a := attrs(name)
-	a.ParentIndex = parent.Attrs().Index
-	return a
-}
-
 func ipNet(p netip.Prefix) *net.IPNet {
 	return &net.IPNet{IP: p.Addr().AsSlice(), Mask: net.CIDRMask(p.Bits(), p.Addr().BitLen())}
 }
@@ -73,18 +69,13 @@ func (n *Namespace) AddBridge(name string, ports ...string) error {
 	return n.SetUp(name, true)
 }
 
-// AddVLAN stacks a VLAN, down, on parent. The error wraps
+// AddMacvlan stacks a macvlan in bridge mode, down, on parent. The error wraps
 // [errors.ErrUnsupported] if the kernel has no such type, as with every Add method.
-func (n *Namespace) AddVLAN(name, parent string, id int) error {
-	return n.change("stack on", parent, func(p netlink.Link) error {
-		return n.add(&netlink.Vlan{LinkAttrs: stacked(name, p), VlanId: id})
-	})
-}
-
-// AddMacvlan stacks a macvlan in bridge mode, down, on parent.
 func (n *Namespace) AddMacvlan(name, parent string) error {
 	return n.change("stack on", parent, func(p netlink.Link) error {
-		return n.add(&netlink.Macvlan{LinkAttrs: stacked(name, p), Mode: netlink.MACVLAN_MODE_BRIDGE})
+		a := attrs(name)
+		a.ParentIndex = p.Attrs().Index
+		return n.add(&netlink.Macvlan{LinkAttrs: a, Mode: netlink.MACVLAN_MODE_BRIDGE})
 	})
 }
 
@@ -112,14 +103,24 @@ func (n *Namespace) SetUp(name string, up bool) error {
 // WaitRunning waits up to 10 s until the kernel has noticed an interface's carrier,
 // and has taken its IPv6 addresses into use. Until then it drops packets.
 func (n *Namespace) WaitRunning(name string) error {
+	return n.await(name, "no carrier, or an IPv6 address still not in use,", func(iface net.Interface) bool {
+		return iface.Flags&net.FlagRunning != 0 && n.receivesIPv6(iface.Index)
+	})
+}
+
+// WaitStopped waits up to 10 s until the kernel has noticed that an interface has no carrier.
+func (n *Namespace) WaitStopped(name string) error {
+	return n.await(name, "still a carrier", func(iface net.Interface) bool { return iface.Flags&net.FlagRunning == 0 })
+}
+
+func (n *Namespace) await(name, otherwise string, reached func(net.Interface) bool) error {
 	const limit = 10 * time.Second
 	for start := time.Now(); time.Since(start) < limit; time.Sleep(time.Millisecond) {
-		iface, err := n.Interface(name)
-		if err != nil || iface.Flags&net.FlagRunning != 0 && n.receivesIPv6(iface.Index) {
+		if iface, err := n.Interface(name); err != nil || reached(iface) {
 			return err
 		}
 	}
-	return n.wrap("wait for", name, fmt.Errorf("no carrier, or an IPv6 address still not in use, after %v", limit))
+	return n.wrap("wait for", name, fmt.Errorf("%s after %v", otherwise, limit))
 }
 
 // SetMTU sets an interface's MTU.
@@ -152,6 +153,16 @@ func (n *Namespace) AddAddr(name string, addrs ...netip.Prefix) error {
 		}
 		return nil
 	})
+}
+
+// RestoreAddr adds an address, unless the interface has it, or it is of IPv6 and the
+// kernel has none.
+func (n *Namespace) RestoreAddr(name string, addr netip.Prefix) error {
+	err := n.AddAddr(name, addr)
+	if errors.Is(err, os.ErrExist) || addr.Addr().Is6() && errors.Is(err, errors.ErrUnsupported) {
+		return nil
+	}
+	return err
 }
 
 // RemoveAddr removes an address.

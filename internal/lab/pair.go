@@ -4,7 +4,6 @@ import (
 	"cmp"
 	"errors"
 	"net/netip"
-	"os"
 )
 
 // Host is a namespace with one Ethernet interface.
@@ -23,14 +22,7 @@ func (h *Host) Restore() error {
 	if err := h.SetUp(h.Link, true); err != nil {
 		return err
 	}
-	for _, addr := range []netip.Prefix{h.IPv4, h.IPv6} {
-		err := h.AddAddr(h.Link, addr)
-		noIPv6 := addr == h.IPv6 && errors.Is(err, errors.ErrUnsupported)
-		if err != nil && !noIPv6 && !errors.Is(err, os.ErrExist) {
-			return err
-		}
-	}
-	return nil
+	return errors.Join(h.RestoreAddr(h.Link, h.IPv4), h.RestoreAddr(h.Link, h.IPv6))
 }
 
 // Pair is two hosts on a veth pair.
