@@ -1,7 +1,6 @@
 package fault
 
 import (
-	"errors"
 	"fmt"
 	"net"
 	"slices"
@@ -113,7 +112,7 @@ func (l *Link) refuseLocked(r Rule) error {
 	case l.closed:
 		return net.ErrClosed
 	case len(l.rules) >= maxRules:
-		return errors.New("too many fault rules; remove some first")
+		return fmt.Errorf("too many fault rules: a link takes %d; remove some first", maxRules)
 	case known && r.Addr.IsValid() && !has:
 		return fmt.Errorf("%w: addr: %s has no address %v; it has %v", ErrRule, base.Name, r.Addr, l.real.Addrs(base.Index))
 	}

@@ -120,7 +120,18 @@ func (l *Link) Events() []gidtable.Event {
 // stoppedLocked reports whether an outage keeps a packet from passing.
 func (l *Link) stoppedLocked(d link.Direction, p *link.Packet) bool {
 	return l.outage.down || l.outage.removed ||
-		l.outage.noCarrier && (d == link.Received || !l.isLocalLocked(p.Header.Dst))
+		l.outage.noCarrier && (d == link.Received || l.needsCarrierLocked(p.Header.Dst))
+}
+
+// needsCarrierLocked reports whether dst cannot be this host.
+func (l *Link) needsCarrierLocked(dst netip.Addr) bool {
+	return !dst.IsMulticast() && !l.isLocalLocked(dst)
+}
+
+// confinedLocked reports whether an outage lets a packet reach only this host's
+// own members of its group.
+func (l *Link) confinedLocked(d link.Direction, p *link.Packet) bool {
+	return l.outage.noCarrier && d == link.Sent && p.Header.Dst.IsMulticast()
 }
 
 func (l *Link) isLocalLocked(addr netip.Addr) bool {
@@ -159,7 +170,7 @@ func (l *Link) Resolve(ctx context.Context, src, dst netip.Addr) (link.Route, er
 		return route, err
 	}
 	l.mu.Lock()
-	other, err := l.checkSourceLocked(route, src.IsValid())
+	other, err := l.checkSourceLocked(route, src.IsValid() && !plain(src).IsUnspecified())
 	l.mu.Unlock()
 	switch {
 	case err != nil:
@@ -190,7 +201,7 @@ func (l *Link) awaitCarrier(ctx context.Context, dst netip.Addr) error {
 	var timeout <-chan time.Time
 	for l.busy.Load() {
 		l.mu.Lock()
-		if err := l.refusalLocked(); err != nil || !l.outage.noCarrier || dst.IsMulticast() || l.isLocalLocked(dst) {
+		if err := l.refusalLocked(); err != nil || !l.outage.noCarrier || !l.needsCarrierLocked(dst) {
 			l.mu.Unlock()
 			return err
 		}

@@ -9,6 +9,7 @@ import (
 	"time"
 
 	"github.com/gorxe/gorxe/gidtable"
+	"github.com/gorxe/gorxe/roce"
 	"github.com/gorxe/gorxe/rxe/fault"
 	"github.com/gorxe/gorxe/rxe/link"
 )
@@ -106,6 +107,37 @@ func TestOutagesOverlapEachOtherAndRealChanges(t *testing.T) {
 	expect(t, w.a.state(), "LinkUp 198.51.100.1 2001:db8::1")
 }
 
+func TestMulticastIsLoopedWithoutCarrier(t *testing.T) {
+	group := netip.MustParseAddr("239.1.2.3")
+	for name, pull := range map[string]func(*wire){
+		"real":          func(w *wire) { w.a.host.SetCarrier(false) },
+		"simulated":     func(w *wire) { w.add("carrier-loss") },
+		"by the packet": func(w *wire) { w.add("carrier-loss op=write") },
+		"while delayed": func(w *wire) { w.add("delay by=2ms; carrier-loss after=1ms") },
+	} {
+		inBubble(t, name, func(t *testing.T, w *wire) {
+			expectErr(t, errors.Join(w.a.host.Join(group, 0), w.b.host.Join(group, 0)), nil)
+			pull(w)
+			h := roce.Header{Src: addrA, Dst: group, DstMAC: roce.MulticastMAC(group)}
+			_, err := w.a.Send([]link.Packet{{Header: h, Data: writes(1)[0].Append(nil, &h)}})
+			expectErr(t, err, nil)
+			sleep(time.Second)
+			expect(t, w.a.arrived(), "1")
+			expect(t, w.b.arrived(), "")
+		})
+	}
+}
+
+func TestLoopedPacketTakesNoReorderedOnePastAnOutage(t *testing.T) {
+	inBubble(t, "carrier", func(t *testing.T, w *wire) {
+		w.add("reorder count=1")
+		expect(t, w.pass(w.a, w.b, writes(1)...), "")
+		w.add("carrier-loss")
+		expect(t, w.pass(w.a, w.a, writes(2)...), "2")
+		expect(t, w.b.arrived(), "")
+	})
+}
+
 func TestBriefOutageStillKillsHeldGIDs(t *testing.T) {
 	w := newWire(t)
 	ref, err := w.a.table.Hold(2)
@@ -147,10 +179,12 @@ func TestResolveDuringOutages(t *testing.T) {
 		w.a.host.AddAddr(other)
 		w.a.state()
 		w.add("addr-remove addr=192.0.2.1")
-		route, err := w.a.Resolve(t.Context(), netip.Addr{}, addrB)
-		expectErr(t, err, nil)
-		expect(t, route.Src, other.Addr())
-		_, err = w.a.Resolve(t.Context(), addrA, addrB)
+		for _, unchosen := range []netip.Addr{{}, netip.IPv4Unspecified()} {
+			route, err := w.a.Resolve(t.Context(), unchosen, addrB)
+			expectErr(t, err, nil)
+			expect(t, route.Src, other.Addr())
+		}
+		_, err := w.a.Resolve(t.Context(), addrA, addrB)
 		expectErr(t, err, link.ErrNoAddress)
 	})
 }

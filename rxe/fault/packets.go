@@ -64,7 +64,7 @@ func (l *Link) judgeRun(packets []link.Packet) (clean int, v verdict, refusal er
 			v.drop = true
 			return i, v, l.refusalLocked()
 		}
-		if v.touched || len(l.queue(link.Sent).reordered) > 0 {
+		if v.touched || len(l.queue(link.Sent).reordered) > 0 || l.confinedLocked(link.Sent, p) {
 			return i, v, nil
 		}
 	}
@@ -88,7 +88,8 @@ func (l *Link) applyLocked(out []link.Packet, d link.Direction, p link.Packet, v
 		}
 		switch {
 		case !holding:
-			out = q.overtake(append(out, dup))
+			dup.LoopOnly = dup.LoopOnly || l.confinedLocked(d, &dup)
+			out = l.releaseLocked(append(out, dup), d, q.overtake())
 		case v.delay > 0:
 			q.hold(held{packet: dup, due: time.Now().Add(v.delay)})
 		default:
@@ -107,13 +108,20 @@ func (l *Link) takeReadyLocked(out []link.Packet, d link.Direction) []link.Packe
 	if len(q.ready) == 0 {
 		return out
 	}
-	for i := range q.ready {
-		if !l.stoppedLocked(d, &q.ready[i]) {
-			out = append(out, q.ready[i])
-		}
-	}
+	out = l.releaseLocked(out, d, q.ready)
 	q.ready = nil
 	l.armLocked(time.Now())
+	return out
+}
+
+// releaseLocked appends packets that were held back, as far as the outages now in force let them go.
+func (l *Link) releaseLocked(out []link.Packet, d link.Direction, packets []link.Packet) []link.Packet {
+	for _, p := range packets {
+		if !l.stoppedLocked(d, &p) {
+			p.LoopOnly = p.LoopOnly || l.confinedLocked(d, &p)
+			out = append(out, p)
+		}
+	}
 	return out
 }
 

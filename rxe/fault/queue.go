@@ -72,8 +72,8 @@ func (q *queue) ripen(now time.Time) {
 	}
 }
 
-// overtake counts one packet as gone by, and appends those that waited for it.
-func (q *queue) overtake(out []link.Packet) []link.Packet {
+// overtake counts one packet as gone by, and returns those that waited for it.
+func (q *queue) overtake() (out []link.Packet) {
 	for i := range q.reordered {
 		if q.reordered[i].behind--; q.reordered[i].behind == 0 {
 			out = append(out, q.reordered[i].packet)

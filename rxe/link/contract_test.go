@@ -294,6 +294,12 @@ func contractMulticast(t *testing.T, p pair) {
 		p.a.expect(t, packets)
 		p.b.expect(t, packets)
 
+		mixed := p.a.packetsTo(t, group, 8, 12, 16)
+		mixed[1].LoopOnly = true
+		p.a.send(t, mixed)
+		p.a.expect(t, mixed)
+		p.b.expect(t, []Packet{mixed[0], mixed[2]})
+
 		check(t, a.Leave(group, p.a.iface.Index))
 		check(t, b.Leave(group, p.b.iface.Index))
 		wantError(t, b.Leave(group, p.b.iface.Index), nil, "not joined")

@@ -67,9 +67,10 @@ func (c *core) pending() bool { return c.hasEvents.Load() || c.loop.size.Load() 
 // It reports whether it did, and whether they must go on the wire.
 func (c *core) loopBack(v *view, via *netif, run []Packet) (looped, onWire bool) {
 	dst := run[0].Header.Dst
-	onWire = !v.isLocal(dst)
-	if onWire && (!dst.IsMulticast() || !c.groups.has(dst, via.Index)) {
-		return false, true
+	local := v.isLocal(dst)
+	onWire = !local && !run[0].LoopOnly
+	if !local && (!dst.IsMulticast() || !c.groups.has(dst, via.Index)) {
+		return false, onWire
 	}
 	c.loop.mu.Lock()
 	defer c.loop.mu.Unlock()

@@ -38,6 +38,9 @@ type Packet struct {
 	Interface int
 	// Alone asks that the packet leave in a frame of its own.
 	Alone bool
+	// LoopOnly keeps the packet off the wire, as lost carrier would. It is still
+	// looped if the link is among its receivers.
+	LoopOnly bool
 	// HasAltID says that receive offload hid the packet's IPv4 ID, which is
 	// either Header.ID or AltID.
 	HasAltID bool

@@ -100,7 +100,7 @@ func (v *view) usable(index int) (*netif, error) {
 func (v *view) isLocal(addr netip.Addr) bool { return addr.IsLoopback() || v.owners[addr] != nil }
 
 // nextRun returns how many packets at the front can leave and share their
-// interface and destination. If none, the error says why.
+// interface, destination and LoopOnly. If none, the error says why.
 func (v *view) nextRun(packets []Packet) (count int, via *netif, err error) {
 	first := &packets[0]
 	if via, err = v.usable(first.Interface); err != nil {
@@ -110,7 +110,7 @@ func (v *view) nextRun(packets []Packet) (count int, via *netif, err error) {
 	room := min(via.MTU, maxIPLen) - ipLen
 	for count < len(packets) {
 		p := &packets[count]
-		if len(p.Data) > room || p.Interface != first.Interface || p.Header.Dst != first.Header.Dst {
+		if len(p.Data) > room || p.Interface != first.Interface || p.Header.Dst != first.Header.Dst || p.LoopOnly != first.LoopOnly {
 			break
 		}
 		count++
