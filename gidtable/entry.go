@@ -93,6 +93,10 @@ func (t *Table) Hold(index int) (*Ref, error) {
 	return &Ref{entry: e}, nil
 }
 
+// Owns reports whether r came from this table, even if it has been released.
+// It is false for nil and for the zero Ref.
+func (t *Table) Owns(r *Ref) bool { return r != nil && r.entry != nil && r.entry.table == t }
+
 // Index returns the entry's slot.
 func (r *Ref) Index() int { return r.entry.index }
 

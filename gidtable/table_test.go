@@ -137,6 +137,19 @@ func TestHeldSlotStaysPending(t *testing.T) {
 	p.expect(t, "LinkUp 0:LL 1:10.0.1.1 2:10.0.0.1")
 }
 
+func TestOwns(t *testing.T) {
+	p := newPort(true)
+	ref := hold(t, p, 0)
+	if ref.Release(); !p.Owns(ref) {
+		t.Error("the table disowns its released reference")
+	}
+	for name, r := range map[string]*gidtable.Ref{"nil": nil, "zero": {}, "another table's": hold(t, newPort(true), 0)} {
+		if p.Owns(r) {
+			t.Errorf("the table owns %s reference", name)
+		}
+	}
+}
+
 func TestHeldDefaultGIDBlocksTheNewOne(t *testing.T) {
 	p := newPort(false)
 	ref := hold(t, p, 0)
