@@ -5,25 +5,39 @@ import (
 	"path"
 	"runtime"
 	"strings"
+	"sync"
 )
 
 const module = "github.com/gorxe/gorxe/"
+
+// sites remembers the results of siteOf, which are as many as the program has calls.
+var sites sync.Map
 
 // Site returns the file and line of the innermost call on the stack from outside
 // the packages rxe, cm and rxetest, or "" if there is none.
 func Site() string {
 	var pcs [24]uintptr
-	frames := runtime.CallersFrames(pcs[:runtime.Callers(2, pcs[:])])
-	for {
-		f, more := frames.Next()
-		if f.File != "" && (!isLibrary(f.Function) || strings.HasSuffix(f.File, "_test.go")) {
-			dir, file := path.Split(f.File)
-			return fmt.Sprintf("%s/%s:%d", path.Base(dir), file, f.Line)
+	for _, pc := range pcs[:runtime.Callers(2, pcs[:])] {
+		site, known := sites.Load(pc)
+		if !known {
+			site = siteOf(pc)
+			sites.Store(pc, site)
 		}
-		if !more {
-			return ""
+		if site != "" {
+			return site.(string)
 		}
 	}
+	return ""
+}
+
+// siteOf returns the directory, file and line of a call, or "" if the library made it.
+func siteOf(pc uintptr) string {
+	f, _ := runtime.CallersFrames([]uintptr{pc}).Next()
+	if f.File == "" || isLibrary(f.Function) && !strings.HasSuffix(f.File, "_test.go") {
+		return ""
+	}
+	dir, file := path.Split(f.File)
+	return fmt.Sprintf("%s/%s:%d", path.Base(dir), file, f.Line)
 }
 
 func isLibrary(function string) bool {

@@ -3,9 +3,12 @@ package trace_test
 import (
 	"context"
 	"errors"
+	"fmt"
 	"net/netip"
+	"runtime"
 	"slices"
 	"strings"
+	"sync"
 	"testing"
 	"testing/synctest"
 	"time"
@@ -135,7 +138,16 @@ func TestBufferWait(t *testing.T) {
 }
 
 func TestSiteIsTheCaller(t *testing.T) {
-	if got := trace.Site(); !strings.HasPrefix(got, "trace/trace_test.go:") {
-		t.Errorf("Site() = %q", got)
+	for range 2 { // the second answer is remembered
+		_, _, line, _ := runtime.Caller(0)
+		direct := trace.Site()
+		var emitted string
+		trace.RecorderFunc(func(trace.Event) { emitted = trace.Site() }).Record(trace.Event{})
+		throughSync := sync.OnceValue(trace.Site)()
+		for offset, got := range map[int]string{1: direct, 3: emitted, 4: throughSync} {
+			if want := fmt.Sprint("trace/trace_test.go:", line+offset); got != want {
+				t.Errorf("Site() = %q, want %q", got, want)
+			}
+		}
 	}
 }
