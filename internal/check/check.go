@@ -24,17 +24,10 @@ const maxFindings = 256
 // Its memory is that of the objects that are open, plus a bounded history.
 type Checker struct {
 	mu       sync.Mutex
-	direct   *scope // of the events that come through Record
-	watched  map[*trace.Tracer]*watch
+	direct   scope // of the events that come through Record
 	findings map[group]*tally
 	distinct map[Severity]int
 	total    map[Severity]int
-}
-
-// watch is the checker's attachment to one tracer.
-type watch struct {
-	users  int
-	detach func()
 }
 
 // group is what findings have in common when they repeat one mistake.
@@ -53,47 +46,31 @@ type tally struct {
 var _ trace.Recorder = (*Checker)(nil)
 
 // Record checks one event. All events must be of one tracer, which any number
-// of devices may share. For several tracers, use [Checker.Watch].
-func (c *Checker) Record(e trace.Event) {
-	if step := steps[e.Name]; step != nil {
-		c.mu.Lock()
-		defer c.mu.Unlock()
-		if c.direct == nil {
-			c.direct = newScope(c.addLocked)
-		}
-		step(c.direct, &e)
-	}
+// of devices may share. For several tracers, use [Checker.NewRecorder].
+func (c *Checker) Record(e trace.Event) { c.check(&c.direct, &e) }
+
+// NewRecorder returns a recorder for one more tracer, whose objects are told apart
+// from those of the others.
+func (c *Checker) NewRecorder() trace.Recorder {
+	s := new(scope)
+	return trace.RecorderFunc(func(e trace.Event) { c.check(s, &e) })
 }
 
-// Watch checks the events of t until stop is called. A tracer that is watched
-// several times, as that of several devices may be, is checked once.
-func (c *Checker) Watch(t *trace.Tracer) (stop func()) {
+// Watch attaches a new recorder to t, until stop is called.
+func (c *Checker) Watch(t *trace.Tracer) (stop func()) { return t.Attach(c.NewRecorder()) }
+
+func (c *Checker) check(s *scope, e *trace.Event) {
+	step := steps[e.Name]
+	if step == nil {
+		return
+	}
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	w := c.watched[t]
-	if w == nil {
-		s := newScope(c.addLocked)
-		w = &watch{detach: t.Attach(trace.RecorderFunc(func(e trace.Event) {
-			if step := steps[e.Name]; step != nil {
-				c.mu.Lock()
-				defer c.mu.Unlock()
-				step(s, &e)
-			}
-		}))}
-		if c.watched == nil {
-			c.watched = map[*trace.Tracer]*watch{}
-		}
-		c.watched[t] = w
+	if s.open == nil {
+		s.add, s.open = c.addLocked, map[trace.Object]*object{}
 	}
-	w.users++
-	return sync.OnceFunc(func() {
-		c.mu.Lock()
-		defer c.mu.Unlock()
-		if w.users--; w.users == 0 {
-			w.detach()
-			delete(c.watched, t)
-		}
-	})
+	s.event = *e
+	step(s, &s.event)
 }
 
 func (c *Checker) addLocked(f Finding) {

@@ -92,8 +92,6 @@ func TestTracersAreKeptApart(t *testing.T) {
 		defer c.Watch(&tracers[i])()
 		tracers[i].Emit(trace.Event{Name: trace.ObjectCreate, Object: obj(trace.KindPD, 1), Site: fmt.Sprint("host.go:", i)})
 	}
-	c.Watch(&tracers[0])() // a second user comes and goes
-	defer c.Watch(&tracers[1])()
 	for i := range tracers {
 		all.Go(func() { tracers[i].Emit(trace.Event{Name: trace.ObjectLeak, Object: obj(trace.KindPD, 1)}) })
 	}
@@ -106,17 +104,15 @@ func TestTracersAreKeptApart(t *testing.T) {
 	}
 }
 
-func TestStopDetaches(t *testing.T) {
+func TestEventsWithoutNewsAllocateNothing(t *testing.T) {
 	var c Checker
-	var tracer trace.Tracer
-	first, second := c.Watch(&tracer), c.Watch(&tracer)
-	first()
-	first()
-	if !tracer.On() {
-		t.Error("one user stopped the other's watch")
-	}
-	if second(); tracer.On() || len(c.watched) > 0 {
-		t.Error("the tracer is still watched")
+	for _, r := range []trace.Recorder{&c, c.NewRecorder()} {
+		if n := testing.AllocsPerRun(100, func() {
+			r.Record(trace.Event{Name: trace.QPRetry})
+			r.Record(trace.Event{Name: trace.QPState})
+		}); n != 0 {
+			t.Errorf("%T allocates %v times", r, n)
+		}
 	}
 }
 

@@ -49,7 +49,9 @@ func checked(t *testing.T, program func(a, b *node), pattern string, want ...Rul
 					n := &node{t: t, addr: netip.AddrFrom4([4]byte{192, 0, 2, byte(i + 1)})}
 					n.faults = fault.Wrap(network.AddHost("eth0", netip.PrefixFrom(n.addr, 24)))
 					n.dev = must(rxe.New(n.faults, rxe.Config{Name: fmt.Sprint("rxe", i), Tracer: tracer, NoProbes: true}))
-					c.Watch(n.dev.Tracer())
+					if i == 0 || tracer == nil {
+						c.Watch(n.dev.Tracer())
+					}
 					n.pd, n.cq = must(n.dev.AllocPD()), must(n.dev.CreateCQ(0))
 					n.mr = must(n.pd.RegisterMR(make([]byte, 4096), rxe.AccessLocalWrite))
 					nodes[i] = n

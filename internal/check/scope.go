@@ -27,6 +27,8 @@ var steps = map[trace.Name]func(*scope, *trace.Event){
 // scope is what is known of the objects of one tracer.
 type scope struct {
 	add func(Finding)
+	// event is the one in hand. Without this copy, every event would move to the heap.
+	event trace.Event
 
 	open      map[trace.Object]*object
 	closedQPs recent[trace.Object, *object]
@@ -71,10 +73,6 @@ type object struct {
 type loss struct {
 	first   string // the first such QP, and what ended it
 	buffers int
-}
-
-func newScope(add func(Finding)) *scope {
-	return &scope{add: add, open: map[trace.Object]*object{}}
 }
 
 // String names the object and where it was made.
