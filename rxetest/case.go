@@ -33,14 +33,16 @@ type result struct {
 // attempt is one run of the body, in a bubble of its own.
 type attempt struct {
 	*search
-	trial  trial
-	plan   *plan
-	net    atomic.Pointer[Network]
-	bubble atomic.Pointer[string]
+	trial   trial
+	plan    *plan
+	buffers []entry // for the history
+	net     atomic.Pointer[Network]
+	bubble  atomic.Pointer[string]
 }
 
 func (s *search) try(steps []step) result {
 	a := &attempt{search: s, plan: newPlan(steps, s.stormSize)}
+	a.buffers, s.spare = s.spare, nil
 	done := make(chan struct{})
 	go func() {
 		defer close(done)
@@ -61,6 +63,9 @@ func (s *search) try(steps []step) result {
 	if n := a.net.Load(); n != nil {
 		r.history = n.history.freeze()
 	}
+	if outcome == "" {
+		s.spare, r.history = r.history[:0], nil
+	}
 	return r
 }
 
@@ -77,6 +82,7 @@ func (a *attempt) supervise(*testing.T) {
 	t := &a.trial
 	t.ctx, t.cancel = context.WithCancel(context.Background())
 	n := newNetwork(t, &a.settings, newMemoryFabric(), a.plan)
+	n.history.entries = a.buffers
 	n.shape.latency = exploreLatency
 	n.fabric.reshape(n.shape)
 	a.net.Store(n)

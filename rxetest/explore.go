@@ -129,6 +129,7 @@ type search struct {
 
 	report    Report
 	histories [][]entry // of the first failures
+	spare     []entry   // the emptied history of a case that passed, for the next to fill
 	replayed  string    // the log of the only case
 	stopped   bool
 }

@@ -24,8 +24,10 @@ const (
 
 // history keeps the latest packets and events of a network.
 type history struct {
-	mu      sync.Mutex
-	entries []entry // a ring, once it has historySize
+	mu sync.Mutex
+	// entries is a ring, once it has historySize. Its spare capacity may have the
+	// buffers of an earlier history.
+	entries []entry
 	total   int
 	frozen  bool
 }
@@ -46,7 +48,7 @@ func (h *history) add(e entry) {
 		return
 	}
 	if len(h.entries) < historySize {
-		h.entries = append(h.entries, entry{})
+		h.entries = slices.Grow(h.entries, 1)[:len(h.entries)+1]
 	}
 	slot := &h.entries[h.total%historySize]
 	e.Packet.Data = append(slot.Packet.Data[:0], e.Packet.Data...)
@@ -68,12 +70,12 @@ func (h *history) packet(host, to *Host, r link.Record) {
 func icrc(transport []byte) []byte { return transport[max(len(transport)-4, 0):] }
 
 // event keeps those that a program sees, or that explain a packet.
-func (h *history) event(host *Host, e trace.Event) {
+func (h *history) event(host *Host, e *trace.Event) {
 	switch {
 	case e.Name == trace.AsyncEvent && e.Status == "GID_CHANGE", e.Name == trace.QPState && e.QPN == roce.GSIQPN:
 	case e.Name == trace.QPState && e.Detail != "", e.Name == trace.CMEventHandler, e.Name == trace.AsyncEvent,
 		e.Name == trace.WCError, e.Name == trace.QPRetry, e.Name == trace.PacketDrop, e.Name == trace.ICMMADSendErr:
-		kept := e
+		kept := *e
 		h.add(entry{Record: link.Record{Time: e.Time}, host: host, event: &kept})
 	}
 }

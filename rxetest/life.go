@@ -20,14 +20,13 @@ import (
 //	device, capture for the history, life, fault rules, the port's link
 type life struct {
 	link.Link
-	host    *Host
-	port    port
-	faults  *fault.Link
-	dev     *rxe.Device
-	mgr     *cm.Manager
-	ctx     context.Context
-	cancel  context.CancelFunc
-	unwatch func()
+	host   *Host
+	port   port
+	faults *fault.Link
+	dev    *rxe.Device
+	mgr    *cm.Manager
+	ctx    context.Context
+	cancel context.CancelFunc
 
 	server   *uverbs.Server
 	programs []*Program // guarded by the network's mu
@@ -103,7 +102,7 @@ func (h *Host) configure() (rxe.Config, cm.Config) {
 }
 
 // tracerFor returns a tracer for a device. It is never the test's own, which hosts
-// might share, since the checker must be able to stop listening to one host.
+// might share, since the checker and the history must tell the hosts apart.
 func tracerFor(tests *trace.Tracer) *trace.Tracer {
 	tracer := new(trace.Tracer)
 	if tests != nil {
@@ -113,8 +112,8 @@ func tracerFor(tests *trace.Tracer) *trace.Tracer {
 }
 
 func (l *life) watch(tracer *trace.Tracer) {
-	n, checked := l.host.net, new(trace.Tracer)
-	l.unwatch = n.checker.Watch(checked)
+	n := l.host.net
+	checker := n.checker.NewRecorder()
 	tracer.Attach(l.server.NameCallers(trace.RecorderFunc(func(e trace.Event) {
 		if l.dead.Load() {
 			return
@@ -122,8 +121,8 @@ func (l *life) watch(tracer *trace.Tracer) {
 		if e.Name == trace.ObjectLeak && l.hasPrograms.Load() {
 			n.excused.Store(leak{e.Time, e.Object}, nil)
 		}
-		checked.Emit(e)
-		n.history.event(l.host, e)
+		checker.Record(e)
+		n.history.event(l.host, &e)
 	})))
 }
 
@@ -131,7 +130,6 @@ func (l *life) watch(tracer *trace.Tracer) {
 // that the host does is heard or held against it.
 func (l *life) silence() {
 	l.dead.Store(true)
-	l.unwatch()
 	l.host.net.disrupted.Store(true)
 }
 
