@@ -144,9 +144,7 @@ func (n *Network) close() error {
 		errs = append(errs, e.close())
 	}
 	for _, h := range n.hosts {
-		if l := h.life.Load(); l != nil {
-			errs = append(errs, l.endLocked())
-		}
+		errs = append(errs, h.life.Load().endLocked())
 	}
 	return errors.Join(append(errs, n.fabric.close())...)
 }

@@ -83,6 +83,21 @@ func TestVerdicts(t *testing.T) {
 	}
 }
 
+// West of Greenwich, a bubble starts in 1999.
+func TestVirtualTimeIsKnownInEveryZone(t *testing.T) {
+	if isChild() {
+		time.Local = time.FixedZone("west", -8*60*60)
+		virtual(t, func(_ rxetest.T, net *rxetest.Network) {
+			net.AddHost("a").Go(func(ctx context.Context) { <-ctx.Done(); time.Sleep(time.Minute) })
+		})
+		return
+	}
+	t.Parallel()
+	if out, passed := child(t, "-test.run=^"+t.Name()+"$"); !passed {
+		t.Error(out)
+	}
+}
+
 func TestAFailureLeavesALadderAndAPcap(t *testing.T) {
 	if isChild() {
 		virtual(t, func(t rxetest.T, net *rxetest.Network) {
@@ -99,7 +114,7 @@ func TestAFailureLeavesALadderAndAPcap(t *testing.T) {
 	}
 	t.Parallel()
 	dir := t.TempDir()
-	out, passed := child(t, "A=1", "-test.run=^"+t.Name()+"$", "-test.artifacts", "-test.outputdir="+dir)
+	out, passed := child(t, "-test.run=^"+t.Name()+"$", "-test.artifacts", "-test.outputdir="+dir)
 	if passed {
 		t.Error("a test that leaks has passed")
 	}
@@ -141,7 +156,8 @@ func TestVethWithoutMainSaysWhatToDo(t *testing.T) {
 	}
 	labtest.Require(t)
 	t.Setenv("RXETEST_WITHOUT_MAIN", "1")
-	out, passed := child(t, "GORXE_LAB_SANDBOX=", "-test.run=^"+t.Name()+"$")
+	t.Setenv("GORXE_LAB_SANDBOX", "")
+	out, passed := child(t, "-test.run=^"+t.Name()+"$")
 	if contains(t, out, "func TestMain(m *testing.M) { rxetest.Main(m) }"); passed {
 		t.Error("the test has passed")
 	}

@@ -160,21 +160,21 @@ func TestThePrintedCommandReplaysOneCase(t *testing.T) {
 		return
 	}
 	t.Parallel()
-	out, passed := child(t, "A=1", "-test.run=^"+t.Name()+"$")
+	out, passed := child(t, "-test.run=^"+t.Name()+"$")
 	contains(t, out, " 11 runs", "8 went wrong", "/inner/crash:b:ack:1 (", "== drop:a:rc_write_only:1", "-x|", ".pcap", "run the case alone")
 	command := regexp.MustCompile(`go test -run '(.*)'`).FindStringSubmatch(out)
 	if passed || command == nil {
 		t.Fatal(out)
 	}
-	out, passed = child(t, "A=1", "-test.run="+command[1])
+	out, passed = child(t, "-test.run="+command[1])
 	if contains(t, out, " 1 runs", "--- FAIL: "+t.Name()+"/inner/drop:a:rc_write_only:1 (", "retry count exceeded"); passed {
 		t.Error("the replay has passed")
 	}
-	out, passed = child(t, "A=1", "-test.run="+t.Name()+"/inner/duplicate:b:ack:1")
+	out, passed = child(t, "-test.run="+t.Name()+"/inner/duplicate:b:ack:1")
 	if contains(t, out, " 1 runs", "--- PASS: "+t.Name()+"/inner/duplicate:b:ack:1 ("); !passed {
 		t.Error("the replay of a harmless case has failed")
 	}
-	if out, passed = child(t, "A=1", "-test.run="+t.Name()+"/inner/matches-nothing"); passed {
+	if out, passed = child(t, "-test.run="+t.Name()+"/inner/matches-nothing"); passed {
 		t.Errorf("a pattern has hidden the failures:\n%s", out)
 	}
 }
@@ -192,7 +192,7 @@ func TestExploreRefusesWrongUse(t *testing.T) {
 		return
 	}
 	t.Parallel()
-	out, _ := child(t, "A=1", "-test.run=^"+t.Name()+"$")
+	out, _ := child(t, "-test.run=^"+t.Name()+"$")
 	for want := range uses {
 		contains(t, out, want)
 	}

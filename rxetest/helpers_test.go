@@ -109,11 +109,11 @@ func verdict(t *testing.T, body func(rxetest.T, *rxetest.Network), opts ...rxete
 }
 
 // child runs tests of this binary in another process, as go test would with those flags.
-func child(t *testing.T, env string, flags ...string) (output string, passed bool) {
+func child(t *testing.T, flags ...string) (output string, passed bool) {
 	ctx, cancel := context.WithTimeout(t.Context(), 2*time.Minute)
 	defer cancel()
 	cmd := exec.CommandContext(ctx, must(os.Executable()), append(flags, "-test.v")...)
-	cmd.Env = append(os.Environ(), env, "RXETEST_CHILD=1", labtest.QuickExit())
+	cmd.Env = append(os.Environ(), "RXETEST_CHILD=1", labtest.QuickExit())
 	out, err := cmd.CombinedOutput()
 	return string(out), err == nil
 }

@@ -97,9 +97,15 @@ func (n *Network) AddHost(name string, opts ...HostOption) *Host {
 			return fmt.Errorf("a network has at most %d hosts", maxHosts)
 		}
 		h = newHost(n, name, len(n.hosts)+1, opts)
-		n.hosts, n.names[name] = append(n.hosts, h), true
+		n.hosts = append(n.hosts, h)
+		err := h.startLocked()
+		if h.life.Load() == nil { // every host of the network has a life
+			n.hosts = n.hosts[:len(n.hosts)-1]
+			return err
+		}
+		n.names[name] = true
 		n.byMAC.Store(h.mac(), h)
-		return h.startLocked()
+		return err
 	})
 	return h
 }

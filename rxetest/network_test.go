@@ -186,7 +186,7 @@ func TestLatencyAndBandwidth(t *testing.T) {
 			t.Helper()
 			start := time.Now()
 			ok(t, write(t, client, server, size))
-			if took := time.Since(start); took < least || start.Year() == 2000 && took > most {
+			if took := time.Since(start); took < least || start.UTC().Year() == 2000 && took > most {
 				t.Errorf("%d bytes took %v, not %v to %v", size, took, least, most)
 			}
 		}
@@ -288,6 +288,14 @@ func TestWrongCallsAreExplained(t *testing.T) {
 			t.Errorf("%s: the outcome is %q", want, f.Outcome)
 		}
 	}
+}
+
+func TestAHostThatDidNotStartIsNotOnTheNetwork(t *testing.T) {
+	f := verdict(t, func(t rxetest.T, net *rxetest.Network) {
+		t.Cleanup(func() { net.SetMTU(9000); net.AddFault("drop"); t.Log("cleaned up") })
+		net.AddHost("a", badCM)
+	})
+	contains(t, f.Log, "AddHost: ", "cleaned up")
 }
 
 var badCM = rxetest.CMConfig(func(c *cm.Config) { c.MaxHalfOpen = -1 })

@@ -4,6 +4,7 @@ import (
 	"fmt"
 	"runtime"
 	"testing"
+	"testing/synctest"
 
 	"github.com/gorxe/gorxe/cm"
 	"github.com/gorxe/gorxe/rxe"
@@ -33,7 +34,10 @@ func ring(t rxetest.T, size int) {
 }
 
 // More than 255 hosts need two bytes of an address.
-func TestRing(t *testing.T) { t.Parallel(); ring(t, 300) }
+func TestRing(t *testing.T) {
+	t.Parallel()
+	synctest.Test(t, func(t *testing.T) { ring(t, 300) })
+}
 
 // scope is a T that ends before its test does.
 type scope struct {

@@ -52,8 +52,8 @@ func skip(t T, err error) {
 	t.Fatalf("rxetest: %v", err)
 }
 
-// inBubble reports whether time is that of testing/synctest, which starts in 2000.
-func inBubble() bool { return time.Now().Year() == 2000 }
+// inBubble reports whether time is that of testing/synctest, which starts in 2000 by UTC.
+func inBubble() bool { return time.Now().UTC().Year() == 2000 }
 
 // finishes reports whether done is closed within a time.
 func finishes(done <-chan struct{}, within time.Duration) bool {
