@@ -17,12 +17,17 @@ const (
 )
 
 // End is one end of a pair from [Network.Connect]. The network closes its parts.
+// The zero value is not usable.
+//
+// Do and Received may run at the same time, but two calls of one of them may get each
+// other's completions.
 type End struct {
 	// QP is an RC QP that is ready to send, with queues of 256.
 	QP             *rxe.QP
 	PD             *rxe.PD
 	SendCQ, RecvCQ *rxe.CQ
-	// Buf has 64 KiB, and MR opens it to every local and remote operation.
+	// Buf has 64 KiB, and MR opens it to every local and remote operation. While a
+	// request may be using Buf, the peer's included, use MR's ReadAt and WriteAt.
 	Buf []byte
 	MR  *rxe.MR
 

@@ -18,7 +18,8 @@
 //
 // [Explore] runs a test once for every packet and every way to mistreat it.
 //
-// Calls that make something end the test if they fail, so make them from the test's
-// own goroutine. All others may be called from any goroutine: they mark the test as
-// failed if they cannot do their work, and do nothing once the network has closed.
+// NewNetwork, AddHost, AddFault, Connect and Start end the test if they fail, so call
+// them from the test's own goroutine. All others may be called from any goroutine:
+// they mark the test as failed if they cannot do their work, and do nothing once the
+// network has closed.
 package rxetest

@@ -16,6 +16,9 @@ import (
 // Host is a machine on a [Network], with one interface, an RDMA device on that, and
 // a connection manager. When a call that changes the interface returns, the device
 // has seen the change.
+//
+// Only [Network.AddHost] makes one; the zero value is not usable. AddFault and Start
+// are for the test's own goroutine, and the other methods may be called from any.
 type Host struct {
 	net    *Network
 	name   string

@@ -22,7 +22,9 @@ const (
 )
 
 // Network is an Ethernet switch with hosts plugged into it. It belongs to one test,
-// and closes when that ends.
+// and closes when that ends. Only [NewNetwork] and [Explore] make one; the zero value
+// is not usable. AddHost, AddFault and Connect are for the test's own goroutine, and
+// the other methods may be called from any.
 type Network struct {
 	t       T
 	strict  bool

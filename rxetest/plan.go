@@ -1,10 +1,7 @@
 package rxetest
 
 import (
-	"fmt"
 	"slices"
-	"strconv"
-	"strings"
 	"sync"
 	"sync/atomic"
 	"time"
@@ -13,102 +10,13 @@ import (
 	"github.com/gorxe/gorxe/rxe/link"
 )
 
-// Fault is something that [Explore] does at a packet. Its value starts a case's name.
-type Fault string
-
-// The faults. An outage starts just before the packet would leave, and lasts unless
-// the body ends it.
 const (
-	// Drop loses the packet.
-	Drop Fault = "drop"
-	// Duplicate delivers the packet twice.
-	Duplicate Fault = "duplicate"
-	// Delay holds the packet until its sender's next one has overtaken it, which may
-	// be its own retransmission, or for 10 s if there is none.
-	Delay Fault = "delay"
-	// LinkDown is [Host.LinkDown] on the sender.
-	LinkDown Fault = "link-down"
-	// Crash is [Host.Crash] on the host that the packet is for.
-	Crash Fault = "crash"
-
-	// CarrierLoss pulls the sender's cable, as [Host.SetCarrier] does.
-	CarrierLoss Fault = "carrier-loss"
-	// IfDown is [Host.IfDown] on the sender.
-	IfDown Fault = "ifdown"
-	// RemoveDevice is [Host.RemoveDevice] on the sender.
-	RemoveDevice Fault = "device-remove"
-)
-
-const (
-	longestDelay = 10 * time.Second
 	// maxPoints bounds the packets of one run that are remembered as places for a fault.
 	maxPoints = 100_000
 	// stormSize is the number of packets at which a case counts as hung. Endless
 	// retries would take many seconds of real time to reach the deadline.
 	stormSize = 500_000
-	// baseline names the case without faults.
-	baseline = "no-faults"
 )
-
-func (f Fault) check() error {
-	all := []Fault{Drop, Duplicate, Delay, LinkDown, Crash, CarrierLoss, IfDown, RemoveDevice}
-	if !slices.Contains(all, f) {
-		return fmt.Errorf("%q is no fault; choose from %v", string(f), all)
-	}
-	return nil
-}
-
-// stream is the packets of one kind from one host.
-type stream struct{ sender, op string }
-
-// point names a packet in a way that does not depend on how goroutines are scheduled.
-type point struct {
-	stream
-	nth int
-}
-
-// step is one fault of a case.
-type step struct {
-	fault Fault
-	at    point
-}
-
-func (s step) String() string {
-	return fmt.Sprintf("%s:%s:%s:%d", s.fault, s.at.sender, s.at.op, s.at.nth)
-}
-
-// caseName has no character that means anything to go test -run or to a shell.
-func caseName(steps []step) string {
-	if len(steps) == 0 {
-		return baseline
-	}
-	names := make([]string, len(steps))
-	for i, s := range steps {
-		names[i] = s.String()
-	}
-	return strings.Join(names, ",")
-}
-
-// parseCase undoes caseName. Its result is not nil, unless there is an error.
-func parseCase(name string) ([]step, error) {
-	steps := []step{}
-	if name == baseline {
-		return steps, nil
-	}
-	for text := range strings.SplitSeq(name, ",") {
-		words := append(strings.Split(text, ":"), "", "", "")
-		nth, _ := strconv.Atoi(words[3])
-		s := step{Fault(words[0]), point{stream{words[1], words[2]}, nth}}
-		if nth < 1 || s.String() != text || !hostName.MatchString(s.at.sender) || s.at.op == "" {
-			return nil, fmt.Errorf("%q is not a fault, a sender, a kind of packet and a number, such as drop:a:req:1", text)
-		}
-		if err := s.fault.check(); err != nil {
-			return nil, err
-		}
-		steps = append(steps, s)
-	}
-	return steps, nil
-}
 
 // plan applies the faults of one case, and notes the packets that come after them.
 type plan struct {
@@ -202,43 +110,4 @@ func (p *plan) sent(s stream) {
 	default:
 		p.after = append(p.after, point{s, p.counts[s]})
 	}
-}
-
-// inject sends one packet with a fault. It must not call any device.
-func (l *life) inject(s step, packet []link.Packet) (err error) {
-	n := l.host.net
-	outage := func(start func(port) error) error {
-		n.disrupted.Store(true)
-		return start(l.port)
-	}
-	if s.fault != Drop && s.fault != Duplicate && s.fault != Delay {
-		n.plan.outage.Store(true)
-	}
-	switch s.fault {
-	case Drop:
-		return nil
-	case Duplicate:
-		_, err = l.Link.Send(packet)
-	case Delay:
-		_, err = l.faults.Add(fault.Rule{Action: fault.Reorder, Direction: link.Sent, Count: 1, Delay: longestDelay})
-	case LinkDown:
-		err = outage(func(p port) error { return p.setUp(false) })
-	case CarrierLoss:
-		err = outage(func(p port) error { return p.setCarrier(false) })
-	case IfDown:
-		err = outage(ifDown)
-	case RemoveDevice:
-		err = outage(port.remove)
-		go l.host.RemoveDevice()
-	case Crash:
-		if peer := n.hostAt(packet[0].Header.DstMAC); peer != nil {
-			victim := peer.life.Load()
-			victim.silence()
-			go n.change(peer, "crash", victim.endLocked)
-		}
-	}
-	if err == nil {
-		_, err = l.Link.Send(packet)
-	}
-	return err
 }

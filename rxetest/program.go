@@ -23,7 +23,8 @@ const (
 )
 
 // Program is a process that runs on a [Host]. It is killed when its host crashes or
-// the test ends.
+// the test ends. Only [Host.Start] makes one; the zero value is not usable. Its
+// methods may be called concurrently.
 type Program struct {
 	life    *life
 	name    string

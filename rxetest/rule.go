@@ -11,7 +11,8 @@ import (
 )
 
 // Rule is a fault rule that is in effect. On a host that restarts it starts afresh,
-// unless it was used up there.
+// unless it was used up there. Only AddFault makes one; the zero value is not usable.
+// Its methods may be called concurrently.
 type Rule struct {
 	net  *Network
 	host *Host // nil for all

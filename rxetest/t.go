@@ -9,7 +9,8 @@ import (
 )
 
 // T is the part of [testing.TB] that this package needs, and what a body under
-// [Explore] reports through. The methods mean what they do there.
+// [Explore] reports through. The methods mean what they do there, and must be safe
+// for concurrent use as those are.
 //
 // A T that also has ArtifactDir() string gets a pcap file when it fails.
 type T interface {
