@@ -26,7 +26,8 @@ type AHAttr struct {
 	// GIDIndex is the source address, which must be of Dest's family.
 	GIDIndex int
 	// GIDRef, if set, names the source in place of GIDIndex, and goes on meaning
-	// the same entry when that is deleted. It stays the caller's to release.
+	// the same entry when that is deleted. It comes from the same device's
+	// [Device.HoldGID], and stays the caller's to release.
 	GIDRef *gidtable.Ref
 	// DestMAC is the next hop. If it is zero, it is resolved, which may block.
 	DestMAC roce.MAC
@@ -46,6 +47,8 @@ func (d *Device) Resolve(ctx context.Context, src, dst netip.Addr) (AHAttr, erro
 		src = netip.Addr{}
 	}
 	switch {
+	case d.ctx.Err() != nil:
+		return AHAttr{}, errDeviceClosed
 	case !dst.IsValid():
 		return AHAttr{}, invalid(errors.New("Resolve needs a destination address"))
 	case dst.IsLoopback() || dst.IsUnspecified():
@@ -53,7 +56,7 @@ func (d *Device) Resolve(ctx context.Context, src, dst netip.Addr) (AHAttr, erro
 	}
 	route, err := d.link.Resolve(ctx, src, dst)
 	if err != nil {
-		return AHAttr{}, err
+		return AHAttr{}, d.linkError(err)
 	}
 	index, ok := d.gids.Lookup(plain(route.Src), route.Interface)
 	if !ok { // the address may be newer than the table
@@ -125,18 +128,25 @@ func (d *Device) makePath(ctx context.Context, a *AHAttr) (transport.Path, error
 	return transport.Path{Header: h, Interface: iface.Index, Source: source}, nil
 }
 
+// holdSource returns a reference of its own to the GID that a names.
 func (d *Device) holdSource(a *AHAttr) (*gidtable.Ref, error) {
-	switch {
-	case a.GIDRef == nil:
+	if a.GIDRef == nil {
 		ref, err := d.gids.Hold(a.GIDIndex)
 		if err != nil {
 			err = fmt.Errorf("%w%s", err, d.suggestGID(plain(a.Dest)))
 		}
 		return ref, err
-	case a.GIDRef.Valid():
-		return a.GIDRef.Clone(), nil
 	}
-	return nil, deletedGID(a.GIDRef)
+	if !d.gids.Owns(a.GIDRef) {
+		return nil, fmt.Errorf("GIDRef belongs to another device: get one from the HoldGID of %s", d.Name())
+	}
+	// A clone would hold nothing if GIDRef was released. While its entry is valid, it is the one in the slot.
+	ref, err := d.gids.Hold(a.GIDRef.Index())
+	if !a.GIDRef.Valid() {
+		ref.Release()
+		return nil, deletedGID(a.GIDRef)
+	}
+	return ref, err
 }
 
 // suggestGID returns a clause that names an index from which dst may be reached.
@@ -162,7 +172,7 @@ func (d *Device) nextHop(ctx context.Context, source *gidtable.Ref, dst netip.Ad
 		dst = dst.WithZone(source.Interface().Name)
 	}
 	route, err := d.link.Resolve(ctx, source.GID(), dst)
-	return route.MAC, err
+	return route.MAC, d.linkError(err)
 }
 
 // AH is an address handle: the destination of datagrams.
@@ -195,6 +205,9 @@ func (d *Device) ReplyAttr(wc WC, grh []byte) (AHAttr, error) {
 	var h roce.Header
 	if err := h.ParseGRH(grh); err != nil || wc.Flags&WCGRH == 0 {
 		return AHAttr{}, invalid(errors.New("ReplyAttr needs a received datagram and the first 40 bytes of its buffer"))
+	}
+	if wc.QP != nil && wc.QP.dev != d {
+		return AHAttr{}, invalid(errors.New("the completion belongs to another device"))
 	}
 	attr := AHAttr{Dest: h.Src, GIDIndex: wc.GIDIndex, DestMAC: wc.SrcMAC, TrafficClass: h.TrafficClass &^ roce.ECNMask, FlowLabel: h.FlowLabel}
 	if h.Dst.IsMulticast() {

@@ -3,6 +3,7 @@ package rxe
 import (
 	"cmp"
 	"context"
+	"errors"
 	"fmt"
 	"net/netip"
 
@@ -18,16 +19,37 @@ type Endpoint struct {
 	PSN roce.PSN
 	// MTU is the largest path MTU that its interface allows.
 	MTU roce.MTU
+	// GIDIndex says which of its entries for GID the QP's own device uses, as an
+	// interface and its VLANs may share an address. The peer does not need it. If the
+	// entry has another address, the first that has GID is used.
+	GIDIndex int
 }
 
-// Endpoint describes the QP, as reached at one of the device's addresses.
+// Endpoint describes the QP, as reached at one of the device's addresses. The PSN
+// is random, and changes with each move to RESET, so that packets of an earlier
+// connection do not pass for those of the next.
 func (qp *QP) Endpoint(gidIndex int) (Endpoint, error) {
+	qp.mu.Lock()
+	defer qp.mu.Unlock()
+	if qp.closed.Load() {
+		return Endpoint{}, qp.closedError()
+	}
 	ref, err := qp.dev.HoldGID(gidIndex)
 	if err != nil {
 		return Endpoint{}, invalid(err)
 	}
 	defer ref.Release()
-	return Endpoint{ref.GID(), qp.num, qp.firstPSN, ref.Interface().PathMTU()}, nil
+	return Endpoint{GID: ref.GID(), QPN: qp.num, PSN: qp.firstPSN, MTU: ref.Interface().PathMTU(), GIDIndex: gidIndex}, nil
+}
+
+// sourceIndex returns the entry of the GID table that a local endpoint names.
+func (d *Device) sourceIndex(local Endpoint) (int, error) {
+	ref, err := d.HoldGID(local.GIDIndex)
+	defer ref.Release()
+	if err == nil && ref.GID() == local.GID {
+		return local.GIDIndex, nil
+	}
+	return d.FindGID(local.GID)
 }
 
 // Connect takes an RC or UC QP from RESET or INIT to RTS, connected to the
@@ -40,7 +62,10 @@ func (qp *QP) Connect(ctx context.Context, local, peer Endpoint, adjust ...func(
 	if t := qp.cfg.Type; t != RC && t != UC {
 		return invalid(fmt.Errorf("a %v QP has no connection: use Activate", t))
 	}
-	index, err := qp.dev.FindGID(local.GID)
+	if local.QPN != 0 && local.QPN != qp.num {
+		return invalid(fmt.Errorf("local is the endpoint of QP %d, not of QP %d: the QP's own comes first, then the peer's", local.QPN, qp.num))
+	}
+	index, err := qp.dev.sourceIndex(local)
 	if err != nil {
 		return invalid(err)
 	}
@@ -50,6 +75,9 @@ func (qp *QP) Connect(ctx context.Context, local, peer Endpoint, adjust ...func(
 		Timeout: 14, RetryCount: 7, RNRRetry: 7, MinRNRTimer: 12, MaxRdAtomic: 16, MaxDestRdAtomic: 16,
 	}
 	for _, f := range adjust {
+		if f == nil {
+			return invalid(errors.New("a function in adjust is nil"))
+		}
 		f(&attr)
 	}
 	return qp.bringUp(ctx, attr)

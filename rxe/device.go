@@ -150,6 +150,16 @@ func (d *Device) Close() (err error) {
 	return err
 }
 
+var errDeviceClosed = closedError("the device")
+
+// linkError returns err from a call of the link, unless Close has cut that call short.
+func (d *Device) linkError(err error) error {
+	if err != nil && d.ctx.Err() != nil {
+		return errDeviceClosed
+	}
+	return err
+}
+
 func (d *Device) now() transport.Time { return time.Since(d.epoch) }
 
 func (d *Device) tracing() bool { return d.cfg.Tracer.On() }

@@ -47,6 +47,7 @@ func TestClosedObjectsGiveErrors(t *testing.T) {
 		for _, err := range []error{
 			<-waited, <-waited, qp.PostSend(), qp.PostRecv(), qp.Drain(t.Context()), second(qp.Query()),
 			qp.Modify(t.Context(), rxe.QPAttr{}, rxe.AttrState), qp.DetachMulticast(addr4(1)),
+			second(qp.Endpoint(0)), second(a.dev.Resolve(t.Context(), netip.Addr{}, addr4(2))), second(a.pd.CreateAH(t.Context(), ah.Attr())),
 			srq.PostRecv(), srq.Arm(0), srq.Resize(1), second(srq.Query()), a.cq.Arm(false), a.cq.Resize(1),
 			a.mr.Reregister(rxe.MRChange{}), a.dev.Sync(t.Context()), second(a.dev.AllocPD()), second(a.dev.CreateCQ(1)),
 			second(a.pd.RegisterMR(nil, 0)), second(a.pd.AllocMR()), second(a.pd.AllocMW(1)), second(a.dev.NewEventQueue().Get(t.Context())),

@@ -96,7 +96,6 @@ func TestBadBinds(t *testing.T) {
 			"the MW and the QP":     func(x *rxe.Binding) { x.MW = must(other.AllocMW(rxe.MWType2)) },
 			"outside the MR":        func(x *rxe.Binding) { x.Addr-- },
 			"cannot be empty":       func(x *rxe.Binding) { x.Length = 0 },
-			"needs an MR":           func(x *rxe.Binding) { x.MR = nil },
 			"low byte only":         func(x *rxe.Binding) { x.Key ^= 0x100 },
 			"the MW is closed":      func(x *rxe.Binding) { check(t, x.MW.Close()) },
 			"invalidate it first":   func(x *rxe.Binding) { qb, _ := connect(b, a, rxe.RC); b.bind(qb, x.MW, 0, 1, 0) },

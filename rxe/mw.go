@@ -1,6 +1,7 @@
 package rxe
 
 import (
+	"cmp"
 	"errors"
 	"fmt"
 
@@ -48,6 +49,7 @@ func (mw *MW) Close() error { return mw.region.close() }
 type Binding struct {
 	MW *MW
 	// MR needs AccessBindMW, and AccessLocalWrite if the window allows changes.
+	// It may be nil if Length is 0.
 	MR *MR
 	// Addr and Length are the window's range within the MR. Peers use the same
 	// addresses, unless a window of type 2 has AccessZeroBased.
@@ -56,6 +58,28 @@ type Binding struct {
 	// Key is the window's new key, which may differ from the old in its low byte
 	// only. See [NextKey].
 	Key uint32
+}
+
+// errBadBinding is the kind of checkBinding's errors.
+var errBadBinding = errors.New("bad binding")
+
+// checkBinding checks what cannot change between the post and the request's turn.
+func (d *Device) checkBinding(b *Binding) error {
+	var err error
+	switch {
+	case b == nil || b.MW == nil:
+		err = errors.New("OpBindMW needs Bind with an MW")
+	case b.MR != nil:
+		err = cmp.Or(d.checkOwn(&b.MW.region.obj), d.checkOwn(&b.MR.region.obj))
+	case b.Length > 0:
+		err = errors.New("a bind of more than 0 bytes needs an MR")
+	default:
+		err = d.checkOwn(&b.MW.region.obj)
+	}
+	if err != nil {
+		return errorOf(errBadBinding, err)
+	}
+	return nil
 }
 
 // bindOp is a Binding in a send queue.
@@ -99,9 +123,6 @@ func (op *bindOp) Run() error {
 
 // attach counts the window as bound to the MR, and returns where in that it starts.
 func (op *bindOp) attach() (offset uint64, err error) {
-	if op.MR == nil {
-		return 0, errors.New("a bind of more than 0 bytes needs an MR")
-	}
 	r := &op.MR.region
 	r.mu.Lock()
 	defer r.mu.Unlock()

@@ -50,17 +50,28 @@ func (d *Device) adoptLocked(o *object, kind trace.Kind, owner io.Closer, uses .
 
 func (d *Device) checkUsableLocked(objects ...*object) error {
 	if d.closed {
-		return closedError("the device")
+		return errDeviceClosed
 	}
 	for _, o := range objects {
-		if o.dev != d {
-			return invalid(fmt.Errorf("the %s belongs to another device", o.id.Kind))
+		if err := d.checkOwn(o); err != nil {
+			return invalid(err)
 		}
 		if o.closed {
 			return closedError("the " + string(o.id.Kind))
 		}
 	}
 	return nil
+}
+
+// checkOwn checks that the device made o.
+func (d *Device) checkOwn(o *object) error {
+	switch o.dev {
+	case d:
+		return nil
+	case nil:
+		return errors.New("an object is a zero value: make it with a method of the device or the PD")
+	}
+	return fmt.Errorf("the %s belongs to another device", o.id.Kind)
 }
 
 // adopt is adoptLocked and the trace event, for objects with nothing to add.
@@ -139,23 +150,7 @@ func (d *Device) closeObjects() {
 // Abandon closes a PD, MR, MW, CQ, SRQ, AH or QP on behalf of an owner that has
 // gone away. It differs from Close only in that traces show the object as leaked.
 func (d *Device) Abandon(open io.Closer) error {
-	var o *object
-	switch v := open.(type) {
-	case *PD:
-		o = &v.obj
-	case *MR:
-		o = &v.region.obj
-	case *MW:
-		o = &v.region.obj
-	case *CQ:
-		o = &v.obj
-	case *SRQ:
-		o = &v.obj
-	case *AH:
-		o = &v.obj
-	case *QP:
-		o = &v.obj
-	}
+	o := objectOf(open)
 	if o == nil || o.dev != d {
 		return invalid(errors.New("Abandon needs an object of the device"))
 	}
@@ -166,4 +161,28 @@ func (d *Device) Abandon(open io.Closer) error {
 		d.trace(trace.Event{Name: trace.ObjectLeak, Object: o.id})
 	}
 	return open.Close()
+}
+
+// objectOf returns the object in c, or nil if c is a nil pointer or of another type.
+func objectOf(c io.Closer) *object {
+	if slices.Contains([]io.Closer{(*PD)(nil), (*MR)(nil), (*MW)(nil), (*CQ)(nil), (*SRQ)(nil), (*AH)(nil), (*QP)(nil)}, c) {
+		return nil
+	}
+	switch v := c.(type) {
+	case *PD:
+		return &v.obj
+	case *MR:
+		return &v.region.obj
+	case *MW:
+		return &v.region.obj
+	case *CQ:
+		return &v.obj
+	case *SRQ:
+		return &v.obj
+	case *AH:
+		return &v.obj
+	case *QP:
+		return &v.obj
+	}
+	return nil
 }

@@ -23,12 +23,17 @@ func (d *Device) HoldGID(index int) (*gidtable.Ref, error) { return d.gids.Hold(
 
 // FindGID returns the index of one of the device's own addresses.
 func (d *Device) FindGID(addr netip.Addr) (int, error) {
-	for _, e := range d.GIDs() {
+	entries := d.GIDs()
+	for _, e := range entries {
 		if e.State == gidtable.StateValid && e.GID == plain(addr) && (addr.Zone() == "" || addr.Zone() == e.Interface.Name) {
 			return e.Index, nil
 		}
 	}
-	return 0, errorOf(gidtable.ErrNoGID, fmt.Errorf("%v is not an address of %s", addr, d.Port().Interface.Name))
+	err := fmt.Errorf("%v is not an address of %s", addr, d.Port().Interface.Name)
+	if len(entries) == gidtable.Size {
+		err = fmt.Errorf("%w, or came when all %d slots of the GID table were taken", err, gidtable.Size)
+	}
+	return 0, errorOf(gidtable.ErrNoGID, err)
 }
 
 // plain returns an address as it appears in the GID table and in headers.
@@ -38,10 +43,10 @@ func plain(addr netip.Addr) netip.Addr { return addr.Unmap().WithZone("") }
 // was made before the call.
 func (d *Device) Sync(ctx context.Context) error {
 	if d.ctx.Err() != nil {
-		return closedError("the device")
+		return errDeviceClosed
 	}
 	if err := d.link.Sync(ctx); err != nil {
-		return err
+		return d.linkError(err)
 	}
 	d.applyChanges()
 	return nil

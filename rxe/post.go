@@ -39,9 +39,10 @@ func (qp *QP) PostSend(wrs ...SendWR) error {
 	return nil
 }
 
-// PostFailure queues a send request that fails in its turn, with
-// [StatusLocalQPOperation] and cause, and so stops the QP. It is for a caller that
-// has accepted a request which PostSend then refuses, and for testing error paths.
+// PostFailure queues a send request that fails in its turn with cause, and so stops
+// the QP. It is for a caller that has accepted a request which PostSend then refuses,
+// and for testing error paths. The status is [StatusLocalQPOperation], or
+// [StatusBindFailed] if cause is PostSend's refusal of a [Binding].
 func (qp *QP) PostFailure(id uint64, cause error) error {
 	if cause == nil {
 		return invalid(errors.New("PostFailure needs a cause"))
@@ -54,6 +55,9 @@ func (qp *QP) PostFailure(id uint64, cause error) error {
 	}
 	w := qp.proto.Post()
 	w.ID, w.Op, w.Signaled, w.Local = id, transport.OpRegisterMR, true, failingOp{cause}
+	if errors.Is(cause, errBadBinding) {
+		w.Op = transport.OpBindMW
+	}
 	return nil
 }
 
@@ -107,13 +111,17 @@ func (qp *QP) checkOp(wr *SendWR) error {
 		return fmt.Errorf("a %v QP cannot do %v", qp.cfg.Type, wr.Op)
 	case wr.Flags&^(SendFence|SendUnsignaled|SendSolicited) != 0:
 		return fmt.Errorf("unknown Flags %#x", uint8(wr.Flags))
-	case wr.Op == OpBindMW && (wr.Bind == nil || wr.Bind.MW == nil):
-		return errors.New("OpBindMW needs Bind with an MW")
+	case wr.Op == OpBindMW:
+		return qp.dev.checkBinding(wr.Bind)
 	case wr.Op == OpRegisterMR && (wr.Register == nil || wr.Register.MR == nil):
 		return errors.New("OpRegisterMR needs Register with an MR")
+	case wr.Op == OpRegisterMR:
+		return qp.dev.checkOwn(&wr.Register.MR.region.obj)
 	case !datagram:
 	case wr.AH == nil:
 		return errors.New("a datagram needs AH")
+	case wr.AH.obj.dev != qp.dev:
+		return qp.dev.checkOwn(&wr.AH.obj)
 	case wr.AH.closed.Load():
 		return closedError("the AH")
 	case wr.AH.pd != qp.pd:

@@ -32,6 +32,11 @@ func TestPostFailureFailsInItsTurn(t *testing.T) {
 		check(t, datagrams.Activate(1))
 		check(t, datagrams.PostFailure(4, cause))
 		a.expect(4, rxe.StatusLocalQPOperation)
+
+		qp, _ = connect(a, b, rxe.RC)
+		refusal := qp.PostSend(rxe.SendWR{Op: rxe.OpBindMW, Bind: &rxe.Binding{MW: must(a.pd.AllocMW(rxe.MWType1)), Length: 8}})
+		check(t, qp.PostFailure(5, refusal))
+		a.expect(5, rxe.StatusBindFailed, "needs an MR")
 	})
 }
 

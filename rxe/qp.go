@@ -71,7 +71,7 @@ type QP struct {
 	share  *share // of a connected RC QP
 	groups []membership
 	turn   *turn // set while packets are handled
-	// firstPSN is what Endpoint offers and Connect starts from.
+	// firstPSN is what Endpoint offers.
 	firstPSN roce.PSN
 	// flushErr is the error of flushed requests, and holds why the QP stopped.
 	flushErr *CompletionError
@@ -91,10 +91,7 @@ func (pd *PD) CreateQP(cfg QPConfig) (*QP, error) {
 		return nil, err
 	}
 	d := pd.Device()
-	qp := &QP{
-		dev: d, pd: pd, cfg: cfg, firstPSN: roce.PSN(random()) & roce.MaxPSN,
-		recvs: recvQueue{depth: cfg.RecvDepth, source: cfg.RecvSource},
-	}
+	qp := &QP{dev: d, pd: pd, cfg: cfg}
 	uses := []*object{&pd.obj, &cfg.SendCQ.obj, &cfg.RecvCQ.obj}
 	if cfg.SRQ != nil {
 		uses = append(uses, &cfg.SRQ.obj)
@@ -301,7 +298,8 @@ func (qp *QP) resetLocked() {
 	// The kernel's choice for datagrams: a multiplicative hash of the QP number.
 	qp.proto.Path.Header.SrcPort = firstSourcePort + uint16(qp.num*0x61c88647>>18)
 	qp.attr, qp.flushErr, qp.overflowed, qp.lastRegion = QPAttr{}, nil, nil, nil
-	qp.recvs = recvQueue{depth: qp.recvs.depth, source: qp.recvs.source}
+	qp.recvs = recvQueue{depth: qp.cfg.RecvDepth, source: qp.cfg.RecvSource}
+	qp.firstPSN = qp.firstPSN.Add(1 + int(random()%uint64(roce.MaxPSN))) // any but the last
 }
 
 // stateChangedLocked finishes a transition that the protocol has made.

@@ -210,7 +210,10 @@ func TestResetDiscardsAndAllowsReuse(t *testing.T) {
 		a.post(qa, rxe.SendWR{ID: 1, Op: rxe.OpSend})
 		a.postRecv(qa, 2, 0, 8)
 		time.Sleep(time.Millisecond)
-		moveTo(t, qa, rxe.StateReset)
+		old := must(qa.Endpoint(ipv4Index))
+		if moveTo(t, qa, rxe.StateReset); must(qa.Endpoint(ipv4Index)).PSN == old.PSN {
+			t.Error("the next connection would start at the last one's PSN")
+		}
 		moveTo(t, qb, rxe.StateError)
 		moveTo(t, qb, rxe.StateReset)
 		a.expectNothing()
