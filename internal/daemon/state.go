@@ -2,29 +2,17 @@ package daemon
 
 import (
 	"context"
-	"fmt"
 	"net/netip"
-	"os"
-	"slices"
 	"time"
 
 	"github.com/gorxe/gorxe/cm"
-	"github.com/gorxe/gorxe/gidtable"
 	"github.com/gorxe/gorxe/rxe"
-	"github.com/gorxe/gorxe/rxe/link"
 )
 
 // States of connection manager IDs.
 const (
 	stateListen      = "LISTEN"
 	stateEstablished = "ESTABLISHED"
-)
-
-// The states of a device.
-const (
-	StateActive  = "active"
-	StateDown    = "down"
-	StateRemoved = "removed"
 )
 
 // query returns a call that reads the daemon's state, once that has caught up
@@ -40,109 +28,6 @@ func (env Env) sync(ctx context.Context) {
 	for _, s := range env.slots {
 		_ = s.current().dev.Sync(ctx) // A removed device has nothing to catch up with.
 	}
-}
-
-// Status is the daemon at a glance.
-type Status struct {
-	Version string    `json:"version"`
-	PID     int       `json:"pid"`
-	Started time.Time `json:"started"`
-	Socket  string    `json:"socket"`
-	// Metrics is the address that metrics are served on.
-	Metrics string `json:"metrics,omitzero"`
-	Pcap    string `json:"pcap,omitzero"`
-	Quirks  string `json:"quirks,omitzero"`
-	// Responders has the port of each built-in responder.
-	Responders  map[string]uint16 `json:"responders"`
-	Connections int               `json:"connections"`
-	Devices     []DeviceStatus    `json:"devices"`
-}
-
-// DeviceStatus is one device at a glance.
-type DeviceStatus struct {
-	Device string `json:"device"`
-	Netdev string `json:"netdev"`
-	State  string `json:"state"`
-	// Problem says why peers may not reach the device, and the remedy.
-	Problem     string       `json:"problem,omitzero"`
-	GUID        string       `json:"guid"`
-	MAC         string       `json:"mac"`
-	MTU         int          `json:"mtu"`
-	Addresses   []netip.Addr `json:"addresses"`
-	SuperFrames bool         `json:"super_frames"`
-	QPs         int          `json:"qps"`
-	Faults      int          `json:"faults"`
-}
-
-// StatusCall returns the call that describes the daemon and its devices.
-func StatusCall() Call[None, None, Status] {
-	return query("status", func(env Env) Status {
-		d := env.daemon
-		status := Status{
-			Version: d.cfg.Version, PID: os.Getpid(), Started: d.started, Socket: d.cfg.Socket,
-			Metrics: d.metrics, Pcap: d.cfg.Pcap, Responders: map[string]uint16{},
-		}
-		if q := d.cfg.Device.Quirks; q != 0 {
-			status.Quirks = q.String()
-		}
-		for _, r := range d.cfg.Responders {
-			status.Responders[r.Name] = r.Port
-		}
-		for _, id := range d.manager.IDs() {
-			if id.State == stateEstablished {
-				status.Connections++
-			}
-		}
-		for _, s := range env.slots {
-			status.Devices = append(status.Devices, s.status())
-		}
-		return status
-	})
-}
-
-func (s *slot) status() DeviceStatus {
-	st := s.current()
-	port, guid := st.dev.Port(), st.dev.GUID()
-	status := DeviceStatus{
-		Device: s.name, Netdev: s.netdev(), State: StateDown, MAC: port.Interface.MAC.String(), MTU: int(port.MTU),
-		GUID:      fmt.Sprintf("%04x:%04x:%04x:%04x", guid>>48, uint16(guid>>32), uint16(guid>>16), uint16(guid)),
-		Addresses: []netip.Addr{}, QPs: len(st.dev.QPs()), Faults: len(st.faults.List()),
-	}
-	if socket, ok := link.Find[*link.Socket](st.faults); ok {
-		status.SuperFrames = socket.SuperFrames()
-	}
-	for _, e := range st.dev.GIDs() {
-		if e.State == gidtable.StateValid && !slices.Contains(status.Addresses, e.GID) {
-			status.Addresses = append(status.Addresses, e.GID)
-		}
-	}
-	if st.removed {
-		status.State = StateRemoved
-	} else if port.Active {
-		status.State = StateActive
-	}
-	status.Problem = problem(st, status)
-	return status
-}
-
-func problem(st stack, status DeviceStatus) string {
-	iface, name := st.dev.Port().Interface, status.Netdev
-	for _, rule := range st.faults.List() {
-		if rule.InForce || st.removed && removedByRule(st.faults) {
-			return "a fault rule simulates an outage; end it with `gorxe fault clear`"
-		}
-	}
-	switch {
-	case st.removed:
-		return name + " was deleted; the device returns when an interface has that name again"
-	case !iface.Up:
-		return fmt.Sprintf("%s is down; bring it up with `ip link set %[1]s up`", name)
-	case !iface.Carrier:
-		return name + " has no carrier; check the cable and the other end"
-	case !slices.ContainsFunc(status.Addresses, func(a netip.Addr) bool { return a.Is4() || !a.IsLinkLocalUnicast() }):
-		return fmt.Sprintf("%s has only link-local addresses; add one with `ip addr add ADDRESS/BITS dev %[1]s`", name)
-	}
-	return ""
 }
 
 // GID is an occupied slot of a device's GID table.

@@ -1,0 +1,104 @@
+package perf
+
+import (
+	"context"
+	"errors"
+	"time"
+
+	"github.com/gorxe/gorxe/cm"
+	"github.com/gorxe/gorxe/rxe"
+)
+
+// session is the server's end of a run.
+type session struct {
+	buffers
+	key   sessionKey
+	srq   *rxe.SRQ
+	slots []rxe.SGE // for SENDs; a receive's ID is the index of its slot
+	conns int       // guarded by server.mu
+	done  chan struct{}
+}
+
+func startSession(key sessionKey) (*session, error) {
+	s := &session{key: key, done: make(chan struct{})}
+	err := s.open(key.dev, key.memory(), rxe.AccessLocalWrite|rxe.AccessRemote)
+	if err == nil && key.Op == Send {
+		err = s.postReceives()
+	}
+	if err != nil {
+		s.close()
+		return nil, err
+	}
+	go s.run()
+	return s, nil
+}
+
+func (s *session) postReceives() (err error) {
+	n := sinkReceives
+	if s.key.RoundTrips {
+		n = 2 * s.key.QPs
+	}
+	if s.srq, err = s.pd.CreateSRQ(rxe.SRQConfig{Depth: n}); err != nil {
+		return err
+	}
+	s.closers = append(s.closers, s.srq)
+	s.slots = make([]rxe.SGE, n)
+	for i := range s.slots {
+		s.slots[i] = s.mr.SGE(i*s.key.Size%len(s.buf), s.key.Size)
+		err = errors.Join(err, s.repost(uint64(i)))
+	}
+	return err
+}
+
+func (s *session) repost(slot uint64) error {
+	return s.srq.PostRecv(rxe.RecvWR{ID: slot, SGL: s.slots[slot : slot+1]})
+}
+
+// run echoes or discards SENDs until the CQ is closed.
+func (s *session) run() {
+	defer close(s.done)
+	for wcs := make([]rxe.WC, 64); ; {
+		n, err := s.cq.Wait(context.Background(), wcs)
+		if err != nil {
+			return
+		}
+		for i := range wcs[:n] {
+			wc := &wcs[i]
+			if wc.Op == rxe.WCWrite { // a keep-alive that failed
+				continue
+			}
+			echo := s.key.RoundTrips && wc.Op.IsRecv() && wc.Err == nil
+			if !echo || wc.QP.PostSend(rxe.SendWR{ID: wc.ID, Op: rxe.OpSend, SGL: s.slots[wc.ID : wc.ID+1]}) != nil {
+				_ = s.repost(wc.ID) // it fails only once the session is over
+			}
+		}
+	}
+}
+
+// serve keeps one connection for as long as its client is there.
+func (s *session) serve(ctx context.Context, req *cm.Request) {
+	accepting, cancel := context.WithTimeout(ctx, acceptTimeout)
+	conn, err := req.Accept(accepting, cm.ConnConfig{
+		PrivateData: encodeAcceptance(s.mr.Remote(0)), PD: s.pd, MinRNRTimer: 1,
+		QP: rxe.QPConfig{SendCQ: s.cq, RecvCQ: s.cq, SRQ: s.srq},
+	})
+	if cancel(); err != nil {
+		return
+	}
+	defer conn.Close()
+	tick := time.NewTicker(keepAlive)
+	defer tick.Stop()
+	for {
+		select {
+		case <-ctx.Done():
+			return
+		case <-conn.Done():
+			return
+		case <-tick.C:
+			info, err := conn.QP().Query()
+			if err != nil || info.Err != nil || conn.QP().PostSend(rxe.SendWR{Op: rxe.OpWrite, Flags: rxe.SendUnsignaled}) != nil {
+				return
+			}
+		}
+	}
+}
