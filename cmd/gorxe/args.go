@@ -9,6 +9,8 @@ import (
 	"strings"
 
 	"github.com/spf13/cobra"
+
+	"github.com/gorxe/gorxe/rxe"
 )
 
 // wantArgs accepts exactly the arguments named, and says which one is missing
@@ -86,6 +88,27 @@ func (c choice) Set(text string) error {
 
 func (c choice) String() string { return *c.value }
 func (c choice) Type() string   { return strings.Join(c.words, "|") }
+
+// quirkFlag adds --quirk to a command that makes devices.
+func quirkFlag(cmd *cobra.Command, quirks *rxe.Quirks) {
+	all := rxe.QuirkStuckCursor | rxe.QuirkKeepDestroyedQP | rxe.QuirkFlushOnLinkDown
+	cmd.Flags().Func("quirk", "turn on a `list` of kernel bugs, from "+all.String(), func(text string) error {
+		more, err := rxe.ParseQuirks(text)
+		*quirks |= more
+		return err
+	})
+}
+
+// pcapFlag adds --pcap to a command that makes devices.
+func pcapFlag(cmd *cobra.Command, path *string) {
+	cmd.Flags().Func("pcap", "write every RoCEv2 packet to `file`", func(text string) error {
+		if text == "-" {
+			return errors.New("name a file or a named pipe; 'gorxe capture -w -' writes to standard output")
+		}
+		*path = text
+		return nil
+	})
+}
 
 // refuseFlags fails if any of the named flags was given, which make no sense with mode.
 func refuseFlags(cmd *cobra.Command, mode string, names ...string) error {

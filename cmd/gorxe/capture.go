@@ -87,7 +87,10 @@ func (a *app) capture(ctx context.Context, iface, path string) error {
 	if out == nil {
 		return errors.Join(err, writeErr)
 	}
-	if a.json && path != "-" {
+	if path == "-" {
+		a = a.withResultsOnStderr()
+	}
+	if a.json {
 		err = errors.Join(err, printJSON(a.stdout, summary))
 	} else {
 		fmt.Fprintln(a.stderr, summary)

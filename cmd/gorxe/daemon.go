@@ -13,7 +13,6 @@ import (
 
 	"github.com/gorxe/gorxe/internal/daemon"
 	"github.com/gorxe/gorxe/internal/supervisor/devices"
-	"github.com/gorxe/gorxe/rxe"
 )
 
 // daemonJobs lists what other commands may ask a daemon to run.
@@ -41,7 +40,6 @@ func newDaemonCommand(a *app) *cobra.Command {
 	var (
 		cfg                   daemon.Config
 		noResponders          bool
-		quirks                []string
 		superFrames, logLevel = "auto", "info"
 	)
 	cmd := &cobra.Command{
@@ -60,13 +58,6 @@ The log goes to standard error, as JSON with --json.`,
 		RunE: func(cmd *cobra.Command, _ []string) error {
 			if len(cfg.Interfaces) == 0 {
 				return usageError("name an interface with -i, as in 'gorxe daemon -i eth0'")
-			}
-			for _, name := range quirks {
-				q, err := rxe.ParseQuirks(name)
-				if err != nil {
-					return usageError(err.Error())
-				}
-				cfg.Device.Quirks |= q
 			}
 			var level slog.Level
 			if err := cmp.Or(cfg.Device.Link.SuperFrames.UnmarshalText([]byte(superFrames)), level.UnmarshalText([]byte(logLevel))); err != nil {
@@ -92,11 +83,10 @@ The log goes to standard error, as JSON with --json.`,
 	flags := cmd.Flags()
 	flags.StringArrayVarP(&cfg.Interfaces, "interface", "i", nil, "Ethernet `interface` to own; repeat it for more")
 	flags.StringVar(&cfg.Group, "group", "", "open the control socket to the members of `group`")
-	flags.StringVar(&cfg.Pcap, "pcap", "", "write every RoCEv2 packet to `file`")
+	pcapFlag(cmd, &cfg.Pcap)
 	flags.StringVar(&cfg.Metrics, "metrics", "", "serve Prometheus metrics on `address`, such as 127.0.0.1:9791")
 	flags.BoolVar(&noResponders, "no-responders", false, "do not answer ping and perf")
-	flags.StringArrayVar(&quirks, "quirk", nil, "reproduce a kernel bug by `name`: "+
-		(rxe.QuirkStuckCursor|rxe.QuirkKeepDestroyedQP|rxe.QuirkFlushOnLinkDown).String())
+	quirkFlag(cmd, &cfg.Device.Quirks)
 	choiceFlag(cmd, &superFrames, "super-frames", "hand runs of packets to the kernel as one frame", "auto", "on", "off")
 	choiceFlag(cmd, &logLevel, "log-level", "the least that is logged", "debug", "info", "warn", "error")
 	return cmd

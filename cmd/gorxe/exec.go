@@ -46,7 +46,7 @@ libibverbs' rxe provider (the Debian package ibverbs-providers).`,
 	flags.SetInterspersed(false) // what follows PROG is its own
 	flags.StringVarP(&o.iface, "interface", "i", "", "put the device on this Ethernet `interface`")
 	flags.BoolVar(&o.check, "check", false, "print the lifecycle checker's findings, and fail if any is an error")
-	flags.StringVar(&o.pcap, "pcap", "", "record the device's packets in `file`")
+	pcapFlag(cmd, &o.pcap)
 	flags.BoolVar(&o.trace, "trace", false, "print the device's events")
 	flags.BoolVarP(&o.verbose, "verbose", "v", false, "say which mode is used, and why requests fail and packets are dropped")
 	flags.Func("fault", "apply a fault `rule`, such as 'link-down after=1s'; may be repeated", func(text string) error {
@@ -54,11 +54,7 @@ libibverbs' rxe provider (the Debian package ibverbs-providers).`,
 		o.faults = append(o.faults, rule)
 		return err
 	})
-	flags.Func("quirk", "turn on the kernel bugs in a comma-separated `list`", func(text string) error {
-		quirks, err := rxe.ParseQuirks(text)
-		o.quirks |= quirks
-		return err
-	})
+	quirkFlag(cmd, &o.quirks)
 	choiceFlag(cmd, &o.mode, "mode", "how the device is made visible",
 		string(supervisor.Auto), string(supervisor.Namespace), string(supervisor.Redirect), string(supervisor.Trap))
 	return cmd

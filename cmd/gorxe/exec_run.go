@@ -81,13 +81,7 @@ func (o *execOptions) deviceOptions(a *app, log *slog.Logger) devices.Options {
 		opts.Checker = new(check.Checker)
 	}
 	if o.trace {
-		opts.Trace = trace.RecorderFunc(func(e trace.Event) {
-			if a.json {
-				_ = printJSON(a.stderr, e)
-			} else {
-				fmt.Fprintf(a.stderr, "%s %v\n", e.Time.Format("15:04:05.000000"), e)
-			}
-		})
+		opts.Trace = trace.RecorderFunc(func(e trace.Event) { a.printEvent(a.stderr, e) })
 	}
 	return opts
 }

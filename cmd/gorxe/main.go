@@ -41,14 +41,7 @@ func main() {
 func run(ctx context.Context, args []string, stdin io.Reader, stdout, stderr io.Writer) int {
 	root := newRootCommand(&app{stdin: stdin, stdout: stdout, stderr: stderr})
 	started := false
-	root.PersistentPreRunE = func(cmd *cobra.Command, _ []string) error {
-		// cobra checks these only after this hook.
-		if err := errors.Join(cmd.ValidateRequiredFlags(), cmd.ValidateFlagGroups()); err != nil {
-			return err
-		}
-		started = true
-		return nil
-	}
+	root.PersistentPreRun = func(*cobra.Command, []string) { started = true }
 	root.SetArgs(args)
 
 	cmd, err := root.ExecuteContextC(ctx)

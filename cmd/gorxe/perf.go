@@ -3,7 +3,6 @@ package main
 import (
 	"cmp"
 	"context"
-	"errors"
 	"fmt"
 	"log/slog"
 	"slices"
@@ -19,36 +18,36 @@ import (
 
 func perfJob() daemon.Call[perf.Options, perf.Progress, perf.Result] {
 	return daemon.Call[perf.Options, perf.Progress, perf.Result]{
-		Name: "perf", Heavy: true,
+		Name: "perf", Memory: perf.Options.Memory,
 		Serve: func(ctx context.Context, env daemon.Env, o perf.Options, report func(perf.Progress)) (perf.Result, error) {
 			return perf.Run(ctx, env.Manager, env.Device, o, report)
 		},
 	}
 }
 
-// perfListenJob takes a port, and reports it once it listens.
-func perfListenJob() daemon.Call[uint16, uint16, daemon.None] {
-	return daemon.Call[uint16, uint16, daemon.None]{
-		Name: "perf --listen", Heavy: true,
-		Serve: func(ctx context.Context, env daemon.Env, port uint16, report func(uint16)) (daemon.None, error) {
-			l, err := env.Manager.Listen(fmt.Sprint(":", port), cm.ListenConfig{})
-			if err != nil {
-				return daemon.None{}, fmt.Errorf("%w; choose another port with -p", err)
-			}
-			report(l.Addr().Port())
-			return daemon.None{}, perf.Serve(ctx, l, nil)
+func perfListenJob() daemon.Call[perf.ServerConfig, perf.ServerEvent, perf.ServerSummary] {
+	return daemon.Call[perf.ServerConfig, perf.ServerEvent, perf.ServerSummary]{
+		Name: "perf --listen", Memory: func(perf.ServerConfig) int { return perf.ServerMemory },
+		Serve: func(ctx context.Context, env daemon.Env, cfg perf.ServerConfig, report func(perf.ServerEvent)) (perf.ServerSummary, error) {
+			cfg.Device = env.DeviceName()
+			return perf.Serve(ctx, env.Manager, cfg, report)
 		},
 	}
 }
 
 func perfResponder() daemon.Responder {
-	return daemon.Responder{Name: "perf", Port: perf.DefaultPort, Serve: func(ctx context.Context, m *cm.Manager, log *slog.Logger) error {
-		l, err := m.Listen(fmt.Sprint(":", perf.DefaultPort), cm.ListenConfig{Fallback: true})
-		if err != nil {
-			return err
-		}
-		return perf.Serve(ctx, l, log)
-	}}
+	serve := func(ctx context.Context, m *cm.Manager, log *slog.Logger) error {
+		_, err := perf.Serve(ctx, m, perf.ServerConfig{Port: perf.DefaultPort, Fallback: true}, func(e perf.ServerEvent) {
+			switch e.Type {
+			case "refused":
+				log.Info("perf client refused", "client", e.Client, "error", e.Error)
+			case "connected":
+				log.Info("perf client connected", "client", e.Client, "op", e.Op, "size", e.Size, "qps", e.QPs)
+			}
+		})
+		return err
+	}
+	return daemon.Responder{Name: "perf", Port: perf.DefaultPort, Serve: serve}
 }
 
 func newPerfCommand(a *app) *cobra.Command {
@@ -63,7 +62,8 @@ func newPerfCommand(a *app) *cobra.Command {
 		Use:   "perf write|read|send|atomic HOST[:PORT] | perf --listen",
 		Short: "Measure the rate or the round trip of an operation",
 		Long: `Measure how fast an RDMA operation goes to HOST, where 'gorxe daemon' or
-'gorxe perf --listen' answers. Rates count payload only.
+'gorxe perf --listen' answers. Rates count payload only. After the duration, a run
+still waits for the messages that are under way.
 
 With --latency one message is in flight on each QP, and the result has the round
 trip: to the completion or, for send, to the server's echo. With --verify every
@@ -91,23 +91,20 @@ It needs CAP_NET_RAW, unless a daemon owns the interface: then it runs in the da
 	}
 	cmd.RunE = func(cmd *cobra.Command, args []string) error {
 		if listen {
-			_, err := perfListenJob().Run(cmd.Context(), a.target(iface), port, func(port uint16) {
-				fmt.Fprintf(a.stderr, "listening on port %d; Ctrl-C ends it\n", port)
-			})
-			return err
+			return a.perfListen(cmd.Context(), a.target(iface), port)
 		}
 		target, host, err := a.hostTarget(cmd.Context(), iface, args[1], port)
 		if err != nil {
 			return err
 		}
-		o.Op, o.Peer, o.Size = perf.Op(strings.ToLower(args[0])), host, int(size)
+		o.Op, o.Host, o.Size = perf.Op(strings.ToLower(args[0])), host, int(size)
 		runs, err := planPerf(cmd, o, sweep)
 		if err != nil {
 			return usageError(err.Error())
 		}
 		return a.perf(cmd.Context(), target, runs)
 	}
-	jobFlag(cmd, &iface)
+	listenJobFlag(cmd, &iface)
 	flags := cmd.Flags()
 	flags.VarP(&size, "size", "s", "bytes in each message (default 1MiB, or 64 with --latency)")
 	flags.Lookup("size").DefValue = "0"
@@ -128,9 +125,6 @@ func planPerf(cmd *cobra.Command, o perf.Options, sweep bool) (runs []perf.Optio
 		if zero && cmd.Flags().Changed(name) {
 			return nil, fmt.Errorf("--%s must be more than 0", name)
 		}
-	}
-	if o.Peer.Port() == 0 {
-		return nil, errors.New("the port must be from 1 to 65535")
 	}
 	sizes := []int{o.Size}
 	if sweep {
@@ -171,6 +165,34 @@ func (a *app) perf(ctx context.Context, target daemon.Target, runs []perf.Option
 	}
 	_, writeErr := fmt.Fprint(a.stdout, text)
 	return cmp.Or(err, writeErr)
+}
+
+func (a *app) perfListen(ctx context.Context, target daemon.Target, port uint16) error {
+	s, err := perfListenJob().Run(ctx, target, perf.ServerConfig{Port: port}, func(e perf.ServerEvent) {
+		switch {
+		case a.json:
+			_ = printJSON(a.stdout, e) // The summary reports a failure to write.
+		case e.Type == "listening":
+			fmt.Fprintf(a.stderr, listeningText, e.Port)
+		case e.Type == "connected":
+			fmt.Fprintf(a.stdout, "%v connected: %s of %d bytes on %s\n", e.Client, printable(strings.ToUpper(string(e.Op))), e.Size, counted(e.QPs, "QP"))
+		case e.Type == "refused":
+			fmt.Fprintf(a.stdout, "%v refused: %s\n", e.Client, printable(e.Error))
+		default:
+			fmt.Fprintf(a.stdout, "%v disconnected\n", e.Client)
+		}
+	})
+	switch {
+	case err != nil:
+		return err
+	case a.json:
+		return printJSON(a.stdout, struct {
+			Type string `json:"type"`
+			perf.ServerSummary
+		}{"summary", s})
+	}
+	_, err = fmt.Fprintf(a.stdout, "\nanswered %s\n", counted(s.Clients, "client"))
+	return err
 }
 
 func perfSummary(r perf.Result, latency bool) string {

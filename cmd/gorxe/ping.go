@@ -14,6 +14,8 @@ import (
 	"github.com/gorxe/gorxe/internal/ping"
 )
 
+const listeningText = "listening on port %d; Ctrl-C ends it\n"
+
 func pingJob() daemon.Call[ping.Options, ping.Event, ping.Summary] {
 	return daemon.Call[ping.Options, ping.Event, ping.Summary]{
 		Name: "ping",
@@ -25,8 +27,9 @@ func pingJob() daemon.Call[ping.Options, ping.Event, ping.Summary] {
 
 func pingListenJob() daemon.Call[ping.ServerConfig, ping.ServerEvent, ping.ServerSummary] {
 	return daemon.Call[ping.ServerConfig, ping.ServerEvent, ping.ServerSummary]{
-		Name: "ping --listen", Heavy: true,
+		Name: "ping --listen", Memory: func(ping.ServerConfig) int { return ping.ServerMemory },
 		Serve: func(ctx context.Context, env daemon.Env, cfg ping.ServerConfig, report func(ping.ServerEvent)) (ping.ServerSummary, error) {
+			cfg.Device = env.DeviceName()
 			return ping.Serve(ctx, env.Manager, cfg, report)
 		},
 	}
@@ -87,7 +90,7 @@ It needs CAP_NET_RAW, unless a daemon owns the interface: then it runs in the da
 		}
 		return a.ping(cmd.Context(), target, o)
 	}
-	jobFlag(cmd, &iface)
+	listenJobFlag(cmd, &iface)
 	flags := cmd.Flags()
 	flags.IntVarP(&o.Count, "count", "c", 0, "stop after `n` pings (default: at Ctrl-C)")
 	flags.VarP(&size, "size", "s", "bytes in each ping, up to 64KiB")
@@ -108,7 +111,7 @@ func (a *app) ping(ctx context.Context, target daemon.Target, o ping.Options) er
 		case a.json:
 			writeErr = printJSON(a.stdout, e)
 		case e.Type == "connected":
-			_, writeErr = fmt.Fprintf(a.stdout, "connected to %v from %v in %.3f ms, path MTU %d\n", e.Host, e.Local, e.Micros/1000, e.MTU)
+			_, writeErr = fmt.Fprintf(a.stdout, "connected to %v from %v in %.3f ms, path MTU %d\n", e.Host, e.Local, e.Micros/1000, e.PathMTU)
 		default:
 			_, writeErr = fmt.Fprintf(a.stdout, "%d bytes from %v: seq=%d time=%.3f ms\n", e.Bytes, e.Host.Addr(), e.Seq, e.Micros/1000)
 		}
@@ -139,7 +142,7 @@ func (a *app) pingListen(ctx context.Context, target daemon.Target, port uint16)
 		case a.json:
 			_ = printJSON(a.stdout, e) // The summary reports a failure to write.
 		case e.Type == "listening":
-			fmt.Fprintf(a.stderr, "listening on port %d; Ctrl-C ends it\n", e.Port)
+			fmt.Fprintf(a.stderr, listeningText, e.Port)
 		case e.Type == "connected":
 			fmt.Fprintf(a.stdout, "%v connected\n", e.Client)
 		case e.Error != "":

@@ -65,6 +65,9 @@ It needs CAP_NET_RAW, unless a daemon owns the interface: then it runs in the da
 		if output != "" && !o.ReadsDisk() {
 			return usageError("neither RDS nor NVMe discovery has a disk to read: leave out -o")
 		}
+		if output == "-" && isTerminal(a.stdout) {
+			return usageError("a disk's bytes are binary, so send them to a pipe or a file, as in 'gorxe probe ... -o - | xxd'")
+		}
 		return a.probe(cmd.Context(), target, o, output)
 	}
 	jobFlag(cmd, &iface)
@@ -72,14 +75,22 @@ It needs CAP_NET_RAW, unless a daemon owns the interface: then it runs in the da
 	flags.StringVar(&o.Target, "target", "", "the `name` to log in to: subsystem NQN, target IQN, SRP service GUID or RNBD device path")
 	flags.StringVar(&o.Initiator, "initiator", "", "this side's `name`: host NQN, iSCSI name, SRP port ID or RTRS session (default made up)")
 	flags.Uint32Var(&unit, "unit", 0, "`number` of the namespace or LUN to read (default the first disk)")
-	flags.StringVarP(&output, "output", "o", "", "write the bytes read to `file`")
+	flags.StringVarP(&output, "output", "o", "", "write the bytes read to `file`, or with - to standard output and the rest to standard error")
 	flags.DurationVar(&o.Hold, "hold", 0, "stay for this long, read once a second, and log in again after an outage")
 	flags.DurationVar(&o.Timeout, "timeout", probe.DefaultTimeout, "give up when a step takes this long")
 	return cmd
 }
 
 func (a *app) probe(ctx context.Context, target daemon.Target, o probe.Options, output string) error {
-	if err := checkOutput(output); err != nil {
+	save := func(data []byte) error { return os.WriteFile(output, data, 0o600) }
+	if output == "-" {
+		stdout := a.stdout
+		save = func(data []byte) error {
+			_, err := stdout.Write(data)
+			return err
+		}
+		a = a.withResultsOnStderr()
+	} else if err := checkOutput(output); err != nil {
 		return fmt.Errorf("cannot write %s: %w", output, err)
 	}
 	r, err := probeJob().Run(ctx, target, o, a.printProbeStep)
@@ -88,9 +99,9 @@ func (a *app) probe(ctx context.Context, target daemon.Target, o probe.Options, 
 	}
 	// The file is written here and not by the job, which may run as another user.
 	if output != "" && r.Data != nil {
-		err = cmp.Or(err, os.WriteFile(output, r.Data, 0o600))
+		err = cmp.Or(err, save(r.Data))
 	} else if output != "" && err == nil {
-		err = fmt.Errorf("%s was not written: %s is a discovery service, which has no disk", output, o.Target)
+		err = fmt.Errorf("nothing was written for -o: %s is a discovery service, which has no disk", o.Target)
 	}
 	if !a.json {
 		return cmp.Or(err, printProbeResult(a.stdout, r, o.Hold > 0))

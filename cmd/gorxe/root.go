@@ -27,6 +27,13 @@ func (a *app) socket() string {
 	return os.Getenv(socketEnv)
 }
 
+// withResultsOnStderr is for a command whose standard output takes binary data.
+func (a *app) withResultsOnStderr() *app {
+	other := *a
+	other.stdout = a.stderr
+	return &other
+}
+
 func newRootCommand(a *app) *cobra.Command {
 	root := &cobra.Command{
 		Use:   "gorxe",

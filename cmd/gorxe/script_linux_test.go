@@ -24,7 +24,10 @@ func TestMain(m *testing.M) {
 
 // TestScripts runs the scripts that need no privileges.
 func TestScripts(t *testing.T) {
-	testscript.Run(t, testscript.Params{Dir: "testdata/scripts", Cmds: scriptCommands()})
+	testscript.Run(t, testscript.Params{Dir: "testdata/scripts", Cmds: scriptCommands(), Setup: func(env *testscript.Env) error {
+		env.Vars = append(env.Vars, labtest.QuickExit())
+		return nil
+	}})
 }
 
 // TestLabScripts runs each script with hosts a and b of its own, from lab.NewPair.
@@ -38,6 +41,7 @@ func TestLabScripts(t *testing.T) {
 			return err
 		}
 		env.Defer(func() { pair.Close() })
+		env.Vars = append(env.Vars, labtest.QuickExit())
 		env.Values[pairKey{}] = pair
 		env.Setenv("HOST_a", pair.A.Path())
 		env.Setenv("HOST_b", pair.B.Path())

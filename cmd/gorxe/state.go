@@ -104,11 +104,11 @@ func newQPsCommand(a *app) *cobra.Command {
 		Long: `List the queue pairs. SENDS and RECVS count the requests that have not completed.
 QP 1 carries connection management, and is always there.`,
 	}
-	heading := strings.Fields("DEVICE QPN TYPE STATE REMOTE DEST_QPN MTU SENDS RECVS RETRANSMITS ERROR")
+	heading := strings.Fields("DEVICE QPN TYPE STATE REMOTE REMOTE_QPN MTU SENDS RECVS RETRANSMITS ERROR")
 	return newQueryCommand(a, cmd, daemon.QPsCall(), &daemon.None{}, func(w io.Writer, qps []daemon.QP) error {
 		return printTable(w, heading, qps, func(q daemon.QP) []string {
 			return []string{
-				q.Device, fmt.Sprint(q.QPN), q.Type, q.State, unlessZero(q.Remote), unlessZero(q.DestQPN), unlessZero(q.MTU),
+				q.Device, fmt.Sprint(q.QPN), q.Type, q.State, unlessZero(q.Remote), unlessZero(q.RemoteQPN), unlessZero(q.PathMTU),
 				strconv.Itoa(q.Sends), strconv.Itoa(q.Recvs), fmt.Sprint(q.Retransmits), q.Error,
 			}
 		})

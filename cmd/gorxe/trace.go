@@ -4,6 +4,7 @@ import (
 	"bufio"
 	"context"
 	"fmt"
+	"io"
 
 	"github.com/spf13/cobra"
 
@@ -61,8 +62,8 @@ func (a *app) followTrace(ctx context.Context, iface string, onlyCM bool) error 
 	return out.Flush()
 }
 
-// printEvent leaves errors to out's Flush.
-func (a *app) printEvent(out *bufio.Writer, e trace.Event) {
+// printEvent writes one line, and leaves errors to the owner of out.
+func (a *app) printEvent(out io.Writer, e trace.Event) {
 	if a.json {
 		_ = printJSON(out, e)
 		return

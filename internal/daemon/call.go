@@ -1,6 +1,7 @@
 package daemon
 
 import (
+	"bytes"
 	"context"
 	"encoding/json"
 	"errors"
@@ -15,6 +16,12 @@ import (
 // A client sends one request, as a line of JSON, and reads replies, a line each:
 // at once a refusal or an empty one, then any number of events and the end.
 // Closing its sending half asks the call to stop and give its result.
+//
+// The two ends may be different versions, so names and keys are only ever added.
+// A client ignores keys that it does not know. A daemon refuses them in arguments,
+// since it would do something other than what was asked: a new one needs omitzero.
+
+const versionRemedy = "restart it with the same version of gorxe"
 
 type request struct {
 	Call      string          `json:"call"`
@@ -40,7 +47,11 @@ type reply struct {
 // maxBulk of them travel after its line.
 type bulky interface{ bulk() *[]byte }
 
-const maxBulk = 2 * clientBacklog
+const (
+	maxBulk = 2 * clientBacklog
+	// maxReply limits the line of a reply. The longest lists every QP of a daemon.
+	maxReply = 256 << 20
+)
 
 // bulkOf returns the place of an event's bytes, or a place of no use if it has none.
 func bulkOf[Event any](e *Event) *[]byte {
@@ -59,9 +70,10 @@ type Call[Args, Event, Result any] struct {
 	Name string
 	// OwnerOnly refuses all but root and the user that the daemon runs as.
 	OwnerOnly bool
-	// Heavy marks a call that may take hundreds of megabytes. Any other user
-	// may have only a few of those at once.
-	Heavy bool
+	// Memory returns the most bytes that Serve takes for args, which nothing has
+	// checked. A daemon refuses a call that its budget has no room for. Without
+	// Memory, a call takes too little to count.
+	Memory func(args Args) int
 	// Serve does the work. It must check args, which may come from another user.
 	// When ctx ends it returns soon, with what it has so far. It may return both
 	// a result and an error, and may call report from several goroutines.
@@ -80,6 +92,14 @@ type Env struct {
 	slots  []*slot // that of Device, or all
 }
 
+// DeviceName returns the name of Device, which outlasts the interface's removal, or "" if that is nil.
+func (env Env) DeviceName() string {
+	if env.Device == nil {
+		return ""
+	}
+	return env.Device.Name()
+}
+
 // Peer is the process at the other end of a control socket, when it connected.
 type Peer struct {
 	// PID is 0 for a process that is not in this one's PID namespace.
@@ -92,7 +112,7 @@ type Peer struct {
 type Handler struct {
 	name      string
 	ownerOnly bool
-	heavy     bool
+	memory    func(args json.RawMessage) int
 
 	serve    func(ctx context.Context, env Env, args json.RawMessage, report func(reply)) (json.RawMessage, error)
 	takeOver func(ctx context.Context, env Env, conn *net.UnixConn) error
@@ -101,9 +121,9 @@ type Handler struct {
 // Handler returns the daemon's side of c.
 func (c Call[Args, Event, Result]) Handler() Handler {
 	serve := func(ctx context.Context, env Env, text json.RawMessage, report func(reply)) (json.RawMessage, error) {
-		var args Args
-		if err := decode(text, &args); err != nil {
-			return nil, fmt.Errorf("bad arguments for %s: %w", c.Name, err)
+		args, err := decodeArgs[Args](text)
+		if err != nil {
+			return nil, fmt.Errorf("bad arguments for %s: %w; if the daemon is older, %s", c.Name, err, versionRemedy)
 		}
 		result, err := c.Serve(ctx, env, args, func(e Event) {
 			if text, err := json.Marshal(e); err == nil {
@@ -114,7 +134,23 @@ func (c Call[Args, Event, Result]) Handler() Handler {
 		text, encodeErr := json.Marshal(result)
 		return text, errors.Join(err, encodeErr)
 	}
-	return Handler{name: c.Name, ownerOnly: c.OwnerOnly, heavy: c.Heavy, serve: serve}
+	h := Handler{name: c.Name, ownerOnly: c.OwnerOnly, serve: serve}
+	if c.Memory != nil {
+		h.memory = func(text json.RawMessage) int {
+			args, _ := decodeArgs[Args](text) // serve reports the error
+			return c.Memory(args)
+		}
+	}
+	return h
+}
+
+func decodeArgs[Args any](text json.RawMessage) (args Args, err error) {
+	if len(text) > 0 {
+		in := json.NewDecoder(bytes.NewReader(text))
+		in.DisallowUnknownFields()
+		err = in.Decode(&args)
+	}
+	return args, err
 }
 
 // Handover returns a handler that takes the connection over from a client that

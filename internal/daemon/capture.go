@@ -42,7 +42,8 @@ func CaptureCall() Call[None, CaptureChunk, None] {
 		newRecorder(env.slots, clientBacklog).run(ctx, report)
 		return None{}, nil
 	}
-	return Call[None, CaptureChunk, None]{Name: "capture", OwnerOnly: true, Serve: serve}
+	memory := func(None) int { return 2 * maxBulk } // one buffer fills while the other is sent
+	return Call[None, CaptureChunk, None]{Name: "capture", OwnerOnly: true, Memory: memory, Serve: serve}
 }
 
 // recorder stands between the data path, which must never wait, and a reader

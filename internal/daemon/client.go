@@ -57,7 +57,7 @@ func (c Call[Args, Event, Result]) Ask(ctx context.Context, t Target, args Args,
 
 	in := bufio.NewReader(conn)
 	for r := (reply{}); ; {
-		if r, err = readReply(in, r.bulk); err != nil {
+		if r, err = readReply(in, maxReply, r.bulk); err != nil {
 			return result, lostDaemon(err)
 		}
 		if r.End {
@@ -73,11 +73,19 @@ func (c Call[Args, Event, Result]) Ask(ctx context.Context, t Target, args Args,
 	}
 }
 
-// readReply reads a reply, with its bulk in spare if that has room.
-func readReply(in *bufio.Reader, spare []byte) (r reply, err error) {
-	line, err := in.ReadBytes('\n')
-	if err != nil {
-		return r, err
+// readReply reads a reply whose line has at most limit bytes. Its bulk goes in
+// spare if that has room.
+func readReply(in *bufio.Reader, limit int, spare []byte) (r reply, err error) {
+	var line []byte
+	for more := true; more; {
+		part, err := in.ReadSlice('\n')
+		if more = errors.Is(err, bufio.ErrBufferFull); err != nil && !more {
+			return r, err
+		}
+		if len(line)+len(part) > limit {
+			return r, fmt.Errorf("a line is longer than %d bytes", limit)
+		}
+		line = append(line, part...)
 	}
 	if err := json.Unmarshal(line, &r); err != nil {
 		return r, err

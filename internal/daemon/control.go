@@ -8,7 +8,6 @@ import (
 	"io"
 	"net"
 	"slices"
-	"sync"
 	"time"
 )
 
@@ -16,9 +15,6 @@ import (
 const (
 	maxRequest     = 16 << 10
 	requestTimeout = 5 * time.Second
-	maxUserClients = 256  // connections of one user
-	maxClients     = 1024 // past this, only the owner gets in
-	maxHeavyJobs   = 4    // of one user other than the owner
 	// How long a client may take over each reply that is left, once it has
 	// stopped its call, and once the daemon is stopping.
 	stoppedCallGrace   = 5 * time.Second
@@ -31,15 +27,11 @@ type control struct {
 	listener *net.UnixListener
 	gid      int
 	handlers map[string]Handler
-
-	mu      sync.Mutex
-	clients map[int]int // by user
-	heavy   map[int]int // jobs, by user
-	total   int
+	quotas   quotas
 }
 
 func (d *Daemon) listenControl() (*control, error) {
-	c := &control{Daemon: d, handlers: map[string]Handler{}, clients: map[int]int{}, heavy: map[int]int{}}
+	c := &control{Daemon: d, handlers: map[string]Handler{}}
 	builtIn := []Handler{
 		StatusCall().Handler(), GIDsCall().Handler(), QPsCall().Handler(), ConnsCall().Handler(), StatsCall().Handler(),
 		FaultAddCall().Handler(), FaultListCall().Handler(), FaultClearCall().Handler(),
@@ -85,7 +77,7 @@ func (c *control) serve() {
 		}
 		c.workers.Go(func() {
 			defer conn.Close()
-			defer c.release(peer)
+			defer c.quotas.removeClient(peer)
 			c.serveClient(conn, peer)
 		})
 	}
@@ -95,44 +87,7 @@ func (c *control) admit(p Peer) error {
 	if !isOwner(p) && (c.gid == noGroup || !slices.Contains(p.Groups, c.gid)) {
 		return fmt.Errorf("the daemon is closed to uid %d; %s", p.UID, accessRemedy)
 	}
-	c.mu.Lock()
-	defer c.mu.Unlock()
-	switch {
-	case c.clients[p.UID] >= maxUserClients:
-		return fmt.Errorf("uid %d has %d connections to the daemon, which is the limit; end some", p.UID, maxUserClients)
-	case c.total >= maxClients && !isOwner(p):
-		return fmt.Errorf("the daemon has %d clients, which is the limit; try again later", maxClients)
-	}
-	c.clients[p.UID]++
-	c.total++
-	return nil
-}
-
-func (c *control) release(p Peer) {
-	c.mu.Lock()
-	defer c.mu.Unlock()
-	c.total--
-	if c.clients[p.UID]--; c.clients[p.UID] == 0 {
-		delete(c.clients, p.UID)
-	}
-}
-
-func (c *control) admitHeavy(p Peer) error {
-	c.mu.Lock()
-	defer c.mu.Unlock()
-	if c.heavy[p.UID] >= maxHeavyJobs {
-		return fmt.Errorf("uid %d has %d perf or --listen jobs in the daemon, which is the limit; end one", p.UID, maxHeavyJobs)
-	}
-	c.heavy[p.UID]++
-	return nil
-}
-
-func (c *control) releaseHeavy(p Peer) {
-	c.mu.Lock()
-	defer c.mu.Unlock()
-	if c.heavy[p.UID]--; c.heavy[p.UID] == 0 {
-		delete(c.heavy, p.UID)
-	}
+	return c.quotas.addClient(p)
 }
 
 func (c *control) serveClient(conn *net.UnixConn, peer Peer) {
@@ -149,10 +104,10 @@ func (c *control) serveClient(conn *net.UnixConn, peer Peer) {
 	if err == nil {
 		env, err = c.env(req.Interface, req.Host, peer)
 	}
-	if err == nil && h.heavy && !isOwner(peer) {
-		if err = c.admitHeavy(peer); err == nil {
-			defer c.releaseHeavy(peer)
-		}
+	memory := 0
+	if err == nil && h.memory != nil {
+		memory = h.memory(req.Args)
+		err = c.quotas.addMemory(peer, memory)
 	}
 	c.log.Debug("call", "name", req.Call, "uid", peer.UID, "pid", peer.PID, "error", err)
 	switch {
@@ -164,8 +119,11 @@ func (c *control) serveClient(conn *net.UnixConn, peer Peer) {
 			c.log.Warn("client failed", "call", h.name, "uid", peer.UID, "pid", peer.PID, "error", err)
 		}
 	default:
+		defer context.AfterFunc(c.ctx, func() { out.hurry(stoppedDaemonGrace) })()
 		out.send(reply{})
-		c.run(h, env, req.Args, out)
+		result, err := c.run(h, env, req.Args, out)
+		c.quotas.removeMemory(peer, memory) // before the client can ask again
+		out.end(result, err)
 	}
 }
 
@@ -177,7 +135,7 @@ func (c *control) route(line []byte, peer Peer) (req request, h Handler, err err
 	h, ok := c.handlers[req.Call]
 	switch {
 	case !ok:
-		err = fmt.Errorf("this daemon (%s) does not serve %q; restart it with the same version of gorxe", c.cfg.Version, req.Call)
+		err = fmt.Errorf("this daemon (%s) does not serve %q; %s", c.cfg.Version, req.Call, versionRemedy)
 	case h.ownerOnly && !isOwner(peer):
 		err = fmt.Errorf("only root and the daemon's own user may use %s; run it as one of them", h.name)
 	}
@@ -185,7 +143,7 @@ func (c *control) route(line []byte, peer Peer) (req request, h Handler, err err
 }
 
 // run runs a call until it is done, the client hangs up or the daemon stops.
-func (c *control) run(h Handler, env Env, args json.RawMessage, out *replier) {
+func (c *control) run(h Handler, env Env, args json.RawMessage, out *replier) (json.RawMessage, error) {
 	ctx, cancel := context.WithCancel(c.ctx)
 	defer cancel()
 	c.workers.Go(func() {
@@ -195,13 +153,12 @@ func (c *control) run(h Handler, env Env, args json.RawMessage, out *replier) {
 		}
 		cancel()
 	})
-	defer context.AfterFunc(c.ctx, func() { out.hurry(stoppedDaemonGrace) })()
 
 	result, err := h.serve(ctx, env, args, out.send)
 	if c.ctx.Err() != nil {
 		err = errStopping
 	}
-	out.end(result, err)
+	return result, err
 }
 
 // readLine reads a line of at most maxRequest bytes, and nothing after it.

@@ -8,14 +8,15 @@ import (
 	"testing"
 )
 
-func TestHeavyJobsAreLimitedForEachUser(t *testing.T) {
+func TestJobsShareAMemoryBudget(t *testing.T) {
 	c := newControl(t, "")
 	running := make(chan string)
-	heavy := Call[None, None, None]{Name: "perf", Heavy: true, Serve: func(ctx context.Context, _ Env, _ None, _ func(None)) (None, error) {
+	heavy := Call[None, None, None]{Name: "perf", Serve: func(ctx context.Context, _ Env, _ None, _ func(None)) (None, error) {
 		running <- "running"
 		<-ctx.Done()
 		return None{}, nil
 	}}
+	heavy.Memory = func(None) int { return maxMemberMemory / 2 }
 	c.handlers[heavy.Name] = heavy.Handler()
 	l, err := net.ListenUnix("unix", &net.UnixAddr{Name: filepath.Join(t.TempDir(), "u")})
 	must(t, err)
@@ -47,14 +48,19 @@ func TestHeavyJobsAreLimitedForEachUser(t *testing.T) {
 		}
 		return func() { cancel(); <-served }
 	}
-	var end func()
-	for range maxHeavyJobs {
-		try(0, "running")
-		end = try(70001, "running")
-	}
-	try(70001, "which is the limit")
+	try(70001, "running")
+	end := try(70001, "running")
+	try(70001, "512 MiB, and uid 70001's jobs have 1024 of the 1024 MiB")
 	try(70002, "running")
-	try(0, "running")
+	for range 5 {
+		try(0, "running")
+	}
+	for _, uid := range []int{0, 70002} {
+		try(uid, "the daemon's jobs have 4096 of the 4096 MiB")
+	}
+	go c.serve()
+	_, err = StatusCall().Ask(t.Context(), Target{Socket: c.cfg.Socket}, None{}, nil) // A question takes nothing.
+	must(t, err)
 	end()
 	try(70001, "running")
 }

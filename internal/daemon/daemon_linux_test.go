@@ -11,12 +11,14 @@ import (
 	"net/netip"
 	"os"
 	"path/filepath"
+	"regexp"
 	"slices"
 	"strconv"
 	"strings"
 	"testing"
 	"time"
 
+	"github.com/prometheus/client_golang/prometheus"
 	"go.uber.org/goleak"
 
 	"github.com/gorxe/gorxe/cm"
@@ -114,6 +116,7 @@ func TestBadRequests(t *testing.T) {
 		`{"call":"fault add","args":"dorp"}` + "\n": "dorp",
 		`{"call":"fault add"}` + "\n":               "bad fault rule",
 		`{"call":"conns","args":7}` + "\n":          "bad arguments",
+		`{"call":"conns","args":{"new":1}}` + "\n":  "same version",
 	} {
 		if got, _ := io.ReadAll(connect(t, target, text)); !strings.Contains(string(got), want) {
 			t.Errorf("%.40q got %q, want %q", text, got, want)
@@ -167,7 +170,7 @@ func TestClientLimits(t *testing.T) {
 	}
 	wantError(t, c.admit(user(0)), "256 connections")
 	wantError(t, c.admit(user(99)), "1024 clients")
-	c.release(user(0))
+	c.quotas.removeClient(user(0))
 	must(t, c.admit(user(99)))
 	must(t, c.admit(Peer{UID: os.Geteuid()}))
 }
@@ -257,12 +260,29 @@ func TestMetrics(t *testing.T) {
 	}
 }
 
+func TestMetricsAreAsDocumented(t *testing.T) {
+	d, _ := start(t, Config{})
+	registry := prometheus.NewRegistry()
+	registry.MustRegister(collector{d})
+	families, err := registry.Gather()
+	must(t, err)
+	var got []string
+	for _, family := range families {
+		got = append(got, family.GetName())
+	}
+	page, err := os.ReadFile("../../docs/daemon.md")
+	must(t, err)
+	if want := slices.Sorted(slices.Values(regexp.MustCompile(`gorxe_\w+`).FindAllString(string(page), -1))); !slices.Equal(got, want) {
+		t.Errorf("the daemon has\n%v, and its page\n%v", got, want)
+	}
+}
+
 func FuzzReply(f *testing.F) {
 	for _, seed := range []string{`{"end":true,"error":"no"}`, `{"event":{},"bulk_len":2}`, `{"bulk_len":-1}`, `{"bulk_len":99999999999}`} {
 		f.Add(seed + "\nab")
 	}
 	f.Fuzz(func(t *testing.T, text string) {
-		if r, err := readReply(bufio.NewReader(strings.NewReader(text)), nil); err == nil && len(r.bulk) != r.BulkLen {
+		if r, err := readReply(bufio.NewReader(strings.NewReader(text)), maxReply, nil); err == nil && len(r.bulk) != r.BulkLen {
 			t.Errorf("%d bytes, announced as %d", len(r.bulk), r.BulkLen)
 		}
 	})

@@ -5,6 +5,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"net"
 	"net/netip"
 	"os"
 	"sync"
@@ -32,6 +33,9 @@ func (c Call[Args, Event, Result]) Run(ctx context.Context, t Target, args Args,
 	d, openErr := Start(Config{Interfaces: []string{iface}})
 	if openErr == nil {
 		defer d.Close()
+		if marker, err := net.ListenUnix("unix", jobMarker(iface)); err == nil { // It only improves a message.
+			defer marker.Close()
+		}
 		return c.On(ctx, d, iface, args, report)
 	}
 	// A name that is no interface's may be that of a daemon's device.
@@ -41,10 +45,28 @@ func (c Call[Args, Event, Result]) Run(ctx context.Context, t Target, args Args,
 	result, err = c.Ask(ctx, t, args, report)
 	if errors.Is(err, ErrNoDaemon) || errors.Is(err, ErrNotOwned) {
 		if err = openErr; errors.Is(err, link.ErrInUse) {
-			err = fmt.Errorf("%w (--socket PATH)", err)
+			err = explainInUse(iface, err)
 		}
 	}
 	return result, err
+}
+
+// jobMarker is an abstract socket that a job listens on while it has an interface
+// to itself, which tells it from a daemon.
+func jobMarker(iface string) *net.UnixAddr {
+	return &net.UnixAddr{Net: "unix", Name: "@gorxe/job/" + iface}
+}
+
+// explainInUse gives the remedy for an interface whose owner is not the daemon that was asked.
+func explainInUse(iface string, inUse error) error {
+	conn, err := net.DialUnix("unix", nil, jobMarker(iface))
+	if err != nil {
+		return fmt.Errorf("%w (a daemon on another control socket is reached with --socket)", inUse)
+	}
+	defer conn.Close()
+	job, _ := peerOf(conn) // The message does without.
+	return fmt.Errorf("%s: %w by a gorxe ping, perf, probe or doctor (pid %d), which shares it with nothing; "+
+		"end that, and to run several at once start `gorxe daemon -i %[1]s` first", iface, link.ErrInUse, job.PID)
 }
 
 // On runs c on a daemon of this process, for the interface or device named, or

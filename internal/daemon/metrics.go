@@ -64,7 +64,7 @@ func (c collector) Collect(ch chan<- prometheus.Metric) {
 	out.each("connections", "Connection manager IDs.", "state", states)
 	out.each("cm_messages_total", "Connection manager messages.", "direction",
 		map[string]uint64{"sent": stats.CM.Sent, "received": stats.CM.Received})
-	out.one("cm_retries_total", "Connection manager messages sent again for lack of an answer.", stats.CM.Repeated)
+	out.one("cm_repeated_total", "Connection manager messages sent again for lack of an answer.", stats.CM.Repeated)
 	out.each("cm_drops_total", "Connection manager messages and handshakes that were discarded.", "reason", map[string]uint64{
 		"malformed": stats.CM.Malformed, "shed": stats.CM.Shed, "backlog_full": stats.CM.BacklogFull, "evicted": stats.CM.Evicted,
 	})
@@ -98,7 +98,7 @@ func (s samples) each(name, help, label string, values map[string]uint64) {
 
 func (s samples) port(status DeviceStatus) {
 	var up uint64
-	if status.State == StateActive {
+	if status.State == stateActive {
 		up = 1
 	}
 	s.each("port_up", "Whether the port is active.", "netdev", map[string]uint64{status.Netdev: up})
@@ -113,7 +113,7 @@ func (s samples) counters(c DeviceStats) {
 	}
 	both("packets_total", "RoCEv2 packets.", c.PacketsSent, c.PacketsReceived)
 	both("bytes_total", "Bytes from the BTH to the ICRC.", c.BytesSent, c.BytesReceived)
-	both("sequence_naks_total", "NAKs for a missing packet.", c.SeqNaksSent, c.SeqNaksReceived)
+	both("seq_naks_total", "NAKs for a missing packet.", c.SeqNaksSent, c.SeqNaksReceived)
 	both("rnr_naks_total", "NAKs for a missing receive.", c.RNRNaksSent, c.RNRNaksReceived)
 	both("cnps_total", "Congestion notifications.", c.CNPsSent, c.CNPsReceived)
 	s.one("retransmits_total", "Packets sent again after a NAK or a timeout.", c.Retransmits)

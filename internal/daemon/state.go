@@ -61,10 +61,10 @@ type QP struct {
 	Type   string `json:"type"`
 	State  string `json:"state"`
 	// The path of a connected QP.
-	Local   netip.Addr `json:"local,omitzero"`
-	Remote  netip.Addr `json:"remote,omitzero"`
-	DestQPN uint32     `json:"dest_qpn,omitzero"`
-	MTU     int        `json:"mtu,omitzero"`
+	Local     netip.Addr `json:"local,omitzero"`
+	Remote    netip.Addr `json:"remote,omitzero"`
+	RemoteQPN uint32     `json:"remote_qpn,omitzero"`
+	PathMTU   int        `json:"path_mtu,omitzero"`
 	// The next sequence numbers to send and to expect.
 	SendPSN uint32 `json:"sq_psn"`
 	RecvPSN uint32 `json:"rq_psn"`
@@ -101,7 +101,7 @@ func describeQP(device string, qp *rxe.QP, info rxe.QPInfo) QP {
 		Sends: info.Sends, Recvs: info.Recvs, Retransmits: info.Retransmits,
 	}
 	if info.AH.Dest.IsValid() {
-		q.Local, q.Remote, q.DestQPN, q.MTU = info.LocalGID, info.AH.Dest, info.DestQP, int(info.PathMTU)
+		q.Local, q.Remote, q.RemoteQPN, q.PathMTU = info.LocalGID, info.AH.Dest, info.DestQP, int(info.PathMTU)
 	}
 	if info.Err != nil {
 		q.Error = info.Err.Error()

@@ -13,9 +13,9 @@ import (
 
 // The states of a device.
 const (
-	StateActive  = "active"
-	StateDown    = "down"
-	StateRemoved = "removed"
+	stateActive  = "active"
+	stateDown    = "down"
+	stateRemoved = "removed"
 )
 
 // Status is the daemon at a glance.
@@ -65,7 +65,7 @@ func StatusCall() Call[None, None, Status] {
 			status.Responders[r.Name] = r.Port
 		}
 		for _, id := range d.manager.IDs() {
-			if id.State == stateEstablished {
+			if id.State == stateEstablished && env.covers(id.Device) {
 				status.Connections++
 			}
 		}
@@ -80,7 +80,7 @@ func (s *slot) status() DeviceStatus {
 	st := s.current()
 	port, guid := st.dev.Port(), st.dev.GUID()
 	status := DeviceStatus{
-		Device: s.name, Netdev: s.netdev(), State: StateDown, MAC: port.Interface.MAC.String(), MTU: int(port.MTU),
+		Device: s.name, Netdev: s.netdev(), State: stateDown, MAC: port.Interface.MAC.String(), MTU: int(port.MTU),
 		GUID:      fmt.Sprintf("%04x:%04x:%04x:%04x", guid>>48, uint16(guid>>32), uint16(guid>>16), uint16(guid)),
 		Addresses: []netip.Addr{}, QPs: len(st.dev.QPs()), Faults: len(st.faults.List()),
 	}
@@ -93,9 +93,9 @@ func (s *slot) status() DeviceStatus {
 		}
 	}
 	if st.removed {
-		status.State = StateRemoved
+		status.State = stateRemoved
 	} else if port.Active {
-		status.State = StateActive
+		status.State = stateActive
 	}
 	status.Problem = problem(st, status)
 	return status

@@ -8,8 +8,12 @@ import (
 	"github.com/gorxe/gorxe/rxe/trace"
 )
 
-// traceBacklog is how many events wait for a slow client.
-const traceBacklog = 4096
+const (
+	// traceBacklog is how many events wait for a slow client.
+	traceBacklog = 4096
+	// traceMemory holds the backlog, and a batch of that size with its JSON.
+	traceMemory = traceBacklog << 10
+)
 
 // TraceBatch is some events, followed by a gap if the client was too slow.
 // The first batch is empty, and says that tracing has begun.
@@ -20,7 +24,7 @@ type TraceBatch struct {
 
 // TraceCall returns the call that reports trace events until it is stopped.
 func TraceCall() Call[None, TraceBatch, None] {
-	return Call[None, TraceBatch, None]{Name: "trace", Serve: streamTrace}
+	return Call[None, TraceBatch, None]{Name: "trace", Memory: func(None) int { return traceMemory }, Serve: streamTrace}
 }
 
 func streamTrace(ctx context.Context, env Env, _ None, report func(TraceBatch)) (None, error) {

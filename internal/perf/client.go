@@ -17,9 +17,12 @@ const (
 	reportInterval = 250 * time.Millisecond
 	// ackTimeout is 67 ms, as in perftest, so that a dead server is noticed in half a second.
 	ackTimeout = 14
-	// silence is how long a run waits for any completion. The QPs' own retries cover
-	// a dead server, but not one that acknowledges a SEND and never echoes it.
+	// silence is how long a run waits for any completion, besides the time that its
+	// messages take at slowestByte. The QPs' own retries cover a dead server, but not
+	// one that acknowledges a SEND and never echoes it.
 	silence = 10 * time.Second
+	// slowestByte is a byte's way there and back at 8 Mbit/s.
+	slowestByte = 2 * time.Microsecond
 )
 
 // lane is one connection of a run.
@@ -53,6 +56,9 @@ func Run(ctx context.Context, mgr *cm.Manager, dev *rxe.Device, opts Options, re
 	if dev == nil {
 		return Result{}, errors.New("there is no device to send from: name an interface with -i")
 	}
+	if report == nil {
+		report = func(Progress) {}
+	}
 	c := &client{Options: opts}
 	defer c.close()
 	req := opts.request(rand.Uint64())
@@ -81,10 +87,10 @@ func (c *client) connect(ctx context.Context, mgr *cm.Manager, dev *rxe.Device, 
 	}
 	for range c.QPs {
 		dialing, cancel := context.WithTimeout(ctx, c.Timeout)
-		conn, err := mgr.Dial(dialing, c.Peer.String(), cfg)
+		conn, err := mgr.Dial(dialing, c.Host.String(), cfg)
 		cancel()
 		if err != nil && ctx.Err() != nil {
-			return fmt.Errorf("interrupted before %v answered", c.Peer)
+			return fmt.Errorf("interrupted before %v answered", c.Host)
 		}
 		if err != nil {
 			return explain(err)
@@ -92,7 +98,7 @@ func (c *client) connect(ctx context.Context, mgr *cm.Manager, dev *rxe.Device, 
 		c.closers = append(c.closers, conn)
 		remote, ok := parseAcceptance(conn.PrivateData())
 		if !ok {
-			return fmt.Errorf("%v is not a gorxe perf server: check the port", c.Peer)
+			return fmt.Errorf("%v is not a gorxe perf server: check the port", c.Host)
 		}
 		c.lanes = append(c.lanes, lane{qp: conn.QP(), remote: remote})
 	}
@@ -117,10 +123,12 @@ func explain(err error) error {
 // measure runs the workload for the duration, and then until its rounds are over.
 func (c *client) measure(ctx context.Context, w workload, report func(Progress)) (Result, error) {
 	rounds, perRound := w.depth()
-	m := meter{size: c.Size, report: report, begun: time.Now()}
+	m := meter{size: c.Size, begun: time.Now()}
 	waiting, stop := context.WithCancelCause(ctx)
 	defer stop(nil)
-	watchdog := time.AfterFunc(silence, func() { stop(fmt.Errorf("%v has not answered for %v", c.Peer, silence)) })
+	// The lanes share the link, so none may finish a round until nearly all have.
+	patience := silence + (time.Duration(len(c.lanes)*perRound) * time.Duration(c.Size) * slowestByte).Round(time.Second)
+	watchdog := time.AfterFunc(patience, func() { stop(fmt.Errorf("%v has not answered for %v", c.Host, patience)) })
 	defer watchdog.Stop()
 
 	open := rounds * len(c.lanes)
@@ -134,8 +142,10 @@ func (c *client) measure(ctx context.Context, w workload, report func(Progress))
 		if err != nil && ctx.Err() == nil {
 			return c.result(&m), errors.Join(context.Cause(waiting), ignore(err, context.Canceled))
 		}
-		if m.add(n * perRound) {
-			watchdog.Reset(silence)
+		if p, due := m.add(n * perRound); due {
+			watchdog.Stop() // A reader that is slow is not the server's fault.
+			report(p)
+			watchdog.Reset(patience)
 		}
 		for i := range wcs[:n] {
 			if err := c.turnOver(w, &wcs[i], perRound, m.elapsed < c.Duration); err != nil {
@@ -159,7 +169,7 @@ func ignore(err, kind error) error {
 // turnOver ends the round that wc completes, and starts another if there is time.
 func (c *client) turnOver(w workload, wc *rxe.WC, messages int, again bool) error {
 	if wc.Err != nil {
-		return fmt.Errorf("%s to %v failed: %w", c.Op, c.Peer.Addr(), wc.Err)
+		return fmt.Errorf("%s to %v failed: %w", c.Op, c.Host.Addr(), wc.Err)
 	}
 	i := int(wc.ID)
 	l := &c.lanes[i]
@@ -183,28 +193,24 @@ func (c *client) result(m *meter) Result {
 	return r
 }
 
-// meter keeps the time of a run and reports its progress.
+// meter keeps the time and the progress of a run.
 type meter struct {
-	size   int
-	report func(Progress)
-	begun  time.Time
+	size  int
+	begun time.Time
 
 	elapsed  time.Duration
 	reported time.Duration
 	messages uint64 // since the last report
 }
 
-// add counts messages that have just completed, and reports whether an interval is over.
-func (m *meter) add(messages int) bool {
+// add counts messages that have just completed, and returns the progress if an interval is over.
+func (m *meter) add(messages int) (p Progress, due bool) {
 	m.elapsed, m.messages = time.Since(m.begun), m.messages+uint64(messages)
 	if m.elapsed-m.reported < reportInterval {
-		return false
+		return p, false
 	}
-	if m.report != nil {
-		p := Progress{Elapsed: m.elapsed}
-		p.GbitPerS, p.MsgsPerS = rates(m.messages, m.size, m.elapsed-m.reported)
-		m.report(p)
-	}
+	p.Elapsed = m.elapsed
+	p.GbitPerS, p.MsgsPerS = rates(m.messages, m.size, m.elapsed-m.reported)
 	m.reported, m.messages = m.elapsed, 0
-	return true
+	return p, true
 }

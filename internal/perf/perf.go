@@ -16,11 +16,17 @@ const DefaultPort = 7175
 
 // Limits on a run, which a server holds its clients to.
 const (
-	MaxSize     = 128 << 20
-	MaxQPs      = 4096
+	maxSize     = 128 << 20
+	maxQPs      = 4096
 	maxMemory   = 256 << 20
 	atomicSize  = 8
 	dialTimeout = 5 * time.Second
+)
+
+// What a connection takes besides its buffers, rounded up. A client's holds its queued requests.
+const (
+	clientQPMemory = 64 << 10
+	serverQPMemory = 8 << 10
 )
 
 // Op is the operation to measure.
@@ -37,10 +43,10 @@ const (
 // Ops lists the operations.
 var Ops = []Op{Write, Read, Send, Atomic}
 
-// Options describe a run. Only Op and Peer are needed.
+// Options describe a run. Only Op and Host are needed.
 type Options struct {
 	Op   Op             `json:"op"`
-	Peer netip.AddrPort `json:"peer"`
+	Host netip.AddrPort `json:"host"`
 	// Size is the bytes in a message: by default 1 MiB, or 64 with Latency.
 	Size     int           `json:"size"`
 	QPs      int           `json:"qps"`
@@ -69,10 +75,24 @@ func (o *Options) Complete() error {
 	if o.Duration < 0 || o.Timeout < 0 {
 		return errors.New("the duration and the timeout must be positive")
 	}
-	return o.request(0).check()
+	if err := o.request(0).check(); err != nil {
+		return err
+	}
+	if o.Host.Port() == 0 {
+		return errors.New("the port must be from 1 to 65535")
+	}
+	return nil
 }
 
-func (o *Options) request(session uint64) request {
+// Memory returns about the most bytes that [Run] takes, which is none for options that it refuses.
+func (o Options) Memory() int {
+	if o.Complete() != nil {
+		return 0
+	}
+	return o.request(0).memory() + o.Size + o.QPs*clientQPMemory // Size is for the pattern to verify
+}
+
+func (o Options) request(session uint64) request {
 	return request{Session: session, Op: o.Op, Size: o.Size, QPs: o.QPs, RoundTrips: o.Latency || o.Verify}
 }
 
@@ -82,10 +102,10 @@ func (r request) check() error {
 		return fmt.Errorf("unknown operation %q: choose write, read, send or atomic", r.Op)
 	case r.Op == Atomic && r.Size != atomicSize:
 		return fmt.Errorf("atomics are always 8 bytes, not %d", r.Size)
-	case r.Size < 1 || r.Size > MaxSize:
-		return fmt.Errorf("the size is %d, and must be between 1 and %d", r.Size, MaxSize)
-	case r.QPs < 1 || r.QPs > MaxQPs:
-		return fmt.Errorf("the number of QPs is %d, and must be between 1 and %d", r.QPs, MaxQPs)
+	case r.Size < 1 || r.Size > maxSize:
+		return fmt.Errorf("the size is %d, and must be between 1 and %d", r.Size, maxSize)
+	case r.QPs < 1 || r.QPs > maxQPs:
+		return fmt.Errorf("the number of QPs is %d, and must be between 1 and %d", r.QPs, maxQPs)
 	case r.RoundTrips && 2*int64(r.Size)*int64(r.QPs) > maxMemory:
 		return fmt.Errorf("timing or verifying %d QPs at %d bytes needs more than %d MiB: use fewer or smaller", r.QPs, r.Size, maxMemory>>20)
 	}

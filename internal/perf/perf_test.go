@@ -1,10 +1,12 @@
 package perf
 
 import (
+	"cmp"
 	"context"
 	"math"
 	"net/netip"
 	"strings"
+	"sync"
 	"testing"
 	"testing/synctest"
 	"time"
@@ -40,6 +42,7 @@ type rig struct {
 	client, server *cm.Manager
 	faults         *fault.Link // the client's
 	tamper         *tamperer   // the server's
+	network        *link.Network
 }
 
 func check(t *testing.T, err error) {
@@ -72,19 +75,42 @@ func withServer(t *testing.T, body func(t *testing.T, r *rig)) {
 			tamper: &tamperer{Link: network.AddHost("b", netip.MustParsePrefix("192.0.2.2/24"))},
 		}
 		r.client, r.server = manager(t, r.faults), manager(t, r.tamper)
-		listener, err := r.server.Listen(serverAddr.String(), cm.ListenConfig{})
-		check(t, err)
-		served := make(chan error)
-		go func() { served <- Serve(t.Context(), listener, nil) }()
-		t.Cleanup(func() { check(t, <-served) })
+		r.network = network
+		r.serve(t, ServerConfig{Port: DefaultPort})
 		body(t, r)
 	})
 }
 
-func (r *rig) run(t *testing.T, opts Options) (Result, error) {
-	if opts.Peer = serverAddr; opts.Duration == 0 {
-		opts.Duration = 20 * time.Millisecond
+// serve starts a server. stop ends it, and returns what it reported.
+func (r *rig) serve(t *testing.T, cfg ServerConfig) (stop func() ([]ServerEvent, ServerSummary)) {
+	ctx, cancel := context.WithCancel(t.Context())
+	var (
+		serving sync.WaitGroup
+		mu      sync.Mutex
+		events  []ServerEvent
+		summary ServerSummary
+	)
+	serving.Go(func() {
+		var err error
+		if summary, err = Serve(ctx, r.server, cfg, func(e ServerEvent) {
+			mu.Lock()
+			defer mu.Unlock()
+			events = append(events, e)
+		}); err != nil {
+			t.Error(err)
+		}
+	})
+	t.Cleanup(serving.Wait)
+	synctest.Wait()
+	return func() ([]ServerEvent, ServerSummary) {
+		cancel()
+		serving.Wait()
+		return events, summary
 	}
+}
+
+func (r *rig) run(t *testing.T, opts Options) (Result, error) {
+	opts.Host, opts.Duration = cmp.Or(opts.Host, serverAddr), cmp.Or(opts.Duration, 20*time.Millisecond)
 	return Run(t.Context(), r.client, r.client.Devices()[0], opts, nil)
 }
 
@@ -160,7 +186,7 @@ func TestInterruptedRunHasAResult(t *testing.T) {
 	withServer(t, func(t *testing.T, r *rig) {
 		ctx, cancel := context.WithCancel(t.Context())
 		defer cancel()
-		got, err := Run(ctx, r.client, r.client.Devices()[0], Options{Op: Send, Peer: serverAddr, Latency: true}, func(p Progress) {
+		got, err := Run(ctx, r.client, r.client.Devices()[0], Options{Op: Send, Host: serverAddr, Latency: true}, func(p Progress) {
 			if p.MsgsPerS > 9000 {
 				cancel()
 			}
@@ -181,9 +207,82 @@ func TestServerOutlivesAClientThatVanishes(t *testing.T) {
 	})
 }
 
+func TestServerReportsRunsOfItsDevice(t *testing.T) {
+	withServer(t, func(t *testing.T, r *rig) {
+		opts := Options{Op: Read, Host: netip.AddrPortFrom(serverAddr.Addr(), 9), Size: 64, QPs: 3, Duration: time.Millisecond}
+		stop := r.serve(t, ServerConfig{Port: 9, Device: r.server.Devices()[0].Name()})
+		_, err := r.run(t, opts)
+		check(t, err)
+		events, summary := stop()
+		if len(events) != 3 || summary.Clients != 1 {
+			t.Fatalf("%+v, %+v", events, summary)
+		}
+		for i, kind := range []string{"connected", "disconnected"} {
+			if e := events[i+1]; e != (ServerEvent{kind, 9, e.Client, Read, 64, 3, ""}) || !e.Client.IsValid() {
+				t.Errorf("got %+v, want %s", e, kind)
+			}
+		}
+
+		stop = r.serve(t, ServerConfig{Port: 9, Device: "another"})
+		_, err = r.run(t, opts)
+		wantError(t, err, "listens on another interface")
+		if events, summary = stop(); len(events) != 2 || events[1].Type != "refused" || summary.Clients != 0 {
+			t.Errorf("%+v, %+v", events, summary)
+		}
+	})
+}
+
+func TestOnlySilenceEndsARun(t *testing.T) {
+	t.Run("a round that outlasts it", func(t *testing.T) {
+		withServer(t, func(t *testing.T, r *rig) {
+			r.network.SetBandwidth(9e6)
+			got, err := r.run(t, Options{Op: Write, Latency: true, QPs: 1, Size: 12 << 20})
+			if check(t, err); got.Seconds < silence.Seconds() {
+				t.Errorf("the round took only %v s", got.Seconds)
+			}
+		})
+	})
+	t.Run("a reader that stalls", func(t *testing.T) {
+		withServer(t, func(t *testing.T, r *rig) {
+			r.network.SetLatency(5 * time.Millisecond)
+			opts := Options{Op: Write, Host: serverAddr, Latency: true, Duration: time.Minute}
+			_, err := Run(t.Context(), r.client, r.client.Devices()[0], opts, func(Progress) { time.Sleep(2 * silence) })
+			check(t, err)
+		})
+	})
+	t.Run("a server that never echoes", func(t *testing.T) {
+		withServer(t, func(t *testing.T, r *rig) {
+			listener, err := r.server.Listen(":9", cm.ListenConfig{Conn: cm.ConnConfig{
+				PrivateData: encodeAcceptance(rxe.Remote{}),
+				Setup: func(c *cm.Conn) error {
+					mr, err := c.RegisterMR(make([]byte, 64), rxe.AccessLocalWrite)
+					if err != nil {
+						return err
+					}
+					return c.QP().PostRecv(rxe.RecvWR{SGL: []rxe.SGE{mr.SGE(0, 64)}})
+				},
+			}})
+			check(t, err)
+			go listener.Accept(t.Context())
+			_, err = r.run(t, Options{Op: Send, Host: netip.AddrPortFrom(serverAddr.Addr(), 9), Latency: true})
+			wantError(t, err, "has not answered for 10s")
+		})
+	})
+}
+
+func TestMemoryFollowsTheOptions(t *testing.T) {
+	most := Options{Op: Write, Host: serverAddr, Size: maxSize, Verify: true}
+	if got := most.Memory(); got < 3*maxSize || got > 4*maxSize {
+		t.Errorf("two messages and their pattern take %d bytes", got)
+	}
+	if most.Size = -1; most.Memory() != 0 {
+		t.Errorf("a run that is refused takes %d bytes", most.Memory())
+	}
+}
+
 func TestRefusals(t *testing.T) {
 	withServer(t, func(t *testing.T, r *rig) {
-		_, err := Run(t.Context(), r.client, r.client.Devices()[0], Options{Op: Write, Peer: netip.AddrPortFrom(serverAddr.Addr(), 9)}, nil)
+		_, err := Run(t.Context(), r.client, r.client.Devices()[0], Options{Op: Write, Host: netip.AddrPortFrom(serverAddr.Addr(), 9)}, nil)
 		wantError(t, err, "gorxe perf --listen")
 		_, err = r.client.Dial(t.Context(), serverAddr.String(), cm.ConnConfig{})
 		wantError(t, explain(err), "this port serves gorxe perf")
@@ -231,7 +330,7 @@ func TestInterruptDoesNotBlameThePeer(t *testing.T) {
 		mgr := manager(t, link.NewNetwork().AddHost("a", netip.MustParsePrefix("192.0.2.1/24")))
 		ctx, interrupt := context.WithCancel(t.Context())
 		interrupt()
-		_, err := Run(ctx, mgr, mgr.Devices()[0], Options{Op: Write, Peer: serverAddr}, nil)
+		_, err := Run(ctx, mgr, mgr.Devices()[0], Options{Op: Write, Host: serverAddr}, nil)
 		if want := "interrupted before 192.0.2.2:7175 answered"; err == nil || err.Error() != want {
 			t.Errorf("got %v, want %s", err, want)
 		}

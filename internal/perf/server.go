@@ -1,11 +1,9 @@
 package perf
 
 import (
-	"cmp"
 	"context"
 	"errors"
 	"fmt"
-	"log/slog"
 	"net/netip"
 	"sync"
 	"time"
@@ -16,9 +14,13 @@ import (
 
 const (
 	// What all the clients of a server may hold at once.
-	serverMemory = 512 << 20
-	serverConns  = 2 * MaxQPs
-	maxSessions  = 256
+	maxServerBuffers = 512 << 20
+	serverConns      = 2 * maxQPs
+	maxSessions      = 256
+	// ServerMemory is about the most that [Serve] takes.
+	ServerMemory = maxServerBuffers + serverConns*serverQPMemory + maxSessions*sinkMemory
+	// sinkMemory is what a session's sinkReceives take.
+	sinkMemory = 512 << 10
 
 	// A client that was killed says nothing, so the server asks this often.
 	keepAlive = 5 * time.Second
@@ -27,6 +29,36 @@ const (
 	sinkReceives  = 4096
 )
 
+// ServerConfig configures [Serve].
+type ServerConfig struct {
+	// Port is listened on at every address.
+	Port uint16 `json:"port"`
+	// Device, if set, names the only device whose clients are accepted.
+	Device string `json:"-"`
+	// Fallback lets any other listener take the port over.
+	Fallback bool `json:"-"`
+}
+
+// ServerEvent is a step of [Serve].
+type ServerEvent struct {
+	// Type is "listening", "refused", or for a whole run "connected" or "disconnected".
+	Type string `json:"type"`
+	Port uint16 `json:"port"`
+	// Client is that of the run's first connection.
+	Client netip.AddrPort `json:"client,omitzero"`
+	Op     Op             `json:"op,omitzero"`
+	Size   int            `json:"size,omitzero"`
+	QPs    int            `json:"qps,omitzero"`
+	// Error says why a client was refused.
+	Error string `json:"error,omitzero"`
+}
+
+// ServerSummary is what [Serve] did.
+type ServerSummary struct {
+	// Clients counts the runs.
+	Clients int `json:"clients"`
+}
+
 type sessionKey struct {
 	dev    *rxe.Device
 	client netip.Addr
@@ -34,7 +66,9 @@ type sessionKey struct {
 }
 
 type server struct {
-	log *slog.Logger
+	ServerConfig
+	report  func(ServerEvent)
+	summary ServerSummary
 
 	mu       sync.Mutex
 	sessions map[sessionKey]*session
@@ -42,75 +76,108 @@ type server struct {
 	conns    int
 }
 
-// Serve answers the clients that come to a listener until ctx ends. It then
-// disconnects them and closes the listener. log may be nil.
-func Serve(ctx context.Context, listener *cm.Listener, log *slog.Logger) error {
-	s := &server{log: cmp.Or(log, slog.New(slog.DiscardHandler)), sessions: map[sessionKey]*session{}}
+// Serve answers clients until ctx ends, which is no error, and then disconnects
+// them. It calls report from several goroutines.
+func Serve(ctx context.Context, m *cm.Manager, cfg ServerConfig, report func(ServerEvent)) (ServerSummary, error) {
+	listener, err := m.Listen(fmt.Sprint(":", cfg.Port), cm.ListenConfig{Fallback: cfg.Fallback})
+	if errors.Is(err, cm.ErrAddrInUse) {
+		err = fmt.Errorf("%w with -p, or see this one's listener in `gorxe conns --all`", err)
+	}
+	if err != nil {
+		return ServerSummary{}, err
+	}
+	cfg.Port = listener.Addr().Port()
+	s := &server{ServerConfig: cfg, report: report, sessions: map[sessionKey]*session{}}
+	report(ServerEvent{Type: "listening", Port: s.Port})
+	err = s.accept(ctx, listener)
+	return s.summary, errors.Join(err, listener.Close())
+}
+
+func (s *server) accept(ctx context.Context, listener *cm.Listener) error {
 	var conns sync.WaitGroup
-	defer listener.Close()
 	defer conns.Wait()
-	serving, stop := context.WithCancel(ctx)
+	ctx, stop := context.WithCancel(ctx)
 	defer stop()
 	for {
 		req, err := listener.Next(ctx)
-		if errors.Is(err, cm.ErrNoDevice) && listener.Addr().Addr().IsUnspecified() {
+		if errors.Is(err, cm.ErrNoDevice) {
 			continue // one may come back
 		}
 		if err != nil {
 			return ignore(err, ctx.Err())
 		}
-		sess, err := s.join(req)
+		client := req.RemoteAddr()
+		sess, isNew, err := s.join(req)
 		if err != nil {
-			s.log.Info("perf client refused", "client", req.RemoteAddr(), "reason", err)
-			_ = req.Reject([]byte(err.Error()[:min(len(err.Error()), cm.MaxRejectData)])) // the client may be gone
+			reason := err.Error()
+			_ = req.Reject([]byte(reason[:min(len(reason), cm.MaxRejectData)])) // the client may be gone
+			s.report(ServerEvent{Type: "refused", Port: s.Port, Client: client, Error: reason})
 			continue
+		}
+		if isNew {
+			s.summary.Clients++
+			sess.client = client
+			s.reportRun("connected", sess)
 		}
 		conns.Go(func() {
 			defer s.leave(sess)
-			sess.serve(serving, req)
+			sess.serve(ctx, req)
 		})
 	}
 }
 
+func (s *server) reportRun(what string, sess *session) {
+	s.report(ServerEvent{Type: what, Port: s.Port, Client: sess.client, Op: sess.key.Op, Size: sess.key.Size, QPs: sess.key.QPs})
+}
+
 // join finds or starts the session that a connection belongs to.
-func (s *server) join(req *cm.Request) (*session, error) {
+func (s *server) join(req *cm.Request) (sess *session, isNew bool, err error) {
+	if s.Device != "" && req.Device().Name() != s.Device {
+		return nil, false, errors.New("the server listens on another interface")
+	}
 	r, err := parseRequest(req.PrivateData())
 	if err != nil {
-		return nil, err
+		return nil, false, err
 	}
 	key := sessionKey{req.Device(), req.RemoteAddr().Addr(), r}
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	sess := s.sessions[key]
-	switch {
-	case s.conns == serverConns || sess == nil && len(s.sessions) == maxSessions:
-		return nil, errors.New("the server has too many clients: try again later")
-	case sess == nil && s.memory+r.memory() > serverMemory:
-		return nil, fmt.Errorf("the server has only %d MiB free: use a smaller size or try again later", (serverMemory-s.memory)>>20)
-	case sess == nil:
+	sess = s.sessions[key]
+	switch isNew = sess == nil; {
+	case s.conns == serverConns || isNew && len(s.sessions) == maxSessions:
+		return nil, false, errors.New("the server has too many clients: try again later")
+	case isNew && s.memory+r.memory() > maxServerBuffers:
+		return nil, false, fmt.Errorf("the server has only %d MiB free: use a smaller size or try again later", (maxServerBuffers-s.memory)>>20)
+	case isNew:
 		if sess, err = startSession(key); err != nil {
-			return nil, err
+			return nil, false, err
 		}
 		s.sessions[key], s.memory = sess, s.memory+r.memory()
-		s.log.Info("perf client connected", "client", key.client, "op", r.Op, "size", r.Size, "qps", r.QPs)
 	}
 	sess.conns++
 	s.conns++
-	return sess, nil
+	return sess, isNew, nil
 }
 
+// leave ends the session with its last connection. It counts until that is
+// reported, so that a report that is held up cannot make them pile up.
 func (s *server) leave(sess *session) {
 	s.mu.Lock()
-	s.conns--
 	sess.conns--
 	last := sess.conns == 0
 	if last {
 		delete(s.sessions, sess.key)
-		s.memory -= sess.key.memory()
 	}
 	s.mu.Unlock()
+	freed := 0
 	if last {
 		sess.close()
 		<-sess.done
+		s.reportRun("disconnected", sess)
+		freed = sess.key.memory()
 	}
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	s.conns--
+	s.memory -= freed
 }

@@ -3,6 +3,7 @@ package perf
 import (
 	"context"
 	"errors"
+	"net/netip"
 	"time"
 
 	"github.com/gorxe/gorxe/cm"
@@ -12,11 +13,12 @@ import (
 // session is the server's end of a run.
 type session struct {
 	buffers
-	key   sessionKey
-	srq   *rxe.SRQ
-	slots []rxe.SGE // for SENDs; a receive's ID is the index of its slot
-	conns int       // guarded by server.mu
-	done  chan struct{}
+	key    sessionKey
+	client netip.AddrPort // of its first connection
+	srq    *rxe.SRQ
+	slots  []rxe.SGE // for SENDs; a receive's ID is the index of its slot
+	conns  int       // guarded by server.mu
+	done   chan struct{}
 }
 
 func startSession(key sessionKey) (*session, error) {

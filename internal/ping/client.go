@@ -32,8 +32,8 @@ func (o Options) Validate() error {
 	switch {
 	case !o.Host.IsValid() || o.Host.Port() == 0:
 		return errors.New("a ping needs a host and a port from 1 to 65535")
-	case o.Size < 1 || o.Size > MaxSize:
-		return fmt.Errorf("the size must be from 1 to %d bytes; `gorxe perf` sends larger messages", MaxSize)
+	case o.Size < 1 || o.Size > maxSize:
+		return fmt.Errorf("the size must be from 1 to %d bytes; `gorxe perf` sends larger messages", maxSize)
 	case o.Count < 0:
 		return errors.New("the count must not be negative")
 	case o.Interval < 0:
@@ -52,9 +52,9 @@ type Event struct {
 	// Micros is how long the step took. A ping is three round trips.
 	Micros float64 `json:"time_us"`
 
-	Local  netip.AddrPort `json:"local,omitzero"`
-	Device string         `json:"device,omitzero"`
-	MTU    int            `json:"mtu,omitzero"`
+	Local   netip.AddrPort `json:"local,omitzero"`
+	Device  string         `json:"device,omitzero"`
+	PathMTU int            `json:"path_mtu,omitzero"`
 
 	// Seq counts replies from 1.
 	Seq   int `json:"seq,omitzero"`
@@ -115,7 +115,7 @@ func Run(ctx context.Context, m *cm.Manager, dev *rxe.Device, o Options, report 
 	}
 	report(Event{
 		Type: "connected", Host: o.Host, Micros: microsSince(start),
-		Local: conn.LocalAddr(), Device: conn.Device().Name(), MTU: int(c.mtu),
+		Local: conn.LocalAddr(), Device: conn.Device().Name(), PathMTU: int(c.mtu),
 	})
 
 	err = c.run(ctx, &summary, report)

@@ -26,7 +26,7 @@ type world struct {
 }
 
 func newWorld(t rxetest.T, net *rxetest.Network) *world {
-	return &world{t, net.AddHost("client"), net.AddHost("server"), make(chan ServerEvent, 4*MaxClients)}
+	return &world{t, net.AddHost("client"), net.AddHost("server"), make(chan ServerEvent, 4*maxClients)}
 }
 
 func inWorld(t *testing.T, f func(w *world)) {
@@ -40,9 +40,11 @@ func (w *world) must(err error) {
 	}
 }
 
-func (w *world) serve() {
+func (w *world) serve() { w.serveWith(ServerConfig{Port: DefaultPort}) }
+
+func (w *world) serveWith(cfg ServerConfig) {
 	w.server.Go(func(ctx context.Context) {
-		if _, err := Serve(ctx, w.server.CM(), ServerConfig{Port: DefaultPort}, func(e ServerEvent) { w.events <- e }); err != nil {
+		if _, err := Serve(ctx, w.server.CM(), cfg, func(e ServerEvent) { w.events <- e }); err != nil {
 			w.Error(err)
 		}
 	})
@@ -102,7 +104,7 @@ func TestSizesUnderLoss(t *testing.T) {
 	inWorld(t, func(w *world) {
 		w.serve()
 		w.client.AddFault("drop op=send,write,read,ack rate=2% seed=1")
-		for _, size := range []int{1, 64, 1025, 60000, MaxSize} {
+		for _, size := range []int{1, 64, 1025, 60000, maxSize} {
 			if s, err := w.ping(w.Context(), 20, size); err != nil || s.Sent != 20 || s.Verified != 20 {
 				w.Errorf("size %d: %+v, %v", size, s, err)
 			}
@@ -121,6 +123,23 @@ func TestEveryFault(t *testing.T) {
 			t.Errorf("%+v, %v", s, err)
 		}
 	})
+}
+
+func TestServerKeepsToItsDevice(t *testing.T) {
+	for _, own := range []bool{true, false} {
+		inWorld(t, func(w *world) {
+			cfg := ServerConfig{Port: DefaultPort, Device: "another"}
+			if own {
+				cfg.Device = w.server.Device().Name()
+			}
+			w.serveWith(cfg)
+			if _, err := w.ping(w.Context(), 1, 64); own {
+				w.must(err)
+			} else {
+				wantError(w.T, err, "rejected")
+			}
+		})
+	}
 }
 
 func TestSilentHost(t *testing.T) {
@@ -206,7 +225,7 @@ func TestFullServerMakesRoom(t *testing.T) {
 	inWorld(t, func(w *world) {
 		w.serve()
 		first, second := w.dial(), w.dial()
-		for range MaxClients - 2 {
+		for range maxClients - 2 {
 			w.dial()
 		}
 		_, err := w.ping(w.Context(), 1, 64)
@@ -227,7 +246,7 @@ func TestAdvertAsRping(t *testing.T) {
 }
 
 func TestDataIsOneString(t *testing.T) {
-	for _, size := range []int{1, 5, 64, MaxSize} {
+	for _, size := range []int{1, 5, 64, maxSize} {
 		b := make([]byte, size)
 		if fill(b, 7); bytes.IndexByte(b, 0) != size-1 {
 			t.Errorf("size %d: the first NUL is at %d", size, bytes.IndexByte(b, 0))

@@ -23,8 +23,8 @@ import (
 const (
 	// DefaultPort is rping's.
 	DefaultPort = 7174
-	// MaxSize is the most data in one ping: just above rping's own limit.
-	MaxSize = 64 << 10
+	// maxSize is the most data in one ping: just above rping's own limit.
+	maxSize = 64 << 10
 
 	// Every SEND has this length: an address, a key and a size, big-endian.
 	messageLen = 16
@@ -53,18 +53,18 @@ func parseAdvert(b []byte) (advert, error) {
 	return advert{rxe.Remote{Addr: be.Uint64(b), RKey: be.Uint32(b[8:])}, be.Uint32(b[12:])}, nil
 }
 
-// connConfig is either side's terms. The connection's first MR takes the messages.
+// connConfig is either side's terms.
 func connConfig() cm.ConnConfig {
-	return cm.ConnConfig{
-		QP: rxe.QPConfig{SendDepth: sendDepth, RecvDepth: receives},
-		Setup: func(c *cm.Conn) error {
-			mr, err := c.RegisterMR(make([]byte, receives*messageLen), rxe.AccessLocalWrite)
-			for slot := 0; slot < receives && err == nil; slot++ {
-				err = channel{conn: c, inbox: mr}.postRecv(slot)
-			}
-			return err
-		},
+	return cm.ConnConfig{QP: rxe.QPConfig{SendDepth: sendDepth, RecvDepth: receives}, Setup: postReceives}
+}
+
+// postReceives has the connection's first MR take the messages.
+func postReceives(c *cm.Conn) error {
+	mr, err := c.RegisterMR(make([]byte, receives*messageLen), rxe.AccessLocalWrite)
+	for slot := 0; slot < receives && err == nil; slot++ {
+		err = channel{conn: c, inbox: mr}.postRecv(slot)
 	}
+	return err
 }
 
 // channel is a connection that was made with connConfig.

@@ -14,19 +14,26 @@ import (
 )
 
 const (
-	// MaxClients is how many clients are served at once, each with at most
-	// [MaxSize] bytes. One more ends the one that has been quiet longest.
-	MaxClients = 1024
+	// maxClients is how many clients are served at once, each with at most
+	// maxSize bytes. One more ends the one that has been quiet longest.
+	maxClients = 1024
+	// ServerMemory is the most that [Serve] takes for its clients' data.
+	ServerMemory = 2 * maxClients * maxSize
 	// quietProbe is the silence after which the server checks that a client is still there.
 	quietProbe = 30 * time.Second
 )
 
-var errEvicted = fmt.Errorf("it was the quietest of %d clients, and another came", MaxClients)
+var (
+	errEvicted     = fmt.Errorf("it was the quietest of %d clients, and another came", maxClients)
+	errOtherDevice = errors.New("it came to another device")
+)
 
 // ServerConfig configures [Serve].
 type ServerConfig struct {
 	// Port is listened on at every address.
 	Port uint16 `json:"port"`
+	// Device, if set, names the only device whose clients are accepted.
+	Device string `json:"-"`
 	// Fallback lets any other listener take the port over.
 	Fallback bool `json:"-"`
 }
@@ -60,7 +67,14 @@ type server struct {
 // Serve answers pings until ctx ends, which is no error, and then disconnects
 // its clients. It calls report from several goroutines.
 func Serve(ctx context.Context, m *cm.Manager, cfg ServerConfig, report func(ServerEvent)) (ServerSummary, error) {
-	listener, err := m.Listen(fmt.Sprint(":", cfg.Port), cm.ListenConfig{Conn: connConfig(), Fallback: cfg.Fallback})
+	terms := connConfig()
+	terms.Setup = func(c *cm.Conn) error {
+		if cfg.Device != "" && c.Device().Name() != cfg.Device {
+			return errOtherDevice
+		}
+		return postReceives(c)
+	}
+	listener, err := m.Listen(fmt.Sprint(":", cfg.Port), cm.ListenConfig{Conn: terms, Fallback: cfg.Fallback})
 	if errors.Is(err, cm.ErrAddrInUse) {
 		err = fmt.Errorf("%w with -p, or see this one's listener in `gorxe conns --all`", err)
 	}
@@ -79,7 +93,7 @@ func (s *server) accept(ctx context.Context, listener *cm.Listener) error {
 	ctx, cancel := context.WithCancel(ctx)
 	defer cancel()
 	// Sessions that were evicted count until they have ended.
-	room := make(chan struct{}, 2*MaxClients)
+	room := make(chan struct{}, 2*maxClients)
 	for {
 		conn, err := listener.Accept(ctx)
 		switch {
@@ -110,7 +124,7 @@ type session struct {
 func (s *server) admit(conn *cm.Conn, end context.CancelCauseFunc) *session {
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	if s.sessions.Len() >= MaxClients {
+	if s.sessions.Len() >= maxClients {
 		s.sessions.Remove(s.sessions.Front()).(*session).end(errEvicted)
 	}
 	c := &session{channel: newChannel(conn), end: end}
@@ -182,8 +196,8 @@ func (c *session) listen(ctx context.Context) (advert, error) {
 }
 
 func (c *session) reserve(size uint32) (err error) {
-	if size == 0 || size > MaxSize {
-		return fmt.Errorf("it offered %d bytes, and a ping has 1 to %d", size, MaxSize)
+	if size == 0 || size > maxSize {
+		return fmt.Errorf("it offered %d bytes, and a ping has 1 to %d", size, maxSize)
 	}
 	if c.data == nil || c.data.Len() < int(size) {
 		c.dropData()
