@@ -7,7 +7,7 @@ import (
 	"github.com/spf13/cobra"
 
 	"github.com/gorxe/gorxe/internal/demo"
-	"github.com/gorxe/gorxe/internal/repro"
+	"github.com/gorxe/gorxe/internal/lab/cable"
 )
 
 const demoNext = `
@@ -29,7 +29,7 @@ The hosts are network namespaces on a veth pair, or are in memory where the syst
 allows none. Neither needs privileges or touches a real interface.`,
 		Args: wantArgs(),
 		RunE: func(cmd *cobra.Command, _ []string) error {
-			where, err := a.enterLab("demo", repro.Lab(asked))
+			where, err := a.enterLab("demo", cable.Lab(asked))
 			if err != nil {
 				return err
 			}
@@ -40,15 +40,15 @@ allows none. Neither needs privileges or touches a real interface.`,
 	return cmd
 }
 
-func (a *app) demo(ctx context.Context, where repro.Lab) error {
+func (a *app) demo(ctx context.Context, where cable.Lab) error {
 	step, heading := 0, "%d. %s\n"
 	if isTerminal(a.stdout) && wantsStyle() {
 		heading = "\x1b[1m%d. %s\x1b[0m\n"
 	}
-	err := demo.Run(ctx, where == repro.Veth, func(line demo.Line) {
+	err := demo.Run(ctx, where, func(line demo.Line) {
 		if a.json {
 			_ = printJSON(a.stdout, struct { // The demo is worth its exit status even unread.
-				Lab repro.Lab `json:"lab"`
+				Lab cable.Lab `json:"lab"`
 				demo.Line
 			}{where, line})
 			return

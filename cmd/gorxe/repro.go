@@ -9,6 +9,7 @@ import (
 
 	"github.com/spf13/cobra"
 
+	"github.com/gorxe/gorxe/internal/lab/cable"
 	"github.com/gorxe/gorxe/internal/repro"
 )
 
@@ -68,7 +69,7 @@ func (a *app) repro(ctx context.Context, name string, flags reproFlags) error {
 	if flags.fixed {
 		variants = []repro.Variant{repro.Fixed}
 	}
-	where, err := a.enterLab("repro", repro.Lab(flags.lab))
+	where, err := a.enterLab("repro", cable.Lab(flags.lab))
 	if err != nil {
 		return err
 	}

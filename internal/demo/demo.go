@@ -40,11 +40,8 @@ type demo struct {
 
 // Run runs the demo in memory, or on a veth pair, for which the process must be
 // in the sandbox of package lab.
-func Run(ctx context.Context, veth bool, report func(Line)) (err error) {
-	d := &demo{lab: cable.Memory, report: report}
-	if veth {
-		d.lab = cable.Veth
-	}
+func Run(ctx context.Context, lab cable.Lab, report func(Line)) (err error) {
+	d := &demo{lab: lab, report: report}
 	if d.cable, err = cable.New(d.lab); err != nil {
 		return err
 	}

@@ -6,12 +6,13 @@ import (
 	"testing"
 	"testing/synctest"
 
+	"github.com/gorxe/gorxe/internal/lab/cable"
 	"github.com/gorxe/gorxe/internal/lab/labtest"
 )
 
-func checkTour(t *testing.T, veth bool) {
+func checkTour(t *testing.T, lab cable.Lab) {
 	var story strings.Builder
-	if err := Run(t.Context(), veth, func(l Line) { story.WriteString(l.Text + "\n") }); err != nil {
+	if err := Run(t.Context(), lab, func(l Line) { story.WriteString(l.Text + "\n") }); err != nil {
 		t.Fatalf("%v, after:\n%s", err, &story)
 	}
 	for text, want := range map[string]int{
@@ -24,12 +25,12 @@ func checkTour(t *testing.T, veth bool) {
 }
 
 func TestMemory(t *testing.T) {
-	synctest.Test(t, func(t *testing.T) { checkTour(t, false) })
+	synctest.Test(t, func(t *testing.T) { checkTour(t, cable.Memory) })
 }
 
 func TestVeth(t *testing.T) {
 	if labtest.Enter(t) {
-		checkTour(t, true)
+		checkTour(t, cable.Veth)
 	}
 }
 
@@ -39,7 +40,7 @@ func TestInterrupt(t *testing.T) {
 		synctest.Test(t, func(t *testing.T) {
 			ctx, cancel := context.WithCancel(t.Context())
 			defer cancel()
-			err := Run(ctx, false, func(l Line) {
+			err := Run(ctx, cable.Memory, func(l Line) {
 				if l.Step == step {
 					cancel()
 				}
