@@ -175,7 +175,8 @@ func (d *Device) nextHop(ctx context.Context, source *gidtable.Ref, dst netip.Ad
 	return route.MAC, d.linkError(err)
 }
 
-// AH is an address handle: the destination of datagrams.
+// AH is an address handle: the destination of datagrams. [PD.CreateAH] makes
+// one. It is safe for concurrent use, by any QPs of its PD.
 type AH struct {
 	obj    object
 	pd     *PD
@@ -200,7 +201,7 @@ func (pd *PD) CreateAH(ctx context.Context, attr AHAttr) (*AH, error) {
 }
 
 // ReplyAttr returns the way back to the sender of a datagram, from its
-// completion and the start of its receive buffer.
+// completion and the start of its receive buffer, which is not kept.
 func (d *Device) ReplyAttr(wc WC, grh []byte) (AHAttr, error) {
 	var h roce.Header
 	if err := h.ParseGRH(grh); err != nil || wc.Flags&WCGRH == 0 {

@@ -11,7 +11,7 @@ import (
 )
 
 // Endpoint is what one end of a connection must learn of the other, when they
-// are connected without a connection manager.
+// are connected without a connection manager. [QP.Endpoint] makes one.
 type Endpoint struct {
 	GID netip.Addr
 	QPN uint32

@@ -54,7 +54,7 @@ type DropCount struct {
 	LastQPN uint32     `json:"last_qpn,omitzero"`
 }
 
-// Dropped returns the count for a [DropCount.Reason].
+// Dropped returns the count for a [DropCount.Reason], or 0 if there is no such reason.
 func (c Counters) Dropped(reason string) uint64 {
 	for _, d := range c.Drops {
 		if d.Reason == reason {

@@ -13,7 +13,7 @@ import (
 )
 
 // CQConfig configures a [CQ]. At most one of Handler and Sink may be set, and a
-// CQ that has either cannot be polled.
+// CQ that has either cannot be polled. The zero value is a good default.
 type CQConfig struct {
 	// Depth is how many completions the queue holds. The default is 256.
 	Depth int
@@ -36,7 +36,8 @@ type CompletionSink interface {
 	Complete(wc WC) bool
 }
 
-// CQ is a completion queue.
+// CQ is a completion queue. [Device.CreateCQ] and [Device.CreateCQEx] make one. It is
+// safe for concurrent use, and each completion goes to one caller.
 //
 // A CQ that overflows raises [EventCQError] and takes no more completions. Each
 // QP that loses one fails with [EventQPFatal]. Polling returns what the queue

@@ -40,7 +40,8 @@ type Config struct {
 	Logger *slog.Logger
 }
 
-// Device is an RDMA device with one port.
+// Device is an RDMA device with one port. [Open] and [New] make one. It is safe for
+// concurrent use.
 type Device struct {
 	cfg     Config
 	link    link.Link

@@ -10,11 +10,26 @@
 // queue, unless it is an unsignalled send that succeeds, or its QP is reset or
 // closed first. A failed completion carries its cause in [WC.Err].
 //
-// All methods may be called concurrently. Close may be called twice, returns in
-// bounded time, and makes later calls fail with [ErrClosed].
+// # Objects
 //
-// The buffers that a request names belong to the device until it completes. The
-// request itself, its SGL and its inline data are copied when it is posted.
+// A [Device] and its objects ([PD], [MR], [MW], [CQ], [SRQ], [AH], [QP] and
+// [EventQueue]) come from the functions that make them. Their zero values are not
+// usable, and a method of one, or of a nil pointer, may panic. As an argument, such
+// a value or an object of another device is refused with [ErrInvalid].
+//
+// All their methods may be called concurrently. Close may be called twice, returns
+// in bounded time, and makes later calls fail with [ErrClosed], except those that
+// only describe the object or the port.
+//
+// The other structs are plain values. A call copies those that it is given, and
+// those that it returns are the caller's. A field that is zero in a Config takes
+// its default.
+//
+// # Buffers
+//
+// The buffers that a request names belong to the device until it completes or, if
+// it is unsignalled, until a later one does. The request itself, its SGL, its inline
+// data and its [Binding] or [Registration] are copied when it is posted.
 package rxe
 
 // The goroutine that posts a request sends it, and the one that receives a batch

@@ -15,7 +15,8 @@ var (
 	ErrBusy = errors.New("in use")
 	// ErrQueueFull means that a work queue holds as many requests as it may.
 	ErrQueueFull = errors.New("queue is full")
-	// ErrLimit means that the device has as many objects of a kind as it may.
+	// ErrLimit means that the device has as many objects of a kind, multicast groups
+	// or members of a group as it may.
 	ErrLimit = errors.New("device limit reached")
 	// ErrOverflow means that a completion queue was full and lost completions.
 	ErrOverflow = errors.New("completion queue overflowed")

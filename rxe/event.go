@@ -51,8 +51,9 @@ type Event struct {
 // maxEvents bounds an [EventQueue].
 const maxEvents = 1 << 16
 
-// EventQueue receives a device's asynchronous events. If 65,536 are waiting,
-// further ones are lost, except [EventDeviceFatal].
+// EventQueue receives a device's asynchronous events. [Device.NewEventQueue] makes
+// one. It is safe for concurrent use, and each event goes to one caller. If 65,536 are
+// waiting, further ones are lost, except [EventDeviceFatal].
 type EventQueue struct {
 	dev   *Device
 	ready signal

@@ -10,6 +10,8 @@ import (
 )
 
 // MR is a memory region. Its key serves for both local and remote access.
+// [PD.RegisterMR], [PD.RegisterMemory] and [PD.AllocMR] make one. It is safe for
+// concurrent use.
 //
 // A completion orders the device's access to a buffer with the program's. Where
 // there is none, as when polling memory that a peer writes, use ReadAt and WriteAt.
@@ -24,6 +26,7 @@ func (pd *PD) RegisterMR(buf []byte, access Access) (*MR, error) {
 }
 
 // RegisterMemory registers length bytes of mem under the addresses from addr on.
+// The device may call mem until [MR.Close] returns.
 func (pd *PD) RegisterMemory(mem Memory, addr, length uint64, access Access) (*MR, error) {
 	if mem == nil {
 		return nil, invalid(errors.New("RegisterMemory needs a Memory"))
@@ -138,7 +141,8 @@ func (mr *MR) copyLocked(p []byte, offset int64, write bool) (int, error) {
 type MRChange struct {
 	PD     *PD
 	Access *Access
-	// Buf, or else Memory with Addr and Length, replaces the region's memory.
+	// Buf, or else Memory with Addr and Length, replaces the region's memory. Once
+	// Reregister returns, the device may touch the new memory and never the old.
 	Buf          []byte
 	Memory       Memory
 	Addr, Length uint64
@@ -197,7 +201,9 @@ func (mr *MR) Close() error { return mr.region.close() }
 // Registration is what an [OpRegisterMR] request does.
 type Registration struct {
 	// MR comes from [PD.AllocMR], and covers nothing when the request runs.
-	MR  *MR
+	MR *MR
+	// Buf is not copied. The device may touch it until the key is invalidated or the
+	// MR is closed.
 	Buf []byte
 	// Addr is the address that the first byte of Buf gets.
 	Addr   uint64

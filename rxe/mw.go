@@ -22,7 +22,8 @@ const (
 )
 
 // MW is a memory window: remote access to part of an MR under a key of its own,
-// which an [OpBindMW] request grants.
+// which an [OpBindMW] request grants. [PD.AllocMW] makes one. It is safe for
+// concurrent use.
 type MW struct {
 	region region
 }

@@ -3,6 +3,7 @@ package rxe
 import "github.com/gorxe/gorxe/rxe/trace"
 
 // PD is a protection domain. A QP reaches only the memory of its own.
+// [Device.AllocPD] makes one. It is safe for concurrent use.
 type PD struct {
 	obj object
 }

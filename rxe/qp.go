@@ -39,7 +39,7 @@ const (
 	maxQPN   = 1<<24 - 1
 )
 
-// QPConfig configures a [QP].
+// QPConfig configures a [QP]. It needs SendCQ and RecvCQ; the rest have defaults.
 type QPConfig struct {
 	// Type is RC by default.
 	Type QPType
@@ -53,7 +53,9 @@ type QPConfig struct {
 	RecvSource RecvSource
 }
 
-// QP is a queue pair: one end of a connection, or a datagram socket.
+// QP is a queue pair: one end of a connection, or a datagram socket. [PD.CreateQP]
+// makes one. It is safe for concurrent use, and the requests of one call stay together
+// in their queue.
 type QP struct {
 	obj    object
 	dev    *Device

@@ -42,8 +42,9 @@ func (a Access) String() string {
 
 // Memory is registered memory that is not a Go slice, such as another process's.
 // Offsets count from the start of the registration. The device copies up to
-// 64 KiB at a time, under its locks, so the methods must not call it. Reads may
-// overlap each other. An error fails the request that needed the bytes.
+// 64 KiB at a time, under its locks, so the methods must not call it or keep the
+// slice. Reads may overlap each other, and a write overlaps no other call for the same
+// MR. An error fails the request that needed the bytes.
 type Memory interface {
 	io.ReaderAt
 	io.WriterAt

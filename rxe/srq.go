@@ -9,7 +9,7 @@ import (
 	"github.com/gorxe/gorxe/rxe/trace"
 )
 
-// SRQConfig configures an [SRQ].
+// SRQConfig configures an [SRQ]. The zero value is a good default.
 type SRQConfig struct {
 	// Depth is how many receives the queue holds. The default is 256.
 	Depth int
@@ -17,9 +17,11 @@ type SRQConfig struct {
 	RecvSource RecvSource
 }
 
-// SRQ is a receive queue that several QPs share. A QP takes a receive with the
-// first packet of a message, so it must go through [QP.Drain] before it is
-// closed, or that receive is lost.
+// SRQ is a receive queue that several QPs share. [PD.CreateSRQ] makes one. It is
+// safe for concurrent use.
+//
+// A QP takes a receive with the first packet of a message, so it must go through
+// [QP.Drain] before it is closed, or that receive is lost.
 type SRQ struct {
 	obj object
 	pd  *PD

@@ -63,6 +63,8 @@ type Remote struct {
 }
 
 // SendWR is a request for the send queue. Fields that Op does not use are ignored.
+// The zero value is a WRITE of no bytes. It may be reused once PostSend returns, but
+// the memory that SGL names is the device's until the request completes.
 type SendWR struct {
 	// ID comes back in the completion.
 	ID    uint64
@@ -93,7 +95,9 @@ type SendWR struct {
 	Register *Registration
 }
 
-// RecvWR is a request for a receive queue: the place for one message.
+// RecvWR is a request for a receive queue: the place for one message. The zero
+// value takes one of no bytes. It may be reused once PostRecv returns, but the memory
+// that SGL names is the device's until the request completes.
 type RecvWR struct {
 	// ID comes back in the completion.
 	ID  uint64
