@@ -58,8 +58,6 @@ func TestClosedObjectsGiveErrors(t *testing.T) {
 	})
 }
 
-func second[T any](_ T, err error) error { return err }
-
 func TestCloseUnderTraffic(t *testing.T) {
 	for round := range 20 {
 		twoHosts(t, func(t *testing.T, a, b *host) {

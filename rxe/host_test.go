@@ -5,7 +5,9 @@ import (
 	"errors"
 	"math/rand/v2"
 	"net/netip"
+	"slices"
 	"strings"
+	"sync"
 	"testing"
 	"testing/synctest"
 	"time"
@@ -42,11 +44,17 @@ func plugIn(network *link.Network, n byte) *link.Memory {
 	return network.AddHost(string('a'+rune(n-1)), netip.PrefixFrom(addr4(n), 24), netip.PrefixFrom(addr6(n), 64))
 }
 
+// noise is made once, as the race detector slows a generator far more than a copy.
+var noise = sync.OnceValue(func() []byte {
+	b := make([]byte, 1<<20+256)
+	_, _ = rand.NewChaCha8([32]byte{}).Read(b)
+	return b
+})
+
 // newHost makes the host with address n, and 1 MiB of registered random bytes.
 func newHost(t *testing.T, network *link.Network, n byte, cfg rxe.Config) *host {
 	t.Helper()
-	h := &host{t: t, wire: plugIn(network, n), buf: make([]byte, 1<<20)}
-	_, _ = rand.NewChaCha8([32]byte{n}).Read(h.buf)
+	h := &host{t: t, wire: plugIn(network, n), buf: slices.Clone(noise()[n:][:1<<20])}
 	h.faults = fault.Wrap(h.wire)
 	h.tap = link.NewCapture(h.faults)
 	h.start(h.tap, cfg)
@@ -79,6 +87,8 @@ func must[T any](value T, err error) T {
 	}
 	return value
 }
+
+func second[T any](_ T, err error) error { return err }
 
 func check(t *testing.T, err error) {
 	t.Helper()

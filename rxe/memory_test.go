@@ -254,3 +254,33 @@ func TestKeyOfAnotherPDCannotBeInvalidated(t *testing.T) {
 		s.expect(1, rxe.StatusRemoteInvalid, "another PD")
 	})
 }
+
+func TestBadInvalidations(t *testing.T) {
+	twoHosts(t, func(_ *testing.T, a, b *host) {
+		owner, _ := connect(a, b, rxe.RC)
+		a.mr = must(a.pd.AllocMR())
+		r := rxe.Registration{MR: a.mr, Buf: a.buf, Access: allAccess, Key: rxe.NextKey(a.mr.Key())}
+		a.post(owner, rxe.SendWR{Op: rxe.OpRegisterMR, Register: &r, Flags: rxe.SendUnsignaled})
+		a.bind(owner, must(a.pd.AllocMW(rxe.MWType1)), 0, 8, rxe.AccessRemoteRead)
+		for key, words := range map[uint32]string{
+			0:                                     "it is not registered",
+			rxe.NextKey(r.Key):                    "it is not registered",
+			r.Key:                                 "windows are bound to it",
+			must(a.pd.AllocMW(rxe.MWType2)).Key(): "the window is not bound",
+		} {
+			qp, _ := connect(a, b, rxe.RC)
+			a.post(qp, rxe.SendWR{ID: 1, Op: rxe.OpLocalInvalidate, InvalidateKey: key})
+			a.expect(1, rxe.StatusLocalQPOperation, words)
+		}
+		tryWrite(b, a, nil, a.mr.Remote(0), "")
+	})
+}
+
+func TestFastRegistrationNeedsItsOwnKindOfMR(t *testing.T) {
+	scripted(t, rxe.RC, func(s *script) {
+		s.post(s.qp, rxe.SendWR{ID: 1, Op: rxe.OpRegisterMR, Register: &rxe.Registration{MR: s.mr, Key: s.mr.Key()}})
+		if s.expect(1, rxe.StatusLocalQPOperation, "an MR from AllocMR"); s.mr.Len() != len(s.buf) {
+			s.t.Errorf("the region now has %d bytes", s.mr.Len())
+		}
+	})
+}

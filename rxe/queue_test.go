@@ -138,6 +138,15 @@ func TestOverflow(t *testing.T) {
 	})
 }
 
+func TestWaitsEndWithTheirContext(t *testing.T) {
+	twoHosts(t, func(t *testing.T, a, _ *host) {
+		ctx, cancel := context.WithTimeout(t.Context(), time.Second)
+		defer cancel()
+		wantError(t, second(a.cq.Wait(ctx, make([]rxe.WC, 1))), context.DeadlineExceeded)
+		wantError(t, second(a.events.Get(ctx)), context.DeadlineExceeded)
+	})
+}
+
 func TestEveryWaiterGetsItsTurn(t *testing.T) {
 	scripted(t, rxe.RC, func(s *script) {
 		done := make(chan uint64, 3)

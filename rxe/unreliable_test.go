@@ -84,6 +84,32 @@ func TestUDReceivesAndReplies(t *testing.T) {
 	}
 }
 
+func TestReceiveWithABadKeyFailsAnUnreliableQP(t *testing.T) {
+	for kind, packet := range map[rxe.QPType]roce.Packet{rxe.UC: uc(roce.SendOnly, 0, 8), rxe.UD: datagram(scriptQKey, 8)} {
+		scripted(t, kind, func(s *script) {
+			s.postRecv(s.qp, 1, 0, 64)
+			s.postRecv(s.qp, 2, 0, 64)
+			check(s.t, s.mr.Close())
+			s.send(packet)
+			s.expect(1, rxe.StatusLocalProtection, "its MR was closed")
+			s.expect(2, rxe.StatusFlushed, "its MR was closed")
+			s.expectDrops("local_error", 1)
+		})
+	}
+}
+
+// Writes to a Memory are gathered, so this one fails after its packet was accepted.
+func TestUCWriteToMemoryThatHasGoneSparesTheQP(t *testing.T) {
+	scripted(t, rxe.UC, func(s *script) {
+		s.postRecv(s.qp, 1, 0, 8)
+		s.mr = must(s.pd.RegisterMemory(&foreignMemory{}, 0, 512, allAccess))
+		s.send(s.at(uc(roce.WriteFirst, 0, 256), 0, 512), uc(roce.WriteLastImm, 1, 256), uc(roce.SendOnly, 2, 8))
+		if wc := s.expect(1, rxe.StatusSuccess); wc.Op != rxe.WCRecv {
+			s.t.Errorf("the receive went to %v", wc.Op)
+		}
+	})
+}
+
 func (h *host) datagramTo(id uint64, dest netip.Addr, qpn uint32, length int) rxe.SendWR {
 	attr := must(h.dev.Resolve(h.t.Context(), netip.Addr{}, dest))
 	return rxe.SendWR{ID: id, Op: rxe.OpSend, SGL: h.sgl(0, length), AH: must(h.pd.CreateAH(h.t.Context(), attr)), DestQP: qpn, QKey: scriptQKey}

@@ -8,6 +8,7 @@ import (
 	"fmt"
 	"math/rand/v2"
 	"net/netip"
+	"strings"
 	"sync"
 	"sync/atomic"
 	"testing"
@@ -127,13 +128,13 @@ func newHost(t *testing.T, network *link.Network, n byte, checker *check.Checker
 // misbehave adds and removes fault rules until ctx ends.
 func (h *host) misbehave(ctx context.Context, t *testing.T, rng *rand.Rand) {
 	rules := []string{
-		"drop rate=5% seed=%d", "duplicate rate=20% seed=%d", "reorder rate=20% behind=3 seed=%d", "corrupt rate=5% seed=%d",
-		"delay rate=10% by=5ms seed=%d", "ecn rate=30% seed=%d", "link-down", "carrier-loss", "ifdown",
+		"drop rate=5% seed=", "duplicate rate=20% seed=", "reorder rate=20% behind=3 seed=", "corrupt rate=5% seed=",
+		"delay rate=10% by=5ms seed=", "ecn rate=30% seed=", "link-down", "carrier-loss", "ifdown",
 	}
 	for pause := pace; ctx.Err() == nil; pause += pause / 8 { // ever slower, as some waits take a minute
 		text := rules[rng.IntN(len(rules))]
-		if n := len(text) - len("%d"); text[n:] == "%d" {
-			text = fmt.Sprint(text[:n], rng.Uint32())
+		if strings.HasSuffix(text, "seed=") {
+			text += fmt.Sprint(rng.Uint32())
 		}
 		rule, err := fault.Parse(text)
 		if err == nil {

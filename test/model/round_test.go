@@ -42,10 +42,17 @@ type end struct {
 	wcs         []rxe.WC
 }
 
+// noise is what the buffers start with, each from another offset. It is made once, as
+// the race detector slows a generator far more than a copy.
+var noise = sync.OnceValue(func() []byte {
+	b := make([]byte, 2*requests*slotSize)
+	_, _ = rand.NewChaCha8([32]byte{}).Read(b)
+	return b
+})
+
 func (e *end) config(r *round, h *host, recvs []rxe.SendWR) cm.ConnConfig {
-	e.buf = make([]byte, requests*slotSize)
-	_, _ = rand.NewChaCha8([32]byte{byte(r.rng.Uint32()), h.addr.As4()[3]}).Read(e.buf)
-	e.before = slices.Clone(e.buf)
+	e.before = noise()[r.rng.IntN(requests*slotSize):][:requests*slotSize]
+	e.buf = slices.Clone(e.before)
 	var err error
 	e.cq, err = h.dev.CreateCQEx(rxe.CQConfig{Handler: func(wc rxe.WC) { e.wcs = append(e.wcs, wc) }})
 	noError(r.t, err)
@@ -216,10 +223,13 @@ func (r *round) verifySlot(i int, whole bool) {
 	}
 	for e, want := range map[*end][]byte{&r.near: near, &r.far: far} {
 		got, same := slot(e.buf), 0
-		for same < slotSize && got[same] == want[same] {
+		if bytes.Equal(got, want) {
+			continue
+		}
+		for got[same] == want[same] {
 			same++
 		}
-		if same < slotSize && (whole || !bytes.Equal(got[same:], slot(e.before)[same:])) {
+		if whole || !bytes.Equal(got[same:], slot(e.before)[same:]) {
 			r.t.Errorf("port %d: after %v %d, byte %d of its slot is wrong", r.port, r.wrs[i].Op, i, same)
 		}
 	}
