@@ -1,6 +1,7 @@
 package link
 
 import (
+	"fmt"
 	"slices"
 	"sync"
 	"sync/atomic"
@@ -18,10 +19,13 @@ const (
 
 // String returns "sent" or "received".
 func (d Direction) String() string {
-	if d == Sent {
+	switch d {
+	case Sent:
 		return "sent"
+	case Received:
+		return "received"
 	}
-	return "received"
+	return fmt.Sprintf("Direction(%d)", uint8(d))
 }
 
 // Record is a packet as a [Tap] sees it. The tap must neither change nor keep Packet.Data.

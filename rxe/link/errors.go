@@ -9,6 +9,8 @@ import (
 // neighbourTimeout is how long Linux asks for a neighbour: three times, a second apart.
 const neighbourTimeout = 3 * time.Second
 
+var errNoDestination = fmt.Errorf("%w: the destination address is empty; name a host", ErrNoRoute)
+
 func downError(name string) error {
 	return fmt.Errorf("%s: %w; bring it up with `ip link set %[1]s up`", name, ErrDown)
 }

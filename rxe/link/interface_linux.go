@@ -40,7 +40,7 @@ func findInterface(name string, all []netlink.Link) (netlink.Link, error) {
 	case i < 0:
 		return nil, fmt.Errorf("%w %q; %s", ErrNoInterface, name, remedy)
 	case !carriesEthernet(all[i]):
-		return nil, fmt.Errorf("%s is not an Ethernet interface, which RoCE needs; %s", name, remedy)
+		return nil, fmt.Errorf("%s is %w, which RoCE needs; %s", name, ErrNotEthernet, remedy)
 	}
 	return all[i], nil
 }
@@ -77,7 +77,7 @@ func (t *tables) interfaceFor(dst netip.Addr, all []netlink.Link) (netlink.Link,
 		return findInterface(zone, all)
 	}
 	if !dst.IsValid() {
-		return nil, fmt.Errorf("%w: the destination address is empty; name a host", ErrNoRoute)
+		return nil, errNoDestination
 	}
 	if dst.IsLoopback() || dst.IsUnspecified() {
 		return findInterface(t.anyInterface(all).Attrs().Name, all)

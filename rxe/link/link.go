@@ -26,6 +26,8 @@ var (
 	ErrInUse = errors.New("interface is in use")
 	// ErrNoInterface means that no interface has the name given to [Open].
 	ErrNoInterface = gidtable.ErrNoInterface
+	// ErrNotEthernet means that the interface is of another kind, such as loopback or a tunnel.
+	ErrNotEthernet = gidtable.ErrNotEthernet
 )
 
 // Packet is one RoCEv2 packet as a wire would carry it.

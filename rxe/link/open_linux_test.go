@@ -9,6 +9,7 @@ import (
 	"strings"
 	"testing"
 	"testing/fstest"
+	"time"
 
 	"github.com/vishvananda/netlink"
 	"golang.org/x/sys/unix"
@@ -32,7 +33,7 @@ func TestOpenErrors(t *testing.T) {
 	withCapabilities(t, hosts.A, 0, func() { _, err = Open("eth0", Config{}) })
 	wantError(t, err, os.ErrPermission, "CAP_NET_RAW", "setcap")
 	_, err = Open("lo", cfg)
-	wantError(t, err, nil, "not an Ethernet interface", "one of: eth0")
+	wantError(t, err, ErrNotEthernet, "lo is not an Ethernet interface", "one of: eth0")
 }
 
 // withCapabilities calls f in the host's namespace, on a thread that has only those capabilities.
@@ -94,6 +95,23 @@ func TestOneOwner(t *testing.T) {
 
 	check(t, a.Close())
 	check(t, listenRoCE(hosts.A.Namespace, "eth0"))
+	openEnd(t, hosts.A.Namespace, "eth0", SuperFramesAuto, receiveBuffer)
+}
+
+// Between its fork and its exec, a child has a copy of every descriptor.
+func TestReopenWhileAChildIsStarting(t *testing.T) {
+	hosts := labtest.Pair(t, 0)
+	a := openEnd(t, hosts.A.Namespace, "eth0", SuperFramesAuto, receiveBuffer)
+	copied, err := unix.Dup(int(a.socket().sys.claim.(ownership).descriptor))
+	check(t, err)
+	check(t, a.Close())
+	check(t, hosts.A.Do(func() error {
+		if who, owned := owner(a.iface.Index); owned {
+			t.Errorf("after Close the owner is %s", who)
+		}
+		return nil
+	}))
+	time.AfterFunc(10*claimPause, func() { unix.Close(copied) })
 	openEnd(t, hosts.A.Namespace, "eth0", SuperFramesAuto, receiveBuffer)
 }
 

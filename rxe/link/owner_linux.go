@@ -8,6 +8,7 @@ import (
 	"path"
 	"strconv"
 	"strings"
+	"time"
 
 	"github.com/vishvananda/netlink"
 	"golang.org/x/sys/unix"
@@ -20,21 +21,40 @@ func ownerAddr(index int) *unix.SockaddrUnix {
 	return &unix.SockaddrUnix{Name: "@gorxe/interface/" + strconv.Itoa(index)}
 }
 
-// claim makes this process the owner of an interface. It never accepts a connection:
-// connecting is enough for another process to learn who listens.
-func claim(attrs *netlink.LinkAttrs) (descriptor, error) {
-	d, err := newSocket(unix.AF_UNIX, unix.SOCK_STREAM, func(fd int) error {
-		if err := unix.Bind(fd, ownerAddr(attrs.Index)); err != nil {
-			return err
+const (
+	// A name that is taken but has no owner is tried this often, at this interval.
+	claimTries = 200
+	claimPause = 5 * time.Millisecond
+)
+
+// ownership is the listening socket of an interface's owner. It never accepts a
+// connection: connecting is enough for another process to learn who listens.
+type ownership struct{ descriptor }
+
+// Close stops the listening first. A child that the program is just starting keeps
+// the name taken until its exec, and must not pass for an owner meanwhile.
+func (o ownership) Close() error {
+	return errors.Join(unix.Shutdown(int(o.descriptor), unix.SHUT_RDWR), o.descriptor.Close())
+}
+
+// claim makes this process the owner of an interface.
+func claim(attrs *netlink.LinkAttrs) (ownership, error) {
+	for try := 1; ; try++ {
+		d, err := newSocket(unix.AF_UNIX, unix.SOCK_STREAM, func(fd int) error {
+			if err := unix.Bind(fd, ownerAddr(attrs.Index)); err != nil {
+				return err
+			}
+			return unix.Listen(fd, unix.SOMAXCONN)
+		})
+		if !errors.Is(err, unix.EADDRINUSE) {
+			return ownership{d}, os.NewSyscallError("claim "+attrs.Name, err)
 		}
-		return unix.Listen(fd, unix.SOMAXCONN)
-	})
-	if errors.Is(err, unix.EADDRINUSE) {
-		who, _ := owner(attrs.Index)
-		return d, fmt.Errorf("%s: %w by %s; stop it, use another interface, or if it is a gorxe daemon work through its control socket",
-			attrs.Name, ErrInUse, who)
+		if who, owned := owner(attrs.Index); owned || try == claimTries {
+			return ownership{d}, fmt.Errorf("%s: %w by %s; stop it, use another interface, or if it is a gorxe daemon work through its control socket",
+				attrs.Name, ErrInUse, who)
+		}
+		time.Sleep(claimPause)
 	}
-	return d, os.NewSyscallError("claim "+attrs.Name, err)
 }
 
 // owner describes the process that owns an interface, and reports whether there is one.

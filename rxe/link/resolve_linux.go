@@ -103,7 +103,9 @@ func (s *Socket) routeToSibling(q query) (Route, error) {
 // findNeighbour completes r with the next hop's MAC.
 func (s *Socket) findNeighbour(ctx context.Context, r Route, q query) (Route, error) {
 	deadline := time.Now().Add(neighbourTimeout)
-	for pause := firstNeighbourPoll; time.Now().Before(deadline); pause = min(2*pause, lastNeighbourPoll) {
+	for pause := firstNeighbourPoll; ; pause = min(2*pause, lastNeighbourPoll) {
+		// The last look comes after the deadline, however long the process was held up.
+		last := !time.Now().Before(deadline)
 		entry, err := s.sys.tables.neighbour(r.Interface, r.NextHop)
 		if err != nil {
 			return Route{}, err
@@ -121,11 +123,13 @@ func (s *Socket) findNeighbour(ctx context.Context, r Route, q query) (Route, er
 		if _, err := s.core.view.Load().usable(r.Interface); err != nil {
 			return Route{}, err
 		}
+		if last {
+			return Route{}, s.core.silentNeighbour(r, q, nil)
+		}
 		if err := s.core.awaitNeighbour(ctx, pause, r, q); err != nil {
 			return Route{}, err
 		}
 	}
-	return Route{}, s.core.silentNeighbour(r, q, nil)
 }
 
 // solicit has the kernel ask for the next hop. A failure shows as a silent neighbour.

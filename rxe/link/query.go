@@ -1,0 +1,107 @@
+package link
+
+import (
+	"fmt"
+	"net/netip"
+	"slices"
+	"strconv"
+
+	"github.com/gorxe/gorxe/roce"
+)
+
+// query is a Resolve in progress.
+type query struct {
+	src, dst netip.Addr // without zones; src may be zero
+	// via is the interface of dst's zone, or else of src, or else the link's own.
+	via *netif
+}
+
+// newQuery checks the arguments of a Resolve.
+func (v *view) newQuery(src, dst netip.Addr) (query, error) {
+	q := query{src: src.Unmap().WithZone(""), dst: dst.Unmap().WithZone("")}
+	var err error
+	if q.via, err = v.usable(0); err != nil {
+		return q, err
+	}
+	if !q.dst.IsValid() || q.dst.IsUnspecified() {
+		return q, errNoDestination
+	}
+	if q.src.IsUnspecified() {
+		q.src = netip.Addr{}
+	}
+	if err := v.checkSource(q); err != nil {
+		return q, err
+	}
+	if n := v.owners[q.src]; n != nil {
+		q.via = n
+	}
+	for _, zone := range [...]string{src.Zone(), dst.Zone()} {
+		if zone == "" {
+			continue
+		}
+		i := slices.IndexFunc(v.netifs, func(n netif) bool { return n.Name == zone || strconv.Itoa(n.Index) == zone })
+		if i < 0 {
+			return q, fmt.Errorf("%w to %v: zone %q is neither %s nor stacked on it; use that interface or correct the zone",
+				ErrNoRoute, q.dst, zone, v.base().Name)
+		}
+		q.via = &v.netifs[i]
+	}
+	_, err = v.usable(q.via.Index)
+	return q, err
+}
+
+func (v *view) checkSource(q query) error {
+	switch {
+	case !q.src.IsValid():
+		return nil
+	case q.src.Is4() != q.dst.Is4():
+		return fmt.Errorf("%w: %v cannot reach %v; use two addresses of one IP version", ErrNoAddress, q.src, q.dst)
+	case !v.isLocal(q.src):
+		return fmt.Errorf("%w: %v is not an address of %s; add it or use one that `ip addr show %[3]s` lists",
+			ErrNoAddress, q.src, v.base().Name)
+	case q.src.IsLoopback() && !v.isLocal(q.dst):
+		return fmt.Errorf("%w from %v to %v; a loopback address reaches only this host", ErrNoRoute, q.src, q.dst)
+	}
+	return nil
+}
+
+// resolveDirect answers a query that needs neither a route nor a neighbour.
+// If done is false, the query needs them, and there is an address to send from.
+func (v *view) resolveDirect(q query) (r Route, done bool, err error) {
+	switch {
+	case v.isLocal(q.dst):
+		r = Route{Src: q.src, Interface: q.via.Index, NextHop: q.dst, MAC: v.base().MAC}
+		if !q.src.IsValid() {
+			r.Src = q.dst
+			if n := v.owners[q.dst]; n != nil && !q.dst.IsLinkLocalUnicast() {
+				r.Interface = n.Index
+			}
+		}
+		return r, true, nil
+	case q.dst.IsMulticast():
+		r, err = q.routeBy(q.via, q.dst)
+		r.MAC = roce.MulticastMAC(q.dst)
+		return r, true, err
+	case q.src.IsValid() || slices.ContainsFunc(v.netifs, func(n netif) bool { return n.source(q.dst).IsValid() }):
+		return r, false, nil
+	}
+	return r, true, noAddressError(q.via.Name, q.dst)
+}
+
+// onLink reports whether the destination is a neighbour whatever the routes say.
+func (q query) onLink() bool { return q.dst.Is6() && q.dst.IsLinkLocalUnicast() }
+
+// routeBy returns the route through n, still without its MAC.
+func (q query) routeBy(n *netif, nextHop netip.Addr) (Route, error) {
+	r := Route{Src: q.src, Interface: n.Index, NextHop: nextHop}
+	if !r.Src.IsValid() {
+		r.Src = n.source(q.dst)
+	}
+	switch {
+	case !n.Up:
+		return Route{}, downError(n.Name)
+	case !r.Src.IsValid():
+		return Route{}, noAddressError(n.Name, q.dst)
+	}
+	return r, nil
+}
