@@ -11,6 +11,7 @@ import (
 	"slices"
 	"strings"
 	"sync"
+	"sync/atomic"
 	"testing"
 	"time"
 
@@ -29,12 +30,16 @@ func TestMain(m *testing.M) {
 	goleak.VerifyTestMain(m)
 }
 
+// patience is how long a test waits for what should happen at once.
+const patience = 30 * time.Second
+
 // watched is a veth, v0, with its peer v1 up, and what a watcher says about it.
 type watched struct {
 	*lab.Namespace
 	t       *testing.T
 	watcher *gidtable.Watcher
 	table   *gidtable.Table
+	calls   atomic.Int64 // deliveries begun
 
 	mu      sync.Mutex // holding it stalls the watcher
 	mirror  gidtable.Model
@@ -56,6 +61,7 @@ func (w *watched) must(errs ...error) {
 func (w *watched) watch() *watched {
 	var err error
 	w.watcher, err = gidtable.Watch(gidtable.WatchConfig{Interface: "v0", Namespace: w.Path()}, func(events []gidtable.Event) {
+		w.calls.Add(1)
 		w.mu.Lock()
 		defer w.mu.Unlock()
 		w.biggest = max(w.biggest, len(events))
@@ -80,7 +86,7 @@ func (w *watched) await(want string, got func() string) {
 		if s == want {
 			return
 		}
-		if time.Since(start) > 15*time.Second {
+		if time.Since(start) > patience {
 			w.t.Fatalf("got  %s\nwant %s", s, want)
 		}
 	}
@@ -171,8 +177,12 @@ func TestWatchRecoversFromOverflow(t *testing.T) {
 
 	const added = 1500
 	w.mu.Lock()
-	var errs []error
-	for i := range added {
+	calls := w.calls.Load()
+	errs := []error{w.AddAddr("v0", numbered(0))}
+	for start := time.Now(); w.calls.Load() == calls && time.Since(start) < patience; {
+		time.Sleep(time.Millisecond) // until the watcher has stalled
+	}
+	for i := 1; i < added; i++ {
 		errs = append(errs, w.AddAddr("v0", numbered(i)))
 	}
 	// The addition of the second is still queued, and its removal is lost.

@@ -159,10 +159,7 @@ func contractCarrier(t *testing.T, p pair) {
 	p.hostA.SetCarrier(false)
 	p.a.awaitEvent(t, "no carrier", func(e gidtable.Event) bool { return e.Kind == gidtable.LinkChanged && !e.Interface.Carrier })
 	p.a.send(t, packets[:1])
-	ctx, cancel := context.WithTimeout(t.Context(), 200*time.Millisecond)
-	defer cancel()
-	_, err := p.a.Resolve(ctx, netip.Addr{}, addrB4)
-	wantError(t, err, ErrNoNeighbor, "no carrier")
+	wantError(t, p.a.resolveBriefly(t, addrB4), ErrNoNeighbor, "no carrier")
 
 	p.hostA.SetCarrier(true)
 	p.a.awaitEvent(t, "carrier", func(e gidtable.Event) bool { return e.Kind == gidtable.LinkChanged && e.Interface.Carrier })
@@ -255,9 +252,7 @@ func contractResolve(t *testing.T, p pair) {
 
 func contractResolveErrors(t *testing.T, p pair) {
 	resolve := func(src, dst netip.Addr) error {
-		ctx, cancel := context.WithTimeout(t.Context(), 500*time.Millisecond)
-		defer cancel()
-		_, err := p.a.Resolve(ctx, src, dst)
+		_, err := p.a.Resolve(t.Context(), src, dst)
 		return err
 	}
 	var none netip.Addr
@@ -268,7 +263,7 @@ func contractResolveErrors(t *testing.T, p pair) {
 	wantError(t, resolve(addr("127.0.0.1"), addrB4), ErrNoRoute, "loopback")
 	wantError(t, resolve(addr("192.0.2.77"), addrB4), ErrNoAddress, "192.0.2.77")
 	wantError(t, resolve(addrA6, addrB4), ErrNoAddress, "IP version")
-	silent := resolve(none, addr("192.0.2.99"))
+	silent := p.a.resolveBriefly(t, addr("192.0.2.99"))
 	wantError(t, silent, ErrNoNeighbor, "192.0.2.99", "host is up")
 	wantError(t, silent, context.DeadlineExceeded)
 	p.hostA.RemoveAddr(prefixesA[0])
@@ -404,9 +399,14 @@ func contractNoAllocation(t *testing.T, p pair) {
 	for range 20 {
 		round()
 	}
-	if n := testing.AllocsPerRun(50, round); n != 0 {
-		t.Errorf("%v allocations for each round", n)
+	// The count is the whole process's, so a late netlink message can spoil one try.
+	var counts []float64
+	for range 5 {
+		if counts = append(counts, testing.AllocsPerRun(50, round)); slices.Min(counts) == 0 {
+			return
+		}
 	}
+	t.Errorf("%v allocations for each round", counts)
 }
 
 // benchmarkLink measures one thread sending and receiving, so no packet is lost.

@@ -70,6 +70,19 @@ func (e end) resolve(t testing.TB, dst netip.Addr) Route {
 	return r
 }
 
+// resolveBriefly returns the error of a Resolve whose context ends while it waits for
+// the neighbour. If the context ended before it got that far, it allows more time.
+func (e end) resolveBriefly(t testing.TB, dst netip.Addr) (err error) {
+	for limit := 10 * time.Millisecond; limit < patience && !errors.Is(err, ErrNoNeighbor); limit *= 2 {
+		ctx, cancel := context.WithTimeout(t.Context(), limit)
+		_, err = e.Resolve(ctx, netip.Addr{}, dst)
+		if cancel(); !errors.Is(err, context.DeadlineExceeded) {
+			break
+		}
+	}
+	return err
+}
+
 // packetsTo returns RC packets for dst with these payload sizes.
 func (e end) packetsTo(t testing.TB, dst netip.Addr, sizes ...int) []Packet {
 	t.Helper()

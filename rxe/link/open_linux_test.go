@@ -87,7 +87,7 @@ func TestOneOwner(t *testing.T) {
 	check(t, err)
 	var out strings.Builder
 	rival := exec.Command(self, "-test.run=^TestOneOwner$")
-	rival.Env, rival.Stdout = append(os.Environ(), "LINK_TEST_RIVAL=1"), &out
+	rival.Env, rival.Stdout = append(os.Environ(), "LINK_TEST_RIVAL=1", "GORACE=atexit_sleep_ms=0"), &out
 	check(t, hosts.A.Run(rival))
 	if want := fmt.Sprintf("(pid %d, uid 0)", os.Getpid()); !strings.Contains(out.String(), want) {
 		t.Errorf("another process was told %q, without %q", out.String(), want)
@@ -158,6 +158,7 @@ func TestSegmentingNIC(t *testing.T) {
 }
 
 func TestGateway(t *testing.T) {
+	t.Parallel() // it mostly waits for a silent gateway
 	hosts := labtest.Pair(t, 0)
 	a := openEnd(t, hosts.A.Namespace, "eth0", SuperFramesAuto, receiveBuffer)
 	check(t, hosts.A.AddRoute("eth0", prefix("203.0.113.0/24"), addrB4))

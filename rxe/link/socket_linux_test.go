@@ -263,6 +263,7 @@ func TestMacvlanUpper(t *testing.T) {
 	check(t, hosts.B.Sysctl("ipv4/conf/all/arp_ignore", "1"))
 	check(t, hosts.B.AddAddr("mv0", prefix("198.51.100.2/24")))
 	check(t, hosts.B.SetUp("mv0", true))
+	check(t, hosts.B.WaitRunning("mv0"))
 	check(t, p.b.Sync(t.Context()))
 	p.hostA.AddAddr(prefix("198.51.100.1/24"))
 	upper, err := hosts.B.Interface("mv0")
@@ -362,7 +363,9 @@ func TestSpinIsBounded(t *testing.T) {
 
 // Packets arrive before, during and after a spin that takes none of them, and each must end a Wait.
 func TestSpinningLosesNoWakeUp(t *testing.T) {
+	t.Parallel() // it mostly waits for mutes to end
 	forEachReceiver(t, func(t *testing.T, buffer int) {
+		t.Parallel()
 		p := socketPair(t, labtest.Pair(t, 0), SuperFramesAuto, buffer)
 		s, packets := p.b.socket(), p.a.packetsTo(t, addrB4, 8)
 		arrived := make(chan struct{}, 1)
