@@ -67,8 +67,9 @@ func (e *entry) freeLocked() {
 	}
 }
 
-// Ref holds an entry, so that its slot is not reused. It is safe for concurrent
-// use, and its accessors take no lock and still work after Release.
+// Ref holds an entry, so that its slot is not reused. It comes from [Table.Hold]
+// or [Ref.Clone], and must not be copied. It is safe for concurrent use, and its
+// accessors take no lock and still work after Release.
 type Ref struct {
 	entry    *entry
 	released bool // guarded by entry.table.mu

@@ -12,7 +12,8 @@ import (
 // unknown interface or that changes nothing returns none.
 //
 // The zero Model has no interfaces, and can mirror another source by
-// [Model.Apply]. A Model is not safe for concurrent use.
+// [Model.Apply]. A Model is not safe for concurrent use. The slices that it returns
+// are the caller's.
 type Model struct {
 	links []*modelLink // the base comes first
 	// unplugged says that the base would have no carrier even if it were up.
@@ -72,8 +73,8 @@ func (m *Model) Base() (Interface, bool) {
 	return m.links[0].Interface, true
 }
 
-// Interface returns the interface with that index, if there is one.
-func (m *Model) Interface(index int) (Interface, bool) {
+// state returns the interface with that index, if there is one.
+func (m *Model) state(index int) (Interface, bool) {
 	if l := m.find(index); l != nil {
 		return l.Interface, true
 	}

@@ -54,7 +54,8 @@ type member struct {
 	addrs addrList
 }
 
-// Table is a port's GID table and state. It is safe for concurrent use.
+// Table is a port's GID table and state. It comes from [New], and is safe for
+// concurrent use. The slices that it returns are the caller's.
 type Table struct {
 	// valid has the valid entries by GID and then index. It is replaced, never changed.
 	valid atomic.Pointer[[]*entry]

@@ -24,7 +24,7 @@ type WatchConfig struct {
 // Watcher follows a real interface through netlink, together with the uppers that
 // are stacked on it in the same namespace: VLANs, macvlans, bridges, bonds and so
 // on. If the kernel drops notifications it reads the whole state again and reports
-// the difference.
+// the difference. A Watcher comes from [Watch], and is safe for concurrent use.
 type Watcher struct {
 	source *netlinkSource
 }

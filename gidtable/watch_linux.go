@@ -224,7 +224,7 @@ func (s *netlinkSource) changeAddr(a kernelAddr, added bool) {
 	if l == nil {
 		return
 	}
-	iface, _ := s.delivered.Interface(a.index)
+	iface, _ := s.delivered.state(a.index)
 	e := a.event(AddrAdded, iface)
 	if added {
 		l.addrs.add(a.address, false)
@@ -241,7 +241,7 @@ func (s *netlinkSource) changeAddr(a kernelAddr, added bool) {
 // The kernel gives them a GID at once, but announces them only after duplicate
 // address detection, by when others may have taken their slots.
 func (s *netlinkSource) findUnannounced(index int) error {
-	iface, ok := s.delivered.Interface(index)
+	iface, ok := s.delivered.state(index)
 	if !ok {
 		return nil
 	}

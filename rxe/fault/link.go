@@ -36,6 +36,10 @@ const maxRules = 4096
 // Every rule sees every packet, whatever other rules do to it, and their effects
 // add up. No rule sees a duplicate that a rule made, a packet that an outage stops,
 // or a looped packet coming back.
+//
+// A Link comes from [Wrap]. It may be used concurrently as [link.Link] says, and rules
+// may be added, listed and removed from any goroutine. It copies the packets that it
+// holds back or damages.
 type Link struct {
 	inner
 

@@ -73,6 +73,8 @@ func (a Action) isOutage() bool { return a >= LinkDown }
 //
 // An outage without selectors starts by itself. With any, it is started by a
 // selected packet, which is the first to suffer from it.
+//
+// A Rule is a plain value, which a [Link] copies. The zero Rule is wrong, for it has no Action.
 type Rule struct {
 	Action Action
 

@@ -42,6 +42,7 @@ type Tap func(Record)
 // Capture is a [Link] that shows the packets of another to its taps. A packet is
 // shown before it is sent, so an answer never comes ahead of its question, even
 // for a tap on several links. A looped packet is shown only as sent.
+// A Capture comes from [NewCapture], and may be used concurrently as [Link] says.
 type Capture struct {
 	inner
 	base    admitter       // nil if the innermost link is not of this package
@@ -63,7 +64,8 @@ type admitter interface {
 
 var _ Wrapper = (*Capture)(nil)
 
-// NewCapture wraps l. Without taps the wrapper costs nothing per packet.
+// NewCapture wraps l, which closing the result closes. Without taps the wrapper costs
+// nothing per packet.
 func NewCapture(l Link) *Capture {
 	base, _ := Find[admitter](l)
 	c := &Capture{inner: l, base: base}

@@ -30,7 +30,8 @@ var (
 	ErrNotEthernet = gidtable.ErrNotEthernet
 )
 
-// Packet is one RoCEv2 packet as a wire would carry it.
+// Packet is one RoCEv2 packet as a wire would carry it. Its Data stays the caller's
+// in [Link.Send], and is lent by the link in [Link.Receive].
 type Packet struct {
 	Header roce.Header
 	// Data runs from the BTH to the ICRC.
@@ -84,7 +85,7 @@ type Link interface {
 	// Events returns the interface changes since the last call, in order, and
 	// never blocks. It is cheap when there are none. The first events are ready
 	// once the link is made, and describe its state from nothing: the link's own
-	// interface comes first. One goroutine calls Events at a time.
+	// interface comes first. One goroutine calls Events at a time, and may keep the slice.
 	Events() []gidtable.Event
 
 	// Wait blocks until Receive or Events may have something, or until Wake has
@@ -140,7 +141,8 @@ type Spinner interface {
 type Refuser interface {
 	Link
 	// SendShowing is Send, but first passes to show, in order and in any number of
-	// parts, the packets that the wrapper does not refuse.
+	// parts, the packets that the wrapper does not refuse. show must neither change
+	// nor keep them.
 	SendShowing(packets []Packet, show func([]Packet)) (int, error)
 }
 

@@ -13,6 +13,9 @@ import (
 // that host's interfaces. The changes follow the rules of [gidtable.Model], which
 // ignores what Linux would refuse. They belong to the host, so they also work
 // through a link that has been closed.
+//
+// A Memory comes from [Network.AddHost] or [NewLoopback]. It may be used concurrently
+// as [Link] says, and the changes may be made from any goroutine at any time.
 type Memory struct {
 	host  *host
 	core  core

@@ -16,7 +16,7 @@ const wireOverhead = 8 + 14 + 4 + 12
 // Network is an Ethernet switch in memory, with hosts plugged into it. It carries
 // every VLAN and has no router. It starts no goroutine and needs no closing, and
 // it works inside a testing/synctest bubble if its hosts are added there.
-// Its methods may be called concurrently.
+// A Network comes from [NewNetwork]. Its methods may be called concurrently.
 type Network struct {
 	// The lock order is mu, then any lock of a link, then timing.
 	mu        sync.RWMutex

@@ -19,7 +19,8 @@ const (
 )
 
 // PcapWriter writes packets as a pcap file of Ethernet frames with nanosecond times.
-// It is safe for concurrent use, so several links may share one.
+// It comes from [NewPcapWriter], copies what it records, and is safe for concurrent
+// use, so several links may share one.
 type PcapWriter struct {
 	mu     sync.Mutex
 	buffer *bufio.Writer
@@ -28,7 +29,8 @@ type PcapWriter struct {
 	err    error
 }
 
-// NewPcapWriter returns a writer to w. It buffers, the file's header included, until Flush.
+// NewPcapWriter returns a writer to w. It buffers, the file's header included, until
+// Flush, and never closes w.
 func NewPcapWriter(w io.Writer) *PcapWriter {
 	p := &PcapWriter{buffer: bufio.NewWriterSize(w, pcapBuffer)}
 	p.pcap = pcapgo.NewWriterNanos(p.buffer)

@@ -11,6 +11,7 @@ import (
 
 // Socket is a link to a real Ethernet interface and its uppers, through AF_PACKET.
 // If the interface is removed the link stays so; open another for its successor.
+// A Socket comes from [Open], and may be used concurrently as [Link] says.
 type Socket struct {
 	core  core
 	sys   system

@@ -6,11 +6,11 @@ import (
 	"sync"
 )
 
-// DefaultBufferSize is how many events a [Buffer] keeps unless it is told.
-const DefaultBufferSize = 4096
+const defaultBufferSize = 4096
 
 // Buffer is a [Recorder] that keeps the latest events in memory, for tests and
-// tools. The zero value is ready. Its methods may be called concurrently.
+// tools. The zero value is ready, and keeps 4096. Its methods may be called
+// concurrently.
 type Buffer struct {
 	size int
 
@@ -22,8 +22,8 @@ type Buffer struct {
 
 var _ Recorder = (*Buffer)(nil)
 
-// NewBuffer returns a Buffer for the latest size events, or for
-// [DefaultBufferSize] if size is not positive. Memory is taken as events come.
+// NewBuffer returns a Buffer for the latest size events, or for 4096
+// if size is not positive. Memory is taken as events come.
 func NewBuffer(size int) *Buffer { return &Buffer{size: size} }
 
 // Record keeps e, in place of the oldest event if the buffer is full.
@@ -31,7 +31,7 @@ func (b *Buffer) Record(e Event) {
 	b.mu.Lock()
 	defer b.mu.Unlock()
 	if b.size <= 0 {
-		b.size = DefaultBufferSize
+		b.size = defaultBufferSize
 	}
 	if len(b.ring) < b.size {
 		b.ring = append(b.ring, e)

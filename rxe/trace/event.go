@@ -76,6 +76,7 @@ type Object struct {
 }
 
 // Event is one thing that happened. Its Name says which fields are set.
+// It is a plain value that shares no memory, so a [Recorder] may keep it.
 type Event struct {
 	Time   time.Time `json:"time"`
 	Name   Name      `json:"name"`

@@ -26,7 +26,8 @@ type RecorderFunc func(Event)
 func (f RecorderFunc) Record(e Event) { f(e) }
 
 // Tracer hands events to the recorders that are attached to it. Several devices
-// may share one. The zero value is ready, and a nil Tracer is always off.
+// may share one, and its methods may be called concurrently. The zero value is
+// ready. A nil Tracer is always off, and nothing can be attached to it.
 type Tracer struct {
 	mu        sync.Mutex // serialises changes to recorders
 	recorders atomic.Pointer[[]*Recorder]
