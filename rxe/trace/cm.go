@@ -53,7 +53,6 @@ const (
 	ICMSendREQ     Name = "icm_send_req"
 	ICMSendREP     Name = "icm_send_rep"
 	ICMSendRTU     Name = "icm_send_rtu"
-	ICMSendMRA     Name = "icm_send_mra"
 	ICMSendDREQ    Name = "icm_send_dreq"
 	ICMSendDREP    Name = "icm_send_drep"
 	ICMSendSIDRREQ Name = "icm_send_sidr_req"
