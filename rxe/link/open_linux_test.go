@@ -87,7 +87,7 @@ func TestOneOwner(t *testing.T) {
 	check(t, err)
 	var out strings.Builder
 	rival := exec.Command(self, "-test.run=^TestOneOwner$")
-	rival.Env, rival.Stdout = append(os.Environ(), "LINK_TEST_RIVAL=1", "GORACE=atexit_sleep_ms=0"), &out
+	rival.Env, rival.Stdout = append(os.Environ(), "LINK_TEST_RIVAL=1", labtest.QuickExit()), &out
 	check(t, hosts.A.Run(rival))
 	if want := fmt.Sprintf("(pid %d, uid 0)", os.Getpid()); !strings.Contains(out.String(), want) {
 		t.Errorf("another process was told %q, without %q", out.String(), want)
