@@ -23,7 +23,6 @@ import (
 	"os"
 	"os/exec"
 	"path/filepath"
-	"runtime"
 	"strings"
 	"sync"
 	"testing"
@@ -41,8 +40,8 @@ var run struct {
 	built  map[string]bool
 }
 
-// Main is the whole of TestMain for a package that uses the rig. It runs the
-// tests in the sandbox of package lab.
+// Main is the whole of TestMain for a package that uses the rig, which must be in
+// a directory beside this one. It runs the tests in the sandbox of package lab.
 func Main(m *testing.M) {
 	if device := os.Getenv(agentEnv); device != "" {
 		os.Unsetenv(agentEnv)
@@ -100,12 +99,16 @@ func download() {
 	}
 }
 
-func kernelPeer() string {
-	_, file, _, _ := runtime.Caller(0)
-	return filepath.Join(filepath.Dir(file), "kernel-peer")
+// script returns the path of one of this package's scripts, for a test that runs in
+// a directory beside it.
+func script(name string) string {
+	path, err := filepath.Abs(filepath.Join("..", "rig", name))
+	check(err)
+	return path
 }
 
-func storagePeers() string { return filepath.Join(filepath.Dir(kernelPeer()), "storage-peers") }
+func kernelPeer() string   { return script("kernel-peer") }
+func storagePeers() string { return script("storage-peers") }
 
 // StoragePeers returns the directory where the script storage-peers keeps "iscsi"
 // or "rtrs". The latter must have been prepared outside the sandbox.
@@ -132,38 +135,4 @@ func Dir(t testing.TB) string {
 	}
 	t.Cleanup(func() { os.RemoveAll(dir) })
 	return dir
-}
-
-// Gorxe builds the command once and returns its path, which works on every [Machine].
-func Gorxe(t testing.TB) string {
-	t.Helper()
-	return build(t, "gorxe", func(out string) *exec.Cmd {
-		cmd := exec.Command("go", "build", "-buildvcs=false", "-o", out, "github.com/gorxe/gorxe/cmd/gorxe")
-		cmd.Env = append(os.Environ(), "CGO_ENABLED=0")
-		return cmd
-	})
-}
-
-// CompileC builds a C program once, against libibverbs and librdmacm, and returns
-// its path, which works on every [Machine].
-func CompileC(t testing.TB, source string) string {
-	t.Helper()
-	gcc := labtest.Tool(t, "gcc")
-	return build(t, filepath.Base(source)+".out", func(out string) *exec.Cmd {
-		return exec.Command(gcc, "-O2", "-Wall", "-Werror", "-pthread", "-o", out, source, "-libverbs", "-lrdmacm")
-	})
-}
-
-func build(t testing.TB, name string, command func(out string) *exec.Cmd) string {
-	t.Helper()
-	run.mu.Lock()
-	defer run.mu.Unlock()
-	path := filepath.Join(run.dir, name)
-	if !run.built[name] {
-		if out, err := command(path).CombinedOutput(); err != nil {
-			t.Fatalf("building %s: %v\n%s", name, err, out)
-		}
-		run.built[name] = true
-	}
-	return path
 }

@@ -6,7 +6,7 @@ import (
 	"bytes"
 	"os"
 	"path/filepath"
-	"runtime"
+	"strings"
 	"testing"
 
 	"github.com/gorxe/gorxe/internal/decode"
@@ -17,8 +17,7 @@ import (
 // message of the connection manager, that is the protocol's private data.
 func Captured(t testing.TB, name string, frames ...int) (data []byte) {
 	t.Helper()
-	_, source, _, _ := runtime.Caller(0)
-	file, err := os.ReadFile(filepath.Join(filepath.Dir(source), "../../../roce/testdata/ulp-"+name+".pcap"))
+	file, err := os.ReadFile(filepath.Join(moduleRoot(t), "roce/testdata/ulp-"+name+".pcap"))
 	if err != nil {
 		t.Fatal(err)
 	}
@@ -34,6 +33,20 @@ func Captured(t testing.TB, name string, frames ...int) (data []byte) {
 		t.Fatalf("frame %d of %s: %v", frames[0], name, err)
 	}
 	return data
+}
+
+// moduleRoot goes up from the test's directory. The paths that the compiler records
+// will not do, since -trimpath removes them.
+func moduleRoot(t testing.TB) string {
+	t.Helper()
+	dir, err := os.Getwd()
+	for ; err == nil && dir != filepath.Dir(dir); dir = filepath.Dir(dir) {
+		if _, err := os.Stat(filepath.Join(dir, "go.mod")); err == nil {
+			return dir
+		}
+	}
+	t.Fatal("the test must run inside the module, where its captures are")
+	return ""
 }
 
 func payload(p *decode.Packet) []byte {
@@ -59,7 +72,7 @@ func Equal[T comparable](t testing.TB, got, want T) {
 // Fails fails the test unless err has the words in it.
 func Fails(t testing.TB, err error, words string) {
 	t.Helper()
-	if err == nil || !bytes.Contains([]byte(err.Error()), []byte(words)) {
+	if err == nil || !strings.Contains(err.Error(), words) {
 		t.Errorf("got the error %v, want one with %q", err, words)
 	}
 }

@@ -1,0 +1,46 @@
+//go:build interop && linux
+
+package rig
+
+import (
+	"os"
+	"os/exec"
+	"path/filepath"
+	"testing"
+
+	"github.com/gorxe/gorxe/internal/lab/labtest"
+)
+
+// Gorxe builds the command once and returns its path, which works on every [Machine].
+func Gorxe(t testing.TB) string {
+	t.Helper()
+	return build(t, "gorxe", func(out string) *exec.Cmd {
+		cmd := exec.Command("go", "build", "-buildvcs=false", "-o", out, "github.com/gorxe/gorxe/cmd/gorxe")
+		cmd.Env = append(os.Environ(), "CGO_ENABLED=0")
+		return cmd
+	})
+}
+
+// CompileC builds a C program once, against libibverbs and librdmacm, and returns
+// its path, which works on every [Machine].
+func CompileC(t testing.TB, source string) string {
+	t.Helper()
+	gcc := labtest.Tool(t, "gcc")
+	return build(t, filepath.Base(source)+".out", func(out string) *exec.Cmd {
+		return exec.Command(gcc, "-O2", "-Wall", "-Werror", "-pthread", "-o", out, source, "-libverbs", "-lrdmacm")
+	})
+}
+
+func build(t testing.TB, name string, command func(out string) *exec.Cmd) string {
+	t.Helper()
+	run.mu.Lock()
+	defer run.mu.Unlock()
+	path := filepath.Join(run.dir, name)
+	if !run.built[name] {
+		if out, err := command(path).CombinedOutput(); err != nil {
+			t.Fatalf("building %s: %v\n%s", name, err, out)
+		}
+		run.built[name] = true
+	}
+	return path
+}
