@@ -46,21 +46,21 @@ type protocol struct {
 
 // Check fails unless p is one of the protocols.
 func (p Protocol) Check() error {
-	if _, ok := (&Options{Protocol: p}).protocol(); !ok {
+	if _, ok := p.lookup(netip.Addr{}); !ok {
 		return fmt.Errorf("unknown protocol %q: choose nvmeof, iser, srp, rtrs or rds", p)
 	}
 	return nil
 }
 
-func (o *Options) protocol() (protocol, bool) {
-	p, ok := map[Protocol]protocol{
+func (p Protocol) lookup(host netip.Addr) (protocol, bool) {
+	found, ok := map[Protocol]protocol{
 		NVMeOF: {nvmeof.DefaultPort, nvmeof.Check, nvmeof.DefaultInitiator, 1, 0xfffffffe, nvmeof.New},
 		ISER:   {iser.DefaultPort, iser.Check, iser.DefaultInitiator, 0, scsi.MaxLUN, iser.New},
 		SRP:    {srp.DefaultPort, srp.Check, srp.DefaultInitiator, 0, scsi.MaxLUN, srp.New},
 		RTRS:   {rtrs.DefaultPort, rtrs.Check, nil, 0, 0, rtrs.New},
-		RDS:    {rds.DefaultPort(o.Host.Addr()), rds.Check, nil, 0, 0, rds.New},
-	}[o.Protocol]
-	return p, ok
+		RDS:    {rds.DefaultPort(host), rds.Check, nil, 0, 0, rds.New},
+	}[p]
+	return found, ok
 }
 
 // Options describe a probe.
@@ -85,11 +85,12 @@ type Options struct {
 
 // Complete fills in the defaults and checks the options.
 func (o *Options) Complete() error {
-	p, ok := o.protocol()
+	host := o.Host.Addr().Unmap() // RDS's port depends on the family
+	p, ok := o.Protocol.lookup(host)
 	switch {
 	case !ok:
 		return o.Protocol.Check()
-	case !o.Host.Addr().IsValid():
+	case !host.IsValid():
 		return errors.New("a probe needs a host")
 	case o.Timeout < 0 || o.Hold < 0:
 		return errors.New("the timeout and the time to hold must not be negative")
@@ -100,7 +101,7 @@ func (o *Options) Complete() error {
 	case o.Unit != nil && (*o.Unit < p.minUnit || *o.Unit > p.maxUnit):
 		return fmt.Errorf("the unit must be from %d to %d", p.minUnit, p.maxUnit)
 	}
-	o.Host = netip.AddrPortFrom(o.Host.Addr().Unmap(), cmp.Or(o.Host.Port(), p.port))
+	o.Host = netip.AddrPortFrom(host, cmp.Or(o.Host.Port(), p.port))
 	o.Timeout = cmp.Or(o.Timeout, DefaultTimeout)
 	return p.check(o.Target, o.Initiator)
 }

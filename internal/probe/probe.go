@@ -6,7 +6,6 @@
 package probe
 
 import (
-	"cmp"
 	"context"
 	"crypto/sha256"
 	"errors"
@@ -69,8 +68,8 @@ type run struct {
 
 	attempts int
 	orphaned bool
-	attempt  *ulp.Attempt
-	// current is nil while there is no session.
+	// attempt and current are nil while there is no session.
+	attempt *ulp.Attempt
 	current ulp.Session
 }
 
@@ -81,7 +80,7 @@ func Run(ctx context.Context, m *cm.Manager, dev *rxe.Device, o Options, report 
 		return Result{}, err
 	}
 	r := &run{Options: o, report: report, start: time.Now()}
-	r.protocol, _ = o.protocol()
+	r.protocol, _ = o.Protocol.lookup(o.Host.Addr())
 	pd, err := r.allocPD(ctx, m, dev)
 	if err != nil {
 		return Result{}, err
@@ -102,9 +101,11 @@ func Run(ctx context.Context, m *cm.Manager, dev *rxe.Device, o Options, report 
 		err = r.hold(ctx, patient)
 	}
 	if err == nil {
-		err = r.logout(patient)
+		err = errors.Join(r.logout(patient), r.close())
+	} else {
+		err = errors.Join(err, r.abandon(patient))
 	}
-	err = errors.Join(err, r.drop(), pd.Close())
+	err = errors.Join(err, pd.Close())
 	return r.result, err
 }
 
@@ -149,6 +150,7 @@ func (r *run) login(ctx context.Context) error {
 	}
 	r.result.Identity = id
 	r.result.Logins++
+	r.orphaned = false
 	if id.Subsystems != nil {
 		return nil
 	}
@@ -178,14 +180,16 @@ func (r *run) read(ctx context.Context) error {
 // cut short leaves a session that cannot log out.
 func (r *run) hold(ctx, patient context.Context) error {
 	var outage error
-	for end := time.Now().Add(r.Hold); time.Now().Before(end) && ulp.Sleep(ctx, min(interval, time.Until(end))) == nil; {
+	for end := time.Now().Add(r.Hold); time.Now().Before(end); {
+		if ulp.Sleep(ctx, min(interval, time.Until(end))) != nil {
+			break
+		}
 		start := time.Now()
 		if outage == nil {
 			if outage = r.read(patient); outage == nil {
 				continue
 			}
 			r.result.Outages++
-			r.orphaned = !errors.Is(outage, ulp.ErrHungUp)
 			r.emit(Event{Step: "lost", Error: outage.Error()}, time.Since(start))
 		} else if err := r.login(ctx); err == nil {
 			outage = nil
@@ -194,7 +198,7 @@ func (r *run) hold(ctx, patient context.Context) error {
 			outage = err
 			r.emit(Event{Step: "retry", Error: err.Error()}, time.Since(start))
 		}
-		if err := r.drop(); err != nil {
+		if err := r.abandon(patient); err != nil {
 			return err
 		}
 	}
@@ -209,18 +213,29 @@ func (r *run) logout(ctx context.Context) error {
 	if err := r.current.Logout(ctx); err != nil {
 		return err
 	}
-	r.current = nil
-	err := r.attempt.Step(ctx, "disconnect", func(ctx context.Context) (string, error) { return "", r.attempt.Disconnect(ctx) })
-	return cmp.Or(err, r.attempt.Close())
+	return r.attempt.Step(ctx, "disconnect", func(ctx context.Context) (string, error) { return "", r.attempt.Disconnect(ctx) })
 }
 
-// drop ends what is left of a session, without a logout.
-func (r *run) drop() error {
-	if r.current != nil {
-		r.current = nil
-		ctx, cancel := context.WithTimeout(context.Background(), grace)
-		defer cancel()
-		_ = r.attempt.Disconnect(ctx) // the failure that led here is the one to report
+// abandon ends the session after a failure, if there is one, and logs out where
+// that is still possible.
+func (r *run) abandon(ctx context.Context) error {
+	if r.attempt == nil {
+		return nil
 	}
-	return r.attempt.Close()
+	if r.attempt.CanLogOut() {
+		_ = r.logout(ctx) // the failure that led here is the one to report
+	}
+	return r.close()
+}
+
+// close disconnects whatever is still connected, and frees the session.
+func (r *run) close() error {
+	ctx, cancel := context.WithTimeout(context.Background(), grace)
+	defer cancel()
+	if r.attempt.Disconnect(ctx) != nil {
+		r.orphaned = true
+	}
+	err := r.attempt.Close()
+	r.attempt, r.current = nil, nil
+	return err
 }

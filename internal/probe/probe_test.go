@@ -2,7 +2,6 @@ package probe
 
 import (
 	"bytes"
-	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -12,113 +11,14 @@ import (
 	"strings"
 	"sync"
 	"testing"
-	"testing/synctest"
 	"time"
 
 	"github.com/gorxe/gorxe/cm"
-	"github.com/gorxe/gorxe/internal/check"
 	pt "github.com/gorxe/gorxe/internal/probe/probetest"
 	"github.com/gorxe/gorxe/internal/probe/ulp"
 	"github.com/gorxe/gorxe/roce/mad"
 	"github.com/gorxe/gorxe/rxe"
-	"github.com/gorxe/gorxe/rxe/link"
 )
-
-var protocols = []Protocol{NVMeOF, ISER, SRP, RTRS, RDS}
-
-// bench is a probe's host and a scripted target, in virtual time.
-type bench struct {
-	*script
-	Options
-	t              *testing.T
-	link           *link.Memory
-	client, server *cm.Manager
-	pd             *rxe.PD
-	running        sync.WaitGroup
-	answering      sync.Mutex
-}
-
-func must[T any](v T, err error) T {
-	if err != nil {
-		panic(err)
-	}
-	return v
-}
-
-// onBench also fails the test if the probe leaks an object or closes one out of order.
-func onBench(t *testing.T, name string, protocol Protocol, body func(*testing.T, *bench)) {
-	t.Run(name, func(t *testing.T) {
-		synctest.Test(t, func(t *testing.T) {
-			network := link.NewNetwork()
-			b := &bench{t: t, script: newScript(t, protocol), link: network.AddHost("a", netip.MustParsePrefix("192.0.2.1/24"))}
-			b.Options = Options{Protocol: protocol, Host: netip.MustParseAddrPort("192.0.2.2:0"), Target: b.target}
-			near := must(rxe.New(b.link, rxe.Config{}))
-			far := must(rxe.New(network.AddHost("b", netip.MustParsePrefix("192.0.2.2/24")), rxe.Config{}))
-			var checker check.Checker
-			defer checker.Watch(near.Tracer())()
-			b.client, b.server, b.pd = must(cm.New(cm.Config{}, near)), must(cm.New(cm.Config{}, far)), must(far.AllocPD())
-			listener := must(b.server.Listen(fmt.Sprint(":", b.port), cm.ListenConfig{}))
-			b.running.Go(func() { b.listen(listener) })
-			defer func() {
-				pt.Equal(t, errors.Join(b.client.Close(), near.Close(), b.server.Close(), far.Close()), nil)
-				b.running.Wait()
-				for _, finding := range checker.Findings() {
-					if finding.Rule != check.StaleReject { // which is the target's doing
-						t.Error(finding)
-					}
-				}
-			}()
-			body(t, b)
-		})
-	})
-}
-
-func eachProtocol(t *testing.T, body func(*testing.T, *bench)) {
-	for _, protocol := range protocols {
-		onBench(t, string(protocol), protocol, body)
-	}
-}
-
-func (b *bench) listen(listener *cm.Listener) {
-	ctx := context.Background()
-	for req, err := listener.Next(ctx); err == nil; req, err = listener.Next(ctx) {
-		if b.reject {
-			req.Reject(b.accept)
-		} else if conn, err := req.Accept(ctx, cm.ConnConfig{PD: b.pd, PrivateData: b.accept}); err == nil {
-			b.running.Go(func() { b.serve(conn) })
-		}
-	}
-}
-
-func (b *bench) serve(conn *cm.Conn) {
-	defer conn.Close()
-	inbox := make([]byte, 2048)
-	mr, err := conn.RegisterMR(inbox, rxe.AccessLocalWrite)
-	for wc := make([]rxe.WC, 1); err == nil; {
-		err = conn.QP().PostRecv(rxe.RecvWR{SGL: []rxe.SGE{mr.SGE(0, len(inbox))}})
-		for wc[0].Op = rxe.WCSend; err == nil && !wc[0].Op.IsRecv(); {
-			_, err = conn.CQ().Wait(context.Background(), wc)
-			err = cmp.Or(err, wc[0].Err)
-		}
-		// As in Linux's RDS, nothing else wakes the target.
-		if err == nil && wc[0].Solicited {
-			b.answering.Lock()
-			b.answer(&peer{b.script, conn}, inbox, wc[0].Imm)
-			b.answering.Unlock()
-		}
-	}
-}
-
-func (b *bench) runUntil(ctx context.Context) (r Result, steps string, err error) {
-	r, err = Run(ctx, b.client, nil, b.Options, func(e Event) { steps += e.Step + ";" })
-	return r, steps, err
-}
-
-func (b *bench) fails(words string) {
-	b.t.Helper()
-	_, _, err := b.runUntil(b.t.Context())
-	pt.Fails(b.t, err, words)
-}
 
 func TestProbe(t *testing.T) {
 	eachProtocol(t, func(t *testing.T, b *bench) {
@@ -222,6 +122,126 @@ func TestRefusals(t *testing.T) {
 			b.fails(c.words)
 		})
 	}
+}
+
+func TestLogoutAfterARefusal(t *testing.T) {
+	failNth := func(n, offset int, data ...byte) func(*bench) {
+		return func(b *bench) {
+			b.tamper = func(m []byte) []byte {
+				if n--; n == 0 {
+					copy(m[offset:], data)
+				}
+				return m
+			}
+		}
+	}
+	noUnit := func(b *bench) { b.Unit = new(uint32(5)) }
+	lunZero := func(b *bench) { b.Unit = new(uint32) }
+	refuseIOQueue := func(b *bench) {
+		answer := b.answer
+		b.answer = func(p *peer, m []byte, imm uint32) {
+			b.reject = true
+			answer(p, m, imm)
+		}
+	}
+	emptyDevice := func(b *bench) { b.Target = emptyPath }
+	for _, c := range []struct {
+		protocol     Protocol
+		prepare      func(*bench)
+		words, steps string
+	}{
+		{NVMeOF, noUnit, "no namespace 5", "connect;login;enable;shut down;disconnect;"},
+		{NVMeOF, refuseIOQueue, "queue rejected", "connect;login;enable;identify;shut down;disconnect;"},
+		{NVMeOF, failNth(10, 14, 0x02, 0x05), "unrecovered read error", "connect;login;enable;identify;I/O queue;shut down;disconnect;"},
+		{ISER, lunZero, "LUN 0 is not a disk", "connect;login;logout;disconnect;"},
+		{SRP, lunZero, "LUN 0 is not a disk", "login;disconnect;"},
+		{RTRS, emptyDevice, "is empty", "connect;login;close;disconnect;"},
+
+		// With no login, or with replies that cannot be trusted, there is no logout.
+		{NVMeOF, failNth(1, 14, 0x08, 0x83), "login rejected", "connect;"},
+		{NVMeOF, failNth(5, 12, 0xee), "is for command", "connect;login;enable;"},
+		{ISER, failNth(1, 28+36, 2, 1), "login rejected", "connect;"},
+		{RTRS, func(b *bench) { b.Target = "/dev/sdz" }, "open rejected", "connect;login;"},
+	} {
+		onBench(t, c.words, c.protocol, func(t *testing.T, b *bench) {
+			c.prepare(b)
+			_, steps, err := b.runUntil(t.Context())
+			pt.Fails(t, err, c.words)
+			pt.Equal(t, steps, c.steps)
+		})
+	}
+}
+
+func TestISERKeepsToTheCommandWindow(t *testing.T) {
+	// Each response closes the window. reopen gets the number of the command that is due.
+	closing := func(b *bench, reopen func(p *peer, cmdSN uint32)) {
+		answer := b.answer
+		b.tamper = func(m []byte) []byte {
+			if next := be.Uint32(m[56:]); m[28] != 0x20 {
+				setWindow(m, next, next-1)
+			} else if m[51] != 0 { // the script's own ping
+				return nil
+			}
+			return m
+		}
+		b.answer = func(p *peer, m []byte, imm uint32) {
+			answer(p, m, imm)
+			if cmdSN := be.Uint32(m[52:]); m[28] == 1 {
+				reopen(p, cmdSN+1)
+			} else {
+				reopen(p, cmdSN)
+			}
+		}
+	}
+	announce := func(p *peer, first, last uint32) {
+		nop := []byte{0x10, 28: 0x20, 0x80, 44: 0xff, 0xff, 0xff, 0xff, 0xff, 0xff, 0xff, 0xff, 75: 0}
+		setWindow(nop, first, last)
+		p.post(rxe.SendWR{Op: rxe.OpSend}, nop)
+	}
+	onBench(t, "opened late", ISER, func(t *testing.T, b *bench) {
+		const delay, commands = 100 * time.Millisecond, 7
+		closing(b, func(p *peer, cmdSN uint32) { time.AfterFunc(delay, func() { announce(p, cmdSN, cmdSN) }) })
+		start := time.Now()
+		_, _, err := b.runUntil(t.Context())
+		pt.Equal(t, err, nil)
+		pt.Equal(t, time.Since(start).Round(delay), commands*delay)
+	})
+	onBench(t, "never opened", ISER, func(_ *testing.T, b *bench) {
+		closing(b, func(p *peer, cmdSN uint32) { announce(p, cmdSN+9, cmdSN+5) }) // which is void
+		b.fails("identify: the iSCSI target keeps its command window closed")
+	})
+}
+
+func TestISERLogsOutWhenAsked(t *testing.T) {
+	onBench(t, "iser", ISER, func(t *testing.T, b *bench) {
+		answer := b.answer
+		b.answer = func(p *peer, m []byte, imm uint32) {
+			if m[28] == 1 {
+				p.send([]byte{0x10, 28: 0x32, 0x80, 28 + 36: 1, 75: 0})
+			}
+			answer(p, m, imm)
+		}
+		_, steps, err := b.runUntil(t.Context())
+		pt.Fails(t, err, "asks this initiator to log out")
+		pt.Equal(t, steps, "connect;login;logout;disconnect;")
+	})
+}
+
+func TestStallsAreNamed(t *testing.T) {
+	onBench(t, "no credit", SRP, func(_ *testing.T, b *bench) {
+		clear(b.accept[4:8])
+		b.fails("the SRP target grants no credit")
+	})
+	onBench(t, "never ready", NVMeOF, func(t *testing.T, b *bench) {
+		b.Timeout = 105 * time.Millisecond
+		b.tamper = func(m []byte) []byte { m[0] = 0; return m }
+		_, _, err := b.runUntil(t.Context())
+		pt.Equal(t, fmt.Sprint(err), "enable: the NVMe controller's status stays at 0x0")
+	})
+	onBench(t, "restless log", NVMeOF, func(_ *testing.T, b *bench) {
+		b.Target, b.restless = "", true
+		b.fails("the discovery log changed during each of 8 readings")
+	})
 }
 
 func TestStaleConnectionIsRetried(t *testing.T) {
@@ -354,5 +374,13 @@ func TestBadOptions(t *testing.T) {
 	} {
 		o.Host = netip.MustParseAddrPort("192.0.2.2:0")
 		pt.Fails(t, o.Complete(), words)
+	}
+}
+
+func TestRDSPortFollowsTheFamily(t *testing.T) {
+	for host, want := range map[string]string{"[::ffff:192.0.2.2]:0": "192.0.2.2:18634", "[2001:db8::2]:0": "[2001:db8::2]:16385"} {
+		o := Options{Protocol: RDS, Host: netip.MustParseAddrPort(host)}
+		pt.Equal(t, o.Complete(), nil)
+		pt.Equal(t, o.Host.String(), want)
 	}
 }

@@ -7,6 +7,7 @@ import (
 
 	"github.com/gorxe/gorxe/cm"
 	pt "github.com/gorxe/gorxe/internal/probe/probetest"
+	"github.com/gorxe/gorxe/internal/probe/ulp"
 	"github.com/gorxe/gorxe/rxe"
 )
 
@@ -27,6 +28,8 @@ type script struct {
 	tamper func([]byte) []byte
 	// noData makes it leave out the disk's bytes, and report success.
 	noData bool
+	// restless makes it change its discovery log at every reading.
+	restless bool
 	// pongs counts the answers to its keep-alives.
 	pongs chan struct{}
 }
@@ -110,6 +113,12 @@ func srpScript(t *testing.T) *script {
 	}}
 }
 
+// setWindow sets the ExpCmdSN and MaxCmdSN of an iSER message.
+func setWindow(m []byte, first, last uint32) {
+	be.PutUint32(m[56:], first)
+	be.PutUint32(m[60:], last)
+}
+
 func iserScript(t *testing.T) *script {
 	unit, login := scsiUnit(t), pt.Captured(t, "iser", 6)
 	return &script{port: 3260, target: "iqn.2026-01.org.example:test", answer: func(p *peer, m []byte, _ uint32) {
@@ -130,6 +139,11 @@ func iserScript(t *testing.T) *script {
 			}
 		}
 		copy(rsp[44:], h[16:20])
+		next := be.Uint32(h[24:])
+		if h[0] == 1 {
+			next++
+		}
+		setWindow(rsp, next, next)
 		p.send(rsp)
 	}}
 }
@@ -151,6 +165,9 @@ func nvmeScript(t *testing.T) *script {
 		case op == 0x02 && le.Uint16(p.conn.PrivateData()[2:]) == 1:
 			data = disk
 		case op == 0x02:
+			if p.restless {
+				log[0]++
+			}
 			data = log[le.Uint32(m[48:]):][:4*(le.Uint16(m[42:])+1)]
 		case op == 0x18:
 			p.pongs <- struct{}{}
@@ -161,6 +178,9 @@ func nvmeScript(t *testing.T) *script {
 		p.send(rsp)
 	}}
 }
+
+// emptyPath is a device of the RNBD server's that has no blocks.
+const emptyPath = "/dev/loop0"
 
 func rtrsScript(t *testing.T) *script {
 	answers := map[byte][]byte{0: pt.Captured(t, "rtrs", 21), 2: pt.Captured(t, "rtrs", 29), 4: disk}
@@ -185,11 +205,18 @@ func rtrsScript(t *testing.T) *script {
 			t.Errorf("the probe wants to write: % x", m[:32])
 		}
 		response := uint32(1 << 28)
-		if m[0] == 2 && !bytes.HasPrefix(m[6:], []byte("/dev/ram0\x00")) {
-			response |= 2 << 19
-		} else {
-			p.write(le.Uint64(request[8:]), le.Uint32(request[16:]), answers[m[0]])
+		data := answers[m[0]]
+		if m[0] == 2 {
+			switch ulp.Text(m[6:]) {
+			case "/dev/ram0":
+			case emptyPath:
+				data = bytes.Clone(data)
+				clear(data[8:16])
+			default:
+				response, data = response|2<<19, nil
+			}
 		}
+		p.write(le.Uint64(request[8:]), le.Uint32(request[16:]), data)
 		control.post(rxe.SendWR{Op: rxe.OpWriteImm, Imm: 8 << 28}, nil)
 		p.sendAs(rxe.SendWR{Op: rxe.OpSendImm, Imm: response}, le.AppendUint32([]byte{4, 0, 0, 0}, buffer.Key()))
 	}}

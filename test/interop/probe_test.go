@@ -145,14 +145,20 @@ func testProbes(t *testing.T, r *rig.Rig, targets []kernelTarget) {
 	}
 	for _, k := range targets {
 		t.Run(k.protocol+" refuses", func(t *testing.T) {
-			fails := func(command, want string) {
+			fails := func(command, want string) string {
 				t.Helper()
-				if p := r.Host.Start(t, "%s", command); p.Wait(t) == 0 || !strings.Contains(p.Output(), want) {
+				p := r.Host.Start(t, "%s", command)
+				if p.Wait(t) == 0 || !strings.Contains(p.Output(), want) {
 					t.Errorf("%v: want a failure with %q", p, want)
 				}
+				return p.Stdout()
 			}
 			for flags, want := range k.refusals {
-				fails(command(k, flags), want)
+				// A wrong unit shows only after the login, and the target must confirm the logout.
+				steps := fails(command(k, flags), want)
+				if strings.Contains(flags, "--unit") && !regexp.MustCompile(`s  (logout|shut down) .*\n.*s  disconnect `).MatchString(steps) {
+					t.Errorf("%s: no logout in\n%s", flags, steps)
+				}
 			}
 			fails(command(k, k.flags)+":999", "nothing listens on RDMA port 999")
 		})

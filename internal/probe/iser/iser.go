@@ -5,6 +5,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"math"
 	"strings"
 
 	"github.com/gorxe/gorxe/internal/probe/scsi"
@@ -36,10 +37,16 @@ type session struct {
 	disk    *scsi.Unit
 
 	tag, cmdSN, expStatSN uint32
+	// maxCmdSN ends the target's command window. It drops a later command in silence.
+	maxCmdSN uint32
+	// dismissed means that the target has asked for a logout.
+	dismissed bool
 }
 
 // New returns a session that has yet to log in.
-func New(a *ulp.Attempt) ulp.Session { return &session{Attempt: a} }
+func New(a *ulp.Attempt) ulp.Session {
+	return &session{Attempt: a, maxCmdSN: math.MaxUint32} // one before the first CmdSN
+}
 
 func (s *session) Login(ctx context.Context) (id ulp.Identity, err error) {
 	if err = s.Step(ctx, "connect", s.connect); err != nil {
@@ -101,6 +108,7 @@ func (s *session) login(ctx context.Context) (string, error) {
 			if agreed["RDMAExtensions"] == "No" {
 				return "", errors.New("iSER login failed: the target declines RDMAExtensions on this portal")
 			}
+			s.LoggedIn = true
 			return fmt.Sprintf("session %d", be.Uint16(rsp.header()[14:])), nil
 		}
 	}
@@ -108,6 +116,9 @@ func (s *session) login(ctx context.Context) (string, error) {
 }
 
 func (s *session) command(ctx context.Context, c scsi.Command) (scsi.Reply, error) {
+	if err := s.awaitTurn(ctx); err != nil {
+		return scsi.Reply{}, err
+	}
 	s.tag++
 	req := s.newPDU(opCommand, flagsSimpleRead, nil)
 	req.setCommand(c, s.window.Remote())
@@ -119,6 +130,23 @@ func (s *session) command(ctx context.Context, c scsi.Command) (scsi.Reply, erro
 	reply, err := parseResponse(rsp)
 	reply.Data = s.window.Take(c.Length)
 	return reply, err
+}
+
+// awaitTurn waits until the target will take the next command.
+func (s *session) awaitTurn(ctx context.Context) error {
+	for !s.dismissed && before(s.maxCmdSN, s.cmdSN) {
+		rsp, err := s.receive(ctx)
+		if err != nil {
+			return ulp.Stalled(err, "the iSCSI target keeps its command window closed; it may be overloaded")
+		}
+		if rsp != nil {
+			return ulp.Malformed("an iSCSI PDU with opcode %#02x came with no request outstanding", rsp.op())
+		}
+	}
+	if s.dismissed {
+		return errors.New("the iSCSI target asks this initiator to log out")
+	}
+	return nil
 }
 
 func (s *session) Read(ctx context.Context) ([]byte, error) { return s.disk.Read(ctx) }
@@ -142,33 +170,45 @@ func (s *session) newPDU(op, flags byte, keys []string) pdu {
 	return p
 }
 
-// exchange sends a request and waits for its response, while it answers pings.
-func (s *session) exchange(ctx context.Context, req pdu, want byte) (pdu, error) {
-	for err := s.channel.Send(req); ; {
-		var m ulp.Message
-		var p pdu
-		if err == nil {
-			m, err = s.channel.Receive(ctx)
-		}
-		if err == nil {
-			p, err = parsePDU(m.Data)
-		}
-		switch {
-		case err != nil:
-			return nil, err
-		case p.op() == opNopIn:
-			err = s.answerPing(p)
-		case p.op() == opAsync:
-			s.expStatSN, err = p.statSN()+1, parseAsync(p)
-		case p.op() == opReject:
-			return nil, fmt.Errorf("the iSCSI target rejected the request (reason %#02x)", p.header()[2])
-		case p.op() != want || p.tag() != s.tag:
-			return nil, ulp.Malformed("an iSCSI PDU has opcode %#02x and tag %d, not %#02x and %d", p.op(), p.tag(), want, s.tag)
-		default:
-			s.expStatSN = p.statSN() + 1
-			return p, nil
-		}
+// exchange sends a request and waits for its response.
+func (s *session) exchange(ctx context.Context, req pdu, want byte) (rsp pdu, err error) {
+	err = s.channel.Send(req)
+	for err == nil && rsp == nil {
+		rsp, err = s.receive(ctx)
 	}
+	if err == nil && (rsp.op() != want || rsp.tag() != s.tag) {
+		err = ulp.Malformed("an iSCSI PDU has opcode %#02x and tag %d, not %#02x and %d", rsp.op(), rsp.tag(), want, s.tag)
+	}
+	return rsp, err
+}
+
+// receive takes the next PDU. It returns a response, and deals with any other itself.
+func (s *session) receive(ctx context.Context) (pdu, error) {
+	m, err := s.channel.Receive(ctx)
+	if err != nil {
+		return nil, err
+	}
+	p, err := parsePDU(m.Data)
+	if err != nil {
+		return nil, err
+	}
+	// A window never shrinks, and one of negative size is void (RFC 7143, 4.2.2.1).
+	if before(s.maxCmdSN, p.maxCmdSN()) && !before(p.maxCmdSN(), p.expCmdSN()-1) {
+		s.maxCmdSN = p.maxCmdSN()
+	}
+	if p.op() == opNopIn {
+		return nil, s.answerPing(p)
+	}
+	s.expStatSN = p.statSN() + 1
+	switch p.op() {
+	case opAsync:
+		logOut, err := parseAsync(p)
+		s.dismissed = s.dismissed || logOut
+		return nil, err
+	case opReject:
+		return nil, fmt.Errorf("the iSCSI target rejected the request (reason %#02x)", p.header()[2])
+	}
+	return p, nil
 }
 
 func (s *session) answerPing(ping pdu) error {

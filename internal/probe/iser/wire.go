@@ -47,11 +47,16 @@ const (
 // pdu is an iSER header, an iSCSI header and the data, without padding.
 type pdu []byte
 
-func (p pdu) header() []byte { return p[iserHeaderSize:headersSize] }
-func (p pdu) data() []byte   { return p[headersSize:] }
-func (p pdu) op() byte       { return p.header()[0] & 0x3f }
-func (p pdu) tag() uint32    { return be.Uint32(p.header()[16:]) }
-func (p pdu) statSN() uint32 { return be.Uint32(p.header()[24:]) }
+func (p pdu) header() []byte   { return p[iserHeaderSize:headersSize] }
+func (p pdu) data() []byte     { return p[headersSize:] }
+func (p pdu) op() byte         { return p.header()[0] & 0x3f }
+func (p pdu) tag() uint32      { return be.Uint32(p.header()[16:]) }
+func (p pdu) statSN() uint32   { return be.Uint32(p.header()[24:]) }
+func (p pdu) expCmdSN() uint32 { return be.Uint32(p.header()[28:]) }
+func (p pdu) maxCmdSN() uint32 { return be.Uint32(p.header()[32:]) }
+
+// before compares sequence numbers, which wrap.
+func before(a, b uint32) bool { return int32(a-b) < 0 }
 
 func newPDU(op, flags byte, keys []string) pdu {
 	p := pdu{headersSize - 1: 0}
@@ -157,13 +162,13 @@ func parseResponse(p pdu) (scsi.Reply, error) {
 	return reply, nil
 }
 
-// parseAsync fails on an asynchronous message that ends the session.
-func parseAsync(p pdu) error {
-	switch p.header()[36] {
-	case 1:
-		return errors.New("the iSCSI target asks this initiator to log out")
-	case 2, 3:
-		return errors.New("the iSCSI target is dropping the session")
+// parseAsync reports whether an asynchronous message asks for a logout, and fails
+// on one that ends the session.
+func parseAsync(p pdu) (logOut bool, err error) {
+	const requestLogout, dropConnection, dropSession = 1, 2, 3
+	event := p.header()[36]
+	if event == dropConnection || event == dropSession {
+		return false, errors.New("the iSCSI target is dropping the session")
 	}
-	return nil
+	return event == requestLogout, nil
 }

@@ -133,7 +133,9 @@ func (s *session) enable(ctx context.Context) (string, error) {
 		return "", err
 	}
 	s.caps = capabilities(caps)
-	return "", s.configure(ctx, 0, statusReady, statusReady)
+	err = s.configure(ctx, 0, statusReady, statusReady)
+	s.LoggedIn = err == nil // only a controller that is ready can be shut down
+	return "", err
 }
 
 // configure enables the controller with the extra bits set, and waits until the
@@ -150,7 +152,7 @@ func (s *session) configure(ctx context.Context, extra uint32, mask, want uint64
 			return nil
 		default:
 			if err = ulp.Sleep(ctx, 10*time.Millisecond); err != nil {
-				return fmt.Errorf("the NVMe controller's status stays at %#x: %w", status, err)
+				return ulp.Stalled(err, fmt.Sprintf("the NVMe controller's status stays at %#x", status))
 			}
 		}
 	}
@@ -178,35 +180,6 @@ func (s *session) findNamespace(ctx context.Context) error {
 		s.namespace, err = parseNamespace(data, id)
 	}
 	return err
-}
-
-// discover reads the discovery log, and starts again if that changes meanwhile.
-func (s *session) discover(ctx context.Context) ([]ulp.Subsystem, error) {
-	page := func(offset, length int) ([]byte, error) {
-		return s.admin.read(ctx, "Get Log Page", newCommand(opGetLogPage, 0, uint32(length/4-1)<<16|logDiscovery, 0, uint32(offset)), length)
-	}
-	header := func() (logHeader, error) {
-		data, err := page(0, logEntrySize)
-		if err != nil {
-			return logHeader{}, err
-		}
-		return parseLogHeader(data)
-	}
-	for before, err := header(); ; {
-		list := []ulp.Subsystem{}
-		for err == nil && len(list) < before.entries {
-			var data []byte
-			data, err = page((1+len(list))*logEntrySize, min(pageSize, (before.entries-len(list))*logEntrySize))
-			list = append(list, parseLogEntries(data)...)
-		}
-		if err != nil {
-			return nil, err
-		}
-		read := before
-		if before, err = header(); err == nil && before == read {
-			return list, nil
-		}
-	}
 }
 
 func (s *session) openIO(ctx context.Context) (_ string, err error) {

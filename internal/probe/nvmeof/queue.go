@@ -27,9 +27,10 @@ func dialQueue(ctx context.Context, a *ulp.Attempt, id uint16, size int, control
 	le.PutUint16(request[6:], uint16(size-1))
 	le.PutUint16(request[8:], controller)
 	q.channel, err = a.Dial(ctx, ulp.Terms{PrivateData: request, Receives: size, MessageSize: completionSize, Refusal: queueRefusal})
-	if err == nil {
-		q.window, err = q.channel.NewWindow(maxTransfer)
+	if err != nil {
+		return nil, err
 	}
+	q.window, err = q.channel.NewWindow(maxTransfer)
 	return q, err
 }
 

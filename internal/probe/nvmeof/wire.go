@@ -55,8 +55,6 @@ const (
 const (
 	completionSize = 16
 	pageSize       = 4096
-	logEntrySize   = 1024
-	maxLogEntries  = 4096
 	maxTransfer    = 2 * ulp.MaxBlockSize
 
 	// In the data and the result of Connect.
@@ -221,31 +219,4 @@ func (ns *namespace) withoutMetadata(b []byte) (data []byte) {
 		data = append(data, block[:min(len(block), int(ns.BlockSize))]...)
 	}
 	return data
-}
-
-type logHeader struct {
-	generation uint64
-	entries    int
-}
-
-func parseLogHeader(b []byte) (logHeader, error) {
-	if len(b) < logEntrySize {
-		return logHeader{}, ulp.Malformed("the discovery log's header has %d bytes", len(b))
-	}
-	if n := le.Uint64(b[8:]); n > maxLogEntries {
-		return logHeader{}, ulp.Malformed("the discovery log claims %d entries, and the probe takes %d", n, maxLogEntries)
-	}
-	return logHeader{le.Uint64(b), int(le.Uint64(b[8:]))}, nil
-}
-
-func parseLogEntries(b []byte) (list []ulp.Subsystem) {
-	name := func(names map[byte]string, code byte) string { return cmp.Or(names[code], fmt.Sprint(code)) }
-	for ; len(b) >= logEntrySize; b = b[logEntrySize:] {
-		list = append(list, ulp.Subsystem{
-			Transport: name(map[byte]string{1: "rdma", 2: "fc", 3: "tcp", 254: "loop"}, b[0]),
-			Type:      name(map[byte]string{1: "referral", 2: "nvme", 3: "discovery"}, b[2]),
-			Service:   ulp.Text(b[32:64]), NQN: ulp.Text(b[256:512]), Address: ulp.Text(b[512:768]),
-		})
-	}
-	return list
 }

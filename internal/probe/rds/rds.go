@@ -50,6 +50,7 @@ func New(a *ulp.Attempt) ulp.Session { return &session{Attempt: a} }
 
 func (s *session) Login(ctx context.Context) (ulp.Identity, error) {
 	err := s.Step(ctx, "connect", s.connect)
+	s.LoggedIn = err == nil
 	return ulp.Identity{Version: fmt.Sprintf("RDS %d.%d", s.version.major, s.version.minor)}, err
 }
 

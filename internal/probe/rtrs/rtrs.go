@@ -101,23 +101,33 @@ func (s *session) open(ctx context.Context) (string, error) {
 	data, err := s.request(ctx, encodeOpen(s.Target), openResponseSize)
 	if errors.As(err, new(errno)) {
 		return "", fmt.Errorf("RNBD open rejected: %q: %w", s.Target, err)
-	} else if err == nil {
-		s.device, err = parseOpen(data, s.Target)
+	} else if err != nil {
+		return "", err
 	}
-	return "read-only", err
+	if s.device, err = parseOpen(data, s.Target); err != nil {
+		return "", err
+	}
+	s.LoggedIn = true
+	return "read-only", s.device.Check()
+}
+
+// answerHeartbeats deals with those that have come since the last read.
+func (s *session) answerHeartbeats(ctx context.Context) error {
+	for ctx.Err() == nil {
+		m, ok, err := s.control.Poll()
+		if !ok || err != nil {
+			return err
+		}
+		if _, err := heartbeat(s.control, m); err != nil {
+			return err
+		}
+	}
+	return ctx.Err()
 }
 
 func (s *session) Read(ctx context.Context) ([]byte, error) {
-	for ctx.Err() == nil {
-		m, ok, err := s.control.Poll()
-		if ok && err == nil {
-			_, err = heartbeat(s.control, m)
-		}
-		if err != nil {
-			return nil, err
-		} else if !ok {
-			break
-		}
+	if err := s.answerHeartbeats(ctx); err != nil {
+		return nil, err
 	}
 	length := s.device.FirstBlocks() * int(s.device.BlockSize)
 	data, err := s.request(ctx, encodeRead(s.device.id, length), length)

@@ -54,7 +54,7 @@ const (
 )
 
 // errno is one of the server's, which are Linux's on every client.
-type errno uint32 //nolint:errname // named as in syscall
+type errno uint32
 
 func (e errno) Error() string {
 	return fmt.Sprintf("%s (errno %d)", cmp.Or(map[errno]string{
@@ -174,7 +174,7 @@ func parseOpen(b []byte, path string) (device, error) {
 	}
 	d := device{id: le.Uint32(b[4:]), Disk: ulp.Disk{Name: path, BlockSize: uint32(le.Uint16(b[38:]))}}
 	d.Blocks = le.Uint64(b[8:]) / uint64(max(d.BlockSize/sectorSize, 1))
-	return d, d.Check()
+	return d, nil
 }
 
 // encodeRead leaves the sector at 0, and the operation at 0, which is "read".

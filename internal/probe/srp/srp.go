@@ -65,6 +65,7 @@ func (s *session) login(ctx context.Context) (detail string, err error) {
 	if s.credits, err = parseLoginResponse(s.channel.PrivateData()); err != nil {
 		return "", err
 	}
+	s.LoggedIn = true
 	s.window, err = s.channel.NewWindow(ulp.MaxBlockSize)
 	return fmt.Sprintf("%v, %d credits", s.channel, s.credits), err
 }
@@ -72,7 +73,7 @@ func (s *session) login(ctx context.Context) (detail string, err error) {
 func (s *session) command(ctx context.Context, c scsi.Command) (scsi.Reply, error) {
 	for s.credits <= 0 {
 		if iu, err := s.receive(ctx); err != nil {
-			return scsi.Reply{}, err
+			return scsi.Reply{}, ulp.Stalled(err, "the SRP target grants no credit for a command; it may be overloaded")
 		} else if iu.kind == typeResponse {
 			return scsi.Reply{}, ulp.Malformed("an SRP response came with no command outstanding")
 		}

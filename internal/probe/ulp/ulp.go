@@ -8,12 +8,7 @@ import (
 	"crypto/rand"
 	"errors"
 	"fmt"
-	"net/netip"
 	"strings"
-	"time"
-
-	"github.com/gorxe/gorxe/cm"
-	"github.com/gorxe/gorxe/rxe"
 )
 
 const (
@@ -25,7 +20,7 @@ const (
 
 // Session is one login to a target, used by one goroutine. It answers the target's
 // keep-alives only inside its methods, so Read must be called every few seconds.
-// After an error, all that is left to do is [Attempt.Close].
+// After an error only Logout may be called, and only if [Attempt.CanLogOut].
 type Session interface {
 	// Login connects, logs in and finds out what the target is, in steps.
 	Login(ctx context.Context) (Identity, error)
@@ -109,101 +104,4 @@ func Random(n int) []byte {
 	b := make([]byte, n)
 	rand.Read(b)
 	return b
-}
-
-// Config is what all the sessions of one probe share.
-type Config struct {
-	Manager *cm.Manager
-	// PD picks the device.
-	PD                *rxe.PD
-	Host              netip.AddrPort
-	Target, Initiator string
-	// Unit is the LUN or namespace to read, or nil for the first disk.
-	Unit *uint32
-	// Timeout limits each step.
-	Timeout time.Duration
-	// Hold says that the session will be kept for a while.
-	Hold bool
-	// ID tells this probe from others by the same initiator.
-	ID [4]byte
-	// Report is called after each step that succeeds.
-	Report func(step, detail string, took time.Duration)
-}
-
-// Attempt owns the connections of one session.
-type Attempt struct {
-	Config
-	// Number counts the probe's earlier attempts.
-	Number int
-	// Orphaned says that the target may still hold the last session, as it was not
-	// the one to end it.
-	Orphaned bool
-
-	channels []*Channel
-}
-
-// Step runs f within the timeout, and reports it with the detail that f returns.
-func (a *Attempt) Step(ctx context.Context, name string, f func(context.Context) (detail string, err error)) error {
-	limited, cancel := context.WithTimeout(ctx, a.Timeout)
-	defer cancel()
-	start := time.Now()
-	detail, err := f(limited)
-	switch {
-	case err == nil:
-		a.Report(name, detail, time.Since(start))
-		return nil
-	case ctx.Err() != nil && errors.Is(err, ctx.Err()):
-		return fmt.Errorf("%s: interrupted before %v answered", name, a.Host)
-	case err == context.DeadlineExceeded: //nolint:errorlint // one that is wrapped has been explained
-		return fmt.Errorf("%s: no reply from %v in %v", name, a.Host, a.Timeout)
-	}
-	return fmt.Errorf("%s: %w", name, err)
-}
-
-// Source returns the address that connections to the target come from.
-func (a *Attempt) Source(ctx context.Context) (netip.Addr, error) {
-	dev := a.PD.Device()
-	path, err := dev.Resolve(ctx, netip.Addr{}, a.Host.Addr())
-	if err != nil {
-		return netip.Addr{}, err
-	}
-	for _, entry := range dev.GIDs() {
-		if entry.Index == path.GIDIndex {
-			return entry.GID, nil
-		}
-	}
-	return netip.Addr{}, fmt.Errorf("%s has just lost its address", dev.Name())
-}
-
-// Disconnect ends the connections, the newest first, and waits for the target to
-// confirm each.
-func (a *Attempt) Disconnect(ctx context.Context) error {
-	var first error
-	for i := range a.channels {
-		if err := a.channels[len(a.channels)-1-i].conn.Disconnect(ctx); first == nil {
-			first = err
-		}
-	}
-	return first
-}
-
-// Close frees the connections, the newest first, without waiting for the target.
-// Each is disconnected and drained before its QP, and then its memory, goes.
-func (a *Attempt) Close() error {
-	var errs []error
-	for i := range a.channels {
-		errs = append(errs, a.channels[len(a.channels)-1-i].close())
-	}
-	a.channels = nil
-	return errors.Join(errs...)
-}
-
-// Sleep waits for d, or fails when ctx ends.
-func Sleep(ctx context.Context, d time.Duration) error {
-	select {
-	case <-time.After(d):
-		return nil
-	case <-ctx.Done():
-		return ctx.Err()
-	}
 }
