@@ -91,7 +91,7 @@ func Explain(ctx context.Context, in io.Reader, out io.Writer, opts Options) (*T
 	}
 	pt := newPrinter(w, opts)
 	totals := &Totals{Verdicts: map[Verdict]int{}}
-	tracker := &Tracker{Evicted: pt.connection}
+	seen := &tracker{evicted: pt.connection}
 	for {
 		var f Frame
 		if f, err = r.Next(); err != nil {
@@ -106,13 +106,13 @@ func Explain(ctx context.Context, in io.Reader, out io.Writer, opts Options) (*T
 				totals.Obscured++
 			}
 			pt.packet(p)
-			tracker.Add(p)
+			seen.add(p)
 		})
 		if totals.Frames[kind]++; kind == KindUnknownLink {
 			totals.UnknownLink = f.Link
 		}
 	}
-	for _, c := range tracker.Connections() {
+	for _, c := range seen.connections() {
 		pt.connection(c)
 	}
 	if errors.Is(err, io.EOF) {

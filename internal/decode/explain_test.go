@@ -47,7 +47,7 @@ func TestJSON(t *testing.T) {
 		t.Error(diff)
 	}
 	out, _ = explain(t, capture(t, "cm-req-timeout"), Options{Format: FormatJSON, SummaryOnly: true})
-	var c Connection
+	var c connection
 	if err := json.Unmarshal([]byte(out), &c); err != nil || c.Retransmits != 15 || c.FaultFrame != 2 {
 		t.Error(err, out)
 	}

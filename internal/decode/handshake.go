@@ -49,7 +49,7 @@ func commIDs(m mad.Message) (kind keyKind, local, remote uint32) {
 	return byCommID, 0, 0
 }
 
-func (t *Tracker) findByMessage(p *Packet) binding {
+func (t *tracker) findByMessage(p *Packet) binding {
 	kind, local, remote := commIDs(p.CM)
 	own := key{src: p.Header.Src, dst: p.Header.Dst, kind: kind, id: local}
 	peer := key{src: p.Header.Dst, dst: p.Header.Src, kind: kind, id: remote}
@@ -73,7 +73,7 @@ func (t *Tracker) findByMessage(p *Packet) binding {
 	return b
 }
 
-func (t *Tracker) addMessage(b binding, p *Packet) {
+func (t *tracker) addMessage(b binding, p *Packet) {
 	c, h, attr := b.conn, &b.conn.handshake, p.CM.Attribute()
 	sent := &h.sent[b.side][attr-mad.AttrREQ]
 	since := p.Time.Sub(sent.last)
@@ -121,7 +121,7 @@ func (t *Tracker) addMessage(b binding, p *Packet) {
 }
 
 // bindQP records the QP of b's side.
-func (t *Tracker) bindQP(b binding, qpn uint32) {
+func (t *tracker) bindQP(b binding, qpn uint32) {
 	own, peer := b.conn.end(b.side), b.conn.end(1-b.side)
 	own.QP = qpn
 	// A request that is refused must not take a live connection's packets.

@@ -31,11 +31,11 @@ type Arrow struct {
 
 // Ladder draws a sequence diagram, line by line as it is fed. Hosts get a
 // lifeline when they are first named, and times count from the first one given.
-// All text is escaped.
+// All text is escaped. It ignores errors from writing, so its writer should be one
+// that remembers them or has none.
 type Ladder struct {
 	w       io.Writer
 	mermaid bool
-	err     error
 
 	hosts  []string
 	headed int // how many hosts the output has named
@@ -46,15 +46,15 @@ type Ladder struct {
 // NewLadder returns a ladder that writes text for a terminal.
 func NewLadder(w io.Writer) *Ladder { return &Ladder{w: w, names: map[netip.Addr]string{}} }
 
-// NewMermaid returns a ladder that writes a Mermaid sequence diagram.
-func NewMermaid(w io.Writer) *Ladder {
+// newMermaid returns a ladder that writes a Mermaid sequence diagram.
+func newMermaid(w io.Writer) *Ladder {
 	l := NewLadder(w)
 	l.mermaid = true
 	l.printf("sequenceDiagram\n")
 	return l
 }
 
-// Host adds a lifeline, which stands for addrs in [Ladder.Packet].
+// Host adds a lifeline, which stands for addrs in [Ladder.ArrowOf].
 func (l *Ladder) Host(name string, addrs ...netip.Addr) {
 	l.column(name)
 	for _, a := range addrs {
@@ -62,13 +62,10 @@ func (l *Ladder) Host(name string, addrs ...netip.Addr) {
 	}
 }
 
-// ArrowOf returns the arrow that [Ladder.Packet] would draw, for a caller to amend.
+// ArrowOf returns a packet's arrow, for a caller to amend and draw.
 func (l *Ladder) ArrowOf(p *Packet) Arrow {
 	return Arrow{Time: p.Time, From: l.name(p.Header.Src), To: l.name(p.Header.Dst), Text: p.String()}
 }
-
-// Packet draws a packet.
-func (l *Ladder) Packet(p *Packet) { l.Arrow(l.ArrowOf(p)) }
 
 // Arrow draws a message.
 func (l *Ladder) Arrow(a Arrow) {
@@ -119,9 +116,6 @@ func (l *Ladder) Note(at time.Time, host, text string) {
 		l.printf("    Note over h%d,h%d: %s\n", first, last, mermaidText(text))
 	}
 }
-
-// Err returns the first error from writing.
-func (l *Ladder) Err() error { return l.err }
 
 func (l *Ladder) name(a netip.Addr) string {
 	if name, ok := l.names[a]; ok {
@@ -183,9 +177,7 @@ func (l *Ladder) printRow(at time.Time, row []byte, text string) {
 }
 
 func (l *Ladder) printf(format string, args ...any) {
-	if l.err == nil {
-		_, l.err = fmt.Fprintf(l.w, format, args...)
-	}
+	fmt.Fprintf(l.w, format, args...)
 }
 
 // mermaidText writes all that Mermaid or HTML could take for syntax as entities.

@@ -13,7 +13,7 @@ import (
 func draw(l *Ladder) {
 	l.Host("client", v4.Src)
 	l.Host("a very long server name", v4.Dst)
-	Dissect(sealed(v4, packet(roce.SendOnly, 1, 5)), l.Packet)
+	Dissect(sealed(v4, packet(roce.SendOnly, 1, 5)), func(p *Packet) { l.Arrow(l.ArrowOf(p)) })
 	l.Note(epoch.Add(time.Second), "client", "link down\x1b[2J")
 	l.Arrow(Arrow{Time: epoch.Add(2 * time.Second), From: "c", To: "client", Text: "a;b\n<i>#%%", Lost: true})
 	l.Arrow(Arrow{From: "c", To: "c", Text: "looped"})
@@ -39,7 +39,7 @@ func TestLadder(t *testing.T) {
 
 func TestMermaid(t *testing.T) {
 	var out strings.Builder
-	draw(NewMermaid(&out))
+	draw(newMermaid(&out))
 	const want = `sequenceDiagram
     participant h0 as client
     participant h1 as a very long server name
@@ -57,7 +57,7 @@ func TestMermaid(t *testing.T) {
 
 func TestLadderIsBounded(t *testing.T) {
 	var out strings.Builder
-	l := NewMermaid(&out)
+	l := newMermaid(&out)
 	for i := range 100 {
 		l.Note(epoch, strings.Repeat("h", i+1), "here")
 	}

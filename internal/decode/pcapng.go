@@ -56,7 +56,7 @@ func (r *Reader) readBlock() (kind uint32, body []byte, err error) {
 	}
 	length := r.order.Uint32(b[4:])
 	if length < 12 || length%4 != 0 {
-		return 0, nil, fmt.Errorf("%w: a block claims %d bytes", ErrCorrupt, length)
+		return 0, nil, fmt.Errorf("%w: a block claims %d bytes", errCorrupt, length)
 	}
 	switch kind {
 	case blockInterface, blockPacket, blockSimplePacket, blockObsoletePacket:
@@ -68,7 +68,7 @@ func (r *Reader) readBlock() (kind uint32, body []byte, err error) {
 		return 0, nil, err
 	}
 	if r.order.Uint32(b[len(b)-4:]) != length {
-		return 0, nil, fmt.Errorf("%w: a block's two lengths differ", ErrCorrupt)
+		return 0, nil, fmt.Errorf("%w: a block's two lengths differ", errCorrupt)
 	}
 	return kind, b[:len(b)-4], nil
 }
@@ -83,7 +83,7 @@ func (r *Reader) startSection() error {
 	case be.Uint32(magic) == byteOrderMagic:
 		r.order = be
 	default:
-		return fmt.Errorf("%w: a section has no byte order mark", ErrCorrupt)
+		return fmt.Errorf("%w: a section has no byte order mark", errCorrupt)
 	}
 	r.interfaces = r.interfaces[:0]
 	return nil
@@ -91,7 +91,7 @@ func (r *Reader) startSection() error {
 
 func (r *Reader) addInterface(b []byte) error {
 	if len(b) < 8 || len(r.interfaces) == maxInterfaces {
-		return fmt.Errorf("%w: interface %d is malformed or one too many", ErrCorrupt, len(r.interfaces))
+		return fmt.Errorf("%w: interface %d is malformed or one too many", errCorrupt, len(r.interfaces))
 	}
 	i := pcapInterface{link: LinkType(r.order.Uint16(b)), snapLength: r.order.Uint32(b[4:]), perSecond: 1e6}
 	for b = b[8:]; len(b) >= 4; {
@@ -102,7 +102,7 @@ func (r *Reader) addInterface(b []byte) error {
 		switch {
 		case code == optionResolution && size == 1:
 			if i.perSecond = resolution(b[0]); i.perSecond == 0 {
-				return fmt.Errorf("%w: time resolution %#x is too fine", ErrCorrupt, b[0])
+				return fmt.Errorf("%w: time resolution %#x is too fine", errCorrupt, b[0])
 			}
 		case code == optionOffset && size == 8:
 			i.offset = int64(r.order.Uint64(b))
@@ -138,14 +138,14 @@ func (r *Reader) packetBlock(kind uint32, b []byte) (Frame, error) {
 		return Frame{Link: i.link, Time: time.Unix(0, 0), Data: b[4:][:kept], Length: int(length)}, nil
 	}
 	if len(b) < 20 || r.order.Uint32(b[12:]) > uint32(len(b)-20) {
-		return Frame{}, fmt.Errorf("%w: a packet is longer than its block", ErrCorrupt)
+		return Frame{}, fmt.Errorf("%w: a packet is longer than its block", errCorrupt)
 	}
 	index := r.order.Uint32(b)
 	if kind == blockObsoletePacket {
 		index = uint32(r.order.Uint16(b))
 	}
 	if index >= uint32(len(r.interfaces)) {
-		return Frame{}, fmt.Errorf("%w: a packet names the unknown interface %d", ErrCorrupt, index)
+		return Frame{}, fmt.Errorf("%w: a packet names the unknown interface %d", errCorrupt, index)
 	}
 	i := r.interfaces[index]
 	return Frame{

@@ -27,7 +27,7 @@ func newPrinter(w *bufio.Writer, opts Options) *printer {
 	case FormatLadder:
 		pt.ladder = NewLadder(w)
 	case FormatMermaid:
-		pt.ladder = NewMermaid(w)
+		pt.ladder = newMermaid(w)
 	}
 	return pt
 }
@@ -56,7 +56,7 @@ func (pt *printer) packet(p *Packet) {
 	}
 }
 
-func (pt *printer) connection(c Connection) {
+func (pt *printer) connection(c connection) {
 	switch pt.Format {
 	case FormatJSON:
 		if pt.SummaryOnly {
@@ -65,7 +65,7 @@ func (pt *printer) connection(c Connection) {
 	case FormatMermaid:
 		pt.ladder.Host(c.From.Addr.String())
 		pt.ladder.Host(c.To.Addr.String())
-		for _, line := range c.Lines() {
+		for _, line := range c.lines() {
 			pt.ladder.Note(time.Time{}, "", line)
 		}
 	default:
@@ -73,7 +73,7 @@ func (pt *printer) connection(c Connection) {
 			fmt.Fprintln(pt.w)
 		}
 		indent := ""
-		for _, line := range c.Lines() {
+		for _, line := range c.lines() {
 			fmt.Fprintln(pt.w, indent+line)
 			indent, pt.wrote = "  ", true
 		}

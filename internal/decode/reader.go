@@ -17,12 +17,12 @@ import (
 const maxRecord = 1 << 20
 
 var (
-	// ErrNotCapture means that the input is neither pcap nor pcapng.
-	ErrNotCapture = errors.New("not a pcap or pcapng capture")
-	// ErrTruncated means that the input ends in the middle of a record.
-	ErrTruncated = errors.New("the capture is cut short")
-	// ErrCorrupt means that a record contradicts itself or the format.
-	ErrCorrupt = errors.New("the capture is corrupt")
+	// errNotCapture means that the input is neither pcap nor pcapng.
+	errNotCapture = errors.New("not a pcap or pcapng capture")
+	// errTruncated means that the input ends in the middle of a record.
+	errTruncated = errors.New("the capture is cut short")
+	// errCorrupt means that a record contradicts itself or the format.
+	errCorrupt = errors.New("the capture is corrupt")
 )
 
 var be, le = binary.BigEndian, binary.LittleEndian
@@ -71,7 +71,7 @@ func NewReader(in io.Reader) (*Reader, error) {
 	}
 	switch {
 	case errors.Is(err, io.EOF):
-		return nil, fmt.Errorf("%w: it has only %d bytes", ErrNotCapture, len(magic))
+		return nil, fmt.Errorf("%w: it has only %d bytes", errNotCapture, len(magic))
 	case err != nil:
 		return nil, r.explain(err)
 	case be.Uint32(magic) == blockSection:
@@ -86,7 +86,7 @@ func NewReader(in io.Reader) (*Reader, error) {
 			return r, r.startPcap(1e9)
 		}
 	}
-	return nil, fmt.Errorf("%w: %s", ErrNotCapture, identify(magic))
+	return nil, fmt.Errorf("%w: %s", errNotCapture, identify(magic))
 }
 
 func identify(magic []byte) string {
@@ -119,7 +119,7 @@ func (r *Reader) explain(err error) error {
 	case err == nil || errors.Is(err, io.EOF):
 		return err
 	case errors.Is(err, io.ErrUnexpectedEOF):
-		err = ErrTruncated
+		err = errTruncated
 	}
 	if r.frames == 0 {
 		return err
@@ -130,7 +130,7 @@ func (r *Reader) explain(err error) error {
 // read returns the next n bytes, inside a record.
 func (r *Reader) read(n uint32) ([]byte, error) {
 	if n > maxRecord {
-		return nil, fmt.Errorf("%w: a record claims %d bytes", ErrCorrupt, n)
+		return nil, fmt.Errorf("%w: a record claims %d bytes", errCorrupt, n)
 	}
 	r.buf = slices.Grow(r.buf[:0], int(n))[:n]
 	_, err := io.ReadFull(r.in, r.buf)

@@ -68,14 +68,14 @@ func TestEveryTruncation(t *testing.T) {
 		file := write(f, f)
 		for n := len(write(f)) + 1; n < len(file); n++ {
 			out, err := explain(t, file[:n], Options{})
-			if !errors.Is(err, ErrTruncated) || !strings.Contains(err.Error(), "after frame 1") ||
+			if !errors.Is(err, errTruncated) || !strings.Contains(err.Error(), "after frame 1") ||
 				!strings.Contains(out, "RC_SEND_ONLY") || !strings.Contains(out, "frames 1-1") {
 				t.Fatalf("%s cut to %d: %v\n%s", name, n, err, out)
 			}
 		}
 	}
 	z := gzipped(capture(t, "ulp-iser"))
-	if got, err := readAll(z[:len(z)/2]); !errors.Is(err, ErrTruncated) || len(got) == 0 {
+	if got, err := readAll(z[:len(z)/2]); !errors.Is(err, errTruncated) || len(got) == 0 {
 		t.Errorf("gzip: %d frames, %v", len(got), err)
 	}
 }
@@ -87,19 +87,19 @@ func TestBadFiles(t *testing.T) {
 		want error
 		text string
 	}{
-		{nil, ErrNotCapture, "only 0 bytes"},
-		{[]byte("\x1b[2Jhello"), ErrNotCapture, `"\x1b[2J"`},
-		{gzipped([]byte("hello")), ErrNotCapture, "tcpdump -w"},
-		{[]byte("\x28\xb5\x2f\xfd...."), ErrNotCapture, "zstd -dc"},
-		{pcap(le, false, LinkEthernet)[:10], ErrTruncated, ""},
-		{append(pcap(le, false, LinkEthernet), words(le, 0, 0, 256<<20, 256<<20)...), ErrCorrupt, "268435456 bytes"},
-		{slices.Concat(start, words(le, blockPacket, 256<<20)), ErrCorrupt, "claims"},
-		{slices.Concat(start, words(le, blockPacket, 0)), ErrCorrupt, "claims 0 bytes"},
-		{slices.Concat(start, words(le, blockPacket, 12, 16)), ErrCorrupt, "lengths differ"},
-		{slices.Concat(start, block(le, blockPacket, words(le, 0, 0, 0, 99, 99))), ErrCorrupt, "longer than its block"},
-		{slices.Concat(start, block(le, blockPacket, words(le, 1, 0, 0, 0, 0))), ErrCorrupt, "unknown interface 1"},
-		{pcapng(le, 0x80|64, LinkEthernet), ErrCorrupt, "resolution"},
-		{[]byte("\n\r\r\nsome text"), ErrCorrupt, "byte order"},
+		{nil, errNotCapture, "only 0 bytes"},
+		{[]byte("\x1b[2Jhello"), errNotCapture, `"\x1b[2J"`},
+		{gzipped([]byte("hello")), errNotCapture, "tcpdump -w"},
+		{[]byte("\x28\xb5\x2f\xfd...."), errNotCapture, "zstd -dc"},
+		{pcap(le, false, LinkEthernet)[:10], errTruncated, ""},
+		{append(pcap(le, false, LinkEthernet), words(le, 0, 0, 256<<20, 256<<20)...), errCorrupt, "268435456 bytes"},
+		{slices.Concat(start, words(le, blockPacket, 256<<20)), errCorrupt, "claims"},
+		{slices.Concat(start, words(le, blockPacket, 0)), errCorrupt, "claims 0 bytes"},
+		{slices.Concat(start, words(le, blockPacket, 12, 16)), errCorrupt, "lengths differ"},
+		{slices.Concat(start, block(le, blockPacket, words(le, 0, 0, 0, 99, 99))), errCorrupt, "longer than its block"},
+		{slices.Concat(start, block(le, blockPacket, words(le, 1, 0, 0, 0, 0))), errCorrupt, "unknown interface 1"},
+		{pcapng(le, 0x80|64, LinkEthernet), errCorrupt, "resolution"},
+		{[]byte("\n\r\r\nsome text"), errCorrupt, "byte order"},
 	}
 	for _, tt := range tests {
 		if _, err := readAll(tt.file); !errors.Is(err, tt.want) || !strings.Contains(err.Error(), tt.text) {
@@ -110,7 +110,7 @@ func TestBadFiles(t *testing.T) {
 
 func TestOtherCaptureFormatsNameTheirConverter(t *testing.T) {
 	for _, start := range []string{"snoop\x00\x00\x00", "GMBU\x00\x02", "\x34\xcd\xb2\xa1", "\xa1\xb2\xcd\x34"} {
-		if _, err := readAll([]byte(start)); !errors.Is(err, ErrNotCapture) || !strings.Contains(err.Error(), "editcap") {
+		if _, err := readAll([]byte(start)); !errors.Is(err, errNotCapture) || !strings.Contains(err.Error(), "editcap") {
 			t.Errorf("%q: got %v", start, err)
 		}
 	}

@@ -12,76 +12,8 @@ import (
 	"github.com/gorxe/gorxe/roce/mad"
 )
 
-// maxConnections is how many connections a Tracker follows at once.
+// maxConnections is how many connections a tracker follows at once.
 const maxConnections = 8192
-
-// Endpoint is one end of a connection. QP is 0 if no packet has named it.
-type Endpoint struct {
-	Addr netip.Addr `json:"addr"`
-	QP   uint32     `json:"qp,omitempty"`
-}
-
-func (e Endpoint) String() string {
-	if e.QP == 0 {
-		return e.Addr.String()
-	}
-	return fmt.Sprintf("%v qp %#x", e.Addr, e.QP)
-}
-
-// Connection sums up the traffic between two QPs, with the CM messages about them.
-type Connection struct {
-	// Transport is "RC", "UC", "UD" or "SIDR", or the service of a stray packet.
-	Transport string `json:"transport"`
-	// From sent the first packet.
-	From Endpoint `json:"from"`
-	To   Endpoint `json:"to"`
-	// Service is what the CM's request asked for, such as "tcp/7174".
-	Service string `json:"service,omitempty"`
-
-	FirstFrame  int `json:"first_frame"`
-	LastFrame   int `json:"last_frame"`
-	Packets     int `json:"packets"`
-	Bytes       int `json:"bytes"` // of payload, repeats included and CM messages not
-	Retransmits int `json:"retransmits"`
-	NAKs        int `json:"naks"`
-	BadICRCs    int `json:"bad_icrcs"`
-	CNPs        int `json:"cnps"`
-
-	// Fault is the first thing that went wrong, if anything did, in FaultFrame.
-	Fault      string `json:"fault,omitempty"`
-	FaultFrame int    `json:"fault_frame,omitempty"`
-	// Outcome is how things stood after the last packet, if there is something to say.
-	Outcome string `json:"outcome,omitempty"`
-}
-
-// Lines describes the connection: a heading, then details.
-func (c *Connection) Lines() []string {
-	head := fmt.Sprintf("%s %v to %v", c.Transport, c.From, c.To)
-	if c.Service != "" {
-		head += ", service " + c.Service
-	}
-	counts := []string{fmt.Sprintf("frames %d-%d: %s, %s", c.FirstFrame, c.LastFrame, count(c.Packets, "packet"), count(c.Bytes, "byte"))}
-	for i, n := range []int{c.Retransmits, c.NAKs, c.BadICRCs, c.CNPs} {
-		if n > 0 {
-			counts = append(counts, count(n, []string{"retransmission", "NAK", "bad ICRC", "congestion notification"}[i]))
-		}
-	}
-	lines := []string{head, strings.Join(counts, ", ")}
-	if c.Fault != "" {
-		lines = append(lines, fmt.Sprintf("first fault, frame %d: %s", c.FaultFrame, c.Fault))
-	}
-	if c.Outcome != "" {
-		lines = append(lines, "at the end: "+c.Outcome)
-	}
-	return lines
-}
-
-func count(n int, noun string) string {
-	if n == 1 {
-		return "1 " + noun
-	}
-	return fmt.Sprintf("%d %ss", n, noun)
-}
 
 // key finds a connection: by a direction's destination QP, or by the
 // communication ID that src chose.
@@ -101,10 +33,10 @@ const (
 	bySIDRID
 )
 
-// tracked is a Connection and the state that it is worked out from. Side 0 is
+// tracked is a connection and the state that it is worked out from. Side 0 is
 // From, and side 1 is To.
 type tracked struct {
-	Connection
+	connection
 	keys      []key
 	place     *list.Element
 	mtu       roce.MTU
@@ -118,18 +50,18 @@ type binding struct {
 	side int
 }
 
-// Tracker sorts packets into connections. The zero value is ready for use.
-type Tracker struct {
-	// Evicted, if set, receives the longest idle connection whenever there are
+// tracker sorts packets into connections. The zero value is ready for use.
+type tracker struct {
+	// evicted, if set, receives the longest idle connection whenever there are
 	// too many to follow.
-	Evicted func(Connection)
+	evicted func(connection)
 
 	bindings map[key]binding
 	recent   list.List // of *tracked, the longest idle first
 }
 
-// Add takes the next packet.
-func (t *Tracker) Add(p *Packet) {
+// add takes the next packet.
+func (t *tracker) add(p *Packet) {
 	var b binding
 	switch {
 	case p.CM != nil:
@@ -160,30 +92,30 @@ func (t *Tracker) Add(p *Packet) {
 	}
 }
 
-// Connections returns those that have not been evicted, in order of appearance.
-func (t *Tracker) Connections() []Connection {
-	var all []Connection
+// connections returns those that have not been evicted, in order of appearance.
+func (t *tracker) connections() []connection {
+	var all []connection
 	for e := t.recent.Front(); e != nil; e = e.Next() {
 		all = append(all, e.Value.(*tracked).summary())
 	}
-	slices.SortStableFunc(all, func(a, b Connection) int { return cmp.Compare(a.FirstFrame, b.FirstFrame) })
+	slices.SortStableFunc(all, func(a, b connection) int { return cmp.Compare(a.FirstFrame, b.FirstFrame) })
 	return all
 }
 
 // find returns the connection with a key, which p starts if there is none.
-func (t *Tracker) find(p *Packet, k key) binding {
+func (t *tracker) find(p *Packet, k key) binding {
 	if b, ok := t.bindings[k]; ok {
 		return b
 	}
 	if t.recent.Len() == maxConnections {
 		idle := t.recent.Front().Value.(*tracked)
-		if t.remove(idle); t.Evicted != nil {
-			t.Evicted(idle.summary())
+		if t.remove(idle); t.evicted != nil {
+			t.evicted(idle.summary())
 		}
 	}
-	c := &tracked{Connection: Connection{
+	c := &tracked{connection: connection{
 		Transport: p.Opcode.Service().String(), FirstFrame: p.Frame,
-		From: Endpoint{p.Header.Src, p.SrcQP}, To: Endpoint{p.Header.Dst, p.DestQP},
+		From: endpoint{p.Header.Src, p.SrcQP}, To: endpoint{p.Header.Dst, p.DestQP},
 	}}
 	if !p.HasBTH {
 		c.Transport = "UDP"
@@ -193,7 +125,7 @@ func (t *Tracker) find(p *Packet, k key) binding {
 	return binding{c, 0}
 }
 
-func (t *Tracker) bind(k key, b binding) {
+func (t *tracker) bind(k key, b binding) {
 	const maxKeys = 8 // two IDs and two QPs, unless a peer changes its mind
 	if t.bindings == nil {
 		t.bindings = map[key]binding{}
@@ -203,7 +135,7 @@ func (t *Tracker) bind(k key, b binding) {
 	}
 }
 
-func (t *Tracker) remove(c *tracked) {
+func (t *tracker) remove(c *tracked) {
 	t.recent.Remove(c.place)
 	for _, k := range c.keys {
 		if t.bindings[k].conn == c {
@@ -218,15 +150,15 @@ func (c *tracked) fault(p *Packet, format string, args ...any) {
 	}
 }
 
-func (c *tracked) end(side int) *Endpoint {
+func (c *tracked) end(side int) *endpoint {
 	if side == 0 {
 		return &c.From
 	}
 	return &c.To
 }
 
-func (c *tracked) summary() Connection {
-	s := c.Connection
+func (c *tracked) summary() connection {
+	s := c.connection
 	parts := []string{c.requests[0].outcome(c.From), c.requests[1].outcome(c.To), c.handshake.outcome()}
 	s.Outcome = strings.Join(slices.DeleteFunc(parts, func(s string) bool { return s == "" }), "; ")
 	return s

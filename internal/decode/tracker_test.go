@@ -8,13 +8,13 @@ import (
 	"github.com/gorxe/gorxe/roce"
 )
 
-func track(frames ...Frame) []Connection {
-	var t Tracker
+func track(frames ...Frame) []connection {
+	var t tracker
 	for i, f := range frames {
 		f.Number = i + 1
-		Dissect(f, t.Add)
+		Dissect(f, t.add)
 	}
-	return t.Connections()
+	return t.connections()
 }
 
 // Each capture's fault is the one that was provoked to make it. The rest have none.
@@ -63,7 +63,7 @@ func TestSummariesOfCaptures(t *testing.T) {
 			}
 			if (c.Fault != "") != faulty || !strings.Contains(c.Fault, w.fault) || !strings.Contains(c.Outcome, w.outcome) ||
 				w.outcome == "" && strings.Contains(c.Outcome, "never") || c.BadICRCs != 0 {
-				t.Errorf("%s: got %q, want %+v", name, c.Lines(), w)
+				t.Errorf("%s: got %q, want %+v", name, c.lines(), w)
 			}
 		}
 	}
@@ -119,14 +119,14 @@ func TestPairingWithoutCM(t *testing.T) {
 
 func TestTrackerIsBounded(t *testing.T) {
 	evicted := 0
-	tracker := Tracker{Evicted: func(Connection) { evicted++ }}
+	tr := tracker{evicted: func(connection) { evicted++ }}
 	for qp := range uint32(3 * maxConnections) {
 		p := packet(roce.SendOnly, 1, 0)
 		p.DestQP = qp + 2
-		Dissect(sealed(v4, p), tracker.Add)
+		Dissect(sealed(v4, p), tr.add)
 	}
-	if kept := len(tracker.Connections()); kept != maxConnections || len(tracker.bindings) != kept || evicted != 2*kept {
-		t.Errorf("%d kept, %d keys, %d evicted", kept, len(tracker.bindings), evicted)
+	if kept := len(tr.connections()); kept != maxConnections || len(tr.bindings) != kept || evicted != 2*kept {
+		t.Errorf("%d kept, %d keys, %d evicted", kept, len(tr.bindings), evicted)
 	}
 }
 

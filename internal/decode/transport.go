@@ -33,7 +33,7 @@ type requests struct {
 // findByQP finds the connection of an RC or UC packet. Packets name only their
 // destination, so without the CM's help the two directions are paired when one
 // answers a PSN of the other.
-func (t *Tracker) findByQP(p *Packet) binding {
+func (t *tracker) findByQP(p *Packet) binding {
 	k := key{src: p.Header.Src, dst: p.Header.Dst, id: p.DestQP}
 	own, known := t.bindings[k]
 	if !p.Opcode.Traits().Any(roce.IsResponse) || known && !own.conn.unpaired() {
@@ -57,7 +57,7 @@ func (c *tracked) unpaired() bool { return c.From.QP == 0 && c.Transport == "RC"
 
 // requester returns the unpaired connection that response p most likely answers:
 // one with the same UDP source port, as Linux uses, and else the nearest PSN.
-func (t *Tracker) requester(p *Packet, not *tracked) (best *tracked) {
+func (t *tracker) requester(p *Packet, not *tracked) (best *tracked) {
 	const searched, otherPort = 1024, 1 << 24
 	bestDistance := 0
 	for e, n := t.recent.Back(), 0; e != nil && n < searched; e, n = e.Prev(), n+1 {
@@ -228,7 +228,7 @@ func nakMeaning(s roce.Syndrome) string {
 	return "the specification does not define it"
 }
 
-func (r *requests) outcome(sender Endpoint) string {
+func (r *requests) outcome(sender endpoint) string {
 	if r.fatal {
 		return fmt.Sprintf("both QPs failed with %s", r.refusal)
 	}

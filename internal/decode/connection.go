@@ -1,0 +1,75 @@
+package decode
+
+import (
+	"fmt"
+	"net/netip"
+	"strings"
+)
+
+// endpoint is one end of a connection. QP is 0 if no packet has named it.
+type endpoint struct {
+	Addr netip.Addr `json:"addr"`
+	QP   uint32     `json:"qp,omitempty"`
+}
+
+func (e endpoint) String() string {
+	if e.QP == 0 {
+		return e.Addr.String()
+	}
+	return fmt.Sprintf("%v qp %#x", e.Addr, e.QP)
+}
+
+// connection sums up the traffic between two QPs, with the CM messages about them.
+type connection struct {
+	// Transport is "RC", "UC", "UD" or "SIDR", or the service of a stray packet.
+	Transport string `json:"transport"`
+	// From sent the first packet.
+	From endpoint `json:"from"`
+	To   endpoint `json:"to"`
+	// Service is what the CM's request asked for, such as "tcp/7174".
+	Service string `json:"service,omitempty"`
+
+	FirstFrame  int `json:"first_frame"`
+	LastFrame   int `json:"last_frame"`
+	Packets     int `json:"packets"`
+	Bytes       int `json:"bytes"` // of payload, repeats included and CM messages not
+	Retransmits int `json:"retransmits"`
+	NAKs        int `json:"naks"`
+	BadICRCs    int `json:"bad_icrcs"`
+	CNPs        int `json:"cnps"`
+
+	// Fault is the first thing that went wrong, if anything did, in FaultFrame.
+	Fault      string `json:"fault,omitempty"`
+	FaultFrame int    `json:"fault_frame,omitempty"`
+	// Outcome is how things stood after the last packet, if there is something to say.
+	Outcome string `json:"outcome,omitempty"`
+}
+
+// lines describes the connection: a heading, then details.
+func (c *connection) lines() []string {
+	head := fmt.Sprintf("%s %v to %v", c.Transport, c.From, c.To)
+	if c.Service != "" {
+		head += ", service " + c.Service
+	}
+	counts := []string{fmt.Sprintf("frames %d-%d: %s, %s", c.FirstFrame, c.LastFrame, count(c.Packets, "packet"), count(c.Bytes, "byte"))}
+	for i, n := range []int{c.Retransmits, c.NAKs, c.BadICRCs, c.CNPs} {
+		if n > 0 {
+			counts = append(counts, count(n, []string{"retransmission", "NAK", "bad ICRC", "congestion notification"}[i]))
+		}
+	}
+	lines := []string{head, strings.Join(counts, ", ")}
+	if c.Fault != "" {
+		lines = append(lines, fmt.Sprintf("first fault, frame %d: %s", c.FaultFrame, c.Fault))
+	}
+	if c.Outcome != "" {
+		lines = append(lines, "at the end: "+c.Outcome)
+	}
+	return lines
+}
+
+func count(n int, noun string) string {
+	if n == 1 {
+		return "1 " + noun
+	}
+	return fmt.Sprintf("%d %ss", n, noun)
+}
