@@ -119,8 +119,7 @@ func iperf(t *bed) (sample, error) {
 		return sample{}, err
 	}
 	// The receiver's line ends in "RATE Gbits/sec receiver".
-	words := strings.Fields(client.Out.String())
-	rate, err := strconv.ParseFloat(words[max(slices.Index(words, "receiver")-2, 0)], 64)
+	rate, err := numberNear(client, "receiver", -2)
 	return sample{value: rate, cost: (usedCPU(client) + usedCPU(server)).Seconds() / (rate / 8 * t.time.Seconds())}, err
 }
 
@@ -134,9 +133,18 @@ func perftest(t *bed) (sample, error) {
 		return sample{}, err
 	}
 	// The result's line has the size, the iterations, the peak and the average.
-	words := strings.Fields(client.Out.String())
-	rate, err := strconv.ParseFloat(words[min(slices.Index(words, "1048576")+3, len(words)-1)], 64)
+	rate, err := numberNear(client, "1048576", 3)
 	return sample{value: rate}, err
+}
+
+// numberNear returns the number that a program printed offset words after the first mark.
+func numberNear(p *testbed.Process, mark string, offset int) (float64, error) {
+	words := strings.Fields(p.Out.String())
+	i := slices.Index(words, mark)
+	if i < 0 || i+offset < 0 || i+offset >= len(words) {
+		return 0, fmt.Errorf("%v printed no result near %q:\n%s", p.Args, mark, &p.Out)
+	}
+	return strconv.ParseFloat(words[i+offset], 64)
 }
 
 // helperPair runs this program at both ends, and takes the number that they print.

@@ -107,8 +107,11 @@ func Run(h *lab.Host, cmd *exec.Cmd) (*Process, error) {
 // Finish waits for the program, and puts its output in the error if it fails.
 func (p *Process) Finish() error {
 	limit := time.AfterFunc(Patience, func() { _ = p.Process.Kill() })
-	defer limit.Stop()
-	if err := p.Wait(); err != nil {
+	err := p.Wait()
+	if !limit.Stop() {
+		err = fmt.Errorf("killed, as it had not ended after %v", Patience)
+	}
+	if err != nil {
 		return fmt.Errorf("%v: %w\n%s%s", p.Args, err, &p.Out, &p.Err)
 	}
 	return nil
