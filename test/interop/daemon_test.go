@@ -13,6 +13,14 @@ import (
 	"github.com/gorxe/gorxe/test/rig"
 )
 
+// startDaemon runs gorxe daemon in the host namespace until the test ends.
+func startDaemon(t *testing.T, r *rig.Rig, flags string) *rig.Proc {
+	t.Helper()
+	daemon := r.Host.Start(t, "exec %s daemon -i %s %s", rig.Gorxe(t), rig.Interface, flags)
+	daemon.WaitFor(t, "msg=ready")
+	return daemon
+}
+
 func TestTsharkReadsDaemonCaptures(t *testing.T) {
 	tshark := labtest.Tool(t, "tshark")
 	r := rig.Shared(t)

@@ -13,7 +13,7 @@ const execRping = "pair 'rping -s -C 3' 'rping -c -C 3 -V -v -a 127.0.0.1'"
 
 func TestExecInAContainer(t *testing.T) {
 	h := newExecHost(t, "rping")
-	h.run(t, "exec_confine container "+underExec("-v", "! unshare -U true; "+execRping), "in redirect mode", "rdma-ping-2")
+	h.run(t, "exec_confine container "+underExec("-v", "if unshare -U true; then exit 9; fi; "+execRping), "in redirect mode", "rdma-ping-2")
 	h.expect(t, 1, "exec_confine container gorxe exec --mode namespace -- true", "namespace mode is not possible")
 	h.run(t, "exec_confine container "+underExec("--mode trap", execRping), "rdma-ping-2")
 }

@@ -5,8 +5,6 @@ package interop
 import (
 	"os"
 	"path/filepath"
-	"slices"
-	"strconv"
 	"strings"
 	"testing"
 
@@ -48,26 +46,4 @@ func TestExecPyverbs(t *testing.T) {
 			t.Errorf("%s: %s; on the kernel, %s", name, outcome, kernel[name])
 		}
 	}
-}
-
-// BenchmarkExecLatency compares the typical latency of two spinning programs
-// with that of TCP on loopback. Each iteration measures both.
-func BenchmarkExecLatency(b *testing.B) {
-	h, tcpLat := newExecHost(b, "ib_send_lat"), rig.CompileC(b, "testdata/exec_tcp_lat.c")
-	measure := func(script string) float64 {
-		value, err := strconv.ParseFloat(strings.TrimSpace(h.run(b, script)), 64)
-		labtest.Must(b, err)
-		return value
-	}
-	const sendLat = "ib_send_lat -F -x 1"
-	var rdma, tcp []float64
-	for b.Loop() {
-		tcp = append(tcp, measure(tcpLat))
-		rdma = append(rdma, measure(underExec("", "pair '"+sendLat+" >/dev/null' '"+sendLat+" 127.0.0.1'")+" | awk '$1 == 2 { print $5 }'"))
-	}
-	median := func(values []float64) float64 { return slices.Sorted(slices.Values(values))[len(values)/2] }
-	b.ReportMetric(0, "ns/op")
-	b.ReportMetric(median(rdma), "ib_send_lat-µs")
-	b.ReportMetric(median(tcp), "tcp-µs")
-	b.ReportMetric(median(rdma)/median(tcp), "x-tcp")
 }

@@ -12,14 +12,6 @@ import (
 	"github.com/gorxe/gorxe/test/rig"
 )
 
-// startDaemon runs gorxe daemon in the host namespace until the test ends.
-func startDaemon(t *testing.T, r *rig.Rig, flags string) *rig.Proc {
-	t.Helper()
-	daemon := r.Host.Start(t, "exec %s daemon -i %s %s", rig.Gorxe(t), rig.Interface, flags)
-	daemon.WaitFor(t, "msg=ready")
-	return daemon
-}
-
 // eachRping runs f for both IP versions and three sizes: in one packet, one byte
 // over the path MTU, and in many packets. Then it does so again with loss.
 func eachRping(t *testing.T, r *rig.Rig, f func(t *testing.T, host, guest netip.Addr, size, count int)) {
