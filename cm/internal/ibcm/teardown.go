@@ -8,8 +8,8 @@ import (
 	"github.com/gorxe/gorxe/rxe/trace"
 )
 
-// MaxLingering bounds the connections that repeat a DREQ after their owner left.
-const MaxLingering = 4096
+// maxLingering bounds the connections that repeat a DREQ after their owner left.
+const maxLingering = 4096
 
 // SendREJ ends a handshake. The state changes even if the REJ cannot be sent.
 func (c *Conn) SendREJ(reason mad.RejectReason, private []byte) error {
@@ -158,7 +158,7 @@ func (c *Conn) Linger() {
 	c.unregister()
 	all := &c.engine.lingering
 	c.linger = all.PushBack(c)
-	if all.Len() > MaxLingering {
+	if all.Len() > maxLingering {
 		all.Front().Value.(*Conn).Forget()
 	}
 }
