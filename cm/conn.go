@@ -10,6 +10,7 @@ import (
 	"sync"
 
 	"github.com/gorxe/gorxe/cm/internal/ibcm"
+	"github.com/gorxe/gorxe/roce/mad"
 	"github.com/gorxe/gorxe/rxe"
 )
 
@@ -100,7 +101,13 @@ func (c *Conn) handle(e Event) {
 			_ = c.id.disconnect() // if the reply cannot leave, the peer times out
 		}
 		c.end(cmp.Or(e.Err, fmt.Errorf("%w from %v", ErrDisconnected, c.id.remote)))
-	case EventAddrError, EventRejected, EventUnreachable, EventConnectError, EventDeviceRemoval:
+	case EventRejected:
+		if c.id.asksAgain(mad.RejectReason(e.Status)) {
+			c.id.stale <- e.Err // it has room, since a request is rejected once
+		} else {
+			c.end(e.Err)
+		}
+	case EventAddrError, EventUnreachable, EventConnectError, EventDeviceRemoval:
 		c.end(e.Err)
 	}
 }
@@ -110,6 +117,7 @@ func (c *Conn) settle() {
 	case <-c.settled:
 	default:
 		close(c.settled)
+		c.id.stale = nil
 		if c.onSettled != nil {
 			c.onSettled()
 		}

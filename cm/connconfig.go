@@ -29,8 +29,9 @@ type ConnConfig struct {
 	// both queues if both are nil. The CQs and SRQ given here stay the caller's.
 	QP rxe.QPConfig
 
-	// Setup is called once the QP exists and before the peer can send: the place
-	// to register memory and post receives. An error ends the attempt.
+	// Setup is called once for each connection, when the QP exists and before the
+	// peer can send: the place to register memory and post receives. It runs on the
+	// goroutine of Dial or Accept. An error ends the attempt.
 	Setup func(*Conn) error
 
 	// ResponderResources and InitiatorDepth are how many reads and atomics the

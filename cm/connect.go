@@ -50,8 +50,7 @@ func (id *ID) Connect(p *ConnParam) error {
 		err = c.SendREQ(id.proposal(service), offer)
 	}
 	if err != nil {
-		c.Forget()
-		id.conn, id.state = nil, idRouteResolved
+		id.disown()
 		return fmt.Errorf("cannot send the request to %v: %w", id.remote, err)
 	}
 	return nil
@@ -72,6 +71,12 @@ func (id *ID) proposal(service mad.ServiceID) ibcm.Proposal {
 func (id *ID) adopt(c *ibcm.Conn) {
 	c.Owner, c.Object, c.Path = (*owner)(id), id.object, id.path
 	id.conn, id.state = c, idConnecting
+}
+
+// disown undoes adopt on the active side, without a word to the peer.
+func (id *ID) disown() {
+	id.conn.Forget()
+	id.conn, id.state = nil, idRouteResolved
 }
 
 func (id *ID) checkData(call string, data []byte, limit, datagramLimit int) error {

@@ -7,8 +7,18 @@ import (
 	"net"
 	"net/netip"
 	"strconv"
+	"time"
 
 	"github.com/gorxe/gorxe/roce/mad"
+)
+
+// A peer that finds a request stale sends a DREQ for the old connection, and takes
+// the QP number again once that is answered. That needs a round trip, or one of the
+// peer's intervals of up to 4.6 s if the DREQ was lost or had gone out earlier.
+const (
+	firstStalePause   = 4 * time.Millisecond
+	longestStalePause = 256 * time.Millisecond
+	stalePatience     = 5 * time.Second
 )
 
 // Dial connects to a listener at an address such as "192.0.2.2:7174",
@@ -18,6 +28,12 @@ import (
 // A refusal is a [*RejectError], and silence a [*TimeoutError], which comes after
 // 74 s unless ctx ends sooner. As in Linux, it takes up to 18 minutes if the peer
 // asked for more time (MRA) before it fell silent, so give ctx a deadline.
+//
+// After this side has crashed and restarted, the peer may still have a connection to
+// the new QP's number. It then rejects the request as stale and ends that connection,
+// so Dial asks again for up to 5 s. It keeps its QP meanwhile: [ConnConfig.Setup]
+// is called once, and what that has posted stays posted.
+//
 // Of many dials to one address, 512 await their answer at a time.
 // ctx has no effect once Dial has returned.
 func (m *Manager) Dial(ctx context.Context, address string, cfg ConnConfig) (*Conn, error) {
@@ -50,6 +66,71 @@ func (m *Manager) Dial(ctx context.Context, address string, cfg ConnConfig) (*Co
 		return nil, err
 	}
 	return c, nil
+}
+
+// connect asks the peer until it says something other than that the request is
+// stale. Without an error, the handshake is over or ctx has ended.
+//
+// Every try names the same QP. Another would need Setup again, and its number would
+// be just as stale if the process that crashed had many connections.
+func (c *Conn) connect(ctx context.Context, p *ConnParam) error {
+	stale := make(chan error, 1)
+	c.id.m.mu.Lock()
+	c.id.stale = stale
+	c.id.m.mu.Unlock()
+
+	var paused time.Duration
+	for pause := firstStalePause; ; pause = min(2*pause, longestStalePause) {
+		err := c.ask(ctx, p, stale)
+		if _, rejected := errors.AsType[*RejectError](err); !rejected {
+			return err
+		}
+		if paused >= stalePatience {
+			return fmt.Errorf("after %v of asking, still %w", stalePatience, err)
+		}
+		select {
+		case <-time.After(pause):
+			paused += pause
+		case <-c.done:
+			return c.Err()
+		case <-ctx.Done():
+			return fmt.Errorf("%w: %w", ctx.Err(), err)
+		}
+		c.id.rewind()
+	}
+}
+
+// ask sends one request in its turn, and waits for the answer.
+func (c *Conn) ask(ctx context.Context, p *ConnParam, stale <-chan error) error {
+	endTurn, err := c.takeTurn(ctx)
+	if err != nil {
+		return err
+	}
+	defer endTurn()
+	if err := c.id.Connect(p); err != nil {
+		return err
+	}
+	defer time.AfterFunc(longestTurn, endTurn).Stop()
+	select {
+	case err = <-stale:
+	case <-c.settled:
+	case <-ctx.Done():
+	}
+	return err
+}
+
+// asksAgain reports whether Dial will repeat a request that was rejected for that reason.
+func (id *ID) asksAgain(reason mad.RejectReason) bool {
+	return id.stale != nil && reason == mad.RejectStaleConnection
+}
+
+// rewind lets an ID whose request was rejected call Connect again.
+func (id *ID) rewind() {
+	id.m.mu.Lock()
+	defer id.m.unlock()
+	if id.state == idConnecting {
+		id.disown()
+	}
 }
 
 // locate returns a connection whose ID has its address and route resolved.

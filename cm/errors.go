@@ -47,7 +47,7 @@ func (e *RejectError) Error() string {
 	s := fmt.Sprintf("rejected by %v: %v (reason %d)", e.Peer, e.Reason, uint16(e.Reason))
 	switch e.Reason {
 	case mad.RejectStaleConnection:
-		s += "; the peer still had a connection to this QP number and is ending it, so try again"
+		s += "; the peer still has an old connection to this QP number, so try again"
 	case mad.RejectInvalidMTU:
 		s += "; the peer's interface has a smaller MTU, so give both the same"
 	}

@@ -60,6 +60,7 @@ type ID struct {
 	queue   *Queue
 	queued  []*list.Element // its events in queue
 	handler func(Event)     // takes the events of a Conn's ID in place of queue
+	stale   chan<- error    // takes stale-connection rejects, until Dial's handshake is over
 
 	local, remote netip.AddrPort
 	options       options

@@ -288,25 +288,6 @@ func TestDeviceRemoval(t *testing.T) {
 	}
 }
 
-func TestRestartedPeer(t *testing.T) {
-	inWorld(t, func(w *world, a, b *host) {
-		a.untidy = true
-		b.serve(":7174", cm.ListenConfig{})
-		old := must(a.Dial(w.t.Context(), "192.0.2.2:7174", cm.ConnConfig{}))
-		a.restart()
-		fails(w.t, old.Err(), nil, "")
-		a.rxe.LowestQPN = true
-		a.restart()
-		_, err := a.Dial(w.t.Context(), "192.0.2.2:7174", cm.ConnConfig{})
-		fails(w.t, err, nil, "stale connection (reason 10)")
-		synctest.Wait()
-		equal(w.t, "b's IDs", len(b.IDs()), 1)
-		c := must(a.Dial(w.t.Context(), "192.0.2.2:7174", cm.ConnConfig{}))
-		equal(w.t, "the QPN", c.QP().Num(), old.QP().Num())
-		check(errors.Join(c.Close(), old.Close()))
-	})
-}
-
 func TestBothDisconnectAtOnce(t *testing.T) {
 	inWorld(t, func(w *world, a, b *host) {
 		w.net.SetLatency(time.Millisecond)

@@ -32,7 +32,9 @@ func (o *owner) Received(m mad.Message) {
 	case *mad.RTU:
 		id.deliver(Event{Type: EventEstablished})
 	case *mad.REJ:
-		id.failQP(&RejectError{Peer: id.remote, Reason: m.Reason})
+		if !id.asksAgain(m.Reason) {
+			id.failQP(&RejectError{Peer: id.remote, Reason: m.Reason})
+		}
 		id.refused(EventRejected, int(m.Reason), m.Reason, m.PrivateData[:])
 	case *mad.DREQ, *mad.DREP:
 		id.state = idDisconnected

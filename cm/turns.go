@@ -4,6 +4,7 @@ import (
 	"context"
 	"fmt"
 	"net/netip"
+	"sync"
 	"time"
 )
 
@@ -22,33 +23,26 @@ type turns struct {
 	users int // dials that have a turn or wait for one; guarded by the manager's lock
 }
 
-// connect sends the request in its turn, which lasts until the answer comes.
-func (c *Conn) connect(ctx context.Context, p *ConnParam) error {
+// takeTurn waits until the connection may send its request. end may be called twice.
+func (c *Conn) takeTurn(ctx context.Context) (end func(), err error) {
 	if err := ctx.Err(); err != nil {
-		return err
+		return nil, err
 	}
 	m, peer := c.id.m, c.RemoteAddr().Addr()
 	t := m.joinTurns(peer)
-	defer m.leaveTurns(peer, t)
 	select {
 	case t.taken <- struct{}{}:
-		defer func() { <-t.taken }()
+		return sync.OnceFunc(func() {
+			<-t.taken
+			m.leaveTurns(peer, t)
+		}), nil
 	case <-c.done:
-		return c.Err()
+		err = c.Err()
 	case <-ctx.Done():
-		return fmt.Errorf("the request to %v was not sent, as earlier ones had no answer yet: %w", peer, ctx.Err())
+		err = fmt.Errorf("the request to %v was not sent, as earlier ones had no answer yet: %w", peer, ctx.Err())
 	}
-	if err := c.id.Connect(p); err != nil {
-		return err
-	}
-	over := time.NewTimer(longestTurn)
-	defer over.Stop()
-	select {
-	case <-c.settled:
-	case <-ctx.Done():
-	case <-over.C:
-	}
-	return nil
+	m.leaveTurns(peer, t)
+	return nil, err
 }
 
 func (m *Manager) joinTurns(peer netip.Addr) *turns {
