@@ -18,12 +18,17 @@ import (
 // timersPerRound keeps a burst of timeouts from holding the manager's lock for long.
 const timersPerRound = 64
 
-// The last messages of a removed device are never repeated, so they leave at a pace
-// that a peer can read, unless that would take longer than maxFarewell.
+// The last messages of a removed device or a closed queue are never repeated, so they
+// leave at a pace that a peer can read, unless that would take longer than maxFarewell.
 const (
 	farewellGap = 40 * time.Microsecond
 	maxFarewell = time.Second
+	// farewellBurst is how many a queue sends between two pauses.
+	farewellBurst = 128
 )
+
+// farewellPace returns the time for each of n farewells.
+func farewellPace(n int) time.Duration { return min(farewellGap, maxFarewell/time.Duration(n)) }
 
 // device drives the MAD layer and the InfiniBand CM of one rxe device.
 type device struct {
@@ -86,7 +91,7 @@ func (d *device) sendFarewells() {
 	if waiting == 0 {
 		return
 	}
-	gap := min(farewellGap, maxFarewell/time.Duration(waiting))
+	gap := farewellPace(waiting)
 	for sent, more := 0, true; more; sent, more = d.agent.Flush() {
 		d.m.mu.Unlock()
 		time.Sleep(time.Duration(sent) * gap)

@@ -112,6 +112,33 @@ func TestBurstsArePaced(t *testing.T) {
 	}
 }
 
+func TestQueueCloseIsPaced(t *testing.T) {
+	inEmptyWorld(t, func(w *world) {
+		a, b := w.host(quiet), w.host(quiet)
+		w.net.SetLatency(time.Millisecond) // so that a burst arrives all at once
+		b.serve(":7174", cm.ListenConfig{})
+		n := load(5000, 700)
+		for i := range n {
+			id := a.route(must(a.NewID(a.queue)), b.at(port))
+			check(id.Connect(&cm.ConnParam{QPN: uint32(100 + i)}))
+			a.next(cm.EventConnectResponse)
+			check(id.Establish())
+		}
+		a.listen(must(a.NewID(a.queue)))
+		time.Sleep(time.Second)
+
+		before := a.Counters().Sent
+		go a.queue.Close()
+		synctest.Wait()
+		equal(w.t, "the farewells before the first pause", a.Counters().Sent-before, 128)
+		equal(w.t, "the IDs left, without the listener", len(a.IDs()), n-128)
+		_, _, err := a.queue.Poll()
+		fails(w.t, err, cm.ErrClosed, "")
+		time.Sleep(time.Second)
+		equal(w.t, "b's IDs", len(b.IDs()), 1)
+	})
+}
+
 func TestSilentPeerHoldsUpNoOtherDial(t *testing.T) {
 	inEmptyWorld(t, func(w *world) {
 		a, b, silent := w.host(quiet), w.host(quiet), w.host(quiet)

@@ -4,6 +4,7 @@ import (
 	"container/list"
 	"context"
 	"slices"
+	"time"
 
 	"github.com/gorxe/gorxe/rxe/trace"
 )
@@ -11,8 +12,11 @@ import (
 // Queue holds the events of any number of IDs, in order, until they are taken.
 //
 // It loses no event and cannot grow without bound: each ID has a few events in
-// its life, and a listener's backlog limits the requests. Closing an ID
-// withdraws its events.
+// its life, a listener's backlog limits the requests, and a call that has failed 16
+// times unheard is refused. Closing an ID withdraws its events.
+//
+// A Queue comes from [Manager.NewQueue]; the zero value is not usable. Its methods
+// may be called concurrently, and each event goes to one caller.
 type Queue struct {
 	m *Manager
 
@@ -56,8 +60,11 @@ func (q *Queue) Get(ctx context.Context) (Event, error) {
 func (q *Queue) Poll() (e Event, ok bool, err error) {
 	q.m.mu.Lock()
 	defer q.m.mu.Unlock()
+	if q.err != nil {
+		return Event{}, false, q.err
+	}
 	e, ok = q.take()
-	return e, ok, q.err
+	return e, ok, nil
 }
 
 // Len returns the number of events that wait.
@@ -80,8 +87,9 @@ func (q *Queue) SetNotify(f func()) {
 	q.notify = f
 }
 
-// Close closes the queue's IDs, without waiting for their last messages to
-// leave, and ends every Get. It may be called twice.
+// Close ends every Get and closes the queue's IDs, without waiting for their last
+// messages to leave. Among more than 128 connections it pauses, for up to a second
+// in all, so that peers can keep up. It may be called twice.
 func (q *Queue) Close() error {
 	q.end(false)
 	return nil
@@ -92,23 +100,42 @@ func (q *Queue) Close() error {
 func (q *Queue) Abandon() { q.end(true) }
 
 func (q *Queue) end(leaked bool) {
-	q.m.mu.Lock()
-	defer q.m.unlock()
-	for _, id := range q.m.allIDs() {
+	m := q.m
+	m.mu.Lock()
+	defer m.unlock()
+	q.close(closedError("the event queue"))
+	destroy := func(id *ID) {
 		if id.queue != q || id.state == idClosed {
-			continue
+			return
 		}
-		if leaked && id.listener == nil {
+		if leaked {
 			id.emit(trace.Event{Name: trace.ObjectLeak, Site: id.site})
 		}
 		id.destroy()
 	}
-	q.close(closedError("the event queue"))
+
+	// Listeners go before the first pause, with their requests, so that no ID is added.
+	var connected []*ID
+	for _, id := range m.allIDs() {
+		if id.queue == q && id.connected() && id.listener == nil {
+			connected = append(connected, id)
+		} else if id.listener == nil {
+			destroy(id)
+		}
+	}
+	for i, id := range connected {
+		if i > 0 && i%farewellBurst == 0 {
+			m.unlock()
+			time.Sleep(farewellBurst * farewellPace(len(connected)))
+			m.mu.Lock()
+		}
+		destroy(id)
+	}
 }
 
 func (q *Queue) close(err error) {
 	if q.err == nil {
-		q.err = err
+		q.err, q.notify = err, nil
 		delete(q.m.queues, q)
 		close(q.ready)
 	}
