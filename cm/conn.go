@@ -142,7 +142,7 @@ func (c *Conn) await(ctx context.Context) error {
 	c.id.m.mu.Lock()
 	var err error
 	if !c.established {
-		err = cmp.Or(c.err, c.gaveUp(ctx))
+		err = c.failure(ctx)
 	}
 	c.id.m.mu.Unlock()
 	if err != nil {
@@ -151,8 +151,11 @@ func (c *Conn) await(ctx context.Context) error {
 	return err
 }
 
-// gaveUp explains a wait for the peer that ctx ended.
-func (c *Conn) gaveUp(ctx context.Context) error {
+// failure explains a wait for the peer that the connection's end or ctx cut short.
+func (c *Conn) failure(ctx context.Context) error {
+	if c.err != nil {
+		return c.err
+	}
 	if s := c.id.conn.Pending(); s != nil && errors.Is(ctx.Err(), context.DeadlineExceeded) {
 		return c.id.silence(s, ctx.Err())
 	}
@@ -248,7 +251,7 @@ func (c *Conn) Disconnect(ctx context.Context) error {
 	if errors.Is(c.err, ErrDisconnected) {
 		return nil
 	}
-	return cmp.Or(c.err, c.gaveUp(ctx))
+	return c.failure(ctx)
 }
 
 func (c *Conn) disconnect() {

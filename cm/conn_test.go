@@ -2,6 +2,7 @@ package cm_test
 
 import (
 	"context"
+	"encoding/binary"
 	"errors"
 	"net/netip"
 	"sync/atomic"
@@ -283,5 +284,53 @@ func TestFlushedRequestsSayThatThePeerDisconnected(t *testing.T) {
 		wc := make([]rxe.WC, 1)
 		must(client.CQ().Poll(wc))
 		equal(w.t, "the error", wc[0].Err.Error(), "request flushed: disconnected from 192.0.2.2:7174")
+	})
+}
+
+// Setup sees a connection that may never send its request.
+func TestConnOfAFailedDial(t *testing.T) {
+	inWorld(t, func(w *world, a, _ *host) {
+		var kept *cm.Conn
+		_, err := a.Dial(w.t.Context(), "192.0.2.2:7174", cm.ConnConfig{Setup: func(c *cm.Conn) error {
+			kept = c
+			fails(w.t, c.Disconnect(w.t.Context()), cm.ErrState, "needs an established connection")
+			return errors.ErrUnsupported
+		}})
+		fails(w.t, err, errors.ErrUnsupported, "")
+		fails(w.t, kept.Disconnect(w.t.Context()), cm.ErrClosed, "")
+		check(kept.Close())
+	})
+}
+
+func TestAcceptEndsWithItsContextThoughRequestsWait(t *testing.T) {
+	withPeer(t, func(h *host, p *peer) {
+		ctx, cancel := context.WithCancel(h.t.Context())
+		defer cancel()
+		l := must(h.Listen(":7174", cm.ListenConfig{Conn: cm.ConnConfig{Setup: func(*cm.Conn) error { cancel(); return nil }}}))
+		defer l.Close()
+		p.flood(0, 10)
+		synctest.Wait()
+		_, err := l.Accept(ctx)
+		fails(h.t, err, context.Canceled, "")
+		equal(h.t, "the requests that it answered", len(p.collect()), 1)
+	})
+}
+
+func TestRequestThatEndsBeforeItsAnswer(t *testing.T) {
+	withPeer(t, func(h *host, p *peer) {
+		l := must(h.Listen(":7174", cm.ListenConfig{}))
+		defer l.Close()
+		withdrawn := func() *cm.Request {
+			p.send(p.req())
+			r := must(l.Next(h.t.Context()))
+			rej := &mad.REJ{LocalID: peerID, Subject: mad.SubjectOther, Reason: mad.RejectTimeout, InfoLen: 8}
+			binary.BigEndian.PutUint64(rej.Info[:], peerGUID)
+			p.send(rej)
+			return r
+		}
+		_, err := withdrawn().Accept(h.t.Context(), cm.ConnConfig{})
+		fails(h.t, err, nil, "the peer gave up waiting")
+		check(withdrawn().Reject(nil))
+		p.quietFor(time.Hour)
 	})
 }

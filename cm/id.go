@@ -358,3 +358,18 @@ func (id *ID) emit(e trace.Event) {
 func (id *ID) has(t EventType) bool {
 	return slices.ContainsFunc(id.queued, func(e *list.Element) bool { return e.Value.(*Event).Type == t })
 }
+
+// checkUnread keeps a call that may be repeated after it has failed from filling the queue.
+func (id *ID) checkUnread(call string) error {
+	const limit = 16
+	failures := 0
+	for _, e := range id.queued {
+		if e.Value.(*Event).Err != nil {
+			failures++
+		}
+	}
+	if failures >= limit {
+		return fmt.Errorf("%w: %d failures of the ID wait in its queue; take them before calling %s again", ErrState, failures, call)
+	}
+	return nil
+}

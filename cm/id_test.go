@@ -344,3 +344,30 @@ func TestLifecycleTrace(t *testing.T) {
 		fails(w.t, err, cm.ErrClosed, "the connection manager is closed")
 	})
 }
+
+func TestUnreadFailuresAreBounded(t *testing.T) {
+	inWorld(t, func(w *world, a, _ *host) {
+		id := a.id()
+		resolve := func() error {
+			defer synctest.Wait()
+			return id.ResolveAddr(netip.AddrPort{}, ap("198.51.100.1:1"), 0)
+		}
+		for range 16 {
+			check(resolve())
+		}
+		fails(w.t, resolve(), cm.ErrState, "take them before calling ResolveAddr again")
+		a.next(cm.EventAddrError)
+		check(resolve())
+	})
+}
+
+func TestFailedResolveAddrLeavesAnOrdinaryID(t *testing.T) {
+	inWorld(t, func(w *world, a, b *host) {
+		b.serve(":7174", cm.ListenConfig{Fallback: true})
+		id := b.id()
+		fails(w.t, id.ResolveAddr(ap("192.0.2.99:0"), a.at(1), 0), cm.ErrAddrNotAvailable, "")
+		check(id.Bind(b.at(port))) // takes the port from the fallback, as an outgoing ID would not
+		a.connecting(b.at(port))
+		a.after(0, cm.EventRejected, 8)
+	})
+}

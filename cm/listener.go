@@ -140,7 +140,8 @@ func (l *Listener) Accept(ctx context.Context) (*Conn, error) {
 				return c, nil
 			}
 		default:
-			if err := l.begin(r); err != nil {
+			// Requests may keep coming, and next would then never look at ctx.
+			if err := cmp.Or(l.begin(r), ctx.Err()); err != nil {
 				return nil, err
 			}
 		}

@@ -41,6 +41,9 @@ func (id *ID) JoinMulticast(group netip.Addr, mode JoinMode) error {
 	}
 	attach := mode == JoinFull && id.liveQP() != nil
 	if attach {
+		if err := id.checkUnread("JoinMulticast"); err != nil {
+			return err
+		}
 		if err := id.qp.AttachMulticast(group, id.path.GIDIndex); err != nil {
 			id.deliver(Event{Type: EventMulticastError, Status: statusInvalid, Err: err, Group: group})
 			return nil

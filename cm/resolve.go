@@ -112,6 +112,9 @@ func (id *ID) startResolving(ctx context.Context, src, dst netip.AddrPort) (*sea
 	if err := id.expect("ResolveAddr needs an ID that is new or only bound", idIdle, idBound); err != nil {
 		return nil, err
 	}
+	if err := id.checkUnread("ResolveAddr"); err != nil {
+		return nil, err
+	}
 	own := id.local.Addr()
 	if id.state == idIdle {
 		own = src.Addr().Unmap()
@@ -123,6 +126,7 @@ func (id *ID) startResolving(ctx context.Context, src, dst netip.AddrPort) (*sea
 	if id.state == idIdle {
 		id.ephemeral = src.Port() == 0
 		if err := id.bind(netip.AddrPortFrom(own, src.Port())); err != nil {
+			id.ephemeral = false
 			return nil, err
 		}
 	}
