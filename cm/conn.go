@@ -18,6 +18,9 @@ import (
 // queues. When the connection ends, by either side or with its device, the QP goes
 // to the error state, which completes every request, and Done is closed.
 // A Conn must be closed, however it ended.
+//
+// It comes from [Manager.Dial], [Listener.Accept] or [Request.Accept]; the zero
+// value is not usable. Its methods may be called concurrently.
 type Conn struct {
 	id *ID
 	// These do not change once Setup is called.
@@ -187,15 +190,16 @@ func (c *Conn) RemoteAddr() netip.AddrPort { return c.id.RemoteAddr() }
 // Info describes the connection's ID.
 func (c *Conn) Info() IDInfo { return c.id.Info() }
 
-// PrivateData returns what the peer sent with its request or acceptance: the
-// whole field, padded with zeros. During Dial's Setup there is none yet.
+// PrivateData returns a copy of what the peer sent with its request or acceptance:
+// the whole field, padded with zeros. During Dial's Setup there is none yet.
 func (c *Conn) PrivateData() []byte {
 	c.id.m.mu.Lock()
 	defer c.id.m.mu.Unlock()
-	return c.peer.PrivateData
+	return slices.Clone(c.peer.PrivateData)
 }
 
 // RegisterMR registers buf in the connection's PD, until the connection is closed.
+// The device uses buf itself, as with [rxe.PD.RegisterMR].
 func (c *Conn) RegisterMR(buf []byte, access rxe.Access) (*rxe.MR, error) {
 	c.id.m.mu.Lock()
 	defer c.id.m.mu.Unlock()

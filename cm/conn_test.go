@@ -334,3 +334,15 @@ func TestRequestThatEndsBeforeItsAnswer(t *testing.T) {
 		p.quietFor(time.Hour)
 	})
 }
+
+func TestPrivateDataIsCopied(t *testing.T) {
+	inWorld(t, func(w *world, a, b *host) {
+		greeting := []byte("ho")
+		b.serve(":7174", cm.ListenConfig{Conn: cm.ConnConfig{PrivateData: greeting}})
+		clear(greeting)
+		conn := must(a.Dial(w.t.Context(), "192.0.2.2:7174", cm.ConnConfig{}))
+		defer conn.Close()
+		clear(conn.PrivateData())
+		equal(w.t, "the acceptance's data", text(conn.PrivateData()), "ho")
+	})
+}

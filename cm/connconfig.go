@@ -18,7 +18,8 @@ type ConnConfig struct {
 	// LocalAddr is the source address and port for Dial. Either may be zero.
 	LocalAddr netip.AddrPort
 	// PrivateData goes to the peer: at most [MaxConnectData] bytes with a
-	// request, and [MaxAcceptData] with an acceptance.
+	// request, and [MaxAcceptData] with an acceptance. It is not kept once Dial,
+	// Listen or [Request.Accept] has returned.
 	PrivateData []byte
 
 	// PD stays the caller's, and ties the connection to its device. If it is nil

@@ -194,7 +194,7 @@ func (id *ID) abort(reason mad.RejectReason) {
 }
 
 // Reject refuses the request that brought the ID, or gives up a handshake that
-// is under way. The ID must still be closed.
+// is under way. privateData is copied. The ID must still be closed.
 func (id *ID) Reject(privateData []byte) error {
 	return id.RejectWithReason(mad.RejectConsumer, privateData)
 }

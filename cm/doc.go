@@ -8,4 +8,8 @@
 //
 // Everything here may be called concurrently. A manager runs one goroutine and
 // one timer for each device, and none for a connection.
+//
+// Private data is copied in both directions. A call keeps no slice that it is
+// given, so the caller may reuse it once the call returns; and a slice that comes
+// in an event, in an error or from a PrivateData method is never touched again.
 package cm

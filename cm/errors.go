@@ -39,7 +39,8 @@ var (
 type RejectError struct {
 	Peer   netip.AddrPort
 	Reason mad.RejectReason
-	// PrivateData is the whole field, padded with zeros.
+	// PrivateData is the whole field, padded with zeros. Every holder of this error
+	// shares it, so copy it before changing it.
 	PrivateData []byte
 }
 

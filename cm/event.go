@@ -132,6 +132,7 @@ const (
 // ConnParam is one side's terms for a connection. Every field is taken as it
 // stands, zero included.
 type ConnParam struct {
+	// PrivateData is copied by the call that takes it. In an [Event] it is the receiver's.
 	PrivateData []byte
 	// ResponderResources is how many reads and atomics the peer may have
 	// outstanding. With 0 it may do none.

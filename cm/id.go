@@ -48,6 +48,9 @@ func (s idState) String() string {
 // waits for an event after each but CreateQP. The passive side calls Bind and
 // Listen, and then CreateQP and Accept on the new ID of each [EventConnectRequest].
 // An ID serves one connection.
+//
+// An ID comes from [Manager.NewID] or from such an event; the zero value is not
+// usable. Its methods may be called concurrently.
 type ID struct {
 	m       *Manager
 	space   mad.PortSpace

@@ -1,6 +1,7 @@
 package cm
 
 import (
+	"bytes"
 	"cmp"
 	"context"
 	"errors"
@@ -24,6 +25,10 @@ type ListenConfig struct {
 
 // Listener takes requests for a port. Accept agrees to all of them on the same
 // terms, and Next lets the program decide about each.
+//
+// It comes from [Manager.Listen]; the zero value is not usable. Its methods may be
+// called concurrently, and each request goes to one caller. Setup runs in each
+// Accept, so several of those may call it at once.
 type Listener struct {
 	id    *ID
 	queue *Queue
@@ -45,6 +50,7 @@ func (m *Manager) Listen(address string, cfg ListenConfig) (*Listener, error) {
 	if err != nil {
 		return nil, err
 	}
+	cfg.Conn.PrivateData = bytes.Clone(cfg.Conn.PrivateData)
 	l := &Listener{queue: m.NewQueue(), cfg: cfg.Conn, accepting: map[*Conn]struct{}{}}
 	if l.id, err = m.NewIDIn(l.queue, mad.PortSpaceTCP, cfg.Conn.qpType()); err != nil {
 		return nil, err

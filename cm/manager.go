@@ -27,6 +27,8 @@ type Config struct {
 }
 
 // Manager is the connection manager of one host: its devices, ports and IDs.
+// It comes from [New]; the zero value is not usable. Its methods may be called
+// concurrently. Its devices stay the caller's, who closes them after the manager.
 type Manager struct {
 	cfg     Config
 	workers sync.WaitGroup
@@ -154,8 +156,8 @@ type IDInfo struct {
 	Device    string
 	PortSpace mad.PortSpace
 	// State is "IDLE", "ADDR_BOUND", "ADDR_QUERY", "ADDR_RESOLVED",
-	// "ROUTE_RESOLVED", "LISTEN" or "DEVICE_REMOVAL", or the state of the
-	// connection, such as "REQ_SENT", "ESTABLISHED" or "TIMEWAIT".
+	// "ROUTE_RESOLVED", "LISTEN", "DEVICE_REMOVAL" or "CLOSED", or the state of
+	// the connection, such as "REQ_SENT", "ESTABLISHED" or "TIMEWAIT".
 	State         string
 	Local, Remote netip.AddrPort
 	// Passive is set if the peer asked for the connection.

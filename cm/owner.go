@@ -62,9 +62,8 @@ func (id *ID) accepted(m *mad.REP) {
 }
 
 func (id *ID) refused(t EventType, status int, reason mad.RejectReason, private []byte) {
-	private = bytes.Clone(private)
-	err := &RejectError{Peer: id.remote, Reason: reason, PrivateData: private}
-	id.deliver(Event{Type: t, Status: status, Err: err, Param: ConnParam{PrivateData: private}})
+	err := &RejectError{Peer: id.remote, Reason: reason, PrivateData: bytes.Clone(private)}
+	id.deliver(Event{Type: t, Status: status, Err: err, Param: ConnParam{PrivateData: bytes.Clone(private)}})
 }
 
 func (id *ID) lookedUp(m *mad.SIDRREP) {

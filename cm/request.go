@@ -9,7 +9,8 @@ import (
 	"github.com/gorxe/gorxe/rxe"
 )
 
-// Request is a peer's wish to connect. Call either Accept or Reject, once.
+// Request is a peer's wish to connect. Call either Accept or Reject, once, from any
+// goroutine. It comes from [Listener.Next]; the zero value is not usable.
 type Request struct {
 	conn     *Conn
 	answered bool // guarded by the manager's lock
@@ -24,7 +25,7 @@ func (r *Request) RemoteAddr() netip.AddrPort { return r.conn.RemoteAddr() }
 // Device returns the device that the request came in on.
 func (r *Request) Device() *rxe.Device { return r.conn.Device() }
 
-// PrivateData returns the [MaxConnectData] bytes that came with the request.
+// PrivateData returns a copy of the [MaxConnectData] bytes that came with the request.
 func (r *Request) PrivateData() []byte { return r.conn.PrivateData() }
 
 // Accept agrees, and waits until the peer confirms. That takes 66 s to fail if

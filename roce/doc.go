@@ -6,6 +6,10 @@
 // base transport header to the ICRC. [Packet] decodes the transport bytes.
 // Nothing here does I/O, and nothing allocates unless it returns an error or
 // grows a slice that it appends to.
+//
+// All types are plain values whose zero value is ready to parse into. Different
+// values may be used concurrently. The caller owns every buffer: parsing returns
+// slices of its input, and nothing else keeps one.
 package roce
 
 import "errors"

@@ -53,7 +53,8 @@ type Packet struct {
 
 	Imm uint32 // ImmDt, read as a big-endian number
 
-	// Payload is the data without its padding.
+	// Payload is the data without its padding. After Parse it points into the
+	// bytes that were parsed; Append copies it.
 	Payload []byte
 }
 

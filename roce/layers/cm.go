@@ -10,6 +10,10 @@ import (
 
 // CM is a management datagram of the connection manager. It is the last layer
 // of its packet.
+//
+// The zero value is ready to decode into, and needs a Message to be serialized. Only
+// LayerContents points into the caller's bytes. Decoding may not run concurrently
+// with another use.
 type CM struct {
 	mad.MAD
 

@@ -40,6 +40,10 @@ func Register() { layers.RegisterUDPPortLayerType(roce.Port, LayerTypeRoCE) }
 
 // RoCE is the base transport header, its extension headers and the ICRC.
 // Its payload is the packet's data without padding.
+//
+// The zero value is ready to decode into or to fill in. A decoded layer points into
+// the caller's bytes. Decoding and serializing both change it, so neither may run
+// concurrently with another use.
 type RoCE struct {
 	// Packet holds the header fields. Its Payload is set by decoding; serializing
 	// ignores it and takes the layers that follow.

@@ -4,6 +4,7 @@
 //
 // In every message, "local" and "remote" are from the sender's side. Messages
 // are plain comparable values that never point into the bytes they came from.
+// Their zero values encode as zeros, and different ones may be used concurrently.
 // Nothing here does I/O.
 package mad
 
