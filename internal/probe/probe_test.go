@@ -251,8 +251,12 @@ func TestStaleConnectionIsRetried(t *testing.T) {
 		b.Host = netip.AddrPortFrom(b.Host.Addr(), 9)
 		pt.Equal(t, errors.Join(id.Bind(b.Host), id.Listen(0)), nil)
 		b.running.Go(func() {
-			must(queue.Get(t.Context())).ID.RejectWithReason(mad.RejectStaleConnection, nil)
-			must(queue.Get(t.Context())).ID.Reject(pt.Captured(t, "srp-login-rej", 2))
+			request := must(queue.Get(t.Context())).ID
+			// The manager gives up on one QP sooner than this.
+			for start := time.Now(); time.Since(start) < 7*time.Second; request = must(queue.Get(t.Context())).ID {
+				request.RejectWithReason(mad.RejectStaleConnection, nil)
+			}
+			request.Reject(pt.Captured(t, "srp-login-rej", 2))
 		})
 		b.fails("no access list entry")
 	})

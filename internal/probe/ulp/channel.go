@@ -51,8 +51,8 @@ func (a *Attempt) Dial(ctx context.Context, t Terms) (*Channel, error) {
 			a.channels = append(a.channels, c)
 			return c, nil
 		}
-		// A probe that was killed leaves the target a connection to our QP number.
-		// The next try has another.
+		// A probe that was killed in mid-handshake leaves the target holding our QP
+		// number for longer than the manager keeps asking. The next try has another.
 		var rejected *cm.RejectError
 		if !errors.As(err, &rejected) || rejected.Reason != mad.RejectStaleConnection || Sleep(ctx, 100*time.Millisecond) != nil {
 			return nil, t.explain(err)
