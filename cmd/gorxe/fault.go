@@ -76,7 +76,9 @@ func newFaultClearCommand(a *app, iface *string) *cobra.Command {
 	return &cobra.Command{
 		Use:   "clear [ID]",
 		Short: "Remove every rule, or one, and end their outages",
-		Args:  wantArgs("[ID]"),
+		Long: `Remove every rule, or the one with that ID, and end their outages. Each device numbers
+its own rules, so an ID that stands for different ones needs -i.`,
+		Args: wantArgs("[ID]"),
 		RunE: func(cmd *cobra.Command, args []string) (err error) {
 			id := 0
 			if len(args) > 0 {

@@ -61,6 +61,9 @@ func FaultClearCall() Call[fault.ID, None, []Fault] {
 func clearFaults(ctx context.Context, env Env, id fault.ID, _ func(None)) ([]Fault, error) {
 	defer env.sync(ctx)
 	removed := []Fault{}
+	if err := checkOneRule(env.slots, id); err != nil {
+		return removed, err
+	}
 	for _, s := range env.slots {
 		for _, f := range s.faults() {
 			if (id == 0 || f.ID == id) && s.current().faults.Remove(f.ID) {
@@ -73,6 +76,23 @@ func clearFaults(ctx context.Context, env Env, id fault.ID, _ func(None)) ([]Fau
 		return removed, fmt.Errorf("there is no rule %d; see `gorxe fault list`", id)
 	}
 	return removed, nil
+}
+
+// checkOneRule refuses an ID that stands for different rules, since each device numbers its own.
+func checkOneRule(slots []*slot, id fault.ID) error {
+	var first *Fault
+	for _, s := range slots {
+		for _, f := range s.faults() {
+			switch {
+			case f.ID != id:
+			case first == nil:
+				first = &f
+			case f.Rule.String() != first.Rule.String():
+				return fmt.Errorf("rule %d is %q on %s and %q on %s; name the device with -i", id, first.Rule, first.Device, f.Rule, f.Device)
+			}
+		}
+	}
+	return nil
 }
 
 func (s *slot) faults() []Fault {
