@@ -22,7 +22,7 @@ type Backend interface {
 	// request causes are delivered before it returns. A request that is not
 	// [Request.Quick] may wait for the network.
 	Do(Request) Reply
-	// Close frees whatever the programs still hold.
+	// Close frees whatever the programs still hold. It may be called twice.
 	Close()
 }
 

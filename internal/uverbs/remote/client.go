@@ -151,11 +151,15 @@ func (c *client) send(serial uint32, r *uverbs.Request) error {
 }
 
 // Close waits briefly for the daemon to free everything, so that a port can be
-// bound again as soon as it returns.
+// bound again as soon as it returns. It may be called twice.
 func (c *client) Close() {
 	c.mu.Lock()
+	again := c.closing
 	c.closing = true
 	c.mu.Unlock()
+	if again {
+		return
+	}
 	_ = c.conn.SetReadDeadline(time.Now().Add(greetingTimeout))
 	_ = c.conn.CloseWrite()
 	<-c.lost

@@ -143,13 +143,13 @@ func (r *remains) announceLocked(id uverbs.File) {
 }
 
 func (f *openFile) ring(p uverbs.Placement) *shm.Ring {
-	if p.Mask != 0 && f.mapped[p.Offset] == nil {
+	if p.Mask == 0 {
+		return nil
+	}
+	if f.mapped[p.Offset] == nil {
 		if ring, err := shm.Map(f.rings, p.Offset, p.Geometry); err == nil {
 			f.mapped[p.Offset] = ring
 		}
-	}
-	if p.Mask == 0 {
-		return nil
 	}
 	return f.mapped[p.Offset]
 }
