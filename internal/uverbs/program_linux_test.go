@@ -22,6 +22,7 @@ import (
 	"github.com/gorxe/gorxe/internal/uverbs/abi"
 	"github.com/gorxe/gorxe/internal/uverbs/remote"
 	"github.com/gorxe/gorxe/internal/uverbs/shm"
+	"github.com/gorxe/gorxe/roce/mad"
 	"github.com/gorxe/gorxe/rxe"
 	"github.com/gorxe/gorxe/rxe/link"
 )
@@ -101,6 +102,7 @@ type program struct {
 	pd      uint32
 	buf     []byte
 	mr      abi.RegMRReply
+	psn     uint32 // the first of its QPs
 
 	mu      sync.Mutex
 	notices []uverbs.Notice
@@ -217,8 +219,9 @@ type testCQ struct {
 }
 
 const (
-	cqUser = 0xc0
-	qpUser = 0xd0
+	cqUser  = 0xc0
+	qpUser  = 0xd0
+	srqUser = 0xe0
 )
 
 func (p *program) newCQ(entries uint32) *testCQ {
@@ -272,7 +275,7 @@ func (q *testQP) move(state rxe.State, mask rxe.QPAttrMask) {
 		Handle: q.Handle, Mask: uint32(mask | rxe.AttrState),
 		Dest: abi.Destination{DGID: ownAddr.As16(), SGIDIndex: 1, IsGlobal: 1, Port: 1},
 		QPValues: abi.QPValues{
-			State: uint8(state), Port: 1, PathMTU: 3, DestQPN: q.QPN, Access: uint32(rxe.AccessRemote),
+			State: uint8(state), Port: 1, PathMTU: 3, DestQPN: q.QPN, SQPSN: q.psn, RQPSN: q.psn, Access: uint32(rxe.AccessRemote),
 			MinRNRTimer: 12, Timeout: 18, RetryCount: 7, RNRRetry: 7, MaxRdAtomic: 1, MaxDestRdAtomic: 1,
 		},
 	})))
@@ -283,6 +286,14 @@ const signaled = 2
 // send posts a request for the first 100 bytes of the region, after edit has seen it.
 func (q *testQP) send(id uint64, op rxe.Op, flags uint32, edit ...func(slot []byte)) {
 	q.t.Helper()
+	q.stage(id, op, flags, edit...)
+	q.ok(q.doorbell())
+}
+
+func (q *testQP) doorbell() uverbs.Reply { return q.verb(abi.PostSend, words(q.Handle, 0, 0, 0)) }
+
+// stage is send without the doorbell.
+func (q *testQP) stage(id uint64, op rxe.Op, flags uint32, edit ...func(slot []byte)) {
 	slot := q.sends.Slot(q.sends.Producer())
 	clear(slot)
 	copy(slot, abi.Append(abi.Encode(id), []uint32{0, uint32(op), flags}))
@@ -293,25 +304,59 @@ func (q *testQP) send(id uint64, op rxe.Op, flags uint32, edit ...func(slot []by
 		f(slot)
 	}
 	q.sends.SetProducer(q.sends.Producer() + 1)
-	q.ok(q.verb(abi.PostSend, words(q.Handle, 0, 0, 0)))
 }
 
-func (q *testQP) recv(id uint64) {
-	slot := q.recvs.Slot(q.recvs.Producer())
+func (q *testQP) recv(id uint64) { q.recvIn(q.recvs, id) }
+
+func (p *program) recvIn(ring *shm.Ring, id uint64) {
+	slot := ring.Slot(ring.Producer())
 	le.PutUint64(slot, id)
 	le.PutUint32(slot[28:], 1)
-	copy(slot[abi.RecvWQESize:], abi.Encode(abi.SGE{Addr: q.addr(4096), Length: 4096, LKey: q.mr.LKey}))
-	q.recvs.SetProducer(q.recvs.Producer() + 1)
+	copy(slot[abi.RecvWQESize:], abi.Encode(abi.SGE{Addr: p.addr(4096), Length: 4096, LKey: p.mr.LKey}))
+	ring.SetProducer(ring.Producer() + 1)
+}
+
+// mapRecvs maps an SRQ's ring, and reads its shape there as the provider does.
+func (p *program) mapRecvs(m abi.Mapping) *shm.Ring {
+	header := make([]byte, 8)
+	must(p.rings.ReadAt(header, int64(m.Offset)))
+	return p.mapRing(uverbs.Placement{Offset: m.Offset, Geometry: must(abi.Decode[abi.Geometry](header))})
+}
+
+// newSharingQP returns an RC QP that is connected to itself, and whose recvs are those of an SRQ.
+func (p *program) newSharingQP(cq *testCQ, receives uint32) (q *testQP, srq uint32) {
+	made := must(abi.Decode[abi.CreateSRQReply](p.ok(p.verb(abi.CreateSRQ,
+		abi.Encode(abi.CreateSRQRequest{User: srqUser, PD: p.pd, SRQAttr: abi.SRQAttr{MaxWR: receives, MaxSGE: 1}})))))
+	r := p.verb(abi.CreateQP, abi.Encode(abi.CreateQPRequest{
+		User: qpUser, PD: p.pd, SendCQ: cq.handle, RecvCQ: cq.handle, Type: uint8(rxe.RC),
+		SRQ: made.Handle, HasSRQ: 1, Caps: abi.QPCaps{SendWR: 7, SendSGE: 1},
+	}))
+	q = &testQP{p, must(abi.Decode[abi.CreateQPReply](p.ok(r))), p.mapRing(r.Made.Send.Ring), p.mapRecvs(made.Ring)}
+	q.connect()
+	return q, made.Handle
+}
+
+func cmRequest(file uverbs.File, op abi.CMOp, body []byte) uverbs.Request {
+	command := append(abi.Append(abi.Encode(uint32(op)), []uint16{uint16(len(body)), 512}), body...)
+	return uverbs.Request{Action: uverbs.Write, File: file, Command: command}
 }
 
 func (p *program) ucma(op abi.CMOp, body []byte) uverbs.Reply {
-	command := append(abi.Append(abi.Encode(uint32(op)), []uint16{uint16(len(body)), 512}), body...)
-	return p.backend.Do(uverbs.Request{Action: uverbs.Write, File: cmFile, Command: command})
+	return p.backend.Do(cmRequest(cmFile, op, body))
 }
 
 func (p *program) newID(user uint64) uint32 {
-	const tcp = 0x106
-	return le.Uint32(p.ok(p.ucma(abi.CreateID, abi.Encode(abi.CreateIDRequest{User: user, PortSpace: tcp}))))
+	return p.newIDIn(mad.PortSpaceTCP, user)
+}
+
+func (p *program) newIDIn(space mad.PortSpace, user uint64) uint32 {
+	return le.Uint32(p.ok(p.ucma(abi.CreateID, abi.Encode(abi.CreateIDRequest{User: user, PortSpace: uint16(space)}))))
+}
+
+// resolve gives an ID the device's address as its destination, and leaves the event unread.
+func (p *program) resolve(id uint32) {
+	dst := abi.NewSockAddr(netip.AddrPortFrom(ownAddr, 7174), 0)
+	p.ok(p.ucma(abi.ResolveIP, abi.Encode(abi.ResolveIPRequest{Dst: dst, ID: id, TimeoutMS: 30000})))
 }
 
 func (p *program) event(want cm.EventType, user uint64) abi.CMEvent {

@@ -11,10 +11,13 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/gorxe/gorxe/cm"
+	"github.com/gorxe/gorxe/gidtable"
 	"github.com/gorxe/gorxe/internal/check"
 	"github.com/gorxe/gorxe/internal/uverbs"
 	"github.com/gorxe/gorxe/internal/uverbs/abi"
 	"github.com/gorxe/gorxe/rxe"
+	"github.com/gorxe/gorxe/rxe/link"
+	"github.com/gorxe/gorxe/rxe/trace"
 )
 
 func TestRequestsGoRoundTheRings(t *testing.T) {
@@ -123,6 +126,54 @@ func TestOverflowAndResize(t *testing.T) {
 	}
 }
 
+func TestResizedSRQKeepsItsReceivesAndLimit(t *testing.T) {
+	p := newProgram(t, newHost(t).server.Connect)
+	cq := p.newCQ(15)
+	q, srq := p.newSharingQP(cq, 3)
+	deliver := func(id uint64) {
+		q.send(0, rxe.OpSend, 0)
+		cq.expect(id, rxe.StatusSuccess)
+	}
+	q.recv(1)
+	q.recv(2)
+	deliver(1)
+	deliver(2)
+	for id := range uint64(3) { // these wrap around
+		q.recv(3 + id)
+	}
+	modify := func(mask, maxWR, limit uint32) uverbs.Reply {
+		return p.verb(abi.ModifySRQ, abi.Encode(abi.ModifySRQRequest{Handle: srq, Mask: mask, MaxWR: maxWR, Limit: limit, MappingAddr: 0x2000}))
+	}
+	p.ok(modify(abi.SRQLimit, 0, 2))
+	p.refused(modify(abi.SRQMaxWR, 2, 0), syscall.EINVAL)
+	resized := modify(abi.SRQMaxWR, 7, 0)
+	q.recvs = p.mapRecvs(must(abi.Decode[abi.Mapping](p.ok(resized))))
+	if attr := must(abi.Decode[abi.SRQAttr](p.ok(p.verb(abi.QuerySRQ, words(srq, 0))))); attr != (abi.SRQAttr{MaxWR: 7, MaxSGE: 1, Limit: 2}) || resized.Addr != 0x2000 {
+		t.Errorf("the SRQ has %+v, and its mapping goes to %#x", attr, resized.Addr)
+	}
+	q.recv(6)
+	for id := range uint64(4) {
+		deliver(3 + id)
+	}
+	p.awaitAsync(rxe.EventSRQLimitReached, srqUser)
+}
+
+func TestUnmappedMemoryFailsItsRequest(t *testing.T) {
+	p := newProgram(t, newHost(t).server.Connect)
+	cq := p.newCQ(3)
+	q := p.newQP(cq)
+	const nowhere = 8 // nothing is ever mapped in the first page
+	mr := must(abi.Decode[abi.RegMRReply](p.ok(p.register(abi.RegMR,
+		abi.Encode(abi.RegMRRequest{Range: abi.Range{Start: nowhere, Length: 100, IOVA: nowhere}, PD: p.pd}), false))))
+	q.send(1, rxe.OpWrite, 0, func(slot []byte) {
+		copy(slot[abi.SendWQESize:], abi.Encode(abi.SGE{Addr: nowhere, Length: 100, LKey: mr.LKey}))
+	})
+	cq.expect(1, rxe.StatusLocalProtection)
+	if !p.notice(func(n uverbs.Notice) bool { return strings.Contains(n.Text, "the memory at 0x8 was unmapped") }) {
+		t.Error("the failure was not explained")
+	}
+}
+
 func TestRegistration(t *testing.T) {
 	bothWays(t, func(t *testing.T, _ *host, p *program) {
 		p.refused(p.register(abi.RegMR, abi.Encode(p.region(0, 1)), false), syscall.EFAULT)
@@ -170,6 +221,43 @@ func TestCheckerSeesWhatTheProgramPolls(t *testing.T) {
 	}
 }
 
+func TestTracesNameTheProgramsCall(t *testing.T) {
+	h := newHost(t)
+	sites := make(chan string, 1)
+	p := newProgram(t, h.server.Connect)
+	h.dev.Tracer().Attach(h.server.NameCallers(trace.RecorderFunc(func(e trace.Event) {
+		if e.Name == trace.ObjectCreate {
+			sites <- e.Site
+		}
+	})))
+	p.ok(p.backend.Do(uverbs.Request{Action: uverbs.Write, File: verbsFile, Command: plainCommand(abi.AllocPD, nil), Caller: bytes.NewBufferString("rping[7]")}))
+	if site := <-sites; site != "rping[7] ibv_alloc_pd" {
+		t.Errorf("the PD was made at %q", site)
+	}
+}
+
+func TestNewContextsGetAReplacedDevice(t *testing.T) {
+	h := newHost(t)
+	p := newProgram(t, h.server.Connect)
+	h.dev.Close()
+	p.awaitAsync(rxe.EventDeviceFatal, 0)
+	added := netip.MustParseAddr("192.0.2.9")
+	dev := must(rxe.New(link.NewLoopback(gidtable.Interface{}, netip.PrefixFrom(added, 24)), rxe.Config{Name: h.dev.Name()}))
+	defer dev.Close()
+	h.manager.RemoveDevice(h.dev)
+	if err := h.manager.AddDevice(dev); err != nil {
+		t.Fatal(err)
+	}
+	eventually(t, "the new device", func() bool {
+		return p.notice(func(n uverbs.Notice) bool { return n.Devices != nil && n.Devices[0].GIDs[1].Value == added.As16() })
+	})
+	p.refused(p.verb(abi.AllocPD, nil), syscall.EIO)
+	p.ok(p.backend.Do(uverbs.Request{Action: uverbs.CloseFile, File: verbsFile}))
+	p.ok(p.backend.Do(uverbs.Request{Action: uverbs.OpenVerbs, File: verbsFile, Descriptor: ringFile(unix.F_SEAL_SHRINK)}))
+	p.ok(p.verb(abi.GetContext, nil))
+	p.ok(p.verb(abi.AllocPD, nil))
+}
+
 func TestAddressChangeReachesSysfsBeforeItsEvent(t *testing.T) {
 	bothWays(t, func(t *testing.T, h *host, p *program) {
 		added := netip.MustParseAddr("192.0.2.9")
@@ -177,49 +265,6 @@ func TestAddressChangeReachesSysfsBeforeItsEvent(t *testing.T) {
 		p.awaitAsync(rxe.EventGIDChange, 1)
 		if !p.notice(func(n uverbs.Notice) bool { return n.Devices != nil && n.Devices[0].GIDs[2].Value == added.As16() }) {
 			t.Errorf("notices: %+v", p.notices)
-		}
-	})
-}
-
-func TestConnectionManager(t *testing.T) {
-	bothWays(t, func(t *testing.T, h *host, p *program) {
-		const listenerUser, activeUser, passiveUser = 1, 2, 3
-		addr := abi.NewSockAddr(netip.AddrPortFrom(ownAddr, 7174), 0)
-		listener, active := p.newID(listenerUser), p.newID(activeUser)
-		p.ok(p.ucma(abi.BindIP, abi.Encode(abi.BindIPRequest{Addr: addr, ID: listener})))
-		p.refused(p.ucma(abi.BindIP, abi.Encode(abi.BindIPRequest{Addr: addr, ID: active})), syscall.EADDRINUSE)
-		p.ok(p.ucma(abi.Listen, words(listener, 0)))
-		p.ok(p.ucma(abi.ResolveIP, abi.Encode(abi.ResolveIPRequest{Dst: addr, ID: active, TimeoutMS: 30000})))
-		p.event(cm.EventAddrResolved, activeUser)
-		p.ok(p.ucma(abi.ResolveRoute, words(active, 0)))
-		p.event(cm.EventRouteResolved, activeUser)
-
-		param := abi.ConnParam{QPN: 77, Private: [256]byte{42}, PrivateLen: 1, InitiatorDepth: 4, Valid: 1}
-		p.ok(p.ucma(abi.Connect, abi.Encode(abi.ConnectRequest{Param: param, ID: active})))
-		request := p.event(cm.EventConnectRequest, listenerUser)
-		if got := must(abi.Decode[abi.ConnParam](request.Param[:])); got.Private[0] != 42 || got.ResponderResources != 4 || got.QPN != 77 {
-			t.Errorf("the request has %+v", got)
-		}
-		param.QPN = 78
-		p.ok(p.ucma(abi.Accept, abi.Encode(abi.AcceptRequest{User: passiveUser, ConnectRequest: abi.ConnectRequest{Param: param, ID: request.ID}})))
-		p.event(cm.EventConnectResponse, activeUser)
-		p.ok(p.ucma(abi.Accept, abi.Encode(abi.AcceptRequest{ConnectRequest: abi.ConnectRequest{ID: active}})))
-		p.event(cm.EventEstablished, passiveUser)
-
-		if read := le.Uint32(p.ok(p.ucma(abi.DestroyID, abi.Encode(abi.IDQuery{ID: active})))); read != 3 {
-			t.Errorf("%d events count as read, want 3", read)
-		}
-		p.event(cm.EventDisconnected, passiveUser)
-		readable := 0
-		for p.notice(func(n uverbs.Notice) bool { return n.Kind == uverbs.Readable }) {
-			readable++
-		}
-		for p.notice(func(n uverbs.Notice) bool { return n.Kind == uverbs.Drained }) {
-			readable--
-		}
-		p.ok(p.backend.Do(uverbs.Request{Action: uverbs.CloseFile, File: cmFile}))
-		if readable != 0 || len(h.manager.IDs()) != 0 {
-			t.Errorf("the channel is readable %d times over, and leaves %v", readable, h.manager.IDs())
 		}
 	})
 }
@@ -278,32 +323,4 @@ func TestNothingWaitsForALostDevice(t *testing.T) {
 			}
 		})
 	}
-}
-
-// FuzzCommands writes a command, and noise into the rings, of a program that has
-// one of everything. Another program on the device must not notice.
-func FuzzCommands(f *testing.F) {
-	for op := range byte(41) {
-		f.Add(op, bytes.Repeat([]byte{4, 0, 0, 0}, 40), []byte{op, 1})
-		f.Add(op, bytes.Repeat([]byte{1, 0, 0, 0, 3, 0, 0, 0}, 40), []byte{0xff})
-	}
-	h := newHost(f)
-	f.Fuzz(func(t *testing.T, op byte, body, noise []byte) {
-		p, bystander := newProgram(t, h.server.ForUser(1, uverbs.Limits{RingBytes: 1 << 24}, nil)), newProgram(t, h.server.Connect)
-		cq, otherCQ := p.newCQ(3), bystander.newCQ(3)
-		q, other := p.newQP(cq), bystander.newQP(otherCQ)
-		p.newID(1)
-		if len(noise) > 0 {
-			for _, ring := range []uverbs.Placement{{Offset: q.sends.Offset}, {Offset: q.recvs.Offset}, {Offset: cq.ring.Offset}} {
-				must(p.rings.WriteAt(bytes.Repeat(noise[:min(len(noise), 512)], 4096)[:4096], int64(ring.Offset)))
-			}
-		}
-		body = body[:min(len(body), 1024)&^7]
-		p.verb(abi.PostSend, words(q.Handle, 0, 0, 0))
-		p.verb(abi.Op(op), body)
-		p.backend.Do(uverbs.Request{Action: uverbs.Write, File: verbsFile, Command: append(words(1<<31|uint32(op), uint32(len(body)/8)|8<<16, 0, 0, 8<<16, 0), body...)})
-		p.ucma(abi.CMOp(op), body)
-		other.send(1, rxe.OpWrite, signaled)
-		otherCQ.expect(1, rxe.StatusSuccess)
-	})
 }
