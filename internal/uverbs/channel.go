@@ -59,7 +59,8 @@ func newChannel(s *session, file File) *channel {
 	c.queue.SetNotify(func() {
 		c.mu.Lock()
 		defer c.mu.Unlock()
-		if c.arrivals++; !c.readable {
+		c.arrivals++
+		if !c.readable {
 			c.readable = true
 			s.notify(Notice{Kind: Readable, File: file})
 		}

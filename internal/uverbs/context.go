@@ -44,22 +44,6 @@ const (
 	contextClosed
 )
 
-// object is an entry of a context's table.
-type object struct {
-	handle uint32
-	user   uint64
-	// engine is the object of package rxe, and own whatever this package adds to it.
-	engine io.Closer
-	own    companion
-}
-
-// companion is this package's part of an object.
-type companion interface {
-	// free follows the closing of the engine's object. With erase it gives back the
-	// memory of rings, which otherwise keep their contents for the supervisor.
-	free(erase bool)
-}
-
 func newContext(s *session, r *Request) (*verbsContext, error) {
 	if uint64(r.Device) >= uint64(len(s.ports)) || r.Descriptor == nil {
 		return nil, failf(syscall.ENODEV, "there is no device %d, or no file for its rings", r.Device)
@@ -156,97 +140,6 @@ func (cmd command) withProviderPart(core, provider []byte) Reply {
 	return Reply{Data: append(core, provider...)}
 }
 
-// add enters a new object of the engine, or closes it if that is not allowed.
-func (c *verbsContext) add(engine io.Closer, own companion, user uint64) (*object, error) {
-	o := &object{user: user, engine: engine, own: own}
-	err := failf(syscall.EBADF, "the device file was closed")
-	if c.state != contextClosed {
-		err = c.s.account.take(objectCost)
-	}
-	if err != nil {
-		_ = engine.Close()
-		if own != nil {
-			own.free(true)
-		}
-		return nil, err
-	}
-	o.handle, c.owners[engine] = c.objects.add(o), o
-	return o, nil
-}
-
-// find returns the object that handle names, if the engine's is a T.
-func find[T io.Closer](c *verbsContext, handle uint32) (engine T, o *object, err error) {
-	o, ok := c.objects.get(handle)
-	if ok {
-		engine, ok = o.engine.(T)
-	}
-	if !ok {
-		return engine, nil, failf(syscall.EINVAL, "handle %d names no %s of this context", handle, kindOf(engine))
-	}
-	return engine, o, nil
-}
-
-// closingOrder has every kind of object before those that it uses.
-var closingOrder = []string{"QP", "AH", "MW", "MR", "SRQ", "CQ", "PD"}
-
-func kindOf(engine io.Closer) string {
-	switch engine.(type) {
-	case *rxe.QP:
-		return "QP"
-	case *rxe.AH:
-		return "AH"
-	case *rxe.MW:
-		return "MW"
-	case *rxe.MR:
-		return "MR"
-	case *rxe.SRQ:
-		return "SRQ"
-	case *rxe.CQ:
-		return "CQ"
-	}
-	return "PD"
-}
-
-// described is a companion that the supervisor must know about.
-type described interface{ describe() Object }
-
-func (o *object) describe() *Object {
-	d, ok := o.own.(described)
-	if !ok {
-		return nil
-	}
-	info := d.describe()
-	info.Handle, info.User = o.handle, o.user
-	return &info
-}
-
-func destroy[T io.Closer](c *verbsContext, cmd command) (Reply, error) {
-	_, o, err := find[T](c, cmd.Handle())
-	if err != nil {
-		return Reply{}, err
-	}
-	// Only a busy object survives its Close.
-	if err := o.engine.Close(); err != nil && refusal(err).Errno == syscall.EBUSY {
-		return Reply{}, err
-	}
-	// A lost device has forgotten which QPs use a CQ, and they are still flushed to its ring.
-	if q, ok := o.own.(*completionQueue); ok && q.inUse() {
-		return Reply{}, failf(syscall.EBUSY, "a QP still uses the CQ: destroy the QP first")
-	}
-	gone := o.describe()
-	c.forget(o, true)
-	return Reply{Gone: gone}, nil
-}
-
-func (c *verbsContext) forget(o *object, erase bool) {
-	if o.own != nil {
-		o.own.free(erase)
-	}
-	c.objects.remove(o.handle)
-	delete(c.owners, o.engine)
-	c.s.account.give(objectCost)
-}
-
 // close frees what the program left, as the kernel does at the last close.
 func (c *verbsContext) close() {
 	c.mu.Lock()
@@ -282,10 +175,10 @@ func (c *verbsContext) raise(e rxe.Event) {
 		subject = e.SRQ
 	case e.Type == rxe.EventDeviceFatal:
 		c.suspectAll()
-		if n.User = 0; c.fatal {
+		if c.fatal {
 			return
 		}
-		c.fatal = true
+		c.fatal, n.User = true, 0
 	case e.Type == rxe.EventPortError:
 		c.suspectAll()
 	}
@@ -311,52 +204,4 @@ func (c *verbsContext) suspectAll() {
 			c.s.failed.suspect(q)
 		}
 	}
-}
-
-// newRing makes a ring in a part of the memory file that was never used.
-func (c *verbsContext) newRing(entries, slotSize uint32) (*shm.Ring, error) {
-	g := abi.NewGeometry(entries, slotSize)
-	span := uint64(shm.Span(g))
-	if span > c.ringsEnd-c.nextRing {
-		return nil, failf(syscall.ENOMEM, "the context has used up its %d bytes for queues: open the device again", c.ringsEnd)
-	}
-	if err := c.s.account.take(ringCost(g)); err != nil {
-		return nil, err
-	}
-	ring, err := shm.Map(c.rings, c.nextRing, g)
-	if err != nil {
-		c.s.account.give(ringCost(g))
-		return nil, err
-	}
-	c.nextRing += span
-	ring.Announce()
-	return ring, nil
-}
-
-func ringCost(g abi.Geometry) Limits { return Limits{Rings: 1, RingBytes: int64(shm.Span(g))} }
-
-func (c *verbsContext) freeRing(ring *shm.Ring, erase bool) {
-	if ring == nil {
-		return
-	}
-	if erase {
-		ring.Erase()
-	}
-	ring.Unmap()
-	c.s.account.give(ringCost(ring.Geometry))
-}
-
-// moveRing copies n entries, from index first on, to the start of another ring.
-func moveRing(to, from *shm.Ring, first, n uint32) {
-	for i := range n {
-		copy(to.Slot(i), from.Slot(first+i))
-	}
-	to.SetProducer(n)
-}
-
-func placement(ring *shm.Ring) Placement {
-	if ring == nil {
-		return Placement{}
-	}
-	return Placement{ring.Offset, ring.Geometry}
 }

@@ -146,8 +146,9 @@ func (c *verbsContext) armCQ(cmd command) (Reply, error) {
 	defer q.mu.Unlock()
 	if solicitedOnly := r[1] != 0; !solicitedOnly {
 		q.armed = armedNext
+	} else if q.armed == disarmed {
+		q.armed = armedSolicited
 	}
-	q.armed = max(q.armed, armedSolicited)
 	return Reply{}, nil
 }
 

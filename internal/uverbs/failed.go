@@ -62,7 +62,8 @@ func (f *failedQPs) run(ctx context.Context) {
 		for _, q := range qps {
 			f.check(q)
 		}
-		if wait, due = min(2*wait, lastFlushCheck), nil; len(qps) > 0 {
+		wait, due = min(2*wait, lastFlushCheck), nil
+		if len(qps) > 0 {
 			due = time.After(wait)
 		}
 	}

@@ -23,7 +23,8 @@ func (a *addressSpace) release() {
 	if a == nil {
 		return
 	}
-	if a.refs--; a.refs == 0 {
+	a.refs--
+	if a.refs == 0 {
 		_ = a.file.Close()
 		a.account.give(fileCost)
 	}
@@ -179,12 +180,14 @@ func (c *verbsContext) reregMR(cmd command) (Reply, error) {
 		change.Memory, change.Addr, change.Length = next.memory, r.IOVA, r.Length
 	}
 	access, err := decodeAccess(next.access, next.memory)
-	if change.Access = &access; err == nil {
+	change.Access = &access
+	if err == nil {
 		err = mr.Reregister(change)
 	}
 	if err == nil {
 		*own, next = next, *own
 	}
+	// Whichever of the two registrations is not in force gives up its address space.
 	next.memory.space.release()
 	return Reply{Data: abi.Encode([]uint32{mr.Key(), mr.Key()})}, err
 }

@@ -101,7 +101,8 @@ func (q *queuePair) makeRings(want abi.QPCaps, cfg *rxe.QPConfig) (err error) {
 		return err
 	}
 	q.caps = abi.QPCaps{SendWR: q.sends.Mask, SendSGE: room / abi.SGESize, Inline: room}
-	if cfg.SendDepth = int(q.sends.Mask); cfg.SRQ != nil {
+	cfg.SendDepth = int(q.sends.Mask)
+	if cfg.SRQ != nil {
 		return nil
 	}
 	if q.recvs, err = q.c.newReceiveQueue(want.RecvWR, want.RecvSGE, false); err != nil {
@@ -123,7 +124,8 @@ func (q *queuePair) describe() Object {
 func (q *queuePair) free(erase bool) {
 	q.c.s.failed.clear(q)
 	q.c.s.account.give(Limits{Attachments: int64(len(q.groups))})
-	if q.sendCQ.detach(q.engine); q.recvCQ != q.sendCQ {
+	q.sendCQ.detach(q.engine)
+	if q.recvCQ != q.sendCQ {
 		q.recvCQ.detach(q.engine)
 	}
 	q.freeRings(erase)
@@ -131,7 +133,8 @@ func (q *queuePair) free(erase bool) {
 
 func (q *queuePair) freeRings(erase bool) {
 	q.c.freeRing(q.sends, erase)
-	if q.sends = nil; q.recvs != nil {
+	q.sends = nil
+	if q.recvs != nil {
 		q.recvs.free(erase)
 	}
 }

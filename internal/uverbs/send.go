@@ -66,7 +66,8 @@ func (q *queuePair) postBatch(n uint32) error {
 	if refused, ok := errors.AsType[*rxe.PostError](q.engine.PostSend(b.requests...)); ok {
 		posted, bad = refused.Posted, refused.Err
 	}
-	if q.nextSend += uint32(posted); bad == nil {
+	q.nextSend += uint32(posted)
+	if bad == nil {
 		return nil
 	}
 	err := q.engine.PostFailure(abi.WRID(q.sends.Slot(q.nextSend)), bad)
@@ -88,9 +89,10 @@ func (q *queuePair) decodeSend(w abi.SendWQE, wr *rxe.SendWR) error {
 		var number uint32
 		number, wr.DestQP, wr.QKey = w.UD()
 		ah, _, err := find[*rxe.AH](q.c, number)
-		if wr.AH = ah; err != nil {
+		if err != nil {
 			return err
 		}
+		wr.AH = ah
 	case wr.Op == rxe.OpBindMW:
 		return q.c.decodeBind(w.Bind(), wr)
 	case wr.Op == rxe.OpLocalInvalidate:

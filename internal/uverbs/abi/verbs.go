@@ -279,9 +279,5 @@ type AsyncEvent struct {
 	_       uint32
 }
 
-// The values of [AsyncEvent.Type] that do not come from the engine.
-const (
-	EventCQError     = 0
-	EventDeviceFatal = 8
-	EventSRQLimit    = 15
-)
+// EventDeviceFatal is the [AsyncEvent.Type] for a device that is gone.
+const EventDeviceFatal = 8
