@@ -68,7 +68,8 @@ type Set struct {
 	// Socket is the devices' control socket, or empty for the default one.
 	Socket string
 
-	own *daemon.Daemon
+	own    *daemon.Daemon
+	shared *net.UnixConn
 }
 
 // Open uses the daemon that the options name or that owns their interface, and
@@ -102,7 +103,7 @@ func share(o Options) (*Set, error) {
 			"and this one is a daemon's; use gorxe fault, capture or trace on the daemon")
 	}
 	o.Logger.Debug("sharing the daemon's devices; gorxe stats says why they drop packets")
-	return &Set{Connect: remote.Connect(conn), Socket: o.Socket}, nil
+	return &Set{Connect: remote.Connect(conn), Socket: o.Socket, shared: conn}, nil
 }
 
 func makeOwn(o Options) (*Set, error) {
@@ -138,9 +139,11 @@ func makeOwn(o Options) (*Set, error) {
 	return &Set{Connect: server.Connect, Socket: cfg.Socket, own: d}, nil
 }
 
-// Close releases a device of the program's own. It may be called twice.
+// Close releases a device of the program's own, or hangs up on the daemon. It may be
+// called twice.
 func (s *Set) Close() error {
 	if s.own == nil {
+		_ = s.shared.Close() // a back end has closed it already, if there was one
 		return nil
 	}
 	return s.own.Close()

@@ -1,0 +1,167 @@
+package devices
+
+import (
+	"bytes"
+	"errors"
+	"log/slog"
+	"net/netip"
+	"path/filepath"
+	"slices"
+	"strings"
+	"sync"
+	"testing"
+
+	"github.com/gorxe/gorxe/gidtable"
+	"github.com/gorxe/gorxe/internal/check"
+	"github.com/gorxe/gorxe/internal/daemon"
+	"github.com/gorxe/gorxe/internal/lab/labtest"
+	"github.com/gorxe/gorxe/internal/uverbs"
+	"github.com/gorxe/gorxe/rxe/fault"
+	"github.com/gorxe/gorxe/rxe/link"
+	"github.com/gorxe/gorxe/rxe/trace"
+)
+
+// The sandbox has its own interfaces, and its own default socket.
+func TestMain(m *testing.M) {
+	labtest.Main()
+	m.Run()
+}
+
+func open(t *testing.T, o Options) (*Set, error) {
+	o.Logger = slog.New(slog.DiscardHandler)
+	set, err := Open(o)
+	if err == nil {
+		t.Cleanup(func() { labtest.Must(t, errors.Join(set.Close(), set.Close())) })
+	}
+	return set, err
+}
+
+// devicesOf returns what a program would see at first.
+func devicesOf(t *testing.T, set *Set) (devices []uverbs.Device) {
+	t.Helper()
+	var first sync.Once
+	backend, err := set.Connect(func(n uverbs.Notice) { first.Do(func() { devices = n.Devices }) })
+	labtest.Must(t, err)
+	backend.Close()
+	return devices
+}
+
+func startDaemon(t *testing.T, cfg daemon.Config) error {
+	cfg.Handlers = []daemon.Handler{Handler()}
+	d, err := daemon.Start(cfg)
+	if err == nil {
+		t.Cleanup(func() { d.Close() })
+	}
+	return err
+}
+
+func TestPrivateDeviceTakesAfterTheHostsInterface(t *testing.T) {
+	host := labtest.Pair(t, 1500).A
+	var set *Set
+	labtest.Must(t, host.Do(func() (err error) {
+		set, err = open(t, Options{})
+		return err
+	}))
+	d := devicesOf(t, set)[0]
+	has := func(a netip.Addr) bool {
+		return slices.ContainsFunc(d.GIDs, func(g uverbs.GID) bool { return g.Value == a.As16() })
+	}
+	if d.Interface != host.Link || !d.Active || d.GIDs[1].Value != host.IPv4.Addr().As16() || !has(host.IPv6.Addr()) {
+		t.Errorf("got %+v", d)
+	}
+}
+
+func TestPrivateDeviceServesItsOwnSocket(t *testing.T) {
+	labtest.Require(t)
+	rule, err := fault.Parse("drop op=dreq count=1")
+	labtest.Must(t, err)
+	// The socket is that of an enclosing gorxe exec.
+	set, err := open(t, Options{Socket: ownSocketPrefix + "outer", Faults: []fault.Rule{rule}})
+	labtest.Must(t, err)
+	if gid := devicesOf(t, set)[0].GIDs[1].Value; netip.AddrFrom16(gid).Unmap().String() != "127.0.0.1" {
+		t.Errorf("without interfaces GID 1 is %x", gid)
+	}
+	faults, err := daemon.FaultListCall().Ask(t.Context(), daemon.Target{Socket: set.Socket}, daemon.None{}, nil)
+	if err != nil || len(faults) != 1 {
+		t.Errorf("the faults are %v (%v)", faults, err)
+	}
+}
+
+func TestNamedDaemonIsShared(t *testing.T) {
+	socket := filepath.Join(t.TempDir(), "s")
+	if _, err := open(t, Options{Socket: socket}); !errors.Is(err, daemon.ErrNoDaemon) {
+		t.Errorf("without a daemon: %v", err)
+	}
+	newLink := func(name string, index int) link.Link {
+		return link.NewLoopback(gidtable.Interface{Name: name, Index: index, MTU: 1500, MAC: [6]byte{2, 5: byte(index)}})
+	}
+	labtest.Must(t, startDaemon(t, daemon.Config{Socket: socket, Links: []link.Link{newLink("one", 1), newLink("two", 2)}}))
+	for name, want := range map[string][]string{"": {"one", "two"}, "two": {"two"}} {
+		set, err := open(t, Options{Socket: socket, Interface: name})
+		labtest.Must(t, err)
+		var got []string
+		for _, d := range devicesOf(t, set) {
+			got = append(got, d.Interface)
+		}
+		if !slices.Equal(got, want) || set.Socket != socket {
+			t.Errorf("interface %q gives %v behind %q", name, got, set.Socket)
+		}
+	}
+	if _, err := open(t, Options{Socket: socket, Checker: new(check.Checker)}); err == nil || !strings.Contains(err.Error(), "program's own") {
+		t.Errorf("checking a daemon's device: %v", err)
+	}
+
+	set, err := open(t, Options{Socket: socket})
+	labtest.Must(t, err)
+	set.Close()
+	if backend, err := set.Connect(func(uverbs.Notice) {}); err == nil {
+		backend.Close()
+		t.Error("a closed set is still connected to the daemon")
+	}
+}
+
+func TestInterfaceIsOpenedOrSharedWithItsOwner(t *testing.T) {
+	host := labtest.Pair(t, 1500).A
+	try := func(name string) (set *Set, err error) {
+		labtest.Must(t, host.Do(func() error {
+			set, err = open(t, Options{Interface: name})
+			return nil
+		}))
+		return set, err
+	}
+	own, err := try(host.Link)
+	labtest.Must(t, err)
+	if _, err := try(host.Link); !errors.Is(err, link.ErrInUse) {
+		t.Errorf("an interface that another program has: %v", err)
+	}
+	labtest.Must(t, own.Close())
+
+	labtest.Must(t, host.Do(func() error {
+		return startDaemon(t, daemon.Config{Socket: daemon.DefaultSocket, Interfaces: []string{host.Link}})
+	}))
+	for _, name := range []string{host.Link, "rxe0"} {
+		set, err := try(name)
+		labtest.Must(t, err)
+		if devices := devicesOf(t, set); set.own != nil || devices[0].Interface != host.Link {
+			t.Errorf("%s gives %+v", name, devices)
+		}
+	}
+	if _, err := try("nosuch0"); !errors.Is(err, link.ErrNoInterface) {
+		t.Errorf("a name that nobody has: %v", err)
+	}
+}
+
+func TestDropsAreReportedEverLess(t *testing.T) {
+	var log bytes.Buffer
+	r := &dropReporter{log: slog.New(slog.NewTextHandler(&log, &slog.HandlerOptions{Level: slog.LevelDebug})), counts: map[string]int{}}
+	for range 100 {
+		r.Record(trace.Event{Name: trace.PacketDrop, Status: "common"})
+		r.Record(trace.Event{Name: trace.ObjectCreate, Status: "other"})
+	}
+	r.Record(trace.Event{Name: trace.PacketDrop, Status: "rare"})
+	for reason, want := range map[string]int{"(common)": 7, "(rare)": 1, "(other)": 0} {
+		if got := strings.Count(log.String(), reason); got != want {
+			t.Errorf("%s is reported %d times, want %d", reason, got, want)
+		}
+	}
+}
