@@ -5,10 +5,8 @@ package supervisor
 import (
 	"context"
 	"encoding/binary"
-	"errors"
 	"fmt"
 	"log/slog"
-	"os"
 	"syscall"
 	"time"
 
@@ -40,16 +38,20 @@ func (p *Process) command(c *call, f *file, command []byte) {
 	}
 	if len(reply.Data) > 0 && c.waiting() {
 		if err := c.write(reply.Addr, reply.Data); err != nil {
-			reply = refusal(unix.EFAULT, fmt.Errorf("cannot write the reply at %#x: %w", reply.Addr, err))
+			reply = refusal(p.copyFailure(c, err), fmt.Errorf("cannot write the reply at %#x: %w", reply.Addr, err))
 		}
 	}
 	if reply.Errno == 0 {
 		c.succeed(len(command))
 		return
 	}
+	p.refuse(c, request.Call(f.kind == cmFile), reply)
+}
+
+// refuse fails a call, and logs why at the debug level.
+func (p *Process) refuse(c *call, what string, reply uverbs.Reply) {
 	if reply.Why != "" && p.log.Enabled(context.Background(), slog.LevelDebug) {
-		p.log.Debug(fmt.Sprintf("%v: %s failed with %s: %s",
-			thread(c.tid), request.Call(f.kind == cmFile), unix.ErrnoName(reply.Errno), reply.Why))
+		p.log.Debug(fmt.Sprintf("%v: %s failed with %s: %s", thread(c.tid), what, unix.ErrnoName(reply.Errno), reply.Why))
 	}
 	c.fail(reply.Errno)
 }
@@ -135,77 +137,6 @@ func (p *Process) getContext(c *call, f *file, request uverbs.Request) uverbs.Re
 	return reply
 }
 
-// register checks a region against the program's mappings, and lends the back
-// end the program's memory.
-func (p *Process) register(c *call, f *file, cmd abi.Command, request uverbs.Request) uverbs.Reply {
-	region := abi.ReregMRRequest{Flags: abi.ReregRange}
-	var err error
-	if cmd.Op == abi.RegMR {
-		region.RegMRRequest, err = abi.Decode[abi.RegMRRequest](cmd.Body)
-	} else {
-		region, err = abi.Decode[abi.ReregMRRequest](cmd.Body)
-	}
-	if err != nil {
-		return refusal(unix.EINVAL, err)
-	}
-	if region.Flags&abi.ReregRange == 0 {
-		return p.backend.Do(request)
-	}
-	if region.Start+region.Length < region.Start {
-		return refusal(unix.EINVAL, fmt.Errorf("%d bytes at %#x wrap around the address space", region.Length, region.Start))
-	}
-	if request.Writable, err = checkRange(thread(c.tid).mappings(), region.Start, region.Start+region.Length); err != nil {
-		return refusal(unix.EFAULT, err)
-	}
-	f.memoryMu.Lock()
-	defer f.memoryMu.Unlock()
-	if request.Descriptor, err = f.lendMemory(c); err != nil {
-		p.warn(thread(c.tid), "cannot register memory: %v", explainExhaustion(err))
-		return refusal(errnoOf(err), err)
-	}
-	reply := p.backend.Do(request)
-	if reply.Errno != 0 && request.Descriptor != nil {
-		f.forgetMemory() // the back end may not have kept it
-	}
-	return reply
-}
-
-// lendMemory returns the caller's /proc/PID/mem, or nil if the back end has it.
-// Such a file stays tied to one address space, through exec and the reuse of PIDs.
-func (f *file) lendMemory(c *call) (*os.File, error) {
-	t := thread(c.tid)
-	process := t.field("status", "Tgid")
-	if f.memory != nil && f.process == process {
-		if _, err := f.memory.ReadAt(make([]byte, 1), int64(c.args[1])); err == nil {
-			return nil, nil
-		}
-	}
-	f.forgetMemory()
-	memory, err := os.OpenFile(t.file("mem"), os.O_RDWR, 0)
-	if errors.Is(err, os.ErrPermission) {
-		err = explainAccess(err)
-	}
-	if err != nil {
-		return nil, err
-	}
-	if !c.waiting() {
-		return nil, errors.Join(unix.ESRCH, memory.Close())
-	}
-	lent, err := duplicate(int(memory.Fd()), memory.Name())
-	if err != nil {
-		return nil, errors.Join(err, memory.Close())
-	}
-	f.memory, f.process = memory, process
-	return lent, nil
-}
-
-func (f *file) forgetMemory() {
-	if f.memory != nil {
-		_ = f.memory.Close()
-		f.memory = nil
-	}
-}
-
 func (p *Process) cmCommand(c *call, f *file, request uverbs.Request) uverbs.Reply {
 	cmd, err := abi.ParseCMCommand(request.Command)
 	if err != nil {
@@ -219,7 +150,7 @@ func (p *Process) cmCommand(c *call, f *file, request uverbs.Request) uverbs.Rep
 		if option, err := abi.Decode[abi.SetOptionRequest](cmd.Body); err == nil && option.Length <= longest {
 			request.Value = make([]byte, option.Length)
 			if err := c.read(option.Value, request.Value); err != nil {
-				return refusal(unix.EFAULT, fmt.Errorf("cannot read the option's value: %w", err))
+				return refusal(p.copyFailure(c, err), fmt.Errorf("cannot read the option's value: %w", err))
 			}
 		}
 	case abi.MigrateID:

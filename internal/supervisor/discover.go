@@ -24,7 +24,12 @@ func (p *Process) discover(c *call) {
 		p.warn(t, "will find no device: %v", explainAccess(err))
 		return
 	}
-	maps := slices.Collect(t.mappings())
+	p.noteLister(t)
+	text, err := os.ReadFile(t.file("maps"))
+	if err != nil && c.waiting() {
+		p.warn(t, "may find no device: %v", explainExhaustion(err))
+	}
+	maps := slices.Collect(mappings(bytes.NewReader(text)))
 	library := ""
 	if i := slices.IndexFunc(maps, isLibibverbs); i >= 0 {
 		library = maps[i].path

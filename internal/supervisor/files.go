@@ -39,6 +39,8 @@ type file struct {
 	inode inode
 	rdev  uint64
 	pipe  *pipe // nil for a verbsFile
+	// number is the descriptor at which the program got a verbsFile or a cmFile.
+	number atomic.Uint32
 	// async is the async descriptor of a verbsFile, once it has a context.
 	async atomic.Pointer[pipe]
 	// readable wakes a thread that waits for an event of a cmFile.
@@ -69,6 +71,7 @@ func (p *Process) file(id uverbs.File) *file {
 func (p *Process) fileAt(t thread, fd uint32) *file {
 	inode, err := t.descriptor(fd)
 	if err != nil {
+		p.explainUnseenFile(t, fd, err)
 		return nil
 	}
 	p.mu.Lock()
@@ -118,18 +121,20 @@ func (p *Process) newPipeFile(kind fileKind, recordSize int) (f *file, fd int, e
 
 // open answers the opening of a device node.
 func (p *Process) open(c *call, device int) {
+	var f *file
 	var fd int
 	var err error
 	if device == isCM {
-		fd, err = p.openCM()
+		f, fd, err = p.openCM()
 	} else {
-		fd, err = p.openVerbs(device)
+		f, fd, err = p.openVerbs(device)
 	}
 	if err == nil {
 		var number int
 		number, err = p.place(c, fd)
 		closeFD(fd)
 		if err == nil {
+			f.number.Store(uint32(number))
 			c.succeed(number)
 			return
 		}
@@ -138,13 +143,6 @@ func (p *Process) open(c *call, device int) {
 		p.warn(thread(c.tid), "cannot open the device: %v", explainExhaustion(err))
 		c.fail(errnoOf(err))
 	}
-}
-
-func explainExhaustion(err error) error {
-	if errors.Is(err, unix.EMFILE) || errors.Is(err, unix.ENFILE) {
-		return fmt.Errorf("%w; raise the limit on descriptors with ulimit -n before gorxe starts", err)
-	}
-	return err
 }
 
 // place gives the program fd at the lowest free number of the reserved ranges.
@@ -179,34 +177,34 @@ func replyError(r uverbs.Reply) error {
 	return fmt.Errorf("%s: %w", r.Why, r.Errno)
 }
 
-func (p *Process) openCM() (int, error) {
+func (p *Process) openCM() (*file, int, error) {
 	f, fd, err := p.newPipeFile(cmFile, 1)
 	if err != nil {
-		return -1, err
+		return nil, -1, err
 	}
 	if err := replyError(p.backend.Do(uverbs.Request{Action: uverbs.OpenCM, File: f.id})); err != nil {
 		closeFD(fd)
-		return -1, err
+		return nil, -1, err
 	}
-	return fd, nil
+	return f, fd, nil
 }
 
 func (p *Process) verbsRdev(device int) uint64 {
 	return unix.Mkdev(verbsMajor, uint32(firstVerbMinor+p.tree.first+device))
 }
 
-func (p *Process) openVerbs(device int) (_ int, err error) {
+func (p *Process) openVerbs(device int) (_ *file, _ int, err error) {
 	defer func() {
 		if err != nil {
 			p.verbsFiles.Add(-1)
 		}
 	}()
 	if p.verbsFiles.Add(1) > maxVerbsFiles {
-		return -1, fmt.Errorf("the programs already have %d contexts open, and must close one first: %w", maxVerbsFiles, unix.ENOMEM)
+		return nil, -1, fmt.Errorf("the programs already have %d contexts open, and must close one first: %w", maxVerbsFiles, unix.ENOMEM)
 	}
 	ours, theirs, err := newRingFile()
 	if err != nil {
-		return -1, fmt.Errorf("cannot make a memory file: %w", err)
+		return nil, -1, fmt.Errorf("cannot make a memory file: %w", err)
 	}
 	f := p.newFile(verbsFile)
 	f.rdev = p.verbsRdev(device)
@@ -219,7 +217,7 @@ func (p *Process) openVerbs(device int) (_ int, err error) {
 	}
 	if err != nil {
 		closeFD(ours, theirs)
-		return -1, err
+		return nil, -1, err
 	}
 	p.add(f)
 	go func() {
@@ -229,7 +227,7 @@ func (p *Process) openVerbs(device int) (_ int, err error) {
 		p.verbsFiles.Add(-1)
 		p.release(f)
 	}()
-	return theirs, nil
+	return f, theirs, nil
 }
 
 // newRingFile returns two descriptions of a new memory file. The program's is
@@ -250,14 +248,6 @@ func newRingFile() (ours, theirs int, err error) {
 		return -1, -1, err
 	}
 	return ours, theirs, nil
-}
-
-func duplicate(fd int, name string) (*os.File, error) {
-	dup, err := unix.FcntlInt(uintptr(fd), unix.F_DUPFD_CLOEXEC, 0)
-	if err != nil {
-		return nil, err
-	}
-	return os.NewFile(uintptr(dup), name), nil
 }
 
 // notice acts on what the back end reports.

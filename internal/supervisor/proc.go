@@ -6,12 +6,15 @@ import (
 	"bufio"
 	"bytes"
 	"fmt"
+	"io"
 	"iter"
 	"os"
 	"strconv"
 	"strings"
 
 	"golang.org/x/sys/unix"
+
+	"github.com/gorxe/gorxe/internal/escape"
 )
 
 // thread is the ID of a thread, by which /proc tells about it and its process.
@@ -25,14 +28,7 @@ func (t thread) String() string {
 	if err != nil {
 		return fmt.Sprintf("process %d", uint32(t))
 	}
-	return fmt.Sprintf("%s[%d]", strings.ToValidUTF8(strings.Map(printable, string(bytes.TrimSpace(name))), "?"), uint32(t))
-}
-
-func printable(r rune) rune {
-	if strconv.IsPrint(r) {
-		return r
-	}
-	return '?'
+	return fmt.Sprintf("%s[%d]", escape.Line(string(bytes.TrimSpace(name))), uint32(t))
 }
 
 // field returns the first word of the line of a /proc file that has that key.
@@ -46,6 +42,9 @@ func (t thread) field(file, key string) string {
 	}
 	return ""
 }
+
+// process returns the ID of the thread's process.
+func (t thread) process() string { return t.field("status", "Tgid") }
 
 // inode identifies an open file across fork and dup.
 type inode struct{ dev, ino uint64 }
@@ -104,15 +103,10 @@ func parseMapping(line string) (m mapping, ok bool) {
 	return m, err1 == nil && err2 == nil && start < end
 }
 
-// mappings yields the process's mappings in order of address.
-func (t thread) mappings() iter.Seq[mapping] {
+// mappings yields the lines of a /proc/PID/maps, which are in order of address.
+func mappings(maps io.Reader) iter.Seq[mapping] {
 	return func(yield func(mapping) bool) {
-		f, err := os.Open(t.file("maps"))
-		if err != nil {
-			return
-		}
-		defer f.Close()
-		for lines := bufio.NewScanner(f); lines.Scan(); {
+		for lines := bufio.NewScanner(maps); lines.Scan(); {
 			if m, ok := parseMapping(lines.Text()); ok && !yield(m) {
 				return
 			}
@@ -140,24 +134,4 @@ func checkRange(maps iter.Seq[mapping], next, end uint64) (writable bool, err er
 		return false, fmt.Errorf("no memory is mapped at %#x", next)
 	}
 	return writable, nil
-}
-
-// explainAccess says why a program's memory or descriptors cannot be reached.
-func explainAccess(err error) error {
-	scope, _ := os.ReadFile("/proc/sys/kernel/yama/ptrace_scope")
-	return explainAccessUnder(string(bytes.TrimSpace(scope)), err)
-}
-
-func explainAccessUnder(yamaScope string, err error) error {
-	if yamaScope == "2" || yamaScope == "3" {
-		return fmt.Errorf("cannot reach the program's memory (%w): Yama forbids it, as kernel.yama.ptrace_scope is %s; "+
-			"it must be 0 or 1, or 2 with CAP_SYS_PTRACE", err, yamaScope)
-	}
-	return fmt.Errorf("cannot reach the program's memory (%w): the program must not make itself non-dumpable, "+
-		"and the seccomp or security policy must allow process_vm_readv and process_vm_writev", err)
-}
-
-// reopen opens a file of this process anew, to get a description of its own.
-func reopen(fd, flags int) (int, error) {
-	return unix.Open("/proc/self/fd/"+strconv.Itoa(fd), flags|unix.O_CLOEXEC, 0)
 }

@@ -44,8 +44,9 @@ type Process struct {
 	files    map[uverbs.File]*file
 	inodes   map[inode]*file
 	warned   map[string]bool
-	reaped   bool // pid may name another process
-	finished bool // stop is closed
+	listers  map[string]bool // processes that have listed the devices
+	reaped   bool            // pid may name another process
+	finished bool            // stop is closed
 }
 
 // Start runs a program with the back end's devices. If the program itself
@@ -100,7 +101,7 @@ func prepareProcess(cfg *Config, path string) (_ *Process, _ *launcher, err erro
 	p := &Process{
 		dedicated: cfg.Dedicated, log: cfg.Logger, epoll: -1, stop: -1,
 		stopping: make(chan struct{}), exited: make(chan struct{}), done: make(chan struct{}),
-		files: map[uverbs.File]*file{}, inodes: map[inode]*file{}, warned: map[string]bool{},
+		files: map[uverbs.File]*file{}, inodes: map[inode]*file{}, warned: map[string]bool{}, listers: map[string]bool{},
 	}
 	if p.tree, err = newTree(); err != nil {
 		return nil, nil, err
@@ -146,7 +147,8 @@ func (p *Process) reap() {
 		if errors.Is(err, unix.EINTR) {
 			continue
 		}
-		if p.collect(err != nil); err != nil || !p.dedicated {
+		p.collect(err != nil)
+		if err != nil || !p.dedicated {
 			return
 		}
 	}
@@ -196,12 +198,6 @@ func (p *Process) free() {
 	p.finished = true
 	closeFD(p.epoll, p.stop)
 }
-
-// Pid returns the program's process ID.
-func (p *Process) Pid() int { return p.pid }
-
-// Mode returns the mode that the program runs in.
-func (p *Process) Mode() Mode { return p.mode }
 
 // Signal sends sig to the program. It fails with [os.ErrProcessDone] once the program has ended.
 func (p *Process) Signal(sig syscall.Signal) error {

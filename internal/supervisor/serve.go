@@ -4,7 +4,6 @@ package supervisor
 
 import (
 	"bytes"
-	"errors"
 	"fmt"
 	"unsafe"
 
@@ -105,12 +104,12 @@ func (p *Process) write(c *call, buffer []byte) {
 		return
 	}
 	if c.args[2] > uint64(len(buffer)) {
-		c.fail(unix.EINVAL)
+		p.refuse(c, "a command", refusal(unix.EINVAL, fmt.Errorf("it has %d bytes, and may have %d", c.args[2], len(buffer))))
 		return
 	}
 	command := buffer[:c.args[2]]
 	if err := c.read(c.args[1], command); err != nil {
-		c.fail(unix.EFAULT)
+		p.refuse(c, "a command", refusal(p.copyFailure(c, err), fmt.Errorf("cannot read it at %#x: %w", c.args[1], err)))
 		return
 	}
 	if r := (uverbs.Request{Action: uverbs.Write, Command: command}); r.Quick() {
@@ -125,6 +124,7 @@ func (p *Process) openPath(c *call, addr uint64) {
 	path, err := c.path(addr)
 	device, ours := p.tree.lookup(path)
 	if err != nil || !ours {
+		p.explainUnreadPath(thread(c.tid), err)
 		c.pass()
 		return
 	}
@@ -155,8 +155,8 @@ func (p *Process) stat(c *call, fd uint32, pathAddr, result uint64) {
 			Rdev_major: unix.Major(rdev), Rdev_minor: unix.Minor(rdev),
 		})
 	}
-	if err := c.write(result, image); errors.Is(err, unix.EFAULT) {
-		c.fail(unix.EFAULT)
+	if err := c.write(result, image); err != nil {
+		c.fail(p.copyFailure(c, err))
 		return
 	}
 	c.succeed(0)
@@ -164,19 +164,4 @@ func (p *Process) stat(c *call, fd uint32, pathAddr, result uint64) {
 
 func bytesOf[T unix.Stat_t | unix.Statx_t](v *T) []byte {
 	return unsafe.Slice((*byte)(unsafe.Pointer(v)), unsafe.Sizeof(*v))
-}
-
-// warn reports, once for each text, something that keeps a thread from its device.
-func (p *Process) warn(t thread, format string, args ...any) {
-	text := fmt.Sprintf(format, args...)
-	p.mu.Lock()
-	const most = 100
-	skip := p.warned[text] || len(p.warned) >= most
-	if !skip {
-		p.warned[text] = true
-	}
-	p.mu.Unlock()
-	if !skip {
-		p.log.Warn(t.String() + " " + text)
-	}
 }

@@ -13,7 +13,6 @@ import (
 	"path/filepath"
 	"runtime"
 	"strings"
-	"sync"
 	"syscall"
 	"testing"
 	"time"
@@ -30,7 +29,9 @@ import (
 const scenarioVariable = "GORXE_TEST_SCENARIO"
 
 var scenarios = map[string]func() error{
-	"device": useDevice, "signal": interruptWait, "nested": nest, "exhaust": exhaust, "hoard": hoard, "hide": hide,
+	"device": useDevice, "signal": interruptWait, "nested": nest, "exhaust": exhaust, "hoard": hoard,
+	"hideBeforeOpen": hideBeforeOpen, "hideAfterOpen": hideAfterOpen, "hideWithoutRDMA": hideWithoutRDMA,
+	"register": registerMemory, "events": readEvents, "openVerbs": failToOpenVerbs, "command": actAsCommand,
 }
 
 func TestMain(m *testing.M) {
@@ -43,39 +44,6 @@ func TestMain(m *testing.M) {
 	}
 	os.Exit(m.Run())
 }
-
-// scripted is a back end with one device, no events, and a context on request.
-type scripted struct {
-	mu     sync.Mutex
-	opened int
-	closed int
-}
-
-func (s *scripted) connect(notify func(uverbs.Notice)) (uverbs.Backend, error) {
-	gids := []uverbs.GID{{}, {Value: [16]byte{10: 0xff, 0xff, 192, 0, 2, 1}, Interface: "nowhere0"}}
-	notify(uverbs.Notice{Kind: uverbs.DevicesChanged, Devices: []uverbs.Device{{Name: "rxe0", GUID: 1, GIDs: gids}}})
-	return s, nil
-}
-
-func (s *scripted) Do(r uverbs.Request) uverbs.Reply {
-	s.mu.Lock()
-	defer s.mu.Unlock()
-	r.Descriptor.Close()
-	switch r.Action {
-	case uverbs.OpenVerbs, uverbs.OpenCM:
-		s.opened++
-	case uverbs.CloseFile:
-		s.closed++
-	case uverbs.Write:
-		if cmd, err := abi.ParseCommand(r.Command); err == nil && cmd.Op == abi.GetContext {
-			return uverbs.Reply{Addr: cmd.Response, Data: abi.Encode(abi.GetContextReply{CompVectors: 3})}
-		}
-		return uverbs.Reply{Errno: unix.EAGAIN}
-	}
-	return uverbs.Reply{}
-}
-
-func (*scripted) Close() {}
 
 func requireSupervision(t *testing.T) {
 	if _, err := Probe(); err != nil {
@@ -118,9 +86,13 @@ func run(t *testing.T, cfg Config) (status syscall.WaitStatus, output, warnings 
 	return p.Wait(), string(text), log.String()
 }
 
+func scenarioEnv(name string) []string {
+	return append(os.Environ(), scenarioVariable+"="+name, labtest.QuickExit())
+}
+
 func runScenario(t *testing.T, name string, mode Mode) (warnings string) {
 	t.Helper()
-	status, output, warnings := run(t, Config{Args: []string{"/proc/self/exe"}, Env: append(os.Environ(), scenarioVariable+"="+name), Mode: mode})
+	status, output, warnings := run(t, Config{Args: []string{"/proc/self/exe"}, Env: scenarioEnv(name), Mode: mode})
 	if status != 0 {
 		t.Errorf("status %#x: %s%s", status, output, warnings)
 	}
@@ -194,7 +166,7 @@ func useDevice() error {
 func TestSignalInterruptsTheWaitForAnEvent(t *testing.T) { runScenario(t, "signal", Auto) }
 
 func interruptWait() error {
-	fd, err := unix.Open(deviceDir+"/"+cmNode, deviceOpenFlags, 0)
+	fd, err := openCM()
 	if err != nil {
 		return err
 	}
@@ -204,7 +176,6 @@ func interruptWait() error {
 	const restart = 0x10000000
 	action[1] &^= restart
 	unix.RawSyscall6(unix.SYS_RT_SIGACTION, uintptr(unix.SIGUSR1), uintptr(unsafe.Pointer(&action)), 0, 8, 0, 0)
-	getEvent := []byte{byte(abi.GetEvent), 0, 0, 0, 8, 0, 0, 1, 15: 0}
 
 	runtime.LockOSThread()
 	tid := unix.Gettid()
@@ -244,24 +215,10 @@ func TestExhaustedDescriptorsAreNamed(t *testing.T) {
 
 func exhaust() error {
 	unix.Setrlimit(unix.RLIMIT_NOFILE, &unix.Rlimit{Cur: 20, Max: 20})
-	if _, err := unix.Open(deviceDir+"/"+cmNode, deviceOpenFlags, 0); !errors.Is(err, unix.EMFILE) {
+	if _, err := openCM(); !errors.Is(err, unix.EMFILE) {
 		return fmt.Errorf("open beyond the limit: %w", err)
 	}
 	return nil
-}
-
-// Only root sees the descriptors of a program that is not dumpable.
-func TestNonDumpableProgramIsNamed(t *testing.T) {
-	status, output, warnings := run(t, Config{Args: []string{"/proc/self/exe"}, Env: append(os.Environ(), scenarioVariable+"=hide"), Mode: Namespace})
-	if named := strings.Contains(warnings, "non-dumpable"); named != (status != 0) {
-		t.Errorf("status %#x: %s%s", status, output, warnings)
-	}
-}
-
-func hide() error {
-	unix.Prctl(unix.PR_SET_DUMPABLE, 0, 0, 0, 0)
-	_, err := unix.Open(deviceDir+"/"+cmNode, deviceOpenFlags, 0)
-	return err
 }
 
 func TestUnwritableTreeIsOneError(t *testing.T) {
@@ -287,8 +244,8 @@ func TestContextsAreLimited(t *testing.T) {
 
 // hoard keeps device files by their mappings, which take no descriptors.
 func hoard() error {
-	nodes, _ := filepath.Glob(os.Getenv(sysfsVariable) + "/class/infiniband_verbs/uverbs*")
-	open := func() (int, error) { return unix.Open(deviceDir+"/"+filepath.Base(nodes[0]), deviceOpenFlags, 0) }
+	node := verbsNode()
+	open := func() (int, error) { return unix.Open(node, deviceOpenFlags, 0) }
 	var last []byte
 	for range maxVerbsFiles {
 		fd, err := open()

@@ -4,7 +4,6 @@ package supervisor
 
 import (
 	"cmp"
-	"crypto/rand"
 	"errors"
 	"fmt"
 	"io/fs"
@@ -31,7 +30,7 @@ const (
 // tree is a temporary directory that stands in for both /sys and /dev/infiniband.
 // Everyone may read it, because a program may switch users.
 type tree struct {
-	dir string
+	tempDir
 	// first is the number of the first uverbs node. It is above the host's own, so
 	// that an open that cannot be intercepted never reaches a real device.
 	first int
@@ -41,56 +40,28 @@ type tree struct {
 	written map[string]string // nil once the tree is removed
 }
 
-// newTree makes the directory, if it can with a name as long as deviceDir.
+// newTree makes an empty tree, and removes those that dead supervisors have left.
 func newTree() (*tree, error) {
-	t := &tree{written: map[string]string{}}
+	sweep(tempPrefixes())
+	dir, err := newTempDir(tempPrefixes())
+	if err != nil {
+		return nil, err
+	}
+	t := &tree{tempDir: dir, written: map[string]string{}}
 	hosts, _ := filepath.Glob(deviceDir + "/uverbs*")
 	for _, node := range hosts {
 		if n, err := strconv.Atoi(strings.TrimPrefix(filepath.Base(node), "uverbs")); err == nil {
 			t.first = max(t.first, n+1)
 		}
 	}
-	var err error
-	for _, prefix := range []string{"/tmp/gorxe-", "/var/tmp/gx", "/dev/shm/gx", filepath.Join(os.TempDir(), "gorxe-")} {
-		for {
-			t.dir = prefix + rand.Text()[:4]
-			if err = mkdir(t.dir); !errors.Is(err, fs.ErrExist) {
-				break
-			}
-		}
-		if err == nil {
-			return t, nil
-		}
-	}
-	return nil, fmt.Errorf("cannot make a temporary directory; set TMPDIR to a writable one: %w", err)
-}
-
-// mkdir makes a directory that everyone may read, whatever the umask.
-func mkdir(dir string) error {
-	if err := os.Mkdir(dir, 0o755); err != nil {
-		return err
-	}
-	return os.Chmod(dir, 0o755)
-}
-
-func mkdirAll(dir string) error {
-	err := mkdir(dir)
-	if errors.Is(err, fs.ErrNotExist) {
-		if err = mkdirAll(filepath.Dir(dir)); err == nil {
-			err = mkdir(dir)
-		}
-	}
-	if errors.Is(err, fs.ErrExist) {
-		return nil
-	}
-	return err
+	return t, nil
 }
 
 func (t *tree) remove() {
 	t.mu.Lock()
 	defer t.mu.Unlock()
 	t.written = nil
-	_ = os.RemoveAll(t.dir)
+	t.tempDir.remove()
 }
 
 func (t *tree) nodeName(device int) string { return "uverbs" + strconv.Itoa(t.first+device) }

@@ -19,12 +19,6 @@ func Start(Config) (*Process, error) { return nil, errUnsupported }
 // Probe fails with [errors.ErrUnsupported] on this system.
 func Probe() (Mode, error) { return "", errUnsupported }
 
-// Pid returns the program's process ID.
-func (*Process) Pid() int { return 0 }
-
-// Mode returns the mode that the program runs in.
-func (*Process) Mode() Mode { return "" }
-
 // Signal sends sig to the program.
 func (*Process) Signal(syscall.Signal) error { return errUnsupported }
 

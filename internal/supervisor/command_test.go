@@ -1,0 +1,222 @@
+//go:build linux && (amd64 || arm64)
+
+package supervisor
+
+import (
+	"bytes"
+	"cmp"
+	"errors"
+	"fmt"
+	"os"
+	"path/filepath"
+	"strings"
+	"sync"
+	"testing"
+	"unsafe"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/gorxe/gorxe/internal/uverbs"
+	"github.com/gorxe/gorxe/internal/uverbs/abi"
+)
+
+const cqUser = 0xc0
+
+// scripted is a back end with one device. A doorbell gives its CQ an event of each
+// kind, and Listen gives an event channel one. A registration is answered with
+// whether the memory is writable, and its first byte if a descriptor came.
+type scripted struct {
+	notify func(uverbs.Notice)
+
+	mu             sync.Mutex
+	opened, closed int
+	channel        uverbs.File // of the CQ
+	cmEvent        bool
+}
+
+func (s *scripted) connect(notify func(uverbs.Notice)) (uverbs.Backend, error) {
+	gids := []uverbs.GID{{}, {Value: [16]byte{10: 0xff, 0xff, 192, 0, 2, 1}, Interface: "nowhere0"}}
+	notify(uverbs.Notice{Kind: uverbs.DevicesChanged, Devices: []uverbs.Device{{Name: "rxe0", GUID: 1, GIDs: gids}}})
+	s.notify = notify
+	return s, nil
+}
+
+func (s *scripted) Do(r uverbs.Request) uverbs.Reply {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	defer r.Descriptor.Close()
+	switch r.Action {
+	case uverbs.OpenVerbs, uverbs.OpenCM:
+		s.opened++
+	case uverbs.CloseFile:
+		s.closed++
+	case uverbs.Write:
+		if cmd, err := abi.ParseCommand(r.Command); err == nil {
+			return s.verb(cmd, r)
+		}
+		return s.cmCommand(r)
+	}
+	return uverbs.Reply{}
+}
+
+func (s *scripted) verb(cmd abi.Command, r uverbs.Request) uverbs.Reply {
+	reply := uverbs.Reply{Addr: cmd.Response}
+	switch cmd.Op {
+	case abi.GetContext:
+		reply.Data = abi.Encode(abi.GetContextReply{CompVectors: 3})
+	case abi.RegMR:
+		region, _ := abi.Decode[abi.Range](cmd.Body)
+		reply.Data = []byte{0, 0}
+		if r.Writable {
+			reply.Data[0] = 1
+		}
+		r.Descriptor.ReadAt(reply.Data[1:], int64(region.Start))
+	case abi.CreateCQ:
+		s.channel = r.Ref
+	case abi.PostSend:
+		s.notify(uverbs.Notice{Kind: uverbs.Completion, File: s.channel, User: cqUser})
+		s.notify(uverbs.Notice{Kind: uverbs.Async, File: r.File, User: cqUser})
+	case abi.DestroyCQ:
+		reply.Gone = &uverbs.Object{Kind: uverbs.KindCQ, User: cqUser, Channel: s.channel}
+	}
+	return reply
+}
+
+func (s *scripted) cmCommand(r uverbs.Request) uverbs.Reply {
+	switch {
+	case bytes.Equal(r.Command, listen):
+		s.cmEvent = true
+		s.notify(uverbs.Notice{Kind: uverbs.Readable, File: r.File})
+	case s.cmEvent:
+		s.cmEvent = false
+		s.notify(uverbs.Notice{Kind: uverbs.Drained, File: r.File})
+	default:
+		return uverbs.Reply{Errno: unix.EAGAIN}
+	}
+	return uverbs.Reply{}
+}
+
+func (*scripted) Close() {}
+
+// The rest runs in the supervised program.
+
+var (
+	getEvent = []byte{byte(abi.GetEvent), 0, 0, 0, 8, 0, 0, 1, 15: 0}
+	listen   = []byte{byte(abi.Listen), 0, 0, 0, 8, 0, 0, 0, 15: 0}
+)
+
+func openCM() (int, error) { return unix.Open(deviceDir+"/"+cmNode, deviceOpenFlags, 0) }
+
+func verbsNode() string {
+	nodes, _ := filepath.Glob(cmp.Or(os.Getenv(sysfsVariable), "/sys") + "/class/infiniband_verbs/uverbs*")
+	return deviceDir + "/" + filepath.Base(nodes[0])
+}
+
+func addressOf(b []byte) uint64 { return uint64(uintptr(unsafe.Pointer(&b[0]))) }
+
+// replySpace is not on a stack, which could move.
+var replySpace [8]byte
+
+// verb sends a command that has a reply, and returns the two words of that.
+func verb(fd int, op abi.Op, body []byte) ([2]uint32, error) {
+	clear(replySpace[:])
+	header := abi.Append(abi.Encode([]uint32{uint32(op), uint32(4+len(body)/4) | 2<<16}), addressOf(replySpace[:]))
+	_, err := unix.Write(fd, append(header, body...))
+	words, _ := abi.Decode[[2]uint32](replySpace[:])
+	return words, err
+}
+
+func TestRegistrationFollowsTheProgramsMappings(t *testing.T) { runScenario(t, "register", Auto) }
+
+func TestUnreadableMappingsAreNotBlamedOnTheRegion(t *testing.T) {
+	cmd := abi.Command{Op: abi.RegMR, Body: abi.Encode(abi.RegMRRequest{Range: abi.Range{Start: 1 << 20, Length: 1}})}
+	reply := new(Process).register(&call{listener: -1}, new(file), cmd, uverbs.Request{}) // there is no thread 0
+	if reply.Errno != unix.ENOENT || !strings.Contains(reply.Why, "/proc/0/maps") {
+		t.Errorf("got %+v", reply)
+	}
+}
+
+func registerMemory() error {
+	fd, err := unix.Open(verbsNode(), deviceOpenFlags, 0)
+	if err != nil {
+		return err
+	}
+	page := os.Getpagesize()
+	memory, err := unix.Mmap(-1, 0, 3*page, unix.PROT_READ|unix.PROT_WRITE, unix.MAP_ANON|unix.MAP_PRIVATE)
+	if err != nil {
+		return err
+	}
+	memory[0] = 0x42
+	unix.Mprotect(memory[page:], unix.PROT_READ)
+	unix.Mprotect(memory[2*page:], unix.PROT_NONE)
+	for _, c := range []struct {
+		length uint64
+		reply  uint32
+		err    error
+	}{
+		{uint64(page), 0x4201, nil},
+		{uint64(page), 0x0001, nil}, // the back end has the descriptor already
+		{uint64(page + 1), 0, nil},
+		{uint64(2*page + 1), 0, unix.EFAULT},
+		{1<<64 - 1, 0, unix.EINVAL},
+	} {
+		reply, err := verb(fd, abi.RegMR, abi.Encode(abi.RegMRRequest{Range: abi.Range{Start: addressOf(memory), Length: c.length}}))
+		if reply[0] != c.reply || !errors.Is(err, c.err) {
+			return fmt.Errorf("registering %d bytes gave %#x (%w)", c.length, reply[0], err)
+		}
+	}
+	return nil
+}
+
+func TestEventsReachTheirDescriptors(t *testing.T) { runScenario(t, "events", Auto) }
+
+func readEvents() error { return errors.Join(readCQEvents(), readCMEvents()) }
+
+func readable(fd int) bool {
+	n, _ := ignoringEINTR(func() (int, error) { return unix.Poll([]unix.PollFd{{Fd: int32(fd), Events: unix.POLLIN}}, 0) })
+	return n == 1
+}
+
+func readCQEvents() error {
+	fd, err := unix.Open(verbsNode(), deviceOpenFlags, 0)
+	context, contextErr := verb(fd, abi.GetContext, nil)
+	made, channelErr := verb(fd, abi.CreateCompChannel, nil)
+	if err := cmp.Or(err, contextErr, channelErr); err != nil {
+		return err
+	}
+	async, channel := int(context[0]), int(made[0])
+	if _, err := verb(fd, abi.CreateCQ, abi.Encode(abi.CreateCQRequest{Channel: int32(async)})); !errors.Is(err, unix.EBADF) {
+		return fmt.Errorf("a CQ on the async descriptor: %w", err)
+	}
+	verb(fd, abi.CreateCQ, abi.Encode(abi.CreateCQRequest{Channel: int32(channel)}))
+	for range 3 {
+		verb(fd, abi.PostSend, nil)
+	}
+	completions, event := make([]byte, 2*abi.CompletionEventSize), make([]byte, abi.AsyncEventSize)
+	unix.Read(channel, completions)
+	unix.Read(async, event)
+	if !bytes.Equal(completions, abi.Encode([]uint64{cqUser, cqUser})) || !bytes.Equal(event, abi.Encode(abi.AsyncEvent{Element: cqUser})) {
+		return fmt.Errorf("the events are % x and % x", completions, event)
+	}
+	if read, _ := verb(fd, abi.DestroyCQ, nil); read != [2]uint32{2, 1} || readable(channel) || readable(async) {
+		return fmt.Errorf("%v events of the destroyed CQ count as read, or the others remain", read)
+	}
+	return nil
+}
+
+func readCMEvents() error {
+	fd, err := openCM()
+	if err != nil {
+		return err
+	}
+	unix.Write(fd, listen)
+	if !readable(fd) {
+		return errors.New("a channel with an event is not readable")
+	}
+	if _, err := unix.Write(fd, getEvent); err != nil || readable(fd) {
+		return fmt.Errorf("a channel stays readable after its last event (%w)", err)
+	}
+	go unix.Write(fd, listen)
+	_, err = unix.Write(fd, getEvent)
+	return err
+}

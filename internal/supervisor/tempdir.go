@@ -1,0 +1,109 @@
+//go:build linux && (amd64 || arm64)
+
+package supervisor
+
+import (
+	"crypto/rand"
+	"errors"
+	"fmt"
+	"io/fs"
+	"os"
+	"path/filepath"
+	"strings"
+
+	"golang.org/x/sys/unix"
+)
+
+const (
+	randomLetters = 4
+	// markName is a file that tells a supervisor's directory from one with a like name.
+	markName = ".supervisor"
+)
+
+// tempPrefixes are the starts of a directory's name, best first. All but the last
+// make it as long as deviceDir, which redirect mode needs.
+func tempPrefixes() []string {
+	return []string{"/tmp/gorxe-", "/var/tmp/gx", "/dev/shm/gx", filepath.Join(os.TempDir(), "gorxe-")}
+}
+
+// tempDir is a directory that is locked for as long as its process lives, so that
+// another can remove it after a crash.
+type tempDir struct {
+	dir  string
+	lock *os.File // nil where the directory cannot be locked
+}
+
+func newTempDir(prefixes []string) (d tempDir, err error) {
+	for _, prefix := range prefixes {
+		for {
+			d.dir = prefix + rand.Text()[:randomLetters]
+			if err = mkdir(d.dir); !errors.Is(err, fs.ErrExist) {
+				break
+			}
+		}
+		if err != nil {
+			continue
+		}
+		// The mark follows the lock, so no sweep takes a directory that is being made.
+		if d.lock = lockDir(d.dir); d.lock != nil {
+			_ = os.WriteFile(filepath.Join(d.dir, markName), nil, 0o600)
+		}
+		return d, nil
+	}
+	return d, fmt.Errorf("cannot make a temporary directory; set TMPDIR to a writable one: %w", err)
+}
+
+// lockDir returns nil unless dir is a directory of this user that nobody has locked.
+func lockDir(dir string) *os.File {
+	f, err := os.OpenFile(dir, os.O_RDONLY|unix.O_DIRECTORY|unix.O_NOFOLLOW, 0)
+	if err != nil {
+		return nil
+	}
+	var st unix.Stat_t
+	if fd := int(f.Fd()); unix.Fstat(fd, &st) != nil || int(st.Uid) != os.Geteuid() || unix.Flock(fd, unix.LOCK_EX|unix.LOCK_NB) != nil {
+		_ = f.Close()
+		return nil
+	}
+	return f
+}
+
+func (d tempDir) remove() {
+	_ = os.RemoveAll(d.dir)
+	if d.lock != nil {
+		_ = d.lock.Close()
+	}
+}
+
+// sweep removes this user's directories whose processes have died.
+func sweep(prefixes []string) {
+	for _, prefix := range prefixes {
+		marks, _ := filepath.Glob(filepath.Join(prefix+strings.Repeat("?", randomLetters), markName))
+		for _, mark := range marks {
+			dir := filepath.Dir(mark)
+			if lock := lockDir(dir); lock != nil {
+				tempDir{dir, lock}.remove()
+			}
+		}
+	}
+}
+
+// mkdir makes a directory that everyone may read, whatever the umask.
+func mkdir(dir string) error {
+	if err := os.Mkdir(dir, 0o755); err != nil {
+		return err
+	}
+	return os.Chmod(dir, 0o755)
+}
+
+func mkdirAll(dir string) error {
+	err := mkdir(dir)
+	if errors.Is(err, fs.ErrNotExist) {
+		if err = mkdirAll(filepath.Dir(dir)); err == nil {
+			err = mkdir(dir)
+		}
+	}
+	if errors.Is(err, fs.ErrExist) {
+		return nil
+	}
+	return err
+}
