@@ -116,10 +116,10 @@ func FuzzCommands(f *testing.F) {
 	var everything []byte
 	for op := range byte(41) {
 		// Handle 3 is the CQ, 4 the first QP and 5 the SRQ. ID 1 exists too.
-		for _, body := range [][]byte{bytes.Repeat(words(4), 40), bytes.Repeat(words(1, 3), 40), bytes.Repeat(words(5, 1), 8), words(3, 15)} {
+		for i, body := range [][]byte{bytes.Repeat(words(4), 40), bytes.Repeat(words(1, 3), 40), bytes.Repeat(words(5, 1), 8), words(3, 15)} {
 			commands := slices.Concat(step(stepVerb, op, body...), step(stepExtended, op, body...), step(stepCM, op, body...))
 			everything = append(everything, commands...)
-			if len(body) > 100 {
+			if i == 0 {
 				f.Add(op%2 == 0, slices.Concat(commands, traffic))
 			}
 		}

@@ -38,6 +38,7 @@ func socketPair(t *testing.T) (daemon, supervisor *net.UnixConn) {
 		f.Close()
 		t.Cleanup(func() { conns[i].Close() })
 	}
+	conns[0].SetWriteBuffer(1 << 16)
 	return conns[0], conns[1]
 }
 
@@ -88,13 +89,14 @@ func verb(file uverbs.File, op abi.Op, words ...uint32) uverbs.Request {
 }
 
 func TestDescriptorArrivesAndNoticePrecedesReply(t *testing.T) {
-	var s *scripted
-	s = serve(t, func(r uverbs.Request) uverbs.Reply {
+	daemon := make(chan *scripted, 1)
+	s := serve(t, func(r uverbs.Request) uverbs.Reply {
 		defer r.Descriptor.Close()
 		r.Descriptor.Write(r.Value)
-		s.notify(uverbs.Notice{Kind: uverbs.Readable, File: r.Ref})
+		(<-daemon).notify(uverbs.Notice{Kind: uverbs.Readable, File: r.Ref})
 		return uverbs.Reply{Data: r.Command}
 	})
+	daemon <- s
 	backend, notices := s.connect(t)
 	from, to, _ := os.Pipe()
 	defer from.Close()
@@ -162,9 +164,11 @@ func TestDaemonDropsABadSupervisor(t *testing.T) {
 	for want, misbehave := range map[string]func(*scripted){
 		"too long": func(s *scripted) { s.conn.Write(bytes.Repeat([]byte{0xff}, headerSize)) },
 		"does not read": func(s *scripted) {
-			// One batch can be on its way, behind what the socket holds.
-			for range 4 * maxQueued {
-				s.notify(uverbs.Notice{Kind: uverbs.Completion, User: 1 << 60})
+			// This overfills the socket, so once it starts to arrive nothing else leaves.
+			s.notify(uverbs.Notice{Kind: uverbs.Fatal, Text: strings.Repeat("x", 1<<20)})
+			io.CopyN(io.Discard, s.conn, 1<<12)
+			for range maxQueued + 1 {
+				s.notify(uverbs.Notice{Kind: uverbs.Completion})
 			}
 		},
 	} {
