@@ -68,8 +68,9 @@ type Set struct {
 	// Socket is the devices' control socket, or empty for the default one.
 	Socket string
 
-	own    *daemon.Daemon
-	shared *net.UnixConn
+	own       *daemon.Daemon
+	stopTrace func()
+	shared    *net.UnixConn
 }
 
 // Open uses the daemon that the options name or that owns their interface, and
@@ -125,8 +126,9 @@ func makeOwn(o Options) (*Set, error) {
 	if o.Checker != nil {
 		tracer.Attach(server.NameCallers(o.Checker))
 	}
+	stopTrace := func() {}
 	if o.Trace != nil {
-		tracer.Attach(server.NameCallers(o.Trace))
+		stopTrace = tracer.Attach(server.NameCallers(o.Trace))
 	}
 	if o.Logger.Enabled(context.Background(), slog.LevelDebug) {
 		tracer.Attach(&dropReporter{log: o.Logger, counts: map[string]int{}})
@@ -136,7 +138,7 @@ func makeOwn(o Options) (*Set, error) {
 			return nil, errors.Join(err, d.Close())
 		}
 	}
-	return &Set{Connect: server.Connect, Socket: cfg.Socket, own: d}, nil
+	return &Set{Connect: server.Connect, Socket: cfg.Socket, own: d, stopTrace: stopTrace}, nil
 }
 
 // Close releases a device of the program's own, or hangs up on the daemon. It may be
@@ -146,6 +148,7 @@ func (s *Set) Close() error {
 		_ = s.shared.Close() // a back end has closed it already, if there was one
 		return nil
 	}
+	s.stopTrace() // the rest is not the program's doing
 	return s.own.Close()
 }
 

@@ -9,6 +9,7 @@ import (
 	"slices"
 	"strings"
 	"sync"
+	"sync/atomic"
 	"testing"
 
 	"github.com/gorxe/gorxe/gidtable"
@@ -84,6 +85,25 @@ func TestPrivateDeviceServesItsOwnSocket(t *testing.T) {
 	faults, err := daemon.FaultListCall().Ask(t.Context(), daemon.Target{Socket: set.Socket}, daemon.None{}, nil)
 	if err != nil || len(faults) != 1 {
 		t.Errorf("the faults are %v (%v)", faults, err)
+	}
+}
+
+func TestTraceEndsBeforeTheDeviceIsClosed(t *testing.T) {
+	labtest.Require(t)
+	var made, destroyed atomic.Int32
+	set, err := open(t, Options{Trace: trace.RecorderFunc(func(e trace.Event) {
+		switch e.Name {
+		case trace.ObjectCreate:
+			made.Add(1)
+		case trace.ObjectDestroy:
+			destroyed.Add(1)
+		}
+	})})
+	labtest.Must(t, err)
+	_, err = set.own.Manager().Devices()[0].AllocPD()
+	labtest.Must(t, errors.Join(err, set.Close()))
+	if made.Load() != 1 || destroyed.Load() != 0 {
+		t.Errorf("the trace has %d objects made and %d destroyed", made.Load(), destroyed.Load())
 	}
 }
 
