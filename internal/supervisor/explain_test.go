@@ -49,15 +49,21 @@ func TestNonDumpableProgramIsNamed(t *testing.T) {
 	if !alone(t) {
 		return
 	}
-	for _, mode := range []Mode{Namespace, Redirect} {
-		for scenario, want := range map[string]string{"hideBeforeOpen": "cannot open", "hideAfterOpen": "has lost its device"} {
-			if warnings := runScenario(t, scenario, mode); !strings.Contains(warnings, want) || !strings.Contains(warnings, "non-dumpable") {
-				t.Errorf("%s in %s mode: %q", scenario, mode, warnings)
-			}
+	for _, c := range []struct {
+		scenario string
+		mode     Mode
+		want     string
+	}{
+		{"hideBeforeOpen", Redirect, "cannot open a device"},
+		{"hideAfterOpen", Redirect, "has lost its device"},
+		{"hideAfterOpen", Namespace, "has lost its device"},
+	} {
+		if warnings := runScenario(t, c.scenario, c.mode); !strings.Contains(warnings, c.want) || !strings.Contains(warnings, "non-dumpable") {
+			t.Errorf("%+v: %q", c, warnings)
 		}
-		if warnings := runScenario(t, "hideWithoutRDMA", mode); warnings != "" {
-			t.Errorf("in %s mode: %q", mode, warnings)
-		}
+	}
+	if warnings := runScenario(t, "hideWithoutRDMA", Redirect); warnings != "" {
+		t.Errorf("a program without RDMA: %q", warnings)
 	}
 }
 

@@ -13,6 +13,7 @@ import (
 	"path/filepath"
 	"runtime"
 	"strings"
+	"sync"
 	"syscall"
 	"testing"
 	"time"
@@ -45,8 +46,10 @@ func TestMain(m *testing.M) {
 	os.Exit(m.Run())
 }
 
+var probed = sync.OnceValues(Probe)
+
 func requireSupervision(t *testing.T) {
-	if _, err := Probe(); err != nil {
+	if _, err := probed(); err != nil {
 		labtest.Skip(t, err.Error())
 	}
 }
@@ -305,12 +308,15 @@ func TestProgramThatCannotRun(t *testing.T) {
 	}
 }
 
-func TestCloseEndsTheProgram(t *testing.T) {
+func TestProgramRunsInTheProbedModeUntilClosed(t *testing.T) {
 	requireSupervision(t)
 	sleep, _ := exec.LookPath("sleep")
 	p, err := Start(Config{Args: []string{sleep, "1000"}, Backend: new(scripted).connect})
 	if err != nil {
 		t.Fatal(err)
+	}
+	if mode, _ := probed(); mode != p.mode {
+		t.Errorf("Probe expects %s mode, and the program runs in %s mode", mode, p.mode)
 	}
 	p.Close()
 	p.Close()

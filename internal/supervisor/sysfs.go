@@ -96,6 +96,7 @@ func (t *tree) update(devices []uverbs.Device) error {
 	t.devices = len(devices)
 	errs := []error{
 		mkdirAll(filepath.Join(t.dir, stageDir)), t.link(cmNode),
+		mkdirAll(filepath.Join(t.dir, "class/infiniband")), // namespace mode mounts it even if it is empty
 		t.put("class/infiniband_verbs/abi_version", strconv.Itoa(abi.VerbsVersion)),
 		t.put("class/misc/rdma_cm/abi_version", strconv.Itoa(abi.CMVersion)),
 	}
