@@ -139,7 +139,7 @@ func contractDown(t *testing.T, p pair) {
 	packets, replies := p.a.packetsTo(t, addrB4, 64, 64), p.b.packetsTo(t, addrA4, 64)
 	p.hostA.SetUp(false)
 	n, err := p.a.Send(packets)
-	if wantError(t, err, ErrDown, "ip link set "+p.a.iface.Name+" up"); n != 0 {
+	if wantError(t, err, ErrDown, p.a.remedy("bring it up", " with `ip link set "+p.a.iface.Name+" up`")); n != 0 {
 		t.Errorf("Send took %d packets", n)
 	}
 	_, err = p.a.Resolve(t.Context(), netip.Addr{}, addrB4)
@@ -257,7 +257,7 @@ func contractResolveErrors(t *testing.T, p pair) {
 	}
 	var none netip.Addr
 	wantError(t, resolve(none, none), ErrNoRoute)
-	wantError(t, resolve(none, addr("203.0.113.9")), ErrNoRoute, "203.0.113.9", "ip route add")
+	wantError(t, resolve(none, addr("203.0.113.9")), ErrNoRoute, "203.0.113.9", p.a.remedy("check the address", ", or add a route with `ip route add`"))
 	wantError(t, resolve(none, addr("2001:db8:9::9")), ErrNoRoute)
 	wantError(t, resolve(none, addr("fe80::9%other")), ErrNoRoute, "other")
 	wantError(t, resolve(addr("127.0.0.1"), addrB4), ErrNoRoute, "loopback")
@@ -267,7 +267,7 @@ func contractResolveErrors(t *testing.T, p pair) {
 	wantError(t, silent, ErrNoNeighbor, "192.0.2.99", "host is up")
 	wantError(t, silent, context.DeadlineExceeded)
 	p.hostA.RemoveAddr(prefixesA[0])
-	wantError(t, resolve(none, addrB4), ErrNoAddress, "no IPv4 address", "ip addr add")
+	wantError(t, resolve(none, addrB4), ErrNoAddress, "no IPv4 address", p.a.remedy("add one", " with `ip addr add"))
 }
 
 func contractMulticast(t *testing.T, p pair) {

@@ -32,8 +32,8 @@ type core struct {
 	events    []gidtable.Event
 }
 
-func (c *core) init() {
-	c.view.Store(new(view))
+func (c *core) init(simulated bool) {
+	c.view.Store(&view{simulated: simulated})
 	c.done = make(chan struct{})
 }
 

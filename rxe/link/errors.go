@@ -11,8 +11,17 @@ const neighbourTimeout = 3 * time.Second
 
 var errNoDestination = fmt.Errorf("%w: the destination address is empty; name a host", ErrNoRoute)
 
-func downError(name string) error {
-	return fmt.Errorf("%s: %w; bring it up with `ip link set %[1]s up`", name, ErrDown)
+// with ends a remedy with its command, unless the interface is simulated. There the
+// command would fail, or change a real interface of the same name.
+func (n *netif) with(command string) string {
+	if n.simulated {
+		return ""
+	}
+	return " with `" + command + "`"
+}
+
+func downError(n *netif) error {
+	return fmt.Errorf("%s: %w; bring it up%s", n.Name, ErrDown, n.with("ip link set "+n.Name+" up"))
 }
 
 func removedError(name string) error { return fmt.Errorf("%s: %w", name, ErrRemoved) }
@@ -21,17 +30,22 @@ func tooBigError(n *netif, size int) error {
 	return fmt.Errorf("%s: %w (%d > %d bytes); lower the path MTU or raise the interface's", n.Name, ErrTooBig, size, n.MTU)
 }
 
-func noAddressError(name string, dst netip.Addr) error {
+func noAddressError(n *netif, dst netip.Addr) error {
 	kind := "global IPv6"
 	if dst.Is4() {
 		kind = "IPv4"
 	}
-	return fmt.Errorf("%w for %v: %s has no %s address; add one with `ip addr add ADDRESS/BITS dev %[3]s`",
-		ErrNoAddress, dst, name, kind)
+	return fmt.Errorf("%w for %v: %s has no %s address; add one%s",
+		ErrNoAddress, dst, n.Name, kind, n.with("ip addr add ADDRESS/BITS dev "+n.Name))
 }
 
 func noRouteError(name string, dst netip.Addr) error {
 	return fmt.Errorf("%w to %v through %s; check the address, or add a route with `ip route add`", ErrNoRoute, dst, name)
+}
+
+// noSubnetError is noRouteError for a simulated host, which has no router.
+func noSubnetError(name string, dst netip.Addr) error {
+	return fmt.Errorf("%w to %v through %s; check the address, or give the interface one in its subnet", ErrNoRoute, dst, name)
 }
 
 // noNeighbourError reports a silent next hop. cause is the context's error, if that ended the wait.

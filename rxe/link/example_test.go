@@ -22,5 +22,5 @@ func ExampleNetwork() {
 	fmt.Println(err)
 	// Output:
 	// 192.0.2.1 02:00:00:00:00:02 <nil>
-	// a: interface is down; bring it up with `ip link set a up`
+	// a: interface is down; bring it up
 }

@@ -53,6 +53,14 @@ type end struct {
 	iface gidtable.Interface
 }
 
+// remedy returns the words of an error. Only those about a real interface name a command.
+func (e end) remedy(words, command string) string {
+	if _, simulated := Find[*Memory](e.Link); simulated {
+		return words
+	}
+	return words + command
+}
+
 func newEnd(t testing.TB, l Link) end {
 	t.Helper()
 	t.Cleanup(func() { check(t, l.Close()) })

@@ -31,7 +31,7 @@ var (
 
 func newMemory(h *host, events []gidtable.Event) *Memory {
 	m := &Memory{host: h, woken: make(chan struct{}, 1)}
-	m.core.init()
+	m.core.init(true)
 	m.core.report(events)
 	return m
 }

@@ -41,7 +41,7 @@ func (m *Memory) Resolve(ctx context.Context, src, dst netip.Addr) (Route, error
 		return Route{}, fmt.Errorf("%w to %v: this device is private and reaches only its own host; open it on an interface instead",
 			ErrNoRoute, q.dst)
 	case via == nil:
-		return Route{}, noRouteError(q.via.Name, q.dst)
+		return Route{}, noSubnetError(q.via.Name, q.dst)
 	}
 	r, err := q.routeBy(via, q.dst)
 	if err != nil {

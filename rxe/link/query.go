@@ -57,7 +57,7 @@ func (v *view) checkSource(q query) error {
 	case q.src.Is4() != q.dst.Is4():
 		return fmt.Errorf("%w: %v cannot reach %v; use two addresses of one IP version", ErrNoAddress, q.src, q.dst)
 	case !v.isLocal(q.src):
-		return fmt.Errorf("%w: %v is not an address of %s; add it or use one that `ip addr show %[3]s` lists",
+		return fmt.Errorf("%w: %v is not an address of %s; add it, or use one of the interface's",
 			ErrNoAddress, q.src, v.base().Name)
 	case q.src.IsLoopback() && !v.isLocal(q.dst):
 		return fmt.Errorf("%w from %v to %v; a loopback address reaches only this host", ErrNoRoute, q.src, q.dst)
@@ -85,7 +85,7 @@ func (v *view) resolveDirect(q query) (r Route, done bool, err error) {
 	case q.src.IsValid() || slices.ContainsFunc(v.netifs, func(n netif) bool { return n.source(q.dst).IsValid() }):
 		return r, false, nil
 	}
-	return r, true, noAddressError(q.via.Name, q.dst)
+	return r, true, noAddressError(q.via, q.dst)
 }
 
 // onLink reports whether the destination is a neighbour whatever the routes say.
@@ -99,9 +99,9 @@ func (q query) routeBy(n *netif, nextHop netip.Addr) (Route, error) {
 	}
 	switch {
 	case !n.Up:
-		return Route{}, downError(n.Name)
+		return Route{}, downError(n)
 	case !r.Src.IsValid():
-		return Route{}, noAddressError(n.Name, q.dst)
+		return Route{}, noAddressError(n, q.dst)
 	}
 	return r, nil
 }

@@ -225,10 +225,11 @@ func (w *sender) awaitRoom(fd uintptr) bool {
 
 // explain names a failure that the kernel knew of before netlink told the link.
 func (w *sender) explain(errno syscall.Errno) error {
-	name := w.link.core.view.Load().base().Name
+	base := w.link.core.view.Load().base()
+	name := base.Name
 	switch errno {
 	case unix.ENETDOWN:
-		return downError(name)
+		return downError(base)
 	case unix.ENXIO, unix.ENODEV:
 		return removedError(name)
 	case unix.EMSGSIZE:

@@ -36,7 +36,7 @@ func openSized(iface string, cfg Config, bufferSize int) (*Socket, error) {
 		return nil, fmt.Errorf("unknown super-frame setting %d; use link.SuperFramesAuto, link.SuperFramesOn or link.SuperFramesOff", cfg.SuperFrames)
 	}
 	s := &Socket{sys: system{log: slog.New(slog.DiscardHandler), ports: map[int]descriptor{}}}
-	s.core.init()
+	s.core.init(false)
 	if cfg.Logger != nil {
 		s.sys.log = cfg.Logger.With("interface", iface)
 	}

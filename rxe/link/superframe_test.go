@@ -61,7 +61,7 @@ func superFrame(packets []Packet) []byte {
 
 func unpackOnB(raw []byte, tag uint16) *core {
 	c := new(core)
-	c.init()
+	c.init(false)
 	c.report([]gidtable.Event{{Kind: gidtable.LinkChanged, Interface: gidtable.Interface{Index: 1, MAC: macB, Up: true}}})
 	c.unpack(c.view.Load(), raw, tag)
 	return c

@@ -15,20 +15,22 @@ const vlanIDMask = 0x0fff
 // netif is an interface with its addresses.
 type netif struct {
 	gidtable.Interface
-	addrs []netip.Prefix
+	addrs     []netip.Prefix
+	simulated bool // the system does not know it
 }
 
 // view is a link's interfaces at one moment. It never changes, so the data path
 // reads it without a lock.
 type view struct {
-	netifs  []netif // the link's own first, even after its removal
-	removed bool
-	owners  map[netip.Addr]*netif
+	netifs    []netif // the link's own first, even after its removal
+	removed   bool
+	simulated bool
+	owners    map[netip.Addr]*netif
 }
 
 // with returns the view that follows from v after the events.
 func (v *view) with(events []gidtable.Event) *view {
-	next := &view{netifs: slices.Clone(v.netifs), removed: v.removed, owners: map[netip.Addr]*netif{}}
+	next := &view{netifs: slices.Clone(v.netifs), removed: v.removed, simulated: v.simulated, owners: map[netip.Addr]*netif{}}
 	for i := range next.netifs {
 		next.netifs[i].addrs = slices.Clone(next.netifs[i].addrs)
 	}
@@ -52,7 +54,7 @@ func (v *view) apply(e gidtable.Event) {
 	switch {
 	case i < 0:
 		if e.Kind == gidtable.LinkChanged {
-			v.netifs = append(v.netifs, netif{Interface: e.Interface})
+			v.netifs = append(v.netifs, netif{Interface: e.Interface, simulated: v.simulated})
 		}
 	case e.Kind == gidtable.LinkChanged:
 		v.netifs[i].Interface = e.Interface
@@ -88,9 +90,9 @@ func (v *view) usable(index int) (*netif, error) {
 	case n == nil:
 		return nil, removedError(fmt.Sprintf("interface %d on %s", index, v.base().Name))
 	case !v.base().Up:
-		return nil, downError(v.base().Name)
+		return nil, downError(v.base())
 	case !n.Up:
-		return nil, downError(n.Name)
+		return nil, downError(n)
 	}
 	return n, nil
 }
