@@ -49,6 +49,9 @@ type Report struct {
 
 // String returns the counts on one line.
 func (r Report) String() string {
+	if r.Packets == 0 && r.Cases == 1 {
+		return fmt.Sprintf("1 case (%d unreached), %d went wrong", r.Unreached, len(r.Failures))
+	}
 	return fmt.Sprintf("%d packets, %d cases (%d with two faults, %d unreached, %d more omitted), %d went wrong",
 		r.Packets, r.Cases, r.Pairs, r.Unreached, r.Omitted, len(r.Failures))
 }
