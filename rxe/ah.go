@@ -154,12 +154,22 @@ func (d *Device) suggestGID(dst netip.Addr) string {
 	if !dst.IsValid() {
 		return ""
 	}
-	for _, e := range d.GIDs() {
-		if e.State == gidtable.StateValid && e.GID.Is4() == dst.Is4() && e.GID.IsLinkLocalUnicast() == dst.IsLinkLocalUnicast() {
-			return fmt.Sprintf("; try index %d (%v)", e.Index, e.GID)
-		}
+	if e, ok := d.gidTowards(dst, 0); ok {
+		return fmt.Sprintf("; try index %d (%v)", e.Index, e.GID)
 	}
 	return fmt.Sprintf("; %s has no address like %v", d.Port().Interface.Name, dst)
+}
+
+// gidTowards returns the first valid entry of dst's family and scope on the interface
+// with that index, or on any if it is 0.
+func (d *Device) gidTowards(dst netip.Addr, iface int) (gidtable.Entry, bool) {
+	for _, e := range d.GIDs() {
+		if e.State == gidtable.StateValid && (iface == 0 || e.Interface.Index == iface) &&
+			e.GID.Is4() == dst.Is4() && e.GID.IsLinkLocalUnicast() == dst.IsLinkLocalUnicast() {
+			return e, true
+		}
+	}
+	return gidtable.Entry{}, false
 }
 
 func (d *Device) nextHop(ctx context.Context, source *gidtable.Ref, dst netip.Addr) (roce.MAC, error) {
@@ -212,9 +222,11 @@ func (d *Device) ReplyAttr(wc WC, grh []byte) (AHAttr, error) {
 	}
 	attr := AHAttr{Dest: h.Src, GIDIndex: wc.GIDIndex, DestMAC: wc.SrcMAC, TrafficClass: h.TrafficClass &^ roce.ECNMask, FlowLabel: h.FlowLabel}
 	if h.Dst.IsMulticast() {
-		own, err := d.resolveOwn(netip.Addr{}, h.Src.Is4())
-		attr.GIDIndex = own.GIDIndex
-		return attr, err
+		own, ok := d.gidTowards(h.Src, wc.iface)
+		if !ok {
+			return AHAttr{}, errorOf(gidtable.ErrNoGID, fmt.Errorf("the interface that got the multicast has no address that reaches %v; add one", h.Src))
+		}
+		attr.GIDIndex = own.Index
 	}
 	return attr, nil
 }

@@ -44,6 +44,7 @@ func (qp *QP) describeRecvLocked(wc *WC, c *transport.Completion) {
 	qp.turn.received = true
 	wc.ByteLen, wc.SrcQP = c.Length, c.SrcQP
 	wc.SrcMAC, wc.GIDIndex = qp.turn.packet.Header.SrcMAC, qp.turn.gidIndex
+	wc.iface = qp.turn.packet.Interface
 	switch c.Op {
 	case transport.OpSendInvalidate:
 		wc.Flags, wc.InvalidatedKey = WCWithInvalidate, c.Imm

@@ -204,3 +204,31 @@ func TestMulticast(t *testing.T) {
 		})
 	}
 }
+
+// A reply to a multicast leaves by the interface that it came in on, from an address of the sender's scope.
+func TestReplyToMulticast(t *testing.T) {
+	for _, c := range []struct{ group, sender, own string }{
+		{"239.1.2.3", "198.51.100.2/24", "198.51.100.1/24"},
+		{"ff0e::123", "2001:db8:100::2/64", "2001:db8:100::1/64"},
+	} {
+		twoHosts(t, func(t *testing.T, a, b *host) {
+			group := netip.MustParseAddr(c.group)
+			onVLAN := func(h *host, addr string) (qp *rxe.QP, index int) {
+				h.wire.AddVLAN(100, netip.MustParsePrefix(addr))
+				check(t, h.dev.Sync(t.Context()))
+				qp = h.newQP(rxe.QPConfig{Type: rxe.UD})
+				check(t, qp.Activate(scriptQKey))
+				return qp, must(h.dev.FindGID(netip.MustParsePrefix(addr).Addr()))
+			}
+			sender, from := onVLAN(a, c.sender)
+			member, own := onVLAN(b, c.own)
+			check(t, member.AttachMulticast(group, own))
+			b.postRecv(member, 1, 0, 64)
+			ah := must(a.pd.CreateAH(t.Context(), rxe.AHAttr{Dest: group, GIDIndex: from}))
+			a.post(sender, rxe.SendWR{Op: rxe.OpSend, AH: ah, DestQP: roce.MulticastQPN, QKey: scriptQKey})
+			if attr := must(b.dev.ReplyAttr(b.expect(1, rxe.StatusSuccess), b.buf)); attr.GIDIndex != own {
+				t.Errorf("the reply to %v would come from %v, not from %v", attr.Dest, b.dev.GIDs()[attr.GIDIndex].GID, c.own)
+			}
+		})
+	}
+}

@@ -31,6 +31,8 @@ type WC struct {
 	SrcMAC roce.MAC
 	// GIDIndex is the GID that the message was addressed to, or 0 for multicast.
 	GIDIndex int
+
+	iface int // the index of the interface that the message came in on
 }
 
 // WCFlags say what came with a received message.
