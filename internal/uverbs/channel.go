@@ -89,6 +89,7 @@ func (c *channel) settle() (empty bool) {
 }
 
 func (c *channel) close() {
+	c.queue.Abandon() // It may pause among many farewells, which must not hold other channels up.
 	t := &c.s.cm
 	t.mu.Lock()
 	defer t.mu.Unlock()
@@ -97,7 +98,6 @@ func (c *channel) close() {
 			c.forgetLocked(e)
 		}
 	}
-	c.queue.Abandon()
 }
 
 func (c *channel) adoptLocked(id *cm.ID, user uint64, datagram bool) (*endpoint, error) {
