@@ -31,8 +31,8 @@ const (
 //
 // After this side has crashed and restarted, the peer may still have a connection to
 // the new QP's number. It then rejects the request as stale and ends that connection,
-// so Dial asks again for up to 5 s. It keeps its QP meanwhile: [ConnConfig.Setup]
-// is called once, and what that has posted stays posted.
+// so Dial asks again until 5 s have passed. It keeps its QP meanwhile:
+// [ConnConfig.Setup] is called once, and what that has posted stays posted.
 //
 // Of many dials to one address, 512 await their answer at a time.
 // ctx has no effect once Dial has returned.
@@ -79,18 +79,19 @@ func (c *Conn) connect(ctx context.Context, p *ConnParam) error {
 	c.id.stale = stale
 	c.id.m.mu.Unlock()
 
-	var paused time.Duration
+	var firstReject time.Time
 	for pause := firstStalePause; ; pause = min(2*pause, longestStalePause) {
 		err := c.ask(ctx, p, stale)
 		if _, rejected := errors.AsType[*RejectError](err); !rejected {
 			return err
 		}
-		if paused >= stalePatience {
+		if firstReject.IsZero() {
+			firstReject = time.Now()
+		} else if time.Since(firstReject) >= stalePatience {
 			return fmt.Errorf("after %v of asking, still %w", stalePatience, err)
 		}
 		select {
 		case <-time.After(pause):
-			paused += pause
 		case <-c.done:
 			return c.Err()
 		case <-ctx.Done():

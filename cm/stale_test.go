@@ -69,13 +69,18 @@ func (h *host) alwaysStale() {
 func TestDialStopsAskingAStalePeer(t *testing.T) {
 	for name, c := range map[string]struct {
 		interrupt func(*host)
+		latency   time.Duration
 		deadline  time.Duration
 		took      time.Duration
 		kind      error
 		words     string
 	}{
 		"by itself": {deadline: time.Hour, took: 5116 * time.Millisecond, words: "still rejected by 192.0.2.2:7174: stale connection"},
-		"with ctx":  {deadline: time.Second, took: time.Second, kind: context.DeadlineExceeded, words: "stale connection"},
+		"over a slow path": {
+			latency:  500 * time.Millisecond,
+			deadline: time.Hour, took: 6124 * time.Millisecond, words: "still rejected",
+		},
+		"with ctx": {deadline: time.Second, took: time.Second, kind: context.DeadlineExceeded, words: "stale connection"},
 		"with the device": {
 			interrupt: func(h *host) { check(h.RemoveDevice(h.dev)) },
 			deadline:  time.Hour, took: time.Second, kind: cm.ErrNoDevice,
@@ -84,6 +89,7 @@ func TestDialStopsAskingAStalePeer(t *testing.T) {
 		t.Run(name, func(t *testing.T) {
 			inWorld(t, func(w *world, a, b *host) {
 				b.alwaysStale()
+				w.net.SetLatency(c.latency)
 				if c.interrupt != nil {
 					time.AfterFunc(time.Second, func() { c.interrupt(a) })
 				}
