@@ -361,6 +361,23 @@ func TestUnreadFailuresAreBounded(t *testing.T) {
 	})
 }
 
+func TestUnreadMulticastFailuresAreBounded(t *testing.T) {
+	inWorld(t, func(w *world, a, _ *host) {
+		id := a.udID()
+		check(id.Bind(a.at(0)))
+		a.withQP(id)
+		a.wire.FlushAddrs() // so that the QP cannot be attached
+		a.sync()
+		join := func() error { return id.JoinMulticast(netip.MustParseAddr("239.1.2.3"), cm.JoinFull) }
+		for range 16 {
+			check(join())
+		}
+		fails(w.t, join(), cm.ErrState, "take them before calling JoinMulticast again")
+		a.next(cm.EventMulticastError)
+		check(join())
+	})
+}
+
 func TestFailedResolveAddrLeavesAnOrdinaryID(t *testing.T) {
 	inWorld(t, func(w *world, a, b *host) {
 		b.serve(":7174", cm.ListenConfig{Fallback: true})
@@ -370,4 +387,33 @@ func TestFailedResolveAddrLeavesAnOrdinaryID(t *testing.T) {
 		a.connecting(b.at(port))
 		a.after(0, cm.EventRejected, 8)
 	})
+}
+
+func TestManagerCloseFinishesAQueueThatIsClosing(t *testing.T) {
+	const connections = 130 // more than go before the first pause
+	for name, c := range map[string]struct {
+		end   func(*cm.Queue)
+		leaks int
+	}{
+		"Close":   {func(q *cm.Queue) { check(q.Close()) }, 0},
+		"Abandon": {(*cm.Queue).Abandon, connections},
+	} {
+		t.Run(name, func(t *testing.T) {
+			inWorld(t, func(w *world, a, b *host) {
+				a.untidy = true
+				b.wire.Close() // so that no request is answered
+				q := a.NewQueue()
+				for range connections {
+					id := a.route(must(a.NewID(a.queue)), b.at(port))
+					check(errors.Join(id.Migrate(q), id.Connect(&cm.ConnParam{QPN: 17})))
+				}
+				go c.end(q)
+				_, err := q.Get(w.t.Context())
+				fails(w.t, err, cm.ErrClosed, "the event queue")
+				check(a.Close())
+				time.Sleep(time.Second)
+				equal(w.t, "the IDs reported as leaked", len(a.traced(trace.ObjectLeak)), c.leaks)
+			})
+		})
+	}
 }

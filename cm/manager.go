@@ -132,6 +132,10 @@ func (m *Manager) Close() error {
 		if id.state == idClosed || id.listener != nil {
 			continue // a request goes with its listener
 		}
+		if id.queue != nil && id.queue.err != nil {
+			id.queue.destroy(id) // the queue's Close is in one of its pauses
+			continue
+		}
 		id.emit(trace.Event{Name: trace.ObjectLeak, Site: id.site})
 		id.failQP(m.usable())
 		if id.handler != nil {

@@ -24,9 +24,10 @@ type Queue struct {
 	ready chan struct{}
 
 	// Guarded by m.mu.
-	events list.List // of *Event
-	notify func()
-	err    error // why the queue is closed
+	events    list.List // of *Event
+	notify    func()
+	err       error // why the queue is closed
+	abandoned bool  // it was closed by Abandon
 }
 
 // NewQueue returns an empty queue for the manager's IDs. It is closed with the manager.
@@ -99,20 +100,14 @@ func (q *Queue) Close() error {
 // from Close only in that traces show the queue's IDs as leaked.
 func (q *Queue) Abandon() { q.end(true) }
 
-func (q *Queue) end(leaked bool) {
+func (q *Queue) end(abandoned bool) {
 	m := q.m
 	m.mu.Lock()
 	defer m.unlock()
-	q.close(closedError("the event queue"))
-	destroy := func(id *ID) {
-		if id.queue != q || id.state == idClosed {
-			return
-		}
-		if leaked {
-			id.emit(trace.Event{Name: trace.ObjectLeak, Site: id.site})
-		}
-		id.destroy()
+	if q.err == nil {
+		q.abandoned = abandoned
 	}
+	q.close(closedError("the event queue"))
 
 	// Listeners go before the first pause, with their requests, so that no ID is added.
 	var connected []*ID
@@ -120,7 +115,7 @@ func (q *Queue) end(leaked bool) {
 		if id.queue == q && id.connected() && id.listener == nil {
 			connected = append(connected, id)
 		} else if id.listener == nil {
-			destroy(id)
+			q.destroy(id)
 		}
 	}
 	for i, id := range connected {
@@ -129,8 +124,19 @@ func (q *Queue) end(leaked bool) {
 			time.Sleep(farewellBurst * farewellPace(len(connected)))
 			m.mu.Lock()
 		}
-		destroy(id)
+		q.destroy(id)
 	}
+}
+
+// destroy closes an ID along with the queue, unless it is closed or has another queue.
+func (q *Queue) destroy(id *ID) {
+	if id.queue != q || id.state == idClosed {
+		return
+	}
+	if q.abandoned {
+		id.emit(trace.Event{Name: trace.ObjectLeak, Site: id.site})
+	}
+	id.destroy()
 }
 
 func (q *Queue) close(err error) {
