@@ -25,6 +25,7 @@ type result struct {
 	reached bool
 	after   []point
 	excess  int
+	// history is reused by the next case, if this one passed.
 	history []entry
 	// frozen says that the case is still running, since its clock has stopped.
 	frozen bool
@@ -64,7 +65,7 @@ func (s *search) try(steps []step) result {
 		r.history = n.history.freeze()
 	}
 	if outcome == "" {
-		s.spare, r.history = r.history[:0], nil
+		s.spare = r.history[:0]
 	}
 	return r
 }

@@ -174,6 +174,8 @@ func TestThePrintedCommandReplaysOneCase(t *testing.T) {
 	if contains(t, out, " 1 runs", "--- PASS: "+t.Name()+"/inner/duplicate:b:ack:1 ("); !passed {
 		t.Error("the replay of a harmless case has failed")
 	}
+	out, _ = child(t, "-test.run="+t.Name()+"/inner/drop:a:rc_write_only:2")
+	contains(t, out, "never sent the packet", "the last events") // which show what it sent instead
 	if out, passed = child(t, "-test.run="+t.Name()+"/inner/matches-nothing"); passed {
 		t.Errorf("a pattern has hidden the failures:\n%s", out)
 	}
