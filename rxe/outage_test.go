@@ -157,7 +157,7 @@ func TestSilenceIsExplained(t *testing.T) {
 	t.Run("path drops large packets", func(t *testing.T) {
 		synctest.Test(t, func(t *testing.T) {
 			network := link.NewNetwork()
-			network.SetMTU(1000)
+			network.SetSwitchMTU(1000)
 			a, b := newHost(t, network, 1, rxe.Config{}), newHost(t, network, 2, rxe.Config{})
 			qa, _ := connect(a, b, rxe.RC)
 			a.post(qa, a.write(1, b, 100), a.write(2, b, 1100))

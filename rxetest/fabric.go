@@ -65,7 +65,7 @@ func (f memoryFabric) isolate(ports []port) error {
 func (f memoryFabric) reshape(s shape) {
 	f.SetLatency(s.latency)
 	f.SetBandwidth(s.bandwidth)
-	f.SetMTU(s.mtu)
+	f.SetSwitchMTU(s.mtu)
 }
 
 func (memoryFabric) close() error { return nil }

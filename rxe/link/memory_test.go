@@ -74,7 +74,7 @@ func TestSwitchLosesLargePackets(t *testing.T) {
 		packets := p.a.packetsTo(t, addrB4, 4096, 1024, 512)
 		p.a.send(t, packets)
 		p.b.expect(t, packets[1:])
-		n.SetMTU(1000)
+		n.SetSwitchMTU(1000)
 		p.a.send(t, packets)
 		p.b.expect(t, packets[2:])
 	})

@@ -136,9 +136,9 @@ func (n *Network) SetBandwidth(bitsPerSecond int64) {
 	n.bandwidth = max(bitsPerSecond, 0)
 }
 
-// SetMTU makes the switch silently lose IP packets of more than mtu bytes.
+// SetSwitchMTU makes the switch silently lose IP packets of more than mtu bytes.
 // Zero means no limit. A host's own MTU is set by [Memory.SetMTU].
-func (n *Network) SetMTU(mtu int) {
+func (n *Network) SetSwitchMTU(mtu int) {
 	n.mu.Lock()
 	defer n.mu.Unlock()
 	n.mtu = max(mtu, 0)
