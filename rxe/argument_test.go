@@ -112,6 +112,7 @@ func TestBadArguments(t *testing.T) {
 			"adjust is nil":             rc.Connect(ctx, local, peer, nil),
 			"the QP's own comes first":  rc.Connect(ctx, must(ud.Endpoint(ipv4Index)), local),
 			"is not an address of":      rc.Connect(ctx, peer, local),
+			"must be the QP's own":      rc.Connect(ctx, rxe.Endpoint{GID: peer.GID, QPN: local.QPN}, local),
 			"needs a destination":       second(a.dev.Resolve(ctx, netip.Addr{}, netip.Addr{})),
 			"needs a received datagram": second(a.dev.ReplyAttr(rxe.WC{Flags: rxe.WCGRH}, nil)),
 			"another device":            second(a.dev.ReplyAttr(rxe.WC{Flags: rxe.WCGRH, QP: far}, grh)),

@@ -66,8 +66,8 @@ func (qp *QP) Connect(ctx context.Context, local, peer Endpoint, adjust ...func(
 		return invalid(fmt.Errorf("local is the endpoint of QP %d, not of QP %d: the QP's own comes first, then the peer's", local.QPN, qp.num))
 	}
 	index, err := qp.dev.sourceIndex(local)
-	if err != nil {
-		return invalid(err)
+	if err != nil { // two devices' QPs often have one number, so this may be a swap too
+		return invalid(fmt.Errorf("local must be the QP's own endpoint, but %w", err))
 	}
 	attr := QPAttr{
 		Access: AccessRemote, AH: AHAttr{Dest: peer.GID, GIDIndex: index}, DestQP: peer.QPN,
