@@ -74,6 +74,7 @@ var (
 	_ link.Link        = (*Link)(nil)
 	_ link.Wrapper     = (*Link)(nil)
 	_ link.DropCounter = (*Link)(nil)
+	_ link.Multicaster = (*Link)(nil)
 	_ link.Refuser     = (*Link)(nil)
 )
 

@@ -128,6 +128,29 @@ func TestMulticastIsLoopedWithoutCarrier(t *testing.T) {
 	}
 }
 
+func TestJoinFailsOnceTheDeviceIsRemoved(t *testing.T) {
+	group := netip.MustParseAddr("239.1.2.3")
+	for name, remove := range map[string]func(*wire){
+		"real":      func(w *wire) { w.a.host.Remove() },
+		"simulated": func(w *wire) { w.add("device-remove") },
+	} {
+		inBubble(t, name, func(t *testing.T, w *wire) {
+			l, _ := link.Find[link.Multicaster](w.a.Link)
+			w.add("link-down") // which is no obstacle
+			expectErr(t, l.Join(group, 0), nil)
+			remove(w)
+			expectErr(t, l.Join(group, 0), link.ErrRemoved)
+			expectErr(t, l.Leave(group, 0), nil)
+		})
+	}
+}
+
+func TestJoinNeedsAnInnerLinkWithMulticast(t *testing.T) {
+	l, group := fault.Wrap(sink{Link: newWire(t).a.host}), netip.MustParseAddr("239.1.2.3")
+	expectErr(t, l.Join(group, 0), errors.ErrUnsupported)
+	expectErr(t, l.Leave(group, 0), errors.ErrUnsupported)
+}
+
 func TestLoopedPacketTakesNoReorderedOnePastAnOutage(t *testing.T) {
 	inBubble(t, "carrier", func(t *testing.T, w *wire) {
 		w.add("reorder count=1")
