@@ -52,7 +52,7 @@ type Link struct {
 	closed bool
 	lastID ID
 	rules  []*installed
-	flows  flows // nil unless a rule needs them
+	flows  *flows // nil unless a rule needs them
 	queues [2]queue
 	// sending says that a goroutine is sending delayed packets, which keeps their order.
 	sending bool
@@ -185,7 +185,7 @@ func (l *Link) advanceLocked(now time.Time) (calls []func()) {
 	if !slices.ContainsFunc(l.rules, func(r *installed) bool { return r.HasPSN || r.Round != 0 }) {
 		l.flows = nil
 	} else if l.flows == nil {
-		l.flows = flows{}
+		l.flows = newFlows()
 	}
 	l.armLocked(now)
 	return calls

@@ -129,6 +129,21 @@ func TestRelativePSNAndRound(t *testing.T) {
 	expect(t, w.pass(w.a, w.b, writes(902)...), "902*")
 }
 
+func TestResponseCountsFromTheClosestLiveRequests(t *testing.T) {
+	w := newWire(t)
+	w.add("corrupt op=ack psn=3")
+	for qp, first := range []roce.PSN{100, 100, 102, 200, roce.MaxPSN - 1} {
+		w.pass(w.a, w.b, roce.Packet{Opcode: roce.WriteOnly, DestQP: 17 + uint32(qp), PSN: first})
+	}
+	// New connections replace one of the two that started at 100, and the one at 102.
+	w.pass(w.b, w.a, cm(&mad.REP{QPN: 18, StartingPSN: 900}), cm(&mad.REP{QPN: 19, StartingPSN: 201}))
+	var acks []roce.Packet
+	for qp, psn := range []roce.PSN{103, 105, 203, 1, 903} {
+		acks = append(acks, roce.Packet{Opcode: roce.Ack, DestQP: 30 + uint32(qp), PSN: psn})
+	}
+	expect(t, w.pass(w.b, w.a, acks...), "103! 105 203! 1! 903")
+}
+
 func TestRateIsSeededForEachDirection(t *testing.T) {
 	run := func(rules string, noise bool) string {
 		w, got := newWire(t), ""
@@ -240,6 +255,23 @@ func BenchmarkSend(b *testing.B) {
 				c.link.Send(batch)
 			}
 		})
+	}
+}
+
+// BenchmarkNewFlows sends the first request and response of ever more QPs.
+func BenchmarkNewFlows(b *testing.B) {
+	w := newWire(b)
+	l := fault.Wrap(sink{Link: w.a.host})
+	var batch []link.Packet
+	for qp := range uint32(16000) {
+		psn := roce.PSN(qp*0x9e3779) & roce.MaxPSN
+		batch = append(batch, w.a.packets(w.b, roce.Packet{Opcode: roce.WriteOnly, DestQP: 17 + qp, PSN: psn})...)
+		batch = append(batch, w.b.packets(w.a, roce.Packet{Opcode: roce.Ack, DestQP: 17 + qp, PSN: psn})...)
+	}
+	for b.Loop() {
+		l.Clear()
+		l.Add(fault.Rule{Action: fault.Watch, Round: 2})
+		l.Send(batch)
 	}
 }
 
