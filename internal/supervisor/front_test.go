@@ -124,7 +124,7 @@ func TestKilledSupervisorLeavesNoDirectory(t *testing.T) {
 }
 
 func TestSweepTakesOnlyTheDirectoriesOfTheDead(t *testing.T) {
-	prefixes := []string{filepath.Join(t.TempDir(), "gorxe-")}
+	prefixes := []string{filepath.Join(t.TempDir(), "[a] gorxe-")} // TMPDIR may look like a pattern
 	live, err := newTempDir(prefixes)
 	labtest.Must(t, err)
 	defer live.remove()
@@ -132,11 +132,13 @@ func TestSweepTakesOnlyTheDirectoriesOfTheDead(t *testing.T) {
 	labtest.Must(t, err)
 	labtest.Must(t, unix.Flock(int(dead.lock.Fd()), unix.LOCK_UN))
 	dead.lock.Close()
-	namesake, link, target := prefixes[0]+"mine", prefixes[0]+"link", t.TempDir()
-	labtest.Must(t, errors.Join(os.Mkdir(namesake, 0o755), os.Symlink(target, link), os.WriteFile(filepath.Join(target, markName), nil, 0o600)))
+	namesake, copied, link, target := prefixes[0]+"mine", prefixes[0]+"copy", prefixes[0]+"link", t.TempDir()
+	labtest.Must(t, errors.Join(
+		os.MkdirAll(filepath.Join(namesake, markName), 0o755), os.CopyFS(copied, os.DirFS(live.dir)),
+		os.Symlink(target, link), os.WriteFile(filepath.Join(target, markName), []byte(filepath.Base(link)), 0o600)))
 
 	sweep(prefixes)
-	for path, want := range map[string]bool{live.dir: true, dead.dir: false, namesake: true, filepath.Join(link, markName): true} {
+	for path, want := range map[string]bool{live.dir: true, dead.dir: false, namesake: true, copied: true, filepath.Join(link, markName): true} {
 		if _, err := os.Stat(path); (err == nil) != want {
 			t.Errorf("%s: %v", path, err)
 		}

@@ -17,7 +17,8 @@ import (
 const (
 	randomLetters = 4
 	// markName is a file that tells a supervisor's directory from one with a like name.
-	markName = ".supervisor"
+	// It holds the directory's own name, so that a copy is not taken for one.
+	markName = ".gorxe-supervisor"
 )
 
 // tempPrefixes are the starts of a directory's name, best first. All but the last
@@ -46,7 +47,7 @@ func newTempDir(prefixes []string) (d tempDir, err error) {
 		}
 		// The mark follows the lock, so no sweep takes a directory that is being made.
 		if d.lock = lockDir(d.dir); d.lock != nil {
-			_ = os.WriteFile(filepath.Join(d.dir, markName), nil, 0o600)
+			_ = os.WriteFile(filepath.Join(d.dir, markName), []byte(filepath.Base(d.dir)), 0o600)
 		}
 		return d, nil
 	}
@@ -77,13 +78,34 @@ func (d tempDir) remove() {
 // sweep removes this user's directories whose processes have died.
 func sweep(prefixes []string) {
 	for _, prefix := range prefixes {
-		marks, _ := filepath.Glob(filepath.Join(prefix+strings.Repeat("?", randomLetters), markName))
-		for _, mark := range marks {
-			dir := filepath.Dir(mark)
-			if lock := lockDir(dir); lock != nil {
-				tempDir{dir, lock}.remove()
+		parent, start := filepath.Split(prefix)
+		entries, _ := os.ReadDir(parent)
+		for _, e := range entries {
+			if rest, ok := strings.CutPrefix(e.Name(), start); ok && len(rest) == randomLetters {
+				removeIfDead(prefix + rest)
 			}
 		}
+	}
+}
+
+func removeIfDead(dir string) {
+	if _, err := os.Lstat(filepath.Join(dir, markName)); err != nil {
+		return // Its maker may be about to lock it.
+	}
+	lock := lockDir(dir)
+	if lock == nil {
+		return
+	}
+	defer lock.Close()
+	// The mark is read through the lock: another sweep may have freed the name for a live supervisor.
+	fd, err := unix.Openat(int(lock.Fd()), markName, unix.O_RDONLY|unix.O_NOFOLLOW|unix.O_NONBLOCK|unix.O_CLOEXEC, 0)
+	if err != nil {
+		return
+	}
+	defer closeFD(fd)
+	name := make([]byte, unix.NAME_MAX)
+	if n, err := unix.Read(fd, name); err == nil && string(name[:n]) == filepath.Base(dir) {
+		_ = os.RemoveAll(dir)
 	}
 }
 
