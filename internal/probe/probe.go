@@ -145,12 +145,14 @@ func (r *run) login(ctx context.Context) error {
 	r.attempts++
 	r.current = r.session(r.attempt)
 	id, err := r.current.Login(ctx)
+	if r.attempt.LoggedIn { // even if a later step has failed
+		r.orphaned = false
+	}
 	if err != nil {
 		return err
 	}
 	r.result.Identity = id
 	r.result.Logins++
-	r.orphaned = false
 	if id.Subsystems != nil {
 		return nil
 	}

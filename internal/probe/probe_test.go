@@ -366,6 +366,45 @@ func TestSRPProbesSettleAfterAnOutage(t *testing.T) {
 	})
 }
 
+func TestSRPEndsOtherChannelsOnlyAfterAnUnconfirmedDisconnect(t *testing.T) {
+	for _, tt := range []struct {
+		name string
+		// The target is silent for these many channels, once the first has been read from.
+		silent   int
+		linkDown bool
+		want     []bool
+	}{
+		{"confirmed", 1, false, []bool{false, false}},
+		{"unconfirmed", 0, true, []bool{false, true}},
+		{"unconfirmed, then confirmed", 2, true, []bool{false, true, false}},
+	} {
+		onBench(t, tt.name, SRP, func(t *testing.T, b *bench) {
+			var channels []*cm.Conn
+			var endsOthers []bool
+			start, answer := time.Now(), b.answer
+			b.answer = func(p *peer, m []byte, imm uint32) {
+				if !slices.Contains(channels, p.conn) {
+					channels, endsOthers = append(channels, p.conn), append(endsOthers, p.conn.PrivateData()[10] == 0)
+				}
+				if time.Since(start) < interval || len(channels) > tt.silent {
+					answer(p, m, imm)
+				}
+			}
+			if tt.linkDown {
+				time.AfterFunc(interval/2, func() { b.link.SetUp(false) })
+				time.AfterFunc(20*time.Second, func() { b.link.SetUp(true) })
+			}
+			b.Hold = time.Minute
+			_, steps, err := b.runUntil(t.Context())
+			b.answering.Lock()
+			defer b.answering.Unlock()
+			if err != nil || !slices.Equal(endsOthers, tt.want) {
+				t.Errorf("the logins end others: %v, want %v; %v after %s", endsOthers, tt.want, err, steps)
+			}
+		})
+	}
+}
+
 func TestBadOptions(t *testing.T) {
 	for words, o := range map[string]Options{
 		"unknown protocol":    {Protocol: "nfs"},
