@@ -40,7 +40,7 @@ libibverbs' rxe provider (the Debian package ibverbs-providers).`,
 			}
 			return nil
 		},
-		RunE: func(_ *cobra.Command, args []string) error { return runExec(a, &o, args) },
+		RunE: func(cmd *cobra.Command, args []string) error { return runExec(cmd.Context(), a, &o, args) },
 	}
 	flags := cmd.Flags()
 	flags.SetInterspersed(false) // what follows PROG is its own

@@ -2,9 +2,13 @@
 
 package main
 
-import "github.com/gorxe/gorxe/internal/supervisor"
+import (
+	"context"
 
-func runExec(*app, *execOptions, []string) error {
+	"github.com/gorxe/gorxe/internal/supervisor"
+)
+
+func runExec(context.Context, *app, *execOptions, []string) error {
 	_, err := supervisor.Probe()
 	return err
 }

@@ -35,14 +35,14 @@ func init() { //nolint:gochecknoinits // only here is main sure to be on the mai
 
 // runExec runs twice: in the process that the user started, and then in the
 // detached one, which does the work.
-func runExec(a *app, o *execOptions, args []string) error {
+func runExec(ctx context.Context, a *app, o *execOptions, args []string) error {
 	front := supervisor.FindFront()
 	if front == nil {
 		return supervisor.RunFront()
 	}
 	log := slog.New(execLog{a.stderr, o.verbose})
 	opts := o.deviceOptions(a, log)
-	set, err := devices.Open(opts)
+	set, err := devices.Open(ctx, opts)
 	if err != nil {
 		return err
 	}

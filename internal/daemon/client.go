@@ -36,7 +36,8 @@ type Target struct {
 }
 
 // Ask runs c in a daemon. It calls report, unless that is nil, for one event at
-// a time. When ctx ends, the call is told to stop and Ask still returns its result.
+// a time. When ctx ends, the call is told to stop and Ask still returns its result,
+// unless the daemon has yet to accept the call.
 func (c Call[Args, Event, Result]) Ask(ctx context.Context, t Target, args Args, report func(Event)) (result Result, err error) {
 	text, err := json.Marshal(args)
 	if err != nil {
@@ -47,7 +48,7 @@ func (c Call[Args, Event, Result]) Ask(ctx context.Context, t Target, args Args,
 		return result, err
 	}
 	defer conn.Close()
-	if err := t.begin(conn, c.Name, text); err != nil {
+	if err := t.begin(ctx, conn, c.Name, text); err != nil {
 		return result, err
 	}
 	defer context.AfterFunc(ctx, func() {
@@ -102,7 +103,7 @@ func readReply(in *bufio.Reader, limit int, spare []byte) (r reply, err error) {
 // share its memory, it refuses a daemon on the default socket, which any user
 // could have bound, unless that runs as root, as this user or as the owner of
 // /run/gorxe.
-func DialHandover(t Target, name string) (*net.UnixConn, error) {
+func DialHandover(ctx context.Context, t Target, name string) (*net.UnixConn, error) {
 	conn, err := dial(t.Socket)
 	if err != nil {
 		return nil, err
@@ -111,7 +112,7 @@ func DialHandover(t Target, name string) (*net.UnixConn, error) {
 		err = checkTrusted(conn)
 	}
 	if err == nil {
-		err = t.begin(conn, name, nil)
+		err = t.begin(ctx, conn, name, nil)
 	}
 	if err != nil {
 		conn.Close()
@@ -122,10 +123,14 @@ func DialHandover(t Target, name string) (*net.UnixConn, error) {
 
 // begin sends the request and waits for the daemon to accept it. One that refuses
 // a client hangs up without reading, so it is the reply that tells what went wrong.
-func (t Target) begin(conn *net.UnixConn, name string, args json.RawMessage) error {
+func (t Target) begin(ctx context.Context, conn *net.UnixConn, name string, args json.RawMessage) error {
+	stopWatching := context.AfterFunc(ctx, func() { _ = conn.Close() })
 	_ = json.NewEncoder(conn).Encode(request{Call: name, Interface: t.Interface, Host: t.Host, Args: args})
 	var r reply
 	line, err := readLine(conn, cmp.Or(t.patience, answerTimeout))
+	if !stopWatching() {
+		return errors.New("interrupted before the daemon answered")
+	}
 	if err == nil {
 		err = json.Unmarshal(line, &r)
 	}

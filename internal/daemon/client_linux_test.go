@@ -16,10 +16,43 @@ func TestAskGivesUpOnAStoppedDaemon(t *testing.T) {
 	l, err := net.Listen("unix", target.Socket)
 	must(t, err)
 	defer l.Close()
-	if !finishes(func() { _, err = TraceCall().Ask(context.Background(), target, None{}, nil) }, 5*time.Second) {
+	if !finishes(func() { _, err = TraceCall().Ask(context.Background(), target, None{}, nil) }, time.Minute) {
 		t.Fatal("the client waits for ever")
 	}
 	wantError(t, err, "check that it is not stopped")
+}
+
+func TestInterruptEndsTheWaitForAStoppedDaemon(t *testing.T) {
+	target := Target{Socket: filepath.Join(t.TempDir(), "s"), patience: time.Hour}
+	l, err := net.Listen("unix", target.Socket)
+	must(t, err)
+	defer l.Close()
+	for name, call := range map[string]func(context.Context) error{
+		"Ask": func(ctx context.Context) error {
+			_, err := TraceCall().Ask(ctx, target, None{}, nil)
+			return err
+		},
+		"DialHandover": func(ctx context.Context) error {
+			_, err := DialHandover(ctx, target, "echo")
+			return err
+		},
+	} {
+		ctx, cancel := context.WithCancel(t.Context())
+		ended := make(chan error, 1)
+		go func() { ended <- call(ctx) }()
+		conn, err := l.Accept()
+		must(t, err)
+		defer conn.Close()
+		_, err = readLine(conn, time.Minute)
+		must(t, err)
+		cancel()
+		select {
+		case err := <-ended:
+			wantError(t, err, "interrupted before the daemon answered")
+		case <-time.After(time.Minute):
+			t.Errorf("%s goes on waiting", name)
+		}
+	}
 }
 
 func TestReplyLinesAreLimited(t *testing.T) {

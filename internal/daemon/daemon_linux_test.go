@@ -85,7 +85,7 @@ func TestCallStreamsAndStops(t *testing.T) {
 		t.Errorf("result %q after %v", result, events)
 	}
 	target.Interface = "eth1"
-	if _, err := count.Ask(ctx, target, 0, nil); !errors.Is(err, ErrNotOwned) {
+	if _, err := count.Ask(t.Context(), target, 0, nil); !errors.Is(err, ErrNotOwned) {
 		t.Errorf("got %v for another interface", err)
 	}
 }
@@ -101,10 +101,10 @@ func TestHandoverLeavesTheRestUnread(t *testing.T) {
 	if got, _ := io.ReadAll(connect(t, target, `{"call":"echo"}`+"\nhello")); string(got) != `{"end":true}`+"\nhello" {
 		t.Errorf("got %q", got)
 	}
-	conn, err := DialHandover(target, "echo")
+	conn, err := DialHandover(t.Context(), target, "echo")
 	must(t, err)
 	conn.Close()
-	_, err = DialHandover(target, "other")
+	_, err = DialHandover(t.Context(), target, "other")
 	wantError(t, err, `does not serve "other"`)
 }
 
@@ -124,6 +124,22 @@ func TestBadRequests(t *testing.T) {
 	}
 	_, err := StatusCall().Ask(t.Context(), target, None{}, nil)
 	must(t, err)
+}
+
+func TestANewerClientIsToldToRestartTheDaemon(t *testing.T) {
+	type oldArgs struct{ Size int }
+	type newArgs struct {
+		Size int
+		Fast bool `json:"fast,omitzero"`
+	}
+	old := Call[oldArgs, None, int]{Name: "job", Serve: func(_ context.Context, _ Env, a oldArgs, _ func(None)) (int, error) { return a.Size, nil }}
+	_, target := start(t, Config{Handlers: []Handler{old.Handler()}})
+	newer := Call[newArgs, None, int]{Name: "job"}
+	if got, err := newer.Run(t.Context(), target, newArgs{Size: 7}, nil); got != 7 || err != nil {
+		t.Errorf("without the new option: %d, %v", got, err)
+	}
+	_, err := newer.Run(t.Context(), target, newArgs{Size: 7, Fast: true}, nil)
+	wantError(t, err, `unknown field "fast"; if the daemon is older, restart it`)
 }
 
 func TestSocketMode(t *testing.T) {

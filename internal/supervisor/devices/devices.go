@@ -74,11 +74,11 @@ type Set struct {
 }
 
 // Open uses the daemon that the options name or that owns their interface, and
-// otherwise makes a device.
-func Open(o Options) (*Set, error) {
+// otherwise makes a device. ctx limits only the wait for a daemon.
+func Open(ctx context.Context, o Options) (*Set, error) {
 	// The socket of an enclosing gorxe exec leads to no daemon that could be shared.
 	if o.Socket != "" && !strings.HasPrefix(o.Socket, ownSocketPrefix) {
-		return share(o)
+		return share(ctx, o)
 	}
 	o.Socket = ""
 	set, err := makeOwn(o)
@@ -86,15 +86,15 @@ func Open(o Options) (*Set, error) {
 	if !errors.Is(err, link.ErrInUse) && !errors.Is(err, link.ErrNoInterface) {
 		return set, err
 	}
-	set, shareErr := share(o)
+	set, shareErr := share(ctx, o)
 	if errors.Is(shareErr, daemon.ErrNoDaemon) || errors.Is(shareErr, daemon.ErrNotOwned) {
 		return nil, err
 	}
 	return set, shareErr
 }
 
-func share(o Options) (*Set, error) {
-	conn, err := daemon.DialHandover(daemon.Target{Socket: o.Socket, Interface: o.Interface}, handoverName)
+func share(ctx context.Context, o Options) (*Set, error) {
+	conn, err := daemon.DialHandover(ctx, daemon.Target{Socket: o.Socket, Interface: o.Interface}, handoverName)
 	if err != nil {
 		return nil, err
 	}

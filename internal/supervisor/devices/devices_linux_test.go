@@ -30,7 +30,7 @@ func TestMain(m *testing.M) {
 
 func open(t *testing.T, o Options) (*Set, error) {
 	o.Logger = slog.New(slog.DiscardHandler)
-	set, err := Open(o)
+	set, err := Open(t.Context(), o)
 	if err == nil {
 		t.Cleanup(func() { labtest.Must(t, errors.Join(set.Close(), set.Close())) })
 	}
