@@ -27,7 +27,8 @@ func newDoctorCommand(a *app) *cobra.Command {
 		Use:   "doctor [HOST]",
 		Short: "Say what will not work here, and the remedy",
 		Long: `Check privileges, the kernel, who holds UDP port 4791, whether 'gorxe exec' works,
-and each interface's GIDs and MTU. That only reads, so anyone may run it.
+and each interface's GIDs and MTU. That only reads, so anyone may run it. But without
+CAP_NET_RAW or a daemon no interface can be opened, so the privileges line is then fail.
 
 With -i it also opens the interface, or asks the daemon that owns it. With HOST it
 checks the route, the neighbour, whether a connection manager answers, and the largest

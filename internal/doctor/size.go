@@ -94,7 +94,7 @@ func (e *examination) measurePath(ctx context.Context) error {
 
 // explainLimit says who keeps packets of need bytes from getting through.
 func (e *examination) explainLimit(ctx context.Context, l limit, need int) (Finding, error) {
-	effect := fmt.Sprintf("the largest packet that gets through has %d bytes (%s), and path MTU %d needs %d, so connections are refused, or open and then fail on large messages",
+	effect := fmt.Sprintf("the largest packet that gets through has %d bytes (%s), and path MTU %d needs %d, so connections open and then fail on large messages, unless the peer is a gorxe with a smaller MTU, which rejects them",
 		l.size, l.method, e.mtu, need)
 	lower := fmt.Sprintf("`ip link set %s mtu %d`", e.iface.Name, l.size)
 	switch {
