@@ -77,7 +77,7 @@ The log goes to standard error, as JSON with --json.`,
 			d.Logger().Info("ready", "version", cfg.Version, "socket", cfg.Socket)
 			<-cmd.Context().Done()
 			d.Logger().Info("stopping")
-			return closeWithin(d, stopLimit)
+			return closeWithin(d, realTime.stopLimit)
 		},
 	}
 	flags := cmd.Flags()

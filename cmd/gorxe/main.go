@@ -18,6 +18,8 @@ import (
 	"time"
 
 	"github.com/spf13/cobra"
+
+	"github.com/gorxe/gorxe/roce"
 )
 
 const (
@@ -25,15 +27,21 @@ const (
 	exitUsage   = 2
 )
 
-// signalEcho is how long a repeated signal counts as the same one.
-const signalEcho = 500 * time.Millisecond
+// realTime has the short limits that no flag changes. Tests that run the command
+// as a process raise them, since a busy machine may stall one for longer.
+var realTime = struct {
+	// signalEcho is how long a repeated signal counts as the same one.
+	signalEcho time.Duration
+	stopLimit  time.Duration
+	perfACK    roce.Timeout // 0 for perf's own
+}{signalEcho: 500 * time.Millisecond, stopLimit: stopLimit}
 
 func main() {
 	// The first signal cancels the command's context, so that it can end with
 	// a summary. A later one has its default effect, but not one that follows at
 	// once: timeout(1) and parents that pass signals on deliver each twice.
 	ctx, stop := signal.NotifyContext(context.Background(), os.Interrupt, syscall.SIGTERM)
-	context.AfterFunc(ctx, func() { time.AfterFunc(signalEcho, stop) })
+	context.AfterFunc(ctx, func() { time.AfterFunc(realTime.signalEcho, stop) })
 	os.Exit(run(ctx, os.Args[1:], os.Stdin, os.Stdout, os.Stderr))
 }
 

@@ -20,6 +20,7 @@ func perfJob() daemon.Call[perf.Options, perf.Progress, perf.Result] {
 	return daemon.Call[perf.Options, perf.Progress, perf.Result]{
 		Name: "perf", Memory: perf.Options.Memory,
 		Serve: func(ctx context.Context, env daemon.Env, o perf.Options, report func(perf.Progress)) (perf.Result, error) {
+			o.ACKTimeout = realTime.perfACK
 			return perf.Run(ctx, env.Manager, env.Device, o, report)
 		},
 	}

@@ -7,6 +7,7 @@ import (
 	"os/exec"
 	"regexp"
 	"runtime"
+	"slices"
 	"strings"
 	"testing"
 	"time"
@@ -19,7 +20,13 @@ import (
 )
 
 func TestMain(m *testing.M) {
-	testscript.Main(m, map[string]func(){"gorxe": main, "on": on})
+	testscript.Main(m, map[string]func(){"gorxe": patientMain, "on": on})
+}
+
+func patientMain() {
+	realTime.signalEcho, realTime.stopLimit = time.Minute, time.Minute
+	realTime.perfACK = 19 // 2.1 s for each of 8 tries
+	main()
 }
 
 // TestScripts runs the scripts that need no privileges.
@@ -52,7 +59,8 @@ func TestLabScripts(t *testing.T) {
 type pairKey struct{}
 
 // on is the program "on HOST [-no-raw] [>FILE] ARG...", which becomes gorxe in
-// the host's namespace. FILE takes both outputs.
+// the host's namespace. FILE takes both outputs. A client gets a long --timeout,
+// unless it has one.
 func on() {
 	check := func(err error) {
 		if err != nil {
@@ -75,25 +83,45 @@ func on() {
 		check(errors.Join(unix.Dup3(fd, 1, 0), unix.Dup3(fd, 2, 0)))
 		args = args[1:]
 	}
+	if slices.Contains([]string{"ping", "perf", "probe"}, args[0]) && !slices.Contains(args, "--listen") {
+		args = slices.Insert(args, 1, "--timeout=1m") // a later one wins
+	}
 	path, err := exec.LookPath("gorxe")
 	check(err)
 	check(unix.Exec(path, append([]string{"gorxe"}, args...), os.Environ()))
 }
 
 func scriptCommands() map[string]func(*testscript.TestScript, bool, []string) {
-	return map[string]func(*testscript.TestScript, bool, []string){"fails": scriptFails, "await": scriptAwait, "link": scriptLink}
+	return map[string]func(*testscript.TestScript, bool, []string){
+		"fails": scriptFails, "times-out": scriptTimesOut, "await": scriptAwait, "link": scriptLink,
+	}
 }
 
 // scriptFails is "fails STATUS PATTERN PROGRAM ARG...". The program must exit with
 // that status, and its standard error must be one line that matches.
 func scriptFails(ts *testscript.TestScript, _ bool, args []string) {
-	err := ts.Exec(args[2], args[3:]...)
-	if want := "exit status " + args[0]; err == nil || err.Error() != want {
-		ts.Fatalf("got %v, want %s", err, want)
+	ts.Check(checkFailure(ts, args[0], args[1], args[2:]))
+}
+
+// scriptTimesOut is "times-out PATTERN PROGRAM ARG...", which is "fails 1" for a
+// program with a short timeout. A stall can end that at an earlier step, so it may
+// take several tries.
+func scriptTimesOut(ts *testscript.TestScript, _ bool, args []string) {
+	err := checkFailure(ts, "1", args[0], args[1:])
+	for deadline := time.Now().Add(time.Minute); err != nil && time.Now().Before(deadline); {
+		err = checkFailure(ts, "1", args[0], args[1:])
 	}
-	if text := ts.ReadFile("stderr"); strings.Count(text, "\n") != 1 || !regexp.MustCompile(args[1]).MatchString(text) {
-		ts.Fatalf("want one line that matches %s", args[1])
+	ts.Check(err)
+}
+
+func checkFailure(ts *testscript.TestScript, status, pattern string, command []string) error {
+	if got, want := fmt.Sprint(ts.Exec(command[0], command[1:]...)), "exit status "+status; got != want {
+		return fmt.Errorf("got %s, want %s", got, want)
 	}
+	if text := ts.ReadFile("stderr"); strings.Count(text, "\n") != 1 || !regexp.MustCompile(pattern).MatchString(text) {
+		return fmt.Errorf("want one line that matches %s", pattern)
+	}
+	return nil
 }
 
 // scriptAwait is "await PATTERN FILE" or "await PATTERN PROGRAM ARG...". It

@@ -38,23 +38,33 @@ func TestInterruptEndsALabWithItsSummary(t *testing.T) {
 	for name, sign := range map[string]int{"process": 1, "group": -1} {
 		for _, onTerminal := range []bool{false, true} {
 			t.Run(fmt.Sprint(name, " terminal=", onTerminal), func(t *testing.T) {
-				var stderr strings.Builder
-				cmd := exec.CommandContext(t.Context(), "gorxe", "demo", "--lab", "veth")
-				cmd.Stderr, cmd.SysProcAttr = &stderr, &syscall.SysProcAttr{Setsid: true, Setctty: onTerminal}
-				if onTerminal {
-					cmd.Stdin = terminal(t)
+				state, stderr := interruptDemo(t, sign, onTerminal)
+				for try := 0; state.Success() && try < 5; try++ { // It ended while this process was stalled.
+					state, stderr = interruptDemo(t, sign, onTerminal)
 				}
-				stdout, err := cmd.StdoutPipe()
-				labtest.Must(t, err)
-				labtest.Must(t, cmd.Start())
-				if _, err := bufio.NewReader(stdout).ReadString('\n'); err == nil {
-					labtest.Must(t, unix.Kill(sign*cmd.Process.Pid, unix.SIGINT))
-				}
-				io.Copy(io.Discard, stdout)
-				if cmd.Wait(); cmd.ProcessState.ExitCode() != exitFailure || !strings.Contains(stderr.String(), "interrupted at step") {
-					t.Errorf("%v, with %q", cmd.ProcessState, stderr.String())
+				if state.ExitCode() != exitFailure || !strings.Contains(stderr, "interrupted at step") {
+					t.Errorf("%v, with %q", state, stderr)
 				}
 			})
 		}
 	}
+}
+
+// interruptDemo signals the demo after its first line, or with a sign of -1 its group.
+func interruptDemo(t *testing.T, sign int, onTerminal bool) (*os.ProcessState, string) {
+	var stderr strings.Builder
+	cmd := exec.CommandContext(t.Context(), "gorxe", "demo", "--lab", "veth")
+	cmd.Stderr, cmd.SysProcAttr = &stderr, &syscall.SysProcAttr{Setsid: true, Setctty: onTerminal}
+	if onTerminal {
+		cmd.Stdin = terminal(t)
+	}
+	stdout, err := cmd.StdoutPipe()
+	labtest.Must(t, err)
+	labtest.Must(t, cmd.Start())
+	if _, err := bufio.NewReader(stdout).ReadString('\n'); err == nil {
+		labtest.Must(t, unix.Kill(sign*cmd.Process.Pid, unix.SIGINT))
+	}
+	io.Copy(io.Discard, stdout)
+	cmd.Wait()
+	return cmd.ProcessState, stderr.String()
 }

@@ -2,6 +2,7 @@ package perf
 
 import (
 	"bytes"
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -82,7 +83,7 @@ func (c *client) connect(ctx context.Context, mgr *cm.Manager, dev *rxe.Device, 
 		return err
 	}
 	cfg := cm.ConnConfig{
-		PrivateData: req.encode(), PD: c.pd, InitiatorDepth: rxe.MaxRdAtomic, ACKTimeout: ackTimeout,
+		PrivateData: req.encode(), PD: c.pd, InitiatorDepth: rxe.MaxRdAtomic, ACKTimeout: cmp.Or(c.ACKTimeout, ackTimeout),
 		QP: rxe.QPConfig{SendCQ: c.cq, RecvCQ: c.cq, SendDepth: maxQueued},
 	}
 	for range c.QPs {

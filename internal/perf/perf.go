@@ -9,6 +9,8 @@ import (
 	"net/netip"
 	"slices"
 	"time"
+
+	"github.com/gorxe/gorxe/roce"
 )
 
 // DefaultPort is where a server listens unless it is told otherwise.
@@ -59,6 +61,8 @@ type Options struct {
 	Verify bool `json:"verify"`
 	// Timeout is how long the server may take to accept each connection.
 	Timeout time.Duration `json:"timeout"`
+	// ACKTimeout, if set, replaces that of the QPs.
+	ACKTimeout roce.Timeout `json:"-"`
 }
 
 // Complete fills in the defaults and checks the options.

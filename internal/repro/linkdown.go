@@ -4,7 +4,6 @@ import (
 	"errors"
 	"fmt"
 	"strings"
-	"time"
 
 	"github.com/gorxe/gorxe/cm"
 	"github.com/gorxe/gorxe/rxe"
@@ -52,10 +51,6 @@ func ifdown() Scenario {
 	}
 }
 
-// eventPatience is how long the target waits for a DREQ's outcome before it
-// destroys the ID anyway. On a link that is down, a sound device fails it at once.
-const eventPatience = time.Second
-
 // pathConn is one of the connections that a storage target has to a client.
 type pathConn struct {
 	*endpoint
@@ -96,10 +91,10 @@ func closePath(s *stage, outage func(*host)) outcome {
 	for i, c := range conns {
 		switch {
 		case !c.closing:
-		case c.gets(cm.EventDisconnected, eventPatience):
+		case c.gets(cm.EventDisconnected, target.patience()):
 			finished++
 		default:
-			target.note("%s  no DISCONNECTED in %v, and no retry or error either", c.label, eventPatience)
+			target.note("%s  no DISCONNECTED in %v, and no retry or error either", c.label, target.patience())
 		}
 		do(c.DestroyQP())
 		err := c.Close()

@@ -15,9 +15,6 @@ import (
 	"github.com/gorxe/gorxe/rxe/trace"
 )
 
-// closePatience is how long an ID's Close waits where the kernel waits for ever.
-const closePatience = time.Second
-
 // stage is what a scenario's program runs on.
 type stage struct {
 	ctx            context.Context
@@ -127,9 +124,19 @@ func (h *host) boot() {
 	above.Attach(h.timeline.sent)
 
 	h.dev = must(rxe.New(above, cfg))
-	h.cm = must(cm.New(cm.Config{CloseTimeout: closePatience}, h.dev))
+	h.cm = must(cm.New(cm.Config{CloseTimeout: h.patience()}, h.dev))
 	h.pd = must(h.dev.AllocPD())
 	h.buffer = must(h.pd.RegisterMR(make([]byte, slots*slotSize), rxe.AccessLocalWrite))
+}
+
+// patience is how long the host waits for a message to come back from QP1, where
+// the kernel waits for ever. It is short only where a quirk keeps messages there,
+// so that a busy machine cannot give a sound device the symptom.
+func (h *host) patience() time.Duration {
+	if h.cfg.Quirks&(rxe.QuirkStuckCursor|rxe.QuirkFlushOnLinkDown) != 0 {
+		return time.Second
+	}
+	return 20 * time.Second
 }
 
 func (h *host) shutDown() (err error) {
