@@ -52,15 +52,16 @@ func TestJobsShareAMemoryBudget(t *testing.T) {
 	end := try(70001, "running")
 	try(70001, "512 MiB, and uid 70001's jobs have 1024 of the 1024 MiB")
 	try(70002, "running")
-	for range 5 {
-		try(0, "running")
+	for _, uid := range []int{70002, 70003, 70003} {
+		try(uid, "running")
 	}
-	for _, uid := range []int{0, 70002} {
-		try(uid, "the daemon's jobs have 4096 of the 4096 MiB")
-	}
+	try(70004, "the daemon's jobs have 3072 of the 3072 MiB")
+	try(0, "running") // Members cannot keep the owner out.
+	try(0, "running")
+	try(0, "the daemon's jobs have 4096 of the 4096 MiB")
 	go c.serve()
 	_, err = StatusCall().Ask(t.Context(), Target{Socket: c.cfg.Socket}, None{}, nil) // A question takes nothing.
 	must(t, err)
 	end()
-	try(70001, "running")
+	try(0, "running")
 }

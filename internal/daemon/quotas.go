@@ -11,6 +11,7 @@ const (
 
 	// What calls may take at once, by their [Call.Memory].
 	maxMemberMemory = 1 << 30 // those of one user other than the owner
+	maxSharedMemory = 3 << 30 // past this, only the owner's start
 	maxMemory       = 4 << 30
 )
 
@@ -63,11 +64,15 @@ func (q *quotas) addMemory(p Peer, bytes int) error {
 		return fmt.Errorf("this may take %d MiB, and %s jobs have %d of the %d MiB that is their limit; end one, or try again later",
 			(n+1<<20-1)>>20, whose, held>>20, limit>>20)
 	}
+	limit := int64(maxSharedMemory)
+	if isOwner(p) {
+		limit = maxMemory
+	}
 	switch held := q.memory.byUID[p.UID]; {
 	case held+n > maxMemberMemory && !isOwner(p):
 		return refuse(fmt.Sprintf("uid %d's", p.UID), held, maxMemberMemory)
-	case q.memory.total+n > maxMemory:
-		return refuse("the daemon's", q.memory.total, maxMemory)
+	case q.memory.total+n > limit:
+		return refuse("the daemon's", q.memory.total, limit)
 	}
 	q.memory.add(p.UID, n)
 	return nil
