@@ -2,8 +2,9 @@ GOLANGCI_LINT_VERSION := 2.12.2
 
 CACHE := $(or $(XDG_CACHE_HOME),$(HOME)/.cache)/gorxe
 
-# How long `make fuzz` runs each target.
+# How long `make fuzz` runs each target, and of which packages.
 FUZZTIME ?= 10s
+FUZZPKGS ?= ./...
 # A regular expression that picks the interop tests to run.
 RUN ?= .
 # How many times in a row `make race` runs the tests.
@@ -63,13 +64,7 @@ exec-latency:
 	go test -tags interop -run '^$$' -bench ExecLatency -benchtime 7x ./test/interop
 
 fuzz:
-	@set -e; for pkg in $$(go list ./...); do \
-		names=$$(go test -list '^Fuzz' $$pkg); \
-		for name in $$(echo "$$names" | grep '^Fuzz'); do \
-			echo "$$pkg $$name"; \
-			go test -run '^$$' -fuzz "^$$name\$$" -fuzztime $(FUZZTIME) -fuzzminimizetime 20x $$pkg; \
-		done; \
-	done
+	@tools/fuzz '$(FUZZTIME)' $(FUZZPKGS)
 
 # Needs iperf3, the interop packages and a quiet machine.
 bench: build
