@@ -20,12 +20,20 @@ import (
 const (
 	metricsAddr = "127.0.0.1:9791" // in each host's own namespace
 	samples     = 80
+	// heapSlackMB allows for maps and rings that keep the size of their busiest moment.
+	heapSlackMB = 8
 )
 
 // vitals are sums over both daemons.
 type vitals struct {
-	residentMB, goroutines, descriptors float64
-	qps, ids                            int
+	residentMB, heapMB      float64
+	goroutines, descriptors float64
+	qps, ids                int
+}
+
+func (v vitals) String() string {
+	return fmt.Sprintf("%.0f MB resident, %.1f MB of heap, %.0f goroutines, %.0f descriptors, %d QPs, %d IDs",
+		v.residentMB, v.heapMB, v.goroutines, v.descriptors, v.qps, v.ids)
 }
 
 func (s *soak) vitals() (v vitals) {
@@ -39,6 +47,7 @@ func (s *soak) vitals() (v vitals) {
 			return value
 		}
 		v.residentMB += metric("process_resident_memory_bytes") / 1e6
+		v.heapMB += metric("go_memstats_heap_alloc_bytes") / 1e6
 		v.goroutines += metric("go_goroutines")
 		v.descriptors += metric("process_open_fds")
 		v.qps += s.rows(h, "qps")
@@ -80,7 +89,7 @@ func (s *soak) watch(ctx context.Context, length time.Duration) (residentMB []fl
 		time.Sleep(length / samples)
 		v := s.vitals()
 		if residentMB = append(residentMB, v.residentMB); len(residentMB)%(samples/10) == 0 {
-			log.Printf("%+v", v)
+			log.Print(v)
 		}
 	}
 	return residentMB
@@ -103,15 +112,18 @@ func (s *soak) checkGrowth(residentMB []float64) {
 }
 
 // checkIdle waits until the daemons hold no more than they did before. Giving up
-// on a peer that never answered takes them up to two minutes.
+// on a peer that never answered takes them up to two minutes, and an idle Go
+// program collects its garbage as rarely. The heap shows a leak that is too small
+// to tell from the swings in resident memory.
 func (s *soak) checkIdle(before vitals) {
 	var now vitals
-	for end := time.Now().Add(4 * time.Minute); time.Now().Before(end); time.Sleep(2 * time.Second) {
+	for end := time.Now().Add(7 * time.Minute); time.Now().Before(end); time.Sleep(10 * time.Second) {
 		now = s.vitals()
-		if now.qps == before.qps && now.ids == before.ids && now.goroutines <= before.goroutines && now.descriptors <= before.descriptors {
-			log.Printf("idle before: %+v; after: %+v", before, now)
+		if now.qps == before.qps && now.ids == before.ids && now.goroutines <= before.goroutines && now.descriptors <= before.descriptors &&
+			now.heapMB <= before.heapMB+heapSlackMB {
+			log.Printf("idle before: %v; after: %v", before, now)
 			return
 		}
 	}
-	s.check("left over", fmt.Errorf("%+v, where there was %+v", now, before))
+	s.check("left over", fmt.Errorf("%v, where there was %v", now, before))
 }
