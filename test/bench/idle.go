@@ -16,6 +16,7 @@ import (
 
 	"github.com/gorxe/gorxe/cm"
 	"github.com/gorxe/gorxe/rxe"
+	"github.com/gorxe/gorxe/test/testbed"
 )
 
 const (
@@ -107,7 +108,7 @@ func (h *helper) measureIdle(connect func() (*cm.Conn, error)) error {
 
 func ownKiB() float64 {
 	debug.FreeOSMemory()
-	kib, _ := residentKiB(os.Getpid()) // a process can read its own
+	kib, _ := testbed.MemoryKiB(os.Getpid(), "VmRSS") // a process can read its own
 	return kib
 }
 

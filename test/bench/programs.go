@@ -90,7 +90,7 @@ func lossy(rate string, measure func(*bed) (sample, error)) func(*bed) (sample, 
 }
 
 func daemonMemory(t *bed) (sample, error) {
-	kib, err := residentKiB(t.Daemons[0].Process.Pid)
+	kib, err := testbed.MemoryKiB(t.Daemons[0].Process.Pid, "VmRSS")
 	return sample{value: kib * 1024 / 1e6}, err
 }
 
@@ -176,12 +176,4 @@ func helperPair(name string, args ...string) func(*bed) (sample, error) {
 // usedCPU returns the CPU time of a process that has ended.
 func usedCPU(p *testbed.Process) time.Duration {
 	return p.ProcessState.UserTime() + p.ProcessState.SystemTime()
-}
-
-func residentKiB(pid int) (kib float64, err error) {
-	text, err := os.ReadFile(fmt.Sprintf("/proc/%d/status", pid))
-	if _, rest, _ := strings.Cut(string(text), "VmRSS:"); err == nil {
-		_, err = fmt.Sscan(rest, &kib)
-	}
-	return kib, err
 }

@@ -4,19 +4,17 @@ package main
 
 import (
 	"context"
-	"encoding/json"
 	"errors"
 	"fmt"
 	"log"
 	"net"
 	"net/netip"
-	"os"
-	"strings"
 	"time"
 
 	"github.com/mdlayher/packet"
 
 	"github.com/gorxe/gorxe/cm"
+	"github.com/gorxe/gorxe/internal/daemon"
 	"github.com/gorxe/gorxe/internal/lab"
 	"github.com/gorxe/gorxe/internal/ping"
 	"github.com/gorxe/gorxe/roce"
@@ -59,10 +57,11 @@ func flood(gorxe string) error {
 		return err
 	}
 
-	peak, err := peakMB(t.Daemons[1].Process.Pid)
+	peakKiB, err := testbed.MemoryKiB(t.Daemons[1].Process.Pid, "VmHWM")
 	if err != nil {
 		return err
 	}
+	peak := int(peakKiB * 1024 / 1e6)
 	log.Printf("flood: %d requests in %v, %d clients served meanwhile, the daemon's peak %d MB, %+v",
 		floodRequests, time.Since(begun).Round(time.Second), served, peak, counters)
 	switch {
@@ -94,8 +93,9 @@ func sendRequests(t *testbed.Testbed) (counters cm.Counters, err error) {
 				return counters, err
 			}
 		}
-		err := testbed.Retry(func() (err error) {
-			if counters, err = cmCounters(t, t.B); err == nil && counters.Received+counters.Shed < before+floodBurst {
+		err := testbed.Retry(func() error {
+			stats, err := ask[daemon.Stats](t, t.B, "stats")
+			if counters = stats.CM; err == nil && counters.Received+counters.Shed < before+floodBurst {
 				err = fmt.Errorf("the daemon has not read %d requests: %+v", sent, counters)
 			}
 			return err
@@ -138,27 +138,4 @@ func requestFrame(h *roce.Header, n uint32) []byte {
 	}
 	transport := p.Append(nil, h)
 	return append(h.AppendFrame(nil, len(transport)), transport...)
-}
-
-func cmCounters(t *testbed.Testbed, h *lab.Host) (cm.Counters, error) {
-	var stats struct{ CM cm.Counters }
-	p, err := testbed.Run(h, t.Gorxe(h, "stats", "--json"))
-	if err == nil {
-		err = json.Unmarshal(p.Out.Bytes(), &stats)
-	}
-	return stats.CM, err
-}
-
-// peakMB returns the most resident memory that a process has had.
-func peakMB(pid int) (int, error) {
-	status, err := os.ReadFile(fmt.Sprintf("/proc/%d/status", pid))
-	if err != nil {
-		return 0, err
-	}
-	var kiB int
-	_, rest, _ := strings.Cut(string(status), "VmHWM:")
-	if _, err := fmt.Sscan(rest, &kiB); err != nil {
-		return 0, fmt.Errorf("reading VmHWM: %w", err)
-	}
-	return kiB * 1024 / 1e6, nil
 }

@@ -13,6 +13,7 @@ import (
 	"strings"
 	"time"
 
+	"github.com/gorxe/gorxe/internal/daemon"
 	"github.com/gorxe/gorxe/internal/lab"
 	"github.com/gorxe/gorxe/test/testbed"
 )
@@ -73,12 +74,17 @@ func scrape(h *lab.Host) (string, error) {
 	return string(text), err
 }
 
-func (s *soak) rows(h *lab.Host, args ...string) int {
-	var rows []json.RawMessage
-	p, err := testbed.Run(h, s.Gorxe(h, append(args, "--json")...))
+// ask runs a command that reports on h's daemon, and returns its answer.
+func ask[Answer daemon.Stats | []json.RawMessage](t *testbed.Testbed, h *lab.Host, args ...string) (answer Answer, err error) {
+	p, err := testbed.Run(h, t.Gorxe(h, append(args, "--json")...))
 	if err == nil {
-		err = json.Unmarshal(p.Out.Bytes(), &rows)
+		err = json.Unmarshal(p.Out.Bytes(), &answer)
 	}
+	return answer, err
+}
+
+func (s *soak) rows(h *lab.Host, args ...string) int {
+	rows, err := ask[[]json.RawMessage](s.Testbed, h, args...)
 	s.check("asking the daemon", err)
 	return len(rows)
 }

@@ -10,6 +10,7 @@ import (
 	"os"
 	"os/exec"
 	"path/filepath"
+	"strings"
 	"time"
 
 	"github.com/gorxe/gorxe/internal/lab"
@@ -131,4 +132,18 @@ func Retry(f func() error) (err error) {
 		}
 	}
 	return err
+}
+
+// MemoryKiB returns a size from a process's status in /proc, such as VmRSS, its
+// resident memory, or VmHWM, the peak of that.
+func MemoryKiB(pid int, field string) (kiB float64, err error) {
+	status, err := os.ReadFile(fmt.Sprintf("/proc/%d/status", pid))
+	if err != nil {
+		return 0, err
+	}
+	_, rest, _ := strings.Cut(string(status), field+":")
+	if _, err := fmt.Sscan(rest, &kiB); err != nil {
+		return 0, fmt.Errorf("reading %s: %w", field, err)
+	}
+	return kiB, nil
 }
