@@ -55,9 +55,8 @@ type Device struct {
 	closing sync.Once
 
 	// rx is held while packets, timers and waiting QPs are handled.
-	rx      sync.Mutex
-	holding *QP // the one that may be holding an ACK back
-	relay   relay
+	rx    sync.Mutex
+	relay relay
 	// changes is held while interface events are applied.
 	changes sync.Mutex
 	wasUp   bool

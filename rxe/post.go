@@ -19,9 +19,7 @@ import (
 func (qp *QP) PostSend(wrs ...SendWR) error {
 	qp.mu.Lock()
 	qp.beginTurnLocked()
-	now := qp.dev.now()
-	defer qp.finishTurn(now)
-	qp.dialogue.posted(now)
+	defer qp.finishTurn(qp.dev.now())
 	if err := qp.checkSendingLocked(); err != nil {
 		return &PostError{Err: err}
 	}

@@ -79,7 +79,6 @@ type QP struct {
 	flushErr *CompletionError
 	// overflowed is set when a completion was lost, until the QP has failed for it.
 	overflowed error
-	dialogue   dialogue
 
 	// lastRegion is what the index part of a key, lastIndex, was last found to name.
 	lastRegion *region
@@ -249,7 +248,6 @@ func (qp *QP) Drain(ctx context.Context) error {
 // requests that have not completed are discarded, and completions that are in a
 // CQ stay there. See [QP.Drain].
 func (qp *QP) Close() error {
-	qp.releaseAck()
 	qp.mu.Lock()
 	defer qp.mu.Unlock()
 	if qp.closed.Swap(true) {

@@ -41,7 +41,6 @@ func (h *qpHost) Complete(c *transport.Completion) {
 }
 
 func (qp *QP) describeRecvLocked(wc *WC, c *transport.Completion) {
-	qp.turn.received = true
 	wc.ByteLen, wc.SrcQP = c.Length, c.SrcQP
 	wc.SrcMAC, wc.GIDIndex = qp.turn.packet.Header.SrcMAC, qp.turn.gidIndex
 	wc.iface = qp.turn.packet.Interface

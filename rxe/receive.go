@@ -23,7 +23,7 @@ func (d *Device) run() {
 			continue
 		}
 		d.rx.Lock()
-		packets, busy := d.serveLocked(false)
+		packets, busy := d.serveLocked()
 		d.rx.Unlock()
 		switch {
 		case busy:
@@ -41,40 +41,35 @@ func (d *Device) run() {
 // is at it, and reports whether there was any work. It never blocks. The device
 // does this by itself, but the owner of a [CompletionSink] gets an answer sooner
 // by calling Progress than by waiting for the device's goroutine to wake.
-func (d *Device) Progress() bool { return d.tryServe(false, false) }
+func (d *Device) Progress() bool { return d.tryServe(false) }
 
 // help is Progress for a goroutine that polls a CQ, on a link where that is quicker
 // than being woken. One that may block can take a stream over.
 func (d *Device) help(mayBlock bool) bool {
-	return d.spinner != nil && d.tryServe(true, mayBlock && d.relay.takesOver())
+	return d.spinner != nil && d.tryServe(mayBlock && d.relay.takesOver())
 }
 
-func (d *Device) tryServe(polling, insist bool) bool {
+func (d *Device) tryServe(insist bool) bool {
 	if insist {
 		d.rx.Lock()
 	} else if !d.rx.TryLock() {
 		return false
 	}
 	defer d.rx.Unlock()
-	_, busy := d.serveLocked(polling)
+	_, busy := d.serveLocked()
 	return busy
 }
 
 // serveLocked handles a batch of packets, then the timers and the QPs that wait
 // to send. Packets come first, since an ACK among them may make a timer moot.
-// polling says that the caller is polling a CQ.
-func (d *Device) serveLocked(polling bool) (received int, busy bool) {
+func (d *Device) serveLocked() (received int, busy bool) {
 	if d.ctx.Err() != nil {
 		return 0, false
-	}
-	if qp := d.holding; qp != nil {
-		d.holding = nil
-		qp.releaseAck()
 	}
 	packets := d.link.Receive()
 	now := d.now()
 	if len(packets) > 0 {
-		d.receive(packets, now, polling)
+		d.receive(packets, now)
 	}
 	for range servedPerRound {
 		qp := d.schedule.next(now)
@@ -105,7 +100,7 @@ type receiver struct {
 	gidIndex int
 }
 
-func (d *Device) receive(packets []link.Packet, now transport.Time, polling bool) {
+func (d *Device) receive(packets []link.Packet, now transport.Time) {
 	r := receiver{dev: d, now: now}
 	var p roce.Packet
 	bytes := 0
@@ -115,9 +110,6 @@ func (d *Device) receive(packets []link.Packet, now transport.Time, polling bool
 		if reason := r.handle(packet, &p); reason != drop.None {
 			d.drop(reason, 1, &packet.Header, p.DestQP, now)
 		}
-	}
-	if r.qp != nil && polling && r.qp.holdAckLocked(now) {
-		d.holding = r.qp
 	}
 	r.switchTo(nil)
 	d.counters.packetsReceived.Add(uint64(len(packets)))

@@ -22,8 +22,6 @@ type turn struct {
 	// The packet being received, and the index of its destination GID.
 	packet   *link.Packet
 	gidIndex int
-	// received says that a receive completed, and holdsAck that its ACK waits for the reply.
-	received, holdsAck bool
 
 	read, write stage
 	grip        grip
@@ -35,7 +33,6 @@ var turns = sync.Pool{New: func() any { return new(turn) }}
 func (qp *QP) beginTurnLocked() {
 	qp.turn, _ = turns.Get().(*turn)
 	qp.turn.out.Reset()
-	qp.turn.received, qp.turn.holdsAck = false, false
 }
 
 // finishTurn sends what the QP has to send, and unlocks it.
@@ -83,9 +80,6 @@ func (qp *QP) transmitLocked(now transport.Time) {
 	for bursts := 0; ; {
 		qp.checkOverflowLocked()
 		more := qp.proto.Transmit(now, out, limit)
-		if !qp.turn.holdsAck && qp.proto.ReleaseAck() { // last, where it shares a reply's frame
-			more = qp.proto.Transmit(now, out, limit) || more
-		}
 		if !qp.proto.HasRoom(out) {
 			bursts++
 		}

@@ -120,7 +120,6 @@ func (q *QP) Progress() Progress {
 // Receive handles a packet that is addressed to the QP and whose ICRC is good.
 // out must have room, and the payload is not kept.
 func (q *QP) Receive(now Time, h *roce.Header, p *roce.Packet, out *Batch) drop.Reason {
-	q.ReleaseAck()
 	from := responderSide
 	if p.Opcode.Traits().Any(roce.IsResponse) {
 		from = requesterSide

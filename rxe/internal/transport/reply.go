@@ -33,7 +33,6 @@ type replier struct {
 
 type acknowledgement struct {
 	due      bool
-	held     bool // not due until ReleaseAck
 	syndrome roce.Syndrome
 	psn      roce.PSN
 	alone    bool
@@ -58,23 +57,6 @@ type answer struct {
 
 func (r *responder) nak(s roce.Syndrome) {
 	r.nakSent, r.ack = true, acknowledgement{due: true, syndrome: s, psn: r.psn}
-}
-
-// HoldAck keeps a positive acknowledgement that is due out of Transmit, and
-// reports whether there is one.
-func (q *QP) HoldAck() bool {
-	if a := &q.resp.ack; a.due && a.syndrome.IsAck() {
-		a.due, a.held = false, true
-	}
-	return q.resp.ack.held
-}
-
-// ReleaseAck makes a held acknowledgement due, and reports whether there was one.
-func (q *QP) ReleaseAck() bool {
-	a := &q.resp.ack
-	held := a.held
-	a.due, a.held = a.due || held, false
-	return held
 }
 
 func (r *replier) abandonReplies() { r.serve, r.cnpDue = r.answers.Tail(), false }
