@@ -70,7 +70,7 @@ func (q *QP) sendProbe(out *Batch) {
 	if r.witness == witnessPacked && r.witnessPSN == w.first.Add(index) {
 		r.witness = noWitness // its arrival would no longer prove anything
 	}
-	if w.status == Success && q.emit(w, index, true, true, out) == nil {
+	if w.status == Success && q.emit(w, index, q.chunkEnd(w, index)-index, true, true, out) == nil {
 		q.Counters.Probes.Add(1)
 	}
 }

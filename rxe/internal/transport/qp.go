@@ -5,11 +5,14 @@
 // has nothing more, and reports each batch's fate with [QP.Sent].
 //
 //	requester.go  posts requests and cuts them into packets
+//	request.go    checks one, and builds its packets
 //	completer.go  matches responses to them and completes them
+//	refusal.go    explains a fatal NAK
 //	recovery.go   sends them again after a NAK or a timeout
 //	probe.go      repeats a tail that may be lost
 //	window.go     limits the packets in flight
 //	responder.go  checks and executes the peer's requests
+//	execute.go    executes those that need an answer
 //	reply.go      acknowledges and answers those
 //	unreliable.go receives on UC and UD
 package transport

@@ -1,8 +1,6 @@
 package transport
 
 import (
-	"errors"
-
 	"github.com/gorxe/gorxe/roce"
 	"github.com/gorxe/gorxe/rxe/internal/ring"
 )
@@ -125,34 +123,6 @@ func (q *QP) start(w *Send) bool {
 	return true
 }
 
-func (q *QP) prepare(w *Send) (Status, error) {
-	failure, err := LocalProtection, error(nil)
-	if w.Op.Local() {
-		_ = q.Memory.Commit() // no write is pending, but the memory may be locked
-	}
-	switch {
-	case w.Op == OpLocalInvalidate:
-		failure, err = LocalQPOperation, q.Memory.Invalidate(w.RKey)
-	case w.Op == OpRegisterMR:
-		failure, err = LocalQPOperation, w.Local.Run()
-	case w.Op == OpBindMW:
-		failure, err = BindFailed, w.Local.Run()
-	case w.Op.Answered() && q.MaxRdAtomic == 0:
-		failure, err = LocalQPOperation, errors.New("READs and atomics need a QP whose MaxRdAtomic is at least 1")
-	case q.Service == roce.ServiceUD && w.Length > q.MTU:
-		// The specification wants neither a packet nor an error (C10-93.1.1).
-		q.Host.Raise(Oversized, nil)
-	case w.Op.Fills():
-		w.packets, err = q.packetsFor(w.Length), q.checkLocal(w.SGL, LocalWrite)
-	default:
-		w.packets, err = q.packetsFor(w.Length), q.checkLocal(w.SGL, 0)
-	}
-	if err != nil {
-		return failure, err
-	}
-	return Success, nil
-}
-
 // sendNext sends the packet at psn, which belongs to w, if the windows allow.
 func (q *QP) sendNext(now Time, w *Send, out *Batch, limit int) bool {
 	r := &q.req
@@ -178,7 +148,7 @@ func (q *QP) sendNext(now Time, w *Send, out *Batch, limit int) bool {
 		ackReq = index+n == w.packets || w.Op.Answered() || r.sinceAck >= ackInterval(size) ||
 			flight+1 == size || (flight+2)*q.MTU > limit || q.fillsUp(out)
 	}
-	if err := q.emit(w, index, ackReq, r.witness == witnessResent, out); err != nil {
+	if err := q.emit(w, index, n, ackReq, r.witness == witnessResent, out); err != nil {
 		w.status, w.cause = LocalProtection, err
 		return false
 	}
@@ -202,78 +172,6 @@ func (q *QP) sendNext(now Time, w *Send, out *Batch, limit int) bool {
 func (q *QP) chunkEnd(w *Send, index int) int {
 	chunk := readChunk / q.MTU
 	return min(index-index%chunk+chunk, w.packets)
-}
-
-// emit adds packet index of w to out, unless its data cannot be read.
-func (q *QP) emit(w *Send, index int, ackReq, alone bool, out *Batch) error {
-	offset, last := index*q.MTU, index == w.packets-1
-	p := roce.Packet{
-		Opcode: opcodeFor(w.Op, index == 0, last).In(q.Service),
-		DestQP: q.DestQP, PSN: w.first.Add(index), AckReq: ackReq,
-		Addr: w.Addr, RKey: w.RKey, Length: uint32(w.Length),
-		Imm: w.Imm, SwapAdd: w.SwapAdd, Compare: w.Compare,
-	}
-	p.Solicited = w.Solicited && last && p.Opcode.Traits().Any(roce.IsSend|roce.HasImm)
-	path, n := &q.Path, min(q.MTU, w.Length-offset)
-	switch {
-	case w.Op == OpRead:
-		p.Addr += uint64(offset)
-		p.Length, n = uint32(min(q.chunkEnd(w, index)*q.MTU, w.Length)-offset), 0
-	case w.Op.Fills():
-		n = 0
-	case q.Service == roce.ServiceUD:
-		path, p.DestQP, p.QKey, p.SrcQP = w.Path, w.DestQP, w.QKey, q.QPN
-		if p.QKey&(1<<31) != 0 || q.QPN == roce.GSIQPN {
-			p.QKey = q.QKey
-		}
-	}
-	data, payload := out.stage(&p, n)
-	if w.IsInline {
-		copy(payload, w.Inline[offset:])
-	} else if err := q.gather(payload, w.SGL, offset); err != nil {
-		return err
-	}
-	q.add(out, path, data, alone)
-	return nil
-}
-
-func opcodeFor(op Op, first, last bool) roce.Opcode {
-	pick := func(firstOp, middleOp, lastOp, onlyOp roce.Opcode) roce.Opcode {
-		return segment(first, last, firstOp, middleOp, lastOp, onlyOp)
-	}
-	switch op {
-	case OpWrite:
-		return pick(roce.WriteFirst, roce.WriteMiddle, roce.WriteLast, roce.WriteOnly)
-	case OpWriteImm:
-		return pick(roce.WriteFirst, roce.WriteMiddle, roce.WriteLastImm, roce.WriteOnlyImm)
-	case OpSend:
-		return pick(roce.SendFirst, roce.SendMiddle, roce.SendLast, roce.SendOnly)
-	case OpSendImm:
-		return pick(roce.SendFirst, roce.SendMiddle, roce.SendLastImm, roce.SendOnlyImm)
-	case OpSendInvalidate:
-		return pick(roce.SendFirst, roce.SendMiddle, roce.SendLastInvalidate, roce.SendOnlyInvalidate)
-	case OpCompareSwap:
-		return roce.CompareSwap
-	case OpFetchAdd:
-		return roce.FetchAdd
-	case OpAtomicWrite:
-		return roce.AtomicWrite
-	default:
-		return roce.ReadRequest
-	}
-}
-
-// segment chooses the opcode for a packet's place in its message.
-func segment(first, last bool, firstOp, middleOp, lastOp, onlyOp roce.Opcode) roce.Opcode {
-	switch {
-	case first && last:
-		return onlyOp
-	case first:
-		return firstOp
-	case last:
-		return lastOp
-	}
-	return middleOp
 }
 
 // Sent reports what became of the batch: err says why it could not leave.

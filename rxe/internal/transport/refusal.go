@@ -1,0 +1,50 @@
+package transport
+
+import (
+	"fmt"
+
+	"github.com/gorxe/gorxe/roce"
+)
+
+// refused handles a NAK after which the responder is in the error state.
+func (q *QP) refused(p *roce.Packet) {
+	r := &q.req
+	if q.state > SQD {
+		return
+	}
+	// The answers to earlier READs, if any are missing, will never come.
+	w := r.queue.At(r.queue.Head())
+	for ; p.PSN.Since(w.first) >= w.packets; w = r.queue.At(r.queue.Head()) {
+		q.completeOldest(Flushed, fmt.Errorf("%v refused a later request", q.Path.Header.Dst))
+	}
+	peer := q.Path.Header.Dst
+	switch {
+	case p.Syndrome == roce.NakRemoteAccess:
+		q.failOldest(RemoteAccess, fmt.Errorf(
+			"%v refused %d bytes at %#x with key %#x: the key, the range or the region's rights are wrong", peer, w.Length, w.Addr, w.RKey))
+	case p.Syndrome == roce.NakInvalidRequest:
+		q.failOldest(RemoteInvalid, fmt.Errorf("%v refused a request of %d bytes: %s", peer, w.Length, q.whyInvalid(w)))
+	case p.Syndrome == roce.NakRemoteOperation && opcodeFor(w.Op, true, true).Traits().Any(roce.IsSend):
+		q.failOldest(RemoteOperation, fmt.Errorf(
+			"%v could not store a message of %d bytes: its receive buffer is too small or not registered", peer, w.Length))
+	default:
+		q.failOldest(RemoteOperation, fmt.Errorf("%v could not carry out the request (%v)", peer, p.Syndrome))
+	}
+}
+
+// whyInvalid lists what can make a responder call w invalid. The NAK does not say.
+func (q *QP) whyInvalid(w *Send) string {
+	why := "its QP does not allow remote writes"
+	switch {
+	case w.Op == OpSendInvalidate:
+		why = "its receive buffer is too small, or it cannot invalidate the key"
+	case w.Op == OpSend || w.Op == OpSendImm:
+		why = "its receive buffer is too small"
+	case w.Op.Answered():
+		return "its QP does not allow the operation, or has too few responder resources"
+	}
+	if w.Length > 256 {
+		why += fmt.Sprintf(", or its path MTU is not %d like this QP's", q.MTU)
+	}
+	return why
+}
