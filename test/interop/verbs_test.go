@@ -267,8 +267,8 @@ func lossy(percent float64, test func(*exchange)) func(*exchange) {
 	}
 }
 
-// verbsInBothKernels is what 6.1 and 6.12 both offer.
-func verbsInBothKernels(t *testing.T, r *rig.Rig) {
+// verbsInEveryKernel is what 6.1 and all later kernels offer.
+func verbsInEveryKernel(t *testing.T, r *rig.Rig) {
 	for _, qpType := range []rxe.QPType{rxe.RC, rxe.UC, rxe.UD} {
 		bothWays(t, r, qpType.String(), func(x *exchange) { x.transfers(qpType) })
 	}
@@ -285,7 +285,7 @@ func verbsInBothKernels(t *testing.T, r *rig.Rig) {
 
 func TestVerbs(t *testing.T) {
 	r := rig.Shared(t)
-	verbsInBothKernels(t, r)
+	verbsInEveryKernel(t, r)
 	bothWays(t, r, "atomic write", (*exchange).atomicWrite)
 	t.Run("fast registration", func(t *testing.T) { newExchange(t, r).fastRegistration() })
 	bothWays(t, r, "IPv6 at MTU 256", func(x *exchange) {
@@ -300,9 +300,15 @@ func TestVerbs(t *testing.T) {
 
 func TestVerbsLinux61(t *testing.T) {
 	r := rig.Boot(t, rig.Config{Kernel: rig.Linux61, MTU: 9000})
-	verbsInBothKernels(t, r)
+	verbsInEveryKernel(t, r)
 	bothWays(t, r, "MTU 4096", func(x *exchange) {
 		x.mtu = 4096
 		x.transfers(rxe.RC)
 	})
+}
+
+func TestVerbsLinux73(t *testing.T) {
+	r := rig.Boot(t, rig.Config{Kernel: rig.Linux73})
+	verbsInEveryKernel(t, r)
+	bothWays(t, r, "atomic write", (*exchange).atomicWrite)
 }

@@ -88,6 +88,7 @@ func serveOn(device string) error {
 // is left for the tests that need the thing to report.
 func download() {
 	for _, args := range [][]string{
+		{kernelPeer(), "-p", "-k", Linux73},
 		{kernelPeer(), "-p", "-k", Linux612},
 		{kernelPeer(), "-p", "-k", Linux61},
 		{storagePeers(), "iscsi"},

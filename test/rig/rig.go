@@ -23,6 +23,7 @@ import (
 
 // The kernel series that a guest can run.
 const (
+	Linux73  = "7.3"
 	Linux612 = "6.12"
 	Linux61  = "6.1"
 )
