@@ -16,8 +16,8 @@ import (
 
 // Conn is a connected queue pair, with its protection domain and completion
 // queues. When the connection ends, by either side or with its device, the QP goes
-// to the error state, which completes every request, and Done is closed.
-// A Conn must be closed, however it ended.
+// to the error state, which completes every request, and Done is closed. If the QP
+// fails, the connection ends and the peer is told. A Conn must be closed, however it ended.
 //
 // It comes from [Manager.Dial], [Listener.Accept] or [Request.Accept]; the zero
 // value is not usable. Its methods may be called concurrently.
@@ -36,7 +36,9 @@ type Conn struct {
 	// Guarded by id.m.mu.
 	peer        ConnParam
 	established bool
-	err         error
+	err         error // why done is closed
+	parted      error // how the exchange with the peer ended, which is later if the QP failed
+	onParted    signal
 	mrs         []*rxe.MR
 	closing     bool
 	onSettled   func()
@@ -70,8 +72,11 @@ func (c *Conn) build(cfg *ConnConfig) (err error) {
 		qp.SendCQ, qp.RecvCQ = cmp.Or(qp.SendCQ, c.ownCQ), cmp.Or(qp.RecvCQ, c.ownCQ)
 	}
 	c.sendCQ, c.recvCQ = qp.SendCQ, qp.RecvCQ
-	if c.qp, err = c.id.CreateQP(c.pd, qp); err != nil || cfg.Setup == nil {
+	if c.qp, err = c.id.CreateQP(c.pd, qp); err != nil {
 		return err
+	}
+	if c.watchQP(); cfg.Setup == nil {
+		return nil
 	}
 	return cfg.Setup(c)
 }
@@ -103,12 +108,16 @@ func (c *Conn) handle(e Event) {
 		if c.id.conn.State() == ibcm.DREQRcvd {
 			_ = c.id.disconnect() // if the reply cannot leave, the peer times out
 		}
-		c.end(cmp.Or(e.Err, fmt.Errorf("%w from %v", ErrDisconnected, c.id.remote)))
+		c.end(cmp.Or(e.Err, c.id.disconnected()))
 	case EventRejected:
 		if c.id.asksAgain(mad.RejectReason(e.Status)) {
 			c.id.stale <- e.Err // it has room, since a request is rejected once
 		} else {
 			c.end(e.Err)
+		}
+	case EventTimewaitExit:
+		if c.established { // it was found stale when no DREQ could be built, which raises no other event
+			c.end(c.id.disconnected())
 		}
 	case EventAddrError, EventUnreachable, EventConnectError, EventDeviceRemoval:
 		c.end(e.Err)
@@ -127,10 +136,18 @@ func (c *Conn) settle() {
 	}
 }
 
+// end is called once there is nothing more to hear from the peer.
 func (c *Conn) end(err error) {
+	c.stop(err)
+	c.parted = cmp.Or(c.parted, err)
+	c.onParted.raise()
+}
+
+// stop ends the connection as the program sees it. If the QP has failed, that is the reason.
+func (c *Conn) stop(err error) {
 	if c.err == nil {
-		c.err = err
 		c.id.failQP(err)
+		c.err = cmp.Or(c.id.qpErr, err)
 		close(c.done)
 		c.settle()
 	}
@@ -145,7 +162,7 @@ func (c *Conn) await(ctx context.Context) error {
 	c.id.m.mu.Lock()
 	var err error
 	if !c.established {
-		err = c.failure(ctx)
+		err = cmp.Or(c.err, c.timeout(ctx))
 	}
 	c.id.m.mu.Unlock()
 	if err != nil {
@@ -154,10 +171,10 @@ func (c *Conn) await(ctx context.Context) error {
 	return err
 }
 
-// failure explains a wait for the peer that the connection's end or ctx cut short.
-func (c *Conn) failure(ctx context.Context) error {
-	if c.err != nil {
-		return c.err
+// timeout explains a wait for the peer that ctx cut short.
+func (c *Conn) timeout(ctx context.Context) error {
+	if c.id.conn == nil {
+		return ctx.Err()
 	}
 	if s := c.id.conn.Pending(); s != nil && errors.Is(ctx.Err(), context.DeadlineExceeded) {
 		return c.id.silence(s, ctx.Err())
@@ -222,44 +239,49 @@ func (c *Conn) MRs() []*rxe.MR {
 }
 
 // Done returns a channel that is closed when the connection has ended. A peer
-// that falls silent does not end it: that shows in the next send's completion.
+// that falls silent ends it only once a send has failed.
 func (c *Conn) Done() <-chan struct{} { return c.done }
 
 // Err returns nil until Done is closed, and then the reason: [ErrDisconnected]
-// after an orderly end, [ErrClosed] after Close, [ErrNoDevice], a
-// [*RejectError], or why Disconnect could not reach the peer.
+// after an orderly end, [ErrClosed] after Close, [ErrQPFailed] with the cause,
+// [ErrNoDevice], a [*RejectError], or why Disconnect could not reach the peer.
+// It is not nil once a failed completion has been seen.
 func (c *Conn) Err() error {
 	c.id.m.mu.Lock()
-	defer c.id.m.mu.Unlock()
+	defer c.id.m.unlock()
+	c.checkQP()
 	return c.err
 }
 
 // Disconnect ends the connection, and waits until the peer has confirmed that.
 // Requests that are outstanding are flushed, and their completions stay in the CQ.
-// It returns nil if the connection ended in order, now or earlier.
+// It returns nil if the two sides have agreed on the end, now or earlier, even if
+// that followed a failure of the QP, which Err reports.
 func (c *Conn) Disconnect(ctx context.Context) error {
 	m := c.id.m
 	m.mu.Lock()
-	early := !c.established && c.err == nil
-	c.disconnect()
-	m.unlock()
-	if early {
-		return fmt.Errorf("%w: Disconnect needs an established connection", ErrState)
+	defer m.unlock()
+	c.checkQP()
+	if !c.established {
+		return cmp.Or(c.err, fmt.Errorf("%w: Disconnect needs an established connection", ErrState))
 	}
-	select {
-	case <-c.done:
-	case <-ctx.Done():
+	if c.disconnect(); c.parted == nil {
+		parted := c.onParted.wait()
+		m.unlock()
+		select {
+		case <-parted:
+		case <-ctx.Done():
+		}
+		m.mu.Lock()
 	}
-	m.mu.Lock()
-	defer m.mu.Unlock()
-	if errors.Is(c.err, ErrDisconnected) {
+	if errors.Is(c.parted, ErrDisconnected) {
 		return nil
 	}
-	return c.failure(ctx)
+	return cmp.Or(c.parted, c.timeout(ctx))
 }
 
 func (c *Conn) disconnect() {
-	if !c.established || c.err != nil {
+	if !c.established || c.parted != nil {
 		return
 	}
 	switch c.id.conn.State() {
@@ -269,7 +291,7 @@ func (c *Conn) disconnect() {
 		}
 	case ibcm.DREQSent:
 	default: // it was found stale when no DREQ could be built, which raises no event
-		c.end(fmt.Errorf("%w from %v", ErrDisconnected, c.id.remote))
+		c.end(c.id.disconnected())
 	}
 }
 

@@ -276,10 +276,12 @@ func (id *ID) Disconnect() error {
 	return id.disconnect()
 }
 
+func (id *ID) disconnected() error { return fmt.Errorf("%w from %v", ErrDisconnected, id.remote) }
+
 func (id *ID) disconnect() error {
 	c := id.conn
 	before := c.State()
-	id.failQP(fmt.Errorf("%w from %v", ErrDisconnected, id.remote))
+	id.failQP(id.disconnected())
 	id.trace(trace.CMDisconnect)
 	requestErr := c.SendDREQ()
 	if requestErr == nil {

@@ -38,6 +38,8 @@ type device struct {
 	alarm  *time.Timer
 	freed  chan struct{} // closed, under m.mu, once QP1 is given up
 
+	stopped stoppedConns
+
 	// Guarded by m.mu.
 	agent    *gsi.Agent
 	engine   *ibcm.Engine
@@ -49,6 +51,7 @@ type device struct {
 
 func newDevice(m *Manager, dev *rxe.Device) (*device, error) {
 	d := &device{Device: dev, m: m, events: dev.NewEventQueue(), mac: dev.Port().Interface.MAC, freed: make(chan struct{})}
+	d.stopped.ready = make(chan struct{}, 1)
 	var err error
 	if d.agent, err = gsi.Open(dev, &d.timers); err != nil {
 		_ = d.events.Close()
@@ -70,6 +73,7 @@ func (d *device) run() {
 		select {
 		case <-d.agent.Ready():
 		case <-d.events.Ready():
+		case <-d.stopped.ready:
 		case <-d.alarm.C:
 			rang = true
 		}
@@ -119,6 +123,9 @@ func (d *device) serve() bool {
 			d.checkMAC()
 		case !ok:
 			d.agent.Poll(d.engine.Receive)
+			for _, c := range d.stopped.take() {
+				c.checkQP()
+			}
 			for i, now := 0, time.Now(); i < timersPerRound && d.timers.Fire(now); i++ {
 			}
 			return true

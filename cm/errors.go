@@ -30,6 +30,9 @@ var (
 	ErrNoDevice = errors.New("no device")
 	// ErrDisconnected means that a connection was ended in order, by either side.
 	ErrDisconnected = errors.New("disconnected")
+	// ErrQPFailed means that a connection's QP stopped working. The error also wraps
+	// the cause, which is a [*rxe.CompletionError] if a request failed.
+	ErrQPFailed = errors.New("the QP failed")
 	// ErrEvicted means that a handshake was given up to make room for newer
 	// ones; see [Config.MaxHalfOpen].
 	ErrEvicted = errors.New("too many half-open connections")

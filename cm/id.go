@@ -77,6 +77,9 @@ type ID struct {
 	qp   *rxe.QP
 	conn *ibcm.Conn
 
+	watched *rxe.QP // a Conn's QP, until it stops
+	qpErr   error   // why it stopped, unless the manager stopped it
+
 	passive  bool
 	backlog  *backlog            // of a listener
 	listener *ID                 // of a request that is still in its backlog
@@ -146,7 +149,13 @@ func (id *ID) traceWith(t *trace.Tracer) {
 func (id *ID) Info() IDInfo {
 	id.m.mu.Lock()
 	defer id.m.mu.Unlock()
-	return id.info()
+	return id.fullInfo()
+}
+
+func (id *ID) fullInfo() IDInfo {
+	info := id.info()
+	info.Err = id.qpFailure()
+	return info
 }
 
 func (id *ID) info() IDInfo {
@@ -178,10 +187,18 @@ func (id *ID) stateName() string {
 func (id *ID) connected() bool { return id.state == idConnecting || id.state == idDisconnected }
 
 // LocalAddr returns the ID's own address and port, or zero before it is bound.
-func (id *ID) LocalAddr() netip.AddrPort { return id.Info().Local }
+func (id *ID) LocalAddr() netip.AddrPort {
+	id.m.mu.Lock()
+	defer id.m.mu.Unlock()
+	return id.local
+}
 
 // RemoteAddr returns the peer's address and port, or zero while there is no peer.
-func (id *ID) RemoteAddr() netip.AddrPort { return id.Info().Remote }
+func (id *ID) RemoteAddr() netip.AddrPort {
+	id.m.mu.Lock()
+	defer id.m.mu.Unlock()
+	return id.remote
+}
 
 // Device returns the ID's device. It is nil until the ID is resolved or bound to
 // an address of a device; the wildcard and loopback addresses belong to none.

@@ -173,6 +173,10 @@ type IDInfo struct {
 	// InFlight counts the messages that hold the ID.
 	InFlight int
 	Created  time.Time
+	// Err wraps [ErrQPFailed] if the QP of an established connection cannot carry it,
+	// whether that is the ID's or the program's own. As in Linux, an ID stays
+	// "ESTABLISHED" then, while a [Conn] disconnects and keeps the error.
+	Err error
 }
 
 // IDs describes every open ID, those of connections and listeners too, oldest first.
@@ -181,7 +185,7 @@ func (m *Manager) IDs() []IDInfo {
 	defer m.mu.Unlock()
 	all := make([]IDInfo, 0, m.ids.Len())
 	for _, id := range m.allIDs() {
-		all = append(all, id.info())
+		all = append(all, id.fullInfo())
 	}
 	return all
 }

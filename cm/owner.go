@@ -121,6 +121,8 @@ func (id *ID) silence(s *gsi.Send, cause error) *TimeoutError {
 func (o *owner) TimewaitOver() {
 	if id := (*ID)(o); id.state == idDisconnected {
 		id.deliver(Event{Type: EventTimewaitExit})
+	} else if id.handler != nil {
+		id.handler(Event{Type: EventTimewaitExit})
 	}
 }
 

@@ -89,6 +89,8 @@ func (id *ID) liveQP() *rxe.QP {
 
 // failQP moves the ID's QP to the error state, which flushes its requests with that cause.
 func (id *ID) failQP(cause error) {
+	id.noteFailure()
+	id.watched = nil
 	if qp := id.liveQP(); qp != nil {
 		// That fails only in RESET, where there is nothing to flush.
 		_ = qp.Modify(context.Background(), rxe.QPAttr{State: rxe.StateError, Cause: cause}, rxe.AttrState)

@@ -79,6 +79,7 @@ type QP struct {
 	flushErr *CompletionError
 	// overflowed is set when a completion was lost, until the QP has failed for it.
 	overflowed error
+	onStop     func()
 
 	// lastRegion is what the index part of a key, lastIndex, was last found to name.
 	lastRegion *region
@@ -163,6 +164,9 @@ func (d *Device) findQP(num uint32) *QP {
 	defer d.mu.RUnlock()
 	return d.qps[num]
 }
+
+// QP returns the open QP with that number, or nil.
+func (d *Device) QP(num uint32) *QP { return d.findQP(num) }
 
 // QPs returns the device's open QPs, by number.
 func (d *Device) QPs() []*QP {
@@ -289,6 +293,7 @@ func (qp *QP) discardEventLocked(name trace.Name) trace.Event {
 
 // resetLocked returns the QP to how it was made.
 func (qp *QP) resetLocked() {
+	qp.notifyStopLocked()
 	qp.leavePathLocked()
 	qp.proto.SetState(transport.Reset)
 	if qp.proto.StuckCursor {
@@ -312,6 +317,7 @@ func (qp *QP) stateChangedLocked(from State) {
 	if to >= StateSQE {
 		qp.blameLocked(errMovedToError)
 		e.Detail = qp.flushErr.Cause.Error()
+		qp.notifyStopLocked()
 	}
 	qp.trace(e)
 	switch {

@@ -105,6 +105,9 @@ func (e *Engine) receiveRTU(m *mad.RTU) {
 	}
 }
 
+// AwaitsRTU reports whether the request was accepted, and the peer has yet to confirm.
+func (c *Conn) AwaitsRTU() bool { return c.state.awaitsRTU() }
+
 // Establish stands in for an RTU, when data shows that the peer is ready.
 // The owner is not told.
 func (c *Conn) Establish() error {
