@@ -138,7 +138,7 @@ func TestCrashIsSilentAndLeaksNothing(t *testing.T) {
 		var wc [1]rxe.WC
 		must(conn.CQ().Wait(t.Context(), wc[:]))
 		wantStatus(t, wc[0].Err, rxe.StatusRetryExceeded)
-		ok(t, conn.Err())
+		wantStatus(t, conn.Err(), rxe.StatusRetryExceeded) // and not a disconnection
 	})
 }
 

@@ -116,17 +116,22 @@ QP 1 carries connection management, and is always there.`,
 }
 
 func newConnsCommand(a *app) *cobra.Command {
-	cmd := &cobra.Command{Use: "conns", Short: "List the connections"}
+	cmd := &cobra.Command{
+		Use:   "conns",
+		Short: "List the connections",
+		Long: `List the connections. One is FAILED if its QP has stopped or is gone, and its
+program has not disconnected.`,
+	}
 	var args daemon.ConnsArgs
 	cmd.Flags().BoolVarP(&args.Listeners, "all", "a", false, "list listeners too")
 	return newQueryCommand(a, cmd, daemon.ConnsCall(), &args, func(w io.Writer, conns []daemon.Conn) error {
-		return printTable(w, strings.Fields("DEVICE STATE LOCAL REMOTE QPN REMOTE_QPN AGE"), conns, func(c daemon.Conn) []string {
+		return printTable(w, strings.Fields("DEVICE STATE LOCAL REMOTE QPN REMOTE_QPN AGE ERROR"), conns, func(c daemon.Conn) []string {
 			if c.BuiltIn {
 				c.State += " (built-in)"
 			}
 			return []string{
 				c.Device, c.State, unlessZero(c.Local), unlessZero(c.Remote), unlessZero(c.QPN), unlessZero(c.RemoteQPN),
-				age(c.Created).String(),
+				age(c.Created).String(), c.Error,
 			}
 		})
 	})

@@ -46,7 +46,9 @@ func TestOnlyTheOwnerSeesKeys(t *testing.T) {
 		must(t, err)
 		qps, err := QPsCall().Serve(t.Context(), env, None{}, nil)
 		must(t, err)
-		for _, text := range []string{fmt.Sprint(events), fmt.Sprint(qps)} {
+		conns, err := ConnsCall().Serve(t.Context(), env, ConnsArgs{}, nil)
+		must(t, err)
+		for _, text := range []string{fmt.Sprint(events), fmt.Sprint(qps), fmt.Sprint(conns)} {
 			if strings.Contains(text, fmt.Sprintf("%#x", mr.Key())) != wantKey || !strings.Contains(text, "key ") {
 				t.Errorf("uid %d is shown %s", uid, text)
 			}

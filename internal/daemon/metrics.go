@@ -59,7 +59,7 @@ func (c collector) Collect(ch chan<- prometheus.Metric) {
 	}
 	states := map[string]uint64{stateEstablished: 0, stateListen: 0}
 	for _, id := range c.manager.IDs() {
-		states[id.State]++
+		states[connState(id)]++
 	}
 	out.each("connections", "Connection manager IDs.", "state", states)
 	out.each("cm_messages_total", "Connection manager messages.", "direction",

@@ -13,7 +13,27 @@ import (
 const (
 	stateListen      = "LISTEN"
 	stateEstablished = "ESTABLISHED"
+	// stateFailed is an ID that counts as established, but whose QP does not work.
+	stateFailed = "FAILED"
 )
+
+func connState(id cm.IDInfo) string {
+	if id.State == stateEstablished && id.Err != nil {
+		return stateFailed
+	}
+	return id.State
+}
+
+// explain returns the cause of a failure, as far as the client may see it.
+func (env Env) explain(cause error) string {
+	switch {
+	case cause == nil:
+		return ""
+	case isOwner(env.Client):
+		return cause.Error()
+	}
+	return hideKeys(cause.Error())
+}
 
 // query returns a call that reads the daemon's state, once that has caught up
 // with the changes made to its interfaces.
@@ -83,9 +103,7 @@ func QPsCall() Call[None, None, []QP] {
 			for _, qp := range s.current().dev.QPs() {
 				if info, err := qp.Query(); err == nil {
 					q := describeQP(s.name, qp, info)
-					if !isOwner(env.Client) {
-						q.Error = hideKeys(q.Error)
-					}
+					q.Error = env.explain(info.Err)
 					qps = append(qps, q)
 				}
 			}
@@ -103,9 +121,6 @@ func describeQP(device string, qp *rxe.QP, info rxe.QPInfo) QP {
 	if info.AH.Dest.IsValid() {
 		q.Local, q.Remote, q.RemoteQPN, q.PathMTU = info.LocalGID, info.AH.Dest, info.DestQP, int(info.PathMTU)
 	}
-	if info.Err != nil {
-		q.Error = info.Err.Error()
-	}
 	return q
 }
 
@@ -122,6 +137,8 @@ type Conn struct {
 	QPN       uint32    `json:"qpn,omitzero"`
 	RemoteQPN uint32    `json:"remote_qpn,omitzero"`
 	Created   time.Time `json:"created"`
+	// Error says why the QP does not work.
+	Error string `json:"error,omitzero"`
 }
 
 // ConnsArgs says what to list.
@@ -140,8 +157,9 @@ func ConnsCall() Call[ConnsArgs, None, []Conn] {
 				continue
 			}
 			conns = append(conns, Conn{
-				Device: id.Device, State: id.State, Local: id.Local, Remote: id.Remote, Passive: id.Passive,
+				Device: id.Device, State: connState(id), Local: id.Local, Remote: id.Remote, Passive: id.Passive,
 				BuiltIn: listens && id.Fallback, QPN: id.QPN, RemoteQPN: id.RemoteQPN, Created: id.Created,
+				Error: env.explain(id.Err),
 			})
 		}
 		return conns, nil

@@ -65,7 +65,7 @@ func StatusCall() Call[None, None, Status] {
 			status.Responders[r.Name] = r.Port
 		}
 		for _, id := range d.manager.IDs() {
-			if id.State == stateEstablished && env.covers(id.Device) {
+			if connState(id) == stateEstablished && env.covers(id.Device) {
 				status.Connections++
 			}
 		}

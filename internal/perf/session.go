@@ -97,8 +97,7 @@ func (s *session) serve(ctx context.Context, req *cm.Request) {
 		case <-conn.Done():
 			return
 		case <-tick.C:
-			info, err := conn.QP().Query()
-			if err != nil || info.Err != nil || conn.QP().PostSend(rxe.SendWR{Op: rxe.OpWrite, Flags: rxe.SendUnsignaled}) != nil {
+			if conn.QP().PostSend(rxe.SendWR{Op: rxe.OpWrite, Flags: rxe.SendUnsignaled}) != nil {
 				return
 			}
 		}
