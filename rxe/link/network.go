@@ -28,6 +28,7 @@ type Network struct {
 	latency   time.Duration
 	bandwidth int64
 	mtu       int
+	starts    map[netip.Addr]int // see Memory.CountStart
 
 	timing sync.Mutex // guards each host's sendFree and receiveFree
 }

@@ -12,6 +12,8 @@ type Path struct {
 	Interface int
 	// Source is the GID that packets leave from, which must still be valid.
 	Source *gidtable.Ref
+	// Hop, if set, has a more recent destination MAC than Header.
+	Hop *Hop
 }
 
 const (
@@ -68,6 +70,7 @@ func (q *QP) add(b *Batch, path *Path, data []byte, alone bool) {
 	b.used += len(data)
 	p := &b.Packets[n]
 	p.Header, p.Data, p.Interface = path.Header, data, path.Interface
+	path.Hop.address(&p.Header)
 	p.Header.SrcPort = q.Path.Header.SrcPort // a datagram's too, whatever its path
 	p.Alone = alone || q.Peer != nil && q.Peer.refusesPacking()
 	if path.Header.Dst.Is4() {
