@@ -21,8 +21,9 @@ func TestDialAfterARestart(t *testing.T) {
 		"the DREQ is lost": {"drop op=dreq count=1", activeRetry},
 	} {
 		t.Run(name, func(t *testing.T) {
-			inWorld(t, func(w *world, a, b *host) {
+			inWorld(t, func(w *world, _, b *host) {
 				const connections = 30
+				a := w.host(func(h *host) { h.rxe.LowestQPN = true })
 				a.untidy = true
 				w.net.SetLatency(time.Millisecond)
 				b.serve(":7174", cm.ListenConfig{})

@@ -124,7 +124,7 @@ func (d *Device) drop(reason drop.Reason, n int, h *roce.Header, qpn uint32, now
 
 // suspicion returns what the device knows of why a QP hears nothing from its
 // peer, as clauses to append to the error.
-func (d *Device) suspicion(peer netip.Addr, qpn uint32) string {
+func (d *Device) suspicion(peer netip.Addr, qpn, peerQPN uint32) string {
 	const recent = time.Minute
 	text := ""
 	if port := d.Port(); !port.Active {
@@ -132,6 +132,10 @@ func (d *Device) suspicion(peer netip.Addr, qpn uint32) string {
 	}
 	d.counters.mu.Lock()
 	defer d.counters.mu.Unlock()
+	if r := d.counters.drops[drop.UnknownQP]; r.dst == peer && r.qpn == peerQPN && d.now()-r.at < recent {
+		text += fmt.Sprintf("; %v is this device's own address, and it has no QP %d: "+
+			"the peer has closed that QP, or uses another device, as under a separate gorxe exec", peer, peerQPN)
+	}
 	for i, r := range d.counters.drops {
 		reason := drop.Reason(i)
 		ours := r.qpn == qpn && (r.src == peer || reason == drop.WrongAddress) || r.src == peer && reason == drop.BadICRC

@@ -26,8 +26,10 @@ type Config struct {
 	GUID uint64
 	// Link configures the link that [Open] makes.
 	Link link.Config
-	// LowestQPN hands out the lowest free QP number, as many adapters do, where
-	// the default counts upwards and so reuses a number as late as possible.
+	// LowestQPN hands out the lowest free QP number from 17 on, as many adapters do,
+	// so packets for a destroyed QP or an earlier device can reach a new QP. The
+	// default counts upwards from a random number. On a [link.Network] that start is
+	// the same in every run: 17 for a host's first device, and another after a restart.
 	LowestQPN bool
 	// NoProbes leaves the recovery of a lost last packet to the ACK timeout. By
 	// default it is sent again after a few round trips.
@@ -103,6 +105,7 @@ func New(l link.Link, cfg Config) (*Device, error) {
 		groups:   map[netip.Addr][]*QP{},
 		watchers: map[*EventQueue]struct{}{},
 	}
+	d.lastQPN = startingQPN(l) - 1
 	d.spinner, _ = link.Find[link.Spinner](l)
 	d.schedule.wake, d.relay.handBack = l.Wake, newSignal()
 	d.applyChanges()

@@ -34,11 +34,6 @@ var qpTypeNames = map[QPType]string{GSI: "GSI", RC: "RC", UC: "UC", UD: "UD"}
 // String returns the name of the constant.
 func (t QPType) String() string { return nameOf(qpTypeNames, t) }
 
-const (
-	firstQPN = 17 // as in the kernel, which keeps the lower ones for itself
-	maxQPN   = 1<<24 - 1
-)
-
 // QPConfig configures a [QP]. It needs SendCQ and RecvCQ; the rest have defaults.
 type QPConfig struct {
 	// Type is RC by default.
@@ -144,19 +139,6 @@ func (d *Device) addQP(qp *QP, uses []*object) error {
 	}
 	d.qps[qp.num] = qp
 	return nil
-}
-
-// nextQPNLocked returns a free number, of which MaxObjects always leaves some.
-func (d *Device) nextQPNLocked() uint32 {
-	if d.cfg.LowestQPN {
-		d.lastQPN = 0
-	}
-	for {
-		d.lastQPN = max((d.lastQPN+1)%roce.MulticastQPN, firstQPN)
-		if d.qps[d.lastQPN] == nil {
-			return d.lastQPN
-		}
-	}
 }
 
 func (d *Device) findQP(num uint32) *QP {

@@ -67,7 +67,7 @@ func (qp *QP) failureLocked(c *transport.Completion) error {
 	}
 	err := &CompletionError{Status(c.Status), c.Cause}
 	if c.Status == transport.RetryExceeded {
-		err.Cause = fmt.Errorf("%w%s%s", c.Cause, qp.dev.suspicion(qp.attr.AH.Dest, qp.num), qp.share.peer.suspicion())
+		err.Cause = fmt.Errorf("%w%s%s", c.Cause, qp.dev.suspicion(qp.attr.AH.Dest, qp.num, qp.attr.DestQP), qp.share.peer.suspicion())
 	}
 	if c.Status != transport.Flushed {
 		qp.blameLocked(err)

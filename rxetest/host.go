@@ -173,8 +173,8 @@ func (h *Host) Crash() {
 	h.net.change(h, "crash", func() error { return h.life.Load().crashLocked() })
 }
 
-// Restart gives the host a new device and manager, with the same addresses and GUID
-// and no memory of its connections. A host that is running crashes first.
+// Restart gives the host a new device and manager, with the same addresses and GUID,
+// other QP numbers and no memory of its connections. A host that is running crashes first.
 func (h *Host) Restart() {
 	h.net.t.Helper()
 	h.net.change(h, "restart", func() error {

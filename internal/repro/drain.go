@@ -16,7 +16,7 @@ func rejectNoDrain() Scenario {
 		Fix:      "Drain the QP before destroying it on REJECTED, UNREACHABLE and CONNECT_ERROR, as on any other teardown.",
 		Inferred: "The report does not say why the connection was stale. Here the target has restarted and reuses its QP number.",
 
-		affected: "target", peer: "initiator", program: rejectedLogin,
+		affected: "target", peer: "initiator", lowestQPN: true, program: rejectedLogin,
 	}
 }
 

@@ -32,8 +32,8 @@ type managedEnd struct {
 	queue *cm.Queue
 }
 
-func newManagedEnd(t *testing.T, r *rig.Rig) *managedEnd {
-	g := newGorxeEnd(t, r)
+func newManagedEnd(t *testing.T, r *rig.Rig, adjust ...func(*rxe.Config)) *managedEnd {
+	g := newGorxeEnd(t, r, adjust...)
 	mgr, err := cm.New(cm.Config{}, g.dev)
 	orFatal(t, err)
 	ctx, cancel := context.WithTimeout(t.Context(), rig.Patience)

@@ -174,8 +174,12 @@ type gorxeQP struct {
 	peerQPN uint32
 }
 
-func newGorxeEnd(t *testing.T, r *rig.Rig) *gorxeEnd {
-	dev, err := rxe.Open(rig.Interface, rxe.Config{Link: link.Config{Namespace: r.Net.Path()}})
+func newGorxeEnd(t *testing.T, r *rig.Rig, adjust ...func(*rxe.Config)) *gorxeEnd {
+	cfg := rxe.Config{Link: link.Config{Namespace: r.Net.Path()}}
+	for _, f := range adjust {
+		f(&cfg)
+	}
+	dev, err := rxe.Open(rig.Interface, cfg)
 	orFatal(t, err)
 	t.Cleanup(func() {
 		if t.Failed() {

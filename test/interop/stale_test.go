@@ -13,7 +13,7 @@ import (
 )
 
 // The kernel still has the connection of a process that crashed, and rejects the
-// first request of its successor as stale.
+// first request of a successor with the same QP number as stale.
 func TestDialAfterACrash(t *testing.T) {
 	r := rig.Shared(t)
 	dial := func(m *managedEnd, port int) *cm.Conn {
@@ -27,11 +27,12 @@ func TestDialAfterACrash(t *testing.T) {
 		}
 		return conn
 	}
-	crashed := newManagedEnd(t, r)
+	reuse := func(cfg *rxe.Config) { cfg.LowestQPN = true }
+	crashed := newManagedEnd(t, r, reuse)
 	old := dial(crashed, 7003)
 	orFatal(t, crashed.dev.Close()) // before its manager, so that no farewell leaves
 
-	m := newManagedEnd(t, r)
+	m := newManagedEnd(t, r, reuse)
 	conn := dial(m, 7004)
 	// One handshake is a REQ and an RTU. A stale one adds a REQ and a DREP.
 	if sent := m.mgr.Counters().Sent; conn.QP().Num() != old.QP().Num() || sent < 3 {
