@@ -34,7 +34,7 @@ func (id *ID) Listen(backlog int) error {
 	if err := id.expect("Listen needs an ID that is only bound", idBound); err != nil {
 		return err
 	}
-	if err := id.m.ports.conflict(id, true); err != nil {
+	if err := id.m.ports.conflict(id, id.dev, true); err != nil {
 		return err
 	}
 	id.state, id.ephemeral, id.backlog = idListening, false, newBacklog(backlog)

@@ -215,6 +215,13 @@ func (c *Conn) PrivateData() []byte {
 	return slices.Clone(c.peer.PrivateData)
 }
 
+// RemoteECE returns the vendor options of the peer's request or acceptance.
+func (c *Conn) RemoteECE() mad.ECE {
+	c.id.m.mu.Lock()
+	defer c.id.m.mu.Unlock()
+	return c.peer.ECE
+}
+
 // RegisterMR registers buf in the connection's PD, until the connection is closed.
 // The device uses buf itself, as with [rxe.PD.RegisterMR].
 func (c *Conn) RegisterMR(buf []byte, access rxe.Access) (*rxe.MR, error) {

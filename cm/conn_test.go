@@ -109,9 +109,7 @@ func TestDialErrors(t *testing.T) {
 			w.t.Errorf("the error is %#v", err)
 		}
 
-		a.wire.SetMTU(9000)
-		a.sync()
-		fails(w.t, dial(server, none), nil, "invalid path MTU (reason 26); the peer's interface has a smaller MTU")
+		fails(w.t, dial(server, cm.ConnConfig{ECE: mad.ECE{VendorID: 1 << 24}}), cm.ErrInvalid, "only 24 bits")
 		b.fault("drop op=req")
 		fails(w.t, dial(server, none), context.DeadlineExceeded, "nothing blocks UDP port 4791")
 		a.fault("carrier-loss op=req")

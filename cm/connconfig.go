@@ -5,6 +5,7 @@ import (
 	"net/netip"
 
 	"github.com/gorxe/gorxe/roce"
+	"github.com/gorxe/gorxe/roce/mad"
 	"github.com/gorxe/gorxe/rxe"
 )
 
@@ -48,6 +49,9 @@ type ConnConfig struct {
 	MinRNRTimer roce.RNRTimer
 	// TOS is the traffic class for Dial, which counts for both directions.
 	TOS uint8
+	// ECE is the vendor options that Dial offers, or that an acceptance answers with
+	// if the request names the same vendor. See [Conn.RemoteECE].
+	ECE mad.ECE
 }
 
 // check fails on what is wrong whoever the peer is.
@@ -64,7 +68,7 @@ func (cfg *ConnConfig) check(maxData int) error {
 	case cfg.ACKTimeout > 31 || cfg.MinRNRTimer > 31:
 		return invalid("ACKTimeout and MinRNRTimer are codes from 0 to 31")
 	}
-	return nil
+	return checkECE(cfg.ECE)
 }
 
 func (cfg *ConnConfig) qpType() rxe.QPType { return cmp.Or(cfg.QP.Type, rxe.RC) }
@@ -78,7 +82,7 @@ func (cfg *ConnConfig) apply(o *options) {
 func (cfg *ConnConfig) param(responderResources, initiatorDepth uint8) *ConnParam {
 	or := func(n int, otherwise uint8) uint8 { return uint8(max(cmp.Or(n, int(otherwise)), 0)) }
 	return &ConnParam{
-		PrivateData: cfg.PrivateData, FlowControl: true,
+		PrivateData: cfg.PrivateData, FlowControl: true, ECE: cfg.ECE,
 		ResponderResources: or(cfg.ResponderResources, min(responderResources, rxe.MaxRdAtomic)),
 		InitiatorDepth:     or(cfg.InitiatorDepth, min(initiatorDepth, rxe.MaxRdAtomic)),
 		RetryCount:         or(cfg.RetryCount, maxRetryCount),

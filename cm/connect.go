@@ -1,6 +1,7 @@
 package cm
 
 import (
+	"cmp"
 	"fmt"
 
 	"github.com/gorxe/gorxe/cm/internal/ibcm"
@@ -13,6 +14,7 @@ const (
 	maxRetryCount = 7
 	// defaultDepth is the number of outstanding reads that NICs commonly allow.
 	defaultDepth = 16
+	smallestMTU  = 256
 )
 
 // Connect asks the resolved peer for a connection or, on a UD ID, for its QP.
@@ -20,6 +22,7 @@ const (
 //
 // What follows is [EventEstablished], or [EventConnectResponse] if the ID has no
 // QP of its own; or else [EventRejected], [EventUnreachable] or [EventConnectError].
+// If the peer rejects the path MTU, the ID asks again with a smaller one, without an event.
 func (id *ID) Connect(p *ConnParam) error {
 	id.m.mu.Lock()
 	defer id.m.unlock()
@@ -38,8 +41,11 @@ func (id *ID) Connect(p *ConnParam) error {
 	}
 	header := mad.IPHeader{Src: id.local, Dst: id.remote.Addr()}
 	offer.PrivateData = append(header.Append(nil), p.PrivateData...)
-	service := mad.NewServiceID(id.space, id.remote.Port())
+	return id.sendRequest(&offer)
+}
 
+func (id *ID) sendRequest(offer *ibcm.Offer) (err error) {
+	service := mad.NewServiceID(id.space, id.remote.Port())
 	c := id.dev.engine.NewConn(id.path)
 	id.adopt(c)
 	if id.qpType == rxe.UD {
@@ -47,13 +53,23 @@ func (id *ID) Connect(p *ConnParam) error {
 		err = c.SendSIDRREQ(service, offer.PrivateData)
 	} else {
 		id.emit(trace.Event{Name: trace.CMSendREQ, QPN: offer.QPN})
-		err = c.SendREQ(id.proposal(service), offer)
+		id.offered, err = offer, c.SendREQ(id.proposal(service), *offer)
 	}
 	if err != nil {
 		id.disown()
 		return fmt.Errorf("cannot send the request to %v: %w", id.remote, err)
 	}
 	return nil
+}
+
+// askWithSmallerMTU follows a reject of the path MTU. The QP is still in INIT, and
+// learns the MTU only once the peer has accepted.
+func (id *ID) askWithSmallerMTU(offer *ibcm.Offer) {
+	id.disown()
+	id.mtu /= 2
+	if err := id.sendRequest(offer); err != nil {
+		id.deliver(Event{Type: EventUnreachable, Status: statusUnreachable, Err: err})
+	}
 }
 
 func (id *ID) proposal(service mad.ServiceID) ibcm.Proposal {
@@ -76,7 +92,7 @@ func (id *ID) adopt(c *ibcm.Conn) {
 // disown undoes adopt on the active side, without a word to the peer.
 func (id *ID) disown() {
 	id.conn.Forget()
-	id.conn, id.state = nil, idRouteResolved
+	id.conn, id.offered, id.state = nil, nil, idRouteResolved
 }
 
 func (id *ID) checkData(call string, data []byte, limit, datagramLimit int) error {
@@ -92,7 +108,7 @@ func (id *ID) checkData(call string, data []byte, limit, datagramLimit int) erro
 // offer checks p, and completes it from the ID's QP.
 func (id *ID) offer(call string, p *ConnParam, limit, datagramLimit int) (ibcm.Offer, error) {
 	o := ibcm.Offer{
-		QPN: p.QPN, SRQ: p.SRQ, FlowControl: p.FlowControl, PrivateData: p.PrivateData,
+		QPN: p.QPN, SRQ: p.SRQ, FlowControl: p.FlowControl, PrivateData: p.PrivateData, ECE: p.ECE,
 		ResponderResources: p.ResponderResources, InitiatorDepth: p.InitiatorDepth,
 		RetryCount: min(p.RetryCount, maxRetryCount), RNRRetryCount: min(p.RNRRetryCount, maxRetryCount),
 	}
@@ -105,7 +121,14 @@ func (id *ID) offer(call string, p *ConnParam, limit, datagramLimit int) (ibcm.O
 	case max(o.ResponderResources, o.InitiatorDepth) > rxe.MaxRdAtomic:
 		return o, invalid("ResponderResources and InitiatorDepth are at most %d", rxe.MaxRdAtomic)
 	}
-	return o, id.checkData(call, p.PrivateData, limit, datagramLimit)
+	return o, cmp.Or(checkECE(p.ECE), id.checkData(call, p.PrivateData, limit, datagramLimit))
+}
+
+func checkECE(e mad.ECE) error {
+	if e.VendorID > mad.MaxVendorID {
+		return invalid("ECE.VendorID is %#x, and has only 24 bits", e.VendorID)
+	}
+	return nil
 }
 
 // Accept agrees to the request that brought the ID. A nil p means no private
@@ -134,7 +157,7 @@ func (id *ID) Accept(p *ConnParam) error {
 		return err
 	}
 	if id.qpType == rxe.UD {
-		return id.answerLookup(mad.SIDRREP{QPN: offer.QPN, QKey: DatagramQKey}, p.PrivateData)
+		return id.answerLookup(mad.SIDRREP{QPN: offer.QPN, QKey: DatagramQKey}, p.ECE, p.PrivateData)
 	}
 	if err = c.Propose(offer); err == nil {
 		err = id.readyQP()
@@ -158,11 +181,11 @@ func (id *ID) expectRequest(call string) error {
 	return id.expect(call + " needs a request that is neither answered nor withdrawn")
 }
 
-func (id *ID) answerLookup(m mad.SIDRREP, private []byte) error {
+func (id *ID) answerLookup(m mad.SIDRREP, ece mad.ECE, private []byte) error {
 	m.ServiceID = id.service()
 	copy(m.PrivateData[:], private)
 	id.trace(trace.CMSendSIDRREP)
-	return id.conn.SendSIDRREP(m)
+	return id.conn.SendSIDRREP(m, ece)
 }
 
 func (id *ID) enterHalfOpen() {
@@ -211,7 +234,7 @@ func (id *ID) RejectWithReason(reason mad.RejectReason, privateData []byte) erro
 		return err
 	}
 	if id.qpType == rxe.UD {
-		return id.answerLookup(mad.SIDRREP{Status: mad.SIDRRejected}, privateData)
+		return id.answerLookup(mad.SIDRREP{Status: mad.SIDRRejected}, mad.ECE{}, privateData)
 	}
 	id.leaveHalfOpen()
 	id.trace(trace.CMSendREJ)

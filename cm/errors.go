@@ -53,7 +53,7 @@ func (e *RejectError) Error() string {
 	case mad.RejectStaleConnection:
 		s += "; the peer still has an old connection to this QP number, so try again"
 	case mad.RejectInvalidMTU:
-		s += "; the peer's interface has a smaller MTU, so give both the same"
+		s += "; the peer takes none from this side's down to 256"
 	}
 	return s
 }

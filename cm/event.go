@@ -4,6 +4,7 @@ import (
 	"fmt"
 	"net/netip"
 
+	"github.com/gorxe/gorxe/roce/mad"
 	"github.com/gorxe/gorxe/rxe"
 )
 
@@ -148,4 +149,7 @@ type ConnParam struct {
 	// SRQ and QPN describe the QP if the ID has none of its own.
 	SRQ bool
 	QPN uint32
+	// ECE is the vendor options, which gorxe passes on and does not act on. A UD ID's
+	// request carries none. To refuse the peer's, reject with [mad.RejectVendorOption].
+	ECE mad.ECE
 }

@@ -77,6 +77,8 @@ type ID struct {
 	qp   *rxe.QP
 	conn *ibcm.Conn
 
+	offered *ibcm.Offer // in a REQ that the peer has yet to answer
+
 	watched *rxe.QP // a Conn's QP, until it stops
 	qpErr   error   // why it stopped, unless the manager stopped it
 
@@ -161,10 +163,7 @@ func (id *ID) fullInfo() IDInfo {
 func (id *ID) info() IDInfo {
 	info := IDInfo{
 		PortSpace: id.space, State: id.stateName(), Local: id.local, Remote: id.remote,
-		Passive: id.passive, Fallback: id.options.fallback, Created: id.created,
-	}
-	if id.dev != nil {
-		info.Device = id.dev.Name()
+		Passive: id.passive, Fallback: id.options.fallback, Device: id.deviceName(), Created: id.created,
 	}
 	if c := id.conn; c != nil {
 		info.QPN, info.RemoteQPN, info.InFlight = c.Terms.QPN, c.Terms.RemoteQPN, len(c.InFlight())
@@ -174,6 +173,14 @@ func (id *ID) info() IDInfo {
 		info.QPN = id.qp.Num()
 	}
 	return info
+}
+
+// deviceName returns the name of the device that the ID is tied to, or "".
+func (id *ID) deviceName() string {
+	if id.dev != nil {
+		return id.dev.Name()
+	}
+	return id.options.device
 }
 
 func (id *ID) stateName() string {

@@ -54,7 +54,8 @@ func (d *device) request(c *ibcm.Conn, from gsi.Origin, m mad.Message) {
 	if listener != nil && (err != nil || listener.qpType != r.qpType || !d.truthful(header, from)) {
 		listener, reason = nil, mad.RejectConsumer
 	}
-	if listener != nil && c.Terms.MTU > source.Interface().PathMTU() {
+	// Nothing can listen on port 0, so a request for it only asks whether its MTU fits.
+	if (listener != nil || r.service == mad.NewServiceID(mad.PortSpaceTCP, 0)) && c.Terms.MTU > source.Interface().PathMTU() {
 		listener, reason = nil, mad.RejectInvalidMTU
 	}
 	if listener == nil {
@@ -83,7 +84,7 @@ func (d *device) request(c *ibcm.Conn, from gsi.Origin, m mad.Message) {
 	id.listener, id.waiting = listener, listener.backlog.requests.PushBack(id)
 	listener.backlog.bySource[c.Path.Dest]++
 
-	r.param.PrivateData = bytes.Clone(private)
+	r.param.PrivateData, r.param.ECE = bytes.Clone(private), c.PeerECE
 	id.deliver(Event{Type: EventConnectRequest, Listener: listener, Param: r.param})
 	if r.qpType != rxe.UD {
 		id.trace(trace.CMSendMRA)

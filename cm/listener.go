@@ -21,6 +21,12 @@ type ListenConfig struct {
 	Backlog int
 	// Fallback is as for [ID.SetFallback].
 	Fallback bool
+	// Device, if set, is the name of the only device to listen on. The port stays free
+	// on the others. The device may come later, or go and come back.
+	Device string
+	// TOS, if it is not 0, is the traffic class of this side's packets, in place of
+	// the one that each request asks for.
+	TOS uint8
 }
 
 // Listener takes requests for a port. Accept agrees to all of them on the same
@@ -55,8 +61,14 @@ func (m *Manager) Listen(address string, cfg ListenConfig) (*Listener, error) {
 	if l.id, err = m.NewIDIn(l.queue, mad.PortSpaceTCP, cfg.Conn.qpType()); err != nil {
 		return nil, err
 	}
-	if err = l.id.SetFallback(cfg.Fallback); err == nil {
+	err = l.id.set(true, func(o *options) {
+		o.fallback, o.device, o.tos, o.hasTOS = cfg.Fallback, cfg.Device, cfg.TOS, cfg.TOS != 0
+	})
+	if err == nil {
 		err = l.id.Bind(addrs[0])
+	}
+	if dev := l.id.Device(); dev != nil && cfg.Device != "" && dev.Name() != cfg.Device {
+		err = fmt.Errorf("%w: %v is on %s, not on %s", ErrAddrNotAvailable, addrs[0].Addr(), dev.Name(), cfg.Device)
 	}
 	if err == nil {
 		err = l.id.Listen(cfg.Backlog)

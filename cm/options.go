@@ -15,6 +15,7 @@ type options struct {
 	reuse         bool
 	v6Only        bool
 	fallback      bool
+	device        string // the only one that a listener serves
 }
 
 // SetTOS sets the traffic class of the connection's packets, ECN bits included.

@@ -26,12 +26,18 @@ func (o *owner) Received(m mad.Message) {
 	if id.state != idConnecting {
 		return // after DISCONNECTED only the end of timewait is news
 	}
+	unanswered := id.offered
+	id.offered = nil
 	switch m := m.(type) {
 	case *mad.REP:
 		id.accepted(m)
 	case *mad.RTU:
 		id.deliver(Event{Type: EventEstablished})
 	case *mad.REJ:
+		if unanswered != nil && m.Reason == mad.RejectInvalidMTU && id.mtu > smallestMTU {
+			id.askWithSmallerMTU(unanswered)
+			return
+		}
 		if !id.asksAgain(m.Reason) {
 			id.failQP(&RejectError{Peer: id.remote, Reason: m.Reason})
 		}
@@ -48,7 +54,7 @@ func (id *ID) accepted(m *mad.REP) {
 	e := Event{Type: EventConnectResponse, Param: ConnParam{
 		PrivateData:        bytes.Clone(m.PrivateData[:]),
 		ResponderResources: m.InitiatorDepth, InitiatorDepth: m.ResponderResources,
-		FlowControl: m.FlowControl, RNRRetryCount: m.RNRRetryCount, SRQ: m.SRQ, QPN: m.QPN,
+		FlowControl: m.FlowControl, RNRRetryCount: m.RNRRetryCount, SRQ: m.SRQ, QPN: m.QPN, ECE: id.conn.PeerECE,
 	}}
 	id.trace(trace.CMSendMRA)
 	id.conn.Delay()
@@ -72,7 +78,7 @@ func (id *ID) lookedUp(m *mad.SIDRREP) {
 	case mad.SIDRSuccess:
 		id.deliver(Event{
 			Type:  EventEstablished,
-			Param: ConnParam{PrivateData: bytes.Clone(m.PrivateData[:])},
+			Param: ConnParam{PrivateData: bytes.Clone(m.PrivateData[:]), ECE: id.conn.PeerECE},
 			UD:    Destination{AH: exported(id.path), QPN: m.QPN, QKey: m.QKey},
 		})
 		return

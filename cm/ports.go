@@ -34,10 +34,21 @@ func (id *ID) covers(addr netip.Addr) bool {
 	return addr.Is6() || !id.options.v6Only
 }
 
+// avoids reports whether the ID is a listener for another device than the one named.
+func (id *ID) avoids(device string) bool {
+	return id.options.device != "" && device != "" && device != id.options.device
+}
+
 // conflict returns an error if id cannot share its port with those who have it.
-func (t *portTable) conflict(id *ID, listen bool) error {
+// dev has id's address, or is nil.
+func (t *portTable) conflict(id *ID, dev *device, listen bool) error {
+	on := id.options.device
+	if dev != nil {
+		on = dev.Name()
+	}
 	for _, other := range t.bound[id.service()] {
-		overlap := id.covers(other.local.Addr()) || other.covers(id.local.Addr())
+		apart := id.avoids(other.deviceName()) || other.avoids(on)
+		overlap := !apart && (id.covers(other.local.Addr()) || other.covers(id.local.Addr()))
 		shared := id.options.reuse && other.options.reuse && !listen && other.state != idListening
 		if other != id && overlap && !shared && id.options.fallback == other.options.fallback {
 			return fmt.Errorf("%w: another ID is bound to %v in the %v port space; choose another port",
@@ -48,9 +59,9 @@ func (t *portTable) conflict(id *ID, listen bool) error {
 }
 
 // claim binds id to its local address, and chooses the port if that is 0.
-func (t *portTable) claim(id *ID) error {
+func (t *portTable) claim(id *ID, dev *device) error {
 	if id.local.Port() != 0 {
-		if err := t.conflict(id, false); err != nil {
+		if err := t.conflict(id, dev, false); err != nil {
 			return err
 		}
 	} else if !t.choose(id) {
@@ -96,6 +107,7 @@ func (t *portTable) listener(service mad.ServiceID, addr netip.Addr, d *device) 
 	for _, id := range t.bound[service] {
 		listens, covers := id.state == idListening && (id.dev == nil || id.dev == d), id.covers(addr)
 		switch {
+		case id.avoids(d.Name()):
 		case listens && covers && id.options.fallback:
 			fallback = id
 		case listens && covers:

@@ -6,6 +6,7 @@ import (
 	"fmt"
 	"net/netip"
 
+	"github.com/gorxe/gorxe/roce/mad"
 	"github.com/gorxe/gorxe/rxe"
 )
 
@@ -27,6 +28,9 @@ func (r *Request) Device() *rxe.Device { return r.conn.Device() }
 
 // PrivateData returns a copy of the [MaxConnectData] bytes that came with the request.
 func (r *Request) PrivateData() []byte { return r.conn.PrivateData() }
+
+// RemoteECE returns the vendor options that the request offers.
+func (r *Request) RemoteECE() mad.ECE { return r.conn.RemoteECE() }
 
 // Accept agrees, and waits until the peer confirms. That takes 66 s to fail if
 // the peer is gone, so a server calls it in a goroutine of its own. If Accept
@@ -79,7 +83,11 @@ func (r *Request) prepare(cfg *ConnConfig) error {
 // reply sends the acceptance, and closes the connection on failure.
 func (r *Request) reply(cfg *ConnConfig) error {
 	c := r.conn
-	err := c.id.Accept(cfg.param(c.peer.ResponderResources, c.peer.InitiatorDepth))
+	p := cfg.param(c.peer.ResponderResources, c.peer.InitiatorDepth)
+	if p.ECE.VendorID != c.peer.ECE.VendorID {
+		p.ECE = mad.ECE{} // librdmacm fails a connection whose answer names another vendor
+	}
+	err := c.id.Accept(p)
 	if err != nil {
 		if withdrawn := c.Err(); withdrawn != nil {
 			err = withdrawn
@@ -92,10 +100,16 @@ func (r *Request) reply(cfg *ConnConfig) error {
 // Reject refuses, with at most [MaxRejectData] bytes of private data for the
 // peer's [RejectError]. If there are more, it refuses without them and says so.
 func (r *Request) Reject(privateData []byte) error {
+	return r.RejectWithReason(mad.RejectConsumer, privateData)
+}
+
+// RejectWithReason is Reject with another reason than [mad.RejectConsumer], such as
+// [mad.RejectVendorOption].
+func (r *Request) RejectWithReason(reason mad.RejectReason, privateData []byte) error {
 	if err := r.claim(); err != nil {
 		return err
 	}
-	err := r.conn.id.Reject(privateData)
+	err := r.conn.id.RejectWithReason(reason, privateData)
 	if r.conn.Err() != nil {
 		err = nil // there is nobody left to refuse
 	}

@@ -43,7 +43,7 @@ func (id *ID) bind(addr netip.AddrPort) error {
 		ip = withZone(ip, source.Interface().Name)
 	}
 	id.local = netip.AddrPortFrom(ip, addr.Port())
-	if err := id.m.ports.claim(id); err != nil {
+	if err := id.m.ports.claim(id, dev); err != nil {
 		if id.local = (netip.AddrPort{}); source != nil {
 			source.Release()
 		}

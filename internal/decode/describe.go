@@ -34,6 +34,8 @@ func (p *Packet) content() string {
 	switch {
 	case !p.HasBTH:
 		return "no transport header"
+	case p.ECE != mad.ECE{}:
+		return fmt.Sprintf("CM %s ECE %v", describeCM(p.CM), p.ECE)
 	case p.CM != nil:
 		return "CM " + describeCM(p.CM)
 	case p.CutCM != 0:

@@ -41,6 +41,8 @@ type Packet struct {
 	Cut bool
 	// CM is the connection manager's message in the payload, if there is one.
 	CM mad.Message
+	// ECE is that message's vendor options.
+	ECE mad.ECE
 	// CutCM says which message it is if the packet is Cut, and so CM is nil.
 	CutCM mad.Attribute
 
@@ -186,8 +188,8 @@ func (p *Packet) dissectMAD() {
 	case err != nil:
 		p.Malformed = err.Error()
 	case p.QKey != roce.GSIQKey:
-		p.CM, p.Malformed = m.Message, fmt.Sprintf("the Q_Key is %#x, and QP1 needs %#x", p.QKey, uint32(roce.GSIQKey))
+		p.CM, p.ECE, p.Malformed = m.Message, m.ECE(), fmt.Sprintf("the Q_Key is %#x, and QP1 needs %#x", p.QKey, uint32(roce.GSIQKey))
 	default:
-		p.CM = m.Message
+		p.CM, p.ECE = m.Message, m.ECE()
 	}
 }

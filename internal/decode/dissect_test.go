@@ -1,6 +1,7 @@
 package decode
 
 import (
+	"encoding/binary"
 	"hash/crc32"
 	"math/bits"
 	"slices"
@@ -8,6 +9,7 @@ import (
 	"testing"
 
 	"github.com/gorxe/gorxe/roce"
+	"github.com/gorxe/gorxe/roce/mad"
 )
 
 func TestLinkLayers(t *testing.T) {
@@ -64,6 +66,21 @@ func TestSnapLength(t *testing.T) {
 		if p.ICRC != ICRCUnchecked || p.Malformed != "" || p.HasBTH != (n >= 54) || p.HasHeaders != (n >= 70) ||
 			p.HasBTH && (p.PSN != 9 || p.Size != 101) {
 			t.Fatalf("cut to %d: %+v", n, p)
+		}
+	}
+}
+
+func TestVendorOptions(t *testing.T) {
+	p := packet(roce.SendOnly.In(roce.ServiceUD), 1, 0)
+	p.DestQP, p.QKey = roce.GSIQPN, roce.GSIQKey
+	p.Payload = mad.MAD{Modifier: 0x30000001, Message: &mad.REP{VendorID: 0x15b3}}.Append(nil)
+	file := pcap(binary.LittleEndian, false, LinkEthernet, sealed(v4, p))
+	for opts, want := range map[Options]string{
+		{}:                   " ECE vendor=0x0015b3 options=0x30000001\n",
+		{Format: FormatJSON}: `"cm":"REP","ece_vendor":5555,"ece_options":805306369,`,
+	} {
+		if got, err := explain(t, file, opts); err != nil || !strings.Contains(got, want) {
+			t.Errorf("got %s, %v, want %s", got, err, want)
 		}
 	}
 }

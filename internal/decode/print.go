@@ -94,6 +94,8 @@ type packetJSON struct {
 	PSN         *roce.PSN    `json:"psn,omitempty"`
 	Bytes       int          `json:"bytes"`
 	CM          string       `json:"cm,omitempty"`
+	ECEVendor   uint32       `json:"ece_vendor,omitempty"`
+	ECEOptions  uint32       `json:"ece_options,omitempty"`
 	ICRC        Verdict      `json:"icrc"`
 	ICRCMistake string       `json:"icrc_mistake,omitempty"`
 	Malformed   string       `json:"malformed,omitempty"`
@@ -110,7 +112,7 @@ func newPacketJSON(p *Packet, start time.Time) packetJSON {
 		j.Opcode, j.Name, j.DestQP, j.PSN = &p.Opcode, p.Opcode.String(), &p.DestQP, &p.PSN
 	}
 	if p.CM != nil {
-		j.CM = p.CM.Attribute().String()
+		j.CM, j.ECEVendor, j.ECEOptions = p.CM.Attribute().String(), p.ECE.VendorID, p.ECE.Options
 	} else if p.CutCM != 0 {
 		j.CM = p.CutCM.String()
 	}

@@ -169,7 +169,7 @@ func (c *channel) reportLocked(event cm.Event) (reply Reply, ok bool) {
 		}
 		return reply, false
 	}
-	out := abi.CMEvent{User: e.user, ID: e.handle, Type: uint32(event.Type), Status: int32(event.Status)}
+	out := abi.CMEvent{User: e.user, ID: e.handle, Type: uint32(event.Type), Status: int32(event.Status), ECE: abi.ECE(event.Param.ECE)}
 	switch event.Type {
 	case cm.EventConnectRequest:
 		request, err := c.adoptLocked(event.ID, 0, e.datagram)

@@ -1,6 +1,7 @@
 package uverbs
 
 import (
+	"cmp"
 	"encoding/binary"
 	"errors"
 	"net/netip"
@@ -70,11 +71,11 @@ func (c *channel) commandLocked(cmd abi.CMCommand, request *Request) (Reply, err
 			return c.onID(r.ID, func(id *cm.ID) error { return id.Listen(int(int32(r.Arg))) })
 		})
 	case abi.Connect:
-		return with(cmd, func(r abi.ConnectRequest) (Reply, error) {
-			return c.onID(r.ID, func(id *cm.ID) error { return id.Connect(decodeParam(&r.Param)) })
+		return with(cmd.PadECE(), func(r abi.ConnectRequest) (Reply, error) {
+			return c.onID(r.ID, func(id *cm.ID) error { return id.Connect(decodeParam(&r)) })
 		})
 	case abi.Accept:
-		return with(cmd, c.accept)
+		return with(cmd.PadECE(), c.accept)
 	case abi.Reject:
 		return with(cmd, c.reject)
 	case abi.Disconnect:
@@ -228,10 +229,12 @@ func (c *channel) queryRoute(r abi.IDQuery) (Reply, error) {
 	return Reply{Addr: r.Response, Data: abi.Encode(out)}, nil
 }
 
-func decodeParam(p *abi.ConnParam) *cm.ConnParam {
+func decodeParam(r *abi.ConnectRequest) *cm.ConnParam {
+	p := &r.Param
 	return &cm.ConnParam{
 		PrivateData: p.Private[:p.PrivateLen], ResponderResources: p.ResponderResources, InitiatorDepth: p.InitiatorDepth,
 		FlowControl: p.FlowControl != 0, RetryCount: p.RetryCount, RNRRetryCount: p.RNRRetry, SRQ: p.SRQ != 0, QPN: p.QPN,
+		ECE: mad.ECE{VendorID: r.ECE.VendorID & mad.MaxVendorID, Options: r.ECE.Options},
 	}
 }
 
@@ -244,7 +247,7 @@ func (c *channel) accept(r abi.AcceptRequest) (Reply, error) {
 	if r.Param.Valid == 0 {
 		return Reply{}, e.id.Establish()
 	}
-	if err := e.id.Accept(decodeParam(&r.Param)); err != nil {
+	if err := e.id.Accept(decodeParam(&r.ConnectRequest)); err != nil {
 		return Reply{}, err
 	}
 	e.user = r.User
@@ -252,9 +255,9 @@ func (c *channel) accept(r abi.AcceptRequest) (Reply, error) {
 }
 
 func (c *channel) reject(r abi.RejectRequest) (Reply, error) {
-	reason := mad.RejectReason(r.Reason)
-	if reason == 0 {
-		reason = mad.RejectConsumer
+	reason := cmp.Or(mad.RejectReason(r.Reason), mad.RejectConsumer)
+	if reason != mad.RejectConsumer && reason != mad.RejectVendorOption {
+		return Reply{}, failf(syscall.EINVAL, "a program rejects with reason %d or %d, not %d", mad.RejectConsumer, mad.RejectVendorOption, r.Reason)
 	}
 	return c.onID(r.ID, func(id *cm.ID) error { return id.RejectWithReason(reason, r.Private[:r.PrivateLen]) })
 }

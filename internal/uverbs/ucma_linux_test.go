@@ -25,13 +25,19 @@ func TestConnectionManager(t *testing.T) {
 		p.event(cm.EventRouteResolved, activeUser)
 
 		param := abi.ConnParam{QPN: 77, Private: [256]byte{42}, PrivateLen: 1, InitiatorDepth: 4, Valid: 1}
-		p.ok(p.ucma(abi.Connect, abi.Encode(abi.ConnectRequest{Param: param, ID: active})))
+		offer := abi.ECE{VendorID: 0x15b3, Options: 0x30000001}
+		p.ok(p.ucma(abi.Connect, abi.Encode(abi.ConnectRequest{Param: param, ID: active, ECE: offer})))
 		request := p.event(cm.EventConnectRequest, listenerUser)
+		if request.ECE != offer {
+			t.Errorf("the request offers %+v", request.ECE)
+		}
+		p.refused(p.ucma(abi.Reject, abi.Encode(abi.RejectRequest{ID: request.ID, Reason: uint8(mad.RejectStaleConnection)})), syscall.EINVAL)
 		if got := must(abi.Decode[abi.ConnParam](request.Param[:])); got.Private[0] != 42 || got.ResponderResources != 4 || got.QPN != 77 {
 			t.Errorf("the request has %+v", got)
 		}
 		param.QPN = 78
-		p.ok(p.ucma(abi.Accept, abi.Encode(abi.AcceptRequest{User: passiveUser, ConnectRequest: abi.ConnectRequest{Param: param, ID: request.ID}})))
+		accept := abi.Encode(abi.AcceptRequest{User: passiveUser, ConnectRequest: abi.ConnectRequest{Param: param, ID: request.ID}})
+		p.ok(p.ucma(abi.Accept, accept[:len(accept)-8])) // as a library from before ECE sends it
 		p.event(cm.EventConnectResponse, activeUser)
 		p.ok(p.ucma(abi.Accept, abi.Encode(abi.AcceptRequest{ConnectRequest: abi.ConnectRequest{ID: active}})))
 		p.event(cm.EventEstablished, passiveUser)

@@ -91,7 +91,7 @@ type MAD struct {
 	ClassSpecific uint16
 	// TID is the transaction ID. A reply repeats its request's.
 	TID uint64
-	// Modifier holds vendor options in a REQ or REP, and is otherwise 0.
+	// Modifier holds vendor options in a REQ, REP or SIDR_REP, and is otherwise 0. See [MAD.ECE].
 	Modifier uint32
 	Message  Message
 }

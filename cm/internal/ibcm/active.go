@@ -43,6 +43,7 @@ func (c *Conn) SendREQ(p Proposal, o Offer) error {
 		m.RetryCount, m.RNRRetryCount = o.RetryCount, o.RNRRetryCount
 	}
 	copy(m.PrivateData[:], o.PrivateData)
+	c.ece = o.ECE
 	c.newTID(mad.AttrREQ)
 	if err := c.post(trace.ICMSendREQ, m, true); err != nil {
 		return err
@@ -53,7 +54,7 @@ func (c *Conn) SendREQ(p Proposal, o Offer) error {
 
 func randomPSN() roce.PSN { return roce.PSN(Random()) & roce.MaxPSN }
 
-func (e *Engine) receiveREP(from gsi.Origin, tid uint64, m *mad.REP) {
+func (e *Engine) receiveREP(from gsi.Origin, tid uint64, ece mad.ECE, m *mad.REP) {
 	c := e.find(m.RemoteID, 0)
 	if c == nil {
 		e.repeatedREP(from, m)
@@ -81,7 +82,7 @@ func (e *Engine) receiveREP(from gsi.Origin, tid uint64, m *mad.REP) {
 	t.SendPSN, t.RNRRetryCount = m.StartingPSN, m.RNRRetryCount
 	t.InitiatorDepth, t.ResponderResources = m.ResponderResources, m.InitiatorDepth
 	t.ACKTimeout = ackTimeout(m.TargetACKDelay, t.ACKTimeout-1)
-	c.state = REPRcvd
+	c.state, c.PeerECE = REPRcvd, ece
 	c.Owner.Received(m)
 }
 

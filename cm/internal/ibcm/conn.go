@@ -36,6 +36,7 @@ type Offer struct {
 	FlowControl        bool
 	SRQ                bool
 	PrivateData        []byte
+	ECE                mad.ECE
 }
 
 // Terms is what the handshake has settled for the local QP so far.
@@ -59,6 +60,8 @@ type Conn struct {
 	// Path leads to the peer.
 	Path  gsi.Path
 	Terms Terms
+	// PeerECE came with the peer's request or acceptance, and ece goes with this side's.
+	PeerECE, ece mad.ECE
 
 	engine            *Engine
 	state             State
@@ -93,8 +96,9 @@ func (c *Conn) newTID(a mad.Attribute) { c.tid = uint64(a)<<32 | uint64(c.localI
 // post sends a message that holds the connection until it is handed back.
 // A message that cannot be built is not traced.
 func (c *Conn) post(name trace.Name, m mad.Message, answered bool) error {
-	wire := c.engine.cfg.Wire
-	s, err := wire.Prepare(c.Path, mad.MAD{TID: c.tid, Message: m})
+	wire, datagram := c.engine.cfg.Wire, mad.MAD{TID: c.tid, Message: m}
+	datagram.SetECE(c.ece)
+	s, err := wire.Prepare(c.Path, datagram)
 	if err != nil {
 		return err
 	}

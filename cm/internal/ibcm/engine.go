@@ -106,9 +106,9 @@ func (e *Engine) NewConn(path gsi.Path) *Conn {
 func (e *Engine) Receive(from gsi.Origin, m mad.MAD) {
 	switch msg := m.Message.(type) {
 	case *mad.REQ:
-		e.receiveREQ(from, m.TID, msg)
+		e.receiveREQ(from, m.TID, m.ECE(), msg)
 	case *mad.REP:
-		e.receiveREP(from, m.TID, msg)
+		e.receiveREP(from, m.TID, m.ECE(), msg)
 	case *mad.RTU:
 		e.receiveRTU(msg)
 	case *mad.MRA:
@@ -122,7 +122,7 @@ func (e *Engine) Receive(from gsi.Origin, m mad.MAD) {
 	case *mad.SIDRREQ:
 		e.receiveSIDRREQ(from, m.TID, msg)
 	case *mad.SIDRREP:
-		e.receiveSIDRREP(msg)
+		e.receiveSIDRREP(m.ECE(), msg)
 	}
 }
 

@@ -6,7 +6,7 @@ import (
 	"github.com/gorxe/gorxe/rxe/trace"
 )
 
-func (e *Engine) receiveREQ(from gsi.Origin, tid uint64, m *mad.REQ) {
+func (e *Engine) receiveREQ(from gsi.Origin, tid uint64, ece mad.ECE, m *mad.REQ) {
 	if c := e.byID[remote{m.GUID, m.LocalID}]; c != nil {
 		if c.state == MRAREQSent {
 			c.trace(trace.ICMSendDupREQ)
@@ -26,7 +26,7 @@ func (e *Engine) receiveREQ(from gsi.Origin, tid uint64, m *mad.REQ) {
 	path := from.Reply
 	path.FlowLabel, path.TrafficClass = m.Primary.FlowLabel, m.Primary.TrafficClass
 	c := e.NewConn(path)
-	c.state, c.tid = REQRcvd, tid
+	c.state, c.tid, c.PeerECE = REQRcvd, tid, ece
 	c.timeout, c.retries = wait(m.LocalResponseTimeout), int(m.MaxCMRetries)
 	c.Terms = Terms{
 		SendPSN: m.StartingPSN, RecvPSN: randomPSN(), MTU: m.PathMTU, ACKTimeout: m.Primary.ACKTimeout,
@@ -90,6 +90,7 @@ func (c *Conn) SendREP(o Offer) error {
 		TargetACKDelay: ackDelay, FlowControl: o.FlowControl, SRQ: o.SRQ, RNRRetryCount: o.RNRRetryCount,
 	}
 	copy(m.PrivateData[:], o.PrivateData)
+	c.ece = o.ECE
 	if err := c.post(trace.ICMSendREP, m, true); err != nil {
 		return err
 	}

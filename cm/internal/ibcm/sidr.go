@@ -34,11 +34,11 @@ func (e *Engine) receiveSIDRREQ(from gsi.Origin, tid uint64, m *mad.SIDRREQ) {
 }
 
 // SendSIDRREP answers the request, whose ID it fills in.
-func (c *Conn) SendSIDRREP(m mad.SIDRREP) error {
+func (c *Conn) SendSIDRREP(m mad.SIDRREP, ece mad.ECE) error {
 	if c.state != SIDRREQRcvd {
 		return fmt.Errorf("%w: cannot answer a request in %v", ErrState, c.state)
 	}
-	m.RequestID = c.remoteID
+	m.RequestID, c.ece = c.remoteID, ece
 	if err := c.post(trace.ICMSendSIDRREP, &m, false); err != nil {
 		return err
 	}
@@ -46,8 +46,9 @@ func (c *Conn) SendSIDRREP(m mad.SIDRREP) error {
 	return nil
 }
 
-func (e *Engine) receiveSIDRREP(m *mad.SIDRREP) {
+func (e *Engine) receiveSIDRREP(ece mad.ECE, m *mad.SIDRREP) {
 	if c := e.find(m.RequestID, 0); c != nil && c.state == SIDRREQSent {
+		c.PeerECE = ece
 		c.enterIdle()
 		c.Owner.Received(m)
 	}

@@ -142,7 +142,7 @@ func (c *Conn) Destroy() {
 	case c.state == DREQRcvd:
 		_ = c.SendDREP()
 	case c.state == SIDRREQRcvd:
-		_ = c.SendSIDRREP(mad.SIDRREP{Status: mad.SIDRRejected})
+		_ = c.SendSIDRREP(mad.SIDRREP{Status: mad.SIDRRejected}, mad.ECE{})
 	}
 	c.Forget()
 }

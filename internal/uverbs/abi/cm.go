@@ -4,6 +4,7 @@ import (
 	"encoding/binary"
 	"fmt"
 	"net/netip"
+	"slices"
 	"strconv"
 )
 
@@ -202,10 +203,23 @@ type UDParam struct {
 	_          [7]byte
 }
 
-// ConnectRequest is the body of Connect.
+// ECE is a connection's vendor options.
+type ECE struct {
+	VendorID, Options uint32
+}
+
+// ConnectRequest is the body of Connect. A library from before ECE leaves that out.
 type ConnectRequest struct {
 	Param ConnParam
 	ID    uint32
+	_     uint32
+	ECE   ECE
+}
+
+// PadECE returns the body of Connect or Accept, with zeros for an [ECE] that is left out.
+func (c CMCommand) PadECE() CMCommand {
+	c.Body = append(slices.Clip(c.Body), make([]byte, binary.Size(ECE{}))...)
+	return c
 }
 
 // AcceptRequest is the body of Accept.
@@ -258,7 +272,8 @@ type CMEvent struct {
 	ID, Type uint32
 	Status   int32
 	Param    [304]byte
-	_        [3]uint32
+	_        uint32
+	ECE      ECE
 }
 
 // EventDeviceRemoval is the [CMEvent.Type] for an ID whose device is gone.
