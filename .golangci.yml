@@ -98,8 +98,14 @@ linters:
             - { pkg: github.com/gorxe/gorxe/test, desc: *order }
             - { pkg: github.com/gorxe/gorxe/rxe, desc: *order }
             - { pkg: github.com/gorxe/gorxe/cm, desc: *order }
+        netdev:
+          files: ["${base-path}/internal/netdev/**", "!$test"]
+          deny:
+            - { pkg: github.com/gorxe/gorxe, desc: *order }
         gidtable:
           files: ["${base-path}/gidtable/**", "!$test"]
+          list-mode: lax
+          allow: [github.com/gorxe/gorxe/internal/netdev]
           deny:
             - { pkg: github.com/gorxe/gorxe/roce/layers, desc: &tools "gopacket layers are for tools and stay off the data path" }
             - { pkg: github.com/gorxe/gorxe/internal, desc: *order }
@@ -120,6 +126,8 @@ linters:
             - { pkg: github.com/gorxe/gorxe/cm, desc: *order }
         rxe-link:
           files: ["${base-path}/rxe/link/**", "!$test"]
+          list-mode: lax
+          allow: [github.com/gorxe/gorxe/internal/netdev]
           deny:
             - { pkg: github.com/gorxe/gorxe/roce/layers, desc: *tools }
             - { pkg: github.com/gorxe/gorxe/rxe/fault, desc: *order }

@@ -11,6 +11,8 @@ type address struct {
 	peer   netip.Addr
 	// secondary marks an IPv4 address whose subnet already had one.
 	secondary bool
+	// deletedAs is, in a table, the same address under another prefix length, whose removal took the GID.
+	deletedAs netip.Prefix
 }
 
 func addressOf(e Event) address { return address{prefix: e.Addr, peer: e.Peer} }
@@ -68,6 +70,13 @@ var siteLocal = netip.MustParsePrefix("fec0::/10")
 type addrList []address
 
 func (l addrList) has(a address) bool { return slices.ContainsFunc(l, a.same) }
+
+func (l addrList) prefixes() (all []netip.Prefix) {
+	for _, a := range l {
+		all = append(all, a.prefix)
+	}
+	return all
+}
 
 // add reports whether a is new. A listed address goes last in its section.
 func (l *addrList) add(a address, listed bool) bool {

@@ -20,7 +20,12 @@ type Interface struct {
 	Upper bool
 	// VLAN is the tag that frames through this interface carry on the device's
 	// own interface. It is 0 for that interface itself, even if it is a VLAN.
+	// Of stacked tags it is the innermost.
 	VLAN uint16
+	// Master is the index of the bridge or bond that the interface is a port of, or 0.
+	Master int
+	// VRF is the index of the VRF whose routes apply to the interface, or 0.
+	VRF int
 }
 
 // EventKind says what an [Event] reports.

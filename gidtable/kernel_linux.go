@@ -11,6 +11,8 @@ import (
 	"github.com/vishvananda/netlink"
 	"github.com/vishvananda/netlink/nl"
 	"golang.org/x/sys/unix"
+
+	"github.com/gorxe/gorxe/internal/netdev"
 )
 
 // kernelState is what netlink has said about a namespace. It has every interface,
@@ -20,11 +22,8 @@ type kernelState struct {
 }
 
 type kernelLink struct {
-	iface    Interface // VLAN is its own tag, and Upper is not set
-	ethernet bool
-	lower    int // the interface that it was stacked on, if any
-	master   int // the bridge or bond that it is a port of, if any
-	addrs    addrList
+	netlink.Link
+	addrs addrList
 }
 
 // setLink records an RTM_NEWLINK message.
@@ -37,45 +36,34 @@ func (k *kernelState) setLink(data []byte) {
 	if a.MTU == 0 {
 		return // a wireless event, which has little but the name
 	}
-	l := &kernelLink{
-		iface: Interface{
-			Index: a.Index, Name: a.Name, MTU: a.MTU,
-			Up: a.RawFlags&unix.IFF_UP != 0, Carrier: a.RawFlags&unix.IFF_LOWER_UP != 0,
-		},
-		ethernet: a.EncapType == "ether",
-		master:   a.MasterIndex,
-	}
-	copy(l.iface.MAC[:], a.HardwareAddr)
-	switch link := link.(type) {
-	case *netlink.Vlan:
-		l.lower, l.iface.VLAN = a.ParentIndex, uint16(link.VlanId)
-	case *netlink.Vxlan:
-		l.lower = link.VtepDevIndex
-	default:
-		// Others, such as a veth, name a parent that they are not stacked on.
-		if slices.Contains([]string{"macvlan", "macvtap", "ipvlan", "ipvtap", "macsec"}, link.Type()) {
-			l.lower = a.ParentIndex
-		}
-	}
-	if a.NetNsID >= 0 {
-		l.lower = 0 // an index of another namespace
-	}
+	l := &kernelLink{Link: link}
 	if old := k.links[a.Index]; old != nil {
 		l.addrs = old.addrs
 	}
 	k.links[a.Index] = l
 }
 
+// state returns what the interface says of itself alone.
+func (l *kernelLink) state() Interface {
+	a := l.Attrs()
+	iface := Interface{
+		Index: a.Index, Name: a.Name, MTU: a.MTU,
+		Up: a.RawFlags&unix.IFF_UP != 0, Carrier: a.RawFlags&unix.IFF_LOWER_UP != 0,
+	}
+	copy(iface.MAC[:], a.HardwareAddr)
+	return iface
+}
+
 func (k *kernelState) findBase(name string) (int, error) {
 	var others []string
 	for index, l := range k.links {
 		switch {
-		case l.iface.Name == name && l.ethernet:
+		case l.Attrs().Name == name && netdev.Ethernet(l):
 			return index, nil
-		case l.iface.Name == name:
+		case l.Attrs().Name == name:
 			return 0, fmt.Errorf("%w; RoCE needs one", ErrNotEthernet)
-		case l.ethernet:
-			others = append(others, l.iface.Name)
+		case netdev.Ethernet(l):
+			others = append(others, l.Attrs().Name)
 		}
 	}
 	if len(others) == 0 {
@@ -88,40 +76,53 @@ func (k *kernelState) findBase(name string) (int, error) {
 	return 0, fmt.Errorf("%w; choose one of %s", ErrNoInterface, strings.Join(others, ", "))
 }
 
-// stack returns the base and, by index, everything above it.
-func (k *kernelState) stack(base int) *Model {
-	m := &Model{}
+// stack returns the base and, by index, the uppers that a device on it serves.
+// It also returns the others.
+func (k *kernelState) stack(base int) (m *Model, excluded []Exclusion) {
+	m = &Model{}
 	if k.links[base] == nil {
-		return m
+		return m, nil
 	}
-	above := map[int][]int{}
+	all := netdev.Links{}
 	for index, l := range k.links {
-		if l.lower != 0 {
-			above[l.lower] = append(above[l.lower], index)
-		}
-		if k.links[l.master] != nil {
-			above[index] = append(above[index], l.master)
+		all[index] = l.Link
+	}
+	tags := map[int]uint16{}
+	for _, u := range all.Above(base) {
+		index := u.Attrs().Index
+		if u.Barrier != nil {
+			l := k.links[index]
+			excluded = append(excluded, Exclude(l.state(), l.addrs.prefixes(), whyExcluded(u, all[base].Attrs().Name)))
+		} else if vlan, ok := u.Link.(*netlink.Vlan); ok {
+			tags[index] = cmp.Or(uint16(vlan.VlanId), tags[u.On])
+		} else {
+			tags[index] = tags[u.On]
 		}
 	}
-	tags := map[int]uint16{base: 0}
-	for queue := []int{base}; len(queue) > 0; queue = queue[1:] {
-		slices.Sort(above[queue[0]])
-		for _, index := range above[queue[0]] {
-			if _, seen := tags[index]; !seen {
-				tags[index] = cmp.Or(k.links[index].iface.VLAN, tags[queue[0]])
-				queue = append(queue, index)
-			}
-		}
-	}
-	delete(tags, base)
 	for _, index := range append([]int{base}, slices.Sorted(maps.Keys(tags))...) {
-		if l := k.links[index]; l.ethernet {
-			iface := l.iface
-			iface.Upper, iface.VLAN = index != base, tags[index]
+		l := k.links[index]
+		iface := l.state()
+		iface.Upper, iface.VLAN, iface.VRF = index != base, tags[index], all.VRF(l.Link)
+		if _, served := tags[l.Attrs().MasterIndex]; served {
+			iface.Master = l.Attrs().MasterIndex
+		}
+		if netdev.Ethernet(l) {
 			m.links = append(m.links, &modelLink{Interface: iface, addrs: slices.Clone(l.addrs)})
 		}
 	}
-	return m
+	return m, excluded
+}
+
+func whyExcluded(u netdev.Upper, base string) string {
+	name, barrier := u.Attrs().Name, u.Barrier.Attrs().Name
+	why := fmt.Sprintf("%s is of type %s, which a device on %s does not serve", barrier, u.Barrier.Type(), base)
+	if name != barrier {
+		why = fmt.Sprintf("%s lies on %s, and %s", name, barrier, why)
+	}
+	if !netdev.Ethernet(u) || u.Type() == "vrf" {
+		return why + "; use an address of an Ethernet interface"
+	}
+	return fmt.Sprintf("%s; open a device on %s itself, as with `-i %[2]s`", why, name)
 }
 
 // kernelAddr is the content of an address message.

@@ -92,13 +92,10 @@ func (m *Model) Interfaces() []Interface {
 
 // Addrs returns an interface's addresses in the order of "ip address".
 func (m *Model) Addrs(index int) []netip.Prefix {
-	var all []netip.Prefix
 	if l := m.find(index); l != nil {
-		for _, a := range l.addrs {
-			all = append(all, a.prefix)
-		}
+		return l.addrs.prefixes()
 	}
-	return all
+	return nil
 }
 
 // Owner returns the first interface that has the address. It does not allocate.

@@ -209,6 +209,11 @@ func (t *Table) removeAddrLocked(m *member, a address) {
 	}
 	gid := a.gid()
 	t.deleteLocked(func(e *entry) bool { return e.index != 0 && e.owner == m && e.gid == gid })
+	for i := range m.addrs {
+		if m.addrs[i].gid() == gid {
+			m.addrs[i].deletedAs = a.prefix
+		}
+	}
 	if promoted.prefix.IsValid() {
 		t.addLocked(m, promoted.gid())
 	}

@@ -22,8 +22,9 @@ type WatchConfig struct {
 }
 
 // Watcher follows a real interface through netlink, together with the uppers that
-// are stacked on it in the same namespace: VLANs, macvlans, bridges, bonds and so
-// on. If the kernel drops notifications it reads the whole state again and reports
+// are stacked on it in the same namespace: VLANs, macvlans, ipvlans in L2 mode,
+// bridges, bonds and teams. Other kinds are left out; see [Watcher.Excluded].
+// If the kernel drops notifications it reads the whole state again and reports
 // the difference. A Watcher comes from [Watch], and is safe for concurrent use.
 type Watcher struct {
 	source *netlinkSource
@@ -44,6 +45,11 @@ func Watch(cfg WatchConfig, deliver func([]Event)) (*Watcher, error) {
 // Sync returns once every change that the kernel announced before the call has
 // been delivered. After Close it fails with [net.ErrClosed].
 func (w *Watcher) Sync(ctx context.Context) error { return w.source.sync(ctx) }
+
+// Excluded returns the uppers that the watcher leaves out, because their frames are
+// not those of the interface below: tunnels, MACsec and what lies on those. The
+// caller must not change the result.
+func (w *Watcher) Excluded() []Exclusion { return w.source.exclusions() }
 
 // Close stops the watcher and waits for a running deliver. It may be called twice.
 func (w *Watcher) Close() error {

@@ -15,4 +15,5 @@ func openSource(cfg WatchConfig, _ func([]Event)) (*netlinkSource, error) {
 }
 
 func (*netlinkSource) sync(context.Context) error { return errors.ErrUnsupported }
+func (*netlinkSource) exclusions() []Exclusion    { return nil }
 func (*netlinkSource) close()                     {}

@@ -8,6 +8,7 @@ import (
 	"net"
 	"slices"
 	"sync"
+	"sync/atomic"
 	"syscall"
 	"time"
 
@@ -31,6 +32,8 @@ type netlinkSource struct {
 	portID  uint32 // of the events socket
 	base    int    // the interface's index
 	deliver func([]Event)
+	// excluded is replaced, never changed.
+	excluded atomic.Pointer[[]Exclusion]
 
 	// Only the reading goroutine uses these.
 	kernel    *kernelState
@@ -125,7 +128,8 @@ func (s *netlinkSource) reconcile() {
 	if s.removed {
 		return
 	}
-	want := s.kernel.stack(s.base)
+	want, excluded := s.kernel.stack(s.base)
+	s.excluded.Store(&excluded)
 	s.removed = len(want.links) == 0
 	events := s.delivered.Diff(want)
 	if s.delivered = *want; len(events) > 0 {
@@ -235,7 +239,12 @@ func (s *netlinkSource) changeAddr(a kernelAddr, added bool) {
 	if s.delivered.Apply(e) {
 		s.deliver([]Event{e})
 	}
+	if slices.ContainsFunc(s.exclusions(), func(x Exclusion) bool { return x.Index == a.index }) {
+		s.reconcile()
+	}
 }
+
+func (s *netlinkSource) exclusions() []Exclusion { return *s.excluded.Load() }
 
 // findUnannounced looks for the addresses that IPv6 has just configured by itself.
 // The kernel gives them a GID at once, but announces them only after duplicate

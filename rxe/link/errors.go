@@ -1,6 +1,7 @@
 package link
 
 import (
+	"errors"
 	"fmt"
 	"net/netip"
 	"time"
@@ -8,6 +9,9 @@ import (
 
 // neighbourTimeout is how long Linux asks for a neighbour: three times, a second apart.
 const neighbourTimeout = 3 * time.Second
+
+// errNotYet is why a LookUp does not know a neighbour.
+var errNotYet = errors.New("so far")
 
 var errNoDestination = fmt.Errorf("%w: the destination address is empty; name a host", ErrNoRoute)
 

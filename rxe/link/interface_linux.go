@@ -11,18 +11,18 @@ import (
 
 	"github.com/vishvananda/netlink"
 	"golang.org/x/sys/unix"
+
+	"github.com/gorxe/gorxe/internal/netdev"
 )
 
 // maxListed is how many interfaces an error message names.
 const maxListed = 16
 
-func carriesEthernet(l netlink.Link) bool { return l.Attrs().EncapType == "ether" }
-
 // findInterface returns the named interface if a link can run on it.
 func findInterface(name string, all []netlink.Link) (netlink.Link, error) {
 	var usable []string
 	for _, l := range all {
-		if carriesEthernet(l) {
+		if netdev.Ethernet(l) {
 			usable = append(usable, l.Attrs().Name)
 		}
 	}
@@ -39,7 +39,7 @@ func findInterface(name string, all []netlink.Link) (netlink.Link, error) {
 	switch {
 	case i < 0:
 		return nil, fmt.Errorf("%w %q; %s", ErrNoInterface, name, remedy)
-	case !carriesEthernet(all[i]):
+	case !netdev.Ethernet(all[i]):
 		return nil, fmt.Errorf("%s is %w, which RoCE needs; %s", name, ErrNotEthernet, remedy)
 	}
 	return all[i], nil
@@ -87,25 +87,50 @@ func (t *tables) interfaceFor(dst netip.Addr, all []netlink.Link) (netlink.Link,
 		return nil, err
 	}
 	if l == nil {
-		if l, err = t.routedInterface(dst); err != nil {
+		if l, err = t.routedInterface(dst, all); err != nil {
 			return nil, err
 		}
 	}
 	return findInterface(l.Attrs().Name, all)
 }
 
-func (t *tables) routedInterface(dst netip.Addr) (netlink.Link, error) {
+func (t *tables) routedInterface(dst netip.Addr, all []netlink.Link) (netlink.Link, error) {
 	if dst.Is6() && dst.IsLinkLocalUnicast() {
 		return nil, fmt.Errorf("%w to %v: a link-local address needs its interface, as in %[2]v%%eth0", ErrNoRoute, dst)
 	}
-	r, found, err := t.route(dst, netlink.RouteGetOptions{})
-	if err != nil {
-		return nil, err
+	links := netdev.Index(all)
+	// The routes of a VRF count if this process runs in it, or a gorxe serves it.
+	queries := []netdev.Query{{Dst: dst, VRF: ownVRF(links)}}
+	for _, l := range all {
+		if vrf := links.VRF(l); vrf != 0 {
+			if _, owned := owner(l.Attrs().Index); owned {
+				queries = append(queries, netdev.Query{Dst: dst, VRF: vrf, Through: []int{l.Attrs().Index}})
+			}
+		}
 	}
-	if !found {
-		return nil, noRouteError("any interface", dst)
+	for _, q := range queries {
+		r, err := t.route(q)
+		if err != nil {
+			return nil, err
+		}
+		if r.Found && r.Interface != q.VRF {
+			return t.link(r.Interface)
+		}
 	}
-	return t.link(r.LinkIndex)
+	err := noRouteError("any interface", dst)
+	if slices.ContainsFunc(all, func(l netlink.Link) bool { return links.VRF(l) != 0 }) {
+		err = fmt.Errorf("%w; for a host in a VRF, name the interface", err)
+	}
+	return nil, err
+}
+
+// ownVRF returns the index of the VRF that `ip vrf exec` has put this process in, or 0.
+func ownVRF(links netdev.Links) (index int) {
+	_ = withSocket(unix.AF_INET, unix.SOCK_DGRAM, func(fd int) (err error) { // without a socket, there is none
+		index, err = unix.GetsockoptInt(fd, unix.SOL_SOCKET, unix.SO_BINDTOIFINDEX)
+		return err
+	})
+	return links.VRF(links[index])
 }
 
 // anyInterface picks the first Ethernet interface that a gorxe owns, or else that is the most
@@ -119,7 +144,7 @@ func (t *tables) anyInterface(all []netlink.Link) netlink.Link {
 		_, owned := owner(attrs.Index)
 		addressed := slices.ContainsFunc(addrs, func(a netlink.Addr) bool { return a.LinkIndex == attrs.Index })
 		for _, merit := range []bool{
-			carriesEthernet(l), owned, attrs.Flags&net.FlagUp != 0, attrs.RawFlags&unix.IFF_LOWER_UP != 0, addressed,
+			netdev.Ethernet(l), owned, attrs.Flags&net.FlagUp != 0, attrs.RawFlags&unix.IFF_LOWER_UP != 0, addressed,
 		} {
 			if score *= 2; merit {
 				score++
@@ -132,13 +157,10 @@ func (t *tables) anyInterface(all []netlink.Link) netlink.Link {
 	return best
 }
 
-// servingInterface returns the lower interface of l if a gorxe owns that, and so
-// serves l too. Otherwise it returns l.
+// servingInterface returns the interface of the gorxe that serves l, or else l.
 func servingInterface(l netlink.Link, all []netlink.Link) netlink.Link {
-	for _, lower := range all {
-		if !stackedOn(l, lower) {
-			continue
-		}
+	// An owner has the uppers of its interface too, so the lowest is its own.
+	for _, lower := range slices.Backward(netdev.Index(all).Servers(l)) {
 		if _, owned := owner(lower.Attrs().Index); owned {
 			return lower
 		}

@@ -69,7 +69,7 @@ func (v *view) connected(q query) *netif {
 	for i := range v.netifs {
 		n := &v.netifs[i]
 		for _, p := range n.addrs {
-			if n.Up && p.Contains(q.dst) && (p.Bits() > bits || p.Bits() == bits && n == q.via) {
+			if n.Up && q.mayLeaveBy(n) && p.Contains(q.dst) && (p.Bits() > bits || p.Bits() == bits && n == q.via) {
 				best, bits = n, p.Bits()
 			}
 		}

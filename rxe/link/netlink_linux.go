@@ -11,6 +11,8 @@ import (
 	"github.com/vishvananda/netlink/nl"
 	"github.com/vishvananda/netns"
 	"golang.org/x/sys/unix"
+
+	"github.com/gorxe/gorxe/internal/netdev"
 )
 
 // dumpTries bounds the repeats of a listing that a concurrent change interrupts.
@@ -85,28 +87,15 @@ func (t *tables) holder(addr netip.Addr) (netlink.Link, error) {
 		return nil, fmt.Errorf("list addresses: %w", err)
 	}
 	for _, a := range addrs {
-		if addrOf(a.IP) == addr {
+		if netdev.Addr(a.IP) == addr {
 			return t.link(a.LinkIndex)
 		}
 	}
 	return nil, nil //nolint:nilnil // nobody has it
 }
 
-// route returns the route that a packet would take, and whether there is one.
-func (t *tables) route(dst netip.Addr, options netlink.RouteGetOptions) (r netlink.Route, found bool, err error) {
-	routes, err := ask(t, func(h *netlink.Handle) ([]netlink.Route, error) {
-		return h.RouteGetWithOptions(dst.AsSlice(), &options)
-	})
-	switch {
-	case errors.Is(err, unix.ENETUNREACH), errors.Is(err, unix.EHOSTUNREACH),
-		errors.Is(err, unix.EINVAL), errors.Is(err, unix.EACCES): // "blackhole" and "prohibit"
-		return r, false, nil
-	case err != nil:
-		return r, false, fmt.Errorf("look up the route to %v: %w", dst, err)
-	case len(routes) == 0:
-		return r, false, nil
-	}
-	return routes[0], true, nil
+func (t *tables) route(q netdev.Query) (netdev.Route, error) {
+	return ask(t, func(h *netlink.Handle) (netdev.Route, error) { return netdev.FindRoute(h, q) })
 }
 
 // neighbour returns the kernel's entry for addr, which is zero if there is none.
@@ -135,9 +124,4 @@ func (t *tables) neighbourRequest(kind, flags int, entryFlags uint8, index int, 
 		request.AddData(nl.NewRtAttr(unix.NDA_DST, addr.AsSlice()))
 		return request.Execute(unix.NETLINK_ROUTE, 0)
 	})
-}
-
-func addrOf(ip net.IP) netip.Addr {
-	addr, _ := netip.AddrFromSlice(ip)
-	return addr.Unmap()
 }

@@ -7,6 +7,8 @@ import (
 
 	"github.com/vishvananda/netlink"
 	"golang.org/x/sys/unix"
+
+	"github.com/gorxe/gorxe/internal/netdev"
 )
 
 const (
@@ -29,11 +31,9 @@ func segmentingNIC(l netlink.Link, all []netlink.Link, offloads func(name string
 		}
 		return ""
 	}
-	for _, lower := range all {
-		if lower.Attrs().Index == attrs.ParentIndex || lower.Attrs().MasterIndex == attrs.Index {
-			if name := segmentingNIC(lower, all, offloads, depth+1); name != "" {
-				return name
-			}
+	for _, lower := range netdev.Index(all).Below(l) {
+		if name := segmentingNIC(lower, all, offloads, depth+1); name != "" {
+			return name
 		}
 	}
 	return ""

@@ -6,12 +6,15 @@ import (
 	"io/fs"
 	"os"
 	"path"
+	"slices"
 	"strconv"
 	"strings"
 	"time"
 
 	"github.com/vishvananda/netlink"
 	"golang.org/x/sys/unix"
+
+	"github.com/gorxe/gorxe/internal/netdev"
 )
 
 // ownerAddr is the abstract Unix socket whose listener owns an interface. Such names
@@ -81,23 +84,25 @@ func owner(index int) (who string, owned bool) {
 	return fmt.Sprintf("%q (pid %d, uid %d)", strings.TrimSpace(string(name)), cred.Pid, cred.Uid), true
 }
 
-// checkStack refuses an interface whose frames a gorxe above or below it would also answer.
+// checkStack refuses an interface if another gorxe serves it or one of its uppers.
 func checkStack(l netlink.Link, all []netlink.Link) error {
-	for _, other := range all {
-		if !stackedOn(l, other) && !stackedOn(other, l) {
-			continue
-		}
-		if who, owned := owner(other.Attrs().Index); owned {
-			return fmt.Errorf("%s: %w by %s, through %s; one device on the lower interface serves both, so use that or stop it",
-				l.Attrs().Name, ErrInUse, who, other.Attrs().Name)
+	links, name := netdev.Index(all), l.Attrs().Name
+	for _, index := range links.Served(l.Attrs().Index) {
+		// The lowest comes first, since an owner has the uppers of its interface too.
+		for _, other := range slices.Backward(links.Servers(links[index])) {
+			who, owned := owner(other.Attrs().Index)
+			switch {
+			case !owned || other == l: // which claim explains
+			case links[index] == l || links[index] == other:
+				return fmt.Errorf("%s: %w by %s, through %s; one device on the lower interface serves both, so use that or stop it",
+					name, ErrInUse, who, other.Attrs().Name)
+			default:
+				return fmt.Errorf("%s: %w by %s, through %s; both lie under %s, and one device on that serves all its ports",
+					name, ErrInUse, who, other.Attrs().Name, links[index].Attrs().Name)
+			}
 		}
 	}
 	return nil
-}
-
-func stackedOn(upper, lower netlink.Link) bool {
-	kind, attrs := upper.Type(), upper.Attrs()
-	return (kind == "vlan" || kind == "macvlan") && attrs.NetNsID < 0 && attrs.ParentIndex == lower.Attrs().Index
 }
 
 // checkKernelRxe refuses an interface that has a kernel rxe device. sys is /sys,

@@ -14,6 +14,8 @@ type query struct {
 	src, dst netip.Addr // without zones; src may be zero
 	// via is the interface of dst's zone, or else of src, or else the link's own.
 	via *netif
+	// sources has the interfaces that src or a zone may stand for. It is empty if there is neither.
+	sources []*netif
 }
 
 // newQuery checks the arguments of a Resolve.
@@ -32,8 +34,8 @@ func (v *view) newQuery(src, dst netip.Addr) (query, error) {
 	if err := v.checkSource(q); err != nil {
 		return q, err
 	}
-	if n := v.owners[q.src]; n != nil {
-		q.via = n
+	if n := v.holder(q.src); n != nil {
+		q.via, q.sources = n, v.holders[q.src]
 	}
 	for _, zone := range [...]string{src.Zone(), dst.Zone()} {
 		if zone == "" {
@@ -45,9 +47,25 @@ func (v *view) newQuery(src, dst netip.Addr) (query, error) {
 				ErrNoRoute, q.dst, zone, v.base().Name)
 		}
 		q.via = &v.netifs[i]
+		q.sources = []*netif{q.via}
 	}
 	_, err = v.usable(q.via.Index)
 	return q, err
+}
+
+// newLookUp checks the arguments of a LookUp.
+func (v *view) newLookUp(src, dst netip.Addr, iface int) (query, error) {
+	via, err := v.usable(iface)
+	if err != nil {
+		return query{}, err
+	}
+	return v.newQuery(netip.AddrFrom16(src.As16()).WithZone(via.Name), dst)
+}
+
+// mayLeaveBy reports whether a route through n suits the query's source. A packet
+// leaves by the interface of its source, so its next hop must be on that network.
+func (q query) mayLeaveBy(n *netif) bool {
+	return len(q.sources) == 0 || slices.ContainsFunc(q.sources, n.sameNetwork)
 }
 
 func (v *view) checkSource(q query) error {
@@ -73,7 +91,7 @@ func (v *view) resolveDirect(q query) (r Route, done bool, err error) {
 		r = Route{Src: q.src, Interface: q.via.Index, NextHop: q.dst, MAC: v.base().MAC}
 		if !q.src.IsValid() {
 			r.Src = q.dst
-			if n := v.owners[q.dst]; n != nil && !q.dst.IsLinkLocalUnicast() {
+			if n := v.holder(q.dst); n != nil && !q.dst.IsLinkLocalUnicast() {
 				r.Interface = n.Index
 			}
 		}

@@ -3,13 +3,17 @@ package link
 import (
 	"context"
 	"errors"
+	"fmt"
 	"net"
 	"net/netip"
+	"slices"
 	"time"
 
 	"github.com/vishvananda/netlink"
 	"golang.org/x/sys/unix"
 
+	"github.com/gorxe/gorxe/gidtable"
+	"github.com/gorxe/gorxe/internal/netdev"
 	"github.com/gorxe/gorxe/roce"
 )
 
@@ -30,59 +34,111 @@ func (s *Socket) resolve(ctx context.Context, src, dst netip.Addr) (Route, error
 	v := s.core.view.Load()
 	q, err := v.newQuery(src, dst)
 	if err != nil {
-		return Route{}, err
+		return Route{}, s.explainExclusion(err, q.src)
 	}
-	r, done, err := v.resolveDirect(q)
-	if done {
-		return r, err
-	}
-	if q.onLink() {
-		r, err = q.routeBy(q.via, q.dst)
-	} else {
-		r, err = s.route(v, q)
-	}
+	r, err := s.findRoute(v, q)
 	if err != nil || r.MAC != (roce.MAC{}) {
 		return r, err
 	}
 	return s.findNeighbour(ctx, r, q)
 }
 
-// route asks the kernel for the way to the destination through one of the link's interfaces.
-func (s *Socket) route(v *view, q query) (Route, error) {
-	var options netlink.RouteGetOptions
-	if q.src.IsValid() {
-		options.SrcAddr = q.src.AsSlice()
+func (s *Socket) lookUp(src, dst netip.Addr, iface int, inUse bool) (Route, error) {
+	v := s.core.view.Load()
+	q, err := v.newLookUp(src, dst, iface)
+	if err != nil {
+		return Route{}, err
 	}
-	found, ok, err := s.sys.tables.route(q.dst, options)
-	switch {
-	case ok && found.Type == unix.RTN_LOCAL:
-		return s.routeToSibling(q)
-	case ok && v.find(found.LinkIndex) == nil:
-		// The best route leaves by another interface. Ask for one through ours, and first
-		// for its table entry: told an interface, IPv4 would otherwise make one up.
-		options.OifIndex, options.FIBMatch = q.via.Index, true
-		if _, ok, err = s.sys.tables.route(q.dst, options); ok {
-			options.FIBMatch = false
-			found, ok, err = s.sys.tables.route(q.dst, options)
+	r, err := s.findRoute(v, q)
+	if err != nil || r.MAC != (roce.MAC{}) {
+		return r, err
+	}
+	if r.MAC, err = s.neighbourMAC(r, inUse); err == nil && r.MAC == (roce.MAC{}) {
+		err = s.core.silentNeighbour(r, q, errNotYet)
+	}
+	return r, err
+}
+
+// findRoute answers a query. The route lacks its MAC if that is a neighbour's.
+func (s *Socket) findRoute(v *view, q query) (Route, error) {
+	switch r, done, err := v.resolveDirect(q); {
+	case errors.Is(err, ErrNoAddress) && len(s.excluded()) > 0:
+		// The host may reach the destination from an address of an excluded upper.
+		if _, why := s.route(v, q); errors.Is(why, errExcluded) {
+			err = why
+		}
+		return Route{}, err
+	case done:
+		return r, err
+	case q.onLink():
+		return q.routeBy(q.via, q.dst)
+	}
+	return s.route(v, q)
+}
+
+// route asks the kernel for the way to the destination through one of the link's
+// interfaces. If those are in several VRFs, it asks in each.
+func (s *Socket) route(v *view, q query) (Route, error) {
+	excluded := s.excluded()
+	for _, question := range q.questions(v, excluded) {
+		found, err := s.sys.tables.route(question)
+		switch {
+		case err != nil:
+			return Route{}, err
+		case found.Local:
+			return s.routeToSibling(q)
+		case found.Found:
+			via := v.find(found.Interface)
+			if !q.src.IsValid() && slices.ContainsFunc(v.holders[found.Src], via.sameNetwork) && !found.Src.IsLinkLocalUnicast() {
+				q.src = found.Src
+			}
+			return q.routeBy(via, found.NextHop)
+		}
+		if i := slices.IndexFunc(excluded, func(x gidtable.Exclusion) bool { return x.Index == found.Interface }); i >= 0 {
+			return Route{}, fmt.Errorf("%w to %v through %s: %w %s, but %s", ErrNoRoute, q.dst, q.via.Name, errExcluded, excluded[i].Name, excluded[i].Reason)
 		}
 	}
-	via := v.find(found.LinkIndex)
-	switch {
-	case err != nil:
-		return Route{}, err
-	case !ok || via == nil || found.Type != unix.RTN_UNICAST:
-		return Route{}, noRouteError(q.via.Name, q.dst)
+	return Route{}, noRouteError(q.via.Name, q.dst)
+}
+
+var errExcluded = errors.New("the host reaches it through")
+
+// questions returns what to ask the kernel in each VRF, that of q.via first.
+func (q query) questions(v *view, excluded []gidtable.Exclusion) []netdev.Query {
+	blank := netdev.Query{Src: q.src, Dst: q.dst}
+	for _, x := range excluded {
+		blank.Shielded = append(blank.Shielded, x.Index)
 	}
-	if chosen := addrOf(found.Src); !q.src.IsValid() && v.owners[chosen] != nil && !chosen.IsLinkLocalUnicast() {
-		q.src = chosen
+	var all []netdev.Query
+	add := func(n *netif) {
+		i := slices.IndexFunc(all, func(known netdev.Query) bool { return known.VRF == n.VRF })
+		if i < 0 {
+			i, all = len(all), append(all, blank)
+		}
+		all[i].VRF, all[i].Through = n.VRF, append(all[i].Through, n.Index)
 	}
-	nextHop := q.dst
-	if gateway, ok := found.Via.(*netlink.Via); ok {
-		nextHop = addrOf(gateway.Addr)
-	} else if found.Gw != nil {
-		nextHop = addrOf(found.Gw)
+	add(q.via)
+	for i := range v.netifs {
+		if n := &v.netifs[i]; n != q.via && q.mayLeaveBy(n) {
+			add(n)
+		}
 	}
-	return q.routeBy(via, nextHop)
+	return all
+}
+
+// explainExclusion adds to err why addr is not the link's, if an excluded upper has it.
+func (s *Socket) explainExclusion(err error, addr netip.Addr) error {
+	for _, x := range s.excluded() {
+		if !slices.Contains(x.Addrs, addr) {
+			continue
+		}
+		for _, kind := range []error{ErrNoAddress, ErrNoRoute} {
+			if errors.Is(err, kind) {
+				return fmt.Errorf("%w: %v", kind, gidtable.Missing{Addr: addr, Interface: x.Name, Reason: x.Reason})
+			}
+		}
+	}
+	return err
 }
 
 // routeToSibling returns the route to another interface of this host, such as the
@@ -92,8 +148,9 @@ func (s *Socket) routeToSibling(q query) (Route, error) {
 	if err != nil {
 		return Route{}, err
 	}
-	if sibling == nil || !carriesEthernet(sibling) {
-		return Route{}, noRouteError(q.via.Name, q.dst)
+	excluded := func(x gidtable.Exclusion) bool { return x.Index == sibling.Attrs().Index }
+	if sibling == nil || !netdev.Ethernet(sibling) || slices.ContainsFunc(s.excluded(), excluded) {
+		return Route{}, s.explainExclusion(noRouteError(q.via.Name, q.dst), q.dst)
 	}
 	r, err := q.routeBy(q.via, q.dst)
 	copy(r.MAC[:], sibling.Attrs().HardwareAddr)
@@ -106,18 +163,11 @@ func (s *Socket) findNeighbour(ctx context.Context, r Route, q query) (Route, er
 	for pause := firstNeighbourPoll; ; pause = min(2*pause, lastNeighbourPoll) {
 		// The last look comes after the deadline, however long the process was held up.
 		last := !time.Now().Before(deadline)
-		entry, err := s.sys.tables.neighbour(r.Interface, r.NextHop)
-		if err != nil {
+		var err error
+		if r.MAC, err = s.neighbourMAC(r, true); err != nil {
 			return Route{}, err
 		}
-		// Packet sockets do not keep entries fresh. Using one that is fixed, or that
-		// another program maintains, would make it an ordinary one.
-		idle := entry.State&^(unix.NUD_STALE|unix.NUD_FAILED) == 0
-		if idle && entry.Flags&unix.NTF_EXT_LEARNED == 0 && entry.FlagsExt == 0 {
-			s.solicit(r)
-		}
-		if entry.State&neighbourKnown != 0 && len(entry.HardwareAddr) == len(r.MAC) {
-			r.MAC = roce.MAC(entry.HardwareAddr)
+		if r.MAC != (roce.MAC{}) {
 			return r, nil
 		}
 		if _, err := s.core.view.Load().usable(r.Interface); err != nil {
@@ -130,6 +180,29 @@ func (s *Socket) findNeighbour(ctx context.Context, r Route, q query) (Route, er
 			return Route{}, err
 		}
 	}
+}
+
+// neighbourMAC returns what the kernel's table has for the next hop of r, which may be zero.
+func (s *Socket) neighbourMAC(r Route, inUse bool) (roce.MAC, error) {
+	entry, err := s.sys.tables.neighbour(r.Interface, r.NextHop)
+	if err != nil {
+		return roce.MAC{}, err
+	}
+	// Packet sockets do not keep entries fresh. Using one that is fixed, or that
+	// another program maintains, would make it an ordinary one.
+	idle := entry.State&^(unix.NUD_STALE|unix.NUD_FAILED) == 0
+	if inUse && idle && entry.Flags&unix.NTF_EXT_LEARNED == 0 && entry.FlagsExt == 0 {
+		s.solicit(r)
+	}
+	return knownMAC(entry), nil
+}
+
+// knownMAC returns the address that the kernel would send to, or zero.
+func knownMAC(entry *netlink.Neigh) (mac roce.MAC) {
+	if entry.State&neighbourKnown != 0 && len(entry.HardwareAddr) == len(mac) {
+		copy(mac[:], entry.HardwareAddr)
+	}
+	return mac
 }
 
 // solicit has the kernel ask for the next hop. A failure shows as a silent neighbour.

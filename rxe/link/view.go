@@ -25,12 +25,13 @@ type view struct {
 	netifs    []netif // the link's own first, even after its removal
 	removed   bool
 	simulated bool
-	owners    map[netip.Addr]*netif
+	// holders has the interfaces with each address, the link's own first.
+	holders map[netip.Addr][]*netif
 }
 
 // with returns the view that follows from v after the events.
 func (v *view) with(events []gidtable.Event) *view {
-	next := &view{netifs: slices.Clone(v.netifs), removed: v.removed, simulated: v.simulated, owners: map[netip.Addr]*netif{}}
+	next := &view{netifs: slices.Clone(v.netifs), removed: v.removed, simulated: v.simulated, holders: map[netip.Addr][]*netif{}}
 	for i := range next.netifs {
 		next.netifs[i].addrs = slices.Clone(next.netifs[i].addrs)
 	}
@@ -40,13 +41,24 @@ func (v *view) with(events []gidtable.Event) *view {
 	if len(next.netifs) == 0 || next.removed {
 		return next
 	}
-	for i := range slices.Backward(next.netifs) {
-		for _, p := range next.netifs[i].addrs {
-			next.owners[p.Addr()] = &next.netifs[i]
+	next.holders[gidtable.DefaultGID(next.base().MAC)] = []*netif{next.base()}
+	for i := range next.netifs {
+		n := &next.netifs[i]
+		for _, p := range n.addrs {
+			if held := next.holders[p.Addr()]; !slices.Contains(held, n) {
+				next.holders[p.Addr()] = append(held, n)
+			}
 		}
 	}
-	next.owners[gidtable.DefaultGID(next.base().MAC)] = next.base()
 	return next
+}
+
+// holder returns the first interface that has the address, or nil.
+func (v *view) holder(addr netip.Addr) *netif {
+	if held := v.holders[addr]; len(held) > 0 {
+		return held[0]
+	}
+	return nil
 }
 
 func (v *view) apply(e gidtable.Event) {
@@ -98,7 +110,7 @@ func (v *view) usable(index int) (*netif, error) {
 }
 
 // isLocal reports whether packets for addr are looped instead of sent.
-func (v *view) isLocal(addr netip.Addr) bool { return addr.IsLoopback() || v.owners[addr] != nil }
+func (v *view) isLocal(addr netip.Addr) bool { return addr.IsLoopback() || v.holder(addr) != nil }
 
 // nextRun returns how many packets at the front can leave and share their
 // interface, destination and LoopOnly. If none, the error says why.
@@ -126,7 +138,7 @@ func (v *view) nextRun(packets []Packet) (count int, via *netif, err error) {
 func (v *view) arrival(h *roce.Header, groups *groups) *netif {
 	if len(v.netifs) > 1 {
 		// A bridge or bond may have the MAC of its port, so the address decides.
-		if n := v.owners[h.Dst]; n != nil && n.Up && n.VLAN == h.VLAN&vlanIDMask && n.MAC == h.DstMAC {
+		if n := v.holder(h.Dst); n != nil && n.Up && n.VLAN == h.VLAN&vlanIDMask && n.MAC == h.DstMAC {
 			return n
 		}
 	}
@@ -141,6 +153,9 @@ func (v *view) arrival(h *roce.Header, groups *groups) *netif {
 	}
 	return nil
 }
+
+// sameNetwork reports whether a next hop on one of the interfaces is also one on the other.
+func (n *netif) sameNetwork(other *netif) bool { return n.VLAN == other.VLAN && n.VRF == other.VRF }
 
 // tag returns the tag control field of a packet that leaves by n.
 func (n *netif) tag(h *roce.Header) uint16 {

@@ -1,0 +1,3 @@
+// Package netdev reads Linux's network configuration in the one way that gorxe
+// understands it: which interfaces lie on which, and where a route leads.
+package netdev
