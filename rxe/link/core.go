@@ -22,6 +22,7 @@ type core struct {
 	closed atomic.Bool
 	done   chan struct{} // closed by Close
 	groups groups
+	routes routeListener
 	loop   queue
 	batch  []Packet // what Receive last returned
 
