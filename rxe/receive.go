@@ -128,6 +128,8 @@ func (r *receiver) handle(packet *link.Packet, p *roce.Packet) drop.Reason {
 		return drop.BadVersion
 	case !verify(packet):
 		return drop.BadICRC
+	case packet.Verdict != link.Admitted:
+		return refusedByHost(packet.Verdict)
 	case packet.Header.Dst.IsMulticast():
 		return r.multicast(packet, p)
 	}
@@ -151,6 +153,17 @@ func (r *receiver) isOurs(packet *link.Packet) bool {
 	}
 	r.dst, r.iface, r.gidIndex = dst, packet.Interface, index
 	return true
+}
+
+func refusedByHost(v link.Verdict) drop.Reason {
+	switch v {
+	case link.NoRouteBack:
+		return drop.NoRouteBack
+	case link.PortFull:
+		return drop.PortQueueFull
+	default:
+		return drop.Firewall
+	}
 }
 
 func verify(packet *link.Packet) bool {

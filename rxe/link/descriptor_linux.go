@@ -10,7 +10,11 @@ func (d descriptor) Close() error { return unix.Close(int(d)) }
 
 // newSocket returns a socket of the current thread's namespace once setup has accepted it.
 func newSocket(family, kind int, setup func(fd int) error) (descriptor, error) {
-	fd, err := unix.Socket(family, kind|unix.SOCK_CLOEXEC|unix.SOCK_NONBLOCK, 0)
+	return newProtocolSocket(family, kind, 0, setup)
+}
+
+func newProtocolSocket(family, kind, protocol int, setup func(fd int) error) (descriptor, error) {
+	fd, err := unix.Socket(family, kind|unix.SOCK_CLOEXEC|unix.SOCK_NONBLOCK, protocol)
 	if err != nil {
 		return -1, err
 	}

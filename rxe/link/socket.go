@@ -15,6 +15,7 @@ import (
 type Socket struct {
 	core  core
 	sys   system
+	guard guard
 	super atomic.Bool
 }
 
@@ -38,6 +39,11 @@ func InterfaceFor(dst netip.Addr, cfg Config) (string, error) { return interface
 // SuperFrames reports whether the link is sending super-frames.
 func (s *Socket) SuperFrames() bool { return s.super.Load() }
 
+// Unfiltered says where the host's firewall cannot be asked for its [Verdict], so
+// that packets are admitted without. Each clause follows "the firewall does not
+// apply", and has the remedy.
+func (s *Socket) Unfiltered() []string { return s.unfiltered() }
+
 // Send implements [Link]. If the socket's buffer is full, it waits up to 10 ms for room.
 func (s *Socket) Send(packets []Packet) (int, error) {
 	if s.core.closed.Load() {
@@ -46,14 +52,15 @@ func (s *Socket) Send(packets []Packet) (int, error) {
 	return s.send(packets)
 }
 
-// Receive implements [Link].
+// Receive implements [Link]. A UD packet has the host's [Verdict], for which it may
+// wait up to 200 ms while later packets pass it.
 func (s *Socket) Receive() []Packet {
 	if s.core.closed.Load() {
 		return nil
 	}
 	s.core.batch = s.core.loop.take(s.core.batch[:0])
 	s.receive()
-	return s.core.batch
+	return s.guard.screen(s.core.batch)
 }
 
 // Events implements [Link].

@@ -24,7 +24,7 @@ type system struct {
 	tables  tables
 	watcher *gidtable.Watcher
 	claim   io.Closer
-	ports   map[int]descriptor // by interface; changed only by deliver
+	ports   portGuard
 
 	closing sync.Once
 }
@@ -35,7 +35,7 @@ func openSized(iface string, cfg Config, bufferSize int) (*Socket, error) {
 	if cfg.SuperFrames > SuperFramesOff {
 		return nil, fmt.Errorf("unknown super-frame setting %d; use link.SuperFramesAuto, link.SuperFramesOn or link.SuperFramesOff", cfg.SuperFrames)
 	}
-	s := &Socket{sys: system{log: slog.New(slog.DiscardHandler), ports: map[int]descriptor{}}}
+	s := &Socket{sys: system{log: slog.New(slog.DiscardHandler)}}
 	s.core.init(false)
 	if cfg.Logger != nil {
 		s.sys.log = cfg.Logger.With("interface", iface)
@@ -92,6 +92,9 @@ func (s *Socket) attach(iface string, super SuperFrames, bufferSize int) (*netli
 	if err != nil {
 		return nil, socketError(attrs.Name, err)
 	}
+	if err := s.sys.ports.open(s, bufferSize); err != nil {
+		return nil, err
+	}
 
 	s.super.Store(super != SuperFramesOff)
 	if super == SuperFramesAuto {
@@ -131,7 +134,7 @@ func (s *Socket) watch(attrs *netlink.LinkAttrs, namespace string) (err error) {
 func (s *Socket) deliver(events []gidtable.Event) {
 	s.core.report(events)
 	s.wake()
-	s.holdPorts(s.core.view.Load())
+	s.sys.ports.follow(s.core.view.Load())
 }
 
 func (s *Socket) sync(ctx context.Context) error {
@@ -150,12 +153,9 @@ func (s *Socket) close() (err error) {
 			err = s.sys.watcher.Close()
 		}
 		s.sys.tables.close()
-		err = errors.Join(err, s.sys.rx.close(), s.sys.ns.close())
+		err = errors.Join(err, s.sys.ports.close(), s.sys.rx.close(), s.sys.ns.close())
 		if s.sys.tx.file != nil {
 			err = errors.Join(err, s.sys.tx.file.Close())
-		}
-		for _, d := range s.sys.ports {
-			err = errors.Join(err, d.Close())
 		}
 		if s.sys.claim != nil {
 			err = errors.Join(err, s.sys.claim.Close())

@@ -26,6 +26,7 @@ func (*Socket) spin(int) bool                          { return false }
 func (*Socket) sync(context.Context) error             { return errNotLinux }
 func (*Socket) announce(membership) (io.Closer, error) { return nil, errNotLinux }
 func (*Socket) countKernelDrops()                      {}
+func (*Socket) unfiltered() []string                   { return nil }
 func (*Socket) close() error                           { return nil }
 
 func (*Socket) resolve(context.Context, netip.Addr, netip.Addr) (Route, error) {

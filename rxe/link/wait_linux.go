@@ -32,6 +32,8 @@ type gate struct {
 	file   *os.File
 	raw    syscall.RawConn
 	socket int
+	// portsReady is set when the event is not the socket's, but that of the link's UDP ports.
+	portsReady *atomic.Bool
 
 	// Callbacks of raw, bound once so as not to allocate.
 	check func(fd uintptr) bool
@@ -84,6 +86,9 @@ func (g *gate) close() error {
 func (g *gate) isReadable(fd uintptr) bool {
 	var event unix.EpollEvent
 	n, _, errno := unix.RawSyscall6(unix.SYS_EPOLL_PWAIT, fd, uintptr(unsafe.Pointer(&event)), 1, 0, 0, 0)
+	if event.Fd == portEvent {
+		g.portsReady.Store(true)
+	}
 	if event.Events&unix.EPOLLERR != 0 {
 		_, _ = unix.GetsockoptInt(g.socket, unix.SOL_SOCKET, unix.SO_ERROR) // clears the news that the interface went down
 	}

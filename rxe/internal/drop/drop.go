@@ -15,6 +15,9 @@ const (
 	BadOpcode
 	BadVersion
 	BadICRC
+	Firewall
+	NoRouteBack
+	PortQueueFull
 	UnknownQP
 	NoMembers
 	WrongService
@@ -48,6 +51,9 @@ var reasons = [Count]struct{ name, meaning string }{
 	BadOpcode:          {"bad_opcode", "the opcode is not one of RC, UC or UD"},
 	BadVersion:         {"bad_version", "the transport header version is not 0"},
 	BadICRC:            {"bad_icrc", "the ICRC is wrong: the packet was damaged, or its sender computes it wrongly"},
+	Firewall:           {"firewall", "the host's own IP stack did not deliver the packet: a firewall rule or rp_filter drops it, or the interface lacks the address"},
+	NoRouteBack:        {"no_route_back", "the interface has no route to the sender, or a null route"},
+	PortQueueFull:      {"port_queue_full", "UDP port 4791 overflowed, so it is not known whether the firewall passed the packet"},
 	UnknownQP:          {"unknown_qp", "the destination QP does not exist"},
 	NoMembers:          {"no_members", "no QP is attached to the multicast group"},
 	WrongService:       {"wrong_service", "the opcode does not fit the QP's type"},

@@ -1,0 +1,325 @@
+package link
+
+import (
+	"encoding/binary"
+	"errors"
+	"fmt"
+	"net/netip"
+	"os"
+	"sync"
+	"unsafe"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/gorxe/gorxe/roce"
+)
+
+const (
+	// One collect reads up to copyBatch datagrams from each queue, copyRounds times.
+	// That stays ahead of the packet socket, even if a whole batch went to one queue.
+	copyBatch  = 16
+	copyRounds = 2 * receiveFrames / copyBatch
+
+	// portEvent tells the events of the ports from the packet socket's, in the gate.
+	portEvent = 1
+)
+
+// portGuard is the [hostStack] of a [Socket]: the RoCE port of each of its interfaces.
+type portGuard struct {
+	link       *Socket
+	bufferSize int
+
+	mu      sync.Mutex
+	epoll   int           // has every queue, and is itself in the gate
+	ports   map[int]*port // by interface; nil unless open
+	queues  map[int32]*portQueue
+	waking  bool
+	rewake  func(gate uintptr) // bound once so as not to allocate
+	scratch *copyScratch       // made for the first datagram
+}
+
+// copyScratch is the room for one recvmmsg.
+type copyScratch struct {
+	events  [maxPortQueues]unix.EpollEvent
+	msgs    [copyBatch]mmsghdr
+	iovecs  [copyBatch]unix.Iovec
+	names   [copyBatch]unix.RawSockaddrInet6
+	control [copyBatch][80]byte
+	buffers []byte
+}
+
+// open follows the opening of the link's gate.
+func (g *portGuard) open(s *Socket, bufferSize int) error {
+	fd, err := unix.EpollCreate1(unix.EPOLL_CLOEXEC)
+	if err != nil {
+		return os.NewSyscallError("epoll_create1", err)
+	}
+	g.link, g.bufferSize, g.epoll, g.waking = s, bufferSize, fd, true
+	g.ports, g.queues = map[int]*port{}, map[int32]*portQueue{}
+	g.rewake = func(gate uintptr) { _ = g.register(gate, unix.EPOLL_CTL_MOD) } // A change cannot fail.
+	s.guard.init(g, s.wake)
+	s.sys.rx.gate.portsReady = &s.guard.due
+	if closed := s.sys.rx.gate.raw.Control(func(gate uintptr) { err = g.register(gate, unix.EPOLL_CTL_ADD) }); closed != nil {
+		return closed
+	}
+	return os.NewSyscallError("epoll_ctl", err)
+}
+
+func (g *portGuard) register(gate uintptr, op int) error {
+	event := unix.EpollEvent{Fd: portEvent}
+	if g.waking {
+		event.Events = unix.EPOLLIN
+	}
+	return unix.EpollCtl(int(gate), op, g.epoll, &event)
+}
+
+func (g *portGuard) close() (err error) {
+	g.mu.Lock()
+	defer g.mu.Unlock()
+	if g.ports == nil {
+		return nil
+	}
+	g.link.guard.timer.Stop()
+	for index := range g.ports {
+		err = errors.Join(err, g.removeLocked(index))
+	}
+	g.ports = nil
+	return errors.Join(err, unix.Close(g.epoll))
+}
+
+// follow keeps a port on each interface of v. One goroutine calls it at a time, before close.
+func (g *portGuard) follow(v *view) {
+	g.mu.Lock()
+	var wanted []netif
+	for index := range g.ports {
+		if v.removed || v.find(index) == nil {
+			_ = g.removeLocked(index) // it is released either way
+		}
+	}
+	for _, n := range v.netifs {
+		if p := g.ports[n.Index]; !v.removed && (p == nil || p.sink == nil) {
+			wanted = append(wanted, n)
+		}
+	}
+	g.mu.Unlock()
+	for _, n := range wanted {
+		g.take(n)
+	}
+}
+
+// take holds the port of n, or else watches it.
+func (g *portGuard) take(n netif) {
+	var p *port
+	var notHeld error
+	err := g.link.sys.ns.do(func() error {
+		if p, notHeld = holdPort(n.Index, g.bufferSize); notHeld != nil && !g.isWatched(n.Index) {
+			p = watchPort(n.Index, g.bufferSize)
+			g.link.sys.log.Debug("UDP port 4791 is not held", "on", n.Name, "error", notHeld)
+		}
+		return nil
+	})
+	g.mu.Lock()
+	defer g.mu.Unlock()
+	if p == nil && g.ports[n.Index] != nil {
+		return
+	}
+	if p == nil {
+		p = &port{err: err}
+	}
+	_ = g.removeLocked(n.Index) // it is released either way
+	g.ports[n.Index] = p
+	for _, q := range p.queues {
+		fd := int32(q.descriptor)
+		g.queues[fd] = q
+		if err := unix.EpollCtl(g.epoll, unix.EPOLL_CTL_ADD, int(fd), &unix.EpollEvent{Events: unix.EPOLLIN, Fd: fd}); err != nil {
+			p.err = os.NewSyscallError("epoll_ctl", err)
+		}
+	}
+}
+
+func (g *portGuard) removeLocked(index int) error {
+	p := g.ports[index]
+	if p == nil {
+		return nil
+	}
+	for _, q := range p.queues {
+		// A child that is just starting has a copy, so closing would not be enough.
+		_ = unix.EpollCtl(g.epoll, unix.EPOLL_CTL_DEL, int(q.descriptor), nil)
+		delete(g.queues, int32(q.descriptor))
+	}
+	delete(g.ports, index)
+	return p.close()
+}
+
+// canAsk is true of an interface whose port is yet to be taken, so that its packets wait.
+func (g *portGuard) canAsk(iface int) bool { return g.failure(iface) == nil }
+
+func (g *portGuard) failure(iface int) error {
+	g.mu.Lock()
+	defer g.mu.Unlock()
+	if p := g.ports[iface]; p != nil {
+		return p.err
+	}
+	return nil
+}
+
+func (g *portGuard) isWatched(iface int) bool {
+	g.mu.Lock()
+	defer g.mu.Unlock()
+	p := g.ports[iface]
+	return p != nil && p.err == nil
+}
+
+func (s *Socket) unfiltered() (gaps []string) {
+	v := s.core.view.Load()
+	for _, n := range v.netifs {
+		if err := s.sys.ports.failure(n.Index); err != nil {
+			gaps = append(gaps, fmt.Sprintf("on %s, where gorxe can neither hold UDP port %d nor watch it (%v); "+
+				"free the port, or restart gorxe with raw sockets allowed", n.Name, roce.Port, err))
+		}
+	}
+	if s.guard.sawSibling.Load() {
+		gaps = append(gaps, "to IPv4 packets from another interface of this host, which its IP stack discards; "+
+			"to filter them, move that interface to a network namespace of its own")
+	}
+	return gaps
+}
+
+func (g *portGuard) wakeOnDelivery(on bool) {
+	g.mu.Lock()
+	defer g.mu.Unlock()
+	if on != g.waking && g.ports != nil {
+		g.waking = on
+		_ = g.link.sys.rx.gate.raw.Control(g.rewake) // fails only after Close
+	}
+}
+
+func (g *portGuard) caughtUp() (empty bool) {
+	gate := &g.link.sys.rx.gate
+	_ = gate.raw.Control(func(uintptr) { // fails only after Close
+		n, err := unix.Poll([]unix.PollFd{{Fd: int32(gate.socket), Events: unix.POLLIN}}, 0)
+		empty = n == 0 && err == nil
+	})
+	return empty
+}
+
+func (g *portGuard) routeBack(f flow) returnPath {
+	v := g.link.core.view.Load()
+	q := query{dst: f.src, via: v.find(f.iface)}
+	if q.via == nil || v.isLocal(f.src) { // The answer would be looped.
+		return returnPath{}
+	}
+	if q.onLink() {
+		return returnPath{exists: true}
+	}
+	if !f.dst.IsMulticast() {
+		q.src = f.dst
+	}
+	r, err := g.link.route(v, q)
+	// A member of a group needs no address to answer from.
+	return returnPath{exists: err == nil || errors.Is(err, ErrNoAddress), sibling: r.MAC}
+}
+
+func (g *portGuard) collect(each func(src netip.AddrPort, dst netip.Addr, data []byte)) (lost int) {
+	g.mu.Lock()
+	defer g.mu.Unlock()
+	if g.ports == nil {
+		return 0
+	}
+	if g.scratch == nil {
+		g.scratch = newCopyScratch()
+	}
+	c := g.scratch
+	// It ends on a look at all the queues, so it has no datagram without those before it.
+	for range copyRounds {
+		ready, _, errno := unix.RawSyscall6(unix.SYS_EPOLL_PWAIT, uintptr(g.epoll), uintptr(unsafe.Pointer(&c.events[0])), uintptr(len(c.events)), 0, 0, 0)
+		if ready == 0 || errno != 0 {
+			break
+		}
+		for _, event := range c.events[:ready] {
+			if q := g.queues[event.Fd]; c.read(q, each) > 1 { // A queue that is full has more than one.
+				lost += q.newDrops()
+			}
+		}
+	}
+	return lost
+}
+
+func newCopyScratch() *copyScratch {
+	c := &copyScratch{buffers: make([]byte, copyBatch*frameRoom)}
+	for i := range c.msgs {
+		c.iovecs[i].Base = &c.buffers[i*frameRoom]
+		c.iovecs[i].SetLen(frameRoom)
+		c.msgs[i].hdr = unix.Msghdr{Name: (*byte)(unsafe.Pointer(&c.names[i])), Iov: &c.iovecs[i], Iovlen: 1, Control: &c.control[i][0]}
+		c.rewind(i)
+	}
+	return c
+}
+
+func (c *copyScratch) rewind(i int) {
+	c.msgs[i].hdr.Namelen = unix.SizeofSockaddrInet6
+	c.msgs[i].hdr.SetControllen(len(c.control[i]))
+}
+
+// read passes on a batch of q's datagrams, and returns its size.
+func (c *copyScratch) read(q *portQueue, each func(src netip.AddrPort, dst netip.Addr, data []byte)) int {
+	n, errno := mmsg(unix.SYS_RECVMMSG, uintptr(q.descriptor), c.msgs[:])
+	if errno != 0 {
+		return 0
+	}
+	for i := range n {
+		data, src := c.buffers[i*frameRoom:][:c.msgs[i].len], senderOf(&c.names[i])
+		dst, segment := parseControl(c.control[i][:c.msgs[i].hdr.Controllen])
+		c.rewind(i)
+		if q.raw == unix.AF_INET {
+			data = data[min(4*int(data[0]&0x0f), len(data)):]
+		}
+		if q.raw != 0 && len(data) >= udpLen {
+			src, data = netip.AddrPortFrom(src.Addr(), binary.BigEndian.Uint16(data)), data[udpLen:]
+		}
+		for ; segment > 0 && len(data) > segment; data = data[segment:] {
+			each(src, dst, data[:segment])
+		}
+		each(src, dst, data)
+	}
+	return n
+}
+
+func senderOf(name *unix.RawSockaddrInet6) netip.AddrPort {
+	addr := netip.AddrFrom16(name.Addr)
+	if name.Family == unix.AF_INET {
+		addr = netip.AddrFrom4((*unix.RawSockaddrInet4)(unsafe.Pointer(name)).Addr)
+	}
+	return netip.AddrPortFrom(addr.Unmap(), binary.BigEndian.Uint16((*[2]byte)(unsafe.Pointer(&name.Port))[:]))
+}
+
+// parseControl returns a datagram's destination, and the size of its segments if it is a super-frame.
+func parseControl(control []byte) (dst netip.Addr, segment int) {
+	for len(control) >= unix.SizeofCmsghdr {
+		h, data, rest, err := unix.ParseOneSocketControlMessage(control)
+		switch control = rest; {
+		case err != nil:
+		case h.Level == unix.IPPROTO_IP && h.Type == unix.IP_PKTINFO && len(data) >= unix.SizeofInet4Pktinfo:
+			dst = netip.AddrFrom4([4]byte(data[unsafe.Offsetof(unix.Inet4Pktinfo{}.Addr):]))
+		case h.Level == unix.IPPROTO_IPV6 && h.Type == unix.IPV6_PKTINFO && len(data) >= unix.SizeofInet6Pktinfo:
+			dst = netip.AddrFrom16([16]byte(data)).Unmap()
+		case h.Level == unix.IPPROTO_UDP && h.Type == unix.UDP_GRO && len(data) >= 4:
+			segment = int(binary.NativeEndian.Uint32(data))
+		}
+	}
+	return dst, segment
+}
+
+// newDrops returns how many datagrams q has had no room for since the last call.
+func (q *portQueue) newDrops() int {
+	var info [unix.SK_MEMINFO_VARS]uint32
+	size := uint32(unsafe.Sizeof(info))
+	_, _, errno := unix.RawSyscall6(unix.SYS_GETSOCKOPT, uintptr(q.descriptor), unix.SOL_SOCKET, unix.SO_MEMINFO,
+		uintptr(unsafe.Pointer(&info)), uintptr(unsafe.Pointer(&size)), 0)
+	if errno != 0 {
+		return 0
+	}
+	before := q.drops
+	q.drops = info[unix.SK_MEMINFO_DROPS]
+	return int(q.drops - before)
+}
