@@ -3,6 +3,8 @@ package rxe
 import (
 	"errors"
 	"fmt"
+
+	"github.com/gorxe/gorxe/rxe/internal/transport"
 )
 
 // Kinds of failure, for [errors.Is]. The errors that wrap them say more.
@@ -20,6 +22,10 @@ var (
 	ErrLimit = errors.New("device limit reached")
 	// ErrOverflow means that a completion queue was full and lost completions.
 	ErrOverflow = errors.New("completion queue overflowed")
+	// ErrOwnerGone is for a [Memory] to wrap once the program that registered it has
+	// ended. A QP that needs the memory then fails without a NAK, as if it had been
+	// destroyed along with the program.
+	ErrOwnerGone = transport.ErrOwnerGone
 )
 
 // kindError is of a kind without saying so in its message.

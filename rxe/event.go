@@ -14,7 +14,7 @@ type EventType uint8
 // The kinds of event.
 const (
 	EventCQError         EventType = 0  // a CQ overflowed
-	EventQPFatal         EventType = 1  // a QP failed because its CQ overflowed
+	EventQPFatal         EventType = 1  // a QP failed because its CQ overflowed, or its memory failed a request
 	EventQPRequestError  EventType = 2  // a QP failed over its peer's invalid request
 	EventQPAccessError   EventType = 3  // a QP failed over its peer's access violation
 	EventCommEstablished EventType = 4  // a QP in RTR got its first packet

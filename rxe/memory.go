@@ -279,6 +279,8 @@ func (m *qpMemory) Invalidate(key uint32) error {
 		why = "only type 2 windows and fast registrations can be invalidated"
 	case r.isWindow && !r.valid:
 		why = "the window is not bound"
+	case r.isWindow && r.qp != (*QP)(m):
+		why = fmt.Sprintf("it is a window that QP %d bound", r.qp.num)
 	case r.windows > 0:
 		why = "windows are bound to it"
 	default:

@@ -83,6 +83,42 @@ func TestWindowType2(t *testing.T) {
 	})
 }
 
+func TestBindTakesOnlyTheKeysLowByte(t *testing.T) {
+	for _, kind := range []rxe.MWType{rxe.MWType1, rxe.MWType2} {
+		twoHosts(t, func(t *testing.T, a, b *host) {
+			qa, qb := connect(a, b, rxe.RC)
+			mw := must(b.pd.AllocMW(kind))
+			want := rxe.NextKey(mw.Key())
+			b.post(qb, rxe.SendWR{ID: 1, Op: rxe.OpBindMW, Bind: &rxe.Binding{
+				MW: mw, MR: b.mr, Addr: b.mr.Addr(), Length: 8, Access: rxe.AccessRemoteWrite, Key: want ^ 0xffffff00,
+			}})
+			if b.expect(1, rxe.StatusSuccess); mw.Key() != want {
+				t.Fatalf("the key is %#x, want %#x", mw.Key(), want)
+			}
+			tryWrite(a, b, qa, rxe.Remote{Addr: b.mr.Addr(), RKey: want}, "")
+		})
+	}
+}
+
+func TestOnlyItsOwnConnectionInvalidatesAWindow(t *testing.T) {
+	twoHosts(t, func(_ *testing.T, a, b *host) {
+		qa, qb := connect(a, b, rxe.RC)
+		to := b.bind(qb, must(b.pd.AllocMW(rxe.MWType2)), 0, 8, rxe.AccessRemoteWrite)
+
+		_, local := connect(a, b, rxe.RC)
+		b.post(local, rxe.SendWR{ID: 1, Op: rxe.OpLocalInvalidate, InvalidateKey: to.RKey})
+		b.expect(1, rxe.StatusLocalQPOperation, "is a window that QP")
+		tryWrite(a, b, qa, to, "")
+
+		stranger, strangersPeer := connect(a, b, rxe.RC)
+		b.postRecv(strangersPeer, 2, 0, 8)
+		a.post(stranger, rxe.SendWR{ID: 3, Op: rxe.OpSendInvalidate, InvalidateKey: to.RKey})
+		a.expect(3, rxe.StatusRemoteAccess, "cannot invalidate key")
+		b.expect(2, rxe.StatusLocalAccess, "is a window that QP")
+		tryWrite(a, b, qa, to, "")
+	})
+}
+
 func TestBadBinds(t *testing.T) {
 	twoHosts(t, func(t *testing.T, a, b *host) {
 		other := must(b.dev.AllocPD())
@@ -96,7 +132,8 @@ func TestBadBinds(t *testing.T) {
 			"the MW and the QP":     func(x *rxe.Binding) { x.MW = must(other.AllocMW(rxe.MWType2)) },
 			"outside the MR":        func(x *rxe.Binding) { x.Addr-- },
 			"cannot be empty":       func(x *rxe.Binding) { x.Length = 0 },
-			"low byte only":         func(x *rxe.Binding) { x.Key ^= 0x100 },
+			"a zero-based MR":       use(b.pd, allAccess|rxe.AccessZeroBased),
+			"unknown access flags":  func(x *rxe.Binding) { x.Access |= 1 << 12 },
 			"the MW is closed":      func(x *rxe.Binding) { check(t, x.MW.Close()) },
 			"invalidate it first":   func(x *rxe.Binding) { qb, _ := connect(b, a, rxe.RC); b.bind(qb, x.MW, 0, 1, 0) },
 			"cannot be zero-based": func(x *rxe.Binding) {
@@ -250,8 +287,8 @@ func TestKeyOfAnotherPDCannotBeInvalidated(t *testing.T) {
 		send := data(roce.SendOnlyInvalidate, 0, 8)
 		send.RKey = foreign.Key()
 		s.send(send)
-		s.expectWire("NAK 0x61 0")
-		s.expect(1, rxe.StatusRemoteInvalid, "another PD")
+		s.expectWire("NAK 0x62 0")
+		s.expect(1, rxe.StatusLocalAccess, "another PD")
 	})
 }
 

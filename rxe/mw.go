@@ -16,8 +16,8 @@ const (
 	// MWType1 serves every QP of its PD. A new bind replaces the old, and one of
 	// length 0 unbinds it.
 	MWType1 MWType = 1
-	// MWType2 serves only the QP that bound it, and must be invalidated, locally or
-	// by the peer, before it is bound again.
+	// MWType2 serves only the QP that bound it, and must be invalidated, by that QP
+	// or its peer, before it is bound again.
 	MWType2 MWType = 2
 )
 
@@ -50,19 +50,16 @@ func (mw *MW) Close() error { return mw.region.close() }
 type Binding struct {
 	MW *MW
 	// MR needs AccessBindMW, and AccessLocalWrite if the window allows changes.
-	// It may be nil if Length is 0.
+	// It cannot be zero-based, and may be nil if Length is 0.
 	MR *MR
 	// Addr and Length are the window's range within the MR. Peers use the same
 	// addresses, unless a window of type 2 has AccessZeroBased.
 	Addr, Length uint64
 	Access       Access
-	// Key is the window's new key, which may differ from the old in its low byte
-	// only. See [NextKey].
+	// Key gives the window's key its new low byte. The other bits are ignored.
+	// See [NextKey].
 	Key uint32
 }
-
-// errBadBinding is the kind of checkBinding's errors.
-var errBadBinding = errors.New("bad binding")
 
 // checkBinding checks what cannot change between the post and the request's turn.
 func (d *Device) checkBinding(b *Binding) error {
@@ -78,7 +75,7 @@ func (d *Device) checkBinding(b *Binding) error {
 		err = d.checkOwn(&b.MW.region.obj)
 	}
 	if err != nil {
-		return errorOf(errBadBinding, err)
+		return &statusError{StatusBindFailed, err}
 	}
 	return nil
 }
@@ -93,17 +90,20 @@ func (op *bindOp) Run() error {
 	w := &op.MW.region
 	w.mu.Lock()
 	defer w.mu.Unlock()
-	if err := w.checkRekeyLocked(op.qp.pd, op.Key); err != nil {
+	key := w.key&^0xff | op.Key&0xff
+	if err := w.checkRekeyLocked(op.qp.pd, key); err != nil {
 		return err
 	}
 	switch {
+	case op.Access&^accessKnown != 0:
+		return fmt.Errorf("unknown access flags %v", op.Access&^accessKnown)
 	case !w.revocable && op.Access&AccessZeroBased != 0:
 		return errors.New("a window of type 1 cannot be zero-based")
 	case op.Length == 0 && w.revocable:
 		return errors.New("a window of type 2 cannot be empty")
 	case op.Length == 0:
 		w.revokeLocked()
-		w.key = op.Key
+		w.key = key
 		return nil
 	}
 	offset, err := op.attach()
@@ -111,7 +111,7 @@ func (op *bindOp) Run() error {
 		return err
 	}
 	w.revokeLocked()
-	w.key, w.target, w.offset = op.Key, &op.MR.region, offset
+	w.key, w.target, w.offset = key, &op.MR.region, offset
 	w.extent = extent{valid: true, addr: op.Addr, length: op.Length, access: op.Access & AccessRemote}
 	if op.Access&AccessZeroBased != 0 {
 		w.addr = 0
@@ -134,6 +134,8 @@ func (op *bindOp) attach() (offset uint64, err error) {
 		return 0, errors.New("the MR and the QP are in different PDs")
 	case r.access&AccessBindMW == 0:
 		return 0, errors.New("the MR lacks AccessBindMW")
+	case r.access&AccessZeroBased != 0:
+		return 0, errors.New("no window can be bound to a zero-based MR")
 	case op.Access&accessChanges != 0 && r.access&AccessLocalWrite == 0:
 		return 0, fmt.Errorf("a window with %v needs an MR with AccessLocalWrite", op.Access&accessChanges)
 	case !r.contains(op.Addr, op.Length):

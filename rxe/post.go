@@ -39,8 +39,10 @@ func (qp *QP) PostSend(wrs ...SendWR) error {
 
 // PostFailure queues a send request that fails in its turn with cause, and so stops
 // the QP. It is for a caller that has accepted a request which PostSend then refuses,
-// and for testing error paths. The status is [StatusLocalQPOperation], or
-// [StatusBindFailed] if cause is PostSend's refusal of a [Binding].
+// and for testing error paths. If cause is such a refusal, the status is the one that
+// verbs has for the mistake: [StatusBindFailed] for a [Binding], [StatusLocalLength] for
+// a length, and [StatusRemoteInvalid] for a misaligned atomic. Any other cause gives
+// [StatusLocalQPOperation].
 func (qp *QP) PostFailure(id uint64, cause error) error {
 	if cause == nil {
 		return invalid(errors.New("PostFailure needs a cause"))
@@ -52,11 +54,27 @@ func (qp *QP) PostFailure(id uint64, cause error) error {
 		return err
 	}
 	w := qp.proto.Post()
-	w.ID, w.Op, w.Signaled, w.Local = id, transport.OpRegisterMR, true, failingOp{cause}
-	if errors.Is(cause, errBadBinding) {
+	w.ID, w.Op, w.Signaled, w.Local, w.Failure = id, transport.OpRegisterMR, true, failingOp{cause}, transport.LocalQPOperation
+	if r, ok := errors.AsType[*statusError](cause); ok {
+		w.Failure = transport.Status(r.status)
+	}
+	if w.Failure == transport.BindFailed {
 		w.Op = transport.OpBindMW
 	}
 	return nil
+}
+
+// statusError is a refusal of PostSend's that has a completion status of its own.
+type statusError struct {
+	status Status
+	err    error
+}
+
+func (e *statusError) Error() string { return e.err.Error() }
+func (e *statusError) Unwrap() error { return e.err }
+
+func lengthError(format string, args ...any) error {
+	return &statusError{StatusLocalLength, fmt.Errorf(format, args...)}
 }
 
 type failingOp struct{ cause error }
@@ -141,13 +159,13 @@ func (qp *QP) checkDataLocked(wr *SendWR, length int64) error {
 	case len(wr.Inline) > 0 && op.Fills():
 		return fmt.Errorf("%v stores its result in SGL, and cannot be Inline", wr.Op)
 	case len(wr.Inline) > MaxInline:
-		return fmt.Errorf("the Inline data has %d bytes, and at most %d are allowed: use an MR", len(wr.Inline), MaxInline)
+		return lengthError("the Inline data has %d bytes, and at most %d are allowed: use an MR", len(wr.Inline), MaxInline)
 	case length > MaxMessage:
-		return fmt.Errorf("the message has %d bytes, and at most %d are allowed", length, MaxMessage)
+		return lengthError("the message has %d bytes, and at most %d are allowed", length, MaxMessage)
 	case atomic && length != 8:
-		return fmt.Errorf("%v needs 8 bytes of local data, not %d", wr.Op, length)
+		return lengthError("%v needs 8 bytes of local data, not %d", wr.Op, length)
 	case atomic && wr.Remote.Addr%8 != 0:
-		return fmt.Errorf("%v needs a Remote.Addr that is a multiple of 8, not %#x", wr.Op, wr.Remote.Addr)
+		return &statusError{StatusRemoteInvalid, fmt.Errorf("%v needs a Remote.Addr that is a multiple of 8, not %#x", wr.Op, wr.Remote.Addr)}
 	case op.Answered() && qp.attr.MaxRdAtomic == 0 && qp.stateLocked() == StateRTS:
 		return fmt.Errorf("%v needs a QP whose MaxRdAtomic (the initiator depth) is at least 1", wr.Op)
 	}
@@ -168,9 +186,9 @@ func (qp *QP) fill(w *transport.Send, wr *SendWR, length int) {
 	case OpSendInvalidate, OpLocalInvalidate:
 		w.RKey = wr.InvalidateKey
 	case OpBindMW:
-		w.Local = &bindOp{*wr.Bind, qp}
+		w.Local, w.Failure = &bindOp{*wr.Bind, qp}, transport.BindFailed
 	case OpRegisterMR:
-		w.Local = &registerOp{*wr.Register, qp.pd}
+		w.Local, w.Failure = &registerOp{*wr.Register, qp.pd}, transport.LocalQPOperation
 	default:
 	}
 	if qp.proto.Service == roce.ServiceUD {

@@ -33,10 +33,21 @@ func TestPostFailureFailsInItsTurn(t *testing.T) {
 		check(t, datagrams.PostFailure(4, cause))
 		a.expect(4, rxe.StatusLocalQPOperation)
 
-		qp, _ = connect(a, b, rxe.RC)
-		refusal := qp.PostSend(rxe.SendWR{Op: rxe.OpBindMW, Bind: &rxe.Binding{MW: must(a.pd.AllocMW(rxe.MWType1)), Length: 8}})
-		check(t, qp.PostFailure(5, refusal))
-		a.expect(5, rxe.StatusBindFailed, "needs an MR")
+		for words, c := range map[string]struct {
+			wr     rxe.SendWR
+			status rxe.Status
+		}{
+			"needs an MR":   {rxe.SendWR{Op: rxe.OpBindMW, Bind: &rxe.Binding{MW: must(a.pd.AllocMW(rxe.MWType1)), Length: 8}}, rxe.StatusBindFailed},
+			"not 9":         {rxe.SendWR{Op: rxe.OpFetchAdd, SGL: a.sgl(0, 9)}, rxe.StatusLocalLength},
+			"message has":   {rxe.SendWR{SGL: a.sgl(0, -1)}, rxe.StatusLocalLength},
+			"Inline data":   {rxe.SendWR{Inline: make([]byte, rxe.MaxInline+1)}, rxe.StatusLocalLength},
+			"multiple of 8": {rxe.SendWR{Op: rxe.OpAtomicWrite, SGL: a.sgl(0, 8), Remote: b.mr.Remote(4)}, rxe.StatusRemoteInvalid},
+			"unknown Op":    {rxe.SendWR{Op: 10}, rxe.StatusLocalQPOperation},
+		} {
+			qp, _ = connect(a, b, rxe.RC)
+			check(t, qp.PostFailure(5, qp.PostSend(c.wr)))
+			a.expect(5, c.status, words)
+		}
 	})
 }
 

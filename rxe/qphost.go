@@ -93,6 +93,9 @@ func (h *qpHost) Raise(e transport.Event, err error) {
 	case transport.AccessError:
 		qp.blameLocked(err)
 		d.raise(Event{Type: EventQPAccessError, QP: qp, Err: err})
+	case transport.Fatal:
+		qp.blameLocked(err)
+		d.raise(Event{Type: EventQPFatal, QP: qp, Err: err})
 	case transport.TimedOut, transport.Retrying:
 		if e == transport.TimedOut {
 			qp.proto.Path.Header.DstMAC = qp.share.peer.checkNeighbour(qp.proto.Path.Source)

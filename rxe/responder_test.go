@@ -195,7 +195,7 @@ func TestViolations(t *testing.T) {
 		"write past the end": {aimed(roce.WriteFirst, 256, 0, 1<<20+1), nil, denied, flushed, "outside"},
 		"read past the end":  {aimed(roce.ReadRequest, 0, 1<<20-7, 8), nil, denied, flushed, "outside"},
 		"atomic at the end":  {aimed(roce.FetchAdd, 0, 1<<20, 0), nil, denied, flushed, "outside"},
-		"with immediate":     {aimed(roce.WriteOnlyImm, 8, -8, 8), nil, denied, rxe.StatusRemoteAccess, "outside"},
+		"with immediate":     {aimed(roce.WriteOnlyImm, 8, -8, 8), nil, denied, rxe.StatusLocalAccess, "outside"},
 		"address wraps": {one(func(s *script) roce.Packet {
 			p := s.at(data(roce.WriteOnly, 0, 8), 0, 8)
 			p.Addr = 1<<64 - 4
@@ -224,7 +224,7 @@ func TestViolations(t *testing.T) {
 		"receive too small": {func(*script) []roce.Packet {
 			return []roce.Packet{data(roce.SendFirst, 0, 256), data(roce.SendLast, 1, 45)}
 		}, nil, "NAK 0x61 1", rxe.StatusLocalLength, "301 bytes does not fit the receive's 300"},
-		"invalidate of a plain MR": {aimed(roce.SendOnlyInvalidate, 0, 0, 0), nil, invalid, rxe.StatusRemoteInvalid, "cannot invalidate"},
+		"invalidate of a plain MR": {aimed(roce.SendOnlyInvalidate, 0, 0, 0), nil, denied, rxe.StatusLocalAccess, "cannot invalidate"},
 	} {
 		t.Run(name, func(t *testing.T) {
 			if r.adjust == nil {

@@ -92,6 +92,7 @@ const (
 	StatusFlushed          Status = 5  // WR_FLUSH_ERR
 	StatusBindFailed       Status = 6  // MW_BIND_ERR
 	StatusBadResponse      Status = 7  // BAD_RESP_ERR
+	StatusLocalAccess      Status = 8  // LOC_ACCESS_ERR
 	StatusRemoteInvalid    Status = 9  // REM_INV_REQ_ERR
 	StatusRemoteAccess     Status = 10 // REM_ACCESS_ERR
 	StatusRemoteOperation  Status = 11 // REM_OP_ERR
@@ -102,16 +103,17 @@ const (
 var statusNames = map[Status]string{
 	StatusSuccess: "SUCCESS", StatusLocalLength: "LOC_LEN_ERR", StatusLocalQPOperation: "LOC_QP_OP_ERR",
 	StatusLocalProtection: "LOC_PROT_ERR", StatusFlushed: "WR_FLUSH_ERR", StatusBindFailed: "MW_BIND_ERR",
-	StatusBadResponse: "BAD_RESP_ERR", StatusRemoteInvalid: "REM_INV_REQ_ERR", StatusRemoteAccess: "REM_ACCESS_ERR",
-	StatusRemoteOperation: "REM_OP_ERR", StatusRetryExceeded: "RETRY_EXC_ERR", StatusRNRRetryExceeded: "RNR_RETRY_EXC_ERR",
+	StatusBadResponse: "BAD_RESP_ERR", StatusLocalAccess: "LOC_ACCESS_ERR", StatusRemoteInvalid: "REM_INV_REQ_ERR",
+	StatusRemoteAccess: "REM_ACCESS_ERR", StatusRemoteOperation: "REM_OP_ERR", StatusRetryExceeded: "RETRY_EXC_ERR",
+	StatusRNRRetryExceeded: "RNR_RETRY_EXC_ERR",
 }
 
 var statusWords = map[Status]string{
 	StatusSuccess: "success", StatusLocalLength: "local length error", StatusLocalQPOperation: "local QP operation error",
 	StatusLocalProtection: "local protection error", StatusFlushed: "request flushed", StatusBindFailed: "window bind error",
-	StatusBadResponse: "bad response", StatusRemoteInvalid: "invalid request", StatusRemoteAccess: "remote access error",
-	StatusRemoteOperation: "remote operation error", StatusRetryExceeded: "retry count exceeded",
-	StatusRNRRetryExceeded: "RNR retry count exceeded",
+	StatusBadResponse: "bad response", StatusLocalAccess: "local access error", StatusRemoteInvalid: "invalid request",
+	StatusRemoteAccess: "remote access error", StatusRemoteOperation: "remote operation error",
+	StatusRetryExceeded: "retry count exceeded", StatusRNRRetryExceeded: "RNR retry count exceeded",
 }
 
 // String returns the verbs name, such as "RETRY_EXC_ERR".

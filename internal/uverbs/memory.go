@@ -50,11 +50,13 @@ func (m programMemory) WriteAt(b []byte, offset int64) (int, error) {
 }
 
 func (m programMemory) explain(err error, offset int64) error {
-	switch {
-	case err == nil:
+	if err == nil {
 		return nil
-	case errors.Is(err, io.EOF) || errors.Is(err, io.ErrShortWrite):
-		return fmt.Errorf("the memory at %#x is gone: its process has ended or unmapped it", m.start+offset)
+	}
+	// A process loses its memory before its files are closed. The whole of
+	// /proc/PID/mem is empty from then on, whereas an unmapped page gives EIO.
+	if _, probe := m.space.file.ReadAt(make([]byte, 1), m.start); errors.Is(probe, io.EOF) {
+		return fmt.Errorf("the memory at %#x is gone: %w", m.start+offset, rxe.ErrOwnerGone)
 	}
 	return fmt.Errorf("the memory at %#x was unmapped while it was registered (%w)", m.start+offset, err)
 }
@@ -98,16 +100,20 @@ func (c *verbsContext) takeMemory(r abi.Range, request *Request) (programMemory,
 	return programMemory{c.space, int64(r.Start), request.Writable}, nil
 }
 
+// accessHints are the access flags that a device may ignore: that for huge pages, and
+// the optional ones, such as relaxed ordering.
+const accessHints = 1<<7 | 0x3ff<<20
+
 // decodeAccess returns the engine's flags for those of a registration.
 func decodeAccess(flags uint32, m programMemory) (rxe.Access, error) {
-	const onDemand, hugePages, optional = 1 << 6, 1 << 7, 0x3ff << 20
+	const onDemand = 1 << 6
 	switch {
 	case flags&onDemand != 0:
 		return 0, failf(syscall.EOPNOTSUPP, "the device has no on-demand paging")
 	case flags&abi.AccessWrites != 0 && !m.writable:
 		return 0, failf(syscall.EFAULT, "the memory at %#x is not all writable, which the access flags need", m.start)
 	}
-	return rxe.Access(flags &^ (hugePages | optional)), nil
+	return rxe.Access(flags &^ accessHints), nil
 }
 
 func (c *verbsContext) regMR(cmd command) (Reply, error) {

@@ -151,11 +151,14 @@ func (c *verbsContext) findQP(handle uint32) (*queuePair, error) {
 // attrMigrationState is accepted and ignored, as there is no alternate path to migrate to.
 const attrMigrationState = 1 << 18
 
+// qpnBits are the bits of a peer's QP number that count. Linux ignores the others.
+const qpnBits = 1<<24 - 1
+
 func decodeQPAttr(r *abi.ModifyQPRequest, mask rxe.QPAttrMask) (attr rxe.QPAttr, err error) {
 	attr = rxe.QPAttr{
 		State: rxe.State(r.State), CurState: rxe.State(r.CurState), NotifyDrained: r.Drain != 0,
-		Access: rxe.Access(r.Access), PKeyIndex: int(r.PKeyIndex), Port: int(r.Port), QKey: r.QKey,
-		PathMTU: roce.MTUFromCode(r.PathMTU), DestQP: r.DestQPN, SQPSN: roce.PSN(r.SQPSN), RQPSN: roce.PSN(r.RQPSN),
+		Access: rxe.Access(r.Access &^ accessHints), PKeyIndex: int(r.PKeyIndex), Port: int(r.Port), QKey: r.QKey,
+		PathMTU: roce.MTUFromCode(r.PathMTU), DestQP: r.DestQPN & qpnBits, SQPSN: roce.PSN(r.SQPSN), RQPSN: roce.PSN(r.RQPSN),
 		Timeout: roce.Timeout(r.Timeout), RetryCount: int(r.RetryCount), RNRRetry: int(r.RNRRetry),
 		MinRNRTimer: roce.RNRTimer(r.MinRNRTimer), MaxRdAtomic: int(r.MaxRdAtomic), MaxDestRdAtomic: int(r.MaxDestRdAtomic),
 	}

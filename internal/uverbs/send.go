@@ -88,13 +88,15 @@ func (q *queuePair) decodeSend(w abi.SendWQE, wr *rxe.SendWR) error {
 	case q.engine.Config().Type == rxe.UD:
 		var number uint32
 		number, wr.DestQP, wr.QKey = w.UD()
+		wr.DestQP &= qpnBits
 		ah, _, err := find[*rxe.AH](q.c, number)
 		if err != nil {
 			return err
 		}
 		wr.AH = ah
 	case wr.Op == rxe.OpBindMW:
-		return q.c.decodeBind(w.Bind(), wr)
+		wr.Bind = q.c.decodeBind(w.Bind())
+		return nil
 	case wr.Op == rxe.OpLocalInvalidate:
 		return nil
 	case wr.Op == rxe.OpCompareSwap || wr.Op == rxe.OpFetchAdd:
@@ -122,18 +124,20 @@ func (b *sendBatch) decodeData(w abi.SendWQE, flags uint32, wr *rxe.SendWR) erro
 	return nil
 }
 
-func (c *verbsContext) decodeBind(r abi.BindRequest, wr *rxe.SendWR) error {
-	wr.Bind = &rxe.Binding{Addr: r.Addr, Length: r.Length, Access: rxe.Access(r.Access), Key: r.NewKey}
+// decodeBind leaves out an MR or MW that its key does not name, for the engine to
+// refuse. The low byte of the window's old key does not count: libibverbs leaves it
+// to the program to update that after a bind.
+func (c *verbsContext) decodeBind(r abi.BindRequest) *rxe.Binding {
+	b := &rxe.Binding{Addr: r.Addr, Length: r.Length, Access: rxe.Access(r.Access &^ accessHints), Key: r.NewKey}
 	if o := c.keys[keyIndex(r.MRKey)]; o != nil {
-		wr.Bind.MR, _ = o.engine.(*rxe.MR)
+		if mr, ok := o.engine.(*rxe.MR); ok && mr.Key() == r.MRKey {
+			b.MR = mr
+		}
 	}
 	if o := c.keys[keyIndex(r.MWKey)]; o != nil {
-		wr.Bind.MW, _ = o.engine.(*rxe.MW)
+		b.MW, _ = o.engine.(*rxe.MW)
 	}
-	if wr.Bind.MW == nil {
-		return fmt.Errorf("key %#x names no memory window of this context", r.MWKey)
-	}
-	return nil
+	return b
 }
 
 // retire frees the slot of a request that has completed, and reports whether

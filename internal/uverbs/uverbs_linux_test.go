@@ -73,22 +73,25 @@ func TestArmingGivesOneEvent(t *testing.T) {
 }
 
 func TestBadRequestFailsInItsTurn(t *testing.T) {
-	for name, edit := range map[string]func([]byte){
-		"opcode":        func(slot []byte) { le.PutUint32(slot[12:], 0x102) },
-		"SGE count":     func(slot []byte) { le.PutUint32(slot[196:], 1<<28+1) },
-		"inline length": func(slot []byte) { slot[16], slot[185] = 8, 1 },
-		"atomic length": func(slot []byte) { slot[12] = byte(rxe.OpFetchAdd) },
-		"window":        func(slot []byte) { slot[12] = byte(rxe.OpBindMW) },
+	for name, c := range map[string]struct {
+		edit   func([]byte)
+		status rxe.Status
+	}{
+		"opcode":        {func(slot []byte) { le.PutUint32(slot[12:], 0x102) }, rxe.StatusLocalQPOperation},
+		"SGE count":     {func(slot []byte) { le.PutUint32(slot[196:], 1<<28+1) }, rxe.StatusLocalQPOperation},
+		"inline length": {func(slot []byte) { slot[16], slot[185] = 8, 1 }, rxe.StatusLocalQPOperation},
+		"atomic length": {func(slot []byte) { slot[12] = byte(rxe.OpFetchAdd) }, rxe.StatusLocalLength},
+		"window":        {func(slot []byte) { slot[12] = byte(rxe.OpBindMW) }, rxe.StatusBindFailed},
 	} {
 		t.Run(name, func(t *testing.T) {
 			p := newProgram(t, newHost(t).server.Connect)
 			cq := p.newCQ(15)
 			q := p.newQP(cq)
 			q.send(1, rxe.OpWrite, signaled)
-			q.send(2, rxe.OpWrite, 0, edit)
+			q.send(2, rxe.OpWrite, 0, c.edit)
 			q.send(3, rxe.OpWrite, 0)
 			cq.expect(1, rxe.StatusSuccess)
-			cq.expect(2, rxe.StatusLocalQPOperation)
+			cq.expect(2, c.status)
 			cq.expect(3, rxe.StatusFlushed)
 			q.recv(4)
 			cq.expect(4, rxe.StatusFlushed)

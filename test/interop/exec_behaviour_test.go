@@ -107,13 +107,10 @@ func TestExecBehavesLikeEnv(t *testing.T) {
 			>go; await grep done late; await eval '[[ $(ps -o state= -p $(<supervisor)) != [RSD] ]]'`)
 	})
 	t.Run("a killed program is disconnected", func(t *testing.T) {
-		// The server is stopped meanwhile. A READ of its own could find the client's
-		// memory gone, and rping exits over that without waiting for the event.
+		// A request that finds the client's memory gone must not fail before the event.
 		h.run(t, underExec("", `rping -s & server=$!; await listening
 			stdbuf -oL rping -c -v -a 127.0.0.1 >pings & client=$!; await grep rdma-ping-3 pings
-			kill -STOP $server; await eval '! ps -Lo state= -p $server | grep -v T'
-			await eval '! gorxe qps --json | grep -E "\"sends\": ?[1-9]"'
-			kill -9 $client; await eval '! gorxe conns | grep ESTABLISHED'; kill -CONT $server
+			kill -9 $client; await eval '! gorxe conns | grep ESTABLISHED'
 			wait $server || true; await eval '! gorxe qps --json | grep \"RC\"'`), "DISCONNECT")
 	})
 }

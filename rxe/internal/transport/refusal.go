@@ -19,6 +19,9 @@ func (q *QP) refused(p *roce.Packet) {
 	}
 	peer := q.Path.Header.Dst
 	switch {
+	case p.Syndrome == roce.NakRemoteAccess && w.Op == OpSendInvalidate:
+		q.failOldest(RemoteAccess, fmt.Errorf(
+			"%v cannot invalidate key %#x: it must name a fast registration, or a type 2 window of this connection", peer, w.RKey))
 	case p.Syndrome == roce.NakRemoteAccess:
 		q.failOldest(RemoteAccess, fmt.Errorf(
 			"%v refused %d bytes at %#x with key %#x: the key, the range or the region's rights are wrong", peer, w.Length, w.Addr, w.RKey))
@@ -36,9 +39,7 @@ func (q *QP) refused(p *roce.Packet) {
 func (q *QP) whyInvalid(w *Send) string {
 	why := "its QP does not allow remote writes"
 	switch {
-	case w.Op == OpSendInvalidate:
-		why = "its receive buffer is too small, or it cannot invalidate the key"
-	case w.Op == OpSend || w.Op == OpSendImm:
+	case w.Op == OpSend || w.Op == OpSendImm || w.Op == OpSendInvalidate:
 		why = "its receive buffer is too small"
 	case w.Op.Answered():
 		return "its QP does not allow the operation, or has too few responder resources"

@@ -15,10 +15,8 @@ func (q *QP) prepare(w *Send) (Status, error) {
 	switch {
 	case w.Op == OpLocalInvalidate:
 		failure, err = LocalQPOperation, q.Memory.Invalidate(w.RKey)
-	case w.Op == OpRegisterMR:
-		failure, err = LocalQPOperation, w.Local.Run()
-	case w.Op == OpBindMW:
-		failure, err = BindFailed, w.Local.Run()
+	case w.Op.Local():
+		failure, err = w.Failure, w.Local.Run()
 	case w.Op.Answered() && q.MaxRdAtomic == 0:
 		failure, err = LocalQPOperation, errors.New("READs and atomics need a QP whose MaxRdAtomic is at least 1")
 	case q.Service == roce.ServiceUD && w.Length > q.MTU:

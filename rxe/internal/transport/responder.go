@@ -43,14 +43,25 @@ type violation struct {
 	err    error
 }
 
+// invalid is a request that breaks the protocol's rules or the QP's limits.
 func invalid(err error) *violation { return &violation{roce.NakInvalidRequest, RemoteInvalid, err} }
-func denied(err error) *violation  { return &violation{roce.NakRemoteAccess, RemoteAccess, err} }
+
+// failed is a valid request that the responder's own memory cannot serve.
+func failed(err error) *violation { return &violation{roce.NakRemoteOperation, LocalProtection, err} }
+
+// denied is a request whose key does not lead to the memory that it names.
+func denied(err error) *violation {
+	if errors.Is(err, ErrOwnerGone) {
+		return failed(err)
+	}
+	return &violation{roce.NakRemoteAccess, LocalAccess, err}
+}
 
 func (v *violation) reason() drop.Reason {
 	switch v.status {
 	case RemoteInvalid:
 		return drop.InvalidRequest
-	case RemoteAccess:
+	case LocalAccess:
 		return drop.AccessDenied
 	default:
 		return drop.LocalError
@@ -222,7 +233,7 @@ func (q *QP) endMessage(p *roce.Packet) *violation {
 	switch {
 	case t.Any(roce.HasIETH):
 		if err := q.Memory.Invalidate(p.RKey); err != nil {
-			return invalid(err)
+			return denied(err)
 		}
 		c.Op, c.Imm = OpSendInvalidate, p.RKey
 	case t.Any(roce.IsWrite):
@@ -243,7 +254,7 @@ func (r *responder) storeViolation(err error) *violation {
 	if r.message == roce.IsWrite {
 		return denied(err)
 	}
-	return &violation{roce.NakRemoteOperation, LocalProtection, err}
+	return failed(err)
 }
 
 // storeFailed handles a delayed write that failed inside a message.
@@ -262,17 +273,20 @@ func (q *QP) refuse(v *violation) {
 	r := &q.resp
 	q.abandonWrites()
 	cause := fmt.Errorf("request from %v: %w", q.Path.Header.Dst, v.err)
-	switch v.status {
-	case RemoteInvalid:
+	switch {
+	case v.status == RemoteInvalid:
 		q.Host.Raise(RequestError, cause)
-	case RemoteAccess:
+	case v.status == LocalAccess:
 		q.Host.Raise(AccessError, cause)
-	default:
+	case !r.hasRecv: // so no completion tells of it
+		q.Host.Raise(Fatal, cause)
 	}
 	if r.hasRecv {
 		q.completeRecv(Completion{Status: v.status, Cause: cause})
 	}
-	if q.Service == roce.ServiceRC {
+	// The QP of a program that has ended is as good as destroyed, and so is silent.
+	// A NAK would blame the peer's request.
+	if q.Service == roce.ServiceRC && !errors.Is(v.err, ErrOwnerGone) {
 		r.nak(v.nak)
 	}
 	q.enter(Error)

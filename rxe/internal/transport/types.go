@@ -1,6 +1,7 @@
 package transport
 
 import (
+	"errors"
 	"sync/atomic"
 	"time"
 
@@ -65,6 +66,7 @@ const (
 	Flushed          Status = 5
 	BindFailed       Status = 6
 	BadResponse      Status = 7
+	LocalAccess      Status = 8
 	RemoteInvalid    Status = 9
 	RemoteAccess     Status = 10
 	RemoteOperation  Status = 11
@@ -96,6 +98,7 @@ const (
 	SendDrained                 // in SQD, the last started request completed
 	RequestError                // the peer sent an invalid request
 	AccessError                 // the peer named memory that it may not use
+	Fatal                       // a valid request could not be carried out
 	TimedOut                    // the ACK timeout expired and packets are sent again
 	Retrying                    // packets are sent again for another reason
 	PackingRefused              // the peer does not take super-frames
@@ -129,7 +132,8 @@ type Send struct {
 	Path         *Path // of a datagram
 	DestQP, QKey uint32
 
-	Local LocalOp // of a bind or registration
+	Local   LocalOp // of a bind or registration
+	Failure Status  // the outcome if Local fails
 
 	first   roce.PSN
 	packets int
@@ -164,6 +168,9 @@ type Completion struct {
 	Solicited bool
 	SrcQP     uint32
 }
+
+// ErrOwnerGone is among the errors of a [Memory] whose program has ended.
+var ErrOwnerGone = errors.New("the program that registered it has ended")
 
 // Memory is the registered memory that a QP may reach.
 type Memory interface {
