@@ -10,6 +10,7 @@ import (
 
 	"github.com/spf13/cobra"
 
+	"github.com/gorxe/gorxe/internal/dscp"
 	"github.com/gorxe/gorxe/rxe"
 )
 
@@ -108,6 +109,11 @@ func pcapFlag(cmd *cobra.Command, path *string) {
 		*path = text
 		return nil
 	})
+}
+
+// dscpFlag adds --dscp to a command that sends packets.
+func dscpFlag(cmd *cobra.Command, v *dscp.Value) {
+	cmd.Flags().Var(v, "dscp", "mark the packets with this DSCP, from 0 to 63")
 }
 
 // refuseFlags fails if any of the named flags was given, which make no sense with mode.

@@ -19,6 +19,7 @@ import (
 
 	"github.com/spf13/cobra"
 
+	"github.com/gorxe/gorxe/internal/osmem"
 	"github.com/gorxe/gorxe/roce"
 )
 
@@ -42,6 +43,7 @@ func main() {
 	// once: timeout(1) and parents that pass signals on deliver each twice.
 	ctx, stop := signal.NotifyContext(context.Background(), os.Interrupt, syscall.SIGTERM)
 	context.AfterFunc(ctx, func() { time.AfterFunc(realTime.signalEcho, stop) })
+	go osmem.Run(ctx)
 	os.Exit(run(ctx, os.Args[1:], os.Stdin, os.Stdout, os.Stderr))
 }
 

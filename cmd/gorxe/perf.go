@@ -92,7 +92,7 @@ It needs CAP_NET_RAW, unless a daemon owns the interface: then it runs in the da
 	}
 	cmd.RunE = func(cmd *cobra.Command, args []string) error {
 		if listen {
-			return a.perfListen(cmd.Context(), a.target(iface), port)
+			return a.perfListen(cmd.Context(), a.target(iface), perf.ServerConfig{Port: port, DSCP: o.DSCP})
 		}
 		target, host, err := a.hostTarget(cmd.Context(), iface, args[1], port)
 		if err != nil {
@@ -106,6 +106,7 @@ It needs CAP_NET_RAW, unless a daemon owns the interface: then it runs in the da
 		return a.perf(cmd.Context(), target, runs)
 	}
 	listenJobFlag(cmd, &iface)
+	dscpFlag(cmd, &o.DSCP)
 	flags := cmd.Flags()
 	flags.VarP(&size, "size", "s", "bytes in each message (default 1MiB, or 64 with --latency)")
 	flags.Lookup("size").DefValue = "0"
@@ -168,8 +169,8 @@ func (a *app) perf(ctx context.Context, target daemon.Target, runs []perf.Option
 	return cmp.Or(err, writeErr)
 }
 
-func (a *app) perfListen(ctx context.Context, target daemon.Target, port uint16) error {
-	s, err := perfListenJob().Run(ctx, target, perf.ServerConfig{Port: port}, func(e perf.ServerEvent) {
+func (a *app) perfListen(ctx context.Context, target daemon.Target, cfg perf.ServerConfig) error {
+	s, err := perfListenJob().Run(ctx, target, cfg, func(e perf.ServerEvent) {
 		switch {
 		case a.json:
 			_ = printJSON(a.stdout, e) // The summary reports a failure to write.

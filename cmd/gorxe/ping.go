@@ -18,7 +18,7 @@ const listeningText = "listening on port %d; Ctrl-C ends it\n"
 
 func pingJob() daemon.Call[ping.Options, ping.Event, ping.Summary] {
 	return daemon.Call[ping.Options, ping.Event, ping.Summary]{
-		Name: "ping",
+		Name: "ping", Memory: ping.Options.Memory,
 		Serve: func(ctx context.Context, env daemon.Env, o ping.Options, report func(ping.Event)) (ping.Summary, error) {
 			return ping.Run(ctx, env.Manager, env.Device, o, report)
 		},
@@ -78,7 +78,7 @@ It needs CAP_NET_RAW, unless a daemon owns the interface: then it runs in the da
 	}
 	cmd.RunE = func(cmd *cobra.Command, args []string) error {
 		if listen {
-			return a.pingListen(cmd.Context(), a.target(iface), port)
+			return a.pingListen(cmd.Context(), a.target(iface), ping.ServerConfig{Port: port, DSCP: o.DSCP})
 		}
 		target, host, err := a.hostTarget(cmd.Context(), iface, args[0], port)
 		if err != nil {
@@ -91,6 +91,7 @@ It needs CAP_NET_RAW, unless a daemon owns the interface: then it runs in the da
 		return a.ping(cmd.Context(), target, o)
 	}
 	listenJobFlag(cmd, &iface)
+	dscpFlag(cmd, &o.DSCP)
 	flags := cmd.Flags()
 	flags.IntVarP(&o.Count, "count", "c", 0, "stop after `n` pings (default: at Ctrl-C)")
 	flags.VarP(&size, "size", "s", "bytes in each ping, up to 64KiB")
@@ -136,8 +137,8 @@ func (a *app) ping(ctx context.Context, target daemon.Target, o ping.Options) er
 	return cmp.Or(err, writeErr)
 }
 
-func (a *app) pingListen(ctx context.Context, target daemon.Target, port uint16) error {
-	s, err := pingListenJob().Run(ctx, target, ping.ServerConfig{Port: port}, func(e ping.ServerEvent) {
+func (a *app) pingListen(ctx context.Context, target daemon.Target, cfg ping.ServerConfig) error {
+	s, err := pingListenJob().Run(ctx, target, cfg, func(e ping.ServerEvent) {
 		switch {
 		case a.json:
 			_ = printJSON(a.stdout, e) // The summary reports a failure to write.

@@ -71,6 +71,7 @@ It needs CAP_NET_RAW, unless a daemon owns the interface: then it runs in the da
 		return a.probe(cmd.Context(), target, o, output)
 	}
 	jobFlag(cmd, &iface)
+	dscpFlag(cmd, &o.DSCP)
 	flags := cmd.Flags()
 	flags.StringVar(&o.Target, "target", "", "the `name` to log in to: subsystem NQN, target IQN, SRP service GUID or RNBD device path")
 	flags.StringVar(&o.Initiator, "initiator", "", "this side's `name`: host NQN, iSCSI name, SRP port ID or RTRS session (default made up)")

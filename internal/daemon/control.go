@@ -9,6 +9,8 @@ import (
 	"net"
 	"slices"
 	"time"
+
+	"github.com/gorxe/gorxe/internal/osmem"
 )
 
 // The limits of the control socket.
@@ -108,6 +110,9 @@ func (c *control) serveClient(conn *net.UnixConn, peer Peer) {
 	if err == nil && h.memory != nil {
 		memory = h.memory(req.Args)
 		err = c.quotas.addMemory(peer, memory)
+	}
+	if memory > 0 || h.takeOver != nil {
+		defer osmem.Trim()
 	}
 	c.log.Debug("call", "name", req.Call, "uid", peer.UID, "pid", peer.PID, "error", err)
 	switch {

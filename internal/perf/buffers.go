@@ -4,6 +4,7 @@ import (
 	"io"
 	"slices"
 
+	"github.com/gorxe/gorxe/internal/osmem"
 	"github.com/gorxe/gorxe/rxe"
 )
 
@@ -26,9 +27,18 @@ func (b *buffers) open(dev *rxe.Device, size int, access rxe.Access) (err error)
 		return err
 	}
 	b.closers = append(b.closers, b.cq)
+	memory, err := osmem.Alloc(size)
+	if err != nil {
+		return err
+	}
+	b.closers, b.buf = append(b.closers, memory), memory.Bytes
 	// Pages that were never written all map the kernel's one page of zeros, which
 	// would be read from the processor's cache and flatter the result.
-	b.buf = slices.Repeat([]byte{0xa5}, size)
+	// One long copy could not be preempted, and would stall the device.
+	fill := slices.Repeat([]byte{0xa5}, min(size, patternLen))
+	for part := range slices.Chunk(b.buf, len(fill)) {
+		copy(part, fill)
+	}
 	if b.mr, err = b.pd.RegisterMR(b.buf, access); err != nil {
 		return err
 	}
@@ -41,4 +51,5 @@ func (b *buffers) close() {
 	for _, c := range slices.Backward(b.closers) {
 		_ = c.Close()
 	}
+	osmem.Trim()
 }

@@ -10,6 +10,7 @@ import (
 	"slices"
 	"time"
 
+	"github.com/gorxe/gorxe/internal/dscp"
 	"github.com/gorxe/gorxe/roce"
 )
 
@@ -25,10 +26,11 @@ const (
 	dialTimeout = 5 * time.Second
 )
 
-// What a connection takes besides its buffers, rounded up. A client's holds its queued requests.
+// What a connection takes besides its buffers, rounded up, and doubled since the heap
+// grows to twice what is in use. A client's holds its queued requests.
 const (
-	clientQPMemory = 64 << 10
-	serverQPMemory = 8 << 10
+	clientQPMemory = 128 << 10
+	serverQPMemory = 16 << 10
 )
 
 // Op is the operation to measure.
@@ -61,6 +63,8 @@ type Options struct {
 	Verify bool `json:"verify"`
 	// Timeout is how long the server may take to accept each connection.
 	Timeout time.Duration `json:"timeout"`
+	// DSCP marks the packets of both directions.
+	DSCP dscp.Value `json:"dscp,omitzero"`
 	// ACKTimeout, if set, replaces that of the QPs.
 	ACKTimeout roce.Timeout `json:"-"`
 }
@@ -93,7 +97,7 @@ func (o Options) Memory() int {
 	if o.Complete() != nil {
 		return 0
 	}
-	return o.request(0).memory() + o.Size + o.QPs*clientQPMemory // Size is for the pattern to verify
+	return o.request(0).memory() + patternLen + o.QPs*clientQPMemory
 }
 
 func (o Options) request(session uint64) request {

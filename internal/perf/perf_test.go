@@ -225,8 +225,8 @@ func TestServerReportsRunsOfItsDevice(t *testing.T) {
 
 		stop = r.serve(t, ServerConfig{Port: 9, Device: "another"})
 		_, err = r.run(t, opts)
-		wantError(t, err, "listens on another interface")
-		if events, summary = stop(); len(events) != 2 || events[1].Type != "refused" || summary.Clients != 0 {
+		wantError(t, err, "nothing listens")
+		if events, summary = stop(); len(events) != 1 || summary.Clients != 0 {
 			t.Errorf("%+v, %+v", events, summary)
 		}
 	})
@@ -272,7 +272,7 @@ func TestOnlySilenceEndsARun(t *testing.T) {
 
 func TestMemoryFollowsTheOptions(t *testing.T) {
 	most := Options{Op: Write, Host: serverAddr, Size: maxSize, Verify: true}
-	if got := most.Memory(); got < 3*maxSize || got > 4*maxSize {
+	if got := most.Memory(); got < 2*maxSize || got > 2*maxSize+1<<20 {
 		t.Errorf("two messages and their pattern take %d bytes", got)
 	}
 	if most.Size = -1; most.Memory() != 0 {

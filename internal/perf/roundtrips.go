@@ -10,6 +10,9 @@ import (
 	"github.com/gorxe/gorxe/rxe"
 )
 
+// patternLen is how much of a message to verify is made at a time.
+const patternLen = 64 << 10
+
 // roundTrips is the workload that times or verifies messages, one at a time on
 // each lane. A lane sends from its own slot of the buffer, and gets data back in
 // the slot after that.
@@ -29,7 +32,7 @@ type trip struct {
 }
 
 func newRoundTrips(c *client) *roundTrips {
-	r := &roundTrips{client: c, begun: time.Now(), trips: make([]trip, c.QPs), patterns: rand.NewChaCha8([32]byte{}), pattern: make([]byte, c.Size)}
+	r := &roundTrips{client: c, begun: time.Now(), trips: make([]trip, c.QPs), patterns: rand.NewChaCha8([32]byte{}), pattern: make([]byte, min(c.Size, patternLen))}
 	for i := range r.trips {
 		r.trips[i].sgl = [2]rxe.SGE{c.mr.SGE(2*i*c.Size, c.Size), c.mr.SGE((2*i+1)*c.Size, c.Size)}
 	}
@@ -47,9 +50,10 @@ func (r *roundTrips) start(i int, l *lane) error {
 	t, id := &r.trips[i], uint64(i)
 	// A READ that is verified needs something to read, which its first round writes.
 	fresh := r.Verify && (r.Op == Write || r.Op == Send || r.Op == Read && l.messages == 0)
-	if fresh {
-		_, _ = r.patterns.Read(r.pattern)
-		if _, err := r.mr.WriteAt(r.pattern, int64(2*i*r.Size)); err != nil {
+	for at := 0; fresh && at < r.Size; at += len(r.pattern) {
+		part := r.pattern[:min(len(r.pattern), r.Size-at)]
+		_, _ = r.patterns.Read(part)
+		if _, err := r.mr.WriteAt(part, int64(2*i*r.Size+at)); err != nil {
 			return err
 		}
 	}

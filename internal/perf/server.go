@@ -9,6 +9,7 @@ import (
 	"time"
 
 	"github.com/gorxe/gorxe/cm"
+	"github.com/gorxe/gorxe/internal/dscp"
 	"github.com/gorxe/gorxe/rxe"
 )
 
@@ -17,10 +18,11 @@ const (
 	maxServerBuffers = 512 << 20
 	serverConns      = 2 * maxQPs
 	maxSessions      = 256
+	maxServerHeap    = 192 << 20
 	// ServerMemory is about the most that [Serve] takes.
-	ServerMemory = maxServerBuffers + serverConns*serverQPMemory + maxSessions*sinkMemory
-	// sinkMemory is what a session's sinkReceives take.
-	sinkMemory = 512 << 10
+	ServerMemory = maxServerBuffers + maxServerHeap
+	// receiveMemory is what a posted receive takes, counted like serverQPMemory.
+	receiveMemory = 256
 
 	// A client that was killed says nothing, so the server asks this often.
 	keepAlive = 5 * time.Second
@@ -33,7 +35,9 @@ const (
 type ServerConfig struct {
 	// Port is listened on at every address.
 	Port uint16 `json:"port"`
-	// Device, if set, names the only device whose clients are accepted.
+	// DSCP, if it is not 0, marks the server's packets in place of each client's.
+	DSCP dscp.Value `json:"dscp,omitzero"`
+	// Device, if set, names the only device to listen on.
 	Device string `json:"-"`
 	// Fallback lets any other listener take the port over.
 	Fallback bool `json:"-"`
@@ -72,14 +76,15 @@ type server struct {
 
 	mu       sync.Mutex
 	sessions map[sessionKey]*session
-	memory   int
+	memory   int // of the buffers
+	receives int
 	conns    int
 }
 
 // Serve answers clients until ctx ends, which is no error, and then disconnects
 // them. It calls report from several goroutines.
 func Serve(ctx context.Context, m *cm.Manager, cfg ServerConfig, report func(ServerEvent)) (ServerSummary, error) {
-	listener, err := m.Listen(fmt.Sprint(":", cfg.Port), cm.ListenConfig{Fallback: cfg.Fallback})
+	listener, err := m.Listen(fmt.Sprint(":", cfg.Port), cm.ListenConfig{Fallback: cfg.Fallback, Device: cfg.Device, TOS: cfg.DSCP.TrafficClass()})
 	if errors.Is(err, cm.ErrAddrInUse) {
 		err = fmt.Errorf("%w with -p, or see this one's listener in `gorxe conns --all`", err)
 	}
@@ -132,9 +137,6 @@ func (s *server) reportRun(what string, sess *session) {
 
 // join finds or starts the session that a connection belongs to.
 func (s *server) join(req *cm.Request) (sess *session, isNew bool, err error) {
-	if s.Device != "" && req.Device().Name() != s.Device {
-		return nil, false, errors.New("the server listens on another interface")
-	}
 	r, err := parseRequest(req.PrivateData())
 	if err != nil {
 		return nil, false, err
@@ -143,8 +145,13 @@ func (s *server) join(req *cm.Request) (sess *session, isNew bool, err error) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	sess = s.sessions[key]
-	switch isNew = sess == nil; {
-	case s.conns == serverConns || isNew && len(s.sessions) == maxSessions:
+	isNew = sess == nil
+	receives := s.receives
+	if isNew {
+		receives += r.receives()
+	}
+	switch heap := (s.conns+1)*serverQPMemory + receives*receiveMemory; {
+	case s.conns == serverConns || heap > maxServerHeap || isNew && len(s.sessions) == maxSessions:
 		return nil, false, errors.New("the server has too many clients: try again later")
 	case isNew && s.memory+r.memory() > maxServerBuffers:
 		return nil, false, fmt.Errorf("the server has only %d MiB free: use a smaller size or try again later", (maxServerBuffers-s.memory)>>20)
@@ -152,7 +159,7 @@ func (s *server) join(req *cm.Request) (sess *session, isNew bool, err error) {
 		if sess, err = startSession(key); err != nil {
 			return nil, false, err
 		}
-		s.sessions[key], s.memory = sess, s.memory+r.memory()
+		s.sessions[key], s.memory, s.receives = sess, s.memory+r.memory(), receives
 	}
 	sess.conns++
 	s.conns++
@@ -169,15 +176,15 @@ func (s *server) leave(sess *session) {
 		delete(s.sessions, sess.key)
 	}
 	s.mu.Unlock()
-	freed := 0
 	if last {
 		sess.close()
 		<-sess.done
 		s.reportRun("disconnected", sess)
-		freed = sess.key.memory()
 	}
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	s.conns--
-	s.memory -= freed
+	if s.conns--; last {
+		s.memory -= sess.key.memory()
+		s.receives -= sess.key.receives()
+	}
 }

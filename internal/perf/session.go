@@ -24,7 +24,7 @@ type session struct {
 func startSession(key sessionKey) (*session, error) {
 	s := &session{key: key, done: make(chan struct{})}
 	err := s.open(key.dev, key.memory(), rxe.AccessLocalWrite|rxe.AccessRemote)
-	if err == nil && key.Op == Send {
+	if err == nil && key.receives() > 0 {
 		err = s.postReceives()
 	}
 	if err != nil {
@@ -35,11 +35,19 @@ func startSession(key sessionKey) (*session, error) {
 	return s, nil
 }
 
-func (s *session) postReceives() (err error) {
-	n := sinkReceives
-	if s.key.RoundTrips {
-		n = 2 * s.key.QPs
+// receives returns how many the server keeps posted.
+func (r request) receives() int {
+	switch {
+	case r.Op != Send:
+		return 0
+	case r.RoundTrips:
+		return 2 * r.QPs
 	}
+	return sinkReceives
+}
+
+func (s *session) postReceives() (err error) {
+	n := s.key.receives()
 	if s.srq, err = s.pd.CreateSRQ(rxe.SRQConfig{Depth: n}); err != nil {
 		return err
 	}

@@ -9,6 +9,7 @@ import (
 	"time"
 
 	"github.com/gorxe/gorxe/cm"
+	"github.com/gorxe/gorxe/internal/dscp"
 	"github.com/gorxe/gorxe/roce"
 	"github.com/gorxe/gorxe/roce/mad"
 	"github.com/gorxe/gorxe/rxe"
@@ -25,6 +26,17 @@ type Options struct {
 	Interval time.Duration `json:"interval"`
 	// Timeout limits the wait for the connection, and for each ping.
 	Timeout time.Duration `json:"timeout"`
+	// DSCP marks the packets of both directions.
+	DSCP dscp.Value `json:"dscp,omitzero"`
+}
+
+// Memory returns about the most bytes that [Run] takes, which is none for options that it refuses.
+func (o Options) Memory() int {
+	if o.Validate() != nil {
+		return 0
+	}
+	const copies, connection = 4, 64 << 10
+	return 2 * (copies*o.Size + connection) // The heap grows to twice what is in use.
 }
 
 // Validate returns what is wrong with o, or nil.
@@ -94,7 +106,7 @@ func Run(ctx context.Context, m *cm.Manager, dev *rxe.Device, o Options, report 
 		return summary, err
 	}
 	cfg := connConfig()
-	cfg.ResponderResources, cfg.InitiatorDepth = 1, 1
+	cfg.ResponderResources, cfg.InitiatorDepth, cfg.TOS = 1, 1, o.DSCP.TrafficClass()
 	if dev != nil {
 		pd, err := dev.AllocPD()
 		if err != nil {

@@ -136,7 +136,7 @@ func TestServerKeepsToItsDevice(t *testing.T) {
 			if _, err := w.ping(w.Context(), 1, 64); own {
 				w.must(err)
 			} else {
-				wantError(w.T, err, "rejected")
+				wantError(w.T, err, "nothing listens")
 			}
 		})
 	}

@@ -10,6 +10,8 @@ import (
 	"time"
 
 	"github.com/gorxe/gorxe/cm"
+	"github.com/gorxe/gorxe/internal/dscp"
+	"github.com/gorxe/gorxe/internal/osmem"
 	"github.com/gorxe/gorxe/rxe"
 )
 
@@ -23,16 +25,15 @@ const (
 	quietProbe = 30 * time.Second
 )
 
-var (
-	errEvicted     = fmt.Errorf("it was the quietest of %d clients, and another came", maxClients)
-	errOtherDevice = errors.New("it came to another device")
-)
+var errEvicted = fmt.Errorf("it was the quietest of %d clients, and another came", maxClients)
 
 // ServerConfig configures [Serve].
 type ServerConfig struct {
 	// Port is listened on at every address.
 	Port uint16 `json:"port"`
-	// Device, if set, names the only device whose clients are accepted.
+	// DSCP, if it is not 0, marks the server's packets in place of each client's.
+	DSCP dscp.Value `json:"dscp,omitzero"`
+	// Device, if set, names the only device to listen on.
 	Device string `json:"-"`
 	// Fallback lets any other listener take the port over.
 	Fallback bool `json:"-"`
@@ -67,14 +68,9 @@ type server struct {
 // Serve answers pings until ctx ends, which is no error, and then disconnects
 // its clients. It calls report from several goroutines.
 func Serve(ctx context.Context, m *cm.Manager, cfg ServerConfig, report func(ServerEvent)) (ServerSummary, error) {
-	terms := connConfig()
-	terms.Setup = func(c *cm.Conn) error {
-		if cfg.Device != "" && c.Device().Name() != cfg.Device {
-			return errOtherDevice
-		}
-		return postReceives(c)
-	}
-	listener, err := m.Listen(fmt.Sprint(":", cfg.Port), cm.ListenConfig{Conn: terms, Fallback: cfg.Fallback})
+	listener, err := m.Listen(fmt.Sprint(":", cfg.Port), cm.ListenConfig{
+		Conn: connConfig(), Fallback: cfg.Fallback, Device: cfg.Device, TOS: cfg.DSCP.TrafficClass(),
+	})
 	if errors.Is(err, cm.ErrAddrInUse) {
 		err = fmt.Errorf("%w with -p, or see this one's listener in `gorxe conns --all`", err)
 	}
@@ -116,9 +112,10 @@ func (s *server) accept(ctx context.Context, listener *cm.Listener) error {
 
 type session struct {
 	channel
-	end   context.CancelCauseFunc
-	place *list.Element
-	data  *rxe.MR
+	end    context.CancelCauseFunc
+	place  *list.Element
+	data   *rxe.MR
+	memory *osmem.Buffer // under data
 }
 
 func (s *server) admit(conn *cm.Conn, end context.CancelCauseFunc) *session {
@@ -155,6 +152,7 @@ func (s *server) serve(ctx context.Context, c *session) {
 	s.mu.Unlock()
 	c.dropData()
 	_ = c.conn.Close() // There is nobody left to tell.
+	osmem.Trim()
 	event.Type = "disconnected"
 	s.report(event)
 }
@@ -199,9 +197,12 @@ func (c *session) reserve(size uint32) (err error) {
 	if size == 0 || size > maxSize {
 		return fmt.Errorf("it offered %d bytes, and a ping has 1 to %d", size, maxSize)
 	}
-	if c.data == nil || c.data.Len() < int(size) {
-		c.dropData()
-		c.data, err = c.conn.PD().RegisterMR(make([]byte, size), rxe.AccessLocalWrite)
+	if c.data != nil && c.data.Len() >= int(size) {
+		return nil
+	}
+	c.dropData()
+	if c.memory, err = osmem.Alloc(int(size)); err == nil {
+		c.data, err = c.conn.PD().RegisterMR(c.memory.Bytes, rxe.AccessLocalWrite)
 	}
 	return err
 }
@@ -209,8 +210,11 @@ func (c *session) reserve(size uint32) (err error) {
 func (c *session) dropData() {
 	if c.data != nil {
 		_ = c.data.Close() // It has no windows, so it cannot be busy.
-		c.data = nil
 	}
+	if c.memory != nil {
+		_ = c.memory.Close()
+	}
+	c.data, c.memory = nil, nil
 }
 
 // move reads or writes the client's buffer, and then tells it to go ahead.

@@ -9,6 +9,7 @@ import (
 	"time"
 	"unicode"
 
+	"github.com/gorxe/gorxe/internal/dscp"
 	"github.com/gorxe/gorxe/internal/probe/iser"
 	"github.com/gorxe/gorxe/internal/probe/nvmeof"
 	"github.com/gorxe/gorxe/internal/probe/rds"
@@ -81,6 +82,8 @@ type Options struct {
 	// Hold keeps the session for this long, reads once a second, and logs in again
 	// after an outage.
 	Hold time.Duration `json:"hold,omitzero"`
+	// DSCP marks the packets of both directions.
+	DSCP dscp.Value `json:"dscp,omitzero"`
 }
 
 // Complete fills in the defaults and checks the options.

@@ -91,7 +91,7 @@ func Run(ctx context.Context, m *cm.Manager, dev *rxe.Device, o Options, report 
 	r.result = Result{Protocol: o.Protocol, Host: o.Host, Target: o.Target, Initiator: r.Initiator}
 	r.config = ulp.Config{
 		Manager: m, PD: pd, Host: o.Host, Target: o.Target, Initiator: r.Initiator, Unit: o.Unit,
-		Timeout: o.Timeout, Hold: o.Hold > 0, ID: [4]byte(ulp.Random(4)),
+		Timeout: o.Timeout, TOS: o.DSCP.TrafficClass(), Hold: o.Hold > 0, ID: [4]byte(ulp.Random(4)),
 		Report: func(step, detail string, took time.Duration) { r.emit(Event{Step: step, Detail: detail}, took) },
 	}
 

@@ -59,7 +59,7 @@ func (s *session) connect(ctx context.Context) (detail string, err error) {
 		return "", err
 	}
 	// If another probe has the port, dialling is all that we can do.
-	listener, err := s.Manager.Listen(netip.AddrPortFrom(s.local, DefaultPort(s.local)).String(), cm.ListenConfig{})
+	listener, err := s.Manager.Listen(netip.AddrPortFrom(s.local, DefaultPort(s.local)).String(), cm.ListenConfig{TOS: s.TOS})
 	if err == nil {
 		defer listener.Close()
 	}

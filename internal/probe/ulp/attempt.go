@@ -23,6 +23,8 @@ type Config struct {
 	Unit *uint32
 	// Timeout limits each step.
 	Timeout time.Duration
+	// TOS is the traffic class of every connection.
+	TOS uint8
 	// Hold says that the session will be kept for a while.
 	Hold bool
 	// ID tells this probe from others by the same initiator.

@@ -46,7 +46,7 @@ type Message struct {
 func (a *Attempt) Dial(ctx context.Context, t Terms) (*Channel, error) {
 	for {
 		c := &Channel{terms: t}
-		_, err := a.Manager.Dial(ctx, a.Host.String(), c.config(a.PD))
+		_, err := a.Manager.Dial(ctx, a.Host.String(), c.config(a))
 		if err == nil {
 			a.channels = append(a.channels, c)
 			return c, nil
@@ -63,7 +63,7 @@ func (a *Attempt) Dial(ctx context.Context, t Terms) (*Channel, error) {
 // Accept takes a connection that the peer asks for.
 func (a *Attempt) Accept(ctx context.Context, req *cm.Request, t Terms) (*Channel, error) {
 	c := &Channel{terms: t}
-	if _, err := req.Accept(ctx, c.config(a.PD)); err != nil {
+	if _, err := req.Accept(ctx, c.config(a)); err != nil {
 		return nil, err
 	}
 	a.channels = append(a.channels, c)
@@ -84,9 +84,9 @@ func (t Terms) explain(err error) error {
 	return err
 }
 
-func (c *Channel) config(pd *rxe.PD) cm.ConnConfig {
+func (c *Channel) config(a *Attempt) cm.ConnConfig {
 	return cm.ConnConfig{
-		PD: pd, PrivateData: c.terms.PrivateData,
+		PD: a.PD, TOS: a.TOS, PrivateData: c.terms.PrivateData,
 		// Targets read from us. Nothing here reads from them.
 		ResponderResources: 1, InitiatorDepth: -1,
 		Setup: func(conn *cm.Conn) (err error) {
