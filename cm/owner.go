@@ -3,11 +3,13 @@ package cm
 import (
 	"bytes"
 	"fmt"
+	"net/netip"
 	"time"
 
 	"github.com/gorxe/gorxe/cm/internal/gsi"
 	"github.com/gorxe/gorxe/cm/internal/ibcm"
 	"github.com/gorxe/gorxe/roce/mad"
+	"github.com/gorxe/gorxe/rxe"
 	"github.com/gorxe/gorxe/rxe/trace"
 )
 
@@ -119,9 +121,19 @@ func (id *ID) silence(s *gsi.Send, cause error) *TimeoutError {
 		e.Detail = "the peer has it, but its program has not decided"
 	case !id.passive && e.Message != mad.AttrDREQ:
 		e.Detail = fmt.Sprintf("the next hop on %s is %v, so check that the peer runs RoCEv2 and that nothing blocks UDP port 4791",
-			own.Name, id.path.DestMAC)
+			own.Name, id.path.DestMAC) + refusedByHost(id.dev.Device, id.path.Dest)
 	}
 	return e
+}
+
+// refusedByHost returns a clause to append, if the latest packet that this host kept from the device was the peer's.
+func refusedByHost(dev *rxe.Device, peer netip.Addr) string {
+	for _, d := range dev.Counters().Drops {
+		if (d.Reason == "firewall" || d.Reason == "no_route_back") && d.Count > 0 && d.LastSrc == peer {
+			return fmt.Sprintf("; a packet from %v was dropped here because %s", peer, d.Meaning)
+		}
+	}
+	return ""
 }
 
 func (o *owner) TimewaitOver() {

@@ -48,6 +48,8 @@ type DeviceStatus struct {
 	SuperFrames bool         `json:"super_frames"`
 	QPs         int          `json:"qps"`
 	Faults      int          `json:"faults"`
+	// Unfiltered says where the host's firewall does not apply, as [link.Socket.Unfiltered] does.
+	Unfiltered []string `json:"unfiltered,omitzero"`
 }
 
 // StatusCall returns the call that describes the daemon and its devices.
@@ -85,7 +87,7 @@ func (s *slot) status() DeviceStatus {
 		Addresses: []netip.Addr{}, QPs: len(st.dev.QPs()), Faults: len(st.faults.List()),
 	}
 	if socket, ok := link.Find[*link.Socket](st.faults); ok {
-		status.SuperFrames = socket.SuperFrames()
+		status.SuperFrames, status.Unfiltered = socket.SuperFrames(), socket.Unfiltered()
 	}
 	for _, e := range st.dev.GIDs() {
 		if e.State == gidtable.StateValid && !slices.Contains(status.Addresses, e.GID) {

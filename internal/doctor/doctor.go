@@ -50,6 +50,7 @@ const (
 	checkRoute      check = "route"
 	checkNeighbour  check = "neighbour"
 	checkCM         check = "cm"
+	checkFirewall   check = "firewall"
 	checkPath       check = "path"
 	checkPeerMTU    check = "peer-mtu"
 )

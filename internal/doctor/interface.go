@@ -86,6 +86,12 @@ func dropRemedy(reason string) string {
 		return "`gorxe capture -w - | gorxe decode -` names the sender's mistake"
 	case "unknown_gid", "wrong_address":
 		return "give each end the GID index that `gorxe doctor PEER` recommends there"
+	case "firewall":
+		return "to serve that host, let its packets to UDP port 4791 in: see `nft list ruleset`, `sysctl -ar rp_filter` and `ip address`"
+	case "no_route_back":
+		return "to serve that host, give it a route through this interface: see `ip route get`"
+	case "port_queue_full":
+		return "raise net.core.rmem_max, or give gorxe CAP_NET_ADMIN"
 	case "invalid_request":
 		return "check that both ends use one path MTU; `gorxe qps` shows why a QP failed"
 	case "bad_pkey":

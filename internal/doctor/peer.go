@@ -61,7 +61,12 @@ func Examine(ctx context.Context, dev *rxe.Device, opts Options, report func(Fin
 		prober: newProber(conn, nextHop, r.source.GID, path.Dest),
 		iface:  r.source.Interface, mtu: port.MTU, routed: r.nextHop != path.Dest, report: report,
 	}
-	err = e.run(ctx)
+	before := dev.Counters()
+	if err = e.run(ctx); err == nil && e.hasCM {
+		if f := describeFirewall(ctx, dev.Counters, before, path.Dest); ctx.Err() == nil {
+			report(f)
+		}
+	}
 	return cmp.Or(ctx.Err(), err)
 }
 

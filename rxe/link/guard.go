@@ -290,8 +290,9 @@ func (g *guard) hold(p *Packet, digest uint64) {
 	if cap(data) > 2*len(p.Data) { // so that heldBytes stays near the memory in use
 		data = nil
 	}
+	data = append(data, p.Data...)
 	*h = heldPacket{Packet: *p, digest: digest, since: g.now}
-	h.Data = append(data, p.Data...)
+	h.Data = data
 	g.heldBytes += len(p.Data)
 	for i := 0; n-i >= maxHeld || g.heldBytes > maxHeldBytes; i++ {
 		g.refuse(&g.held[i])
