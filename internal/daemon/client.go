@@ -99,22 +99,13 @@ func readReply(in *bufio.Reader, limit int, spare []byte) (r reply, err error) {
 	return r, err
 }
 
-// DialHandover connects to a [Handover] handler. Since the caller may go on to
-// share its memory, it refuses a daemon on the default socket, which any user
-// could have bound, unless that runs as root, as this user or as the owner of
-// /run/gorxe.
+// DialHandover connects to a [Handover] handler.
 func DialHandover(ctx context.Context, t Target, name string) (*net.UnixConn, error) {
 	conn, err := dial(t.Socket)
 	if err != nil {
 		return nil, err
 	}
-	if t.Socket == "" {
-		err = checkTrusted(conn)
-	}
-	if err == nil {
-		err = t.begin(ctx, conn, name, nil)
-	}
-	if err != nil {
+	if err := t.begin(ctx, conn, name, nil); err != nil {
 		conn.Close()
 		return nil, err
 	}
@@ -140,8 +131,24 @@ func (t Target) begin(ctx context.Context, conn *net.UnixConn, name string, args
 	return r.err()
 }
 
+// dial connects to a daemon that [checkDaemon] accepts.
 func dial(socket string) (*net.UnixConn, error) {
-	socket = cmp.Or(socket, DefaultSocket)
+	conn, err := dialAnyone(cmp.Or(socket, DefaultSocket))
+	if err != nil {
+		return nil, err
+	}
+	peer, err := peerOf(conn)
+	if err == nil {
+		err = checkDaemon(socket, peer)
+	}
+	if err != nil {
+		conn.Close()
+		return nil, err
+	}
+	return conn, nil
+}
+
+func dialAnyone(socket string) (*net.UnixConn, error) {
 	if err := checkSocketName(socket); err != nil {
 		return nil, err
 	}

@@ -59,7 +59,7 @@ func jobMarker(iface string) *net.UnixAddr {
 
 // explainInUse gives the remedy for an interface whose owner is not the daemon that was asked.
 func explainInUse(iface string, inUse error) error {
-	conn, err := net.DialUnix("unix", nil, jobMarker(iface))
+	conn, err := dial(jobMarker(iface).Name)
 	if err != nil {
 		return fmt.Errorf("%w (a daemon on another control socket is reached with --socket)", inUse)
 	}

@@ -3,8 +3,10 @@ package daemon
 import (
 	"cmp"
 	"errors"
+	"io/fs"
 	"net"
 	"os"
+	"syscall"
 	"unsafe"
 
 	"golang.org/x/sys/unix"
@@ -46,7 +48,4 @@ func peerGroups(fd uintptr) []int {
 	}
 }
 
-func ownedBy(path string, uid int) bool {
-	var stat unix.Stat_t
-	return unix.Lstat(path, &stat) == nil && int(stat.Uid) == uid
-}
+func ownerOf(info fs.FileInfo) int { return int(info.Sys().(*syscall.Stat_t).Uid) }

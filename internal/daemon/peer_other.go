@@ -5,6 +5,7 @@ package daemon
 import (
 	"errors"
 	"fmt"
+	"io/fs"
 	"net"
 )
 
@@ -12,4 +13,4 @@ func peerOf(*net.UnixConn) (Peer, error) {
 	return Peer{}, fmt.Errorf("the control socket needs Linux: %w", errors.ErrUnsupported)
 }
 
-func ownedBy(string, int) bool { return false }
+func ownerOf(fs.FileInfo) int { return -1 }

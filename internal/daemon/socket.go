@@ -18,8 +18,6 @@ import (
 const DefaultSocket = "@gorxe/control"
 
 const (
-	// runDir is made by the service manager for the user that the daemon runs as.
-	runDir = "/run/gorxe"
 	// maxSocketName is the room in Linux's sockaddr_un.
 	maxSocketName = 107
 	noGroup       = -1
@@ -84,8 +82,11 @@ func removeStale(addr *net.UnixAddr) error {
 	if err == nil {
 		defer conn.Close()
 		peer, _ := peerOf(conn) // The message does without.
-		return fmt.Errorf("the control socket %s is in use by pid %d; give one daemon every -i, or this one another --socket",
-			addr.Name, peer.PID)
+		return fmt.Errorf("the control socket %s is in use by pid %d (uid %d); give one daemon every -i, or this one another --socket",
+			addr.Name, peer.PID, peer.UID)
+	}
+	if strings.HasPrefix(addr.Name, "@") {
+		return fmt.Errorf("the control socket %s is held by a process that does not answer; find it with `ss -xap`, or name another with --socket", addr.Name)
 	}
 	if info, statErr := os.Lstat(addr.Name); statErr == nil && info.Mode().Type() != fs.ModeSocket {
 		return fmt.Errorf("%s exists and is not a socket; name another path with --socket", addr.Name)
@@ -110,12 +111,3 @@ func restrict(path string, gid int) error {
 }
 
 func isOwner(p Peer) bool { return p.UID == 0 || p.UID == os.Geteuid() }
-
-func checkTrusted(conn *net.UnixConn) error {
-	peer, err := peerOf(conn)
-	if err != nil || isOwner(peer) || ownedBy(runDir, peer.UID) {
-		return err
-	}
-	return fmt.Errorf("the daemon (pid %d) belongs to another user (uid %d), who could read this program's memory; "+
-		"if you trust that user, say so with --socket %s", peer.PID, peer.UID, DefaultSocket)
-}

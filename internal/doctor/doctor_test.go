@@ -47,17 +47,20 @@ func TestMachine(t *testing.T) {
 		udp, unix, release = "proc/thread-self/net/udp", "proc/thread-self/net/unix", "proc/sys/kernel/osrelease"
 		held               = " 7: 00000000:12B7 00000000:0000 07 00000000:00000000 00:00000000 00000000 0 0 41 2 0 0\n"
 		owned              = "0000: 00000002 00000000 00010000 0001 01 42 @gorxe/interface/3\n"
+		packet, opened     = "proc/thread-self/net/packet", "0000 2 3 0000 3 0 0 0 43\n"
 	)
 	want(t, machineWith().port(), OK, "is free")
 	want(t, machineWith(udp, held).port(), Unknown, "ss -ulpn")
 	want(t, machineWith(udp, held, "sys/module/rdma_rxe/refcnt", "0").port(), OK, "rdma_rxe")
-	want(t, machineWith(udp, held, unix, owned).port(), OK, "another user's gorxe")
+	want(t, machineWith(udp, held, unix, owned, packet, opened).port(), OK, "another user's gorxe")
+	want(t, machineWith(udp, held, unix, owned).port(), Unknown, "ss -ulpn")
 	want(t, machineWith(udp, held, "proc/9/fd/3", "-> socket:[41]", "proc/9/comm", "nc\n").port(), Warn, "nc (pid 9)")
-	want(t, machineWith(udp, held, unix, owned, "proc/9/fd/3", "-> socket:[41]", "proc/9/fd/4", "-> socket:[42]", "proc/9/comm", "app\n").port(),
+	want(t, machineWith(udp, held, unix, owned, packet, opened, "proc/9/fd/3", "-> socket:[41]", "proc/9/fd/4", "-> socket:[42]", "proc/9/comm", "app\n").port(),
 		OK, "app (pid 9)")
 
 	want(t, machineWith().privileges(false), Fail, "setcap")
-	want(t, machineWith(unix, owned).privileges(false), Warn, "--group")
+	want(t, machineWith(unix, owned, packet, opened).privileges(false), Warn, "--group")
+	want(t, machineWith(unix, owned).privileges(false), Fail, "setcap")
 
 	want(t, machineWith().kernel(), Unknown, "/proc")
 	want(t, machineWith(release, "6.12.1").kernel(), Warn, "af_packet")
@@ -73,6 +76,16 @@ func TestMachine(t *testing.T) {
 		t.Fatalf("rivals: %+v", found)
 	}
 	want(t, found[0], Fail, "rdma link delete rxe4")
+
+	found = nil
+	for _, table := range []string{opened, "0000 2 3 0003 3 1 0 0 43\n0000 2 3 0000 4 0 0 0 44\n"} {
+		machineWith(unix, owned, packet, table).rivals(3, "eth0", "", Fail, func(f Finding) { found = append(found, f) })
+	}
+	if len(found) != 2 {
+		t.Fatalf("rivals: %+v", found)
+	}
+	want(t, found[0], OK, "owned by another user's gorxe")
+	want(t, found[1], Fail, "has not opened it")
 }
 
 func TestGIDAdvice(t *testing.T) {

@@ -38,14 +38,25 @@ func (m machine) sockets(table string, column, inodeColumn int, match func(strin
 	return inodes
 }
 
-// owners returns the sockets by which a gorxe owns the interface with that
-// index, or any interface if it is 0.
-func (m machine) owners(index int) []string {
+// claims returns the sockets that claim the interface with that index, or any interface
+// if it is 0. Anyone can bind such a name. A gorxe also has a packet socket there that
+// only sends, so opened tells its claims from the others.
+func (m machine) claims(index int, opened bool) []string {
+	const protocol, iface = 3, 4
+	sending := map[string]bool{}
+	for line := range strings.Lines(m.read("proc/thread-self/net/packet")) {
+		if f := strings.Fields(line); len(f) > iface && f[protocol] == "0000" {
+			sending[f[iface]] = true
+		}
+	}
 	return m.sockets("unix", 7, 6, func(name string) bool {
-		owned, ok := strings.CutPrefix(name, "@gorxe/interface/")
-		return ok && (index == 0 || owned == strconv.Itoa(index))
+		claimed, ok := strings.CutPrefix(name, "@gorxe/interface/")
+		return ok && (index == 0 || claimed == strconv.Itoa(index)) && sending[claimed] == opened
 	})
 }
+
+// owners returns the claims of gorxes.
+func (m machine) owners(index int) []string { return m.claims(index, true) }
 
 func (m machine) onRoCEPort() []string {
 	suffix := fmt.Sprintf(":%04X", roce.Port)
@@ -127,6 +138,11 @@ func (m machine) rivals(index int, name, mac string, trouble Verdict, report fun
 	if owners := m.owners(index); len(owners) > 0 {
 		who := cmp.Or(strings.Join(m.holders(owners), ", "), "another user's gorxe")
 		report(checkInterface.is(OK, "%s is owned by %s, whose own GID indexes `gorxe gids` shows", name, who))
+	}
+	if impostors := m.claims(index, false); len(impostors) > 0 {
+		who := cmp.Or(strings.Join(m.holders(impostors), ", "), "another user's process")
+		report(checkInterface.is(trouble, "%s is claimed by %s, which has not opened it, and keeps gorxe from doing so", name, who).
+			remedy("end the process that `sudo ss -xlp src @gorxe/interface/%d` shows", index))
 	}
 	if m.read("sys/class/net/"+name+"/address") != mac {
 		return

@@ -9,6 +9,7 @@ import (
 	"fmt"
 	"log/slog"
 	"net"
+	"os"
 	"strings"
 	"sync"
 
@@ -104,6 +105,11 @@ func share(ctx context.Context, o Options) (*Set, error) {
 			"and this one is a daemon's; use gorxe fault, capture or trace on the daemon")
 	}
 	o.Logger.Debug("sharing the daemon's devices; gorxe stats says why they drop packets")
+	if o.Socket == "" && os.Geteuid() != 0 {
+		// The program may get a user namespace, from which it cannot tell who the daemon is.
+		// Naming the default socket vouches for the one that was just checked.
+		o.Socket = daemon.DefaultSocket
+	}
 	return &Set{Connect: remote.Connect(conn), Socket: o.Socket, shared: conn}, nil
 }
 
