@@ -76,6 +76,10 @@ type Header struct {
 
 	SrcPort  uint16
 	Checksum uint16 // of UDP; RoCE sends 0 and ignores it
+	// Surplus counts the bytes of the IP packet that follow the UDP datagram. RoCE sends
+	// none, and Linux ignores them. The IP length includes them, and so the ICRC covers
+	// their number. Whoever builds a frame with a Surplus appends them after the ICRC.
+	Surplus uint16
 }
 
 // ParseFrame decodes the headers of an Ethernet frame and returns the transport
@@ -164,13 +168,14 @@ func (h *Header) parseUDP(b []byte, length int) ([]byte, error) {
 		return nil, ErrNotRoCE
 	}
 	h.SrcPort, h.Checksum = be.Uint16(b), be.Uint16(b[6:])
-	switch {
-	case length < udpLen || length != int(be.Uint16(b[4:])):
+	end := int(be.Uint16(b[4:]))
+	if end < udpLen || end > length {
 		return nil, ErrLength
-	case length > len(b):
-		return b[udpLen:], ErrTruncated
 	}
-	return b[udpLen:length], nil
+	if h.Surplus = uint16(length - end); length > len(b) {
+		return b[udpLen:min(end, len(b))], ErrTruncated
+	}
+	return b[udpLen:end], nil
 }
 
 // IPLen returns the size of the IP and UDP headers, which count against a link's MTU.
@@ -205,11 +210,11 @@ func (h *Header) appendNetwork(b []byte, transportLen int) []byte {
 	src, dst := h.Src.As16(), h.Dst.As16()
 	if !h.Dst.Is4() {
 		b = be.AppendUint32(b, 6<<28|uint32(h.TrafficClass)<<20|h.FlowLabel&flowLabelMax)
-		b = append(be.AppendUint16(b, uint16(udpLen+transportLen)), protocolUDP, h.HopLimit)
+		b = append(be.AppendUint16(b, uint16(udpLen+transportLen)+h.Surplus), protocolUDP, h.HopLimit)
 		return append(append(b, src[:]...), dst[:]...)
 	}
 	start := len(b)
-	b = be.AppendUint16(append(b, 0x45, h.TrafficClass), uint16(ipv4Len+udpLen+transportLen))
+	b = be.AppendUint16(append(b, 0x45, h.TrafficClass), uint16(ipv4Len+udpLen+transportLen)+h.Surplus)
 	b = append(be.AppendUint16(b, h.ID), h.IPFlags<<5, 0, h.HopLimit, protocolUDP, 0, 0)
 	b = append(append(b, src[12:]...), dst[12:]...)
 	var sum uint32

@@ -17,6 +17,7 @@ func TestHeaderRoundTrip(t *testing.T) {
 		h := drawHeader(t)
 		transport := rapid.SliceOfN(rapid.Byte(), 0, 64).Draw(t, "transport")
 		trailer := rapid.SliceOfN(rapid.Byte(), 0, 8).Draw(t, "Ethernet padding")
+		h.Surplus = rapid.Uint16Max(uint16(len(trailer))).Draw(t, "surplus")
 		var got roce.Header
 		b, err := got.ParseFrame(slices.Concat(h.AppendFrame(nil, len(transport)), transport, trailer))
 		if err != nil || got != h || !bytes.Equal(b, transport) {
@@ -54,9 +55,10 @@ func TestParseFrameErrors(t *testing.T) {
 		{"other port", v4, set(14+20+3, 0), roce.ErrNotRoCE},
 		{"first fragment", v4, set(14+6, 0x20), roce.ErrFragment},
 		{"later fragment", v4, set(14+7, 1), roce.ErrNotRoCE},
-		{"UDP length", v4, set(14+20+5, 9), roce.ErrLength},
+		{"UDP length", v4, set(14+20+5, 200), roce.ErrLength},
+		{"UDP length below its header", v4, set(14+20+5, 7), roce.ErrLength},
 		{"IP length", v4, set(14+3, 0), roce.ErrLength},
-		{"IPv6 length", v6, set(14+5, 200), roce.ErrLength},
+		{"IPv6 length", v6, set(14+5, 9), roce.ErrLength},
 		{"options", v4, func(b []byte) []byte {
 			b[14], b[17] = 0x46, b[17]+4
 			return slices.Insert(b, 34, 1, 1, 1, 1)
@@ -137,7 +139,7 @@ func FuzzParseFrame(f *testing.F) {
 		if err != nil {
 			return
 		}
-		got, err := again.ParseFrame(append(h.AppendFrame(nil, len(transport)), transport...))
+		got, err := again.ParseFrame(slices.Concat(h.AppendFrame(nil, len(transport)), transport, make([]byte, h.Surplus)))
 		if err != nil || again != h || !bytes.Equal(got, transport) {
 			t.Fatalf("%+v came back as %+v, %v", h, again, err)
 		}

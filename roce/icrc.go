@@ -19,17 +19,18 @@ func ICRC(h *Header, transport []byte) uint32 {
 	// hash/crc32 would move a masked copy of the headers to the heap, so they go
 	// through the register as big-endian words and only the rest goes to it.
 	udpLength := uint64(udpLen + len(transport))
+	ipPayload := udpLength + uint64(h.Surplus)
 	udp := uint64(h.SrcPort)<<48 | Port<<32 | udpLength&0xffff<<16 | 0xffff
 	bth, psn := be.Uint64(transport)|0xff<<24, be.Uint32(transport[8:])
 	src, dst := h.Src.As16(), h.Dst.As16()
 	crc := crcAfterOnes
 	if h.Dst.Is4() { // 40 bytes in all, so the UDP header and the BTH straddle words
-		crc = crc64bits(crc, 0x45ff<<48|(ipv4Len+udpLength)&0xffff<<32|uint64(h.ID)<<16|uint64(h.IPFlags&7)<<13)
+		crc = crc64bits(crc, 0x45ff<<48|(ipv4Len+ipPayload)&0xffff<<32|uint64(h.ID)<<16|uint64(h.IPFlags&7)<<13)
 		crc = crc64bits(crc, (0xff<<24|protocolUDP<<16|0xffff)<<32|uint64(be.Uint32(src[12:])))
 		crc = crc64bits(crc, uint64(be.Uint32(dst[12:]))<<32|udp>>32)
 		crc = crc64bits(crc64bits(crc, udp<<32|bth>>32), bth<<32|uint64(psn))
 	} else {
-		crc = crc64bits(crc, 0x6fffffff<<32|udpLength&0xffff<<16|protocolUDP<<8|0xff)
+		crc = crc64bits(crc, 0x6fffffff<<32|ipPayload&0xffff<<16|protocolUDP<<8|0xff)
 		crc = crc64bits(crc64bits(crc, be.Uint64(src[:])), be.Uint64(src[8:]))
 		crc = crc64bits(crc64bits(crc, be.Uint64(dst[:])), be.Uint64(dst[8:]))
 		crc = crc32bits(crc64bits(crc64bits(crc, udp), bth), psn)

@@ -87,6 +87,7 @@ func TestICRCMatchesDefinition(t *testing.T) {
 	rapid.Check(t, func(t *rapid.T) {
 		h := drawHeader(t)
 		transport := rapid.SliceOfN(rapid.Byte(), 16, 300).Draw(t, "transport")
+		h.Surplus = rapid.Uint16Max(9000).Draw(t, "surplus")
 		roce.Seal(&h, transport)
 		packet := append(h.AppendIP(nil, len(transport)), transport...)
 		if want := plainICRC(packet); storedICRC(packet) != want {

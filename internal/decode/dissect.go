@@ -75,7 +75,7 @@ func Dissect(f Frame, yield func(*Packet)) Kind {
 	}
 	length := int(be.Uint16(n.ip[p.Header.IPLen()-4:])) - 8
 	if truncated && f.Length <= len(f.Data) {
-		p.Malformed = fmt.Sprintf("the frame lacks %d of the bytes that its UDP header claims", length-len(transport))
+		p.Malformed = fmt.Sprintf("the frame lacks %d of the bytes that its headers claim", length+int(p.Header.Surplus)-len(n.ip[p.Header.IPLen():]))
 	}
 	if !truncated && roce.Verify(&p.Header, transport) {
 		p.dissect(transport, length)

@@ -54,6 +54,7 @@ func (p *PcapWriter) Record(r Record) {
 		return
 	}
 	p.frame = append(h.AppendFrame(p.frame[:0], len(data)), data...)
+	p.frame = append(p.frame, make([]byte, h.Surplus)...)
 	p.err = p.pcap.WritePacket(gopacket.CaptureInfo{Timestamp: r.Time, CaptureLength: len(p.frame), Length: len(p.frame)}, p.frame)
 }
 
