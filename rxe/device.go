@@ -48,6 +48,7 @@ type Device struct {
 	cfg     Config
 	link    link.Link
 	spinner link.Spinner // nil where waiting is better than asking again
+	pacer   link.Pacer   // nil if the link holds nothing back
 	gids    *gidtable.Table
 	epoch   time.Time
 
@@ -106,6 +107,7 @@ func New(l link.Link, cfg Config) (*Device, error) {
 		watchers: map[*EventQueue]struct{}{},
 	}
 	d.lastQPN = startingQPN(l) - 1
+	d.pacer, _ = link.Find[link.Pacer](l)
 	d.spinner, _ = link.Find[link.Spinner](l)
 	d.schedule.wake, d.relay.handBack = l.Wake, newSignal()
 	d.applyChanges()

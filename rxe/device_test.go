@@ -7,7 +7,6 @@ import (
 	"sync"
 	"testing"
 	"testing/synctest"
-	"time"
 
 	"github.com/gorxe/gorxe/gidtable"
 	"github.com/gorxe/gorxe/roce"
@@ -145,37 +144,6 @@ func TestVLANUpper(t *testing.T) {
 		a.post(qa, rxe.SendWR{ID: 1})
 		if a.expect(1, rxe.StatusSuccess); [2]uint16{<-tags, <-tags} != [2]uint16{100, 100} {
 			t.Error("a packet lacks the tag")
-		}
-	})
-}
-
-func TestSharedWindowServesEveryQP(t *testing.T) {
-	synctest.Test(t, func(t *testing.T) {
-		network := link.NewNetwork()
-		network.SetLatency(100 * time.Microsecond)
-		a, b := newHost(t, network, 1, rxe.Config{}), newHost(t, network, 2, rxe.Config{})
-		bulk := rxe.SendWR{ID: 1, SGL: a.sgl(0, 256<<10), Remote: b.mr.Remote(0)}
-		// QPs whose other ends are gone hold their part of the window for ever.
-		for range 20 {
-			qa, qb := connect(a, b, rxe.RC, func(attr *rxe.QPAttr) { attr.Timeout = 0 })
-			check(t, qb.Close())
-			a.post(qa, bulk)
-		}
-		for range 100 {
-			qa, _ := connect(a, b, rxe.RC)
-			a.post(qa, bulk)
-		}
-		small, _ := connect(a, b, rxe.RC)
-		start := time.Now()
-		a.post(small, rxe.SendWR{ID: 2, SGL: a.sgl(0, 4096), Remote: b.mr.Remote(0)})
-		if a.expect(2, rxe.StatusSuccess); time.Since(start) != 200*time.Microsecond {
-			t.Errorf("a small message took %v, not one round trip", time.Since(start))
-		}
-		for range 100 {
-			a.expect(1, rxe.StatusSuccess)
-		}
-		if n := a.dev.Counters().Retransmits; n != 0 {
-			t.Errorf("%d packets were sent again: the QPs overran the receiver", n)
 		}
 	})
 }

@@ -122,8 +122,7 @@ func (qp *QP) applyLocked(attr *QPAttr, mask QPAttrMask, path *transport.Path) {
 	p.Path = *path
 	p.Path.Header.SrcPort = sourcePort(a.AH.FlowLabel, qp.num, a.DestQP)
 	if qp.cfg.Type == RC {
-		qp.share = qp.dev.joinPeer(qp, path)
-		p.Peer = &qp.share.peer.Peer
+		qp.joinPeerLocked()
 	}
 }
 
@@ -131,10 +130,7 @@ func (qp *QP) leavePathLocked() {
 	if source := qp.proto.Path.Source; source != nil {
 		source.Release()
 	}
-	if qp.share != nil {
-		qp.share.leave()
-		qp.share = nil
-	}
+	qp.leavePeerLocked()
 }
 
 // sourcePort returns the UDP source port of a connection: the kernel's, which is

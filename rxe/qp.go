@@ -65,7 +65,7 @@ type QP struct {
 	proto  transport.QP
 	attr   QPAttr
 	recvs  recvQueue
-	share  *share // of a connected RC QP
+	peer   *peer // of a connected RC QP
 	groups []membership
 	turn   *turn // set while packets are handled
 	// firstPSN is what Endpoint offers.
@@ -74,6 +74,7 @@ type QP struct {
 	flushErr *CompletionError
 	// overflowed is set when a completion was lost, until the QP has failed for it.
 	overflowed error
+	deferred   *[]deferred // nil unless something waits for an ACK to leave
 	onStop     func()
 
 	// lastRegion is what the index part of a key, lastIndex, was last found to name.
@@ -100,7 +101,7 @@ func (pd *PD) CreateQP(cfg QPConfig) (*QP, error) {
 	}
 	qp.proto.Config = transport.Config{
 		Service: map[QPType]roce.Service{RC: roce.ServiceRC, UC: roce.ServiceUC, UD: roce.ServiceUD, GSI: roce.ServiceUD}[cfg.Type],
-		QPN:     qp.num, Host: (*qpHost)(qp), Memory: (*qpMemory)(qp), Counters: &d.counters.Counters,
+		QPN:     qp.num, Host: (*qpHost)(qp), Driver: (*qpHost)(qp), Memory: (*qpMemory)(qp), Counters: &d.counters.Counters,
 		Probes: !d.cfg.NoProbes, StuckCursor: d.cfg.Quirks&QuirkStuckCursor != 0,
 	}
 	qp.resetLocked()
@@ -275,6 +276,7 @@ func (qp *QP) discardEventLocked(name trace.Name) trace.Event {
 
 // resetLocked returns the QP to how it was made.
 func (qp *QP) resetLocked() {
+	qp.showDeferredLocked()
 	qp.notifyStopLocked()
 	qp.leavePathLocked()
 	qp.proto.SetState(transport.Reset)
@@ -305,7 +307,7 @@ func (qp *QP) stateChangedLocked(from State) {
 	switch {
 	case to != StateError:
 	case qp.cfg.SRQ != nil:
-		qp.dev.raise(Event{Type: EventLastWQEReached, QP: qp})
+		qp.raiseLocked(EventLastWQEReached, nil)
 	default:
 		qp.flushRecvsLocked()
 	}

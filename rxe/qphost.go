@@ -35,9 +35,7 @@ func (h *qpHost) Complete(c *transport.Completion) {
 	default:
 		wc.ByteLen = c.Length
 	}
-	if err := cq.add(wc); err != nil {
-		qp.overflowed = err
-	}
+	qp.showLocked(&deferred{cq: cq, wc: wc})
 }
 
 func (qp *QP) describeRecvLocked(wc *WC, c *transport.Completion) {
@@ -67,7 +65,7 @@ func (qp *QP) failureLocked(c *transport.Completion) error {
 	}
 	err := &CompletionError{Status(c.Status), c.Cause}
 	if c.Status == transport.RetryExceeded {
-		err.Cause = fmt.Errorf("%w%s%s", c.Cause, qp.dev.suspicion(qp.attr.AH.Dest, qp.num, qp.attr.DestQP), qp.share.peer.suspicion())
+		err.Cause = fmt.Errorf("%w%s%s", c.Cause, qp.dev.suspicion(qp.attr.AH.Dest, qp.num, qp.attr.DestQP), qp.peer.suspicion())
 	}
 	if c.Status != transport.Flushed {
 		qp.blameLocked(err)
@@ -85,20 +83,20 @@ func (h *qpHost) Raise(e transport.Event, err error) {
 		d.raise(Event{Type: EventCommEstablished, QP: qp})
 	case transport.SendDrained:
 		if qp.attr.NotifyDrained {
-			d.raise(Event{Type: EventSQDrained, QP: qp})
+			qp.raiseLocked(EventSQDrained, nil)
 		}
 	case transport.RequestError:
 		qp.blameLocked(err)
-		d.raise(Event{Type: EventQPRequestError, QP: qp, Err: err})
+		qp.raiseLocked(EventQPRequestError, err)
 	case transport.AccessError:
 		qp.blameLocked(err)
-		d.raise(Event{Type: EventQPAccessError, QP: qp, Err: err})
+		qp.raiseLocked(EventQPAccessError, err)
 	case transport.Fatal:
 		qp.blameLocked(err)
 		d.raise(Event{Type: EventQPFatal, QP: qp, Err: err})
 	case transport.TimedOut, transport.Retrying:
 		if e == transport.TimedOut {
-			qp.proto.Path.Header.DstMAC = qp.share.peer.checkNeighbour(qp.proto.Path.Source)
+			qp.proto.Path.Header.DstMAC = qp.peer.checkNeighbour(qp.proto.Path.Source)
 		}
 		if d.tracing() {
 			qp.trace(trace.Event{Name: trace.QPRetry, Detail: err.Error()})

@@ -240,19 +240,6 @@ func TestAckBeyondAReadMeansItsAnswerIsLost(t *testing.T) {
 	})
 }
 
-func TestLongReadIsAskedForInPieces(t *testing.T) {
-	scripted(t, rxe.RC, func(s *script) {
-		s.post(s.qp, s.request(0, rxe.OpRead, 128<<10+5))
-		s.expectWire("READ_REQUEST 0 for 131072!")
-		for psn := range roce.PSN(512) {
-			s.send(data(roce.ReadResponseMiddle, psn, 256))
-		}
-		s.expectWire("READ_REQUEST 512 for 5!")
-		s.send(data(roce.ReadResponseOnly, 512, 5))
-		s.expect(0, rxe.StatusSuccess)
-	})
-}
-
 func TestBadAnswers(t *testing.T) {
 	for words, c := range map[string]struct {
 		op     rxe.Op
@@ -305,31 +292,6 @@ func TestLocalErrorWaitsForEarlierRequests(t *testing.T) {
 	})
 }
 
-func TestWindowFollowsLossAndCongestion(t *testing.T) {
-	scripted(t, rxe.RC, func(s *script) {
-		s.post(s.qp, s.request(0, rxe.OpWrite, 1<<20))
-		burst := func(want int) roce.PSN {
-			s.t.Helper()
-			if n := len(s.drain()); n != want || !s.packet(n-1).AckReq {
-				s.t.Fatalf("a burst of %d packets, want %d with AckReq on the last", n, want)
-			}
-			return roce.PSN(s.packet(want - 1).PSN.Since(outPSN))
-		}
-		s.send(ack(burst(128)))
-		s.send(nak(roce.NakSequence, burst(256)-255))
-		s.send(ack(burst(170)))
-		last := burst(178)
-		time.Sleep(10 * time.Millisecond) // a queue is building up
-		s.send(ack(last))
-		last = burst(179)
-		cnp := roce.Packet{Opcode: roce.CNP, Payload: make([]byte, 16)}
-		s.send(cnp, cnp, ack(last))
-		burst(120)
-		time.Sleep(ackTimeout)
-		burst(8)
-	})
-}
-
 func TestProbesRecoverALostTailAndCostNoRetries(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
 		s := newScript(t, rxe.Config{}, rxe.QPConfig{}, func(a *rxe.QPAttr) { a.RetryCount = 0 })
@@ -365,29 +327,54 @@ func (s *script) watchAlone() func() bool {
 	}
 }
 
+// frameEater is a link that loses the packets which would share a frame.
+type frameEater struct {
+	link.Link
+	eaten atomic.Int64
+}
+
+func (l *frameEater) Send(packets []link.Packet) (int, error) {
+	packed := func(i int) bool {
+		return i > 0 && i < len(packets) && !packets[i-1].Alone && !packets[i].Alone && len(packets[i].Data) <= len(packets[i-1].Data)
+	}
+	for i := range packets {
+		if packed(i) || packed(i+1) {
+			l.eaten.Add(1)
+		} else if _, err := l.Link.Send(packets[i : i+1]); err != nil {
+			return i, err
+		}
+	}
+	return len(packets), nil
+}
+
 func TestSuperFramesStopForAPeerThatLosesThem(t *testing.T) {
-	scripted(t, rxe.RC, func(s *script) {
-		alone := s.watchAlone()
-		for i := range roce.PSN(3) {
-			s.post(s.qp, s.request(1, rxe.OpSend, 512))
-			if alone() {
-				s.t.Fatalf("message %d was not offered for packing", i)
-			}
-			if time.Sleep(ackTimeout); !alone() {
-				s.t.Fatalf("message %d was packed again", i)
-			}
-			s.send(ack(2*i + 1))
+	for _, op := range []rxe.Op{rxe.OpWrite, rxe.OpRead} {
+		for _, noProbes := range []bool{false, true} {
+			synctest.Test(t, func(t *testing.T) {
+				network, cfg := link.NewNetwork(), rxe.Config{NoProbes: noProbes}
+				a, b := newHost(t, network, 1, cfg), newHost(t, network, 2, cfg)
+				sender := map[rxe.Op]*host{rxe.OpWrite: a, rxe.OpRead: b}[op]
+				check(t, sender.dev.Close())
+				eater := &frameEater{Link: sender.wire.Reopen()}
+				sender.start(eater, cfg)
+				qa, _ := connect(a, b, rxe.RC)
+				for range 3 {
+					eater.eaten.Store(0)
+					a.post(qa, rxe.SendWR{Op: op, SGL: a.sgl(0, 256<<10), Remote: b.mr.Remote(0)})
+					a.expect(0, rxe.StatusSuccess)
+				}
+				if n := eater.eaten.Load(); n != 0 {
+					t.Errorf("%v, NoProbes %t: the last message still had %d packets in super-frames", op, noProbes, n)
+				}
+			})
 		}
-		if s.post(s.qp, s.request(1, rxe.OpSend, 512)); !alone() {
-			s.t.Error("packing goes on after failing three times")
-		}
-	})
+	}
 	scripted(t, rxe.RC, func(s *script) {
 		alone := s.watchAlone()
 		s.post(s.qp, s.request(1, rxe.OpSend, 512))
 		s.send(ack(1))
 		s.post(s.qp, s.request(1, rxe.OpSend, 512))
-		time.Sleep(ackTimeout)
+		s.send(nak(roce.NakSequence, 2))
 		if alone() {
 			s.t.Error("a peer that has taken a super-frame gets single frames after a loss")
 		}

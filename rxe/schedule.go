@@ -13,26 +13,33 @@ import (
 // servedPerRound bounds the QPs that send between two looks at the link.
 const servedPerRound = 4
 
-// schedule holds the QPs that want a turn: now, in the order of asking, or at a
-// deadline. One timer serves them all. A deadline is only ever moved forward
-// here, which keeps the data path off the lock: a QP whose deadline has receded
-// gets a turn in vain, and names the new one.
+// schedule holds the QPs that want a turn: now, in the order of asking, at a
+// deadline, or when the link has room. One timer serves them all. A deadline only
+// ever moves earlier here, which keeps the data path off the lock: a QP whose
+// deadline is now later gets a turn in vain, and names the new one.
 type schedule struct {
 	wake func()
 	// due is 0 if nothing is scheduled, and otherwise when to look next.
 	due atomic.Int64
 
-	mu      sync.Mutex
-	ready   ring.Ring[*QP]
-	timed   deadlines
-	timer   *time.Timer
-	timerAt transport.Time // 0 if the timer is not running
-	stopped bool
+	// serving is the queue for the link, if any, in which next found its QP. It is
+	// guarded by Device.rx.
+	serving *heldQueue
+
+	mu        sync.Mutex
+	ready     ring.Ring[*QP]
+	timed     deadlines
+	held      [2]heldQueue // for the loop and for the wire
+	timer     *time.Timer
+	timerAt   transport.Time // 0 if the timer is not running
+	stopped   bool
+	lastQueue int
 }
 
 // appointment is a QP's place in the schedule, guarded by schedule.mu.
 type appointment struct {
 	ready bool
+	held  [2]bool
 	index int // in the heap, counting from 1; 0 if not there
 	// at is the deadline in the heap, or 0. It may be read without the lock.
 	at atomic.Int64
@@ -80,24 +87,35 @@ func (s *schedule) forget(qp *QP) {
 }
 
 // next returns a QP whose turn it is, or nil.
-func (s *schedule) next(now transport.Time) *QP {
+func (s *schedule) next(now transport.Time) (qp *QP) {
 	if due := s.due.Load(); due == 0 || due > 1 && due > int64(now) {
 		return nil
 	}
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	var qp *QP
-	switch {
-	case len(s.timed) > 0 && s.timed.at(0) <= now:
+	defer s.armLocked(now)
+	if len(s.timed) > 0 && s.timed.at(0) <= now {
 		qp = s.timed[0]
 		heap.Pop(&s.timed)
-	case s.ready.Len() > 0:
-		slot := s.ready.Pop()
-		qp, *slot = *slot, nil
-		qp.appointment.ready = false
+		return qp
 	}
-	s.armLocked(now)
-	return qp
+	// The three queues take turns.
+	for range len(s.held) + 1 {
+		s.lastQueue = (s.lastQueue + 1) % (len(s.held) + 1)
+		switch i := s.lastQueue; {
+		case i < len(s.held):
+			if h := &s.held[i]; h.qps.Len() > 0 && h.retryAt <= now {
+				s.serving = h
+				return *h.qps.At(h.qps.Head())
+			}
+		case s.ready.Len() > 0:
+			slot := s.ready.Pop()
+			qp, *slot = *slot, nil
+			qp.appointment.ready = false
+			return qp
+		}
+	}
+	return nil
 }
 
 // armLocked brings due and the timer up to date.
@@ -106,7 +124,17 @@ func (s *schedule) armLocked(now transport.Time) {
 	if len(s.timed) > 0 {
 		first = s.timed.at(0)
 	}
-	if s.ready.Len() > 0 {
+	ready := s.ready.Len() > 0
+	for i := range s.held {
+		switch h := &s.held[i]; {
+		case h.qps.Len() == 0:
+		case h.retryAt <= now:
+			ready = true
+		case first == 0 || h.retryAt < first:
+			first = h.retryAt
+		}
+	}
+	if ready {
 		s.due.Store(1)
 	} else {
 		s.due.Store(int64(first))

@@ -3,7 +3,6 @@ package rxe
 import (
 	"errors"
 	"fmt"
-	"math"
 	"sync"
 
 	"github.com/gorxe/gorxe/gidtable"
@@ -23,6 +22,9 @@ type turn struct {
 	packet   *link.Packet
 	gidIndex int
 
+	// linkTurn is the queue for the link whose first place the QP has, until it uses that.
+	linkTurn *heldQueue
+
 	read, write stage
 	grip        grip
 }
@@ -41,6 +43,10 @@ func (qp *QP) finishTurn(now transport.Time) {
 		qp.transmitLocked(now)
 		qp.dev.schedule.by(qp, qp.proto.Deadline(), now)
 	}
+	if h := qp.turn.linkTurn; h != nil { // it no longer needed the link
+		qp.dev.schedule.release(qp, h)
+	}
+	qp.turn.linkTurn = nil
 	qp.turn.packet, qp.turn.read.data = nil, qp.turn.read.data[:0]
 	qp.turn.grip.release()
 	turns.Put(qp.turn)
@@ -52,6 +58,7 @@ func (qp *QP) finishTurn(now transport.Time) {
 func (qp *QP) serve(now transport.Time) {
 	qp.mu.Lock()
 	qp.beginTurnLocked()
+	qp.turn.linkTurn, qp.dev.schedule.serving = qp.dev.schedule.serving, nil
 	if !qp.closed.Load() {
 		qp.proto.Expire(now)
 	}
@@ -73,31 +80,27 @@ func (qp *QP) receiveLocked(now transport.Time, packet *link.Packet, p *roce.Pac
 
 // transmitLocked runs the protocol's output into the link.
 func (qp *QP) transmitLocked(now transport.Time) {
-	out, limit := &qp.turn.out, math.MaxInt
-	if qp.share != nil {
-		limit = qp.share.limit()
-	}
-	for bursts := 0; ; {
+	out := &qp.turn.out
+	for bursts := 0; ; now = qp.dev.now() {
 		qp.checkOverflowLocked()
-		more := qp.proto.Transmit(now, out, limit)
+		more := qp.proto.Transmit(now, out)
 		if !qp.proto.HasRoom(out) {
 			bursts++
 		}
 		if len(out.Packets) > 0 {
 			qp.proto.Sent(qp.sendLocked(out, now))
-			out.Reset()
 		}
-		if !more {
-			break
+		out.Reset()
+		if !qp.proto.OwesAck() {
+			qp.showDeferredLocked()
 		}
-		if bursts == burstsPerTurn {
+		if !more && qp.overflowed == nil {
+			return
+		}
+		if bursts >= burstsPerTurn && qp.overflowed == nil {
 			qp.dev.schedule.soon(qp)
-			break
+			return
 		}
-	}
-	qp.checkOverflowLocked()
-	if qp.share != nil {
-		qp.share.settle(qp.proto.InFlight(), qp.proto.Limited())
 	}
 }
 

@@ -188,15 +188,22 @@ func (n *Network) forward(from *host, via *netif, packets []Packet) {
 		}
 		header := *first
 		header.VLAN = via.tag(first)
-		if to := n.byMAC[header.DstMAC]; len(to) > 0 {
-			n.deliverLocked(from, to[len(to)-1], &header, packets[:count])
-		} else if header.Dst.IsMulticast() {
-			for _, to := range n.hosts {
-				n.deliverLocked(from, to, &header, packets[:count])
-			}
+		for _, to := range n.receiversLocked(&header) {
+			n.deliverLocked(from, to, &header, packets[:count])
 		}
 		packets = packets[count:]
 	}
+}
+
+// receiversLocked returns the hosts to whose ports the switch sends a frame.
+func (n *Network) receiversLocked(header *roce.Header) []*host {
+	switch to := n.byMAC[header.DstMAC]; {
+	case len(to) > 0:
+		return to[len(to)-1:]
+	case header.Dst.IsMulticast():
+		return n.hosts
+	}
+	return nil
 }
 
 // deliverLocked queues packets, whose addresses and tag are those of header, for a host.

@@ -1,12 +1,12 @@
 package link
 
 import (
-	"errors"
 	"fmt"
 	"net"
 	"os"
 	"sync"
 	"syscall"
+	"time"
 	"unsafe"
 
 	"golang.org/x/sys/unix"
@@ -16,8 +16,9 @@ const (
 	sendBuffer = 4 << 20
 	sendFrames = 64  // for each sendmmsg
 	sendIovecs = 384 // a frame needs one, and at most one more for each packet
-	// sendWaits is how many milliseconds one Send may wait for room in the socket's buffer.
-	sendWaits = 10
+	// One Send may wait sendWaits times, for sendWait each, for a full queue to move.
+	sendWaits = 100
+	sendWait  = 100 * time.Microsecond
 )
 
 // mmsghdr is the kernel's struct of that name.
@@ -35,8 +36,9 @@ func mmsg(call, fd uintptr, msgs []mmsghdr) (int, syscall.Errno) {
 // transmitter is the sending socket. It stays out of Go's poller, which the kernel
 // would otherwise wake for every frame that it has finished with.
 type transmitter struct {
-	file *os.File
-	raw  syscall.RawConn
+	file    *os.File
+	raw     syscall.RawConn
+	backlog backlog
 
 	mu   sync.Mutex
 	idle []*sender
@@ -149,7 +151,7 @@ func (w *sender) transmitRun(fd uintptr) {
 // build fills the messages from the front of packets, and returns how many
 // messages and iovecs that took.
 func (w *sender) build(packets []Packet) (frames, iovecs int) {
-	super := w.link.super.Load()
+	super, bytes := w.link.super.Load(), 0
 	for ; len(packets) > 0 && frames < sendFrames && iovecs+1+maxSegments <= sendIovecs; frames++ {
 		count, size := 1, len(packets[0].Data)
 		if super {
@@ -160,12 +162,14 @@ func (w *sender) build(packets []Packet) (frames, iovecs int) {
 		iov := appendIovec(w.iovecs[iovecs:iovecs], appendHeaders(w.headers[frames][:0], &h, len(packets[0].Data), size))
 		for i := range count {
 			iov = appendIovec(iov, packets[i].Data)
+			bytes += len(packets[i].Data)
 		}
 		w.msgs[frames].hdr.Iov = &iov[0]
 		w.msgs[frames].hdr.SetIovlen(len(iov))
 		w.counts[frames] = count
 		packets, iovecs = packets[count:], iovecs+len(iov)
 	}
+	w.link.sys.tx.backlog.credit.Add(-int64(bytes + frames*frameOverhead))
 	return frames, iovecs
 }
 
@@ -193,7 +197,7 @@ func (w *sender) flush(fd uintptr, frames int) {
 		n, errno := mmsg(unix.SYS_SENDMMSG, fd, w.msgs[next:frames])
 		switch {
 		case errno == 0:
-		case errno == unix.EINTR, errno == unix.EAGAIN && w.awaitRoom(fd):
+		case errno == unix.EINTR, (errno == unix.EAGAIN || errno == unix.ENOBUFS) && w.awaitRoom(fd):
 			continue
 		case errno == unix.EAGAIN, errno == unix.ENOBUFS, errno == unix.ENOMEM:
 			w.link.core.sendFull.Add(uint64(w.counts[next]))
@@ -213,14 +217,16 @@ func (w *sender) flush(fd uintptr, frames int) {
 	}
 }
 
-// awaitRoom waits a moment for the socket's buffer, unless this Send has waited enough.
+// awaitRoom waits a moment for the socket's buffer or the qdisc, unless this Send has
+// waited enough. With no frame of this socket queued, the refusal has another cause.
 func (w *sender) awaitRoom(fd uintptr) bool {
-	if w.waits == sendWaits {
+	if w.waits == sendWaits || queuedBytes(fd) == 0 {
 		return false
 	}
 	w.waits++
-	_, err := unix.Poll([]unix.PollFd{{Fd: int32(fd), Events: unix.POLLOUT}}, 1)
-	return err == nil || errors.Is(err, unix.EINTR)
+	pause := unix.NsecToTimespec(int64(sendWait)) // time.Sleep would take a millisecond
+	_ = unix.Nanosleep(&pause, nil)               // a signal only shortens it
+	return true
 }
 
 // explain names a failure that the kernel knew of before netlink told the link.

@@ -49,3 +49,6 @@ func (r *Ring[T]) Pop() *T {
 	r.head++
 	return r.At(r.head - 1)
 }
+
+// Clear removes every entry.
+func (r *Ring[T]) Clear() { r.head = r.tail }

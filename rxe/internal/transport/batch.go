@@ -16,6 +16,13 @@ type Path struct {
 	Hop *Hop
 }
 
+// Addressed returns the header as a packet would get it now.
+func (p *Path) Addressed() roce.Header {
+	h := p.Header
+	p.Hop.address(&h)
+	return h
+}
+
 const (
 	// A batch holds what fills two super-frames.
 	frameBytes   = 65400
@@ -30,21 +37,40 @@ type Batch struct {
 	Packets []link.Packet
 	Path    *Path
 
-	used    int
+	used int
+	// room is how many bytes the link takes, once asked. held says that it takes none.
+	room        int
+	asked, held bool
+
 	packets [batchPackets]link.Packet
 	buf     [2*frameBytes + 2*roce.MaxTransportLen]byte
 }
 
 // Reset empties the batch.
-func (b *Batch) Reset() { b.Packets, b.Path, b.used = b.packets[:0], nil, 0 }
+func (b *Batch) Reset() {
+	b.Packets, b.Path, b.used = b.packets[:0], nil, 0
+	b.asked, b.held = false, false
+}
 
 // HasRoom reports whether out takes another of the QP's packets.
 func (q *QP) HasRoom(out *Batch) bool { return q.fits(len(out.Packets), out.used) }
 
+// linkTakes reports whether out and the link take another packet of data. If not,
+// and the link is not holding the QP back, they will once out has left.
+// Acknowledgements and probes do not ask.
+func (q *QP) linkTakes(out *Batch, path *Path) bool {
+	if !out.asked {
+		room := q.Driver.LinkRoom(path)
+		out.room, out.asked, out.held = out.used+room, true, room <= 0
+	}
+	return out.used < out.room && q.HasRoom(out)
+}
+
 // fillsUp reports whether the next packet may be the last that out takes.
 func (q *QP) fillsUp(out *Batch) bool {
 	const longest = roce.MaxTransportLen - roce.MaxPayload
-	return !q.fits(len(out.Packets)+1, out.used+q.MTU+longest)
+	used := out.used + q.MTU + longest
+	return used >= out.room || !q.fits(len(out.Packets)+1, used)
 }
 
 func (q *QP) fits(packets, used int) bool {
@@ -72,7 +98,7 @@ func (q *QP) add(b *Batch, path *Path, data []byte, alone bool) {
 	p.Header, p.Data, p.Interface = path.Header, data, path.Interface
 	path.Hop.address(&p.Header)
 	p.Header.SrcPort = q.Path.Header.SrcPort // a datagram's too, whatever its path
-	p.Alone = alone || q.Peer != nil && q.Peer.refusesPacking()
+	p.Alone = alone || q.share != nil && q.share.peer.gso.refusesPacking()
 	if path.Header.Dst.Is4() {
 		p.Header.ID = q.ipID
 		q.ipID++

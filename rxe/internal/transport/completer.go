@@ -20,6 +20,12 @@ func (q *QP) receiveResponse(now Time, p *roce.Packet) drop.Reason {
 		return drop.StaleResponse
 	case ahead >= outstanding:
 		return drop.UnexpectedResponse
+	}
+	r.flight.heard.batch = max(r.flight.heard.batch, r.flight.oldest(), 1)
+	if r.reads.reach(p.PSN); p.Opcode != roce.Ack || p.Syndrome.IsAck() {
+		r.reads.reach(p.PSN.Add(1))
+	}
+	switch {
 	case p.Opcode != roce.Ack:
 		return q.receiveAnswer(now, p)
 	case p.Syndrome.IsAck():
@@ -60,8 +66,12 @@ func (q *QP) acknowledge(now Time, psn roce.PSN) bool {
 // advance moves una past n packets of the oldest request.
 func (q *QP) advance(now Time, n int) {
 	r := &q.req
-	r.una = r.una.Add(n)
-	q.noteProgress(now, n)
+	w := r.queue.At(r.queue.Head())
+	r.flight.bytes -= q.cost(w, r.una.Since(w.first), n)
+	if r.una = r.una.Add(n); w.Op.Answered() {
+		r.reads.answered(r.una)
+	}
+	q.noteProgress(now)
 	q.retire()
 	if q.state <= SQD && r.una.Sub(r.psn) >= 0 {
 		r.rewind() // forwards, if the packets being resent had arrived after all
@@ -91,9 +101,6 @@ func (q *QP) receiveAnswer(now Time, p *roce.Packet) drop.Reason {
 	}
 	if index+1 == w.packets && !q.commit() {
 		return drop.LocalError
-	}
-	if index+1 == q.chunkEnd(w, index) && r.asked > 0 {
-		r.asked--
 	}
 	r.largest = max(r.largest, len(p.Payload))
 	q.advance(now, 1)
@@ -189,5 +196,6 @@ func (q *QP) flushSends() {
 		q.completeOldest(Flushed, nil)
 	}
 	r.una, r.psn, r.draining = r.end, r.end, false
+	r.flight.clear()
 	r.stopTimers()
 }

@@ -1,36 +1,55 @@
 package transport
 
+import "github.com/gorxe/gorxe/roce"
+
 // A lost tail, a lost NAK or a lost retransmission leaves both ends silent until
 // the ACK timeout, which is thousands of round trips away. So after a few round
 // trips of silence the requester probes: it sends the oldest and the newest
 // packet in flight again. If nothing was lost they are mere duplicates. Otherwise
 // the oldest fills the gap or draws an ACK, and the newest draws a NAK for the
-// next gap. Probes touch neither the ACK timeout nor the retry budgets, and one that
-// cannot be made or cannot leave fails nothing.
+// next gap. Of a READ, a probe asks for single packets. Probes touch neither
+// the ACK timeout nor the retry budgets, and one that cannot be made or cannot leave
+// fails nothing.
 
-// maxProbes bounds the probes of one silence. Each waits twice as long as the last.
-const maxProbes = 8
+const (
+	// maxProbes bounds the probes of one silence. Each waits twice as long as the last.
+	maxProbes = 8
+	// wholePieceProbe is the first of them that may ask for a whole piece of a READ.
+	wholePieceProbe = 4
+)
 
-func (q *QP) armProbe(now Time) {
+// probeDeadline returns when the answer is overdue, or 0 if nothing is left to do then.
+func (q *QP) probeDeadline() Time {
 	r := &q.req
-	r.probeAt = 0
-	if at := now + r.window.probeTimeout()<<r.probes; q.Probes && r.probes < maxProbes && at < r.ackDeadline {
-		r.probeAt = at
+	switch {
+	case r.flight.lost && !q.mayProbe():
+		return 0
+	case r.probeAt != 0:
+		return r.probeAt
 	}
+	return r.waitingSince + r.flight.allowed.probeTimeout
 }
 
-// probe has the next Transmit send a probe.
-func (q *QP) probe(now Time) {
+func (q *QP) mayProbe() bool {
+	return q.Probes && q.Timeout != 0 && q.req.probes < maxProbes && !q.req.timedOut
+}
+
+// overdue gives up the QP's part of the window if its packets have left the network,
+// and has the next Transmit send a probe.
+func (q *QP) overdue(now Time, overtaken bool) {
 	r := &q.req
-	r.probes++
-	q.armProbe(now)
-	// A probe repeats a whole piece of a READ. While the peer is busy with other
-	// QPs, the answer is more likely to be queued behind theirs than lost.
-	if r.queue.At(r.queue.Head()).Op == OpRead && now-q.Peer.lastHeard() < r.window.probeTimeout() && r.probeAt != 0 {
-		return
+	probe, again := true, Time(0)
+	if !overtaken {
+		probe, again = q.share.silence(now)
 	}
-	r.probesDue, r.freeNaks = 2, min(r.freeNaks+1, maxProbes)
-	r.window.stopTiming()
+	if probe && q.mayProbe() {
+		r.probes++
+		r.probesDue, r.freeNaks = 2, min(r.freeNaks+1, maxProbes)
+		r.flight.markRepeated()
+	}
+	if r.probeAt = again; again == 0 {
+		r.flight.lost, r.probeAt = true, now+r.flight.allowed.probeTimeout<<r.probes
+	}
 }
 
 // takeFreeNak reports whether a NAK may be a probe's doing, and so costs no retry.
@@ -46,31 +65,55 @@ func (r *recovery) takeFreeNak() bool {
 func (q *QP) sendProbe(out *Batch) {
 	r := &q.req
 	r.probesDue--
-	if r.psn == r.una {
-		return
-	}
-	position, psn := r.queue.Head(), r.una
-	if r.probesDue == 0 {
-		psn = r.psn.Add(-1)
-	}
-	w := r.queue.At(position)
-	for psn.Since(w.first) >= w.packets {
-		position++
-		w = r.queue.At(position)
-	}
-	index := psn.Since(w.first)
-	if r.probesDue == 0 {
-		if w.Op == OpRead {
-			index -= index % (readChunk / q.MTU)
+	psn, count := r.psn.Add(-1), 1
+	if r.probesDue > 0 {
+		if psn, count = r.una, q.oldestProbe(); count == 0 {
+			return
 		}
-		if w.first.Add(index).Sub(r.una) <= 0 {
-			return // the oldest is the newest too
+		if psn.Add(count) == r.psn {
+			r.probesDue = 0 // the oldest is the newest too
 		}
 	}
-	if r.witness == witnessPacked && r.witnessPSN == w.first.Add(index) {
+	w := q.requestAt(psn)
+	if r.witness == witnessPacked && r.witnessPSN == psn {
 		r.witness = noWitness // its arrival would no longer prove anything
 	}
-	if w.status == Success && q.emit(w, index, q.chunkEnd(w, index)-index, true, true, out) == nil {
+	if w.status != Success {
+		return
+	}
+	switch err := q.emit(w, psn.Since(w.first), count, true, true, out); {
+	case err == nil && r.timedOut:
+		q.countRetransmit()
+		r.sending = true
+	case err == nil:
 		q.Counters.Probes.Add(1)
+	case r.timedOut:
+		w.status, w.cause = LocalProtection, err
+	}
+}
+
+// oldestProbe returns how many packets the probe of the oldest request stands for.
+// A READ request that may be lost can only be repeated whole, which is left for last.
+func (q *QP) oldestProbe() int {
+	r := &q.req
+	if !r.queue.At(r.queue.Head()).Op.Answered() {
+		return 1
+	}
+	p := r.reads.pieces.At(r.reads.pieces.Head())
+	switch n := p.to.Since(p.from); {
+	case n == 1 || r.reads.executed(p):
+		return 1
+	case r.probes >= wholePieceProbe || r.timedOut:
+		return n
+	}
+	return 0
+}
+
+// requestAt returns the request that has a packet in flight.
+func (q *QP) requestAt(psn roce.PSN) *Send {
+	for position := q.req.queue.Head(); ; position++ {
+		if w := q.req.queue.At(position); psn.Since(w.first) < w.packets {
+			return w
+		}
 	}
 }

@@ -1,4 +1,4 @@
-// Package transport is the RC, UC and UD protocols, free of I/O and locks.
+// Package transport is the RC, UC and UD protocols, free of I/O.
 //
 // Requests, packets and the time go into a [QP]; packets, completions and a
 // deadline come out. After any input its driver calls [QP.Transmit] until that
@@ -10,7 +10,11 @@
 //	refusal.go    explains a fatal NAK
 //	recovery.go   sends them again after a NAK or a timeout
 //	probe.go      repeats a tail that may be lost
-//	window.go     limits the packets in flight
+//	read.go       asks for long READs in pieces
+//	flight.go     accounts for a QP's packets in flight
+//	peer.go       shares one window among the QPs to an address
+//	window.go     sizes that window
+//	gso.go        learns whether the address takes super-frames
 //	responder.go  checks and executes the peer's requests
 //	execute.go    executes those that need an answer
 //	reply.go      acknowledges and answers those
@@ -36,8 +40,15 @@ type Params struct {
 	MinRNRTimer     roce.RNRTimer
 	MaxRdAtomic     int
 	MaxDestRdAtomic int
-	// Peer is shared by the RC QPs that are connected to one address.
-	Peer *Peer
+}
+
+// Driver decides when a QP may send. Its methods must not call the QP.
+type Driver interface {
+	// LinkRoom returns how many bytes the link takes now for that path. If that is
+	// none, the driver calls Transmit when there is room.
+	LinkRoom(path *Path) int
+	// Wake asks for a call of Transmit. It may be called while another QP is running.
+	Wake()
 }
 
 // Config is what a QP keeps for life.
@@ -45,6 +56,7 @@ type Config struct {
 	Service  roce.Service
 	QPN      uint32
 	Host     Host
+	Driver   Driver
 	Memory   Memory
 	Counters *Counters
 	// Probes allows early retransmission of a lost tail.
@@ -60,6 +72,7 @@ type QP struct {
 	Params
 
 	state State
+	share *share // of a connected RC QP
 	req   requester
 	resp  responder
 	ipID  uint16 // consecutive IDs let the link pack packets into super-frames
@@ -90,6 +103,7 @@ func (q *QP) SetState(s State) {
 	q.state = s
 	switch {
 	case s == Reset:
+		q.SetPeer(nil)
 		*q = QP{Config: q.Config, ipID: q.ipID}
 	case s == Error:
 		q.flush()
@@ -102,7 +116,10 @@ func (q *QP) SetState(s State) {
 }
 
 // SetSendPSN sets the first sequence number to send.
-func (q *QP) SetSendPSN(psn roce.PSN) { q.req.una, q.req.psn, q.req.end = psn, psn, psn }
+func (q *QP) SetSendPSN(psn roce.PSN) {
+	r := &q.req
+	r.una, r.psn, r.end, r.reads.reached = psn, psn, psn, psn
+}
 
 // SetRecvPSN sets the first sequence number to expect.
 func (q *QP) SetRecvPSN(psn roce.PSN) { q.resp.psn, q.resp.executed = psn, psn.Add(-1) }
@@ -136,7 +153,7 @@ func (q *QP) Receive(now Time, h *roce.Header, p *roce.Packet, out *Batch) drop.
 	switch {
 	case p.Opcode == roce.CNP:
 		q.Counters.CNPsReceived.Add(1)
-		q.req.window.congested(q.req.una, q.req.end)
+		q.share.congested(q.req.flight.oldest())
 		return drop.None
 	case q.Service == roce.ServiceUD:
 		return q.receiveDatagram(h, p)
@@ -152,6 +169,10 @@ func (q *QP) Receive(now Time, h *roce.Header, p *roce.Packet, out *Batch) drop.
 	}
 	if from == requesterSide {
 		return q.receiveResponse(now, p)
+	}
+	// A message that the program will see is acknowledged even unasked, as it may then exit.
+	if t := p.Opcode.Traits(); t.Any(roce.IsLast) && t.Any(roce.IsSend|roce.HasImm) {
+		p.AckReq = true
 	}
 	return q.receiveRequest(p, out)
 }
@@ -174,16 +195,18 @@ func (q *QP) admit(h *roce.Header, p *roce.Packet, from side) drop.Reason {
 }
 
 // Transmit adds to out what may be sent now, and reports whether to call again.
-// It starts no request packet that would put more than limit bytes in flight.
-func (q *QP) Transmit(now Time, out *Batch, limit int) (more bool) {
+func (q *QP) Transmit(now Time, out *Batch) (more bool) {
 	q.commit()
 	if q.answersFilled { // the sides take turns, or a long answer would stop the send queue
-		if q.answersFilled = false; q.request(now, out, limit) {
+		if q.answersFilled = false; q.request(now, out) {
 			return true
 		}
 	}
 	q.answersFilled = q.reply(out)
-	return q.answersFilled || q.request(now, out, limit)
+	if q.answersFilled && !out.held {
+		return true
+	}
+	return q.request(now, out)
 }
 
 // commit finishes the writes of the packets so far. It reports whether they

@@ -18,6 +18,8 @@ type silentHost struct{}
 func (silentHost) TakeRecv(*Recv) bool  { return false }
 func (silentHost) Complete(*Completion) {}
 func (silentHost) StateChanged(State)   {}
+func (silentHost) LinkRoom(*Path) int   { return 1 << 20 }
+func (silentHost) Wake()                {}
 func (silentHost) Raise(Event, error)   {}
 
 // A deadline that outlived the flush would fail a request that the queue no longer has.
@@ -28,9 +30,9 @@ func TestFlushLeavesNoDeadline(t *testing.T) {
 		q.Receive(now, &q.Path.Header, &roce.Packet{Opcode: roce.Ack, PKey: roce.DefaultPKey, Syndrome: s}, out)
 	}
 	for timer, start := range map[string]func(*QP){
-		"ACK timeout": func(q *QP) { q.Transmit(now, out, 1<<20) },
-		"probe":       func(q *QP) { q.Probes = true; q.Transmit(now, out, 1<<20) },
-		"RNR wait":    func(q *QP) { q.Transmit(now, out, 1<<20); nak(q, roce.RNRNak(1)) },
+		"ACK timeout": func(q *QP) { q.Transmit(now, out) },
+		"probe":       func(q *QP) { q.Probes = true; q.Transmit(now, out) },
+		"RNR wait":    func(q *QP) { q.Transmit(now, out); nak(q, roce.RNRNak(1)) },
 	} {
 		for way, fail := range map[string]func(*QP){
 			"a modify":      func(q *QP) { q.SetState(Error) },
@@ -39,10 +41,11 @@ func TestFlushLeavesNoDeadline(t *testing.T) {
 			"a failed send": func(q *QP) { q.Sent(errors.New("down")) },
 		} {
 			q := &QP{
-				Config: Config{Service: roce.ServiceRC, Host: silentHost{}, Counters: new(Counters)},
-				Params: Params{MTU: 256, Timeout: 14, RNRRetry: rnrForever, Peer: new(Peer)},
+				Config: Config{Service: roce.ServiceRC, Host: silentHost{}, Driver: silentHost{}, Counters: new(Counters)},
+				Params: Params{MTU: 256, Timeout: 14, RNRRetry: rnrForever},
 			}
 			q.Path.Header.Src, q.Path.Header.Dst = netip.IPv6Loopback(), netip.IPv6Loopback()
+			q.SetPeer(new(Peer))
 			q.SetState(RTS)
 			q.Post().Op = OpSend
 			out.Reset()

@@ -23,17 +23,19 @@ var (
 	errNotReady    = errors.New("the peer has no receive posted")
 )
 
-// recovery is the requester's timers and retry budgets. RC recovers from loss
+// recovery is the requester's timers and retry budgets. RC recovers from a gap
 // by going back to the oldest unacknowledged packet and sending all again.
 type recovery struct {
-	ackDeadline Time
-	probeAt     Time
-	rnrUntil    Time
-	since       Time // when the wait for progress began
+	// The timers run while a batch is in flight, and count from waitingSince.
+	waitingSince Time
+	probeAt      Time // 0 until the answer is first overdue
+	rnrUntil     Time
+	since        Time // when the wait for progress began
 
 	retries, rnrRetries int  // what is left of each budget
 	recovering          bool // further signs of the same loss are ignored
-	probes              int  // sent since the last progress or timeout
+	timedOut            bool // since the last progress
+	probes              int  // sent since the last progress
 	probesDue           int  // packets of a probe still to send
 	freeNaks            int  // one for each probe, which may have drawn it
 
@@ -46,93 +48,119 @@ type recovery struct {
 
 func (r *recovery) refill(p *Params) { r.retries, r.rnrRetries = p.RetryCount, p.RNRRetry }
 
-func (r *recovery) stopTimers() { r.ackDeadline, r.probeAt, r.rnrUntil, r.probesDue = 0, 0, 0, 0 }
+func (r *recovery) startTimers(now Time) { r.waitingSince, r.probeAt = now, 0 }
+
+func (r *recovery) stopTimers() { r.rnrUntil, r.probesDue = 0, 0 }
 
 // rewind makes una the next packet to send.
-func (r *requester) rewind() { r.next, r.psn, r.asked = r.queue.Head(), r.una, 0 }
+func (r *requester) rewind() {
+	r.next, r.psn, r.reads.asked = r.queue.Head(), r.una, 0
+	r.flight.clear()
+}
 
 // Deadline returns when Expire must be called, or 0.
 func (q *QP) Deadline() Time {
-	r := &q.req
-	switch {
-	case r.rnrUntil != 0:
+	if r := &q.req; r.rnrUntil != 0 || r.flight.batches.Len() == 0 {
 		return r.rnrUntil
-	case r.probeAt != 0:
-		return r.probeAt
 	}
-	return r.ackDeadline
+	ack, probe := q.ackDeadline(), q.probeDeadline()
+	if ack == 0 || probe != 0 && probe < ack {
+		return probe
+	}
+	return ack
+}
+
+// ackDeadline returns when the ACK timeout expires, or 0. The timeout stretches to
+// the measured round trip, since sending again cannot pass a queue. While that is
+// unknown it stretches fourfold at most, as the specification allows.
+func (q *QP) ackDeadline() Time {
+	if q.Timeout == 0 {
+		return 0
+	}
+	a, timeout := &q.req.flight.allowed, max(q.Timeout.Duration(), minTimeout)
+	return q.req.waitingSince + max(timeout, a.longestRTT, min(a.patience, 4*timeout))
 }
 
 // Expire acts on a deadline that has passed. Calling it early does no harm.
 func (q *QP) Expire(now Time) {
 	r := &q.req
-	switch {
-	case r.rnrUntil != 0:
-		if now >= r.rnrUntil {
-			r.rnrUntil = 0
-		}
-	case r.ackDeadline != 0 && now >= r.ackDeadline:
-		q.Counters.Timeouts.Add(1)
-		r.window.collapse()
-		if q.spendRetry(now, errTimeout) {
-			q.Host.Raise(TimedOut, errTimeout)
-			q.goBack()
-			r.recovering, r.freeNaks, r.probes = false, 0, maxProbes
-		}
-	case r.probeAt != 0 && now >= r.probeAt:
-		q.probe(now)
+	if deadline := q.Deadline(); deadline == 0 || now < deadline {
+		return
+	}
+	if r.rnrUntil != 0 {
+		r.rnrUntil = 0
+		return
+	}
+	fate := q.share.fateOf(r.flight.oldest())
+	r.flight.allowed = fate.allowance
+	if !fate.overtaken && fate.heardAt > r.waitingSince {
+		r.startTimers(fate.heardAt) // the packets ahead of this QP's are still being answered
+	}
+	if deadline := q.ackDeadline(); deadline != 0 && now >= deadline {
+		q.timeOut(now, fate.overtaken)
+	} else if deadline := q.probeDeadline(); deadline != 0 && now >= deadline {
+		q.overdue(now, fate.overtaken)
 	}
 }
 
-// noteSent starts the timers and the bookkeeping for the packet at psn.
+// timeOut spends a retry on the same two packets as a probe. Going back would add the
+// whole flight to a queue that may still hold it, and a NAK will say if that is needed.
+func (q *QP) timeOut(now Time, overtaken bool) {
+	r := &q.req
+	q.Counters.Timeouts.Add(1)
+	if !overtaken {
+		q.share.timedOut()
+	}
+	if !q.spendRetry(now, errTimeout) {
+		return
+	}
+	q.Host.Raise(TimedOut, errTimeout)
+	r.recovering, r.freeNaks, r.timedOut, r.probesDue = false, 0, true, 2
+	r.startTimers(now)
+	r.flight.markRepeated()
+	r.resendAlone()
+}
+
+// noteSent does the bookkeeping for the packet at psn.
 func (q *QP) noteSent(now Time, ackReq bool, out *Batch) {
 	r := &q.req
 	if r.una == r.end {
 		r.since = now
 	}
-	if r.ackDeadline == 0 {
-		q.armTimers(now)
-	}
 	if ackReq {
 		r.sinceAck = 0
 	}
 	if r.psn != r.end {
-		r.retransmits++
-		q.Counters.Retransmits.Add(1)
+		q.countRetransmit()
 		return
 	}
-	if ackReq {
-		r.window.startTiming(now, r.psn)
-	}
-	if r.witness == noWitness && !q.Peer.takesPacking() && out.endsInRun() {
+	if r.witness == noWitness && !q.share.peer.gso.takesPacking() && out.endsInRun() {
 		r.witness, r.witnessPSN = witnessPacked, r.psn
 	}
 }
 
-// noteProgress follows the acknowledgement of n more packets.
-func (q *QP) noteProgress(now Time, n int) {
+func (q *QP) countRetransmit() {
+	q.req.retransmits++
+	q.Counters.Retransmits.Add(1)
+}
+
+// noteProgress follows a move of una.
+func (q *QP) noteProgress(now Time) {
 	r := &q.req
 	r.refill(&q.Params)
-	q.Peer.heard(now)
-	r.window.acknowledged(now, r.una, n, q.MTU)
+	r.flight.answered(now, r.una)
+	if r.timedOut || r.probes > 0 {
+		r.flight.heard.waited = now - r.since
+	}
 	if r.witness != noWitness && r.una.Sub(r.witnessPSN) > 0 {
 		q.judgePacking(r.witness == witnessPacked)
 		r.witness = noWitness
 	}
-	r.since, r.recovering, r.probes = now, false, 0
+	r.since, r.recovering, r.timedOut, r.probes = now, false, false, 0
 	r.stopTimers()
+	r.startTimers(now)
 	if r.una == r.end {
 		r.freeNaks = 0
-	}
-	if r.psn.Sub(r.una) > 0 {
-		q.armTimers(now)
-	}
-}
-
-func (q *QP) armTimers(now Time) {
-	if q.Timeout != 0 {
-		q.req.ackDeadline = now + max(q.Timeout.Duration(), minTimeout)
-		q.armProbe(now)
 	}
 }
 
@@ -146,7 +174,8 @@ func (q *QP) retry(now Time, why error) {
 		return
 	}
 	q.Host.Raise(Retrying, why)
-	r.window.cut()
+	r.flight.heard.waited = 0 // it was loss, not delay
+	q.share.congested(r.flight.oldest())
 	q.goBack()
 	r.recovering = true
 }
@@ -155,7 +184,11 @@ func (q *QP) goBack() {
 	r := &q.req
 	r.rewind()
 	r.stopTimers()
-	r.window.stopTiming()
+	r.resendAlone()
+}
+
+// resendAlone has repeats leave in single frames, if packing may be why they are needed.
+func (r *recovery) resendAlone() {
 	if r.witness == witnessPacked {
 		r.witness = witnessResent
 	}
@@ -200,7 +233,7 @@ func (q *QP) waitForReceiver(now Time, timer roce.RNRTimer) {
 	r.witness = noWitness
 	q.goBack()
 	// The peer is alive, and rxe follows an RNR NAK with a sequence NAK.
-	r.retries, r.recovering = q.RetryCount, true
+	r.retries, r.recovering, r.timedOut, r.probes = q.RetryCount, true, false, 0
 	r.rnrUntil = now + timer.Duration()
 }
 

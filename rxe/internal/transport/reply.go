@@ -94,7 +94,7 @@ func (q *QP) answerAgain(p *roce.Packet, out *Batch) drop.Reason {
 	r := &q.resp
 	if p.Opcode.Traits().Any(roce.IsSend | roce.IsWrite) {
 		if !r.ack.due || r.ack.syndrome.IsAck() {
-			r.ack = acknowledgement{due: true, syndrome: roce.SyndromeAck, psn: r.executed, alone: !q.Peer.takesPacking()}
+			r.ack = acknowledgement{due: true, syndrome: roce.SyndromeAck, psn: r.executed, alone: !q.share.peer.gso.takesPacking()}
 		}
 		return drop.DuplicateRequest
 	}
@@ -110,15 +110,11 @@ func (q *QP) answerAgain(p *roce.Packet, out *Batch) drop.Reason {
 			p.Opcode == roce.ReadRequest && int64(p.Length) > int64(a.length-offset) {
 			break
 		}
-		a.from, a.next, a.to = index, index, index+1
+		count := 1
 		if p.Opcode == roce.ReadRequest {
-			a.to = index + q.packetsFor(int(p.Length))
+			count = q.packetsFor(int(p.Length))
 		}
-		a.nothingArrived = a.nothingArrived || index == 0 && !a.repeated
-		a.repeated = true
-		if int32(position-r.serve) < 0 {
-			r.serve = position
-		}
+		r.repeat(position, index, count)
 		if q.commit() {
 			q.sendAnswers(out)
 		}
@@ -126,6 +122,29 @@ func (q *QP) answerAgain(p *roce.Packet, out *Batch) drop.Reason {
 	}
 	return drop.DuplicateRequest
 }
+
+// repeat has count packets of an answer sent, from index on.
+func (r *replier) repeat(position uint32, index, count int) {
+	a := r.answers.At(position)
+	if a.next < a.to && index >= a.next { // they have yet to leave
+		if a.to = max(a.to, index+count); index == a.next {
+			a.from = index
+		}
+		return
+	}
+	a.from, a.next, a.to = index, index, index+count
+	a.repeated, a.nothingArrived = true, a.nothingArrived || index == 0
+	// The requester discards what follows a gap, and asks for it again.
+	for later := position + 1; later != r.answers.Tail(); later++ {
+		r.answers.At(later).next = r.answers.At(later).to
+	}
+	if int32(position-r.serve) < 0 {
+		r.serve = position
+	}
+}
+
+// OwesAck reports whether an acknowledgement has yet to be put in a batch.
+func (q *QP) OwesAck() bool { return q.resp.ack.due }
 
 // reply adds what the responder owes to out, and reports whether some is left.
 func (q *QP) reply(out *Batch) (more bool) {
@@ -163,10 +182,10 @@ func (q *QP) sendAnswers(out *Batch) (more bool) {
 		switch {
 		case a.next == a.to:
 			r.serve++
-		case !q.HasRoom(out):
-			return true
-		case r.ack.due && r.ack.psn.Sub(a.psn) < 0:
+		case r.ack.due && r.ack.psn.Sub(a.psn) < 0 && q.HasRoom(out):
 			q.sendAck(out)
+		case !q.linkTakes(out, &q.Path):
+			return true
 		default:
 			if err := q.sendAnswer(a, out); err != nil {
 				q.refuseAnswer(a, err, out)
@@ -181,7 +200,7 @@ func (q *QP) sendAnswers(out *Batch) (more bool) {
 // the NAK is stale for a requester that has its data, and fatal for any other.
 func (q *QP) refuseAnswer(a *answer, err error, out *Batch) {
 	psn := a.psn.Add(a.next)
-	if !a.repeated {
+	if !a.repeated || errors.Is(err, ErrOwnerGone) {
 		q.resp.psn = psn
 		q.refuse(denied(err))
 		return
@@ -208,6 +227,6 @@ func (q *QP) sendAnswer(a *answer, out *Batch) error {
 		}
 	}
 	a.next++
-	q.add(out, &q.Path, data, a.repeated && !q.Peer.takesPacking())
+	q.add(out, &q.Path, data, a.repeated && !q.share.peer.gso.takesPacking())
 	return nil
 }

@@ -5,11 +5,6 @@ import (
 	"github.com/gorxe/gorxe/rxe/internal/ring"
 )
 
-// readChunk bounds the bytes that one READ request asks for. A responder sends
-// its answer without pause, so a long READ is asked for in pieces that fit the
-// window. The pieces are fixed, since a repeated request must lie within one.
-const readChunk = 128 << 10
-
 // requester is the send queue and the state of sending it.
 //
 // Positions in the queue: head ≤ next ≤ fresh ≤ tail. The oldest request that
@@ -22,14 +17,14 @@ type requester struct {
 	next, fresh   uint32
 	una, psn, end roce.PSN
 
-	asked      int  // READ and atomic requests in [una, psn)
 	unanswered int  // started READs and atomics that have not completed
 	sinceAck   int  // packets since the last that asked for an acknowledgement
 	sending    bool // the batch holds request packets other than probes
+	sharing    bool // the shared window may still have something of this QP's
 	draining   bool // SendDrained is still to be raised
-	wants      bool // only the driver's limit stops the next packet
 
-	window window
+	flight flight
+	reads  reads
 	recovery
 }
 
@@ -47,30 +42,40 @@ func (q *QP) Reserve(n int) { q.req.queue.Reserve(n) }
 // Sends returns the number of requests in the send queue.
 func (q *QP) Sends() int { return q.req.queue.Len() }
 
-// InFlight returns the bytes that await acknowledgement, counting whole packets.
-func (q *QP) InFlight() int { return q.req.psn.Since(q.req.una) * q.MTU }
-
-// Limited reports whether the last Transmit stopped at the driver's limit.
-func (q *QP) Limited() bool { return q.req.wants }
-
 // request adds request packets to out, and reports whether to call again.
-func (q *QP) request(now Time, out *Batch, limit int) (more bool) {
+func (q *QP) request(now Time, out *Batch) (more bool) {
 	r := &q.req
-	r.wants = false
-	switch {
-	case q.state > SQD:
+	if q.state > SQD {
 		q.flushSends()
-		return false
-	case q.state < RTS || r.rnrUntil != 0:
+	}
+	idle := q.state < RTS || q.state > SQD || r.rnrUntil != 0
+	if q.share == nil {
+		if !idle {
+			more, _ = q.sendRequests(now, out)
+		}
+		return more
+	}
+	if r.queue.Len() == 0 && !r.sharing && r.flight.heard.batch == 0 {
 		return false
 	}
+	q.openWindow(now)
+	first, fresh, wants := r.psn, r.end, wantsNothing
+	if !idle {
+		more, wants = q.sendRequests(now, out)
+	}
+	q.closeWindow(now, first, fresh, wants)
+	return more
+}
+
+func (q *QP) sendRequests(now Time, out *Batch) (more bool, wants demand) {
+	r := &q.req
 	for r.probesDue > 0 {
 		if !q.HasRoom(out) {
-			return true
+			return true, wantsLink
 		}
 		q.sendProbe(out)
 	}
-	for r.next != r.queue.Tail() {
+	for sent := true; sent && !more && r.next != r.queue.Tail(); {
 		w := r.queue.At(r.next)
 		if r.next == r.fresh && !q.start(w) || w.status != Success {
 			break
@@ -79,15 +84,15 @@ func (q *QP) request(now Time, out *Batch, limit int) (more bool) {
 			r.next++
 			continue
 		}
-		if more = !q.HasRoom(out); more || !q.sendNext(now, w, out, limit) {
-			break
-		}
-		if more = q.endsBatch(w, out); more {
-			break
+		if sent, wants = q.sendNext(now, w, out); sent {
+			more = q.endsBatch(w, out)
 		}
 	}
 	q.retire()
-	return more
+	if more || wants == wantsLink && !out.held {
+		return true, wantsLink
+	}
+	return false, wants
 }
 
 // endsBatch reports whether out, though not full, should leave after a packet of w.
@@ -99,7 +104,8 @@ func (q *QP) endsBatch(w *Send, out *Batch) bool {
 		return r.psn.Since(w.first) == w.packets
 	}
 	// A window that loss keeps small goes in halves, so that both ends work at once.
-	return r.window.threshold > 0 && r.sinceAck == 0 && 2*len(out.Packets) >= r.window.packets-1
+	a := &r.flight.allowed
+	return a.lossy && r.sinceAck == 0 && (2*len(out.Packets)+1)*q.packetCost() >= a.window
 }
 
 // start numbers and checks the request at fresh, or runs it if it is local.
@@ -123,40 +129,45 @@ func (q *QP) start(w *Send) bool {
 	return true
 }
 
-// sendNext sends the packet at psn, which belongs to w, if the windows allow.
-func (q *QP) sendNext(now Time, w *Send, out *Batch, limit int) bool {
+// sendNext sends the packet at psn, which belongs to w, or says what that waits for.
+func (q *QP) sendNext(now Time, w *Send, out *Batch) (sent bool, wants demand) {
 	r := &q.req
-	index, n := r.psn.Since(w.first), 1
-	if w.Op == OpRead {
-		n = q.chunkEnd(w, index) - index
+	index, n, path := r.psn.Since(w.first), 1, &q.Path
+	reliable, a := q.Service == roce.ServiceRC, &r.flight.allowed
+	switch {
+	case q.Service == roce.ServiceUD:
+		path = w.Path
+	case w.Op.Answered():
+		n, wants = q.nextPiece(w, index)
+	case reliable && a.credit <= 0:
+		n, wants = 0, wantsWindow
 	}
-	ackReq := false
-	if q.Service == roce.ServiceRC {
-		flight, size := r.psn.Since(r.una), r.window.size(q.MTU)
-		switch {
-		case w.Op.Answered() && r.asked >= q.MaxRdAtomic:
-			return false
-		case flight > 0 && flight+n > size:
-			r.window.filled = true
-			return false
-		case (flight+1)*q.MTU > limit:
-			r.wants = true
-			return false
-		}
+	switch {
+	case wants == wantsWindow && w.Length <= smallMessage && r.next+1 == r.queue.Tail():
+		return false, wantsLittle
+	case n == 0:
+		return false, wants
+	case !q.linkTakes(out, path):
+		return false, wantsLink
+	}
+	ackReq, cost := false, q.cost(w, index, n)
+	if reliable {
 		// The packet before any pause must ask, or nothing would end the pause.
 		r.sinceAck++
-		ackReq = index+n == w.packets || w.Op.Answered() || r.sinceAck >= ackInterval(size) ||
-			flight+1 == size || (flight+2)*q.MTU > limit || q.fillsUp(out)
+		ackReq = index+n == w.packets || w.Op.Answered() || cost >= a.credit || q.fillsUp(out) ||
+			r.sinceAck >= framePackets-2 || 2*r.sinceAck*q.packetCost() >= a.window
 	}
 	if err := q.emit(w, index, n, ackReq, r.witness == witnessResent, out); err != nil {
 		w.status, w.cause = LocalProtection, err
-		return false
+		return false, wantsNothing
 	}
 	r.sending = true
 	if w.Op.Answered() {
-		r.asked++
+		r.reads.sent(r.psn, r.psn.Add(n))
 	}
-	if q.Service == roce.ServiceRC {
+	if reliable {
+		r.flight.bytes += cost
+		a.credit, a.alone = a.credit-cost, false
 		q.noteSent(now, ackReq, out)
 	}
 	if r.psn = r.psn.Add(n); r.psn.Sub(r.end) > 0 {
@@ -165,13 +176,7 @@ func (q *QP) sendNext(now Time, w *Send, out *Batch, limit int) bool {
 	if index+n == w.packets {
 		r.next++
 	}
-	return true
-}
-
-// chunkEnd returns the index that follows the piece of w that holds packet index.
-func (q *QP) chunkEnd(w *Send, index int) int {
-	chunk := readChunk / q.MTU
-	return min(index-index%chunk+chunk, w.packets)
+	return true, wantsNothing
 }
 
 // Sent reports what became of the batch: err says why it could not leave.

@@ -1,0 +1,71 @@
+package link
+
+import (
+	"math"
+	"time"
+
+	"github.com/gorxe/gorxe/roce"
+)
+
+// Pacer is a [Link] that can hold its sender back, where Send would lose packets or
+// leave them in a long queue on this host.
+type Pacer interface {
+	Link
+	// Room returns how many bytes of packets with that header Send should be given
+	// now; a packet more does no harm. If that is none, retry says when to ask again,
+	// and 0 means after the next Receive. Room never blocks.
+	Room(h roce.Header) (bytes int, retry time.Duration)
+}
+
+const (
+	// What Room leaves of a queue is for concurrent senders, and for packets that do not ask.
+	loopRoom = queueLimit / 8
+	wireRoom = queueLimit / 2
+
+	// A cable's queue holds cableQueue of sending, and is filled again after cableRetry.
+	// Timers of the Go runtime fire up to a millisecond late.
+	cableQueue = 2 * time.Millisecond
+	cableRetry = cableQueue / 4
+	// readerRetry is the wait for the reader of another host's queue.
+	readerRetry = 50 * time.Microsecond
+
+	unlimited = math.MaxInt32
+)
+
+var _ Pacer = (*Memory)(nil)
+
+// room returns the room in the loop, and whether packets for h.Dst also go on the wire.
+func (c *core) room(h *roce.Header) (bytes int, onWire bool) {
+	local := c.view.Load().isLocal(h.Dst)
+	if !local && !h.Dst.IsMulticast() {
+		return unlimited, true
+	}
+	return loopRoom - int(c.loop.size.Load()), !local
+}
+
+// Room implements [Pacer]. The switch loses nothing to a host that reads its
+// packets: it stops the senders, as priority flow control does.
+func (m *Memory) Room(h roce.Header) (bytes int, retry time.Duration) {
+	bytes, onWire := m.core.room(&h)
+	if bytes <= 0 || !onWire {
+		return bytes, 0
+	}
+	n, from := m.host.network, m.host
+	n.mu.RLock()
+	defer n.mu.RUnlock()
+	for _, to := range n.receiversLocked(&h) {
+		if from.reachesLocked(to) && !to.link.core.closed.Load() {
+			bytes = min(bytes, wireRoom-int(to.link.wire.size.Load()))
+		}
+	}
+	if bytes <= 0 || n.bandwidth == 0 {
+		return bytes, readerRetry
+	}
+	n.timing.Lock()
+	defer n.timing.Unlock()
+	free := cableQueue - max(time.Until(from.sendFree), 0)
+	if free < cableRetry {
+		return 0, cableRetry - free
+	}
+	return min(bytes, int(min(free.Seconds()*float64(n.bandwidth)/8, unlimited))+1), 0
+}
