@@ -8,6 +8,7 @@ import (
 	"github.com/vishvananda/netlink"
 	"golang.org/x/sys/unix"
 
+	"github.com/gorxe/gorxe/gidtable"
 	"github.com/gorxe/gorxe/internal/netdev"
 )
 
@@ -16,6 +17,36 @@ const (
 	ethtoolNameLen    = 32 // ETH_GSTRING_LEN
 	maxStackDepth     = 8  // the kernel's limit on nested interfaces
 )
+
+// checkOffload turns super-frames off, unless they are forced on, if an interface that
+// is new to the link sends through a NIC that would segment them.
+func (s *Socket) checkOffload(events []gidtable.Event) {
+	v := s.core.view.Load()
+	var added []int
+	for _, e := range events {
+		if e.Kind == gidtable.LinkChanged && v.find(e.Interface.Index) == nil {
+			added = append(added, e.Interface.Index)
+		}
+	}
+	if len(added) == 0 || !s.sys.autoSuper || !s.super.Load() {
+		return
+	}
+	var nic string
+	err := s.sys.ns.do(func() error {
+		all, err := s.sys.tables.links()
+		for _, l := range all {
+			if nic == "" && slices.Contains(added, l.Attrs().Index) {
+				nic = segmentingNIC(l, all, segmentsUDP, 0)
+			}
+		}
+		return err
+	})
+	if nic != "" || err != nil {
+		s.super.Store(false)
+		s.sys.log.Info("super-frames are off because the NIC would segment them itself; "+
+			"turn its tx-udp-segmentation off with ethtool, or force them on", "nic", nic, "error", err)
+	}
+}
 
 // segmentingNIC returns the name of a physical NIC at or below l that would cut
 // super-frames apart itself, or "". Whether a NIC then numbers the IPv4 IDs as the

@@ -11,8 +11,6 @@ import (
 	"github.com/mdlayher/packet"
 	"golang.org/x/net/bpf"
 	"golang.org/x/sys/unix"
-
-	"github.com/gorxe/gorxe/roce"
 )
 
 const (
@@ -42,6 +40,8 @@ type receiver struct {
 	socket io.Closer
 	gate   gate
 	ring   *ring // nil if the socket's buffer is large enough
+	// seesAll says that the socket is bound to every interface. Only follow uses it.
+	seesAll bool
 
 	// Used by Receive.
 	read    func(fd uintptr)
@@ -49,45 +49,15 @@ type receiver struct {
 	msgs    [receiveFrames]mmsghdr
 	iovecs  [receiveFrames]unix.Iovec
 	aux     [receiveFrames]auxdata
+	names   [receiveFrames]unix.RawSockaddrLinklayer
 	limit   int // frames in the next batch
-}
-
-// roceFilter accepts UDP to the RoCE port. The kernel has already taken out a VLAN
-// tag. Addresses are left to the device, which counts what it does not want.
-func roceFilter() []bpf.Instruction {
-	const etherType, ip = 12, 14
-	return []bpf.Instruction{
-		bpf.LoadAbsolute{Off: etherType, Size: 2},
-		bpf.JumpIf{Val: unix.ETH_P_IP, SkipFalse: 7},
-
-		bpf.LoadAbsolute{Off: ip + 9, Size: 1},
-		bpf.JumpIf{Val: protocolUDP, SkipFalse: 11},
-		bpf.LoadAbsolute{Off: ip + 6, Size: 2},
-		bpf.JumpIf{Cond: bpf.JumpBitsSet, Val: 0x1fff, SkipTrue: 9}, // a later fragment has no port
-		bpf.LoadMemShift{Off: ip},
-		bpf.LoadIndirect{Off: ip + 2, Size: 2},
-		bpf.Jump{Skip: 4},
-
-		bpf.JumpIf{Val: unix.ETH_P_IPV6, SkipFalse: 5},
-		bpf.LoadAbsolute{Off: ip + 6, Size: 1},
-		bpf.JumpIf{Val: protocolUDP, SkipFalse: 3},
-		bpf.LoadAbsolute{Off: ip + 40 + 2, Size: 2},
-
-		bpf.JumpIf{Val: roce.Port, SkipFalse: 1},
-		bpf.RetConstant{Val: 1 << 20},
-		bpf.RetConstant{Val: 0},
-	}
 }
 
 // openReceiver binds to every protocol, since only then does the kernel report VLAN
 // tags. The filter passes nothing until the socket is set up.
 func (s *Socket) openReceiver(index, mtu, bufferSize int) error {
 	r := &s.sys.rx
-	nothing, err := bpf.Assemble([]bpf.Instruction{bpf.RetConstant{}})
-	if err != nil {
-		return err
-	}
-	filter, err := bpf.Assemble(roceFilter())
+	nothing, err := bpf.Assemble([]bpf.Instruction{reject()})
 	if err != nil {
 		return err
 	}
@@ -113,13 +83,14 @@ func (s *Socket) openReceiver(index, mtu, bufferSize int) error {
 		r.iovecs[i].Base = &r.buffers[i*frameRoom]
 		r.iovecs[i].SetLen(frameRoom)
 		r.msgs[i].hdr = unix.Msghdr{Iov: &r.iovecs[i], Iovlen: 1, Control: (*byte)(unsafe.Pointer(&r.aux[i]))}
-		r.msgs[i].hdr.SetControllen(int(unsafe.Sizeof(r.aux[i])))
+		r.msgs[i].hdr.Name = (*byte)(unsafe.Pointer(&r.names[i]))
+		r.rewind(i)
 	}
 	r.read = func(uintptr) { s.readSocket(uintptr(fd)) }
 	if r.ring != nil {
 		r.read = func(uintptr) { s.readRing(uintptr(fd)) }
 	}
-	return conn.SetBPF(filter)
+	return attachFilter(fd, append(roceFilter(), accept()))
 }
 
 // duplicate returns another descriptor of the socket, which Go's poller does not know.
@@ -174,7 +145,7 @@ func (s *Socket) readSocket(fd uintptr) {
 	}
 	v, size := s.core.view.Load(), 0
 	for i := range n {
-		size += s.unpackMessage(v, i)
+		size += s.unpackMessage(v, i, &r.names[i])
 	}
 	if r.limit = receiveFrames; size > n*largeFrame {
 		r.limit = receiveSuperFrames
@@ -198,12 +169,18 @@ func (s *Socket) recvmmsg(fd uintptr, msgs []mmsghdr) int {
 }
 
 // unpackMessage adds the packets of the i'th message to the batch and returns its size.
-func (s *Socket) unpackMessage(v *view, i int) int {
+func (s *Socket) unpackMessage(v *view, i int, from *unix.RawSockaddrLinklayer) int {
 	r := &s.sys.rx
 	size := int(r.msgs[i].len)
-	r.msgs[i].hdr.SetControllen(int(unsafe.Sizeof(r.aux[i])))
-	s.core.unpack(v, r.buffers[i*frameRoom:][:size], vlanTag(r.aux[i].data.Status, r.aux[i].data.Vlan_tci))
+	r.rewind(i)
+	s.core.unpack(v, r.buffers[i*frameRoom:][:size], int(from.Ifindex), vlanTag(r.aux[i].data.Status, r.aux[i].data.Vlan_tci))
 	return size
+}
+
+// rewind restores the lengths that the kernel overwrites in the i'th message.
+func (r *receiver) rewind(i int) {
+	r.msgs[i].hdr.Namelen = unix.SizeofSockaddrLinklayer
+	r.msgs[i].hdr.SetControllen(int(unsafe.Sizeof(r.aux[i])))
 }
 
 func vlanTag(status uint32, tci uint16) uint16 {

@@ -65,20 +65,21 @@ func (s *Socket) readRing(fd uintptr) {
 	for i := 0; i < receiveFrames && size < (receiveSuperFrames-1)*frameRoom; i++ {
 		slot := r.ring.slot()
 		h := (*unix.Tpacket2Hdr)(unsafe.Pointer(&slot[0]))
+		from := (*unix.RawSockaddrLinklayer)(unsafe.Pointer(&slot[unix.SizeofTpacket2Hdr]))
 		status := atomic.LoadUint32(&h.Status)
 		switch {
 		case status&unix.TP_STATUS_USER == 0:
 			return
 		case status&unix.TP_STATUS_COPY != 0:
 			if s.recvmmsg(fd, r.msgs[i:i+1]) == 1 {
-				size += s.unpackMessage(v, i)
+				size += s.unpackMessage(v, i, from) // The message itself has no address.
 			}
 		case h.Snaplen < h.Len: // too large for the slot, and the socket's buffer was full
 			s.core.receiveFull.Add(1)
 		default:
 			frame := r.buffers[i*frameRoom:][:vnetLen+h.Snaplen]
 			copy(frame, slot[h.Mac-vnetLen:])
-			s.core.unpack(v, frame, vlanTag(status, h.Vlan_tci))
+			s.core.unpack(v, frame, int(from.Ifindex), vlanTag(status, h.Vlan_tci))
 		}
 		atomic.StoreUint32(&h.Status, unix.TP_STATUS_KERNEL)
 		r.ring.advance()

@@ -78,6 +78,7 @@ type sender struct {
 	counts  [sendFrames]int // packets in each frame
 	headers [sendFrames][vnetLen + maxHeaders]byte
 	iovecs  [sendIovecs]unix.Iovec
+	to      unix.RawSockaddrLinklayer
 	waits   int
 
 	// The arguments and results of transmit, which is bound once so as not to allocate.
@@ -98,6 +99,9 @@ func (s *Socket) borrowSender() *sender {
 		return w
 	}
 	w := &sender{link: s}
+	for i := range w.msgs {
+		w.msgs[i].hdr.Name, w.msgs[i].hdr.Namelen = (*byte)(unsafe.Pointer(&w.to)), unix.SizeofSockaddrLinklayer
+	}
 	w.transmit = w.transmitRun
 	return w
 }
@@ -149,16 +153,20 @@ func (w *sender) transmitRun(fd uintptr) {
 }
 
 // build fills the messages from the front of packets, and returns how many
-// messages and iovecs that took.
+// messages and iovecs that took. They leave by their own interface, so the kernel
+// adds an upper's tags and priority, and picks the port of a bridge or bond.
 func (w *sender) build(packets []Packet) (frames, iovecs int) {
 	super, bytes := w.link.super.Load(), 0
+	w.to = unix.RawSockaddrLinklayer{Family: unix.AF_PACKET, Ifindex: int32(w.via.Index)}
 	for ; len(packets) > 0 && frames < sendFrames && iovecs+1+maxSegments <= sendIovecs; frames++ {
 		count, size := 1, len(packets[0].Data)
 		if super {
 			count, size = pack(packets)
 		}
 		h := packets[0].Header
-		h.VLAN = w.via.tag(&h)
+		if w.via.VLAN != 0 {
+			h.VLAN = 0
+		}
 		iov := appendIovec(w.iovecs[iovecs:iovecs], appendHeaders(w.headers[frames][:0], &h, len(packets[0].Data), size))
 		for i := range count {
 			iov = appendIovec(iov, packets[i].Data)
@@ -231,11 +239,10 @@ func (w *sender) awaitRoom(fd uintptr) bool {
 
 // explain names a failure that the kernel knew of before netlink told the link.
 func (w *sender) explain(errno syscall.Errno) error {
-	base := w.link.core.view.Load().base()
-	name := base.Name
+	name := w.via.Name
 	switch errno {
 	case unix.ENETDOWN:
-		return downError(base)
+		return downError(w.via)
 	case unix.ENXIO, unix.ENODEV:
 		return removedError(name)
 	case unix.EMSGSIZE:

@@ -20,9 +20,11 @@ type Socket struct {
 }
 
 var (
-	_ Multicaster = (*Socket)(nil)
-	_ Spinner     = (*Socket)(nil)
-	_ DropCounter = (*Socket)(nil)
+	_ Multicaster  = (*Socket)(nil)
+	_ Spinner      = (*Socket)(nil)
+	_ DropCounter  = (*Socket)(nil)
+	_ RouteWatcher = (*Socket)(nil)
+	_ Excluder     = (*Socket)(nil)
 )
 
 // Open returns a link to the named interface, which may be down and without an
@@ -85,6 +87,18 @@ func (s *Socket) Sync(ctx context.Context) error { return s.sync(ctx) }
 func (s *Socket) Resolve(ctx context.Context, src, dst netip.Addr) (Route, error) {
 	return s.resolve(ctx, src, dst)
 }
+
+// LookUp implements [RouteWatcher].
+func (s *Socket) LookUp(src, dst netip.Addr, iface int, inUse bool) (Route, error) {
+	return s.lookUp(src, dst, iface, inUse)
+}
+
+// WatchRoutes implements [RouteWatcher].
+func (s *Socket) WatchRoutes(notify func(RouteChange)) { s.core.routes.set(notify) }
+
+// Excluded implements [Excluder]. It has the uppers that are not of a kind that a
+// [gidtable.Watcher] follows, and those that another gorxe had first.
+func (s *Socket) Excluded() []gidtable.Exclusion { return s.excluded() }
 
 // Join implements [Multicaster].
 func (s *Socket) Join(group netip.Addr, iface int) error {

@@ -25,6 +25,10 @@ type system struct {
 	watcher *gidtable.Watcher
 	claim   io.Closer
 	ports   portGuard
+	uppers  upperClaims
+	routes  routeMonitor
+	// autoSuper says that super-frames depend on the NICs.
+	autoSuper bool
 
 	closing sync.Once
 }
@@ -75,14 +79,14 @@ func (s *Socket) attach(iface string, super SuperFrames, bufferSize int) (*netli
 	}
 	attrs := l.Attrs()
 	// Ownership comes before privilege: a user without it can still work through the owner.
+	if err := checkStack(l, all); err != nil {
+		return nil, err
+	}
 	owned, err := claim(attrs)
 	if err != nil {
 		return nil, err
 	}
 	s.sys.claim = owned
-	if err := checkStack(l, all); err != nil {
-		return nil, err
-	}
 	if err := checkKernelRxe(os.DirFS("/sys"), attrs); err != nil {
 		return nil, err
 	}
@@ -97,13 +101,7 @@ func (s *Socket) attach(iface string, super SuperFrames, bufferSize int) (*netli
 	}
 
 	s.super.Store(super != SuperFramesOff)
-	if super == SuperFramesAuto {
-		if nic := segmentingNIC(l, all, segmentsUDP, 0); nic != "" {
-			s.super.Store(false)
-			s.sys.log.Info("super-frames are off because the NIC would segment them itself; "+
-				"turn its tx-udp-segmentation off with ethtool, or force them on", "nic", nic)
-		}
-	}
+	s.sys.autoSuper = super == SuperFramesAuto
 	return attrs, nil
 }
 
@@ -127,14 +125,21 @@ func (s *Socket) watch(attrs *netlink.LinkAttrs, namespace string) (err error) {
 	if v := s.core.view.Load(); len(v.netifs) == 0 || v.base().Index != attrs.Index {
 		return fmt.Errorf("%w while it was being opened; try again", removedError(attrs.Name))
 	}
-	return nil
+	return s.sys.ns.do(s.monitorRoutes)
 }
 
 // deliver takes the watcher's events.
 func (s *Socket) deliver(events []gidtable.Event) {
+	events = s.claimUppers(events)
+	s.checkOffload(events)
 	s.core.report(events)
+	v := s.core.view.Load()
+	if err := s.sys.rx.follow(v); err != nil {
+		s.sys.log.Warn("cannot receive on the interface's uppers", "error", err)
+	}
 	s.wake()
-	s.sys.ports.follow(s.core.view.Load())
+	s.sys.ports.follow(v)
+	s.core.routes.tell(RouteChange{}) // The kernel removes some routes without a word.
 }
 
 func (s *Socket) sync(ctx context.Context) error {
@@ -152,11 +157,13 @@ func (s *Socket) close() (err error) {
 		if s.sys.watcher != nil {
 			err = s.sys.watcher.Close()
 		}
+		s.sys.routes.close()
 		s.sys.tables.close()
 		err = errors.Join(err, s.sys.ports.close(), s.sys.rx.close(), s.sys.ns.close())
 		if s.sys.tx.file != nil {
 			err = errors.Join(err, s.sys.tx.file.Close())
 		}
+		s.sys.uppers.close()
 		if s.sys.claim != nil {
 			err = errors.Join(err, s.sys.claim.Close())
 		}

@@ -8,6 +8,8 @@ import (
 	"fmt"
 	"io"
 	"net/netip"
+
+	"github.com/gorxe/gorxe/gidtable"
 )
 
 var errNotLinux = fmt.Errorf("real interfaces need Linux's AF_PACKET; use the in-memory network here: %w", errors.ErrUnsupported)
@@ -27,8 +29,11 @@ func (*Socket) sync(context.Context) error             { return errNotLinux }
 func (*Socket) announce(membership) (io.Closer, error) { return nil, errNotLinux }
 func (*Socket) countKernelDrops()                      {}
 func (*Socket) unfiltered() []string                   { return nil }
+func (*Socket) excluded() []gidtable.Exclusion         { return nil }
 func (*Socket) close() error                           { return nil }
 
 func (*Socket) resolve(context.Context, netip.Addr, netip.Addr) (Route, error) {
 	return Route{}, errNotLinux
 }
+
+func (*Socket) lookUp(netip.Addr, netip.Addr, int, bool) (Route, error) { return Route{}, errNotLinux }

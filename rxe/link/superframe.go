@@ -83,18 +83,35 @@ func appendHeaders(b []byte, h *roce.Header, segment, size int) []byte {
 
 	// The kernel finishes each segment's checksum from the pseudo-header's sum.
 	// Both IP headers end with their two addresses.
-	sum := uint32(protocolUDP + udpLen + size)
-	for i := udp - h.Dst.BitLen()/4; i < udp; i += 2 {
-		sum += uint32(binary.BigEndian.Uint16(frame[i:]))
-	}
-	sum = sum>>16 + sum&0xffff
-	binary.BigEndian.PutUint16(frame[udp+udpChecksumOffset:], uint16(sum+sum>>16))
+	sum := onesSum(uint32(protocolUDP+udpLen+size), frame[udp-h.Dst.BitLen()/4:udp])
+	binary.BigEndian.PutUint16(frame[udp+udpChecksumOffset:], sum)
 	return b
 }
 
+// onesSum adds the words of a header to sum, in one's complement.
+func onesSum(sum uint32, header []byte) uint16 {
+	for ; len(header) >= 2; header = header[2:] {
+		sum += uint32(binary.BigEndian.Uint16(header))
+	}
+	sum = sum>>16 + sum&0xffff
+	return uint16(sum + sum>>16)
+}
+
+// checksumIsBad checks the IPv4 header that precedes data in a frame. The ICRC leaves
+// its checksum out. Segmentation and receive offload both keep it right.
+func checksumIsBad(h *roce.Header, frame, data []byte) bool {
+	udp := cap(frame) - cap(data) - udpLen
+	return h.Dst.Is4() && onesSum(0, frame[udp+udpLen-h.IPLen():udp]) != 0xffff
+}
+
 // unpack appends the packets of a frame, which starts with its virtio_net_hdr, to
-// the batch. tag is the VLAN tag that the kernel took out of the frame, if any.
-func (c *core) unpack(v *view, raw []byte, tag uint16) {
+// the batch. The kernel showed it on the interface with index iface, and took tag out
+// of it, if it had one.
+func (c *core) unpack(v *view, raw []byte, iface int, tag uint16) {
+	n := v.find(iface)
+	if n == nil || v.removed {
+		return
+	}
 	if len(raw) < vnetLen {
 		c.malformed.Add(1)
 		return
@@ -105,20 +122,22 @@ func (c *core) unpack(v *view, raw []byte, tag uint16) {
 	if raw[1] == vnetSegmentUDP {
 		segment = int(binary.NativeEndian.Uint16(raw[vnetSegmentSize:]))
 	}
-	switch {
-	case errors.Is(err, roce.ErrNotRoCE):
-		return
-	case err != nil || segment < minSegment && segment < len(data):
-		c.malformed.Add(1)
+	if errors.Is(err, roce.ErrNotRoCE) {
 		return
 	}
-	stacked := p.Header.VLAN != 0
-	p.Header.VLAN = tag
-	n := v.arrival(&p.Header, &c.groups)
-	if n == nil || stacked {
+	p.Header.VLAN = tag // One in the frame is that of a VLAN interface without reorder_hdr.
+	seen := v.sight(n, &p.Header, &c.groups)
+	switch {
+	case seen == elsewhere:
+		return
+	case err != nil || segment < minSegment && segment < len(data) || checksumIsBad(&p.Header, raw, data):
+		c.malformed.Add(1)
+		return
+	case seen == foreign:
 		c.foreign.Add(uint64(max(1, (len(data)+segment-1)/max(1, segment))))
 		return
 	}
+	p.Header.VLAN |= n.VLAN
 	p.Interface = n.Index
 	if raw[0]&vnetNeedsChecksum != 0 || segment < len(data) {
 		p.Header.Checksum = 0 // unfinished, or not this packet's

@@ -63,7 +63,7 @@ func unpackOnB(raw []byte, tag uint16) *core {
 	c := new(core)
 	c.init(false)
 	c.report([]gidtable.Event{{Kind: gidtable.LinkChanged, Interface: gidtable.Interface{Index: 1, MAC: macB, Up: true}}})
-	c.unpack(c.view.Load(), raw, tag)
+	c.unpack(c.view.Load(), raw, 1, tag)
 	return c
 }
 
@@ -86,6 +86,10 @@ func TestUnpackCountsDrops(t *testing.T) {
 	good := superFrame(makePackets(h, 1, 64, 64))
 	tiny := bytes.Clone(good)
 	tiny[vnetSegmentSize], tiny[vnetSegmentSize+1] = 0, 0
+	const checksumAt = vnetLen + 14 + 10
+	badSuper, badSingle := bytes.Clone(good), superFrame(makePackets(h, 1, 64))
+	badSuper[checksumAt]++
+	badSingle[checksumAt], badSingle[checksumAt+1] = 0, 0
 	h.DstMAC[5]++
 	for name, c := range map[string]struct {
 		raw  []byte
@@ -95,6 +99,8 @@ func TestUnpackCountsDrops(t *testing.T) {
 		"cut short":         {raw: good[:len(good)-1], want: Drops{Malformed: 1}},
 		"no headers":        {raw: good[:3], want: Drops{Malformed: 1}},
 		"zero segment size": {raw: tiny, want: Drops{Malformed: 1}},
+		"bad IP checksum":   {raw: badSuper, want: Drops{Malformed: 1}},
+		"zero IP checksum":  {raw: badSingle, want: Drops{Malformed: 1}},
 		"unknown VLAN":      {raw: good, tag: 5, want: Drops{Foreign: 2}},
 		"another MAC":       {raw: superFrame(makePackets(h, 1, 64)), want: Drops{Foreign: 1}},
 	} {

@@ -134,7 +134,7 @@ func (v *view) nextRun(packets []Packet) (count int, via *netif, err error) {
 	return count, via, nil
 }
 
-// arrival returns the interface that a frame with this header is for, or nil.
+// arrival returns the interface that a frame from the wire is for, or nil.
 func (v *view) arrival(h *roce.Header, groups *groups) *netif {
 	if len(v.netifs) > 1 {
 		// A bridge or bond may have the MAC of its port, so the address decides.

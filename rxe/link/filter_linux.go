@@ -1,0 +1,153 @@
+package link
+
+import (
+	"encoding/binary"
+	"errors"
+	"net/netip"
+	"os"
+	"slices"
+	"unsafe"
+
+	"golang.org/x/net/bpf"
+	"golang.org/x/sys/unix"
+
+	"github.com/gorxe/gorxe/roce"
+)
+
+// The receiving socket's filter only saves copying. Receive checks each frame again,
+// so with more interfaces or addresses than these, the filter leaves the rest to it.
+const (
+	maxFilteredInterfaces = 255 // the longest jump
+	maxFilteredAddrs      = 48  // which fit the smallest net.core.optmem_max
+)
+
+// networkHeader is the kernel's SKF_NET_OFF: offsets from it count from the IP header.
+const networkHeader = 1<<32 - 0x100000
+
+// The filter's scratch memory, after the four words of the destination address.
+const (
+	cellMAC = 4 + iota // the last four bytes of the destination MAC
+	cellVLAN
+	cellInterface
+)
+
+func accept() bpf.Instruction { return bpf.RetConstant{Val: 1 << 20} }
+func reject() bpf.Instruction { return bpf.RetConstant{} }
+
+// roceFilter rejects all but UDP to the RoCE port, which goes on to the next instruction.
+// Addresses are left to the device, which counts what it does not want.
+func roceFilter() []bpf.Instruction {
+	const ip = networkHeader
+	return []bpf.Instruction{
+		bpf.LoadExtension{Num: bpf.ExtProto},
+		bpf.JumpIf{Val: unix.ETH_P_IP, SkipFalse: 7},
+
+		bpf.LoadAbsolute{Off: ip + 9, Size: 1},
+		bpf.JumpIf{Val: protocolUDP, SkipFalse: 10},
+		bpf.LoadAbsolute{Off: ip + 6, Size: 2},
+		bpf.JumpIf{Cond: bpf.JumpBitsSet, Val: 0x1fff, SkipTrue: 8}, // a later fragment has no port
+		bpf.LoadMemShift{Off: ip},
+		bpf.LoadIndirect{Off: ip + 2, Size: 2},
+		bpf.Jump{Skip: 4},
+
+		bpf.JumpIf{Val: unix.ETH_P_IPV6, SkipFalse: 4},
+		bpf.LoadAbsolute{Off: ip + 6, Size: 1},
+		bpf.JumpIf{Val: protocolUDP, SkipFalse: 2},
+		bpf.LoadAbsolute{Off: ip + 40 + 2, Size: 2},
+
+		bpf.JumpIf{Val: roce.Port, SkipTrue: 1},
+		reject(),
+	}
+}
+
+// stackFilter is for a socket that sees every interface. It rejects the frames of
+// those that are not v's, and the ones that an upper will show again.
+func stackFilter(v *view) []bpf.Instruction {
+	program := append(roceFilter(), bpf.LoadExtension{Num: bpf.ExtInterfaceIndex}, bpf.StoreScratch{N: cellInterface})
+	if count := len(v.netifs); count <= maxFilteredInterfaces {
+		for i, n := range v.netifs {
+			program = append(program, bpf.JumpIf{Val: uint32(n.Index), SkipTrue: uint8(count - i)})
+		}
+		program = append(program, reject())
+	}
+	program = append(program, loadDestination()...)
+	listed := 0
+	for i := range v.netifs {
+		for _, p := range v.netifs[i].addrs {
+			if n := &v.netifs[i]; n.Upper && n.Up && len(v.holders[p.Addr()]) == 1 && listed < maxFilteredAddrs {
+				program, listed = append(program, rejectBelow(n, p.Addr())...), listed+1
+			}
+		}
+	}
+	return append(program, accept())
+}
+
+// loadDestination fills the cells but the interface's. An IPv4 address is mapped.
+func loadDestination() []bpf.Instruction {
+	var v4, v6 []bpf.Instruction
+	for i, word := range []bpf.Instruction{
+		bpf.LoadConstant{}, bpf.LoadConstant{}, bpf.LoadConstant{Val: 0xffff}, bpf.LoadAbsolute{Off: networkHeader + 16, Size: 4},
+	} {
+		v4 = append(v4, word, bpf.StoreScratch{N: i})
+		v6 = append(v6, bpf.LoadAbsolute{Off: networkHeader + 24 + 4*uint32(i), Size: 4}, bpf.StoreScratch{N: i})
+	}
+	return slices.Concat([]bpf.Instruction{
+		bpf.LoadAbsolute{Off: 2, Size: 4}, bpf.StoreScratch{N: cellMAC},
+		bpf.LoadExtension{Num: bpf.ExtVLANTagPresent},
+		bpf.JumpIf{Val: 0, SkipTrue: 2},
+		bpf.LoadExtension{Num: bpf.ExtVLANTag}, bpf.ALUOpConstant{Op: bpf.ALUOpAnd, Val: vlanIDMask},
+		bpf.StoreScratch{N: cellVLAN},
+		bpf.LoadExtension{Num: bpf.ExtProto},
+		bpf.JumpIf{Val: unix.ETH_P_IP, SkipFalse: uint8(len(v4) + 1)},
+	}, v4, []bpf.Instruction{bpf.Jump{Skip: uint32(len(v6))}}, v6)
+}
+
+// rejectBelow rejects the frames for an address of n that are shown on another interface.
+func rejectBelow(n *netif, addr netip.Addr) []bpf.Instruction {
+	be, words := binary.BigEndian, addr.As16()
+	tests := []struct {
+		cell int
+		cond bpf.JumpTest
+		val  uint32
+	}{
+		{3, bpf.JumpEqual, be.Uint32(words[12:])}, {2, bpf.JumpEqual, be.Uint32(words[8:])},
+		{1, bpf.JumpEqual, be.Uint32(words[4:])}, {0, bpf.JumpEqual, be.Uint32(words[:])},
+		{cellInterface, bpf.JumpNotEqual, uint32(n.Index)},
+		{cellMAC, bpf.JumpEqual, be.Uint32(n.MAC[2:])},
+		{cellVLAN, bpf.JumpEqual, uint32(n.VLAN)},
+	}
+	var block []bpf.Instruction
+	for i, t := range tests {
+		block = append(block, bpf.LoadScratch{N: t.cell}, bpf.JumpIf{Cond: t.cond, Val: t.val, SkipFalse: uint8(2*(len(tests)-i) - 1)})
+	}
+	return append(block, reject())
+}
+
+func attachFilter(fd int, program []bpf.Instruction) error {
+	raw, err := bpf.Assemble(program)
+	if err != nil {
+		return err
+	}
+	attached := unix.SockFprog{Len: uint16(len(raw)), Filter: (*unix.SockFilter)(unsafe.Pointer(&raw[0]))}
+	return os.NewSyscallError("setsockopt SO_ATTACH_FILTER", unix.SetsockoptSockFprog(fd, unix.SOL_SOCKET, unix.SO_ATTACH_FILTER, &attached))
+}
+
+// follow makes the socket receive on the interfaces of v. With the first upper it
+// starts to see every interface, and stays so, since a change deafens it for a moment.
+func (r *receiver) follow(v *view) (err error) {
+	if len(v.netifs) == 1 && !r.seesAll {
+		return nil
+	}
+	closed := r.gate.raw.Control(func(uintptr) {
+		fd := r.gate.socket
+		if err = attachFilter(fd, stackFilter(v)); err != nil { // the last one may lack an interface
+			err = attachFilter(fd, append(roceFilter(), accept()))
+		}
+		if err == nil && !r.seesAll {
+			everyProtocol := binary.NativeEndian.Uint16(binary.BigEndian.AppendUint16(nil, unix.ETH_P_ALL))
+			err = os.NewSyscallError("bind", unix.Bind(fd, &unix.SockaddrLinklayer{Protocol: everyProtocol}))
+			r.seesAll = err == nil
+		}
+	})
+	return errors.Join(closed, err)
+}

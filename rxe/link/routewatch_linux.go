@@ -1,0 +1,73 @@
+package link
+
+import (
+	"errors"
+	"fmt"
+	"sync"
+	"sync/atomic"
+	"syscall"
+
+	"github.com/vishvananda/netlink"
+	"github.com/vishvananda/netlink/nl"
+	"golang.org/x/sys/unix"
+
+	"github.com/gorxe/gorxe/internal/netdev"
+	"github.com/gorxe/gorxe/roce"
+)
+
+// routeMonitor reads the kernel's notifications about routes and neighbours. It has
+// a socket of its own, so that a flood of them loses none about interfaces.
+type routeMonitor struct {
+	socket *nl.NetlinkSocket // nil unless open
+	closed atomic.Bool
+	reader sync.WaitGroup
+}
+
+// monitorRoutes starts the monitor in the current thread's namespace.
+func (s *Socket) monitorRoutes() error {
+	socket, err := nl.Subscribe(unix.NETLINK_ROUTE, unix.RTNLGRP_NEIGH, unix.RTNLGRP_NEXTHOP,
+		unix.RTNLGRP_IPV4_ROUTE, unix.RTNLGRP_IPV6_ROUTE, unix.RTNLGRP_IPV4_RULE, unix.RTNLGRP_IPV6_RULE)
+	if err != nil {
+		return fmt.Errorf("subscribe to route changes: %w", err)
+	}
+	m := &s.sys.routes
+	m.socket = socket
+	m.reader.Go(func() {
+		for !m.closed.Load() {
+			messages, from, err := socket.Receive()
+			switch {
+			case errors.Is(err, unix.ENOBUFS): // some were lost
+				s.core.routes.tell(RouteChange{})
+			case err == nil && from.Pid == nl.PidKernel:
+				for _, message := range messages {
+					s.routeChanged(message)
+				}
+			}
+		}
+	})
+	return nil
+}
+
+func (s *Socket) routeChanged(m syscall.NetlinkMessage) {
+	switch m.Header.Type {
+	case unix.RTM_NEWNEIGH:
+		entry, err := netlink.NeighDeserialize(m.Data)
+		if err != nil || entry.Family != unix.AF_INET && entry.Family != unix.AF_INET6 {
+			return
+		}
+		if mac := knownMAC(entry); mac != (roce.MAC{}) && s.core.view.Load().find(entry.LinkIndex) != nil {
+			s.core.routes.tell(RouteChange{Interface: entry.LinkIndex, NextHop: netdev.Addr(entry.IP), MAC: mac})
+		}
+	case unix.RTM_DELNEIGH, unix.RTM_GETNEIGH: // the last MAC is the best there is
+	default:
+		s.core.routes.tell(RouteChange{})
+	}
+}
+
+func (m *routeMonitor) close() {
+	if m.socket != nil {
+		m.closed.Store(true)
+		m.socket.Close()
+		m.reader.Wait()
+	}
+}
