@@ -248,7 +248,7 @@ func (id *ID) resolved(d *device, path rxe.AHAttr) error {
 	}
 	id.local = netip.AddrPortFrom(own, id.local.Port())
 	id.remote = netip.AddrPortFrom(withZone(peer, zone), id.remote.Port())
-	id.path.Dest, id.path.DestMAC = path.Dest.WithZone(""), path.DestMAC
+	id.path.Dest, id.path.DestMAC, id.path.LearnedMAC = path.Dest.WithZone(""), path.DestMAC, path.LearnedMAC
 	id.attach(d, source)
 	return nil
 }

@@ -10,6 +10,7 @@ import (
 	"github.com/gorxe/gorxe/gidtable"
 	"github.com/gorxe/gorxe/roce"
 	"github.com/gorxe/gorxe/rxe/internal/transport"
+	"github.com/gorxe/gorxe/rxe/link"
 	"github.com/gorxe/gorxe/rxe/trace"
 )
 
@@ -30,7 +31,13 @@ type AHAttr struct {
 	// [Device.HoldGID], and stays the caller's to release.
 	GIDRef *gidtable.Ref
 	// DestMAC is the next hop. If it is zero, it is resolved, which may block.
+	//
+	// The path then follows the host's routes and neighbours. A MAC that the program
+	// chose stays until those have agreed with it, or a connection to it times out.
 	DestMAC roce.MAC
+	// LearnedMAC equals DestMAC if that came from the host's tables or from a received
+	// frame, and so is not the program's choice. [Device.Resolve] and [Device.ReplyAttr] set it.
+	LearnedMAC roce.MAC
 
 	TrafficClass uint8
 	// FlowLabel has 20 bits. On a connection it also decides the UDP source port.
@@ -69,7 +76,7 @@ func (d *Device) Resolve(ctx context.Context, src, dst netip.Addr) (AHAttr, erro
 			}
 		}
 	}
-	return AHAttr{Dest: plain(dst), GIDIndex: index, DestMAC: route.MAC}, nil
+	return AHAttr{Dest: plain(dst), GIDIndex: index, DestMAC: route.MAC, LearnedMAC: route.MAC}, nil
 }
 
 // resolveOwn returns a path from one of the device's addresses to itself: src
@@ -90,7 +97,7 @@ func (d *Device) resolveOwn(src netip.Addr, want4 bool) (AHAttr, error) {
 	return found, nil
 }
 
-// makePath checks an address vector and completes it. The caller releases the path's source.
+// makePath checks an address vector and completes it. The caller ends the path with releasePath.
 func (d *Device) makePath(ctx context.Context, a *AHAttr) (transport.Path, error) {
 	source, err := d.holdSource(a)
 	if err != nil {
@@ -107,6 +114,7 @@ func (d *Device) makePath(ctx context.Context, a *AHAttr) (transport.Path, error
 		err = invalid(fmt.Errorf("FlowLabel %#x has more than 20 bits", a.FlowLabel))
 	case a.DestMAC == roce.MAC{}:
 		a.DestMAC, err = d.nextHop(ctx, source, a.Dest)
+		a.LearnedMAC = a.DestMAC
 	}
 	if err != nil {
 		source.Release()
@@ -125,7 +133,15 @@ func (d *Device) makePath(ctx context.Context, a *AHAttr) (transport.Path, error
 	} else {
 		h.FlowLabel = a.FlowLabel
 	}
-	return transport.Path{Header: h, Interface: iface.Index, Source: source}, nil
+	path := transport.Path{Header: h, Interface: iface.Index, Source: source}
+	path.Hop = d.hops.acquire(&path, a.DestMAC == a.LearnedMAC)
+	return path, nil
+}
+
+// releasePath gives up what a path holds, if anything. It must be called once.
+func (d *Device) releasePath(path *transport.Path) {
+	path.Source.Release()
+	d.hops.release(path.Hop)
 }
 
 // holdSource returns a reference of its own to the GID that a names.
@@ -178,11 +194,28 @@ func (d *Device) nextHop(ctx context.Context, source *gidtable.Ref, dst netip.Ad
 		return roce.MulticastMAC(dst), nil
 	case dst == source.GID():
 		return source.Interface().MAC, nil
-	case dst.Is6() && dst.IsLinkLocalUnicast():
-		dst = dst.WithZone(source.Interface().Name)
 	}
-	route, err := d.link.Resolve(ctx, source.GID(), dst)
+	route, err := d.resolveFrom(ctx, source.GID(), source.Interface().Index, dst)
 	return route.MAC, d.linkError(err)
+}
+
+// resolveFrom has the link resolve dst for the address src of the interface with that index.
+func (d *Device) resolveFrom(ctx context.Context, src netip.Addr, iface int, dst netip.Addr) (link.Route, error) {
+	var zone string
+	shared := false
+	for _, e := range d.GIDs() {
+		if e.GID == src && e.Interface.Index == iface {
+			zone = e.Interface.Name
+		} else if e.GID == src {
+			shared = true
+		}
+	}
+	if dst.Is6() && dst.IsLinkLocalUnicast() {
+		dst = dst.WithZone(zone)
+	} else if shared { // an IPv4 address takes a zone only in its mapped form
+		src = netip.AddrFrom16(src.As16()).WithZone(zone)
+	}
+	return d.link.Resolve(ctx, src, dst)
 }
 
 // AH is an address handle: the destination of datagrams. [PD.CreateAH] makes
@@ -204,7 +237,7 @@ func (pd *PD) CreateAH(ctx context.Context, attr AHAttr) (*AH, error) {
 	}
 	ah := &AH{pd: pd, attr: attr, path: path}
 	if err := d.adopt(&ah.obj, trace.KindAH, ah, &pd.obj); err != nil {
-		path.Source.Release()
+		d.releasePath(&path)
 		return nil, err
 	}
 	return ah, nil
@@ -220,7 +253,10 @@ func (d *Device) ReplyAttr(wc WC, grh []byte) (AHAttr, error) {
 	if wc.QP != nil && wc.QP.dev != d {
 		return AHAttr{}, invalid(errors.New("the completion belongs to another device"))
 	}
-	attr := AHAttr{Dest: h.Src, GIDIndex: wc.GIDIndex, DestMAC: wc.SrcMAC, TrafficClass: h.TrafficClass &^ roce.ECNMask, FlowLabel: h.FlowLabel}
+	attr := AHAttr{
+		Dest: h.Src, GIDIndex: wc.GIDIndex, DestMAC: wc.SrcMAC, LearnedMAC: wc.SrcMAC,
+		TrafficClass: h.TrafficClass &^ roce.ECNMask, FlowLabel: h.FlowLabel,
+	}
 	if h.Dst.IsMulticast() {
 		own, ok := d.gidTowards(h.Src, wc.iface)
 		if !ok {
@@ -231,15 +267,25 @@ func (d *Device) ReplyAttr(wc WC, grh []byte) (AHAttr, error) {
 	return attr, nil
 }
 
-// Attr returns the address vector, with its DestMAC resolved.
-func (ah *AH) Attr() AHAttr { return ah.attr }
+// Attr returns the address vector, with the DestMAC that datagrams go to now.
+func (ah *AH) Attr() AHAttr { return ah.attr.current(&ah.path) }
+
+// current returns the address vector of a path as it is now.
+func (a AHAttr) current(path *transport.Path) AHAttr {
+	if path.Hop != nil {
+		if mac := path.Hop.Load().MAC; mac != a.DestMAC {
+			a.DestMAC, a.LearnedMAC = mac, mac
+		}
+	}
+	return a
+}
 
 // Close frees the handle. Datagrams that were posted with it are still sent.
 func (ah *AH) Close() error {
 	first, err := ah.obj.release()
 	if first {
 		ah.closed.Store(true)
-		ah.path.Source.Release()
+		ah.pd.Device().releasePath(&ah.path)
 		ah.obj.traceCall(trace.Event{Name: trace.ObjectDestroy})
 	}
 	return err

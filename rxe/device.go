@@ -74,6 +74,7 @@ type Device struct {
 	groups   map[netip.Addr][]*QP // each slice is replaced, never changed
 	watchers map[*EventQueue]struct{}
 
+	hops     nextHops
 	schedule schedule
 	counters counters
 }
@@ -120,6 +121,7 @@ func New(l link.Link, cfg Config) (*Device, error) {
 		d.cfg.GUID = binary.BigEndian.Uint64(gid[8:])
 	}
 	d.ctx, d.cancel = context.WithCancel(context.Background())
+	d.hops.init(d)
 	d.workers.Go(d.run)
 	return d, nil
 }
@@ -144,6 +146,7 @@ func (d *Device) Close() (err error) {
 		d.closed = true
 		d.mu.Unlock()
 		d.closeObjects()
+		d.hops.close()
 		d.cancel()
 		err = d.link.Close()
 		d.rx.Lock() // whoever takes it from now on sees that the context has ended

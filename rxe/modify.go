@@ -39,9 +39,7 @@ func (qp *QP) Modify(ctx context.Context, attr QPAttr, mask QPAttrMask) error {
 		err = checkPathMTU(attr.PathMTU, &path)
 	}
 	if err != nil {
-		if path.Source != nil {
-			path.Source.Release()
-		}
+		qp.dev.releasePath(&path)
 		return err
 	}
 	qp.applyLocked(&attr, mask, &path)
@@ -127,9 +125,8 @@ func (qp *QP) applyLocked(attr *QPAttr, mask QPAttrMask, path *transport.Path) {
 }
 
 func (qp *QP) leavePathLocked() {
-	if source := qp.proto.Path.Source; source != nil {
-		source.Release()
-	}
+	qp.dev.releasePath(&qp.proto.Path)
+	qp.proto.Path.Hop = nil
 	qp.leavePeerLocked()
 }
 

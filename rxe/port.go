@@ -17,23 +17,32 @@ func (d *Device) Port() gidtable.Port { return d.gids.Port() }
 // GIDs returns the occupied slots of the GID table, by index.
 func (d *Device) GIDs() []gidtable.Entry { return d.gids.Entries() }
 
+// MissingGIDs returns the addresses of the interface and its uppers that have no GID, and why.
+func (d *Device) MissingGIDs() []gidtable.Missing {
+	var excluded []gidtable.Exclusion
+	if l, ok := link.Find[link.Excluder](d.link); ok {
+		excluded = l.Excluded()
+	}
+	return d.gids.Missing(excluded)
+}
+
 // HoldGID returns a reference to the valid entry at index. The slot is not
 // reused until the caller releases it.
 func (d *Device) HoldGID(index int) (*gidtable.Ref, error) { return d.gids.Hold(index) }
 
 // FindGID returns the index of one of the device's own addresses.
 func (d *Device) FindGID(addr netip.Addr) (int, error) {
-	entries := d.GIDs()
-	for _, e := range entries {
+	for _, e := range d.GIDs() {
 		if e.State == gidtable.StateValid && e.GID == plain(addr) && (addr.Zone() == "" || addr.Zone() == e.Interface.Name) {
 			return e.Index, nil
 		}
 	}
-	err := fmt.Errorf("%v is not an address of %s", addr, d.Port().Interface.Name)
-	if len(entries) == gidtable.Size {
-		err = fmt.Errorf("%w, or came when all %d slots of the GID table were taken", err, gidtable.Size)
+	for _, m := range d.MissingGIDs() {
+		if m.Addr == plain(addr) {
+			return 0, errorOf(gidtable.ErrNoGID, errors.New(m.String()))
+		}
 	}
-	return 0, errorOf(gidtable.ErrNoGID, err)
+	return 0, errorOf(gidtable.ErrNoGID, fmt.Errorf("%v is not an address of %s", addr, d.Port().Interface.Name))
 }
 
 // plain returns an address as it appears in the GID table and in headers.

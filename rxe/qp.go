@@ -200,6 +200,7 @@ func (qp *QP) Query() (QPInfo, error) {
 		Sends: qp.proto.Sends(), Recvs: qp.pendingRecvsLocked(), Draining: p.Draining, Retransmits: p.Retransmits,
 	}
 	info.State, info.CurState, info.SQPSN, info.RQPSN = qp.stateLocked(), qp.stateLocked(), p.SendPSN, p.RecvPSN
+	info.AH = info.AH.current(&qp.proto.Path)
 	if qp.flushErr != nil {
 		info.Err = qp.flushErr.Cause
 	}

@@ -65,7 +65,7 @@ func (qp *QP) failureLocked(c *transport.Completion) error {
 	}
 	err := &CompletionError{Status(c.Status), c.Cause}
 	if c.Status == transport.RetryExceeded {
-		err.Cause = fmt.Errorf("%w%s%s", c.Cause, qp.dev.suspicion(qp.attr.AH.Dest, qp.num, qp.attr.DestQP), qp.peer.suspicion())
+		err.Cause = fmt.Errorf("%w%s%s", c.Cause, qp.dev.suspicion(qp.attr.AH.Dest, qp.num, qp.attr.DestQP), qp.dev.hops.suspicion(qp.proto.Path.Hop))
 	}
 	if c.Status != transport.Flushed {
 		qp.blameLocked(err)
@@ -96,7 +96,7 @@ func (h *qpHost) Raise(e transport.Event, err error) {
 		d.raise(Event{Type: EventQPFatal, QP: qp, Err: err})
 	case transport.TimedOut, transport.Retrying:
 		if e == transport.TimedOut {
-			qp.proto.Path.Header.DstMAC = qp.peer.checkNeighbour(qp.proto.Path.Source)
+			d.hops.timedOut(qp.proto.Path.Hop)
 		}
 		if d.tracing() {
 			qp.trace(trace.Event{Name: trace.QPRetry, Detail: err.Error()})

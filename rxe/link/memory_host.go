@@ -59,6 +59,9 @@ func (m *Memory) Change(change func(*gidtable.Model) []gidtable.Event) {
 		h.neighbours = nil
 	}
 	h.link.Wake()
+	for _, other := range n.hosts {
+		other.link.core.routes.tell(RouteChange{})
+	}
 }
 
 // SetUp sets the interface up or down. Going down deletes its IPv6 addresses.

@@ -21,16 +21,56 @@ type neighbour struct {
 	expires time.Time // zero while it answers
 }
 
+var _ RouteWatcher = (*Memory)(nil)
+
 // Resolve implements [Link]. A host has a route to the subnet of each of its
 // addresses. A silent neighbour is asked every second, and fails after 3 s.
 func (m *Memory) Resolve(ctx context.Context, src, dst netip.Addr) (Route, error) {
-	if m.core.closed.Load() {
-		return Route{}, net.ErrClosed
-	}
 	v := m.core.view.Load()
 	q, err := v.newQuery(src, dst)
-	if err != nil {
-		return Route{}, err
+	r, err := m.findRoute(v, q, err)
+	if err != nil || r.MAC != (roce.MAC{}) {
+		return r, err
+	}
+	for range neighbourTimeout / time.Second {
+		var ok bool
+		if r.MAC, ok = m.host.findNeighbour(vlanAddr{v.find(r.Interface).VLAN, q.dst}, true); ok {
+			return r, nil
+		}
+		if err := m.core.awaitNeighbour(ctx, time.Second, r, q); err != nil {
+			return Route{}, err
+		}
+	}
+	return Route{}, m.core.silentNeighbour(r, q, nil)
+}
+
+// LookUp implements [RouteWatcher]. A neighbour that can answer does so at once.
+func (m *Memory) LookUp(src, dst netip.Addr, iface int, inUse bool) (Route, error) {
+	v := m.core.view.Load()
+	q, err := v.newLookUp(src, dst, iface)
+	r, err := m.findRoute(v, q, err)
+	if err != nil || r.MAC != (roce.MAC{}) {
+		return r, err
+	}
+	var ok bool
+	if r.MAC, ok = m.host.findNeighbour(vlanAddr{v.find(r.Interface).VLAN, q.dst}, inUse); !ok {
+		return r, m.core.silentNeighbour(r, q, errNotYet)
+	}
+	return r, nil
+}
+
+// WatchRoutes implements [RouteWatcher]. Every host hears of a change to any host,
+// as if that announced its addresses.
+func (m *Memory) WatchRoutes(notify func(RouteChange)) { m.core.routes.set(notify) }
+
+// findRoute answers a query, unless making it failed with invalid. The route lacks
+// its MAC if that is a neighbour's.
+func (m *Memory) findRoute(v *view, q query, invalid error) (Route, error) {
+	switch {
+	case m.core.closed.Load():
+		return Route{}, net.ErrClosed
+	case invalid != nil:
+		return Route{}, invalid
 	}
 	if r, done, err := v.resolveDirect(q); done {
 		return r, err
@@ -43,20 +83,7 @@ func (m *Memory) Resolve(ctx context.Context, src, dst netip.Addr) (Route, error
 	case via == nil:
 		return Route{}, noSubnetError(q.via.Name, q.dst)
 	}
-	r, err := q.routeBy(via, q.dst)
-	if err != nil {
-		return Route{}, err
-	}
-	for range neighbourTimeout / time.Second {
-		var ok bool
-		if r.MAC, ok = m.host.findNeighbour(vlanAddr{via.VLAN, q.dst}); ok {
-			return r, nil
-		}
-		if err := m.core.awaitNeighbour(ctx, time.Second, r, q); err != nil {
-			return Route{}, err
-		}
-	}
-	return Route{}, m.core.silentNeighbour(r, q, nil)
+	return q.routeBy(via, q.dst)
 }
 
 // connected returns the interface with the longest prefix that holds the destination, or nil.
@@ -77,8 +104,9 @@ func (v *view) connected(q query) *netif {
 	return best
 }
 
-// findNeighbour asks the network once who has an address, and falls back on the cache.
-func (h *host) findNeighbour(key vlanAddr) (roce.MAC, bool) {
+// findNeighbour asks the network once who has an address, and falls back on the cache,
+// whose entry ages only while it is in use.
+func (h *host) findNeighbour(key vlanAddr, inUse bool) (roce.MAC, bool) {
 	h.network.mu.Lock()
 	defer h.network.mu.Unlock()
 	if mac, ok := h.askLocked(key); ok {
@@ -90,7 +118,7 @@ func (h *host) findNeighbour(key vlanAddr) (roce.MAC, bool) {
 	}
 	known, ok := h.neighbours[key]
 	switch {
-	case !ok:
+	case !ok || !inUse:
 	case known.expires.IsZero():
 		known.expires = time.Now().Add(neighbourGrace)
 		h.neighbours[key] = known

@@ -89,7 +89,7 @@ func (in *inbox) file(wc *rxe.WC) {
 	}
 	in.bySource[h.Src]++
 	reply := Path{
-		Dest: h.Src, DestMAC: wc.SrcMAC, GIDIndex: wc.GIDIndex,
+		Dest: h.Src, DestMAC: wc.SrcMAC, LearnedMAC: wc.SrcMAC, GIDIndex: wc.GIDIndex,
 		TrafficClass: h.TrafficClass &^ roce.ECNMask, FlowLabel: h.FlowLabel,
 	}
 	in.datagrams = append(in.datagrams, datagram{Origin{reply, h.Dst}, [mad.Size]byte(payload)})

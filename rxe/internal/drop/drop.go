@@ -37,13 +37,14 @@ const (
 	DatagramTooLong
 	SendQueueFull
 	SendFailed
+	NoRoute
 
 	// Count is one more than the last reason.
 	Count
 )
 
 var reasons = [Count]struct{ name, meaning string }{
-	BadFrame:           {"bad_frame", "the IP or UDP header is malformed"},
+	BadFrame:           {"bad_frame", "the IP or UDP header is malformed, or the IPv4 header checksum is wrong"},
 	ForeignFrame:       {"foreign_frame", "the frame is for another MAC address or an unknown VLAN"},
 	ReceiveQueueFull:   {"receive_queue_full", "packets came faster than the device read them"},
 	UnknownGID:         {"unknown_gid", "the destination address is no valid GID of this device"},
@@ -73,6 +74,7 @@ var reasons = [Count]struct{ name, meaning string }{
 	DatagramTooLong:    {"datagram_too_long", "a datagram to send is longer than the port's MTU"},
 	SendQueueFull:      {"send_queue_full", "the interface's send queue was full"},
 	SendFailed:         {"send_failed", "the packet could not leave the interface"},
+	NoRoute:            {"no_route", "the host's route to the destination was removed"},
 }
 
 // String returns the name under which the reason is counted.

@@ -6,14 +6,19 @@ import (
 	"github.com/gorxe/gorxe/roce"
 )
 
-// Hop is the Ethernet address of a next hop, which may change while paths use it.
-// It is safe for concurrent use.
+// Hop is a next hop that paths share, and that may change while they use it. Its
+// owner sets its state before the first use. It is safe for concurrent use.
 type Hop struct {
-	state atomic.Pointer[hopState]
+	atomic.Pointer[HopState]
 }
 
-type hopState struct {
-	mac roce.MAC
+// HopState is a [Hop] at one moment. It never changes.
+type HopState struct {
+	MAC roce.MAC
+	// Unroutable says that the host's route is gone, so that packets must not leave.
+	Unroutable bool
+	// OnUse, if set, is called for each packet.
+	OnUse func()
 }
 
 // address directs a packet to the hop. A nil Hop leaves the header as it is.
@@ -21,7 +26,8 @@ func (h *Hop) address(header *roce.Header) {
 	if h == nil {
 		return
 	}
-	if s := h.state.Load(); s != nil {
-		header.DstMAC = s.mac
+	s := h.Load()
+	if header.DstMAC = s.MAC; s.OnUse != nil {
+		s.OnUse()
 	}
 }
