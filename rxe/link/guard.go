@@ -9,6 +9,7 @@ import (
 	"time"
 
 	"github.com/gorxe/gorxe/roce"
+	"github.com/gorxe/gorxe/roce/mad"
 )
 
 // A packet socket gets its frames ahead of the host's firewall. So every UD packet,
@@ -39,7 +40,7 @@ const (
 
 const (
 	// holdTime is how long the stack may take over a packet. It is also the period of
-	// the guard's timer, and how long a route counts for datagrams other than QP1's.
+	// the guard's timer, and how long a route counts at most.
 	holdTime = 100 * time.Millisecond
 	// senderTime is how long a sender counts as known after a packet that was delivered.
 	senderTime = time.Second
@@ -147,6 +148,16 @@ func isForQP1(p *Packet) bool {
 	return binary.BigEndian.Uint32(p.Data[destQPAt:])&(1<<24-1) == roce.GSIQPN
 }
 
+// isRequest reports whether a packet for QP1 asks for a connection or a service's QP.
+func isRequest(p *Packet) bool {
+	var packet roce.Packet
+	if packet.Parse(p.Data) != nil {
+		return false
+	}
+	attribute, _ := mad.Peek(packet.Payload) // The device counts what is malformed.
+	return attribute == mad.AttrREQ || attribute == mad.AttrSIDRREQ
+}
+
 // screen returns the batch without the datagrams that must wait, and after those
 // whose wait is over. The result is valid until the next call.
 func (g *guard) screen(batch []Packet) []Packet {
@@ -236,11 +247,11 @@ func (g *guard) pass(p *Packet, delivered bool) {
 	g.out = append(g.out, *p)
 }
 
-// needsLookup lets a route count for one batch of connection management, so that
-// neither a new route nor a new null route is missed.
+// needsLookup has each batch of connection management see a new route, and each
+// batch of requests a new null route.
 func (g *guard) needsLookup(state flowState, p *Packet) bool {
 	age := g.now.Sub(state.lookedUp)
-	return age >= holdTime || age > 0 && isForQP1(p)
+	return age >= holdTime || age > 0 && isForQP1(p) && (!state.exists || isRequest(p))
 }
 
 func (g *guard) remember(f flow, state flowState) {

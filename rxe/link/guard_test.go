@@ -10,11 +10,12 @@ import (
 	"time"
 
 	"github.com/gorxe/gorxe/roce"
+	"github.com/gorxe/gorxe/roce/mad"
 )
 
-// datagram returns the nth UD packet for a QP, with the payload size of a MAD.
+// datagram returns the nth UD packet for a QP, which holds a connection request.
 func datagram(h roce.Header, iface int, qpn uint32, n int) Packet {
-	p := roce.Packet{Opcode: roce.SendOnly.In(roce.ServiceUD), DestQP: qpn, PSN: roce.PSN(n), Payload: make([]byte, 256)}
+	p := roce.Packet{Opcode: roce.SendOnly.In(roce.ServiceUD), DestQP: qpn, PSN: roce.PSN(n), Payload: mad.MAD{Message: &mad.REQ{}}.Append(nil)}
 	return Packet{Header: h, Data: p.Append(nil, &h), Interface: iface}
 }
 
