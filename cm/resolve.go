@@ -38,7 +38,7 @@ func (id *ID) bind(addr netip.AddrPort) error {
 	var source *gidtable.Ref
 	if !ip.IsUnspecified() && !ip.IsLoopback() {
 		if dev, source = id.m.hold(ip); dev == nil {
-			return fmt.Errorf("%w: no device has the address %v", ErrAddrNotAvailable, ip)
+			return fmt.Errorf("%w: no device has the address %v%s", ErrAddrNotAvailable, ip, id.m.whyNoGID(ip))
 		}
 		ip = withZone(ip, source.Interface().Name)
 	}
@@ -63,6 +63,18 @@ func (m *Manager) hold(addr netip.Addr) (*device, *gidtable.Ref) {
 		}
 	}
 	return nil, nil
+}
+
+// whyNoGID returns a clause on why an address of the host is no device's, or "".
+func (m *Manager) whyNoGID(addr netip.Addr) string {
+	for _, d := range m.devices {
+		for _, missing := range d.MissingGIDs() {
+			if missing.Addr == addr.WithZone("") {
+				return "; " + missing.String()
+			}
+		}
+	}
+	return ""
 }
 
 // attach ties the ID to a device and a GID, whose reference it takes over.

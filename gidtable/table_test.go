@@ -275,3 +275,18 @@ func ExampleTable() {
 	// 0 fe80::ff:fe00:1 valid
 	// 1 192.0.2.1 valid
 }
+
+func TestMissingSaysWhy(t *testing.T) {
+	p := newPort(true)
+	pointToPoint := gidtable.Event{Kind: gidtable.AddrAdded, Interface: p.Port().Interface, Addr: prefix("192.0.2.9/32"), Peer: netip.MustParseAddr("192.0.2.10")}
+	p.do(p.add("192.0.2.1/24"), p.add("192.0.2.1/16"), p.del("192.0.2.1/24"), []gidtable.Event{pointToPoint})
+	for i := range gidtable.Size - 1 { // one too many, beside the default GID and the peer
+		p.do(p.m.AddAddr(base, numbered(i)))
+	}
+	tunnel := gidtable.Exclude(gidtable.Interface{Name: "vx"}, []netip.Prefix{prefix("fe80::1/64"), prefix("2001:db8::1/64")}, "a tunnel")
+	want := []string{"192.0.2.1 on v0 has no GID: its netmask was changed", "point-to-point", "all 1024 slots", "2001:db8::1 on vx has no GID: a tunnel"}
+	got := p.Missing([]gidtable.Exclusion{tunnel})
+	if !slices.EqualFunc(got, want, func(m gidtable.Missing, words string) bool { return strings.Contains(m.String(), words) }) {
+		t.Errorf("got %q\nwant %q", got, want)
+	}
+}

@@ -79,6 +79,11 @@ func printStatus(w io.Writer, s daemon.Status) error {
 		if d.Problem != "" {
 			fmt.Fprintf(w, "\n%s\n", printable(d.Device+": "+d.Problem))
 		}
+		for _, missing := range d.NoGID {
+			if missing.String() != d.Problem {
+				fmt.Fprintf(w, "\n%s\n", printable(d.Device+": "+missing.String()))
+			}
+		}
 		for _, where := range d.Unfiltered {
 			fmt.Fprintf(w, "\n%s\n", printable(d.Device+": the firewall does not apply "+where))
 		}

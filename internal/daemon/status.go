@@ -50,6 +50,8 @@ type DeviceStatus struct {
 	Faults      int          `json:"faults"`
 	// Unfiltered says where the host's firewall does not apply, as [link.Socket.Unfiltered] does.
 	Unfiltered []string `json:"unfiltered,omitzero"`
+	// NoGID has the addresses of the interface and its uppers that the device cannot use.
+	NoGID []gidtable.Missing `json:"no_gid,omitzero"`
 }
 
 // StatusCall returns the call that describes the daemon and its devices.
@@ -84,7 +86,7 @@ func (s *slot) status() DeviceStatus {
 	status := DeviceStatus{
 		Device: s.name, Netdev: s.netdev(), State: stateDown, MAC: port.Interface.MAC.String(), MTU: int(port.MTU),
 		GUID:      fmt.Sprintf("%04x:%04x:%04x:%04x", guid>>48, uint16(guid>>32), uint16(guid>>16), uint16(guid)),
-		Addresses: []netip.Addr{}, QPs: len(st.dev.QPs()), Faults: len(st.faults.List()),
+		Addresses: []netip.Addr{}, QPs: len(st.dev.QPs()), Faults: len(st.faults.List()), NoGID: st.dev.MissingGIDs(),
 	}
 	if socket, ok := link.Find[*link.Socket](st.faults); ok {
 		status.SuperFrames, status.Unfiltered = socket.SuperFrames(), socket.Unfiltered()
@@ -110,6 +112,7 @@ func problem(st stack, status DeviceStatus) string {
 			return "a fault rule simulates an outage; end it with `gorxe fault clear`"
 		}
 	}
+	routable := slices.ContainsFunc(status.Addresses, func(a netip.Addr) bool { return a.Is4() || !a.IsLinkLocalUnicast() })
 	switch {
 	case st.removed:
 		return name + " was deleted; the device returns when an interface has that name again"
@@ -117,7 +120,9 @@ func problem(st stack, status DeviceStatus) string {
 		return fmt.Sprintf("%s is down; bring it up with `ip link set %[1]s up`", name)
 	case !iface.Carrier:
 		return name + " has no carrier; check the cable and the other end"
-	case !slices.ContainsFunc(status.Addresses, func(a netip.Addr) bool { return a.Is4() || !a.IsLinkLocalUnicast() }):
+	case len(status.NoGID) > 0 && (!routable || status.NoGID[0].Interface == name):
+		return status.NoGID[0].String()
+	case !routable:
 		return fmt.Sprintf("%s has only link-local addresses; add one with `ip addr add ADDRESS/BITS dev %[1]s`", name)
 	}
 	return ""
