@@ -290,17 +290,11 @@ func TestConnectedTrafficStaysOutOfThePort(t *testing.T) {
 	})
 }
 
-// Without CAP_NET_RAW an upper whose port is taken cannot be watched either.
+// Without CAP_NET_RAW an interface whose port is taken cannot be watched either.
 func TestStackThatCannotBeAsked(t *testing.T) {
 	hosts := labtest.Pair(t, 0)
 	takePort(t, hosts.B)
-	var p pair
-	p.a = openEnd(t, hosts.A.Namespace, "eth0", SuperFramesAuto, receiveBuffer)
-	check(t, hosts.B.Do(func() error {
-		s, err := Open("eth0", Config{})
-		p.b = newEnd(t, s)
-		return err
-	}))
+	p := socketPair(t, hosts, SuperFramesAuto, receiveBuffer)
 	s := p.b.socket()
 	check(t, s.sys.watcher.Close()) // which would try again, with every capability
 	withCapabilities(t, hosts.B, 0, func() {
