@@ -48,20 +48,29 @@ func (l load) wireBytes() int {
 // unpaced hides that a link can hold its sender back.
 type unpaced struct{ link.Link }
 
-// loadHost counts the payload that its device sends.
-type loadHost struct {
-	*host
-	qps []*rxe.QP
+// inMemory returns a function that plugs the host with address n into a new network.
+func (l load) inMemory() func(n byte) link.Link {
+	network := link.NewNetwork()
+	network.SetBandwidth(l.mbit * 1e6)
+	network.SetLatency(l.rtt / 2)
+	return func(n byte) link.Link {
+		wire := plugIn(network, n)
+		if wire.SetMTU(9000); l.remoteBacklog {
+			return unpaced{wire}
+		}
+		return wire
+	}
 }
 
-func newLoadHost(t *testing.T, l load, network *link.Network, n byte, memory []byte, payload *atomic.Int64) *loadHost {
+type loadHost struct {
+	*host
+	requesters int
+}
+
+// newLoadHost returns a host that counts the payload which it sends.
+func newLoadHost(t *testing.T, wire link.Link, size int, payload *atomic.Int64) *loadHost {
 	t.Helper()
-	h := &loadHost{host: &host{t: t, wire: plugIn(network, n), buf: memory}}
-	h.wire.SetMTU(9000)
-	var wire link.Link = h.wire
-	if l.remoteBacklog {
-		wire = unpaced{wire}
-	}
+	h := &loadHost{host: &host{t: t, buf: make([]byte, size+8)}}
 	h.tap = link.NewCapture(wire)
 	h.tap.Attach(func(r link.Record) {
 		var p roce.Packet
@@ -75,19 +84,16 @@ func newLoadHost(t *testing.T, l load, network *link.Network, n byte, memory []b
 	return h
 }
 
-// run returns the part of the link that was used, and the payload sent over that asked for.
-func (l load) run(t *testing.T) (used, sent float64) {
+// run returns the part of the link that was used, and a function for the payload
+// that has been sent over that asked for.
+func (l load) run(t *testing.T, plug func(n byte) link.Link) (used float64, sent func() float64) {
 	t.Helper()
-	network := link.NewNetwork()
-	network.SetBandwidth(l.mbit * 1e6)
-	network.SetLatency(l.rtt / 2)
 	var payload atomic.Int64
-	memory := make([]byte, l.size+8)
-	hub := newLoadHost(t, l, network, 1, memory, &payload)
+	hub := newLoadHost(t, plug(1), l.size, &payload)
 	hosts := []*loadHost{hub}
 	var posts []func()
 	for p := range l.peers {
-		other := newLoadHost(t, l, network, byte(2+p), make([]byte, l.size+8), &payload)
+		other := newLoadHost(t, plug(byte(2+p)), l.size, &payload)
 		hosts = append(hosts, other)
 		from, to := other, hub
 		if l.outwards != (l.op == rxe.OpRead) {
@@ -98,7 +104,7 @@ func (l load) run(t *testing.T) (used, sent float64) {
 			cfg := rxe.QPConfig{SendDepth: l.messages, RecvDepth: l.messages}
 			requester, responder := from.newQP(cfg), to.newQP(cfg)
 			join(t, requester, responder, ipv4Index, func(a *rxe.QPAttr) { a.PathMTU = l.mtu })
-			from.qps = append(from.qps, requester)
+			from.requesters++
 			for i := 0; i < l.messages && l.op == rxe.OpSend; i++ {
 				to.postRecv(responder, 0, 0, l.size)
 			}
@@ -115,7 +121,7 @@ func (l load) run(t *testing.T) (used, sent float64) {
 	}
 	wcs := make([]rxe.WC, 1)
 	for _, h := range hosts {
-		for left := len(h.qps) * l.messages; left > 0; {
+		for left := h.requesters * l.messages; left > 0; {
 			if must(h.cq.Wait(t.Context(), wcs)); wcs[0].Err != nil {
 				t.Fatalf("after %v: %v", time.Since(start), wcs[0].Err)
 			}
@@ -125,17 +131,18 @@ func (l load) run(t *testing.T) (used, sent float64) {
 		}
 	}
 	took, messages := time.Since(start), float64(len(posts)*l.messages)
-	time.Sleep(10 * time.Second) // for what was sent in vain and is still queued
-	return messages * float64(l.wireBytes()) * 8 / took.Seconds() / float64(l.mbit*1e6), float64(payload.Load()) / messages / float64(l.size)
+	return messages * float64(l.wireBytes()) * 8 / took.Seconds() / float64(l.mbit*1e6),
+		func() float64 { return float64(payload.Load()) / messages / float64(l.size) }
 }
 
 func (l load) test(t *testing.T) {
 	t.Helper()
 	t.Run(l.String(), func(t *testing.T) {
 		synctest.Test(t, func(t *testing.T) {
-			used, sent := l.run(t)
-			t.Logf("used %.2f of the link, and sent %.3f times the payload", used, sent)
-			if l.rtt <= time.Millisecond && (used < 0.8 || sent > 1.1) {
+			used, sent := l.run(t, l.inMemory())
+			time.Sleep(10 * time.Second) // for the answers that were asked for in vain
+			t.Logf("used %.2f of the link, and sent %.3f times the payload", used, sent())
+			if l.rtt <= time.Millisecond && (used < 0.8 || sent() > 1.1) {
 				t.Error("want at least 0.8 and at most 1.1")
 			}
 		})

@@ -1,0 +1,65 @@
+//go:build interop && linux
+
+package interop
+
+import (
+	"fmt"
+	"testing"
+	"time"
+
+	"github.com/gorxe/gorxe/rxe"
+	"github.com/gorxe/gorxe/test/rig"
+)
+
+// shape limits an interface to 20 Mbit/s, which the emulated guest can fill, with a
+// queue that loses nothing.
+func shape(t *testing.T, m *rig.Machine, iface string) {
+	m.Run(t, "tc qdisc add dev %s root tbf rate 20mbit burst 8k limit 32m", iface)
+	t.Cleanup(func() { m.Run(t, "tc qdisc del dev %s root", iface) })
+}
+
+// manyQPs has each of them move a part of 2 MiB at once, and checks the data.
+func (x *exchange) manyQPs(op rxe.Op, qps int) {
+	const total = 2 << 20
+	from, to := x.req, x.resp
+	if op == rxe.OpRead {
+		from, to = to, from
+	}
+	var qpns []uint32
+	for range qps {
+		x.connect(rxe.RC, false)
+		qpns = append(qpns, x.req.qpn)
+	}
+	data, target, size := x.fill(from, total), x.target(0), total/qps
+	x.fill(to, total)
+	start := time.Now()
+	for i, qpn := range qpns {
+		remote := rxe.Remote{Addr: target.Addr + uint64(i*size), RKey: target.RKey}
+		x.req.send(qpn, workRequest{op: op, offset: i * size, length: size, remote: remote})
+	}
+	for range qpns {
+		if c := x.req.poll(); c.status != rxe.StatusSuccess {
+			x.Fatalf("%T completed %+v", x.req.verbsEnd, c)
+		}
+	}
+	took, c := time.Since(start), x.gorxe.dev.Counters()
+	x.compare(op.String(), to, data)
+	x.Logf("%.1f Mbit/s, and %.3f times the payload crossed", total*8/took.Seconds()/1e6, float64(max(c.BytesSent, c.BytesReceived))/total)
+}
+
+func TestManyQPsOnASlowLink(t *testing.T) {
+	r := rig.Shared(t)
+	shape(t, r.Host, rig.Interface)
+	shape(t, r.Wire, "host0")
+	for _, op := range []rxe.Op{rxe.OpRead, rxe.OpWrite} {
+		for _, qps := range []int{8, 64} {
+			bothWays(t, r, fmt.Sprintf("%v on %d QPs", op, qps), func(x *exchange) {
+				// The kernel's own WRITEs know no congestion control, and need a timeout as long as their queue.
+				if x.req.verbsEnd == verbsEnd(x.gorxe) || op == rxe.OpRead {
+					x.timeout = 14
+				}
+				x.manyQPs(op, qps)
+			})
+		}
+	}
+}
