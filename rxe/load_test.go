@@ -7,6 +7,7 @@ import (
 	"math"
 	"math/rand/v2"
 	"net/netip"
+	"slices"
 	"sync/atomic"
 	"testing"
 	"testing/synctest"
@@ -32,16 +33,22 @@ type load struct {
 	size          int
 	outwards      bool // the data flows from the one host to its peers
 	remoteBacklog bool // the queue builds up where the senders cannot see it
+	// mixed gives each QP an operation and a direction of its own, after each peer has
+	// had the link to itself and so has learnt a window that is now too large.
+	mixed bool
 }
 
 func (l load) String() string {
-	return fmt.Sprintf("%v,%dMbit,%v,mtu%d,%dx%dx%dx%dB,out=%t,remote=%t",
-		l.op, l.mbit, l.rtt, l.mtu, l.peers, l.qps, l.messages, l.size, l.outwards, l.remoteBacklog)
+	return fmt.Sprintf("%v,%dMbit,%v,mtu%d,%dx%dx%dx%dB,out=%t,remote=%t,mixed=%t",
+		l.op, l.mbit, l.rtt, l.mtu, l.peers, l.qps, l.messages, l.size, l.outwards, l.remoteBacklog, l.mixed)
 }
 
 // wireBytes returns what a message takes of the link, with Ethernet's overhead.
 func (l load) wireBytes() int {
 	const headers = 38 + 20 + 8 + 12 + 4
+	if l.op == rxe.OpFetchAdd {
+		return headers + 28
+	}
 	return l.size + headers*max((l.size+int(l.mtu)-1)/int(l.mtu), 1)
 }
 
@@ -95,17 +102,21 @@ func (l load) run(t *testing.T, plug func(n byte) link.Link) (used float64, sent
 	for p := range l.peers {
 		other := newLoadHost(t, plug(byte(2+p)), l.size, &payload)
 		hosts = append(hosts, other)
-		from, to := other, hub
-		if l.outwards != (l.op == rxe.OpRead) {
-			from, to = hub, other
-		}
-		wr := rxe.SendWR{Op: l.op, SGL: from.sgl(0, l.size), Remote: to.mr.Remote(0)}
-		for range l.qps {
+		for q := range l.qps {
+			op, outwards := l.op, l.outwards
+			if l.mixed {
+				op, outwards = []rxe.Op{rxe.OpRead, rxe.OpWrite, rxe.OpSend}[(p+q)%3], (p+q)%4 == 0
+			}
+			from, to := other, hub
+			if outwards != (op == rxe.OpRead) {
+				from, to = hub, other
+			}
+			wr := rxe.SendWR{Op: op, SGL: from.sgl(0, l.size), Remote: to.mr.Remote(0)}
 			cfg := rxe.QPConfig{SendDepth: l.messages, RecvDepth: l.messages}
 			requester, responder := from.newQP(cfg), to.newQP(cfg)
 			join(t, requester, responder, ipv4Index, func(a *rxe.QPAttr) { a.PathMTU = l.mtu })
 			from.requesters++
-			for i := 0; i < l.messages && l.op == rxe.OpSend; i++ {
+			for i := 0; i < l.messages && op == rxe.OpSend; i++ {
 				to.postRecv(responder, 0, 0, l.size)
 			}
 			posts = append(posts, func() {
@@ -115,6 +126,12 @@ func (l load) run(t *testing.T, plug func(n byte) link.Link) (used float64, sent
 			})
 		}
 	}
+	for _, other := range hosts[1:] {
+		if l.mixed {
+			l.warmUp(other.host, hub.host)
+		}
+	}
+	payload.Store(0)
 	start := time.Now()
 	for _, post := range posts {
 		post()
@@ -135,6 +152,16 @@ func (l load) run(t *testing.T, plug func(n byte) link.Link) (used float64, sent
 		func() float64 { return float64(payload.Load()) / messages / float64(l.size) }
 }
 
+// warmUp has a host write to another until its window has grown.
+func (l load) warmUp(from, to *host) {
+	const size = 16 << 10
+	src, dst := must(from.pd.RegisterMR(make([]byte, size), allAccess)), must(to.pd.RegisterMR(make([]byte, size), allAccess))
+	qp, _ := connect(from, to, rxe.RC, func(a *rxe.QPAttr) { a.PathMTU = l.mtu })
+	wrs := slices.Repeat([]rxe.SendWR{{Flags: rxe.SendUnsignaled, SGL: []rxe.SGE{src.SGE(0, size)}, Remote: dst.Remote(0)}}, int(min(l.mbit/4, 16)))
+	from.post(qp, append(wrs, rxe.SendWR{})...)
+	from.expect(0, rxe.StatusSuccess)
+}
+
 func (l load) test(t *testing.T) {
 	t.Helper()
 	t.Run(l.String(), func(t *testing.T) {
@@ -142,7 +169,7 @@ func (l load) test(t *testing.T) {
 			used, sent := l.run(t, l.inMemory())
 			time.Sleep(10 * time.Second) // for the answers that were asked for in vain
 			t.Logf("used %.2f of the link, and sent %.3f times the payload", used, sent())
-			if l.rtt <= time.Millisecond && (used < 0.8 || sent() > 1.1) {
+			if l.rtt <= time.Millisecond && !l.mixed && (used < 0.8 || sent() > 1.1) {
 				t.Error("want at least 0.8 and at most 1.1")
 			}
 		})
@@ -158,6 +185,7 @@ func TestLoadsThatOnceFailed(t *testing.T) {
 			{mbit: 1000, rtt: near, peers: 1, qps: 10000, size: 2 << 10},
 			{mbit: 1000, rtt: near, peers: 8, qps: 16, size: 128 << 10},
 			{mbit: 10, rtt: near, peers: 64, qps: 4, size: 32 << 10},
+			{mbit: 10, rtt: near, peers: 64, qps: 2, size: 16 << 10, mixed: true},
 			{mbit: 1000, rtt: 50 * time.Millisecond, peers: 1, qps: 1, size: 16 << 20},
 		} {
 			l.op, l.mtu, l.messages = op, 1024, 1
@@ -165,6 +193,13 @@ func TestLoadsThatOnceFailed(t *testing.T) {
 				l.test(t)
 			}
 		}
+	}
+}
+
+// The fastest and longest pipe needs the largest window, and the largest pieces of a READ.
+func TestLongFatPipe(t *testing.T) {
+	for _, op := range []rxe.Op{rxe.OpRead, rxe.OpWrite} {
+		load{op: op, mbit: 25000, rtt: time.Millisecond, mtu: 4096, peers: 1, qps: 1, messages: 8, size: 32 << 20}.test(t)
 	}
 }
 
@@ -189,16 +224,17 @@ func randomLoad(rng *rand.Rand) load {
 		if l.qps = between(1, float64(10000/l.peers)); rng.IntN(4) == 0 {
 			l.rtt = time.Duration(between(2, 50)) * time.Millisecond
 		}
-		if l.op == rxe.OpFetchAdd {
-			l.size, l.rtt = 8, max(l.rtt, 2*time.Millisecond) // so small that the other direction is the bottleneck
+		if l.mixed = rng.IntN(4) == 0; l.op == rxe.OpFetchAdd {
+			l.size, l.mixed = 8, false
 		}
+		l.remoteBacklog = l.remoteBacklog && l.mbit <= 10000 // or the switch's queue would overflow
 		// A run is long enough for the start not to count: 100 round trips of the link, and 100 packets of each peer.
 		pipe := int(float64(l.mbit) * 1e6 / 8 * min(l.rtt, time.Millisecond).Seconds())
 		wanted := max(100*pipe, 100*l.peers*int(l.mtu), 1<<20)
 		l.messages = max(wanted/(l.peers*l.qps*l.wireBytes()), 1) + rng.IntN(2)
 		total := l.peers * l.qps * l.messages * l.wireBytes()
-		// MaxRdAtomic must allow small READs to fill the link, and the test must be quick.
-		if fills := l.op != rxe.OpRead || l.peers*l.qps*min(l.messages, 16)*l.wireBytes() > 2*pipe; fills &&
+		// MaxRdAtomic must allow small READs and atomics to fill the link, and the test must be quick.
+		if fills := l.op != rxe.OpRead && l.op != rxe.OpFetchAdd || l.peers*l.qps*min(l.messages, 16)*l.wireBytes() > 2*pipe; fills &&
 			total/min(l.wireBytes(), int(l.mtu)) < 120_000 && l.peers*l.size < 64<<20 {
 			return l
 		}

@@ -15,7 +15,9 @@ const (
 	// A peer that answers nothing for deadAfter is no longer protected by the window.
 	// Every waiting QP then sends a packet, so that its own timeout can run.
 	deadAfter = 512 * time.Millisecond
-	// A window that has been idle for restartAfter starts afresh.
+	// Other senders take over what an idle window leaves. So that halves for each
+	// idleHalfLife or probe timeout, and starts afresh after restartAfter.
+	idleHalfLife = 16 * time.Millisecond
 	restartAfter = time.Second
 )
 
@@ -113,6 +115,11 @@ func (s *share) open(now Time, heard *feedback, flight, packet int) allowance {
 		p.endSilenceLocked(now)
 	} else if p.active == 0 && !p.dead {
 		p.endSilenceLocked(now) // nobody has been asking
+		halfLife := max(idleHalfLife, p.window.longestRTT())
+		if idle := (now - p.usedAt) / halfLife; idle > 0 {
+			p.window.decay(int(idle))
+			p.usedAt += idle * halfLife
+		}
 	}
 	s.packet = packet
 	p.learnLocked(now, heard, packet)

@@ -71,6 +71,9 @@ func (w *window) restart() {
 	*w = window{size: initialWindow, rtt: w.rtt, rttVar: w.rttVar, baseRTT: unmeasured, leastRTT: unmeasured}
 }
 
+// decay halves the window n times, down to its initial size.
+func (w *window) decay(n int) { w.size = max(w.size>>n, min(w.size, initialWindow)) }
+
 // sample takes the round trip of a batch that left with flight bytes in flight, its
 // own included. The smoothing has the weights of RFC 6298.
 func (w *window) sample(rtt time.Duration, flight int) {
