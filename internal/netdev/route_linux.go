@@ -15,20 +15,28 @@ import (
 type Query struct {
 	// Src may be zero.
 	Src, Dst netip.Addr
-	// VRF is the index of the VRF whose routes count, or 0.
-	VRF int
-	// Through has the interfaces that the route may leave by, the preferred
-	// first. If it is empty, any will do.
-	Through []int
+	// Through has the interfaces that the route may leave by, the preferred first.
+	// The routes of each of their VRFs count, in that order.
+	Through []Exit
 	// Shielded has interfaces, such as tunnels, that must not be gone around: if
 	// the host's own choice is one of them, there is no route.
 	Shielded []int
+}
+
+// Exit is an interface for a route to leave by.
+type Exit struct {
+	// Index is 0 for any.
+	Index int
+	// VRF is the index of the VRF whose routes apply to it, or 0.
+	VRF int
 }
 
 // Route is the kernel's answer to a [Query].
 type Route struct {
 	// Found says that packets can leave, and Local that Dst is the host's own.
 	Found, Local bool
+	// Encapsulated says that the route is not Found because the kernel would add headers, as for SRv6 or MPLS.
+	Encapsulated bool
 	// Interface is the one that packets leave by. Without Found, it is the
 	// shielded one that the host would use, or 0.
 	Interface int
@@ -40,19 +48,39 @@ type Route struct {
 
 // FindRoute asks the kernel. Its own choice counts if the query allows it.
 func FindRoute(h *netlink.Handle, q Query) (Route, error) {
-	r, err := q.ask(h, q.VRF, false)
+	asked := map[int]bool{}
+	for _, exit := range q.Through {
+		if asked[exit.VRF] {
+			continue
+		}
+		asked[exit.VRF] = true
+		if r, err := q.findIn(h, exit.VRF); err != nil || r != (Route{}) {
+			return r, err
+		}
+	}
+	return Route{}, nil
+}
+
+func (q Query) findIn(h *netlink.Handle, vrf int) (Route, error) {
+	allowed := func(r Route) bool {
+		return r.Found && r.Interface != vrf && (slices.Contains(q.Through, Exit{r.Interface, vrf}) || slices.Contains(q.Through, Exit{0, vrf}))
+	}
+	r, err := q.ask(h, vrf, false)
 	switch {
-	case err != nil || !r.Found || len(q.Through) == 0 || slices.Contains(q.Through, r.Interface):
+	case err != nil || !r.Found || allowed(r):
 		return r, err
-	case r.Interface != q.VRF && slices.Contains(q.Shielded, r.Interface):
+	case r.Interface != vrf && slices.Contains(q.Shielded, r.Interface):
 		return Route{Interface: r.Interface}, nil
 	}
-	for _, index := range q.Through {
-		// Told an interface, IPv4 makes a route up, unless it is asked for the entry in its table.
-		if r, err = q.ask(h, index, true); r.Found {
-			r, err = q.ask(h, index, false)
+	for _, exit := range q.Through {
+		if exit.VRF != vrf || exit.Index == 0 {
+			continue
 		}
-		if err != nil || r.Found && slices.Contains(q.Through, r.Interface) {
+		// Told an interface, IPv4 makes a route up, unless it is asked for the entry in its table.
+		if r, err = q.ask(h, exit.Index, true); r.Found {
+			r, err = q.ask(h, exit.Index, false)
+		}
+		if err != nil || allowed(r) {
 			return r, err
 		}
 	}
@@ -73,6 +101,9 @@ func (q Query) ask(h *netlink.Handle, out int, tableEntry bool) (Route, error) {
 		return Route{Local: routes[0].Type == unix.RTN_LOCAL}, nil
 	}
 	found := routes[0]
+	if found.Encap != nil {
+		return Route{Encapsulated: true}, nil
+	}
 	r := Route{Found: true, Interface: found.LinkIndex, Src: Addr(found.Src), NextHop: q.Dst}
 	if gateway, ok := found.Via.(*netlink.Via); ok {
 		r.NextHop = Addr(gateway.Addr)

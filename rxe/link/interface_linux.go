@@ -100,24 +100,22 @@ func (t *tables) routedInterface(dst netip.Addr, all []netlink.Link) (netlink.Li
 	}
 	links := netdev.Index(all)
 	// The routes of a VRF count if this process runs in it, or a gorxe serves it.
-	queries := []netdev.Query{{Dst: dst, VRF: ownVRF(links)}}
+	q := netdev.Query{Dst: dst, Through: []netdev.Exit{{VRF: ownVRF(links)}}}
 	for _, l := range all {
 		if vrf := links.VRF(l); vrf != 0 {
 			if _, owned := owner(l.Attrs().Index); owned {
-				queries = append(queries, netdev.Query{Dst: dst, VRF: vrf, Through: []int{l.Attrs().Index}})
+				q.Through = append(q.Through, netdev.Exit{Index: l.Attrs().Index, VRF: vrf})
 			}
 		}
 	}
-	for _, q := range queries {
-		r, err := t.route(q)
-		if err != nil {
-			return nil, err
-		}
-		if r.Found && r.Interface != q.VRF {
-			return t.link(r.Interface)
-		}
+	r, err := t.route(q)
+	if err != nil {
+		return nil, err
 	}
-	err := noRouteError("any interface", dst)
+	if r.Found {
+		return t.link(r.Interface)
+	}
+	err = noRouteError("any interface", dst)
 	if slices.ContainsFunc(all, func(l netlink.Link) bool { return links.VRF(l) != 0 }) {
 		err = fmt.Errorf("%w; for a host in a VRF, name the interface", err)
 	}

@@ -135,6 +135,12 @@ func TestKernelRxeIsAnOwner(t *testing.T) {
 	wantError(t, checkKernelRxe(sys, &netlink.LinkAttrs{Name: "eth0", HardwareAddr: macB[:]}), ErrInUse, "rdma link delete rxe7")
 	check(t, checkKernelRxe(sys, &netlink.LinkAttrs{Name: "eth1", HardwareAddr: macB[:]}))
 	check(t, checkKernelRxe(sys, &netlink.LinkAttrs{Name: "eth0", HardwareAddr: net.HardwareAddr{2, 0, 0, 0, 0, 3}}))
+
+	const gid = "class/infiniband/rxe7/ports/1/gids/0"
+	sys[gid] = &fstest.MapFile{Data: []byte("fe80:0000:0000:0000:0000:00ff:fe00:0002\n")}
+	wantError(t, checkKernelRxe(sys, &netlink.LinkAttrs{Name: "eth0", HardwareAddr: macB[:]}), ErrInUse, "rxe7")
+	sys[gid] = &fstest.MapFile{Data: []byte("fe80:0000:0000:0000:0000:00ff:fe00:0009\n")} // on the eth0 of another namespace
+	check(t, checkKernelRxe(sys, &netlink.LinkAttrs{Name: "eth0", HardwareAddr: macB[:]}))
 }
 
 func TestSegmentingNIC(t *testing.T) {

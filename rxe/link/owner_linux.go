@@ -5,7 +5,6 @@ import (
 	"fmt"
 	"io/fs"
 	"os"
-	"path"
 	"slices"
 	"strconv"
 	"strings"
@@ -14,7 +13,9 @@ import (
 	"github.com/vishvananda/netlink"
 	"golang.org/x/sys/unix"
 
+	"github.com/gorxe/gorxe/gidtable"
 	"github.com/gorxe/gorxe/internal/netdev"
+	"github.com/gorxe/gorxe/roce"
 )
 
 // ownerAddr is the abstract Unix socket whose listener owns an interface. Such names
@@ -105,22 +106,13 @@ func checkStack(l netlink.Link, all []netlink.Link) error {
 	return nil
 }
 
-// checkKernelRxe refuses an interface that has a kernel rxe device. sys is /sys,
-// which may show another namespace, so the interface must look the same there.
+// checkKernelRxe refuses an interface that has a kernel rxe device. sys is /sys.
 func checkKernelRxe(sys fs.FS, attrs *netlink.LinkAttrs) error {
-	read := func(name string) string {
-		text, _ := fs.ReadFile(sys, name) // a missing file matches nothing
-		return strings.TrimSpace(string(text))
-	}
-	if read("class/net/"+attrs.Name+"/address") != attrs.HardwareAddr.String() {
-		return nil
-	}
-	parents, _ := fs.Glob(sys, "class/infiniband/*/parent") // the pattern is well formed
-	for _, parent := range parents {
-		if read(parent) == attrs.Name {
-			return fmt.Errorf("%s: %w by the kernel's rxe device %s; remove that with `rdma link delete %[3]s`, or use another interface",
-				attrs.Name, ErrInUse, path.Base(path.Dir(parent)))
-		}
+	var mac roce.MAC
+	copy(mac[:], attrs.HardwareAddr)
+	if device := netdev.KernelRxe(sys, attrs.Name, mac.String(), gidtable.DefaultGID(mac)); device != "" {
+		return fmt.Errorf("%s: %w by the kernel's rxe device %s; remove that with `rdma link delete %[3]s`, or use another interface",
+			attrs.Name, ErrInUse, device)
 	}
 	return nil
 }

@@ -76,54 +76,44 @@ func (s *Socket) findRoute(v *view, q query) (Route, error) {
 	return s.route(v, q)
 }
 
-// route asks the kernel for the way to the destination through one of the link's
-// interfaces. If those are in several VRFs, it asks in each.
+// route asks the kernel for the way to the destination through one of the link's interfaces.
 func (s *Socket) route(v *view, q query) (Route, error) {
 	excluded := s.excluded()
-	for _, question := range q.questions(v, excluded) {
-		found, err := s.sys.tables.route(question)
-		switch {
-		case err != nil:
-			return Route{}, err
-		case found.Local:
-			return s.routeToSibling(q)
-		case found.Found:
-			via := v.find(found.Interface)
-			if !q.src.IsValid() && slices.ContainsFunc(v.holders[found.Src], via.sameNetwork) && !found.Src.IsLinkLocalUnicast() {
-				q.src = found.Src
-			}
-			return q.routeBy(via, found.NextHop)
+	found, err := s.sys.tables.route(q.forKernel(v, excluded))
+	switch {
+	case err != nil:
+		return Route{}, err
+	case found.Local:
+		return s.routeToSibling(q)
+	case found.Encapsulated:
+		return Route{}, fmt.Errorf("%w to %v through %s: the host's route has an `encap`, which gorxe cannot apply; use an Ethernet tunnel such as VXLAN",
+			ErrNoRoute, q.dst, q.via.Name)
+	case found.Found:
+		via := v.find(found.Interface)
+		if !q.src.IsValid() && slices.ContainsFunc(v.holders[found.Src], via.sameNetwork) && !found.Src.IsLinkLocalUnicast() {
+			q.src = found.Src
 		}
-		if i := slices.IndexFunc(excluded, func(x gidtable.Exclusion) bool { return x.Index == found.Interface }); i >= 0 {
-			return Route{}, fmt.Errorf("%w to %v through %s: %w %s, but %s", ErrNoRoute, q.dst, q.via.Name, errExcluded, excluded[i].Name, excluded[i].Reason)
-		}
+		return q.routeBy(via, found.NextHop)
+	}
+	if i := slices.IndexFunc(excluded, func(x gidtable.Exclusion) bool { return x.Index == found.Interface }); i >= 0 {
+		return Route{}, fmt.Errorf("%w to %v through %s: %w %s, but %s", ErrNoRoute, q.dst, q.via.Name, errExcluded, excluded[i].Name, excluded[i].Reason)
 	}
 	return Route{}, noRouteError(q.via.Name, q.dst)
 }
 
 var errExcluded = errors.New("the host reaches it through")
 
-// questions returns what to ask the kernel in each VRF, that of q.via first.
-func (q query) questions(v *view, excluded []gidtable.Exclusion) []netdev.Query {
-	blank := netdev.Query{Src: q.src, Dst: q.dst}
-	for _, x := range excluded {
-		blank.Shielded = append(blank.Shielded, x.Index)
-	}
-	var all []netdev.Query
-	add := func(n *netif) {
-		i := slices.IndexFunc(all, func(known netdev.Query) bool { return known.VRF == n.VRF })
-		if i < 0 {
-			i, all = len(all), append(all, blank)
-		}
-		all[i].VRF, all[i].Through = n.VRF, append(all[i].Through, n.Index)
-	}
-	add(q.via)
+func (q query) forKernel(v *view, excluded []gidtable.Exclusion) netdev.Query {
+	asked := netdev.Query{Src: q.src, Dst: q.dst, Through: []netdev.Exit{{Index: q.via.Index, VRF: q.via.VRF}}}
 	for i := range v.netifs {
 		if n := &v.netifs[i]; n != q.via && q.mayLeaveBy(n) {
-			add(n)
+			asked.Through = append(asked.Through, netdev.Exit{Index: n.Index, VRF: n.VRF})
 		}
 	}
-	return all
+	for _, x := range excluded {
+		asked.Shielded = append(asked.Shielded, x.Index)
+	}
+	return asked
 }
 
 // explainExclusion adds to err why addr is not the link's, if an excluded upper has it.
