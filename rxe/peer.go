@@ -2,10 +2,7 @@ package rxe
 
 import (
 	"net/netip"
-	"sync"
 
-	"github.com/gorxe/gorxe/gidtable"
-	"github.com/gorxe/gorxe/roce"
 	"github.com/gorxe/gorxe/rxe/internal/transport"
 )
 
@@ -20,12 +17,6 @@ type peer struct {
 	transport.Peer
 	key   peerKey
 	users int // guarded by Device.mu
-
-	dev        *Device
-	mu         sync.Mutex
-	mac        roce.MAC
-	checking   bool
-	resolveErr error
 }
 
 // joinPeerLocked has an RC QP share a window with the others that take its path.
@@ -33,7 +24,7 @@ func (qp *QP) joinPeerLocked() {
 	d, key := qp.dev, peerKey{qp.proto.Path.Header.Dst, qp.proto.Path.Interface}
 	d.mu.Lock()
 	if qp.peer = d.peers[key]; qp.peer == nil {
-		qp.peer = &peer{key: key, dev: d, mac: qp.proto.Path.Header.DstMAC}
+		qp.peer = &peer{key: key}
 		d.peers[key] = qp.peer
 	}
 	qp.peer.users++
@@ -57,32 +48,3 @@ func (qp *QP) leavePeerLocked() {
 
 // Wake runs under the lock of the peer, not of the QP.
 func (h *qpHost) Wake() { h.dev.schedule.soon((*QP)(h)) }
-
-// checkNeighbour returns the latest MAC of the next hop, and has it resolved
-// again, as the peer may have moved. It runs under Device.rx.
-func (p *peer) checkNeighbour(source *gidtable.Ref) roce.MAC {
-	p.mu.Lock()
-	defer p.mu.Unlock()
-	if !p.checking {
-		p.checking = true
-		p.dev.workers.Go(func() {
-			mac, err := p.dev.nextHop(p.dev.ctx, source, p.key.addr)
-			p.mu.Lock()
-			defer p.mu.Unlock()
-			if p.checking, p.resolveErr = false, err; err == nil {
-				p.mac = mac
-			}
-		})
-	}
-	return p.mac
-}
-
-// suspicion returns a clause on why the neighbour cannot be reached, or "".
-func (p *peer) suspicion() string {
-	p.mu.Lock()
-	defer p.mu.Unlock()
-	if p.resolveErr == nil || !p.dev.Port().Active {
-		return ""
-	}
-	return "; " + p.resolveErr.Error()
-}

@@ -108,6 +108,9 @@ func (qp *QP) sendLocked(out *transport.Batch, now transport.Time) (err error) {
 	qp.turn.grip.release()
 	d, n := qp.dev, 0
 	if source := out.Path.Source; source.Valid() {
+		if d.dropUnroutable(out, qp.proto.DestQP, now) {
+			return nil
+		}
 		n, err = d.link.Send(out.Packets)
 	} else {
 		err = deletedGID(source)
