@@ -46,7 +46,7 @@ func (s *Socket) SuperFrames() bool { return s.super.Load() }
 // apply", and has the remedy.
 func (s *Socket) Unfiltered() []string { return s.unfiltered() }
 
-// Send implements [Link]. If the socket's buffer is full, it waits up to 10 ms for room.
+// Send implements [Link]. If the socket's buffer or the qdisc is full, it waits up to 10 ms for room.
 func (s *Socket) Send(packets []Packet) (int, error) {
 	if s.core.closed.Load() {
 		return 0, net.ErrClosed
