@@ -9,6 +9,7 @@ import (
 
 	"github.com/gorxe/gorxe/internal/daemon"
 	"github.com/gorxe/gorxe/internal/doctor"
+	"github.com/gorxe/gorxe/internal/dscp"
 	"github.com/gorxe/gorxe/rxe/link"
 )
 
@@ -22,7 +23,10 @@ func doctorJob() daemon.Call[doctor.Options, doctor.Finding, daemon.None] {
 }
 
 func newDoctorCommand(a *app) *cobra.Command {
-	var iface string
+	var (
+		iface string
+		mark  dscp.Value
+	)
 	cmd := &cobra.Command{
 		Use:   "doctor [HOST]",
 		Short: "Say what will not work here, and the remedy",
@@ -32,7 +36,7 @@ CAP_NET_RAW or a daemon no interface can be opened, so the privileges line is th
 
 With -i it also opens the interface, or asks the daemon that owns it. With HOST it
 checks the route, the neighbour, whether a connection manager answers, and the largest
-packet that gets through. It sends pings and disconnection requests for connections
+packet that gets through. It sends pings, and requests about connections and ports
 that do not exist, so HOST needs no listener and keeps no state.
 
 Each line is ok, warn, fail or unknown. The exit status is 1 if any is fail.`,
@@ -40,20 +44,24 @@ Each line is ok, warn, fail or unknown. The exit status is 1 if any is fail.`,
   sudo gorxe doctor 192.0.2.2`,
 		Args: wantArgs("[HOST]"),
 		RunE: func(cmd *cobra.Command, args []string) (err error) {
+			if len(args) == 0 && cmd.Flags().Changed("dscp") {
+				return usageError("--dscp marks the packets to HOST, which is missing")
+			}
 			target := a.target(iface)
 			if len(args) > 0 {
 				if target, _, err = a.hostTarget(cmd.Context(), iface, args[0], 0); err != nil {
 					return err
 				}
 			}
-			return a.doctor(cmd.Context(), target)
+			return a.doctor(cmd.Context(), target, doctor.Options{Host: target.Host, DSCP: mark})
 		},
 	}
 	jobFlag(cmd, &iface)
+	dscpFlag(cmd, &mark)
 	return cmd
 }
 
-func (a *app) doctor(ctx context.Context, target daemon.Target) error {
+func (a *app) doctor(ctx context.Context, target daemon.Target, o doctor.Options) error {
 	var failed bool
 	var writeErr error
 	report := func(f doctor.Finding) {
@@ -63,7 +71,7 @@ func (a *app) doctor(ctx context.Context, target daemon.Target) error {
 	doctor.System(report)
 	if target.Interface == "" && !target.Host.IsValid() {
 		doctor.Survey(report)
-	} else if err := examine(ctx, target, report); err != nil {
+	} else if err := examine(ctx, target, o, report); err != nil {
 		return err
 	}
 	if failed && writeErr == nil {
@@ -73,9 +81,9 @@ func (a *app) doctor(ctx context.Context, target daemon.Target) error {
 }
 
 // examine runs the job. If that cannot start, it reports what can be read instead.
-func examine(ctx context.Context, target daemon.Target, report func(doctor.Finding)) error {
+func examine(ctx context.Context, target daemon.Target, o doctor.Options, report func(doctor.Finding)) error {
 	started := false
-	_, err := doctorJob().Run(ctx, target, doctor.Options{Host: target.Host}, func(f doctor.Finding) {
+	_, err := doctorJob().Run(ctx, target, o, func(f doctor.Finding) {
 		started = true
 		report(f)
 	})

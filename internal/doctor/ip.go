@@ -23,6 +23,7 @@ const (
 type datagram struct {
 	src, dst netip.Addr
 	protocol uint8
+	class    uint8 // only for marshal
 	// size is that of the whole packet, of which payload may hold only the start.
 	size    int
 	payload []byte
@@ -69,7 +70,7 @@ func (d *datagram) marshal() []byte {
 		if d.isFragment() {
 			fragment = more<<13 | uint16(d.offset/8)
 		}
-		b := be.AppendUint16([]byte{0x45, 0}, uint16(ipv4Len+len(d.payload)))
+		b := be.AppendUint16([]byte{0x45, d.class}, uint16(ipv4Len+len(d.payload)))
 		b = append(be.AppendUint16(be.AppendUint16(b, d.id), fragment), hopLimit, d.protocol, 0, 0)
 		b = append(append(b, d.src.AsSlice()...), d.dst.AsSlice()...)
 		be.PutUint16(b[10:], checksum(b))
@@ -80,7 +81,7 @@ func (d *datagram) marshal() []byte {
 		next = protoFragment
 		extension = be.AppendUint32(be.AppendUint16([]byte{d.protocol, 0}, uint16(d.offset)|more), uint32(d.id))
 	}
-	b := append(be.AppendUint16([]byte{0x60, 0, 0, 0}, uint16(len(extension)+len(d.payload))), next, hopLimit)
+	b := append(be.AppendUint16([]byte{0x60 | d.class>>4, d.class << 4, 0, 0}, uint16(len(extension)+len(d.payload))), next, hopLimit)
 	b = append(append(b, d.src.AsSlice()...), d.dst.AsSlice()...)
 	return append(append(b, extension...), d.payload...)
 }

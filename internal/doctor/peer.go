@@ -10,6 +10,7 @@ import (
 	"time"
 
 	"github.com/gorxe/gorxe/gidtable"
+	"github.com/gorxe/gorxe/internal/dscp"
 	"github.com/gorxe/gorxe/roce"
 	"github.com/gorxe/gorxe/rxe"
 )
@@ -18,6 +19,8 @@ import (
 type Options struct {
 	// Host is the peer, or zero for none.
 	Host netip.Addr `json:"host,omitzero"`
+	// DSCP marks the packets to the peer.
+	DSCP dscp.Value `json:"dscp,omitzero"`
 }
 
 // Examine reports on a device and, if opts names a peer, on the way to it. It
@@ -61,6 +64,7 @@ func Examine(ctx context.Context, dev *rxe.Device, opts Options, report func(Fin
 		prober: newProber(conn, nextHop, r.source.GID, path.Dest),
 		iface:  r.source.Interface, mtu: port.MTU, routed: r.nextHop != path.Dest, report: report,
 	}
+	e.class = opts.DSCP.TrafficClass()
 	before := dev.Counters()
 	if err = e.run(ctx); err == nil && e.hasCM {
 		if f := describeFirewall(ctx, dev.Counters, before, path.Dest); ctx.Err() == nil {

@@ -9,6 +9,7 @@ import (
 	"net"
 	"net/netip"
 	"os"
+	"slices"
 	"syscall"
 	"time"
 
@@ -21,11 +22,15 @@ import (
 	"github.com/gorxe/gorxe/roce/mad"
 )
 
-// A prober asks two kinds of question, neither of which leaves state at the peer.
+// A prober asks three kinds of question, none of which leaves state at the peer.
 //
 // A DREQ for a connection that does not exist draws a DREP from any connection
-// manager, with no listener needed. It has a fixed size, but its Ethernet frame
-// can be padded, which tries the switches up to the first router.
+// manager, with no listener needed. It has a fixed size, but Linux and gorxe take
+// padding after its UDP datagram, which tries the path to the peer. For other peers
+// its Ethernet frame is padded, which tries the switches up to the first router.
+//
+// A REQ for port 0, where nothing can listen, draws a REJ. Its reason tells whether
+// the peer objects to the path MTU.
 //
 // An ICMP echo draws an answer of its own size from the peer's IP stack, and so
 // tries the whole path both ways. Sent in fragments it arrives whatever the path
@@ -56,6 +61,8 @@ type answer struct {
 	// size is that of the answer or of its first fragment.
 	size       int
 	fragmented bool
+	// reason is that of a REJ.
+	reason mad.RejectReason
 }
 
 // complaint is an ICMP error about a question.
@@ -70,6 +77,8 @@ type prober struct {
 	conn     net.PacketConn
 	nextHop  net.Addr
 	src, dst netip.Addr
+	// class is the traffic class of every question.
+	class uint8
 	// nonce tells this prober's answers from those of others.
 	nonce   uint16
 	lastTag uint16
@@ -93,21 +102,58 @@ func newProber(conn net.PacketConn, nextHop net.Addr, src, dst netip.Addr) *prob
 
 func (p *prober) srcPort() uint16 { return 0xc000 | p.nonce }
 
-// dreq returns a question whose frame is padded as if it held size bytes.
+// message returns the IP packet of a CM message. If that has less than size bytes,
+// zeros after the UDP datagram make up for it.
+func (p *prober) message(tag uint16, m mad.Message, size int) []byte {
+	p.lastID++
+	h := roce.Header{
+		Src: p.src, Dst: p.dst, TrafficClass: p.class, HopLimit: hopLimit,
+		ID: p.lastID, IPFlags: roce.DontFragment, SrcPort: p.srcPort(),
+	}
+	h.Surplus = uint16(max(size-p.messageSize(), 0))
+	packet := roce.Packet{
+		Opcode: roce.SendOnly.In(roce.ServiceUD), PKey: roce.DefaultPKey,
+		DestQP: roce.GSIQPN, SrcQP: roce.GSIQPN, QKey: roce.GSIQKey,
+		Payload: mad.MAD{TID: uint64(p.nonce)<<16 | uint64(tag), Message: m}.Append(nil),
+	}
+	transport := packet.Append(nil, &h)
+	return slices.Concat(h.AppendIP(nil, len(transport)), transport, make([]byte, h.Surplus))
+}
+
+// messageSize returns the size of a CM message's IP packet, without padding.
+func (p *prober) messageSize() int {
+	return (&roce.Header{Dst: p.dst}).IPLen() + roce.SendOnly.In(roce.ServiceUD).HeaderLen() + mad.Size + roce.ICRCLen
+}
+
+// dreq returns a question whose IP packet is padded to size bytes.
 func (p *prober) dreq(size int) question {
 	return func(tag uint16) [][]byte {
-		p.lastID++
-		h := roce.Header{Src: p.src, Dst: p.dst, HopLimit: hopLimit, ID: p.lastID, IPFlags: roce.DontFragment, SrcPort: p.srcPort()}
 		// To hit a real connection, 64 random bits and the QP number would have to match.
-		m := mad.MAD{TID: uint64(p.nonce)<<16 | uint64(tag), Message: &mad.DREQ{LocalID: rand.Uint32(), RemoteID: rand.Uint32()}}
-		packet := roce.Packet{
-			Opcode: roce.SendOnly.In(roce.ServiceUD), PKey: roce.DefaultPKey,
-			DestQP: roce.GSIQPN, SrcQP: roce.GSIQPN, QKey: roce.GSIQKey, Payload: m.Append(nil),
-		}
-		transport := packet.Append(nil, &h)
-		b := append(h.AppendIP(nil, len(transport)), transport...)
+		return [][]byte{p.message(tag, &mad.DREQ{LocalID: rand.Uint32(), RemoteID: rand.Uint32()}, size)}
+	}
+}
+
+// framedDREQ returns a question whose frame is padded as if it held size bytes.
+func (p *prober) framedDREQ(size int) question {
+	return func(tag uint16) [][]byte {
+		b := p.dreq(0)(tag)[0]
 		return [][]byte{append(b, make([]byte, max(size-len(b), 0))...)}
 	}
+}
+
+// rejectsMTU reports whether the peer turns down a request for its path MTU.
+func (p *prober) rejectsMTU(ctx context.Context, mtu roce.MTU) (bool, error) {
+	req := &mad.REQ{
+		LocalID: rand.Uint32(), GUID: rand.Uint64(), QPN: 2, ServiceID: mad.NewServiceID(mad.PortSpaceTCP, 0),
+		PKey: roce.DefaultPKey, PathMTU: mtu,
+		Primary: mad.Path{
+			LocalLID: mad.PermissiveLID, RemoteLID: mad.PermissiveLID, LocalGID: p.src, RemoteGID: p.dst,
+			TrafficClass: p.class, HopLimit: hopLimit,
+		},
+	}
+	mad.IPHeader{Src: netip.AddrPortFrom(p.src, p.srcPort()), Dst: p.dst}.Append(req.PrivateData[:0])
+	a, err := p.ask(ctx, func(tag uint16) [][]byte { return [][]byte{p.message(tag, req, 0)} }, p.dreq(0))
+	return a.reason == mad.RejectInvalidMTU, err
 }
 
 // checksummedDREQ is a question for IPv6, where a host without a RoCE device
@@ -125,7 +171,7 @@ func (p *prober) checksummedDREQ(tag uint16) [][]byte {
 func (p *prober) echo(size, fragmentSize int) question {
 	return func(tag uint16) [][]byte {
 		p.lastID++
-		d := datagram{src: p.src, dst: p.dst, id: p.lastID, protocol: protoICMP}
+		d := datagram{src: p.src, dst: p.dst, class: p.class, id: p.lastID, protocol: protoICMP}
 		m, headerLen, pseudoHeader := icmp.Message{Type: ipv4.ICMPTypeEcho}, ipv4Len, []byte(nil)
 		if p.dst.Is6() {
 			d.protocol, m.Type, headerLen = protoICMPv6, ipv6.ICMPTypeEchoRequest, ipv6Len
@@ -228,7 +274,11 @@ func (p *prober) receive(b []byte) {
 			if packet.ICRC == decode.ICRCBad {
 				p.badICRC, p.mistake = true, cmp.Or(packet.Mistake, p.mistake)
 			} else if m, err := mad.Parse(packet.Payload); err == nil && m.TID>>16 == uint64(p.nonce) {
-				p.answers[uint16(m.TID)] = answer{size: d.size}
+				a := answer{size: d.size}
+				if rej, ok := m.Message.(*mad.REJ); ok {
+					a.reason = rej.Reason
+				}
+				p.answers[uint16(m.TID)] = a
 			}
 		})
 	}

@@ -39,6 +39,8 @@ type limit struct {
 	method string
 	// roceOnly says that larger pings do get through.
 	roceOnly bool
+	// pingOnly says that the peer's CM takes no padding that gets there.
+	pingOnly bool
 }
 
 func (e *examination) findLimit(ctx context.Context) (l limit, err error) {
@@ -48,13 +50,13 @@ func (e *examination) findLimit(ctx context.Context) (l limit, err error) {
 			return l, err
 		}
 	}
-	if !e.hasCM || e.routed {
+	if !e.hasCM {
 		return l, nil
 	}
-	// A peer may refuse padding as such, which says nothing about the path.
-	padded, err := e.largest(ctx, e.dreq)
+	padded, err := e.largestMessage(ctx)
 	switch {
-	case err != nil || padded <= len(e.dreq(0)(0)[0]):
+	case err != nil || padded == 0:
+		l.pingOnly = true
 	case !e.hasEcho:
 		l = limit{size: padded, method: "towards the peer only, by padded CM messages, as it ignores ping"}
 	case padded < l.size:
@@ -63,6 +65,24 @@ func (e *examination) findLimit(ctx context.Context) (l limit, err error) {
 		l.method += " and padded CM messages"
 	}
 	return l, err
+}
+
+// largestMessage returns the size of the largest padded CM message that is answered.
+// That is 0 if the peer refuses padding as such, which says nothing about the path.
+func (e *examination) largestMessage(ctx context.Context) (int, error) {
+	kinds := []func(int) question{e.dreq}
+	if !e.routed {
+		kinds = append(kinds, e.framedDREQ)
+	}
+	for _, padded := range kinds {
+		switch a, err := e.ask(ctx, padded(e.messageSize()+4), e.dreq(0)); {
+		case err != nil:
+			return 0, err
+		case a.size > 0:
+			return e.largest(ctx, padded)
+		}
+	}
+	return 0, nil
 }
 
 func (e *examination) measurePath(ctx context.Context) error {
@@ -86,18 +106,37 @@ func (e *examination) measurePath(ctx context.Context) error {
 	f := checkPath.is(OK, "packets of %d bytes get through (%s), and path MTU %d needs %d", l.size, l.method, e.mtu, need)
 	f.LargestPacket = l.size
 	e.report(f)
+	if l.pingOnly {
+		e.report(checkPath.is(Unknown, "a size limit on UDP port 4791 alone cannot be seen, since %v answers no padded CM message", e.dst).
+			remedy("try `gorxe ping -s 8k %v`", e.dst))
+	}
 	if !e.hasEcho || e.mtu == roce.MaxPayload {
 		return nil
 	}
 	return e.comparePeerMTU(ctx, l.size)
 }
 
+// agreedMTU returns the path MTU that a connection from here would have.
+func (e *examination) agreedMTU(ctx context.Context) (mtu roce.MTU, err error) {
+	for mtu = e.mtu; e.hasCM && (mtu / 2).Valid(); mtu /= 2 {
+		if rejected, err := e.rejectsMTU(ctx, mtu); !rejected {
+			return mtu, err
+		}
+	}
+	return mtu, nil
+}
+
 // explainLimit says who keeps packets of need bytes from getting through.
 func (e *examination) explainLimit(ctx context.Context, l limit, need int) (Finding, error) {
-	effect := fmt.Sprintf("the largest packet that gets through has %d bytes (%s), and path MTU %d needs %d, so connections open and then fail on large messages, unless the peer is a gorxe with a smaller MTU, which rejects them",
+	effect := fmt.Sprintf("the largest packet that gets through has %d bytes (%s), and path MTU %d needs %d, so connections open and then fail on large messages",
 		l.size, l.method, e.mtu, need)
 	lower := fmt.Sprintf("`ip link set %s mtu %d`", e.iface.Name, l.size)
-	switch {
+	switch agreed, err := e.agreedMTU(ctx); {
+	case err != nil:
+		return Finding{}, err
+	case agreed < e.mtu && packetSize(agreed, e.dst) <= l.size:
+		return checkPath.is(Warn, "the MTUs differ: %s has %d, and %v rejects a path MTU above %d. Connections from gorxe settle on that, which gets through; QPs that are connected by hand must be given it",
+			e.iface.Name, e.iface.MTU, e.dst, agreed).remedy("run %s here, or give the peer MTU %d", lower, e.iface.MTU), nil
 	case l.roceOnly:
 		return checkPath.is(Fail, "the path drops large packets for UDP port 4791, though not large pings: %s", effect).
 			remedy("remove the filter, or run %s at both ends", lower), nil
@@ -135,9 +174,27 @@ func (e *examination) comparePeerMTU(ctx context.Context, passes int) error {
 	case cut:
 		e.report(checkPeerMTU.is(OK, "%v sends no packets that are too large for path MTU %d", e.dst, e.mtu))
 	default:
-		e.report(checkPeerMTU.is(Fail, "the MTUs differ: %s has %d, and %v has %d or more, so connections that it opens fail on large messages",
-			e.iface.Name, e.iface.MTU, e.dst, next).remedy("give both ends the same MTU"))
+		return e.explainLargerPeer(ctx, next)
 	}
+	return nil
+}
+
+// explainLargerPeer is about a peer with an MTU of at least size. Linux neither checks
+// a request's path MTU nor asks again with a smaller one, and gorxe does both.
+func (e *examination) explainLargerPeer(ctx context.Context, size int) error {
+	verdict, effect := Fail, "connections that it opens are rejected"
+	if e.hasCM {
+		checks, err := e.rejectsMTU(ctx, 0)
+		if err != nil {
+			return err
+		}
+		if checks {
+			verdict = Warn
+			effect = fmt.Sprintf("connections that it opens must ask again with path MTU %d. gorxe does, and the peer checks MTUs as gorxe does", e.mtu)
+		}
+	}
+	e.report(checkPeerMTU.is(verdict, "the MTUs differ: %s has %d, and %v has %d or more, so %s", e.iface.Name, e.iface.MTU, e.dst, size, effect).
+		remedy("give both ends the same MTU"))
 	return nil
 }
 

@@ -179,6 +179,10 @@ func (l swappedICRC) Send(packets []link.Packet) (int, error) {
 	return l.Link.Send(packets)
 }
 
+// noPaddedPackets is a rule that stands for a peer which takes no CM message with
+// padding inside its IPv4 packet.
+const noPaddedPackets = "udp dport 4791 ip length > 308 drop"
+
 func TestDoctorOnASoundPath(t *testing.T) {
 	for _, routed := range []bool{false, true} {
 		w := newWard(t, routed, 1500, 1500)
@@ -228,11 +232,14 @@ func TestDoctorWithoutPrivileges(t *testing.T) {
 func TestDoctorNamesMismatchedMTUs(t *testing.T) {
 	w := newWard(t, false, 9000, 1500)
 	w.daemon(w.b)
+	w.eachVersion(func(d diagnosis) { d.wantLargest(doctor.Warn, "rejects a path MTU above 1024", 1500) })
+	// Requests for a connection are the only way to tell gorxe from Linux.
+	w.filter("bridge", "udp dport 4791 @th,352,16 0x10 drop")
 	w.eachVersion(func(d diagnosis) { d.wantLargest(doctor.Fail, "the MTUs differ: eth0 has 9000", 1500) })
 
 	w = newWard(t, false, 1500, 9000)
 	w.daemon(w.b)
-	w.eachVersion(func(d diagnosis) { d.want(doctor.Fail, "peer-mtu", "the MTUs differ: eth0 has 1500") })
+	w.eachVersion(func(d diagnosis) { d.want(doctor.Warn, "peer-mtu", "the MTUs differ: eth0 has 1500") })
 
 	// These two give the same path MTU.
 	w = newWard(t, false, 1500, 1600)
@@ -247,8 +254,14 @@ func TestDoctorNamesAPathThatDropsLargePackets(t *testing.T) {
 		w.daemon(w.b)
 		w.eachVersion(func(d diagnosis) { d.wantLargest(doctor.Fail, text, 2000) })
 	}
-	w := newWard(t, false, 1500, 1500)
+	w := newWard(t, true, 1500, 1500)
 	w.daemon(w.b)
+	w.filter("inet", "udp dport 4791 meta length > 800 drop")
+	w.eachVersion(func(d diagnosis) { d.wantLargest(doctor.Fail, "for UDP port 4791, though not large pings", 800) })
+
+	w = newWard(t, false, 1500, 1500)
+	w.daemon(w.b)
+	w.filter("bridge", noPaddedPackets)
 	// Where br_netfilter is loaded it strips a frame's padding, which a switch does not.
 	w.between.Sysctl("bridge/bridge-nf-call-iptables", "0")
 	w.between.Sysctl("bridge/bridge-nf-call-ip6tables", "0")
@@ -273,6 +286,13 @@ func TestDoctorNamesAFirewall(t *testing.T) {
 func TestDoctorAdmitsWhatItCannotTell(t *testing.T) {
 	w := newWard(t, true, 1500, 1500)
 	w.daemon(w.b)
+	w.filter("inet", "icmp type echo-request drop")
+	w.doctor(w.a, "198.51.100.1").wantLargest(doctor.OK, "towards the peer only", 1500)
+
+	w = newWard(t, true, 1500, 1500)
+	w.daemon(w.b)
+	w.filter("inet", noPaddedPackets)
+	w.doctor(w.a, "198.51.100.1").want(doctor.Unknown, "path", "a size limit on UDP port 4791 alone cannot be seen")
 	w.filter("inet", "icmp type echo-request drop")
 	d := w.doctor(w.a, "198.51.100.1")
 	d.want(doctor.OK, "cm", "answers")
@@ -328,13 +348,15 @@ func TestDoctorNamesAWrongGIDIndex(t *testing.T) {
 	w.doctor(w.b, "-i", "eth0").want(doctor.Warn, "drops", "wrong_address, the last from fe80::ff:fe00:1")
 }
 
+func examineGuest(t *testing.T, r *rig.Rig, guest netip.Addr) diagnosis {
+	p := r.Host.Start(t, "%s doctor --json %s", rig.Gorxe(t), guest)
+	status := p.Wait(t)
+	return newDiagnosis(t, p.Stdout(), status)
+}
+
 func TestDoctorAgainstKernelRxe(t *testing.T) {
 	r := rig.Shared(t)
-	examine := func(peer netip.Addr) diagnosis {
-		p := r.Host.Start(t, "%s doctor --json %s", rig.Gorxe(t), peer)
-		status := p.Wait(t)
-		return newDiagnosis(t, p.Stdout(), status)
-	}
+	examine := func(peer netip.Addr) diagnosis { return examineGuest(t, r, peer) }
 	// A server that takes one connection must still have it to give afterwards.
 	server := r.Guest.Start(t, "rping -s -C 1")
 	r.WaitListening(t, 7174)
@@ -346,6 +368,11 @@ func TestDoctorAgainstKernelRxe(t *testing.T) {
 	r.Host.Run(t, "%s ping -c 1 %s", rig.Gorxe(t), rig.GuestIPv4)
 	server.Succeed(t)
 
+	// This rule cannot see a frame's padding, so the kernel must take that of the packet.
+	for rule, peer := range map[string]netip.Addr{"ip length > 800": rig.GuestIPv4, "ip6 length > 760": rig.GuestIPv6} {
+		r.Drop(t, rule)
+		examine(peer).wantLargest(doctor.Fail, "for UDP port 4791, though not large pings", 800)
+	}
 	r.Drop(t, "oifname tap0")
 	examine(rig.GuestIPv4).want(doctor.Fail, "cm", "a firewall drops the port")
 }
