@@ -34,6 +34,8 @@ type Totals struct {
 	Verdicts map[Verdict]int
 	// Obscured counts the packets that were cut inside a CM message or a response's headers.
 	Obscured int
+	// Copies counts the packets that had already been captured on another interface.
+	Copies int
 	// UnknownLink is the last link type that was not understood.
 	UnknownLink LinkType
 }
@@ -58,6 +60,9 @@ func (t *Totals) Lines() []string {
 	if t.Obscured > 0 {
 		lines = append(lines, count(t.Obscured, "packet")+" cut inside a header or CM message, so the summaries may miss faults; "+
 			"capture with a larger snap length, such as tcpdump -s 400")
+	}
+	if t.Copies > 0 {
+		lines = append(lines, count(t.Copies, "packet")+" captured on another interface before, which the summaries count once")
 	}
 	for kind, what := range [kinds]string{
 		KindRoCEv1:      "RoCEv1 (EtherType 0x8915), which has no IP header and does not work with RoCEv2",
@@ -92,6 +97,7 @@ func Explain(ctx context.Context, in io.Reader, out io.Writer, opts Options) (*T
 	pt := newPrinter(w, opts)
 	totals := &Totals{Verdicts: map[Verdict]int{}}
 	seen := &tracker{evicted: pt.connection}
+	var earlier copies
 	for {
 		var f Frame
 		if f, err = r.Next(); err != nil {
@@ -100,13 +106,18 @@ func Explain(ctx context.Context, in io.Reader, out io.Writer, opts Options) (*T
 		if f.Number == 1 {
 			pt.start = f.Time
 		}
+		at := placeOf(f)
+		mayRepeat := f.Link == LinkCooked || f.Link == LinkCooked2 || len(r.interfaces) > 1
 		kind := Dissect(f, func(p *Packet) {
 			totals.Verdicts[p.ICRC]++
 			if p.obscured() {
 				totals.Obscured++
 			}
-			pt.packet(p)
-			seen.add(p)
+			if pt.packet(p); mayRepeat && earlier.isCopy(p, at) {
+				totals.Copies++
+			} else {
+				seen.add(p)
+			}
 		})
 		if totals.Frames[kind]++; kind == KindUnknownLink {
 			totals.UnknownLink = f.Link

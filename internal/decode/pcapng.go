@@ -149,9 +149,10 @@ func (r *Reader) packetBlock(kind uint32, b []byte) (Frame, error) {
 	}
 	i := r.interfaces[index]
 	return Frame{
-		Link:   i.link,
-		Time:   i.time(uint64(r.order.Uint32(b[4:]))<<32 | uint64(r.order.Uint32(b[8:]))),
-		Data:   b[20:][:r.order.Uint32(b[12:])],
-		Length: int(r.order.Uint32(b[16:])),
+		Interface: int(index),
+		Link:      i.link,
+		Time:      i.time(uint64(r.order.Uint32(b[4:]))<<32 | uint64(r.order.Uint32(b[8:]))),
+		Data:      b[20:][:r.order.Uint32(b[12:])],
+		Length:    int(r.order.Uint32(b[16:])),
 	}, nil
 }

@@ -35,6 +35,8 @@ type Frame struct {
 	Data   []byte
 	// Length is the size on the wire, if the snap length made Data shorter.
 	Length int
+	// Interface is the index of its interface in a pcapng file.
+	Interface int
 }
 
 // Reader reads pcap and pcapng, plain or compressed with gzip. It stands in for

@@ -18,6 +18,8 @@ import (
 // TestHandshakeLinux73 checks what a handshake settles, with one boot.
 func TestHandshakeLinux73(t *testing.T) {
 	r := rig.Boot(t, rig.Config{Kernel: rig.Linux73, MTU: 9000})
+	// 7.3's rdma_resolve_addr takes its whole timeout for a neighbour that it has to ask for.
+	r.Guest.Until(t, "echo >/dev/udp/%v/9; ip neigh | grep '^%[1]v .*REACHABLE'", rig.HostIPv4)
 	t.Run("ECE under exec", func(t *testing.T) { testECEUnderExec(t, r) })
 	t.Run("ECE in Go", func(t *testing.T) { testECEInGo(t, r) })
 	t.Run("a larger MTU than gorxe's", func(t *testing.T) { testKernelWithLargerMTU(t, r) })

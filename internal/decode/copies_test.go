@@ -1,0 +1,49 @@
+package decode
+
+import (
+	"encoding/binary"
+	"slices"
+	"strings"
+	"testing"
+
+	"github.com/gorxe/gorxe/roce"
+)
+
+// A router's capture has each packet coming in and going out. Over IPv6 a packet that
+// is sent again has the very same bytes.
+func TestCopiesOnOtherInterfacesAreNoRetransmissions(t *testing.T) {
+	send, ack := sealed(v6, packet(roce.SendOnly, 7, 8)), sealed(reversed(v6), packet(roce.Ack, 7, 0))
+	const incoming, outgoing = 0, 4
+	order := binary.LittleEndian
+	cooked := func(link LinkType, header func(side byte) []byte) func(...Frame) []byte {
+		return func(frames ...Frame) []byte {
+			var both []Frame
+			for _, f := range frames {
+				for side := range byte(2) {
+					both = append(both, Frame{Time: f.Time, Data: append(header(side), f.Data[14:]...)})
+				}
+			}
+			return pcap(order, false, link, both...)
+		}
+	}
+	for name, file := range map[string]func(...Frame) []byte{
+		"cooked":    cooked(LinkCooked, func(side byte) []byte { return []byte{1: []byte{incoming, outgoing}[side], 14: 0x86, 0xdd} }),
+		"cooked v2": cooked(LinkCooked2, func(side byte) []byte { return []byte{0x86, 0xdd, 7: 2 + side, 19: 0} }),
+		"pcapng": func(frames ...Frame) []byte {
+			b := slices.Concat(pcapng(order, 9, LinkEthernet), block(order, blockInterface, words(order, uint32(LinkEthernet), 0)))
+			for _, f := range frames {
+				for side := range uint32(2) {
+					size := uint32(len(f.Data))
+					b = append(b, block(order, blockPacket, words(order, side, 0, 0, size, size), f.Data)...)
+				}
+			}
+			return b
+		},
+	} {
+		for want, frames := range map[string][]Frame{`"packets":2,"bytes":8,"retransmits":0`: {send, ack}, `"packets":3,"bytes":16,"retransmits":1`: {send, send, ack}} {
+			if got, err := explain(t, file(frames...), Options{Format: FormatJSON, SummaryOnly: true}); err != nil || !strings.Contains(got, want) {
+				t.Errorf("%s: got %s, %v, want %s", name, got, err, want)
+			}
+		}
+	}
+}
