@@ -4,6 +4,7 @@ package interop
 
 import (
 	"encoding/json"
+	"errors"
 	"fmt"
 	"net/netip"
 	"strings"
@@ -12,6 +13,7 @@ import (
 
 	"github.com/gorxe/gorxe/internal/daemon"
 	"github.com/gorxe/gorxe/internal/doctor"
+	"github.com/gorxe/gorxe/internal/lab/labtest"
 	"github.com/gorxe/gorxe/test/rig"
 )
 
@@ -79,4 +81,21 @@ func TestClientIsToldOfItsOwnFirewall(t *testing.T) {
 			return p.Wait(t) == 1 && strings.Contains(p.Output(), "dropped here because the host's own IP stack")
 		})
 	})
+}
+
+func TestStatusSaysWhereTheFirewallDoesNotApply(t *testing.T) {
+	const note = "the firewall does not apply to IPv4 packets from another interface of this host"
+	w := newWard(t, false, 1500, 1500)
+	w.daemon(w.a)
+	labtest.Must(t, errors.Join(w.a.AddVeth("eth1", w.between, "second"), w.between.SetMaster("second", "br0"), w.between.SetUp("second", true),
+		w.a.AddAddr("eth1", netip.MustParsePrefix("192.0.2.11/24")), w.a.SetUp("eth1", true), w.a.WaitRunning("eth1"), w.between.WaitRunning("second")))
+	if out, _ := w.run(w.a.Namespace, rig.Gorxe(t), "status"); strings.Contains(out, note) {
+		t.Errorf("before any such packet, status says:\n%s", out)
+	}
+	if out, status := w.run(w.a.Namespace, rig.Gorxe(t), "ping", "-c", "1", "--timeout", "1m", "-i", "eth1", "192.0.2.1"); status != 0 {
+		t.Errorf("ping failed:\n%s", out)
+	}
+	if out, _ := w.run(w.a.Namespace, rig.Gorxe(t), "status"); !strings.Contains(out, note) {
+		t.Errorf("status says:\n%s", out)
+	}
 }
