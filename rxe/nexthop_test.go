@@ -245,6 +245,20 @@ func TestChangeDuringALookUpIsKept(t *testing.T) {
 	})
 }
 
+func TestRemovedRouteStopsPackets(t *testing.T) {
+	withGateway(t, watched, func(r routed) {
+		ah, qp := r.handle(1, macA, macA), r.newQP(rxe.QPConfig{})
+		check(r.t, qp.Connect(r.t.Context(), must(qp.Endpoint(ipv4Index)), rxe.Endpoint{GID: far(1), QPN: scriptQPN}))
+		r.reroute(netip.Addr{}, roce.MAC{})
+		r.expectGoesTo(ah, roce.MAC{})
+		r.expectDrops("no_route", 1)
+		r.post(qp, rxe.SendWR{ID: 1})
+		r.expect(1, rxe.StatusRetryExceeded, "no route")
+		r.reroute(addr4(254), macB)
+		r.expectGoesTo(ah, macB)
+	})
+}
+
 func TestLinkWithoutNotificationsIsAskedWhileInUse(t *testing.T) {
 	withGateway(t, func(l *tables) link.Link { return struct{ link.Link }{l} }, func(r routed) {
 		ah := r.handle(1, macA, macA)

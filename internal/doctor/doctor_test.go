@@ -39,7 +39,7 @@ func machineWith(files ...string) machine {
 			root[files[i]].Mode = fs.ModeSymlink
 		}
 	}
-	return machine{root}
+	return machine{root: root}
 }
 
 func TestMachine(t *testing.T) {
@@ -86,6 +86,12 @@ func TestMachine(t *testing.T) {
 	}
 	want(t, found[0], OK, "owned by another user's gorxe")
 	want(t, found[1], Fail, "has not opened it")
+
+	found = nil
+	m = machineWith(unix, owned, packet, "0000 2 3 0000 2 0 0 0 44\n")
+	m.served = func(index int) []int { return []int{index, index + 1} }
+	m.rivals(3, "eth0.7", "", Fail, func(f Finding) { found = append(found, f) })
+	want(t, found[0], OK, "owned by another user's gorxe")
 }
 
 func TestGIDAdvice(t *testing.T) {
@@ -206,4 +212,14 @@ func FuzzReceive(f *testing.F) {
 		newProber(nil, nil, here, there).receive(b)
 		newProber(nil, nil, here6, there6).receive(b)
 	})
+}
+
+func TestAddressWithoutAGID(t *testing.T) {
+	port := gidtable.Port{MTU: 1024, Interface: gidtable.Interface{Name: "eth0", MTU: 1500, Up: true, Carrier: true}}
+	missing := []gidtable.Missing{{Addr: netip.MustParseAddr("192.0.2.1"), Interface: "vx0", Reason: "it is a tunnel; open it"}}
+	var found []Finding
+	describePort(port, nil, missing, Fail, func(f Finding) { found = append(found, f) })
+	if f := (Finding{Check: "gids", Verdict: Warn, Detail: "192.0.2.1 on vx0 has no GID: it is a tunnel", Remedy: "open it"}); len(found) != 3 || found[1] != f {
+		t.Errorf("found %+v", found)
+	}
 }

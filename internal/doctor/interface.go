@@ -16,7 +16,7 @@ const maxListedGIDs = 8
 
 // describePort reports on an interface, its GIDs and its MTU. trouble is the
 // verdict on one that cannot carry traffic.
-func describePort(port gidtable.Port, gids []gidtable.Entry, trouble Verdict, report func(Finding)) (usable bool) {
+func describePort(port gidtable.Port, gids []gidtable.Entry, missing []gidtable.Missing, trouble Verdict, report func(Finding)) (usable bool) {
 	iface := port.Interface
 	switch {
 	case !iface.Up:
@@ -28,7 +28,14 @@ func describePort(port gidtable.Port, gids []gidtable.Entry, trouble Verdict, re
 		return false
 	}
 	report(checkInterface.is(OK, "%s is up, with MAC %v", iface.Name, iface.MAC))
-	report(describeGIDs(iface.Name, gids))
+	// Advice to add an address would be wrong if there is one that lacks its GID.
+	if f := describeGIDs(iface.Name, gids); f.Verdict == OK || len(missing) == 0 {
+		report(f)
+	}
+	for _, m := range missing[:min(len(missing), maxListedGIDs)] {
+		cause, remedy, _ := strings.Cut(m.String(), "; ")
+		report(checkGIDs.is(Warn, "%s", cause).remedy("%s", remedy))
+	}
 	if need := packetSize(port.MTU, netip.IPv4Unspecified()); iface.MTU < need {
 		report(checkMTU.is(trouble, "%s has MTU %d, and the smallest path MTU needs %d", iface.Name, iface.MTU, need).
 			remedy("run `ip link set %s mtu 1500`", iface.Name))

@@ -9,12 +9,16 @@ import (
 	"strconv"
 	"strings"
 
+	"github.com/gorxe/gorxe/gidtable"
+	"github.com/gorxe/gorxe/internal/netdev"
 	"github.com/gorxe/gorxe/roce"
 )
 
 // machine is what /proc and /sys say. A file that cannot be read counts as empty.
 type machine struct {
 	root fs.FS
+	// served, if set, returns the index of an interface and those of the uppers that its device serves.
+	served func(index int) []int
 }
 
 func (m machine) read(name string) string {
@@ -39,14 +43,19 @@ func (m machine) sockets(table string, column, inodeColumn int, match func(strin
 }
 
 // claims returns the sockets that claim the interface with that index, or any interface
-// if it is 0. Anyone can bind such a name. A gorxe also has a packet socket there that
-// only sends, so opened tells its claims from the others.
+// if it is 0. Anyone can bind such a name. A gorxe also has a packet socket that only
+// sends, there or on the interface below, so opened tells its claims from the others.
 func (m machine) claims(index int, opened bool) []string {
 	const protocol, iface = 3, 4
 	sending := map[string]bool{}
 	for line := range strings.Lines(m.read("proc/thread-self/net/packet")) {
 		if f := strings.Fields(line); len(f) > iface && f[protocol] == "0000" {
 			sending[f[iface]] = true
+			if base, err := strconv.Atoi(f[iface]); err == nil && m.served != nil {
+				for _, upper := range m.served(base) {
+					sending[strconv.Itoa(upper)] = true
+				}
+			}
 		}
 	}
 	return m.sockets("unix", 7, 6, func(name string) bool {
@@ -147,12 +156,12 @@ func (m machine) rivals(index int, name, mac string, trouble Verdict, report fun
 	if m.read("sys/class/net/"+name+"/address") != mac {
 		return
 	}
-	parents, _ := fs.Glob(m.root, "sys/class/infiniband/*/parent") // the pattern is well formed
-	for _, parent := range parents {
-		if device := path.Base(path.Dir(parent)); m.read(parent) == name {
-			report(checkInterface.is(trouble, "%s belongs to the kernel's device %s", name, device).
-				remedy("run `rdma link delete %s`, or use another interface", device))
-		}
+	var parsed roce.MAC
+	_ = parsed.UnmarshalText([]byte(mac)) // It is the kernel's own text.
+	sys, _ := fs.Sub(m.root, "sys")       // The path is valid.
+	if device := netdev.KernelRxe(sys, name, mac, gidtable.DefaultGID(parsed)); device != "" {
+		report(checkInterface.is(trouble, "%s belongs to the kernel's device %s", name, device).
+			remedy("run `rdma link delete %s`, or use another interface", device))
 	}
 	if devices, _ := fs.ReadDir(m.root, "sys/class/net/"+name+"/device/infiniband"); len(devices) > 0 {
 		report(checkInterface.is(Warn, "%s is a port of the RDMA adapter %s, which may take RoCE packets before gorxe sees them", name, devices[0].Name()).

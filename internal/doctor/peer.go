@@ -35,7 +35,7 @@ func Examine(ctx context.Context, dev *rxe.Device, opts Options, report func(Fin
 		return fmt.Errorf("%v is not the address of one host", host)
 	}
 	port, gids := dev.Port(), dev.GIDs()
-	usable := describePort(port, gids, Fail, report)
+	usable := describePort(port, gids, dev.MissingGIDs(), Fail, report)
 	describeDrops(dev.Counters(), report)
 	if !usable || !host.IsValid() {
 		return nil

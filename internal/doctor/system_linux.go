@@ -4,16 +4,22 @@ import (
 	"errors"
 	"net/netip"
 	"os"
-	"slices"
 
 	"github.com/vishvananda/netlink"
 	"golang.org/x/sys/unix"
 
 	"github.com/gorxe/gorxe/gidtable"
+	"github.com/gorxe/gorxe/internal/netdev"
 	"github.com/gorxe/gorxe/internal/supervisor"
 )
 
-func thisMachine() machine { return machine{os.DirFS("/")} }
+func thisMachine() machine { return machine{root: os.DirFS("/"), served: listLinks().Served} }
+
+// listLinks returns the interfaces, or none if they cannot be listed.
+func listLinks() netdev.Links {
+	links, _ := netlink.LinkList()
+	return netdev.Index(links)
+}
 
 // System reports on privileges, the kernel, the RoCE port and gorxe exec.
 func System(report func(Finding)) {
@@ -63,9 +69,10 @@ func Survey(report func(Finding)) {
 		report(checkInterface.is(Unknown, "cannot list the interfaces: %v", err))
 		return
 	}
-	found := false
+	found, all := false, netdev.Index(links)
 	for _, l := range links {
-		if attrs := l.Attrs(); attrs.EncapType == "ether" && attrs.MasterIndex == 0 {
+		attrs, vrf := l.Attrs(), all.VRF(l)
+		if netdev.Ethernet(l) && attrs.Index != vrf && (attrs.MasterIndex == 0 || attrs.MasterIndex == vrf) {
 			_, usable := surveyInterface(attrs.Name, Warn, report)
 			found = found || usable
 		}
@@ -95,7 +102,7 @@ func surveyInterface(name string, trouble Verdict, report func(Finding)) (gids [
 	}
 	_ = watcher.Close() // The table is complete either way.
 	port, gids := table.Port(), table.Entries()
-	usable = describePort(port, gids, trouble, report)
+	usable = describePort(port, gids, table.Missing(watcher.Excluded()), trouble, report)
 	thisMachine().rivals(port.Interface.Index, name, port.Interface.MAC.String(), trouble, report)
 	return gids, usable
 }
@@ -119,23 +126,21 @@ func surveyRoute(gids []gidtable.Entry, host netip.Addr, report func(Finding)) {
 // lookUpRoute returns the source address and the gateway, if any, of the kernel's
 // route to dst through one of the interfaces. src is zero if there is none.
 func lookUpRoute(dst netip.Addr, ifaces []gidtable.Interface) (src, gateway netip.Addr) {
-	get := func(options netlink.RouteGetOptions) []netlink.Route {
-		routes, _ := netlink.RouteGetWithOptions(dst.AsSlice(), &options) // an error means none
-		return routes
+	if len(ifaces) == 0 {
+		return src, gateway
 	}
-	var through []int
-	for _, iface := range ifaces {
-		through = append(through, iface.Index)
-	}
-	// The kernel first gets to choose. Told an interface, it takes any IPv4 address
-	// to be on that link, unless it is asked for the entry in its table.
-	for _, index := range append([]int{0}, through...) {
-		routes := get(netlink.RouteGetOptions{OifIndex: index})
-		if len(routes) > 0 && slices.Contains(through, routes[0].LinkIndex) && len(get(netlink.RouteGetOptions{OifIndex: index, FIBMatch: true})) > 0 {
-			src, _ = netip.AddrFromSlice(routes[0].Src)
-			gateway, _ = netip.AddrFromSlice(routes[0].Gw)
-			break
+	q := netdev.Query{Dst: dst}
+	for _, u := range listLinks().Above(ifaces[0].Index) {
+		if u.Barrier != nil {
+			q.Shielded = append(q.Shielded, u.Attrs().Index)
 		}
 	}
-	return src.Unmap(), gateway.Unmap()
+	for _, iface := range ifaces {
+		q.Through = append(q.Through, netdev.Exit{Index: iface.Index, VRF: iface.VRF})
+	}
+	r, _ := netdev.FindRoute(new(netlink.Handle), q) // an error means none
+	if r.NextHop != dst {
+		gateway = r.NextHop
+	}
+	return r.Src, gateway
 }
