@@ -85,7 +85,7 @@ func holdPort(index, bufferSize int) (*port, error) {
 // openSink binds before it allows sharing, so as never to join another's group.
 func openSink(family, index int) (descriptor, error) {
 	return newSocket(family, unix.SOCK_DGRAM, func(fd int) error {
-		if err := attach(fd, unix.SO_ATTACH_FILTER, []bpf.Instruction{bpf.RetConstant{}}); err != nil {
+		if err := attachFilter(fd, []bpf.Instruction{reject()}); err != nil {
 			return err
 		}
 		if err := bindPort(fd, family, index, false); err != nil {
@@ -149,7 +149,7 @@ func watchPort(index, bufferSize int) *port {
 	for _, family := range []int{unix.AF_INET, unix.AF_INET6} {
 		d, err := newProtocolSocket(family, unix.SOCK_RAW, unix.IPPROTO_UDP, func(fd int) error {
 			growBuffer(fd, unix.SO_RCVBUFFORCE, unix.SO_RCVBUF, bufferSize)
-			return errors.Join(attach(fd, unix.SO_ATTACH_FILTER, rawFilter(family)),
+			return errors.Join(attachFilter(fd, rawFilter(family)),
 				unix.SetsockoptInt(fd, unix.SOL_SOCKET, unix.SO_BINDTOIFINDEX, index), askDestination(fd, family))
 		})
 		if err == nil {
