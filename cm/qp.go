@@ -166,7 +166,7 @@ func (id *ID) access() rxe.Access {
 	case id.conn.Terms.ResponderResources == 0:
 		return rxe.AccessRemoteWrite
 	}
-	return rxe.AccessRemoteWrite | rxe.AccessRemoteRead | rxe.AccessRemoteAtomic
+	return rxe.AccessRemote | rxe.AccessFlushGlobal | rxe.AccessFlushPersistent
 }
 
 func (id *ID) receiveAttr(attr *rxe.QPAttr, t *ibcm.Terms) rxe.QPAttrMask {

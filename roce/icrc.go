@@ -49,6 +49,25 @@ func Verify(h *Header, transport []byte) bool {
 		le.Uint32(transport[len(transport)-ICRCLen:]) == ICRC(h, transport)
 }
 
+// rxeFlushICRC is what Linux's rxe, from 6.2 to at least 7.3, takes for the ICRC of a
+// FLUSH. It mistakes the transport headers for a payload, and so covers them twice.
+func rxeFlushICRC(h *Header, transport []byte) uint32 {
+	return crc32.Update(ICRC(h, transport), crc32.IEEETable, transport[:len(transport)-ICRCLen])
+}
+
+// SealRxeFlush is [Seal] for a FLUSH to Linux's rxe, which computes the ICRC of that
+// opcode wrongly and drops the right one.
+func SealRxeFlush(h *Header, transport []byte) {
+	le.PutUint32(transport[len(transport)-ICRCLen:], rxeFlushICRC(h, transport))
+}
+
+// VerifyRxeFlush reports whether the transport bytes are a FLUSH with the wrong ICRC
+// that Linux's rxe gives it.
+func VerifyRxeFlush(h *Header, transport []byte) bool {
+	return len(transport) == Flush.HeaderLen()+ICRCLen && Opcode(transport[0]) == Flush &&
+		le.Uint32(transport[len(transport)-ICRCLen:]) == rxeFlushICRC(h, transport)
+}
+
 // crcShift[n][b] is what byte b adds to the register when n more bytes follow it.
 var crcShift = func() *[8][256]uint32 {
 	t := &[8][256]uint32{*crc32.IEEETable}

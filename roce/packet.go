@@ -18,6 +18,17 @@ const (
 
 var be = binary.BigEndian
 
+// The defined bits of [Packet.FlushType].
+const (
+	FlushGlobal     = 1 << 0 // the placement type for global visibility
+	FlushPersistent = 1 << 1 // the placement type for persistence
+	FlushRegion     = 1 << 4 // the selectivity level for a whole region, where 0 is a range
+
+	// FlushPlacement and FlushSelectivity are the two fields, with their undefined bits.
+	FlushPlacement   = 0x0f
+	FlushSelectivity = 0x30
+)
+
 // Packet is the transport part of a RoCEv2 packet. The opcode's [Traits] say
 // which fields after the BTH are on the wire; the others are ignored when
 // encoding and zero after parsing. Other reserved bits are sent as zeros.
@@ -38,7 +49,7 @@ type Packet struct {
 	QKey  uint32 // DETH
 	SrcQP uint32 // DETH
 
-	FlushType uint32 // FETH: selectivity level and placement type
+	FlushType uint32 // FETH: selectivity level and placement type, such as FlushGlobal
 
 	Addr   uint64 // RETH and AtomicETH
 	RKey   uint32 // RETH and AtomicETH; in an IETH, the key to invalidate

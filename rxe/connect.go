@@ -70,7 +70,7 @@ func (qp *QP) Connect(ctx context.Context, local, peer Endpoint, adjust ...func(
 		return invalid(fmt.Errorf("local must be the QP's own endpoint, but %w", err))
 	}
 	attr := QPAttr{
-		Access: AccessRemote, AH: AHAttr{Dest: peer.GID, GIDIndex: index}, DestQP: peer.QPN,
+		Access: accessOfPeers, AH: AHAttr{Dest: peer.GID, GIDIndex: index}, DestQP: peer.QPN,
 		PathMTU: min(local.MTU, cmp.Or(peer.MTU, local.MTU)), SQPSN: local.PSN, RQPSN: peer.PSN,
 		Timeout: 14, RetryCount: 7, RNRRetry: 7, MinRNRTimer: 12, MaxRdAtomic: 16, MaxDestRdAtomic: 16,
 	}

@@ -121,12 +121,12 @@ func (r *region) unlock(write bool) {
 }
 
 func (m *qpMemory) permitLocked(r *region, key uint32, addr, n uint64, access transport.Access) error {
-	pd, need := m.pd, Access(access&^transport.ForRecv)
+	pd, need := m.pd, Access(access&^(transport.ForRecv|transport.AnyRange))
 	if access&transport.ForRecv != 0 && m.cfg.SRQ != nil {
 		pd = m.cfg.SRQ.pd
 	}
 	switch {
-	case r.key != key || r.isWindow && need&AccessRemote == 0:
+	case r.key != key || r.isWindow && need&accessOfPeers == 0:
 		return m.unknownKey(key, access)
 	case !r.valid:
 		return fmt.Errorf("key %#x was invalidated, or has yet to be bound or registered", key)
@@ -136,14 +136,14 @@ func (m *qpMemory) permitLocked(r *region, key uint32, addr, n uint64, access tr
 		return fmt.Errorf("key %#x is a window that QP %d bound", key, r.qp.num)
 	case r.access&need != need:
 		return fmt.Errorf("key %#x allows %v, not %v", key, r.access, need)
-	case !r.contains(addr, n):
+	case !r.contains(addr, n) && access&transport.AnyRange == 0:
 		return fmt.Errorf("%d bytes at %#x are outside key %#x's %d at %#x", n, addr, key, r.length, r.addr)
 	}
 	return nil
 }
 
 func (m *qpMemory) unknownKey(key uint32, access transport.Access) error {
-	if Access(access)&AccessRemote == 0 {
+	if Access(access)&accessOfPeers == 0 {
 		(*QP)(m).trace(trace.Event{Name: trace.LocalKeyError, Key: key})
 	}
 	return fmt.Errorf("key %#x is not registered, or its MR was closed", key)

@@ -70,6 +70,9 @@ func (e *extent) prepare() error {
 	case e.length > math.MaxInt64 || e.addr+e.length < e.addr:
 		return invalid(fmt.Errorf("%d bytes at %#x pass the end of the address space", e.length, e.addr))
 	}
+	if err := e.checkPersistent(e.access); err != nil {
+		return invalid(err)
+	}
 	return nil
 }
 

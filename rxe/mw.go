@@ -112,7 +112,7 @@ func (op *bindOp) Run() error {
 	}
 	w.revokeLocked()
 	w.key, w.target, w.offset = key, &op.MR.region, offset
-	w.extent = extent{valid: true, addr: op.Addr, length: op.Length, access: op.Access & AccessRemote}
+	w.extent = extent{valid: true, addr: op.Addr, length: op.Length, access: op.Access & accessOfPeers}
 	if op.Access&AccessZeroBased != 0 {
 		w.addr = 0
 	}
@@ -140,6 +140,9 @@ func (op *bindOp) attach() (offset uint64, err error) {
 		return 0, fmt.Errorf("a window with %v needs an MR with AccessLocalWrite", op.Access&accessChanges)
 	case !r.contains(op.Addr, op.Length):
 		return 0, fmt.Errorf("%d bytes at %#x are outside the MR's %d at %#x", op.Length, op.Addr, r.length, r.addr)
+	}
+	if err := r.checkPersistent(op.Access); err != nil {
+		return 0, err
 	}
 	r.windows++
 	return op.Addr - r.addr, nil

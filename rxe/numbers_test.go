@@ -28,6 +28,7 @@ func TestNumbersAreThoseOfTheTransport(t *testing.T) {
 		OpLocalInvalidate: transport.OpLocalInvalidate,
 		OpBindMW:          transport.OpBindMW,
 		OpSendInvalidate:  transport.OpSendInvalidate,
+		OpFlush:           transport.OpFlush,
 		OpAtomicWrite:     transport.OpAtomicWrite,
 		OpRegisterMR:      transport.OpRegisterMR,
 	})
@@ -39,6 +40,7 @@ func TestNumbersAreThoseOfTheTransport(t *testing.T) {
 		StatusFlushed:          transport.Flushed,
 		StatusBindFailed:       transport.BindFailed,
 		StatusBadResponse:      transport.BadResponse,
+		StatusLocalAccess:      transport.LocalAccess,
 		StatusRemoteInvalid:    transport.RemoteInvalid,
 		StatusRemoteAccess:     transport.RemoteAccess,
 		StatusRemoteOperation:  transport.RemoteOperation,
@@ -46,10 +48,12 @@ func TestNumbersAreThoseOfTheTransport(t *testing.T) {
 		StatusRNRRetryExceeded: transport.RNRRetryExceeded,
 	})
 	expectSameNumbers(t, map[Access]transport.Access{
-		AccessLocalWrite:   transport.LocalWrite,
-		AccessRemoteWrite:  transport.RemoteWrite,
-		AccessRemoteRead:   transport.RemoteRead,
-		AccessRemoteAtomic: transport.RemoteAtomic,
+		AccessLocalWrite:      transport.LocalWrite,
+		AccessRemoteWrite:     transport.RemoteWrite,
+		AccessRemoteRead:      transport.RemoteRead,
+		AccessRemoteAtomic:    transport.RemoteAtomic,
+		AccessFlushGlobal:     transport.FlushGlobal,
+		AccessFlushPersistent: transport.FlushPersistent,
 	})
 	if MaxMessage != transport.MaxMessage {
 		t.Errorf("MaxMessage is %d, and the transport's %d", MaxMessage, int64(transport.MaxMessage))

@@ -106,8 +106,11 @@ func (qp *QP) checkSendLocked(wr *SendWR) (length int, err error) {
 	for _, s := range wr.SGL {
 		total += int64(s.Length)
 	}
-	if err = qp.checkOp(wr); err == nil && !transport.Op(wr.Op).Local() {
-		err = qp.checkDataLocked(wr, total)
+	if err = qp.checkOp(wr); err == nil && wr.Op.hasData() {
+		err = checkData(wr, total)
+	}
+	if err == nil && transport.Op(wr.Op).Answered() && qp.attr.MaxRdAtomic == 0 && qp.stateLocked() == StateRTS {
+		err = fmt.Errorf("%v needs a QP whose MaxRdAtomic (the initiator depth) is at least 1", wr.Op)
 	}
 	if err != nil {
 		return 0, invalid(err)
@@ -115,18 +118,23 @@ func (qp *QP) checkSendLocked(wr *SendWR) (length int, err error) {
 	return int(total), nil
 }
 
+// hasData reports whether the operation uses SGL or Inline.
+func (o Op) hasData() bool { return o != OpFlush && !transport.Op(o).Local() }
+
 // checkOp checks that the QP has the operation, and the request its arguments.
 func (qp *QP) checkOp(wr *SendWR) error {
 	op, service := transport.Op(wr.Op), qp.proto.Service
 	datagram := service == roce.ServiceUD
 	switch {
-	case wr.Op > OpSendInvalidate && wr.Op != OpAtomicWrite && wr.Op != OpRegisterMR:
+	case wr.Op > OpSendInvalidate && wr.Op != OpFlush && wr.Op != OpAtomicWrite && wr.Op != OpRegisterMR:
 		return fmt.Errorf("unknown Op %d", uint8(wr.Op))
 	case datagram && wr.Op != OpSend && wr.Op != OpSendImm,
 		service == roce.ServiceUC && (op.Answered() || wr.Op == OpSendInvalidate):
 		return fmt.Errorf("a %v QP cannot do %v", qp.cfg.Type, wr.Op)
 	case wr.Flags&^(SendFence|SendUnsignaled|SendSolicited) != 0:
 		return fmt.Errorf("unknown Flags %#x", uint8(wr.Flags))
+	case wr.Op == OpFlush:
+		return wr.Flush.check()
 	case wr.Op == OpBindMW:
 		return qp.dev.checkBinding(wr.Bind)
 	case wr.Op == OpRegisterMR && (wr.Register == nil || wr.Register.MR == nil):
@@ -148,7 +156,7 @@ func (qp *QP) checkOp(wr *SendWR) error {
 	return nil
 }
 
-func (qp *QP) checkDataLocked(wr *SendWR, length int64) error {
+func checkData(wr *SendWR, length int64) error {
 	op := transport.Op(wr.Op)
 	atomic := op.Answered() && wr.Op != OpRead
 	switch {
@@ -166,8 +174,6 @@ func (qp *QP) checkDataLocked(wr *SendWR, length int64) error {
 		return lengthError("%v needs 8 bytes of local data, not %d", wr.Op, length)
 	case atomic && wr.Remote.Addr%8 != 0:
 		return &statusError{StatusRemoteInvalid, fmt.Errorf("%v needs a Remote.Addr that is a multiple of 8, not %#x", wr.Op, wr.Remote.Addr)}
-	case op.Answered() && qp.attr.MaxRdAtomic == 0 && qp.stateLocked() == StateRTS:
-		return fmt.Errorf("%v needs a QP whose MaxRdAtomic (the initiator depth) is at least 1", wr.Op)
 	}
 	return nil
 }
@@ -185,6 +191,8 @@ func (qp *QP) fill(w *transport.Send, wr *SendWR, length int) {
 		w.Compare, w.SwapAdd = 0, wr.Add
 	case OpSendInvalidate, OpLocalInvalidate:
 		w.RKey = wr.InvalidateKey
+	case OpFlush:
+		w.FlushType, w.FlushLength = wr.Flush.feth(), wr.Flush.Length
 	case OpBindMW:
 		w.Local, w.Failure = &bindOp{*wr.Bind, qp}, transport.BindFailed
 	case OpRegisterMR:
@@ -194,7 +202,7 @@ func (qp *QP) fill(w *transport.Send, wr *SendWR, length int) {
 	if qp.proto.Service == roce.ServiceUD {
 		w.Path, w.DestQP, w.QKey = &wr.AH.path, wr.DestQP, wr.QKey
 	}
-	if !w.Op.Local() {
+	if wr.Op.hasData() {
 		w.Length, w.SGL = length, appendSGL(w.SGL, wr.SGL)
 		w.IsInline, w.Inline = len(wr.Inline) > 0, append(w.Inline, wr.Inline...)
 	}

@@ -67,6 +67,9 @@ func (qp *QP) failureLocked(c *transport.Completion) error {
 	if c.Status == transport.RetryExceeded {
 		err.Cause = fmt.Errorf("%w%s%s", c.Cause, qp.dev.suspicion(qp.attr.AH.Dest, qp.num, qp.attr.DestQP), qp.dev.hops.suspicion(qp.proto.Path.Hop))
 	}
+	if c.Status == transport.RetryExceeded && c.Op == transport.OpFlush {
+		err.Cause = fmt.Errorf("%w; kernel rxe answers a FLUSH only once, so it cannot make up for a lost answer", err.Cause)
+	}
 	if c.Status != transport.Flushed {
 		qp.blameLocked(err)
 		qp.trace(trace.Event{Name: trace.WCError, WRID: c.ID, Status: err.Status.String(), Detail: err.Error()})

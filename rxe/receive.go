@@ -167,11 +167,12 @@ func refusedByHost(v link.Verdict) drop.Reason {
 }
 
 func verify(packet *link.Packet) bool {
-	if roce.Verify(&packet.Header, packet.Data) {
+	h, data := &packet.Header, packet.Data
+	if roce.Verify(h, data) || roce.VerifyRxeFlush(h, data) {
 		return true
 	}
-	packet.Header.ID = packet.AltID
-	return packet.HasAltID && roce.Verify(&packet.Header, packet.Data)
+	h.ID = packet.AltID
+	return packet.HasAltID && (roce.Verify(h, data) || roce.VerifyRxeFlush(h, data))
 }
 
 // multicast gives each attached QP a copy. It counts as dropped if none takes it.

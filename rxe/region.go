@@ -24,11 +24,17 @@ const (
 	AccessBindMW Access = 1 << 4
 	// AccessZeroBased gives the first byte the address 0.
 	AccessZeroBased Access = 1 << 5
+	// AccessFlushGlobal and AccessFlushPersistent allow a peer's [OpFlush] with that
+	// placement type. In an MR or MW, the second needs a [PersistentMemory].
+	AccessFlushGlobal     Access = 1 << 8
+	AccessFlushPersistent Access = 1 << 9
 
-	// AccessRemote is every kind of remote access.
+	// AccessRemote is every kind of remote access to data.
 	AccessRemote = AccessRemoteWrite | AccessRemoteRead | AccessRemoteAtomic
 
-	accessKnown   = AccessZeroBased<<1 - 1
+	accessFlush   = AccessFlushGlobal | AccessFlushPersistent
+	accessOfPeers = AccessRemote | accessFlush
+	accessKnown   = AccessLocalWrite | AccessBindMW | AccessZeroBased | accessOfPeers
 	accessChanges = AccessRemoteWrite | AccessRemoteAtomic
 )
 
@@ -37,7 +43,9 @@ func (a Access) String() string {
 	if a == 0 {
 		return "LocalRead"
 	}
-	return strings.Join(flagNames(uint32(a), []string{"LocalWrite", "RemoteWrite", "RemoteRead", "RemoteAtomic", "BindMW", "ZeroBased"}), "|")
+	return strings.Join(flagNames(uint32(a), []string{
+		"LocalWrite", "RemoteWrite", "RemoteRead", "RemoteAtomic", "BindMW", "ZeroBased", 8: "FlushGlobal", "FlushPersistent",
+	}), "|")
 }
 
 // Memory is registered memory that is not a Go slice, such as another process's.
@@ -82,6 +90,8 @@ type extent struct {
 	access Access
 	bytes  []byte
 	mem    Memory // in place of bytes
+	// syncErr is the first failure to make mem persistent.
+	syncErr error
 }
 
 func (e *extent) contains(addr, n uint64) bool {

@@ -156,6 +156,12 @@ func TestViolations(t *testing.T) {
 			return p
 		})
 	}
+	flush := func(feth uint32, offset, length int) func(s *script) []roce.Packet {
+		return one(func(s *script) roce.Packet {
+			s.mr = must(s.pd.RegisterMR(s.buf, rxe.AccessFlushGlobal))
+			return s.at(roce.Packet{Opcode: roce.Flush, FlushType: feth}, offset, length)
+		})
+	}
 	without := func(access rxe.Access) func(s *script) *rxe.MR {
 		return func(s *script) *rxe.MR { return must(s.pd.RegisterMR(s.buf, allAccess&^access)) }
 	}
@@ -190,7 +196,14 @@ func TestViolations(t *testing.T) {
 		"write too short":    {aimed(roce.WriteOnly, 7, 0, 8), nil, invalid, flushed, "8 bytes to 7"},
 		"read with payload":  {aimed(roce.ReadRequest, 4, 0, 8), nil, invalid, flushed, "cannot carry 4"},
 		"over 2 GiB":         {aimed(roce.ReadRequest, 0, 0, -1), nil, invalid, flushed, "longest message"},
-		"flush":              {aimed(roce.Flush, 0, 0, 8), nil, invalid, flushed, "not supported"},
+		"flush of no type":   {flush(0, 0, 8), nil, invalid, flushed, "unknown placement"},
+		"flush of new type":  {flush(roce.FlushGlobal|4, 0, 8), nil, invalid, flushed, "unknown placement"},
+		"flush of new level": {flush(roce.FlushGlobal|0x20, 0, 8), nil, invalid, flushed, "selectivity level"},
+		"QP denies flush":    {flush(roce.FlushGlobal, 0, 8), deny(rxe.AccessFlushGlobal), invalid, flushed, "access flags"},
+		"QP denies one type": {flush(roce.FlushGlobal|roce.FlushPersistent, 0, 8), deny(rxe.AccessFlushPersistent), invalid, flushed, "access flags"},
+		"flush past the end": {flush(roce.FlushGlobal, 1, 1<<20), nil, denied, flushed, "outside"},
+		"empty flush astray": {flush(roce.FlushGlobal, -1, 0), nil, denied, flushed, "outside"},
+		"MR denies one type": {flush(roce.FlushGlobal|roce.FlushPersistent|roce.FlushRegion, 0, 0), nil, denied, flushed, "not FlushGlobal|FlushPersistent"},
 		"before the range":   {aimed(roce.WriteOnly, 8, -1, 8), nil, denied, flushed, "outside"},
 		"write past the end": {aimed(roce.WriteFirst, 256, 0, 1<<20+1), nil, denied, flushed, "outside"},
 		"read past the end":  {aimed(roce.ReadRequest, 0, 1<<20-7, 8), nil, denied, flushed, "outside"},

@@ -57,6 +57,7 @@ const (
 	WCFetchAdd        WCOp = 4
 	WCBindMW          WCOp = 5
 	WCLocalInvalidate WCOp = 6
+	WCFlush           WCOp = 8
 	WCAtomicWrite     WCOp = 9
 	WCRegisterMR      WCOp = 32 // libibverbs has no such request
 	WCRecv            WCOp = 128
@@ -66,12 +67,13 @@ const (
 var sendWCOps = [OpRegisterMR + 1]WCOp{
 	OpWrite: WCWrite, OpWriteImm: WCWrite, OpRead: WCRead, OpCompareSwap: WCCompareSwap, OpFetchAdd: WCFetchAdd,
 	OpBindMW: WCBindMW, OpLocalInvalidate: WCLocalInvalidate, OpAtomicWrite: WCAtomicWrite, OpRegisterMR: WCRegisterMR,
+	OpFlush: WCFlush,
 }
 
 var wcOpNames = map[WCOp]string{
 	WCSend: "SEND", WCWrite: "RDMA_WRITE", WCRead: "RDMA_READ", WCCompareSwap: "COMP_SWAP", WCFetchAdd: "FETCH_ADD",
 	WCBindMW: "BIND_MW", WCLocalInvalidate: "LOCAL_INV", WCAtomicWrite: "ATOMIC_WRITE", WCRegisterMR: "REG_MR",
-	WCRecv: "RECV", WCRecvWriteImm: "RECV_RDMA_WITH_IMM",
+	WCFlush: "FLUSH", WCRecv: "RECV", WCRecvWriteImm: "RECV_RDMA_WITH_IMM",
 }
 
 // String returns the verbs name, such as "RDMA_WRITE".

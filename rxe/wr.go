@@ -20,6 +20,8 @@ const (
 	OpBindMW          Op = 8
 	// OpSendInvalidate is a SEND that revokes InvalidateKey at the peer.
 	OpSendInvalidate Op = 9
+	// OpFlush waits until earlier writes have the placement that [SendWR.Flush] names.
+	OpFlush Op = 14
 	// OpAtomicWrite stores 8 aligned bytes at once.
 	OpAtomicWrite Op = 15
 	OpRegisterMR  Op = 32 // libibverbs has no such request
@@ -29,7 +31,7 @@ var opNames = map[Op]string{
 	OpWrite: "RDMA_WRITE", OpWriteImm: "RDMA_WRITE_WITH_IMM", OpSend: "SEND", OpSendImm: "SEND_WITH_IMM",
 	OpRead: "RDMA_READ", OpCompareSwap: "ATOMIC_CMP_AND_SWP", OpFetchAdd: "ATOMIC_FETCH_AND_ADD",
 	OpLocalInvalidate: "LOCAL_INV", OpBindMW: "BIND_MW", OpSendInvalidate: "SEND_WITH_INV",
-	OpAtomicWrite: "ATOMIC_WRITE", OpRegisterMR: "REG_MR",
+	OpFlush: "FLUSH", OpAtomicWrite: "ATOMIC_WRITE", OpRegisterMR: "REG_MR",
 }
 
 // String returns the verbs name, such as "RDMA_WRITE".
@@ -40,7 +42,7 @@ type SendFlags uint8
 
 // The flags of send requests.
 const (
-	// SendFence holds the request back until earlier READs and atomics are complete.
+	// SendFence holds the request back until earlier READs, atomics and FLUSHes are complete.
 	SendFence SendFlags = 1 << 0
 	// SendUnsignaled leaves out the completion if the request succeeds. It is the
 	// opposite of libibverbs's flag with this value.
@@ -77,13 +79,15 @@ type SendWR struct {
 	// and is at most [MaxInline] bytes.
 	Inline []byte
 
-	// Remote is the target of a WRITE, READ or atomic. One of no bytes needs none.
+	// Remote is the target of a WRITE, READ, atomic or FLUSH. A WRITE or READ of no
+	// bytes needs none.
 	Remote Remote
 	// Imm is sent in big-endian order, and arrives in [WC.Imm].
 	Imm           uint32
 	InvalidateKey uint32
 	// Compare and Swap are for OpCompareSwap, and Add is for OpFetchAdd.
 	Compare, Swap, Add uint64
+	Flush              Flush
 
 	// AH, DestQP and QKey address a datagram. A QKey with its top bit set stands
 	// for the QP's own.

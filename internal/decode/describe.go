@@ -2,6 +2,7 @@ package decode
 
 import (
 	"bytes"
+	"cmp"
 	"fmt"
 	"strings"
 
@@ -92,6 +93,8 @@ func (p *Packet) describeExtensions(b *strings.Builder) {
 		fmt.Fprintf(b, " compare=%#x swap=%#x", p.Compare, p.SwapAdd)
 	case p.Opcode == roce.FetchAdd:
 		fmt.Fprintf(b, " add=%#x", p.SwapAdd)
+	case t.Any(roce.HasFETH):
+		b.WriteString(describeFlush(p.FlushType))
 	case t.Any(roce.HasAtomicAckETH):
 		fmt.Fprintf(b, " original=%#x", p.Original)
 	case t.Any(roce.HasImm):
@@ -99,6 +102,16 @@ func (p *Packet) describeExtensions(b *strings.Builder) {
 	case t.Any(roce.HasIETH):
 		fmt.Fprintf(b, " invalidate=%#x", p.RKey)
 	}
+}
+
+// describeFlush gives the two fields of an FETH, as numbers where they are undefined.
+func describeFlush(feth uint32) string {
+	field := func(value uint32, names map[uint32]string) string {
+		return cmp.Or(names[value], fmt.Sprintf("%#x", value))
+	}
+	return " placement=" + field(feth&roce.FlushPlacement, map[uint32]string{
+		roce.FlushGlobal: "global", roce.FlushPersistent: "persistent", roce.FlushGlobal | roce.FlushPersistent: "global,persistent",
+	}) + " level=" + field(feth&roce.FlushSelectivity/roce.FlushRegion, map[uint32]string{0: "range", 1: "region"})
 }
 
 func describeCM(m mad.Message) string {

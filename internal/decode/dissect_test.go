@@ -85,6 +85,20 @@ func TestVendorOptions(t *testing.T) {
 	}
 }
 
+func TestFlush(t *testing.T) {
+	for feth, want := range map[uint32]string{
+		0x01: "placement=global level=range", 0x12: "placement=persistent level=region",
+		0x03: "placement=global,persistent level=range", 0x24: "placement=0x4 level=0x2",
+	} {
+		p := packet(roce.Flush, 1, 0)
+		p.FlushType, p.Addr, p.RKey, p.Length = feth, 0x1000, 0x77, 64
+		got, _ := dissect(sealed(v4, p))
+		if want = "RC_FLUSH qp=0x11 psn=0x1 addr=0x1000 rkey=0x77 length=64 " + want; got[0].String() != want {
+			t.Errorf("got %q, want %q", &got[0], want)
+		}
+	}
+}
+
 func TestMalformed(t *testing.T) {
 	short, fragment := sealed(v4, packet(roce.SendOnly, 1, 8)), v4
 	short.Data = short.Data[:len(short.Data)-2]
@@ -136,6 +150,12 @@ func TestICRCMistakes(t *testing.T) {
 		if got, _ := dissect(f); got[0].ICRC != ICRCBad || !strings.Contains(got[0].String(), want) {
 			t.Errorf("got %v, want %q", &got[0], want)
 		}
+	}
+
+	f = sealed(v4, packet(roce.Flush, 1, 0))
+	roce.SealRxeFlush(&v4, f.Data[42:])
+	if got, _ := dissect(f); !strings.Contains(got[0].Mistake, "Linux's rxe") {
+		t.Errorf("got %v", &got[0])
 	}
 
 	f = sealed(v6, packet(roce.SendOnly, 1, 4))

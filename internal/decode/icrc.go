@@ -57,6 +57,9 @@ func icrcMistake(h *roce.Header, transport []byte) string {
 	if stored == 0 {
 		return "it was left as zero"
 	}
+	if roce.VerifyRxeFlush(h, transport) {
+		return "it covers the headers twice, as Linux's rxe needs in a FLUSH"
+	}
 	if bits.ReverseBytes32(stored) == roce.ICRC(h, transport) {
 		return "its bytes are in the wrong order"
 	}

@@ -93,6 +93,14 @@ func TestFaults(t *testing.T) {
 	}
 }
 
+func TestRequestsThatNeedAnAnswerAwaitItWithoutAckReq(t *testing.T) {
+	for _, op := range []roce.Opcode{roce.ReadRequest, roce.FetchAdd, roce.AtomicWrite, roce.Flush} {
+		if got := track(sealed(v4, packet(op, 1, 0))); len(got) != 1 || !strings.Contains(got[0].Outcome, "never acknowledged") {
+			t.Errorf("%v: %+v", op, got)
+		}
+	}
+}
+
 // Two pairs of QPs with the same PSNs, both sides sending before any answer.
 func TestPairingWithoutCM(t *testing.T) {
 	var frames []Frame

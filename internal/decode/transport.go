@@ -148,7 +148,7 @@ func (c *tracked) addRequest(r *requests, p *Packet) {
 		r.next, r.slack = c.span(p)
 		r.afterRead, r.readPSN = p.Opcode == roce.ReadRequest, p.PSN
 	}
-	if p.Opcode.Service() == roce.ServiceRC && (p.AckReq || p.Opcode.Traits().Any(roce.IsRead|roce.IsAtomic)) {
+	if p.Opcode.Service() == roce.ServiceRC && (p.AckReq || !p.Opcode.Traits().Any(roce.IsSend|roce.IsWrite)) {
 		r.awaited = later(r.awaited, p.PSN.Add(1))
 	}
 	r.last, r.lastPSN = p.Time, p.PSN

@@ -56,7 +56,7 @@ func (c *verbsContext) queryDevice(cmd command) (Reply, error) {
 	if !cmd.Extended {
 		return Reply{Data: abi.Encode(attr)}, nil
 	}
-	ex := abi.DeviceAttrEx{DeviceAttr: attr, CapsEx: caps}
+	ex := abi.DeviceAttrEx{DeviceAttr: attr, CapsEx: caps | abi.CapFlushGlobal} // a program's memory is not persistent
 	ex.Length = uint32(min(binary.Size(ex), cmd.CoreRoom))
 	return Reply{Data: abi.Encode(ex)[:ex.Length]}, nil
 }

@@ -110,6 +110,8 @@ func decodeAccess(flags uint32, m programMemory) (rxe.Access, error) {
 	switch {
 	case flags&onDemand != 0:
 		return 0, failf(syscall.EOPNOTSUPP, "the device has no on-demand paging")
+	case rxe.Access(flags)&rxe.AccessFlushPersistent != 0:
+		return 0, failf(syscall.EINVAL, "IBV_ACCESS_FLUSH_PERSISTENT needs persistent memory, and the device cannot make a program's so")
 	case flags&abi.AccessWrites != 0 && !m.writable:
 		return 0, failf(syscall.EFAULT, "the memory at %#x is not all writable, which the access flags need", m.start)
 	}

@@ -99,6 +99,8 @@ func (q *queuePair) decodeSend(w abi.SendWQE, wr *rxe.SendWR) error {
 		return nil
 	case wr.Op == rxe.OpLocalInvalidate:
 		return nil
+	case wr.Op == rxe.OpFlush:
+		return decodeFlush(w.Flush(), wr)
 	case wr.Op == rxe.OpCompareSwap || wr.Op == rxe.OpFetchAdd:
 		wr.Remote.Addr, wr.Remote.RKey, wr.Compare, wr.Swap = w.Atomic()
 		wr.Add = wr.Compare
@@ -121,6 +123,16 @@ func (b *sendBatch) decodeData(w abi.SendWQE, flags uint32, wr *rxe.SendWR) erro
 	if !ok {
 		return errors.New("the request's data overruns its slot in the send queue")
 	}
+	return nil
+}
+
+func decodeFlush(r abi.FlushRequest, wr *rxe.SendWR) error {
+	const wholeRegion = 1
+	if r.Level > wholeRegion {
+		return fmt.Errorf("the selectivity level %d is neither IBV_FLUSH_RANGE nor IBV_FLUSH_MR", r.Level)
+	}
+	wr.Remote = rxe.Remote{Addr: r.Addr, RKey: r.RKey}
+	wr.Flush = rxe.Flush{Length: r.Length, Placement: rxe.Placement(r.Type), WholeRegion: r.Level == wholeRegion}
 	return nil
 }
 

@@ -112,6 +112,18 @@ func (w SendWQE) Atomic() (addr uint64, rkey uint32, compareAdd, swap uint64) {
 	return le.Uint64(w[24:]), le.Uint32(w[48:]), le.Uint64(w[32:]), le.Uint64(w[40:])
 }
 
+// FlushRequest is the range, placement type and selectivity level of a FLUSH.
+type FlushRequest struct {
+	Addr         uint64
+	RKey, Length uint32
+	Type, Level  uint8
+}
+
+// Flush returns the operands of a FLUSH.
+func (w SendWQE) Flush() FlushRequest {
+	return FlushRequest{le.Uint64(w[24:]), le.Uint32(w[36:]), le.Uint32(w[184:]), w[40], w[41]}
+}
+
 // UD returns the destination of a datagram.
 func (w SendWQE) UD() (ah, qpn, qkey uint32) {
 	return le.Uint32(w[36:]), le.Uint32(w[24:]), le.Uint32(w[28:])

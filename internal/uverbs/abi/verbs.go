@@ -57,6 +57,9 @@ const (
 	CapMemWindow2B    = 1 << 24
 )
 
+// CapFlushGlobal is a bit of [DeviceAttrEx.CapsEx].
+const CapFlushGlobal = 1 << 38
+
 // PortAttr answers QueryPort.
 type PortAttr struct {
 	Caps, MaxMessage, BadPKeys, BadQKeys, GIDs uint32

@@ -9,7 +9,7 @@ import (
 
 const atomicLen = 8
 
-// answer executes a valid READ, atomic or ATOMIC WRITE request.
+// answer executes a valid READ, atomic, ATOMIC WRITE or FLUSH request.
 func (q *QP) answer(p *roce.Packet, out *Batch) *violation {
 	r := &q.resp
 	if err := q.freeResource(); err != nil {
@@ -24,6 +24,12 @@ func (q *QP) answer(p *roce.Packet, out *Batch) *violation {
 		if a.length > 0 { // an empty READ needs no key
 			err = q.Memory.Check(a.rkey, a.addr, a.length, RemoteRead)
 		}
+	case p.Opcode == roce.Flush:
+		access := flushAccess(p.FlushType)
+		if p.FlushType&roce.FlushRegion != 0 {
+			access |= AnyRange
+		}
+		err = q.Memory.Flush(a.rkey, a.addr, int(p.Length), access)
 	case p.Addr%atomicLen != 0:
 		return invalid(fmt.Errorf("%v at %#x, which is not a multiple of 8", p.Opcode, p.Addr))
 	case p.Opcode == roce.CompareSwap:
@@ -43,4 +49,22 @@ func (q *QP) answer(p *roce.Packet, out *Batch) *violation {
 	r.msn, r.psn = a.msn, r.psn.Add(a.packets)
 	q.sendAnswers(out) // now, so that a later WRITE does not change what it reads
 	return nil
+}
+
+// knownFlush reports whether a FLUSH asks for something, and for nothing undefined.
+// To acknowledge an unknown placement type would promise what was not done.
+func knownFlush(feth uint32) bool {
+	const defined = roce.FlushGlobal | roce.FlushPersistent | roce.FlushRegion
+	return feth&roce.FlushPlacement != 0 && feth&(roce.FlushPlacement|roce.FlushSelectivity)&^defined == 0
+}
+
+// flushAccess returns the rights that a FLUSH needs.
+func flushAccess(feth uint32) (need Access) {
+	if feth&roce.FlushGlobal != 0 {
+		need |= FlushGlobal
+	}
+	if feth&roce.FlushPersistent != 0 {
+		need |= FlushPersistent
+	}
+	return need
 }

@@ -2,6 +2,7 @@ package transport
 
 import (
 	"fmt"
+	"net/netip"
 
 	"github.com/gorxe/gorxe/roce"
 )
@@ -22,6 +23,8 @@ func (q *QP) refused(p *roce.Packet) {
 	case p.Syndrome == roce.NakRemoteAccess && w.Op == OpSendInvalidate:
 		q.failOldest(RemoteAccess, fmt.Errorf(
 			"%v cannot invalidate key %#x: it must name a fast registration, or a type 2 window of this connection", peer, w.RKey))
+	case w.Op == OpFlush:
+		q.failOldest(flushRefusal(p.Syndrome, w, peer))
 	case p.Syndrome == roce.NakRemoteAccess:
 		q.failOldest(RemoteAccess, fmt.Errorf(
 			"%v refused %d bytes at %#x with key %#x: the key, the range or the region's rights are wrong", peer, w.Length, w.Addr, w.RKey))
@@ -33,6 +36,18 @@ func (q *QP) refused(p *roce.Packet) {
 	default:
 		q.failOldest(RemoteOperation, fmt.Errorf("%v could not carry out the request (%v)", peer, p.Syndrome))
 	}
+}
+
+func flushRefusal(nak roce.Syndrome, w *Send, peer netip.Addr) (Status, error) {
+	switch nak {
+	case roce.NakRemoteAccess:
+		return RemoteAccess, fmt.Errorf("%v refused a FLUSH of %d bytes at %#x with key %#x: "+
+			"the key or the range is wrong, or the region does not allow the placement type", peer, w.FlushLength, w.Addr, w.RKey)
+	case roce.NakInvalidRequest:
+		return RemoteInvalid, fmt.Errorf("%v refused a FLUSH: it does not support that, "+
+			"or its QP does not allow the placement type or has too few responder resources", peer)
+	}
+	return RemoteOperation, fmt.Errorf("%v could not carry out a FLUSH (%v), so the data may not be persistent", peer, nak)
 }
 
 // whyInvalid lists what can make a responder call w invalid. The NAK does not say.

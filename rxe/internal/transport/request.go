@@ -49,6 +49,8 @@ func (q *QP) emit(w *Send, index, count int, ackReq, alone bool, out *Batch) err
 	case w.Op == OpRead:
 		p.Addr += uint64(offset)
 		p.Length, n = uint32(min((index+count)*q.MTU, w.Length)-offset), 0
+	case w.Op == OpFlush:
+		p.FlushType, p.Length = w.FlushType, w.FlushLength
 	case w.Op.Fills():
 		n = 0
 	case q.Service == roce.ServiceUD:
@@ -86,6 +88,8 @@ func opcodeFor(op Op, first, last bool) roce.Opcode {
 		return roce.CompareSwap
 	case OpFetchAdd:
 		return roce.FetchAdd
+	case OpFlush:
+		return roce.Flush
 	case OpAtomicWrite:
 		return roce.AtomicWrite
 	default:

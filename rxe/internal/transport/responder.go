@@ -49,9 +49,9 @@ func invalid(err error) *violation { return &violation{roce.NakInvalidRequest, R
 // failed is a valid request that the responder's own memory cannot serve.
 func failed(err error) *violation { return &violation{roce.NakRemoteOperation, LocalProtection, err} }
 
-// denied is a request whose key does not lead to the memory that it names.
+// denied is the verdict on an error from the memory that a request's key names.
 func denied(err error) *violation {
-	if errors.Is(err, ErrOwnerGone) {
+	if errors.Is(err, ErrOwnerGone) || errors.Is(err, ErrNotPersisted) {
 		return failed(err)
 	}
 	return &violation{roce.NakRemoteAccess, LocalAccess, err}
@@ -119,9 +119,9 @@ func (q *QP) receiveRequest(p *roce.Packet, out *Batch) drop.Reason {
 func (q *QP) validate(p *roce.Packet) *violation {
 	r, t, n := &q.resp, p.Opcode.Traits(), len(p.Payload)
 	var err error
-	switch need := accessFor(p.Opcode); {
-	case p.Opcode == roce.Flush:
-		err = errors.New("FLUSH is not supported")
+	switch need := accessFor(p); {
+	case p.Opcode == roce.Flush && !knownFlush(p.FlushType):
+		err = fmt.Errorf("%v has an unknown placement type or selectivity level (FETH %#x)", p.Opcode, p.FlushType)
 	case t.Any(roce.IsFirst) && r.message != 0:
 		err = fmt.Errorf("%v came inside another message", p.Opcode)
 	case !t.Any(roce.IsFirst) && !t.Any(r.message):
@@ -143,14 +143,16 @@ func (q *QP) validate(p *roce.Packet) *violation {
 	return nil
 }
 
-func accessFor(op roce.Opcode) Access {
-	switch t := op.Traits(); {
-	case t.Any(roce.IsWrite) || op == roce.AtomicWrite:
+func accessFor(p *roce.Packet) Access {
+	switch t := p.Opcode.Traits(); {
+	case t.Any(roce.IsWrite) || p.Opcode == roce.AtomicWrite:
 		return RemoteWrite
 	case t.Any(roce.IsRead):
 		return RemoteRead
 	case t.Any(roce.IsAtomic):
 		return RemoteAtomic
+	case p.Opcode == roce.Flush:
+		return flushAccess(p.FlushType)
 	}
 	return 0
 }

@@ -40,6 +40,7 @@ const (
 	OpLocalInvalidate
 	OpBindMW
 	OpSendInvalidate
+	OpFlush       Op = 14
 	OpAtomicWrite Op = 15
 	OpRegisterMR  Op = 32
 )
@@ -49,7 +50,7 @@ func (o Op) Local() bool { return o == OpLocalInvalidate || o == OpBindMW || o =
 
 // Answered reports whether the operation needs a response of its own, not just
 // an acknowledgement, and so takes one of the responder's resources.
-func (o Op) Answered() bool { return o.Fills() || o == OpAtomicWrite }
+func (o Op) Answered() bool { return o.Fills() || o == OpAtomicWrite || o == OpFlush }
 
 // Fills reports whether the operation writes to its local buffers.
 func (o Op) Fills() bool { return o == OpRead || o == OpCompareSwap || o == OpFetchAdd }
@@ -84,6 +85,11 @@ const (
 	RemoteRead
 	RemoteAtomic
 
+	FlushGlobal     Access = 1 << 8
+	FlushPersistent Access = 1 << 9
+
+	// AnyRange marks a FLUSH of a whole region, whose address and length do not count.
+	AnyRange Access = 1 << 30
 	// ForRecv marks a local write to a receive's buffer, whose keys may belong to
 	// the protection domain of a shared receive queue.
 	ForRecv Access = 1 << 31
@@ -128,6 +134,8 @@ type Send struct {
 	RKey             uint32 // also the key to invalidate
 	Imm              uint32
 	Compare, SwapAdd uint64
+	// A FLUSH moves no data, so its Length is 0 and that of its range is here.
+	FlushType, FlushLength uint32
 
 	Path         *Path // of a datagram
 	DestQP, QKey uint32
@@ -139,6 +147,8 @@ type Send struct {
 	packets int
 	status  Status
 	cause   error
+	// transmissions counts how often a FLUSH has been sent.
+	transmissions int
 }
 
 // LocalOp is a bind or registration that the send queue runs in its turn.
@@ -172,6 +182,9 @@ type Completion struct {
 // ErrOwnerGone is among the errors of a [Memory] whose program has ended.
 var ErrOwnerGone = errors.New("the program that registered it has ended")
 
+// ErrNotPersisted is among the errors of a FLUSH that was allowed and then failed.
+var ErrNotPersisted = errors.New("the memory could not be made persistent")
+
 // Memory is the registered memory that a QP may reach.
 type Memory interface {
 	// Check reports whether the key grants access to the range.
@@ -184,6 +197,8 @@ type Memory interface {
 	Commit() error
 	// Atomic performs OpCompareSwap or OpFetchAdd and returns the earlier value.
 	Atomic(op Op, key uint32, addr, compare, swapAdd uint64) (uint64, error)
+	// Flush gives committed writes to the range the placement that access names.
+	Flush(key uint32, addr uint64, length int, access Access) error
 	// Invalidate revokes a window's or a fast registration's key.
 	Invalidate(key uint32) error
 }
