@@ -69,7 +69,7 @@ func stackFilter(v *view) []bpf.Instruction {
 		}
 		program = append(program, reject())
 	}
-	program = append(program, loadDestination()...)
+	program = append(append(program, rejectEchoes(v)...), loadDestination()...)
 	listed := 0
 	for i := range v.netifs {
 		for _, p := range v.netifs[i].addrs {
@@ -79,6 +79,23 @@ func stackFilter(v *view) []bpf.Instruction {
 		}
 	}
 	return append(program, accept())
+}
+
+// rejectEchoes rejects what a macvlan of v sends to another, which its parent shows as received.
+func rejectEchoes(v *view) []bpf.Instruction {
+	const srcMACEnd = 8
+	var tests []bpf.Instruction
+	for _, n := range v.netifs {
+		if n.MAC != v.base().MAC && len(tests) < 2*maxFilteredAddrs {
+			tests = append(tests, bpf.JumpIf{Val: binary.BigEndian.Uint32(n.MAC[2:]), SkipFalse: 1}, reject())
+		}
+	}
+	// A frame for one of v's own interfaces is shown again there, as for this host.
+	return append([]bpf.Instruction{
+		bpf.LoadExtension{Num: bpf.ExtType},
+		bpf.JumpIf{Val: unix.PACKET_OTHERHOST, SkipFalse: uint8(1 + len(tests))},
+		bpf.LoadAbsolute{Off: srcMACEnd, Size: 4},
+	}, tests...)
 }
 
 // loadDestination fills the cells but the interface's. An IPv4 address is mapped.

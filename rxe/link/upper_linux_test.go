@@ -91,6 +91,7 @@ func TestUpperReachesTheWireAndContainers(t *testing.T) {
 				expectOnce(t, b, a, addrA4)
 				expectOnce(t, b, c, addr("192.0.2.3"))
 				expectOnce(t, b, c, addr("2001:db8::3"))
+				expectOnce(t, c, b, addrB4) // and b has not counted its own frames as foreign
 			})
 		})
 	}
