@@ -30,7 +30,7 @@ const (
 // grows to twice what is in use. A client's holds its queued requests.
 const (
 	clientQPMemory = 128 << 10
-	serverQPMemory = 16 << 10
+	serverQPMemory = 20 << 10
 )
 
 // Op is the operation to measure.

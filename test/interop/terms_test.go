@@ -113,6 +113,9 @@ func TestToolsAskAgainWithASmallerMTU(t *testing.T) {
 	gorxe("path MTU 1024", "ping -c 1 -s 60000 --timeout 60s 192.0.2.2")
 	gorxe("path MTU 1024", "perf read --verify --qps 3 -s 64k --duration 10ms --timeout 60s 2001:db8::2")
 	gorxe("rdma-ping-1", "exec -i eth0 -- rping -c -V -v -C 2 -S 9000 -a 192.0.2.2")
+	// The ping responder takes the connection, though not the login.
+	out, _ := w.run(w.a.Namespace, rig.Gorxe(t), "probe", "iser", "--target", probeIQN, "--timeout", "60s", "192.0.2.2:7174")
+	wantText(t, out, "MTU 1024")
 }
 
 func TestConnsShowsAProgramsFailedQP(t *testing.T) {
