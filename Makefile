@@ -81,7 +81,8 @@ docs:
 dist:
 	packaging/dist '$(DIST)' $(ARCHES)
 
-# Fails if a public package has changed incompatibly since the commit BASE.
+# Fails if a public package has changed incompatibly since the commit BASE, unless
+# CHANGELOG.md names the change.
 apicheck:
 	@tools/apicheck '$(BASE)'
 
