@@ -2,20 +2,21 @@ package link
 
 import (
 	"bufio"
+	"encoding/binary"
 	"fmt"
 	"io"
 	"sync"
-
-	"github.com/google/gopacket"
-	"github.com/google/gopacket/layers"
-	"github.com/google/gopacket/pcapgo"
+	"time"
 
 	"github.com/gorxe/gorxe/roce"
 )
 
 const (
-	pcapSnapLen = 262144
-	pcapBuffer  = 64 << 10
+	pcapMagicNanos = 0xa1b23c4d
+	pcapVersion    = 2 | 4<<16 // 2.4, as two little-endian 16-bit numbers
+	pcapEthernet   = 1
+	pcapSnapLen    = 262144
+	pcapBuffer     = 64 << 10
 )
 
 // PcapWriter writes packets as a pcap file of Ethernet frames with nanosecond times.
@@ -23,19 +24,22 @@ const (
 // use, so several links may share one.
 type PcapWriter struct {
 	mu     sync.Mutex
-	buffer *bufio.Writer
-	pcap   *pcapgo.Writer
+	buffer *bufio.Writer // keeps its first error
 	frame  []byte
-	err    error
 }
 
 // NewPcapWriter returns a writer to w. It buffers, the file's header included, until
 // Flush, and never closes w.
 func NewPcapWriter(w io.Writer) *PcapWriter {
 	p := &PcapWriter{buffer: bufio.NewWriterSize(w, pcapBuffer)}
-	p.pcap = pcapgo.NewWriterNanos(p.buffer)
-	p.err = p.pcap.WriteFileHeader(pcapSnapLen, layers.LinkTypeEthernet)
+	p.writeWords(pcapMagicNanos, pcapVersion, 0, 0, pcapSnapLen, pcapEthernet)
 	return p
+}
+
+func (p *PcapWriter) writeWords(words ...uint32) {
+	for _, w := range words {
+		_, _ = p.buffer.Write(binary.LittleEndian.AppendUint32(p.buffer.AvailableBuffer(), w))
+	}
 }
 
 // Record writes one packet; it is a [Tap]. After a failure it writes no more,
@@ -48,26 +52,23 @@ func (p *PcapWriter) Record(r Record) {
 			h.ID = other.ID
 		}
 	}
+	if r.Time.IsZero() {
+		r.Time = time.Now()
+	}
 	p.mu.Lock()
 	defer p.mu.Unlock()
-	if p.err != nil {
-		return
-	}
 	p.frame = append(h.AppendFrame(p.frame[:0], len(data)), data...)
 	p.frame = append(p.frame, make([]byte, h.Surplus)...)
-	p.err = p.pcap.WritePacket(gopacket.CaptureInfo{Timestamp: r.Time, CaptureLength: len(p.frame), Length: len(p.frame)}, p.frame)
+	p.writeWords(uint32(r.Time.Unix()), uint32(r.Time.Nanosecond()), uint32(len(p.frame)), uint32(len(p.frame)))
+	_, _ = p.buffer.Write(p.frame)
 }
 
 // Flush writes what is buffered, and returns the first error that the writer has had.
 func (p *PcapWriter) Flush() error {
 	p.mu.Lock()
 	defer p.mu.Unlock()
-	// The buffer keeps a write error too, and unlike pcapgo does not flatten it to text.
 	if err := p.buffer.Flush(); err != nil {
-		p.err = err
-	}
-	if p.err != nil {
-		return fmt.Errorf("write capture: %w", p.err)
+		return fmt.Errorf("write capture: %w", err)
 	}
 	return nil
 }
