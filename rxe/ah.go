@@ -138,9 +138,15 @@ func (d *Device) makePath(ctx context.Context, a *AHAttr) (transport.Path, error
 	return path, nil
 }
 
+// sourceOf returns the GID that makePath gave the path, or nil.
+func sourceOf(path *transport.Path) *gidtable.Ref {
+	ref, _ := path.Source.(*gidtable.Ref)
+	return ref
+}
+
 // releasePath gives up what a path holds, if anything. It must be called once.
 func (d *Device) releasePath(path *transport.Path) {
-	path.Source.Release()
+	sourceOf(path).Release()
 	d.hops.release(path.Hop)
 }
 

@@ -136,3 +136,9 @@ func TestCloseEndsAResolution(t *testing.T) {
 		wantError(t, <-results, rxe.ErrClosed)
 	})
 }
+
+// endless is memory of any size that reads as whatever the buffer held.
+type endless struct{}
+
+func (endless) ReadAt(p []byte, _ int64) (int, error)  { return len(p), nil }
+func (endless) WriteAt(p []byte, _ int64) (int, error) { return len(p), nil }

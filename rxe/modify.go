@@ -86,7 +86,7 @@ func (qp *QP) checkModifyLocked(attr *QPAttr, mask QPAttrMask) (State, error) {
 }
 
 func checkPathMTU(mtu roce.MTU, path *transport.Path) error {
-	iface := path.Source.Interface()
+	iface := sourceOf(path).Interface()
 	if most := iface.PathMTU(); mtu > most {
 		return invalid(fmt.Errorf("PathMTU %d does not fit %s, whose MTU of %d allows %d: use that, or raise the MTU to %d",
 			mtu, iface.Name, iface.MTU, most, int(mtu)+gidtable.HeaderRoom))

@@ -356,6 +356,6 @@ func (d *Device) dropUnroutable(out *transport.Batch, destQP uint32, now transpo
 	if hop == nil || !hop.Load().Unroutable {
 		return false
 	}
-	d.drop(drop.NoRoute, len(out.Packets), &out.Path.Header, destQP, now)
+	d.drop(drop.NoRoute, out.Len, &out.Path.Header, destQP, now)
 	return true
 }

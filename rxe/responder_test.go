@@ -2,10 +2,8 @@ package rxe_test
 
 import (
 	"bytes"
-	"encoding/binary"
 	"slices"
 	"testing"
-	"time"
 
 	"github.com/gorxe/gorxe/roce"
 	"github.com/gorxe/gorxe/rxe"
@@ -33,104 +31,6 @@ func TestResponderAcknowledgesOncePerBatch(t *testing.T) {
 		quiet.AckReq = false
 		s.send(quiet)
 		s.expectWire()
-	})
-}
-
-func TestResponderReportsAGapOnce(t *testing.T) {
-	scripted(t, rxe.RC, func(s *script) {
-		write := func(psn roce.PSN) roce.Packet { return s.at(data(roce.WriteOnly, psn, 1), int(psn), 1) }
-		s.buf[2] = 0
-		s.send(write(1), write(2))
-		s.expectWire("NAK 0x60 0")
-		s.send(write(0), write(2))
-		s.expectWire("ACK 0", "NAK 0x60 1")
-		if s.buf[2] != 0 {
-			s.t.Error("a packet ahead of its turn was executed")
-		}
-		s.expectDrops("out_of_sequence", 3)
-	})
-}
-
-func TestResponderReportsWhatReorderingInABatchHasCost(t *testing.T) {
-	scripted(t, rxe.RC, func(s *script) {
-		write := func(psn roce.PSN) link.Packet { return s.encode(s.at(data(roce.WriteOnly, psn, 1), int(psn), 1)) }
-		s.sendRaw(write(1), write(0))
-		s.expectWire("NAK 0x60 1")
-		s.sendRaw(write(1))
-		s.expectWire("ACK 1")
-		s.sendRaw(write(3), write(4), write(2), write(3))
-		s.expectWire("NAK 0x60 4")
-		s.sendRaw(write(4), write(6), write(5), write(6))
-		s.expectWire("ACK 6")
-	})
-}
-
-func TestResponderIsNotReady(t *testing.T) {
-	scripted(t, rxe.RC, func(s *script) {
-		s.send(data(roce.SendFirst, 0, 256), data(roce.SendLast, 1, 1))
-		s.expectWire("RNR 0")
-		if timer := s.packet(0).Syndrome.RNRTimer(); timer != 20 {
-			s.t.Errorf("the NAK has timer %d", timer)
-		}
-		// A WRITE with immediate data needs its receive only at the end.
-		s.send(s.at(data(roce.WriteFirst, 0, 256), 0, 257), data(roce.WriteLastImm, 1, 1))
-		s.expectWire("RNR 1")
-		s.postRecv(s.qp, 1, 0, 0)
-		s.send(data(roce.WriteLastImm, 1, 1))
-		s.expectWire("ACK 1")
-		s.expect(1, rxe.StatusSuccess)
-	}, func(a *rxe.QPAttr) { a.MinRNRTimer = 20 })
-}
-
-func TestDuplicatesAreAnsweredButNotExecuted(t *testing.T) {
-	scripted(t, rxe.RC, func(s *script) {
-		clear(s.buf[:16])
-		write, read := s.at(data(roce.WriteOnly, 0, 1), 8, 1), s.at(data(roce.ReadRequest, 2, 0), 1024, 600)
-		add := s.at(roce.Packet{Opcode: roce.FetchAdd, PSN: 1, SwapAdd: 5}, 0, 0)
-		s.send(write, add, read)
-		s.expectWire("ACK 0", "ATOMIC_ACK 1", "READ_RESPONSE_FIRST 2 [256]", "READ_RESPONSE_MIDDLE 3 [256]", "READ_RESPONSE_LAST 4 [88]")
-
-		s.buf[8], write.AckReq = 99, false
-		s.send(write, add, s.at(data(roce.ReadRequest, 3, 0), 1280, 344))
-		s.expectWire("ACK 0", "ATOMIC_ACK 1", "READ_RESPONSE_FIRST 3 [256]", "READ_RESPONSE_LAST 4 [88]")
-		if sum := binary.NativeEndian.Uint64(s.buf); s.buf[8] != 99 || sum != 5 || s.packet(1).Original != 0 {
-			s.t.Errorf("after duplicates the byte is %d, the sum %d, the earlier value %d", s.buf[8], sum, s.packet(1).Original)
-		}
-		if !bytes.Equal(s.packet(2).Payload, s.buf[1280:1536]) {
-			s.t.Error("the repeated READ returned other bytes")
-		}
-
-		// Outside the remembered READ, or pushed out of memory by later ones.
-		s.send(s.at(data(roce.ReadRequest, 3, 0), 1280, 345), s.at(data(roce.ReadRequest, 3, 0), 0, 344))
-		s.send(s.at(data(roce.ReadRequest, 5, 0), 0, 0), add)
-		s.expectWire("READ_RESPONSE_ONLY 5")
-	}, func(a *rxe.QPAttr) { a.MaxDestRdAtomic = 2 })
-}
-
-func TestReadSeesMemoryAsItWasBeforeALaterWrite(t *testing.T) {
-	scripted(t, rxe.RC, func(s *script) {
-		s.buf[0] = 77
-		s.sendRaw(s.encode(s.at(data(roce.ReadRequest, 0, 0), 0, 1)), s.encode(s.at(data(roce.WriteOnly, 1, 1), 0, 1)))
-		s.expectWire("READ_RESPONSE_ONLY 0 [1]", "ACK 1")
-		if got := s.packet(0).Payload[0]; got != 77 || s.buf[0] != 2 {
-			s.t.Errorf("read %d, and memory has %d", got, s.buf[0])
-		}
-	})
-}
-
-func TestLongReadIsAnsweredBeforeLaterAcks(t *testing.T) {
-	scripted(t, rxe.RC, func(s *script) {
-		s.sendRaw(s.encode(s.at(data(roce.ReadRequest, 0, 0), 0, 1<<20)), s.encode(data(roce.WriteOnly, 4096, 0)))
-		if lines := s.drain(); len(lines) != 4097 || lines[4095] != "READ_RESPONSE_LAST 4095 [256]" || lines[4096] != "ACK 4096" {
-			s.t.Errorf("%d packets, ending in %q", len(lines), lines[len(lines)-2:])
-		}
-	})
-}
-
-func TestEmptyRequestsNeedNoKey(t *testing.T) {
-	scripted(t, rxe.RC, func(s *script) {
-		s.send(data(roce.WriteOnly, 0, 0), data(roce.ReadRequest, 1, 0))
-		s.expectWire("ACK 0", "READ_RESPONSE_ONLY 1")
 	})
 }
 
@@ -269,15 +169,6 @@ func TestViolations(t *testing.T) {
 	}
 }
 
-func TestTooManyReadsAtOnce(t *testing.T) {
-	scripted(t, rxe.RC, func(s *script) {
-		s.sendRaw(s.encode(s.at(data(roce.ReadRequest, 0, 0), 0, 1<<20)), s.encode(s.at(data(roce.ReadRequest, 4096, 0), 0, 8)))
-		if lines := s.drain(); lines[len(lines)-1] != "NAK 0x61 4096" {
-			s.t.Errorf("the last packet is %s", lines[len(lines)-1])
-		}
-	}, func(a *rxe.QPAttr) { a.MaxDestRdAtomic = 1 })
-}
-
 func TestMRClosedInsideAMessage(t *testing.T) {
 	scripted(t, rxe.RC, func(s *script) {
 		s.send(s.at(data(roce.WriteFirst, 0, 256), 0, 512))
@@ -337,16 +228,10 @@ func TestHardwareHabits(t *testing.T) {
 	})
 }
 
-func TestCongestionMarksDrawCNPs(t *testing.T) {
+func TestFatalNakOutranksAGap(t *testing.T) {
 	scripted(t, rxe.RC, func(s *script) {
-		s.header.TrafficClass = roce.ECNCongested
-		s.send(data(roce.WriteOnly, 0, 0), data(roce.WriteOnly, 1, 0))
-		s.expectWire("ACK 0", "CNP", "ACK 1")
-		if p := s.packet(1); !p.BECN || p.DestQP != scriptQPN || !bytes.Equal(p.Payload, make([]byte, 16)) {
-			s.t.Errorf("the CNP is %+v", p)
-		}
-		time.Sleep(50 * time.Microsecond)
-		s.send(data(roce.WriteOnly, 2, 0))
-		s.expectWire("ACK 2", "CNP")
+		s.mr = must(s.pd.RegisterMemory(&foreignMemory{}, 0, 8, allAccess))
+		s.sendRaw(s.encode(data(roce.WriteOnly, 1, 0)), s.encode(s.at(roce.Packet{Opcode: roce.ReadRequest}, 0, 8)))
+		s.expectWire("ACK -1", "NAK 0x62 0")
 	})
 }

@@ -122,6 +122,17 @@ func (s *script) packet(i int) (p roce.Packet) {
 	return p
 }
 
+// at aims a request at length bytes of the host's memory.
+func (s *script) at(p roce.Packet, offset, length int) roce.Packet {
+	remote := s.mr.Remote(offset)
+	p.Addr, p.RKey, p.Length = remote.Addr, remote.RKey, uint32(length)
+	return p
+}
+
+func (s *script) request(id uint64, op rxe.Op, length int) rxe.SendWR {
+	return rxe.SendWR{ID: id, Op: op, SGL: s.sgl(int(id)<<12, length), Remote: rxe.Remote{Addr: 0x1000, RKey: 0x77}}
+}
+
 // describe gives the opcode, the relative PSN, the payload's length, the length
 // asked for, and "!" for AckReq.
 func describe(p roce.Packet) string {
@@ -163,15 +174,4 @@ func data(op roce.Opcode, psn roce.PSN, n int) roce.Packet {
 		Opcode: op, PSN: psn, Payload: slices.Repeat([]byte{byte(psn + 1)}, n),
 		AckReq: op.Traits()&(roce.IsLast|roce.IsResponse) == roce.IsLast,
 	}
-}
-
-// at aims a request at length bytes of the host's memory.
-func (s *script) at(p roce.Packet, offset, length int) roce.Packet {
-	remote := s.mr.Remote(offset)
-	p.Addr, p.RKey, p.Length = remote.Addr, remote.RKey, uint32(length)
-	return p
-}
-
-func (s *script) request(id uint64, op rxe.Op, length int) rxe.SendWR {
-	return rxe.SendWR{ID: id, Op: op, SGL: s.sgl(int(id)<<12, length), Remote: rxe.Remote{Addr: 0x1000, RKey: 0x77}}
 }

@@ -17,7 +17,8 @@ const burstsPerTurn = 4
 
 // turn is the scratch space of a QP while it is locked to receive or send.
 type turn struct {
-	out transport.Batch
+	out     transport.Batch
+	packets [transport.BatchPackets]link.Packet // those of out
 	// The packet being received, and the index of its destination GID.
 	packet   *link.Packet
 	gidIndex int
@@ -29,11 +30,19 @@ type turn struct {
 	grip        grip
 }
 
+// Set implements [transport.PacketList].
+func (t *turn) Set(i int, data []byte, iface int, alone bool) *roce.Header {
+	p := &t.packets[i]
+	p.Data, p.Interface, p.Alone = data, iface, alone
+	return &p.Header
+}
+
 // turns holds only plain buffers, so it is safe to share among synctest bubbles.
 var turns = sync.Pool{New: func() any { return new(turn) }}
 
 func (qp *QP) beginTurnLocked() {
 	qp.turn, _ = turns.Get().(*turn)
+	qp.turn.out.List = qp.turn
 	qp.turn.out.Reset()
 }
 
@@ -87,7 +96,7 @@ func (qp *QP) transmitLocked(now transport.Time) {
 		if !qp.proto.HasRoom(out) {
 			bursts++
 		}
-		if len(out.Packets) > 0 {
+		if out.Len > 0 {
 			qp.proto.Sent(qp.sendLocked(out, now))
 		}
 		out.Reset()
@@ -106,23 +115,23 @@ func (qp *QP) transmitLocked(now transport.Time) {
 
 func (qp *QP) sendLocked(out *transport.Batch, now transport.Time) (err error) {
 	qp.turn.grip.release()
-	d, n := qp.dev, 0
-	if source := out.Path.Source; source.Valid() {
+	d, packets, n := qp.dev, qp.turn.packets[:out.Len], 0
+	if source := sourceOf(out.Path); source.Valid() {
 		if d.dropUnroutable(out, qp.proto.DestQP, now) {
 			return nil
 		}
-		n, err = d.link.Send(out.Packets)
+		n, err = d.link.Send(packets)
 	} else {
 		err = deletedGID(source)
 	}
 	bytes := 0
-	for i := range out.Packets[:n] {
-		bytes += len(out.Packets[i].Data)
+	for i := range packets[:n] {
+		bytes += len(packets[i].Data)
 	}
 	d.counters.packetsSent.Add(uint64(n))
 	d.counters.bytesSent.Add(uint64(bytes))
 	if err != nil {
-		d.drop(drop.SendFailed, len(out.Packets)-n, &out.Path.Header, qp.proto.DestQP, now)
+		d.drop(drop.SendFailed, out.Len-n, &out.Path.Header, qp.proto.DestQP, now)
 		return fmt.Errorf("cannot send to %v: %w", out.Path.Header.Dst, err)
 	}
 	return nil

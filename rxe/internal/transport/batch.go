@@ -1,17 +1,13 @@
 package transport
 
-import (
-	"github.com/gorxe/gorxe/gidtable"
-	"github.com/gorxe/gorxe/roce"
-	"github.com/gorxe/gorxe/rxe/link"
-)
+import "github.com/gorxe/gorxe/roce"
 
 // Path is the way to a peer.
 type Path struct {
 	Header    roce.Header
 	Interface int
 	// Source is the GID that packets leave from, which must still be valid.
-	Source *gidtable.Ref
+	Source interface{ Valid() bool }
 	// Hop, if set, has a more recent destination MAC than Header.
 	Hop *Hop
 }
@@ -28,32 +24,44 @@ const (
 	frameBytes   = 65400
 	framePackets = 64
 	plainLen     = 12 + roce.ICRCLen // what a middle packet adds to its payload
-	batchPackets = 2 * framePackets
+	// BatchPackets is the most packets that a [Batch] holds.
+	BatchPackets = 2 * framePackets
 )
+
+// PacketList is the driver's list of a batch's packets, in the form that its link takes.
+type PacketList interface {
+	// Set makes data packet i, and returns that one's header for the caller to fill in.
+	// alone asks for a frame of its own.
+	Set(i int, data []byte, iface int, alone bool) *roce.Header
+}
 
 // Batch collects packets on their way to the link, back to back in one buffer.
 // All of them take the same path.
 type Batch struct {
-	Packets []link.Packet
-	Path    *Path
+	List PacketList
+	Len  int
+	Path *Path
 
 	used int
+	// lastLen is the last packet's length, or 0 if it leaves alone. endsInRun says that
+	// a link would put it in one frame with the packet before.
+	lastLen   int
+	endsInRun bool
 	// room is how many bytes the link takes, once asked. held says that it takes none.
 	room        int
 	asked, held bool
 
-	packets [batchPackets]link.Packet
-	buf     [2*frameBytes + 2*roce.MaxTransportLen]byte
+	buf [2*frameBytes + 2*roce.MaxTransportLen]byte
 }
 
 // Reset empties the batch.
 func (b *Batch) Reset() {
-	b.Packets, b.Path, b.used = b.packets[:0], nil, 0
+	b.Len, b.Path, b.used, b.lastLen = 0, nil, 0, 0
 	b.asked, b.held = false, false
 }
 
 // HasRoom reports whether out takes another of the QP's packets.
-func (q *QP) HasRoom(out *Batch) bool { return q.fits(len(out.Packets), out.used) }
+func (q *QP) HasRoom(out *Batch) bool { return q.fits(out.Len, out.used) }
 
 // linkTakes reports whether out and the link take another packet of data. If not,
 // and the link is not holding the QP back, they will once out has left.
@@ -70,12 +78,12 @@ func (q *QP) linkTakes(out *Batch, path *Path) bool {
 func (q *QP) fillsUp(out *Batch) bool {
 	const longest = roce.MaxTransportLen - roce.MaxPayload
 	used := out.used + q.MTU + longest
-	return used >= out.room || !q.fits(len(out.Packets)+1, used)
+	return used >= out.room || !q.fits(out.Len+1, used)
 }
 
 func (q *QP) fits(packets, used int) bool {
 	size := q.MTU + plainLen
-	return packets < batchPackets && used+size <= 2*(frameBytes/size)*size+size/2
+	return packets < BatchPackets && used+size <= 2*(frameBytes/size)*size+size/2
 }
 
 // stage writes p's headers into the batch, and returns the packet's bytes and
@@ -89,29 +97,21 @@ func (b *Batch) stage(p *roce.Packet, n int) (data, payload []byte) {
 	return data, data[start : start+n]
 }
 
-// add seals the staged packet and makes it part of the batch.
-func (q *QP) add(b *Batch, path *Path, data []byte, alone bool) {
-	n := len(b.Packets)
-	b.Packets, b.Path = b.packets[:n+1], path
-	b.used += len(data)
-	p := &b.Packets[n]
-	p.Header, p.Data, p.Interface = path.Header, data, path.Interface
-	path.Hop.address(&p.Header)
-	p.Header.SrcPort = q.Path.Header.SrcPort // a datagram's too, whatever its path
-	p.Alone = alone || q.share != nil && q.share.peer.gso.refusesPacking()
-	if path.Header.Dst.Is4() {
-		p.Header.ID = q.ipID
+// add seals the staged packet, makes it part of the batch and returns its header.
+func (q *QP) add(b *Batch, path *Path, data []byte, alone bool) *roce.Header {
+	alone = alone || q.share != nil && q.share.peer.gso.refusesPacking()
+	h := b.List.Set(b.Len, data, path.Interface, alone)
+	b.Len, b.Path, b.used = b.Len+1, path, b.used+len(data)
+	if b.endsInRun, b.lastLen = !alone && len(data) <= b.lastLen, len(data); alone {
+		b.lastLen = 0
+	}
+	*h = path.Header
+	path.Hop.address(h)
+	h.SrcPort = q.Path.Header.SrcPort // a datagram's too, whatever its path
+	if h.Dst.Is4() {
+		h.ID = q.ipID
 		q.ipID++
 	}
-	roce.Seal(&p.Header, data)
-}
-
-// endsInRun reports whether a link would put the last two packets in one frame.
-func (b *Batch) endsInRun() bool {
-	n := len(b.Packets)
-	if n < 2 {
-		return false
-	}
-	previous, last := &b.Packets[n-2], &b.Packets[n-1]
-	return !previous.Alone && !last.Alone && len(last.Data) <= len(previous.Data)
+	roce.Seal(h, data)
+	return h
 }

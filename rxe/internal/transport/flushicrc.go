@@ -49,6 +49,5 @@ func (q *QP) copyForKernel(f *flushICRC, w *Send, p *roce.Packet, out *Batch) {
 		return
 	}
 	data, _ := out.stage(p, 0)
-	q.add(out, &q.Path, data, true)
-	roce.SealRxeFlush(&out.Packets[len(out.Packets)-1].Header, data)
+	roce.SealRxeFlush(q.add(out, &q.Path, data, true), data)
 }

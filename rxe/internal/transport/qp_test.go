@@ -1,59 +1,33 @@
-package transport
+package transport_test
 
 import (
 	"errors"
-	"net/netip"
 	"testing"
-	"time"
 
 	"github.com/gorxe/gorxe/roce"
+	"github.com/gorxe/gorxe/rxe/internal/transport"
 )
-
-// The ladders of package rxe test the protocols on the wire. Here is what the wire
-// does not show.
-
-// silentHost has no receives, and ignores what it is told.
-type silentHost struct{}
-
-func (silentHost) TakeRecv(*Recv) bool  { return false }
-func (silentHost) Complete(*Completion) {}
-func (silentHost) StateChanged(State)   {}
-func (silentHost) LinkRoom(*Path) int   { return 1 << 20 }
-func (silentHost) Wake()                {}
-func (silentHost) Raise(Event, error)   {}
 
 // A deadline that outlived the flush would fail a request that the queue no longer has.
 func TestFlushLeavesNoDeadline(t *testing.T) {
-	const now = time.Second
-	out := new(Batch)
-	nak := func(q *QP, s roce.Syndrome) {
-		q.Receive(now, &q.Path.Header, &roce.Packet{Opcode: roce.Ack, PKey: roce.DefaultPKey, Syndrome: s}, out)
-	}
-	for timer, start := range map[string]func(*QP){
-		"ACK timeout": func(q *QP) { q.Transmit(now, out) },
-		"probe":       func(q *QP) { q.Probes = true; q.Transmit(now, out) },
-		"RNR wait":    func(q *QP) { q.Transmit(now, out); nak(q, roce.RNRNak(1)) },
+	for timer, start := range map[string]func(*script){
+		"ACK timeout": func(*script) {},
+		"probe":       func(s *script) { s.qp.Probes = true },
+		"RNR wait":    func(s *script) { s.send(nak(roce.RNRNak(1), 0)) },
 	} {
-		for way, fail := range map[string]func(*QP){
-			"a modify":      func(q *QP) { q.SetState(Error) },
-			"a failure":     (*QP).Fail,
-			"a fatal NAK":   func(q *QP) { nak(q, roce.NakRemoteAccess) },
-			"a failed send": func(q *QP) { q.Sent(errors.New("down")) },
+		for way, fail := range map[string]func(*script){
+			"a modify":      func(s *script) { s.qp.SetState(transport.Error) },
+			"a failure":     func(s *script) { s.qp.Fail() },
+			"a fatal NAK":   func(s *script) { s.send(nak(roce.NakRemoteAccess, 0)) },
+			"a failed send": func(s *script) { s.linkErr = errors.New("down"); s.sleep(ackTimeout) },
 		} {
-			q := &QP{
-				Config: Config{Service: roce.ServiceRC, Host: silentHost{}, Driver: silentHost{}, Counters: new(Counters)},
-				Params: Params{MTU: 256, Timeout: 14, RNRRetry: rnrForever},
-			}
-			q.Path.Header.Src, q.Path.Header.Dst = netip.IPv6Loopback(), netip.IPv6Loopback()
-			q.SetPeer(new(Peer))
-			q.SetState(RTS)
-			q.Post().Op = OpSend
-			out.Reset()
-			if start(q); q.Deadline() == 0 {
+			s := newScript(t)
+			s.post(request(1, transport.OpSend, 8))
+			if start(s); s.qp.Deadline() == 0 {
 				t.Fatalf("the %s did not start", timer)
 			}
-			if fail(q); q.State() != Error || q.Sends() != 0 || q.Deadline() != 0 {
-				t.Errorf("%s, then %s: state %d, %d requests and a deadline of %v", timer, way, q.State(), q.Sends(), q.Deadline())
+			if fail(s); s.qp.State() != transport.Error || s.qp.Sends() != 0 || s.qp.Deadline() != 0 {
+				t.Errorf("%s, then %s: state %d, %d requests and a deadline of %v", timer, way, s.qp.State(), s.qp.Sends(), s.qp.Deadline())
 			}
 		}
 	}

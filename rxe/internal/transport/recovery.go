@@ -134,7 +134,7 @@ func (q *QP) noteSent(now Time, ackReq bool, out *Batch) {
 		q.countRetransmit()
 		return
 	}
-	if r.witness == noWitness && !q.share.peer.gso.takesPacking() && out.endsInRun() {
+	if r.witness == noWitness && !q.share.peer.gso.takesPacking() && out.endsInRun {
 		r.witness, r.witnessPSN = witnessPacked, r.psn
 	}
 }

@@ -105,7 +105,7 @@ func (q *QP) endsBatch(w *Send, out *Batch) bool {
 	}
 	// A window that loss keeps small goes in halves, so that both ends work at once.
 	a := &r.flight.allowed
-	return a.lossy && r.sinceAck == 0 && (2*len(out.Packets)+1)*q.packetCost() >= a.window
+	return a.lossy && r.sinceAck == 0 && (2*out.Len+1)*q.packetCost() >= a.window
 }
 
 // start numbers and checks the request at fresh, or runs it if it is local.

@@ -1,0 +1,322 @@
+package transport_test
+
+import (
+	"encoding/binary"
+	"errors"
+	"fmt"
+	"math"
+	"math/rand/v2"
+	"net/netip"
+	"slices"
+	"strings"
+	"testing"
+	"time"
+
+	"github.com/gorxe/gorxe/roce"
+	"github.com/gorxe/gorxe/rxe/internal/drop"
+	"github.com/gorxe/gorxe/rxe/internal/transport"
+)
+
+// Both directions start just before the wrap, and the tests count from there.
+const (
+	scriptQPN           = 0x1234
+	outPSN     roce.PSN = 0xfffffe // the QP's first request
+	inPSN      roce.PSN = 0xfffffd // the first request to it
+	scriptMTU           = 256
+	ackTimeout          = 4096 << 14 * time.Nanosecond
+
+	bufKey     = 1
+	endlessKey = 2 // memory of any size, which reads as whatever the buffer held
+)
+
+// script drives one RC QP, and plays its peer packet by packet. It is also the QP's
+// host, link, memory and clock.
+type script struct {
+	t      *testing.T
+	qp     *transport.QP
+	now    transport.Time
+	header roce.Header // of the packets to the QP
+
+	buf      []byte // registered as bufKey, at address 0
+	revoked  bool
+	linkErr  error
+	recvs    []transport.Recv
+	done     []transport.Completion
+	dropped  [drop.Count]int
+	woken    bool
+	out      transport.Batch
+	outgoing [transport.BatchPackets]packet
+	wire     []packet // sent since the last drain
+	got      []packet // from the last drain
+}
+
+type packet struct {
+	header roce.Header
+	data   []byte
+	alone  bool
+}
+
+func newScript(t *testing.T, adjust ...func(*transport.QP)) *script {
+	local, peer := netip.MustParseAddr("192.0.2.1"), netip.MustParseAddr("192.0.2.2")
+	s := &script{t: t, now: time.Hour, header: roce.Header{Src: peer, Dst: local}, buf: make([]byte, 1<<20)}
+	rand.NewChaCha8([32]byte{}).Read(s.buf)
+	s.out.List = s
+	s.qp = &transport.QP{
+		Config: transport.Config{Service: roce.ServiceRC, QPN: 17, Host: s, Driver: s, Memory: s, Counters: new(transport.Counters)},
+		Params: transport.Params{
+			Path: transport.Path{Header: roce.Header{Src: local, Dst: peer}}, MTU: scriptMTU, DestQP: scriptQPN,
+			Access:  transport.RemoteWrite | transport.RemoteRead | transport.RemoteAtomic,
+			Timeout: 14, RetryCount: 7, RNRRetry: 7, MinRNRTimer: 12, MaxRdAtomic: 16, MaxDestRdAtomic: 16,
+		},
+	}
+	for _, f := range adjust {
+		f(s.qp)
+	}
+	s.qp.SetPeer(new(transport.Peer))
+	s.qp.SetSendPSN(outPSN)
+	s.qp.SetRecvPSN(inPSN)
+	s.qp.SetState(transport.RTS)
+	return s
+}
+
+func (s *script) Set(i int, data []byte, _ int, alone bool) *roce.Header {
+	s.outgoing[i] = packet{data: data, alone: alone}
+	return &s.outgoing[i].header
+}
+
+func (s *script) LinkRoom(*transport.Path) int     { return math.MaxInt32 }
+func (s *script) Wake()                            { s.woken = true }
+func (s *script) Complete(c *transport.Completion) { s.done = append(s.done, *c) }
+func (s *script) StateChanged(transport.State)     {}
+func (s *script) Raise(transport.Event, error)     {}
+func (s *script) Commit() error                    { return nil }
+func (s *script) Invalidate(uint32) error          { return errors.ErrUnsupported }
+
+func (s *script) TakeRecv(r *transport.Recv) bool {
+	if len(s.recvs) == 0 {
+		return false
+	}
+	*r, s.recvs = s.recvs[0], s.recvs[1:]
+	return true
+}
+
+func (s *script) Check(key uint32, addr uint64, length int, _ transport.Access) error {
+	if key != endlessKey && (s.revoked || key != bufKey || addr+uint64(length) > uint64(len(s.buf))) {
+		return fmt.Errorf("%d bytes at %#x are outside key %d", length, addr, key)
+	}
+	return nil
+}
+
+func (s *script) Flush(key uint32, addr uint64, length int, access transport.Access) error {
+	return s.Check(key, addr, length, access)
+}
+
+func (s *script) Read(dst []byte, key uint32, addr uint64, _ int, access transport.Access) error {
+	err := s.Check(key, addr, len(dst), access)
+	if err == nil && key == bufKey {
+		copy(dst, s.buf[addr:])
+	}
+	return err
+}
+
+func (s *script) Write(src []byte, key uint32, addr uint64, access transport.Access) error {
+	err := s.Check(key, addr, len(src), access)
+	if err == nil && key == bufKey {
+		copy(s.buf[addr:], src)
+	}
+	return err
+}
+
+func (s *script) Atomic(op transport.Op, key uint32, addr, _, add uint64) (uint64, error) {
+	if op != transport.OpFetchAdd || key != bufKey {
+		return 0, errors.ErrUnsupported
+	}
+	old := binary.NativeEndian.Uint64(s.buf[addr:])
+	binary.NativeEndian.PutUint64(s.buf[addr:], old+add)
+	return old, nil
+}
+
+// transmit sends one batch, and reports whether the QP has more.
+func (s *script) transmit() bool {
+	s.woken = false
+	more := s.qp.Transmit(s.now, &s.out)
+	for _, p := range s.outgoing[:s.out.Len] {
+		if p.data = slices.Clone(p.data); s.linkErr == nil {
+			s.wire = append(s.wire, p)
+		}
+	}
+	if s.out.Len > 0 {
+		s.qp.Sent(s.linkErr)
+	}
+	s.out.Reset()
+	return more || s.woken
+}
+
+func (s *script) transmitAll() {
+	for s.transmit() {
+	}
+}
+
+// sleep moves the clock on, from deadline to deadline.
+func (s *script) sleep(d time.Duration) {
+	end := s.now + d
+	for at := s.qp.Deadline(); at != 0 && at <= end; at = s.qp.Deadline() {
+		s.now = max(s.now, at)
+		s.qp.Expire(s.now)
+		s.transmitAll()
+	}
+	s.now = end
+}
+
+func (s *script) post(requests ...transport.Send) {
+	for _, w := range requests {
+		*s.qp.Post() = w
+	}
+	s.transmitAll()
+}
+
+func (s *script) postRecv(id uint64, offset, length int) {
+	s.recvs = append(s.recvs, transport.Recv{ID: id, SGL: sgl(offset, length)})
+}
+
+// send delivers the packets one at a time. Their PSNs count from the first.
+func (s *script) send(packets ...roce.Packet) {
+	for _, p := range packets {
+		s.sendBatch(p)
+	}
+}
+
+// sendBatch delivers the packets together, so that the QP answers only if its batch fills up.
+func (s *script) sendBatch(packets ...roce.Packet) {
+	for _, p := range packets {
+		first := inPSN
+		if p.Opcode.Traits().Any(roce.IsResponse) {
+			first = outPSN
+		}
+		p.PSN, p.PKey = first.Add(int(p.PSN)), roce.DefaultPKey
+		var parsed roce.Packet // without the fields that the opcode does not carry
+		if err := parsed.Parse(p.Append(nil, &s.header)); err != nil {
+			s.t.Fatal(err)
+		}
+		if s.dropped[s.qp.Receive(s.now, &s.header, &parsed, &s.out)]++; !s.qp.HasRoom(&s.out) {
+			s.transmit()
+		}
+	}
+	s.transmitAll()
+}
+
+// drain describes what the QP has sent since the last call.
+func (s *script) drain() (lines []string) {
+	s.t.Helper()
+	s.got, s.wire = s.wire, nil
+	for i := range s.got {
+		lines = append(lines, describe(s.packet(i)))
+	}
+	return lines
+}
+
+// expectWire checks what the QP has sent since the last drain: nothing, if want is empty.
+func (s *script) expectWire(want ...string) {
+	s.t.Helper()
+	if got := s.drain(); !slices.Equal(got, want) {
+		s.t.Fatalf("the QP sent\n\t%s\nwant\n\t%s", strings.Join(got, "\n\t"), strings.Join(want, "\n\t"))
+	}
+}
+
+func (s *script) packet(i int) (p roce.Packet) {
+	s.t.Helper()
+	if err := p.Parse(s.got[i].data); err != nil || !roce.Verify(&s.got[i].header, s.got[i].data) {
+		s.t.Fatalf("packet %d has a bad ICRC or header: %v", i, err)
+	}
+	return p
+}
+
+// expect checks the next completion, and the words of its cause.
+func (s *script) expect(id uint64, status transport.Status, words ...string) {
+	s.t.Helper()
+	if len(s.done) == 0 || s.done[0].ID != id || s.done[0].Status != status {
+		s.t.Fatalf("the completions are %+v, want first request %d with status %d", s.done, id, status)
+	}
+	for _, w := range words {
+		if cause := fmt.Sprint(s.done[0].Cause); !strings.Contains(cause, w) {
+			s.t.Errorf("the cause %q lacks %q", cause, w)
+		}
+	}
+	s.done = s.done[1:]
+}
+
+func (s *script) expectNothing() {
+	s.t.Helper()
+	if len(s.done) != 0 {
+		s.t.Fatalf("the completions are %+v, want none", s.done)
+	}
+}
+
+func (s *script) expectDrops(reason drop.Reason, want int) {
+	s.t.Helper()
+	if got := s.dropped[reason]; got != want {
+		s.t.Fatalf("%d packets dropped as %v, want %d", got, reason, want)
+	}
+}
+
+func (s *script) expectState(want transport.State) {
+	s.t.Helper()
+	if got := s.qp.State(); got != want {
+		s.t.Fatalf("the QP is in state %d, want %d", got, want)
+	}
+}
+
+// at aims a request at length bytes of the script's memory.
+func at(p roce.Packet, offset, length int) roce.Packet {
+	p.Addr, p.RKey, p.Length = uint64(offset), bufKey, uint32(length)
+	return p
+}
+
+func sgl(offset, length int) []transport.SGE {
+	return []transport.SGE{{Addr: uint64(offset), Length: uint32(length), LKey: bufKey}}
+}
+
+func request(id uint64, op transport.Op, length int) transport.Send {
+	return transport.Send{ID: id, Op: op, Signaled: true, Length: length, SGL: sgl(int(id)<<12, length), Addr: 0x1000, RKey: 0x77}
+}
+
+// describe gives the opcode, the relative PSN, the payload's length, the length
+// asked for, and "!" for AckReq.
+func describe(p roce.Packet) string {
+	t, first := p.Opcode.Traits(), outPSN
+	if t.Any(roce.IsResponse) {
+		first = inPSN
+	}
+	text := fmt.Sprintf("%s %d", strings.TrimPrefix(p.Opcode.String(), "RC_"), p.PSN.Sub(first))
+	switch {
+	case p.Opcode == roce.CNP:
+		return "CNP"
+	case p.Opcode == roce.Ack && p.Syndrome.IsRNR():
+		return fmt.Sprintf("RNR %d", p.PSN.Sub(first))
+	case p.Opcode == roce.Ack && !p.Syndrome.IsAck():
+		return fmt.Sprintf("NAK %#x %d", uint8(p.Syndrome), p.PSN.Sub(first))
+	case p.Opcode == roce.ReadRequest:
+		text += fmt.Sprintf(" for %d", p.Length)
+	}
+	if len(p.Payload) > 0 {
+		text += fmt.Sprintf(" [%d]", len(p.Payload))
+	}
+	if p.AckReq {
+		text += "!"
+	}
+	return text
+}
+
+func ack(psn roce.PSN) roce.Packet { return nak(roce.SyndromeAck, psn) }
+
+func nak(s roce.Syndrome, psn roce.PSN) roce.Packet {
+	return roce.Packet{Opcode: roce.Ack, Syndrome: s, PSN: psn}
+}
+
+// data is a packet with n bytes, each one more than its PSN, that asks for an ACK if it is last.
+func data(op roce.Opcode, psn roce.PSN, n int) roce.Packet {
+	return roce.Packet{
+		Opcode: op, PSN: psn, Payload: slices.Repeat([]byte{byte(psn + 1)}, n),
+		AckReq: op.Traits()&(roce.IsLast|roce.IsResponse) == roce.IsLast,
+	}
+}
