@@ -22,7 +22,8 @@ type netif struct {
 // view is a link's interfaces at one moment. It never changes, so the data path
 // reads it without a lock.
 type view struct {
-	netifs    []netif // the link's own first, even after its removal
+	model     gidtable.Model // which the rest is made from
+	netifs    []netif        // the link's own first, even after its removal
 	removed   bool
 	simulated bool
 	// holders has the interfaces with each address, the link's own first.
@@ -31,12 +32,24 @@ type view struct {
 
 // with returns the view that follows from v after the events.
 func (v *view) with(events []gidtable.Event) *view {
-	next := &view{netifs: slices.Clone(v.netifs), removed: v.removed, simulated: v.simulated, holders: map[netip.Addr][]*netif{}}
-	for i := range next.netifs {
-		next.netifs[i].addrs = slices.Clone(next.netifs[i].addrs)
-	}
+	next := &view{model: *v.model.Clone(), removed: v.removed, simulated: v.simulated, holders: map[netip.Addr][]*netif{}}
 	for _, e := range events {
-		next.apply(e)
+		if base, _ := next.model.Base(); e.Kind == gidtable.LinkRemoved && e.Interface.Index == base.Index {
+			next.removed = true
+		} else {
+			next.model.Apply(e)
+		}
+	}
+	for _, iface := range next.model.Interfaces() {
+		n := netif{iface, next.model.Addrs(iface.Index), v.simulated}
+		if old := v.find(iface.Index); old != nil { // a new address does not displace the source in use
+			age := map[netip.Prefix]int{}
+			for i, p := range old.addrs {
+				age[p] = len(old.addrs) - i
+			}
+			slices.SortStableFunc(n.addrs, func(a, b netip.Prefix) int { return age[b] - age[a] })
+		}
+		next.netifs = append(next.netifs, n)
 	}
 	if len(next.netifs) == 0 || next.removed {
 		return next
@@ -59,26 +72,6 @@ func (v *view) holder(addr netip.Addr) *netif {
 		return held[0]
 	}
 	return nil
-}
-
-func (v *view) apply(e gidtable.Event) {
-	i := slices.IndexFunc(v.netifs, func(n netif) bool { return n.Index == e.Interface.Index })
-	switch {
-	case i < 0:
-		if e.Kind == gidtable.LinkChanged {
-			v.netifs = append(v.netifs, netif{Interface: e.Interface, simulated: v.simulated})
-		}
-	case e.Kind == gidtable.LinkChanged:
-		v.netifs[i].Interface = e.Interface
-	case e.Kind == gidtable.LinkRemoved && i == 0:
-		v.removed = true
-	case e.Kind == gidtable.LinkRemoved:
-		v.netifs = slices.Delete(v.netifs, i, i+1)
-	case e.Kind == gidtable.AddrAdded && !slices.Contains(v.netifs[i].addrs, e.Addr):
-		v.netifs[i].addrs = append(v.netifs[i].addrs, e.Addr)
-	case e.Kind == gidtable.AddrRemoved:
-		v.netifs[i].addrs = slices.DeleteFunc(v.netifs[i].addrs, func(p netip.Prefix) bool { return p == e.Addr })
-	}
 }
 
 func (v *view) base() *netif { return &v.netifs[0] }
