@@ -12,6 +12,8 @@ import (
 
 	"github.com/vishvananda/netlink"
 	"github.com/vishvananda/netns"
+
+	"github.com/gorxe/gorxe/internal/netdev"
 )
 
 // Namespace is a network namespace, held by a descriptor. It is safe for
@@ -36,7 +38,7 @@ type Namespace struct {
 // [ErrRefused].
 func NewNamespace(name string) (*Namespace, error) {
 	n := &Namespace{name: name, fd: netns.None(), closed: make(chan struct{}), starts: make(chan start)}
-	err := visit(func() (err error) {
+	err := netdev.InNamespace(func() (err error) {
 		n.fd, err = unshare()
 		return err
 	}, func() (err error) {
@@ -55,28 +57,6 @@ func NewNamespace(name string) (*Namespace, error) {
 	return n, nil
 }
 
-// visit locks the thread, moves it with enter, runs f and moves it back.
-func visit(enter, f func() error) error {
-	runtime.LockOSThread()
-	home, err := threadNamespace()
-	if err != nil {
-		runtime.UnlockOSThread()
-		return err
-	}
-	defer func() { _ = home.Close() }()
-	if err := enter(); err != nil {
-		runtime.UnlockOSThread()
-		return err
-	}
-	defer func() {
-		// A thread that cannot go back stays locked, and ends with its goroutine.
-		if netns.Set(home) == nil {
-			runtime.UnlockOSThread()
-		}
-	}()
-	return f()
-}
-
 // Name returns the name that the namespace was given.
 func (n *Namespace) Name() string { return n.name }
 
@@ -91,7 +71,7 @@ func (n *Namespace) Netlink() *netlink.Handle { return n.handle }
 // Do runs f on the calling goroutine, inside the namespace. Sockets that f opens
 // stay there. Goroutines that it starts are outside.
 func (n *Namespace) Do(f func() error) error {
-	return visit(func() error {
+	return netdev.InNamespace(func() error {
 		if err := n.checkOpen(); err != nil {
 			return err
 		}

@@ -21,7 +21,6 @@ func unsupported() error {
 func sandboxAttr() (*syscall.SysProcAttr, error) { return nil, unsupported() }
 func loopbackUp() error                          { return unsupported() }
 func unshare() (netns.NsHandle, error)           { return netns.None(), unsupported() }
-func threadNamespace() (netns.NsHandle, error)   { return netns.None(), unsupported() }
 func newHandle() (*netlink.Handle, error)        { return nil, unsupported() }
 func dieWithThread(*exec.Cmd)                    {}
 

@@ -60,8 +60,6 @@ func unshare() (netns.NsHandle, error) {
 	return fd, err
 }
 
-func threadNamespace() (netns.NsHandle, error) { return netns.Get() }
-
 func newHandle() (*netlink.Handle, error) { return netlink.NewHandle(unix.NETLINK_ROUTE) }
 
 func dieWithThread(cmd *exec.Cmd) {

@@ -1,22 +1,22 @@
 package link
 
 import (
-	"errors"
+	"cmp"
 	"fmt"
 	"os"
 	"runtime"
 
-	"golang.org/x/sys/unix"
-)
+	"github.com/vishvananda/netns"
 
-const threadNamespace = "/proc/thread-self/ns/net"
+	"github.com/gorxe/gorxe/internal/netdev"
+)
 
 // namespace is where a link makes its sockets. The zero value is wherever the thread is.
 type namespace struct{ file *os.File }
 
 func openNamespace(path string) (namespace, error) {
 	if path == "" {
-		file, _ := os.Open(threadNamespace) // without /proc, no thread is likely to have moved
+		file, _ := os.Open(netdev.ThreadNamespace) // without /proc, no thread is likely to have moved
 		return namespace{file}, nil
 	}
 	file, err := os.Open(path)
@@ -34,21 +34,7 @@ func (n namespace) do(f func() error) error {
 		return f()
 	}
 	result := make(chan error)
-	go func() {
-		runtime.LockOSThread()
-		home, err := os.Open(threadNamespace)
-		if err != nil {
-			runtime.UnlockOSThread()
-			result <- err
-			return
-		}
-		err = n.enterAnd(f)
-		// A thread that cannot return stays locked, and ends with this goroutine.
-		if setns(home) == nil {
-			runtime.UnlockOSThread()
-		}
-		result <- errors.Join(err, home.Close())
-	}()
+	go func() { result <- netdev.InNamespace(n.enter, f) }() // so that the caller's thread is never left there
 	return <-result
 }
 
@@ -58,26 +44,20 @@ func (n namespace) isCurrent() bool {
 	if err != nil {
 		return false
 	}
-	current, err := os.Stat(threadNamespace)
+	current, err := os.Stat(netdev.ThreadNamespace)
 	return err == nil && os.SameFile(want, current)
 }
 
-func (n namespace) enterAnd(f func() error) error {
-	if err := setns(n.file); err != nil {
+func (n namespace) enter() error {
+	raw, err := n.file.SyscallConn() // which keeps close from freeing the descriptor meanwhile
+	if err == nil {
+		closed := raw.Control(func(fd uintptr) { err = netns.Set(netns.NsHandle(fd)) })
+		err = cmp.Or(closed, err)
+	}
+	if err != nil {
 		return fmt.Errorf("enter network namespace %s: %w; that needs a namespace file and CAP_SYS_ADMIN", n.file.Name(), err)
 	}
-	return f()
-}
-
-func setns(file *os.File) error {
-	raw, err := file.SyscallConn()
-	if err != nil {
-		return err
-	}
-	if closed := raw.Control(func(fd uintptr) { err = unix.Setns(int(fd), unix.CLONE_NEWNET) }); closed != nil {
-		return closed
-	}
-	return err
+	return nil
 }
 
 func (n namespace) close() error {
