@@ -233,7 +233,7 @@ func (l *Link) tick() {
 	l.mu.Lock()
 	now := time.Now()
 	for i := range l.queues {
-		l.queues[i].ripen(now)
+		l.queues[i].markDue(now)
 	}
 	calls := l.advanceLocked(now)
 	arrived := len(l.queue(link.Received).ready) > 0

@@ -140,8 +140,8 @@ func (l *Link) isLocalLocked(addr netip.Addr) bool {
 	return own || addr.IsLoopback() || addr == gidtable.DefaultGID(base.MAC)
 }
 
-// blameLocked wraps err in the name of the interface and of the true cause.
-func (l *Link) blameLocked(err error) error {
+// errorLocked wraps err in the name of the interface and of the true cause.
+func (l *Link) errorLocked(err error) error {
 	base, _ := l.real.Base()
 	return fmt.Errorf("%s: %w (simulated by a fault rule)", cmp.Or(base.Name, "link"), err)
 }
@@ -152,9 +152,9 @@ func (l *Link) refusalLocked() error {
 	case l.closed:
 		return net.ErrClosed
 	case l.outage.removed:
-		return l.blameLocked(link.ErrRemoved)
+		return l.errorLocked(link.ErrRemoved)
 	case l.outage.down:
-		return l.blameLocked(link.ErrDown)
+		return l.errorLocked(link.ErrDown)
 	}
 	return nil
 }
@@ -193,7 +193,7 @@ func (l *Link) checkSourceLocked(route link.Route, chosen bool) (other netip.Add
 			return a, nil
 		}
 	}
-	return other, l.blameLocked(fmt.Errorf("%w: %v was removed", link.ErrNoAddress, src))
+	return other, l.errorLocked(fmt.Errorf("%w: %v was removed", link.ErrNoAddress, src))
 }
 
 // awaitCarrier returns nil once a neighbour could answer for dst.
@@ -209,7 +209,7 @@ func (l *Link) awaitCarrier(ctx context.Context, dst netip.Addr) error {
 			l.changed = make(chan struct{})
 		}
 		changed := l.changed
-		silence := l.blameLocked(fmt.Errorf("%w from %v, as there is no carrier", link.ErrNoNeighbor, dst))
+		silence := l.errorLocked(fmt.Errorf("%w from %v, as there is no carrier", link.ErrNoNeighbor, dst))
 		l.mu.Unlock()
 		if timeout == nil {
 			timeout = time.After(neighbourTimeout)

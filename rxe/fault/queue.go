@@ -62,8 +62,8 @@ func (q *queue) next() time.Time {
 	return time.Time{}
 }
 
-// ripen makes the packets that are due ready.
-func (q *queue) ripen(now time.Time) {
+// markDue makes the packets that are due ready.
+func (q *queue) markDue(now time.Time) {
 	for reached(q.next(), now) {
 		list := q.earliest()
 		q.ready = append(q.ready, (*list)[0].packet)

@@ -12,17 +12,17 @@ import (
 // But a frame from the wire is shown on each interface on its way up, and must be
 // taken only once.
 
-// sighting is what to do with a frame that the kernel shows on an interface.
-type sighting uint8
+// disposition is what to do with a frame that the kernel shows on an interface.
+type disposition uint8
 
 const (
-	take      sighting = iota
-	elsewhere          // another of the link's interfaces gets it
-	foreign            // it is not for this host
+	take      disposition = iota
+	elsewhere             // another of the link's interfaces gets it
+	foreign               // it is not for this host
 )
 
-// sight judges a frame that is shown on n. h.VLAN is its tag there, if it has one.
-func (v *view) sight(n *netif, h *roce.Header, groups *groups) sighting {
+// classify judges a frame that is shown on n. h.VLAN is its tag there, if it has one.
+func (v *view) classify(n *netif, h *roce.Header, groups *groups) disposition {
 	switch id := h.VLAN & vlanIDMask; {
 	case id != 0:
 		return v.passesUp(n, func(other *netif) bool { return other.VLAN == id })
@@ -62,7 +62,7 @@ func (v *view) sight(n *netif, h *roce.Header, groups *groups) sighting {
 }
 
 // passesUp judges a frame that is not for n, by whether another interface is its receiver.
-func (v *view) passesUp(n *netif, receives func(*netif) bool) sighting {
+func (v *view) passesUp(n *netif, receives func(*netif) bool) disposition {
 	for i := range v.netifs {
 		if other := &v.netifs[i]; other != n && other.Up && (other.Index == n.Master || receives(other)) {
 			return elsewhere

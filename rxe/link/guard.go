@@ -225,7 +225,7 @@ func (g *guard) arrive(p *Packet) {
 	p.Verdict = Filtered
 	if g.takeCopy(digest) || !g.stack.canAsk(p.Interface) {
 		g.pass(p, true)
-	} else if !g.excuse(p) {
+	} else if !g.passWithoutCopy(p) {
 		g.hold(p, digest)
 	}
 }
@@ -264,9 +264,9 @@ func (g *guard) remember(f flow, state flowState) {
 	g.flows[f] = state
 }
 
-// excuse passes a packet whose copy cannot be expected, and reports whether it did.
+// passWithoutCopy passes a packet whose copy cannot be expected, and reports whether it did.
 // Otherwise it may improve on the verdict that the packet gets if none comes.
-func (g *guard) excuse(p *Packet) bool {
+func (g *guard) passWithoutCopy(p *Packet) bool {
 	f := flow{p.Header.Src, p.Header.Dst, p.Interface}
 	state := g.flows[f]
 	if g.needsLookup(state, p) && g.lookups < maxLookups {
@@ -329,7 +329,7 @@ func (g *guard) release() {
 		case g.takeCopy(h.digest):
 			g.pass(&h.Packet, true)
 			g.forget(h)
-		case g.lost > 0 && g.excuse(&h.Packet):
+		case g.lost > 0 && g.passWithoutCopy(&h.Packet):
 			g.forget(h)
 		case g.now.Sub(h.since) >= holdTime:
 			g.refuse(h)

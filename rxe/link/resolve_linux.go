@@ -199,7 +199,7 @@ func knownMAC(entry *netlink.Neigh) (mac roce.MAC) {
 func (s *Socket) solicit(r Route) {
 	err := s.sys.tables.useNeighbour(r.Interface, r.NextHop)
 	if errors.Is(err, unix.EPERM) {
-		err = s.sys.ns.do(func() error { return prod(r.Interface, r.NextHop) })
+		err = s.sys.ns.do(func() error { return sendEmptyDatagram(r.Interface, r.NextHop) })
 	}
 	if err != nil && !errors.Is(err, net.ErrClosed) {
 		s.sys.log.Debug("cannot ask for a neighbour", "address", r.NextHop, "error", err)

@@ -126,7 +126,7 @@ func (c *core) unpack(v *view, raw []byte, iface int, tag uint16) {
 		return
 	}
 	p.Header.VLAN = tag // One in the frame is that of a VLAN interface without reorder_hdr.
-	seen := v.sight(n, &p.Header, &c.groups)
+	seen := v.classify(n, &p.Header, &c.groups)
 	switch {
 	case seen == elsewhere:
 		return

@@ -16,7 +16,7 @@ import (
 const (
 	spinTime     = 50 * time.Microsecond
 	maxSpinTries = 512
-	// maxMute is how long Wait can stay deaf because a spinner left in mid-spin.
+	// maxMute is how long Wait can miss frames because a goroutine stopped calling Spin.
 	maxMute = time.Millisecond
 )
 
@@ -90,7 +90,7 @@ func (g *gate) isReadable(fd uintptr) bool {
 		g.portsReady.Store(true)
 	}
 	if event.Events&unix.EPOLLERR != 0 {
-		_, _ = unix.GetsockoptInt(g.socket, unix.SOL_SOCKET, unix.SO_ERROR) // clears the news that the interface went down
+		_, _ = unix.GetsockoptInt(g.socket, unix.SOL_SOCKET, unix.SO_ERROR) // clears the ENETDOWN of an interface that went down
 	}
 	return n != 0 || errno != 0
 }
@@ -127,7 +127,8 @@ func (g *gate) listen() {
 	}
 }
 
-// delivered follows a batch. One alone is not worth two system calls.
+// delivered is called after each received batch. It mutes the gate only from the second
+// batch since the last Wait, as muting and unmuting cost a system call each.
 func (g *gate) delivered() {
 	if g.listen(); !g.parked.Load() && g.unwaited.Swap(true) {
 		g.setMuted(true)

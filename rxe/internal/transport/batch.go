@@ -99,7 +99,7 @@ func (b *Batch) stage(p *roce.Packet, n int) (data, payload []byte) {
 
 // add seals the staged packet, makes it part of the batch and returns its header.
 func (q *QP) add(b *Batch, path *Path, data []byte, alone bool) *roce.Header {
-	alone = alone || q.share != nil && q.share.peer.gso.refusesPacking()
+	alone = alone || q.share != nil && q.share.peer.gso.refused()
 	h := b.List.Set(b.Len, data, path.Interface, alone)
 	b.Len, b.Path, b.used = b.Len+1, path, b.used+len(data)
 	if b.endsInRun, b.lastLen = !alone && len(data) <= b.lastLen, len(data); alone {

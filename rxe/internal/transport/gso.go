@@ -3,36 +3,37 @@ package transport
 import "sync/atomic"
 
 // gsoSupport learns whether a peer takes super-frames, which some receivers and
-// some NICs on the way silently lose. Until a packed packet is known to have
-// arrived, whatever is sent again goes in single frames. If that keeps working
-// where packing did not, packing stops. It is safe for concurrent use.
+// some NICs on the way silently lose. Until one is known to have arrived,
+// retransmissions go in single frames. If those keep arriving where super-frames
+// did not, the peer gets no more super-frames. It is safe for concurrent use.
 type gsoSupport struct {
-	strikes atomic.Int32 // negative once packing has worked
+	failures atomic.Int32 // negative once a super-frame has arrived
 }
 
-const maxStrikes = 3
+const maxGSOFailures = 3
 
-func (p *gsoSupport) takesPacking() bool   { return p.strikes.Load() < 0 }
-func (p *gsoSupport) refusesPacking() bool { return p.strikes.Load() >= maxStrikes }
+func (p *gsoSupport) confirmed() bool { return p.failures.Load() < 0 }
+func (p *gsoSupport) refused() bool   { return p.failures.Load() >= maxGSOFailures }
 
-// judgePacking records whether packed packets arrived, or only single ones did.
-func (q *QP) judgePacking(arrived bool) {
+// recordGSO records whether a super-frame arrived, or only its retransmission in single frames.
+func (q *QP) recordGSO(arrived bool) {
 	p := &q.share.peer.gso
-	n := p.strikes.Load()
+	n := p.failures.Load()
 	switch {
-	case n < 0 || n >= maxStrikes:
+	case n < 0 || n >= maxGSOFailures:
 	case arrived:
-		p.strikes.Store(-1)
-	case p.strikes.CompareAndSwap(n, n+1) && n+1 == maxStrikes:
+		p.failures.Store(-1)
+	case p.failures.CompareAndSwap(n, n+1) && n+1 == maxGSOFailures:
 		q.Host.Raise(PackingRefused, nil)
 	}
 }
 
-// witness is a request packet that was packed, and whose fate will tell.
-type witness uint8
+// gsoProbe is the state of one request packet that left in a super-frame. If it is
+// acknowledged without having been sent again, the peer takes super-frames.
+type gsoProbe uint8
 
 const (
-	noWitness witness = iota
-	witnessPacked
-	witnessResent
+	noGSOProbe gsoProbe = iota
+	gsoProbeSent
+	gsoProbeResent
 )

@@ -54,8 +54,8 @@ type Peer struct {
 	// While the peer is silent, one QP at a time may ask it, at doubling intervals.
 	probes      int
 	nextProbeAt Time
-	// patience stands in for the round trip while retransmissions hide that.
-	patience time.Duration
+	// backoffRTT stands in for the round trip while retransmissions hide that.
+	backoffRTT time.Duration
 }
 
 // share is a QP's part in a [Peer], guarded by its lock.
@@ -89,7 +89,7 @@ type allowance struct {
 	alone   bool // nothing else is in flight, so waiting brings no more credit
 	lossy   bool
 
-	longestRTT, probeTimeout, patience time.Duration
+	longestRTT, probeTimeout, backoffRTT time.Duration
 }
 
 // demand is what a QP waits for.
@@ -111,7 +111,7 @@ func (s *share) open(now Time, heard *feedback, flight, packet int) allowance {
 	defer p.mu.Unlock()
 	if p.window.size == 0 || p.inFlight == 0 && now-p.usedAt > restartAfter {
 		p.window.restart()
-		p.usedAt, p.patience = now, 0
+		p.usedAt, p.backoffRTT = now, 0
 		p.endSilenceLocked(now)
 	} else if p.active == 0 && !p.dead {
 		p.endSilenceLocked(now) // nobody has been asking
@@ -143,7 +143,7 @@ func (p *Peer) allowanceLocked() allowance {
 	w := &p.window
 	return allowance{
 		window: w.size, senders: p.active, lossy: w.threshold != 0,
-		longestRTT: w.longestRTT(), probeTimeout: max(w.probeTimeout(), p.patience), patience: p.patience,
+		longestRTT: w.longestRTT(), probeTimeout: max(w.probeTimeout(), p.backoffRTT), backoffRTT: p.backoffRTT,
 	}
 }
 
@@ -248,15 +248,15 @@ func (p *Peer) learnLocked(now Time, f *feedback, packet int) {
 	p.answered, p.heardAt, p.usedAt = max(p.answered, f.batch), now, now
 	p.endSilenceLocked(now)
 	if f.measured {
-		w.baseRTT, p.patience = min(w.baseRTT, f.firstRTT), 0
+		w.baseRTT, p.backoffRTT = min(w.baseRTT, f.firstRTT), 0
 	} else {
-		p.patience = max(p.patience, 2*f.waited)
+		p.backoffRTT = max(p.backoffRTT, 2*f.waited)
 	}
 	if f.flight != 0 {
 		w.sample(f.rtt, f.flight)
 	}
 	// A round needs a whole batch, or a long READ would end it with its first packet.
-	if f.batch > p.beforeRound && (f.flight != 0 || !f.measured && p.patience == 0) {
+	if f.batch > p.beforeRound && (f.flight != 0 || !f.measured && p.backoffRTT == 0) {
 		w.endRound(packet)
 		p.beforeRound = p.sent
 	}
@@ -279,18 +279,18 @@ func (s *share) congested(batch uint64) {
 	}
 }
 
-// fate is what the answers to other batches say of one that has had none.
-type fate struct {
+// batchStatus is what the answers to other batches say of one that has had none.
+type batchStatus struct {
 	allowance
 	overtaken bool // a later one was answered
 	heardAt   Time
 }
 
-func (s *share) fateOf(batch uint64) fate {
+func (s *share) statusOf(batch uint64) batchStatus {
 	p := s.peer
 	p.mu.Lock()
 	defer p.mu.Unlock()
-	return fate{p.allowanceLocked(), p.answered > batch, p.heardAt}
+	return batchStatus{p.allowanceLocked(), p.answered > batch, p.heardAt}
 }
 
 // timedOut follows the ACK timeout of a batch that nothing has overtaken.

@@ -75,8 +75,8 @@ func (q *QP) sendProbe(out *Batch) {
 		}
 	}
 	w := q.requestAt(psn)
-	if r.witness == witnessPacked && r.witnessPSN == psn {
-		r.witness = noWitness // its arrival would no longer prove anything
+	if r.gsoProbe == gsoProbeSent && r.gsoProbePSN == psn {
+		r.gsoProbe = noGSOProbe // its arrival would no longer prove anything
 	}
 	if w.status != Success {
 		return

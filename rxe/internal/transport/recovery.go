@@ -39,8 +39,8 @@ type recovery struct {
 	probesDue           int  // packets of a probe still to send
 	freeNaks            int  // one for each probe, which may have drawn it
 
-	witness    witness
-	witnessPSN roce.PSN
+	gsoProbe    gsoProbe
+	gsoProbePSN roce.PSN
 
 	largest     int // the largest payload that is known to have got through
 	retransmits uint64
@@ -78,7 +78,7 @@ func (q *QP) ackDeadline() Time {
 		return 0
 	}
 	a, timeout := &q.req.flight.allowed, max(q.Timeout.Duration(), minTimeout)
-	return q.req.waitingSince + max(timeout, a.longestRTT, min(a.patience, 4*timeout))
+	return q.req.waitingSince + max(timeout, a.longestRTT, min(a.backoffRTT, 4*timeout))
 }
 
 // Expire acts on a deadline that has passed. Calling it early does no harm.
@@ -91,15 +91,15 @@ func (q *QP) Expire(now Time) {
 		r.rnrUntil = 0
 		return
 	}
-	fate := q.share.fateOf(r.flight.oldest())
-	r.flight.allowed = fate.allowance
-	if !fate.overtaken && fate.heardAt > r.waitingSince {
-		r.startTimers(fate.heardAt) // the packets ahead of this QP's are still being answered
+	status := q.share.statusOf(r.flight.oldest())
+	r.flight.allowed = status.allowance
+	if !status.overtaken && status.heardAt > r.waitingSince {
+		r.startTimers(status.heardAt) // the packets ahead of this QP's are still being answered
 	}
 	if deadline := q.ackDeadline(); deadline != 0 && now >= deadline {
-		q.timeOut(now, fate.overtaken)
+		q.timeOut(now, status.overtaken)
 	} else if deadline := q.probeDeadline(); deadline != 0 && now >= deadline {
-		q.overdue(now, fate.overtaken)
+		q.overdue(now, status.overtaken)
 	}
 }
 
@@ -134,8 +134,8 @@ func (q *QP) noteSent(now Time, ackReq bool, out *Batch) {
 		q.countRetransmit()
 		return
 	}
-	if r.witness == noWitness && !q.share.peer.gso.takesPacking() && out.endsInRun {
-		r.witness, r.witnessPSN = witnessPacked, r.psn
+	if r.gsoProbe == noGSOProbe && !q.share.peer.gso.confirmed() && out.endsInRun {
+		r.gsoProbe, r.gsoProbePSN = gsoProbeSent, r.psn
 	}
 }
 
@@ -152,9 +152,9 @@ func (q *QP) noteProgress(now Time) {
 	if r.timedOut || r.probes > 0 {
 		r.flight.heard.waited = now - r.since
 	}
-	if r.witness != noWitness && r.una.Sub(r.witnessPSN) > 0 {
-		q.judgePacking(r.witness == witnessPacked)
-		r.witness = noWitness
+	if r.gsoProbe != noGSOProbe && r.una.Sub(r.gsoProbePSN) > 0 {
+		q.recordGSO(r.gsoProbe == gsoProbeSent)
+		r.gsoProbe = noGSOProbe
 	}
 	r.since, r.recovering, r.timedOut, r.probes = now, false, false, 0
 	r.stopTimers()
@@ -187,10 +187,10 @@ func (q *QP) goBack() {
 	r.resendAlone()
 }
 
-// resendAlone has repeats leave in single frames, if packing may be why they are needed.
+// resendAlone has repeats leave in single frames, if the peer may have lost a super-frame.
 func (r *recovery) resendAlone() {
-	if r.witness == witnessPacked {
-		r.witness = witnessResent
+	if r.gsoProbe == gsoProbeSent {
+		r.gsoProbe = gsoProbeResent
 	}
 }
 
@@ -230,7 +230,7 @@ func (q *QP) waitForReceiver(now Time, timer roce.RNRTimer) {
 		r.rnrRetries--
 	}
 	q.Host.Raise(Retrying, errNotReady)
-	r.witness = noWitness
+	r.gsoProbe = noGSOProbe
 	q.goBack()
 	// The peer is alive, and rxe follows an RNR NAK with a sequence NAK.
 	r.retries, r.recovering, r.timedOut, r.probes = q.RetryCount, true, false, 0

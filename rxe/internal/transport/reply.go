@@ -79,7 +79,7 @@ func (q *QP) freeResource() error {
 			return fmt.Errorf("more than MaxDestRdAtomic (%d) READs and atomics at once", q.MaxDestRdAtomic)
 		}
 		if oldest.packets > 1 {
-			q.judgePacking(!oldest.nothingArrived)
+			q.recordGSO(!oldest.nothingArrived)
 		}
 		if r.serve == r.answers.Head() {
 			r.serve++
@@ -94,7 +94,7 @@ func (q *QP) answerAgain(p *roce.Packet, out *Batch) drop.Reason {
 	r := &q.resp
 	if p.Opcode.Traits().Any(roce.IsSend | roce.IsWrite) {
 		if !r.ack.due || r.ack.syndrome.IsAck() {
-			r.ack = acknowledgement{due: true, syndrome: roce.SyndromeAck, psn: r.executed, alone: !q.share.peer.gso.takesPacking()}
+			r.ack = acknowledgement{due: true, syndrome: roce.SyndromeAck, psn: r.executed, alone: !q.share.peer.gso.confirmed()}
 		}
 		return drop.DuplicateRequest
 	}
@@ -227,6 +227,6 @@ func (q *QP) sendAnswer(a *answer, out *Batch) error {
 		}
 	}
 	a.next++
-	q.add(out, &q.Path, data, a.repeated && !q.share.peer.gso.takesPacking())
+	q.add(out, &q.Path, data, a.repeated && !q.share.peer.gso.confirmed())
 	return nil
 }

@@ -30,10 +30,10 @@ const (
 	// After a loss the window grows each round trip by growthTime over the round
 	// trip, from 1 to maxGrowth packets. A short round trip means that no queue has
 	// built up, and so that the loss was random and the window may recover quickly.
-	// The step grows again by as much for each calmRounds without a loss.
-	growthTime = 800 * time.Microsecond
-	maxGrowth  = 8
-	calmRounds = 16
+	// The step grows again by as much for each lossFreeRounds without a loss.
+	growthTime     = 800 * time.Microsecond
+	maxGrowth      = 8
+	lossFreeRounds = 16
 
 	// Timers of the Go runtime fire about a millisecond late on an idle process.
 	minProbeTimeout     = time.Millisecond
@@ -51,7 +51,7 @@ const (
 type window struct {
 	size      int
 	threshold int // where doubling ends; 0 before any loss
-	calm      int // rounds since the last loss
+	sinceLoss int // rounds since the last loss
 
 	rtt, rttVar time.Duration // 0 until measured
 	baseRTT     time.Duration // without a queue
@@ -115,10 +115,10 @@ func (w *window) endRound(packet int) {
 // a larger one.
 func (w *window) grow(limit, packet int) {
 	w.starved = 0
-	w.calm++
+	w.sinceLoss++
 	next := 2 * w.size
 	if w.threshold != 0 {
-		next = min(next, max(w.threshold, w.size+w.step(packet)*(1+w.calm/calmRounds)))
+		next = min(next, max(w.threshold, w.size+w.step(packet)*(1+w.sinceLoss/lossFreeRounds)))
 	}
 	// The path holds baseRTT at the measured rate, and its queue queueTrips as much.
 	needed := int(min(w.rate*float64(w.baseRTT)*(1+queueTrips), maxWindow))
@@ -147,13 +147,13 @@ func (w *window) noteStarving(starving bool) {
 // cut follows a loss or a congestion notification.
 func (w *window) cut(packet int) {
 	w.size = max(w.size*2/3, min(w.step(packet), w.size))
-	w.threshold, w.calm = w.size, 0
+	w.threshold, w.sinceLoss = w.size, 0
 }
 
 // collapse follows a timeout of a silent peer.
 func (w *window) collapse() {
 	w.threshold = max(w.size/2, w.threshold, initialWindow)
-	w.size, w.calm = minWindow, 0
+	w.size, w.sinceLoss = minWindow, 0
 }
 
 // longestRTT returns a time that few round trips exceed, or 0 if none was measured.

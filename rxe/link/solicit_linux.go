@@ -9,8 +9,8 @@ import (
 // discardPort is where a datagram goes whose only purpose is to make the kernel ask for a neighbour.
 const discardPort = 9
 
-// prod sends an empty datagram to a neighbour, which needs no privilege.
-func prod(index int, addr netip.Addr) error {
+// sendEmptyDatagram sends an empty datagram to a neighbour, which needs no privilege.
+func sendEmptyDatagram(index int, addr netip.Addr) error {
 	return withSocket(familyOf(addr), unix.SOCK_DGRAM, func(fd int) error {
 		if err := unix.SetsockoptInt(fd, unix.SOL_SOCKET, unix.SO_BINDTOIFINDEX, index); err != nil {
 			return err
