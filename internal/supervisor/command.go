@@ -195,10 +195,3 @@ func (p *Process) getEvent(c *call, f *file, request uverbs.Request) uverbs.Repl
 	f.wake() // another thread may be waiting for the next event
 	return reply
 }
-
-func (f *file) wake() {
-	select {
-	case f.readable <- struct{}{}:
-	default:
-	}
-}

@@ -12,7 +12,6 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/gorxe/gorxe/internal/uverbs"
-	"github.com/gorxe/gorxe/internal/uverbs/abi"
 )
 
 // ringSpace is the size of a context's memory file. It is sparse, and offsets
@@ -248,36 +247,4 @@ func newRingFile() (ours, theirs int, err error) {
 		return -1, -1, err
 	}
 	return ours, theirs, nil
-}
-
-// notice acts on what the back end reports.
-func (p *Process) notice(n uverbs.Notice) {
-	switch n.Kind {
-	case uverbs.DevicesChanged:
-		if err := p.tree.update(n.Devices); err != nil {
-			p.log.Warn(fmt.Sprintf("cannot describe the device in %s: %v", p.tree.dir, err))
-		}
-	case uverbs.Failure:
-		p.log.Debug(n.Text)
-	case uverbs.Fatal:
-		p.log.Warn(n.Text)
-	default:
-		if f := p.file(n.File); f != nil {
-			f.deliver(n)
-		}
-	}
-}
-
-func (f *file) deliver(n uverbs.Notice) {
-	switch {
-	case n.Kind == uverbs.Completion && f.kind == completionFile:
-		f.pipe.send(abi.Encode(n.User))
-	case n.Kind == uverbs.Async && f.async.Load() != nil:
-		f.async.Load().send(abi.Encode(abi.AsyncEvent{Element: n.User, Type: n.Type}))
-	case n.Kind == uverbs.Drained && f.kind == cmFile:
-		f.pipe.setReadable(false)
-	case n.Kind == uverbs.Readable && f.kind == cmFile:
-		f.pipe.setReadable(true)
-		f.wake()
-	}
 }
