@@ -1,6 +1,9 @@
 package rxe
 
-import "sync"
+import (
+	"slices"
+	"sync"
+)
 
 // A program may exit as soon as it sees a completion or an error. So what a request
 // causes at an RC responder is shown only once the ACK or NAK for it has left.
@@ -11,11 +14,12 @@ type deferred struct {
 	cq    *CQ
 	wc    WC
 	event Event
+	msn   uint32 // the latest message that the ACK must cover
 }
 
 var deferredLists = sync.Pool{New: func() any { return new([]deferred) }}
 
-// showLocked delivers d now or, if a request may have caused it, once no ACK is owed.
+// showLocked delivers d now or, if a request may have caused it, once its ACK has left.
 // Whatever follows a deferred one waits too, which keeps their order.
 func (qp *QP) showLocked(d *deferred) {
 	if qp.deferred == nil {
@@ -25,6 +29,7 @@ func (qp *QP) showLocked(d *deferred) {
 		}
 		qp.deferred, _ = deferredLists.Get().(*[]deferred)
 	}
+	d.msn = qp.proto.MSN()
 	*qp.deferred = append(*qp.deferred, *d)
 }
 
@@ -32,18 +37,22 @@ func (qp *QP) raiseLocked(t EventType, err error) {
 	qp.showLocked(&deferred{event: Event{Type: t, QP: qp, Err: err}})
 }
 
-func (qp *QP) showDeferredLocked() {
-	list := qp.deferred
+// showDeferredLocked delivers all that waits, when no ACK will follow.
+func (qp *QP) showDeferredLocked() { qp.showUntilLocked(func(uint32) bool { return false }) }
+
+// showUntilLocked delivers what waits, up to the first whose message is owed an ACK.
+func (qp *QP) showUntilLocked(owed func(msn uint32) bool) {
+	list, n := qp.deferred, 0
 	if list == nil {
 		return
 	}
-	qp.deferred = nil
-	for i := range *list {
-		qp.deliverLocked(&(*list)[i])
+	for ; n < len(*list) && !owed((*list)[n].msn); n++ {
+		qp.deliverLocked(&(*list)[n])
 	}
-	clear(*list)
-	*list = (*list)[:0]
-	deferredLists.Put(list)
+	if *list = slices.Delete(*list, 0, n); len(*list) == 0 {
+		qp.deferred = nil
+		deferredLists.Put(list)
+	}
 }
 
 func (qp *QP) deliverLocked(d *deferred) {

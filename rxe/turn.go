@@ -100,9 +100,7 @@ func (qp *QP) transmitLocked(now transport.Time) {
 			qp.proto.Sent(qp.sendLocked(out, now))
 		}
 		out.Reset()
-		if !qp.proto.OwesAck() {
-			qp.showDeferredLocked()
-		}
+		qp.showUntilLocked(qp.proto.OwesAck)
 		if !more && qp.overflowed == nil {
 			return
 		}

@@ -21,7 +21,12 @@ func (q *QP) receiveResponse(now Time, p *roce.Packet) drop.Reason {
 	case ahead >= outstanding:
 		return drop.UnexpectedResponse
 	}
-	r.flight.heard.batch = max(r.flight.heard.batch, r.flight.oldest(), 1)
+	// A response that completes nothing still shows that the peer is working through its
+	// queue, and puts off timeouts. That ends once there are more than were asked for.
+	if r.responses < 2*outstanding {
+		r.responses++
+		r.flight.heard.batch = max(r.flight.heard.batch, r.flight.oldest(), 1)
+	}
 	if r.reads.reach(p.PSN); p.Opcode != roce.Ack || p.Syndrome.IsAck() {
 		r.reads.reach(p.PSN.Add(1))
 	}

@@ -67,6 +67,8 @@ type share struct {
 	charged, granted int
 	waiting          bool
 	active           bool
+	// urged says that the grant is for asking a silent peer, so waiting brings no more.
+	urged bool
 }
 
 // feedback is what a QP has heard since it last told the [Peer].
@@ -126,7 +128,7 @@ func (s *share) open(now Time, heard *feedback, flight, packet int) allowance {
 	s.chargeLocked(flight)
 	p.grantLocked(s)
 	a := p.allowanceLocked()
-	a.credit = s.granted
+	a.credit, a.alone = s.granted, s.urged
 	switch {
 	case p.dead && flight == 0:
 		a.credit, a.alone = 1, true
@@ -162,7 +164,7 @@ func (s *share) close(now Time, flight, credit int, sent bool, wants demand) (ba
 		}
 	}
 	p.granted += kept - s.granted
-	s.granted = kept
+	s.granted, s.urged = kept, s.urged && kept > 0 && !sent
 	if wants >= wantsLittle && !s.waiting && (!p.dead || flight == 0) {
 		s.waiting = true
 		*p.waiting[wants-wantsLittle].Push() = s
@@ -228,7 +230,7 @@ func (p *Peer) admitLocked(n int, running *share) bool {
 		if *slot = nil; !s.waiting {
 			continue
 		}
-		s.waiting = false
+		s.waiting, s.urged = false, n == 0
 		n = max(n, s.packet)
 		s.granted += n
 		p.granted += n

@@ -197,13 +197,16 @@ func (q *QP) admit(h *roce.Header, p *roce.Packet, from side) drop.Reason {
 // Transmit adds to out what may be sent now, and reports whether to call again.
 func (q *QP) Transmit(now Time, out *Batch) (more bool) {
 	q.commit()
-	if q.answersFilled { // the sides take turns, or a long answer would stop the send queue
-		if q.answersFilled = false; q.request(now, out) {
+	// The sides take turns, or a long message of one would stop the other. A side
+	// keeps its turn while the link takes nothing.
+	if q.answersFilled {
+		more = q.request(now, out)
+		if q.answersFilled = out.held; more {
 			return true
 		}
 	}
-	q.answersFilled = q.reply(out)
-	if q.answersFilled && !out.held {
+	if q.reply(out) && !out.held {
+		q.answersFilled = true
 		return true
 	}
 	return q.request(now, out)

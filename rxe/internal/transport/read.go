@@ -92,7 +92,7 @@ func (q *QP) readDepth() int {
 				posted++
 			}
 		}
-		r.reads.depth = max(r.reads.depth, posted)
+		r.reads.depth = max(r.reads.depth, posted, 1) // the scan may end before the first
 	}
 	r.reads.depth = min(r.reads.depth, q.MaxRdAtomic)
 	return r.reads.depth

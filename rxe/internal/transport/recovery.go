@@ -36,6 +36,7 @@ type recovery struct {
 	recovering          bool // further signs of the same loss are ignored
 	timedOut            bool // since the last progress
 	probes              int  // sent since the last progress
+	responses           int  // heard since the last progress or retry
 	probesDue           int  // packets of a probe still to send
 	freeNaks            int  // one for each probe, which may have drawn it
 
@@ -116,6 +117,7 @@ func (q *QP) timeOut(now Time, overtaken bool) {
 	}
 	q.Host.Raise(TimedOut, errTimeout)
 	r.recovering, r.freeNaks, r.timedOut, r.probesDue = false, 0, true, 2
+	r.responses = 0
 	r.startTimers(now)
 	r.flight.markRepeated()
 	r.resendAlone()
@@ -156,7 +158,7 @@ func (q *QP) noteProgress(now Time) {
 		q.recordGSO(r.gsoProbe == gsoProbeSent)
 		r.gsoProbe = noGSOProbe
 	}
-	r.since, r.recovering, r.timedOut, r.probes = now, false, false, 0
+	r.since, r.recovering, r.timedOut, r.probes, r.responses = now, false, false, 0, 0
 	r.stopTimers()
 	r.startTimers(now)
 	if r.una == r.end {
@@ -182,6 +184,7 @@ func (q *QP) retry(now Time, why error) {
 
 func (q *QP) goBack() {
 	r := &q.req
+	r.responses = 0
 	r.rewind()
 	r.stopTimers()
 	r.resendAlone()

@@ -25,6 +25,8 @@ type replier struct {
 	// be. Nothing before position serve has packets left to send.
 	answers ring.Ring[answer]
 	serve   uint32
+	// told is the latest message that an acknowledgement or an answer has covered.
+	told uint32
 
 	cnpDue  bool
 	nextCNP Time
@@ -143,8 +145,14 @@ func (r *replier) repeat(position uint32, index, count int) {
 	}
 }
 
-// OwesAck reports whether an acknowledgement has yet to be put in a batch.
-func (q *QP) OwesAck() bool { return q.resp.ack.due }
+// MSN returns the number of the latest message that the responder has executed.
+func (q *QP) MSN() uint32 { return q.resp.msn }
+
+// OwesAck reports whether the acknowledgement of the messages up to msn, or a fatal
+// NAK, has yet to be put in a batch. The answer to a later request stands for the former.
+func (q *QP) OwesAck(msn uint32) bool {
+	return q.resp.ack.due && (q.state == Error || int32(msn-q.resp.told) > 0)
+}
 
 // reply adds what the responder owes to out, and reports whether some is left.
 func (q *QP) reply(out *Batch) (more bool) {
@@ -168,7 +176,7 @@ func (q *QP) reply(out *Batch) (more bool) {
 
 func (q *QP) sendAck(out *Batch) {
 	r := &q.resp
-	r.ack.due = false
+	r.ack.due, r.told = false, r.msn
 	data, _ := out.stage(&roce.Packet{Opcode: roce.Ack, DestQP: q.DestQP, PSN: r.ack.psn, Syndrome: r.ack.syndrome, MSN: r.msn}, 0)
 	q.add(out, &q.Path, data, r.ack.alone)
 }
@@ -226,7 +234,9 @@ func (q *QP) sendAnswer(a *answer, out *Batch) error {
 			return err
 		}
 	}
-	a.next++
+	if a.next++; int32(a.msn-q.resp.told) > 0 {
+		q.resp.told = a.msn
+	}
 	q.add(out, &q.Path, data, a.repeated && !q.share.peer.gso.confirmed())
 	return nil
 }

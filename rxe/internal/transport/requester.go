@@ -187,7 +187,9 @@ func (q *QP) Sent(err error) {
 	switch {
 	case !sending || q.state > SQD || r.queue.Len() == 0:
 	case err != nil:
-		q.failOldest(LocalQPOperation, err)
+		if q.failOldest(LocalQPOperation, err); q.share != nil {
+			q.share.close(0, 0, 0, false, wantsNothing) // no Transmit need follow
+		}
 	case q.Service != roce.ServiceRC:
 		r.una = r.psn
 		q.retire()
