@@ -127,7 +127,7 @@ linters:
         rxe-link:
           files: ["${base-path}/rxe/link/**", "!$test"]
           list-mode: lax
-          allow: [github.com/gorxe/gorxe/internal/netdev]
+          allow: [github.com/gorxe/gorxe/internal/netdev, github.com/gorxe/gorxe/internal/backlog]
           deny:
             - { pkg: github.com/gorxe/gorxe/roce/layers, desc: *tools }
             - { pkg: github.com/gorxe/gorxe/rxe/fault, desc: *order }
@@ -158,6 +158,8 @@ linters:
             - { pkg: github.com/gorxe/gorxe/cm, desc: *order }
         rxe:
           files: ["${base-path}/rxe/*.go", "!$test"]
+          list-mode: lax
+          allow: [github.com/gorxe/gorxe/internal/attach, github.com/gorxe/gorxe/internal/ctlsock]
           deny:
             - { pkg: github.com/gorxe/gorxe/roce/layers, desc: *tools }
             - { pkg: github.com/gorxe/gorxe/internal, desc: *order }
@@ -175,6 +177,8 @@ linters:
             - { pkg: github.com/gorxe/gorxe/test, desc: *order }
         cm:
           files: ["${base-path}/cm/*.go", "!$test"]
+          list-mode: lax
+          allow: [github.com/gorxe/gorxe/internal/attach, github.com/gorxe/gorxe/internal/cmports]
           deny:
             - { pkg: github.com/gorxe/gorxe/roce/layers, desc: *tools }
             - { pkg: github.com/gorxe/gorxe/internal, desc: *order }

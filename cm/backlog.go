@@ -34,7 +34,9 @@ func (id *ID) Listen(backlog int) error {
 	if err := id.expect("Listen needs an ID that is only bound", idBound); err != nil {
 		return err
 	}
-	if err := id.m.ports.conflict(id, id.dev, true); err != nil {
+	b := id.binding()
+	b.Listening, b.Ephemeral = true, false
+	if err := id.m.ports.reserve(id, id.dev, b); err != nil {
 		return err
 	}
 	id.state, id.ephemeral, id.backlog = idListening, false, newBacklog(backlog)

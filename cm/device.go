@@ -10,6 +10,7 @@ import (
 	"github.com/gorxe/gorxe/cm/internal/ibcm"
 	"github.com/gorxe/gorxe/cm/internal/timer"
 	"github.com/gorxe/gorxe/gidtable"
+	"github.com/gorxe/gorxe/internal/attach"
 	"github.com/gorxe/gorxe/roce"
 	"github.com/gorxe/gorxe/rxe"
 	"github.com/gorxe/gorxe/rxe/trace"
@@ -39,6 +40,8 @@ type device struct {
 	freed  chan struct{} // closed, under m.mu, once QP1 is given up
 
 	stopped stoppedConns
+	member  attach.Member // nil unless the interface is shared through a daemon
+	stale   chan uint32   // connections that another engine has found stale
 
 	// Guarded by m.mu.
 	agent    *gsi.Agent
@@ -57,10 +60,12 @@ func newDevice(m *Manager, dev *rxe.Device) (*device, error) {
 		_ = d.events.Close()
 		return nil, err
 	}
-	d.engine = ibcm.New(ibcm.Config{
+	cfg := ibcm.Config{
 		GUID: dev.GUID(), Device: dev.Name(), Tracer: dev.Tracer(),
 		Wire: d.agent, Timers: &d.timers, Now: time.Now, Request: d.request,
-	})
+	}
+	d.share(&cfg)
+	d.engine = ibcm.New(cfg)
 	d.alarm = time.NewTimer(time.Hour)
 	d.alarm.Stop()
 	return d, nil
@@ -69,17 +74,21 @@ func newDevice(m *Manager, dev *rxe.Device) (*device, error) {
 // run is the device's one goroutine.
 func (d *device) run() {
 	for alive := true; alive; {
-		rang := false
+		rang, stale := false, uint32(0)
 		select {
 		case <-d.agent.Ready():
 		case <-d.events.Ready():
 		case <-d.stopped.ready:
+		case stale = <-d.stale:
 		case <-d.alarm.C:
 			rang = true
 		}
 		d.m.mu.Lock()
 		if rang {
 			d.armedFor = time.Time{}
+		}
+		if stale != 0 && !d.removed {
+			d.engine.EndStale(stale)
 		}
 		alive = d.serve()
 		d.m.unlock()
@@ -182,6 +191,7 @@ func (d *device) remove() {
 			id.deliver(removal)
 		}
 	}
+	d.unshare()
 	if m.leaving = append(m.leaving, d); d.agent.Waiting() == 0 {
 		d.free()
 	}

@@ -8,6 +8,7 @@ import (
 	"time"
 
 	"github.com/gorxe/gorxe/cm/internal/ibcm"
+	"github.com/gorxe/gorxe/internal/cmports"
 	"github.com/gorxe/gorxe/roce/mad"
 	"github.com/gorxe/gorxe/rxe"
 )
@@ -22,7 +23,7 @@ var (
 	ErrInvalid = rxe.ErrInvalid
 	// ErrAddrInUse means that another ID is bound to the address and port,
 	// or that the ID has already joined the group.
-	ErrAddrInUse = errors.New("address is in use")
+	ErrAddrInUse = cmports.ErrInUse
 	// ErrAddrNotAvailable means that no device has the local address, or that
 	// the ID has not joined the group.
 	ErrAddrNotAvailable = errors.New("address is not available")

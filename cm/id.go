@@ -68,7 +68,8 @@ type ID struct {
 	local, remote netip.AddrPort
 	options       options
 	holdsPort     bool
-	ephemeral     bool // the port was chosen for an outgoing connection
+	shared        *sharedPort // nil unless a daemon holds the port too
+	ephemeral     bool        // the port was chosen for an outgoing connection
 	stopResolving context.CancelFunc
 
 	dev  *device

@@ -88,6 +88,7 @@ func (m *Manager) AddDevice(dev *rxe.Device) error {
 		return fmt.Errorf("starting the connection manager on %s: %w", dev.Name(), err)
 	}
 	m.devices = append(m.devices, d)
+	d.bindWildcards()
 	m.tracer = m.devices[0].Tracer()
 	dev.Tracer().Emit(trace.Event{Name: trace.CMAddOne, Device: dev.Name()})
 	m.workers.Go(d.run)

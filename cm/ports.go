@@ -1,10 +1,13 @@
 package cm
 
 import (
+	"errors"
 	"fmt"
 	"net/netip"
 	"slices"
 
+	"github.com/gorxe/gorxe/cm/internal/ibcm"
+	"github.com/gorxe/gorxe/internal/cmports"
 	"github.com/gorxe/gorxe/roce/mad"
 )
 
@@ -16,22 +19,18 @@ const (
 
 // portTable knows which IDs are bound to each port of each space.
 type portTable struct {
-	bound map[mad.ServiceID][]*ID
-	next  uint32 // where the search for an ephemeral port goes on
+	bound   map[mad.ServiceID][]*ID
+	next    uint32 // where the search for an ephemeral port goes on
+	lastKey uint64 // of the IDs that are bound at a daemon
 }
 
 func (id *ID) service() mad.ServiceID { return mad.NewServiceID(id.space, id.local.Port()) }
 
-// covers reports whether a request for addr is one for the ID's bound address.
-func (id *ID) covers(addr netip.Addr) bool {
-	switch own := id.local.Addr(); {
-	case !own.IsUnspecified():
-		return own.WithZone("") == addr.WithZone("") &&
-			(own.Zone() == addr.Zone() || own.Zone() == "" || addr.Zone() == "")
-	case own.Is4():
-		return addr.Is4()
+func (id *ID) binding() cmports.Binding {
+	return cmports.Binding{
+		Space: id.space, Local: id.local, V6Only: id.options.v6Only, Reuse: id.options.reuse, Fallback: id.options.fallback,
+		Ephemeral: id.ephemeral, Listening: id.state == idListening,
 	}
-	return addr.Is6() || !id.options.v6Only
 }
 
 // avoids reports whether the ID is a listener for another device than the one named.
@@ -39,33 +38,33 @@ func (id *ID) avoids(device string) bool {
 	return id.options.device != "" && device != "" && device != id.options.device
 }
 
-// conflict returns an error if id cannot share its port with those who have it.
-// dev has id's address, or is nil.
-func (t *portTable) conflict(id *ID, dev *device, listen bool) error {
+// reserve returns an error if id cannot have its port as b says, and otherwise takes it at
+// the daemons of its devices. dev has id's address, or is nil.
+func (t *portTable) reserve(id *ID, dev *device, b cmports.Binding) error {
 	on := id.options.device
 	if dev != nil {
 		on = dev.Name()
 	}
 	for _, other := range t.bound[id.service()] {
-		apart := id.avoids(other.deviceName()) || other.avoids(on)
-		overlap := !apart && (id.covers(other.local.Addr()) || other.covers(id.local.Addr()))
-		shared := id.options.reuse && other.options.reuse && !listen && other.state != idListening
-		if other != id && overlap && !shared && id.options.fallback == other.options.fallback {
-			return fmt.Errorf("%w: another ID is bound to %v in the %v port space; choose another port",
-				ErrAddrInUse, other.local, id.space)
+		if other == id || id.avoids(other.deviceName()) || other.avoids(on) {
+			continue
+		}
+		if err := b.Conflict(other.binding(), "another ID"); err != nil {
+			return err
 		}
 	}
-	return nil
+	return id.bindShared(dev, b)
 }
 
 // claim binds id to its local address, and chooses the port if that is 0.
-func (t *portTable) claim(id *ID, dev *device) error {
+func (t *portTable) claim(id *ID, dev *device) (err error) {
 	if id.local.Port() != 0 {
-		if err := t.conflict(id, dev, false); err != nil {
-			return err
-		}
-	} else if !t.choose(id) {
-		return fmt.Errorf("%w: every ephemeral port of the %v port space is taken", ErrAddrInUse, id.space)
+		err = t.reserve(id, dev, id.binding())
+	} else {
+		err = t.choose(id, dev)
+	}
+	if err != nil {
+		return err
 	}
 	t.bound[id.service()] = append(t.bound[id.service()], id)
 	id.holdsPort = true
@@ -74,18 +73,25 @@ func (t *portTable) claim(id *ID, dev *device) error {
 
 // choose finds a free port. Outgoing connections are told apart by their
 // communication IDs, so when ports are scarce they share.
-func (t *portTable) choose(id *ID) bool {
-	const triesBeforeSharing = 64
+func (t *portTable) choose(id *ID, dev *device) error {
+	const triesBeforeSharing, maxRefusals = 64, 256
+	refusals := 0
 	for try := range ephemeralPorts + triesBeforeSharing {
 		t.next = (t.next + 1) % ephemeralPorts
 		port := uint16(firstEphemeral + t.next)
 		holders := t.bound[mad.NewServiceID(id.space, port)]
 		if len(holders) == 0 || id.ephemeral && try >= triesBeforeSharing && holders[0].ephemeral {
 			id.local = netip.AddrPortFrom(id.local.Addr(), port)
-			return true
+			if err := id.bindShared(dev, id.binding()); !errors.Is(err, ErrAddrInUse) {
+				return err
+			}
+			if refusals++; refusals == maxRefusals {
+				break
+			}
+			t.next = ibcm.Random() // another program may have a whole range
 		}
 	}
-	return false
+	return fmt.Errorf("%w: every ephemeral port of the %v port space is taken", ErrAddrInUse, id.space)
 }
 
 func (t *portTable) release(id *ID) {
@@ -93,6 +99,7 @@ func (t *portTable) release(id *ID) {
 		return
 	}
 	id.holdsPort = false
+	id.unbindShared()
 	service := id.service()
 	t.bound[service] = slices.DeleteFunc(t.bound[service], func(other *ID) bool { return other == id })
 	if len(t.bound[service]) == 0 {
@@ -102,24 +109,13 @@ func (t *portTable) release(id *ID) {
 
 // listener returns who takes a request for addr that came in on d, or else why nobody does.
 func (t *portTable) listener(service mad.ServiceID, addr netip.Addr, d *device) (*ID, mad.RejectReason) {
-	var fallback *ID
-	reason, taken := mad.RejectInvalidServiceID, false
-	for _, id := range t.bound[service] {
-		listens, covers := id.state == idListening && (id.dev == nil || id.dev == d), id.covers(addr)
-		switch {
-		case id.avoids(d.Name()):
-		case listens && covers && id.options.fallback:
-			fallback = id
-		case listens && covers:
-			return id, 0
-		case listens:
-			reason = mad.RejectConsumer // as in Linux, for the right port at the wrong address
-		case covers && !id.options.fallback && !id.ephemeral:
-			taken = true
+	return cmports.Listener(func(yield func(*ID, cmports.Binding) bool) {
+		for _, id := range t.bound[service] {
+			b := id.binding()
+			b.Listening = b.Listening && (id.dev == nil || id.dev == d)
+			if !id.avoids(d.Name()) && !yield(id, b) {
+				return
+			}
 		}
-	}
-	if fallback != nil && !taken {
-		return fallback, 0
-	}
-	return nil, reason
+	}, addr)
 }

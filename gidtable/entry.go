@@ -62,7 +62,7 @@ func (e *entry) describeLocked() Entry {
 
 // freeLocked empties the slot if the entry is deleted and nobody holds it.
 func (e *entry) freeLocked() {
-	if e.refs == 0 && !e.valid.Load() {
+	if e.refs == 0 && !e.valid.Load() && e.table.slots[e.index] == e {
 		e.table.slots[e.index] = nil
 	}
 }

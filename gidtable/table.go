@@ -66,6 +66,7 @@ type Table struct {
 	port    Port
 	removed bool
 	changes []Change // of the running Apply
+	indexOf func(gid netip.Addr, iface int) (int, bool)
 }
 
 // New returns an empty table whose port is disabled. The first [LinkChanged]
@@ -74,6 +75,14 @@ func New() *Table {
 	t := &Table{slots: make([]*entry, 1), members: map[int]*member{}, port: Port{}.next(Interface{})}
 	t.valid.Store(new([]*entry))
 	return t
+}
+
+// Follow makes the table a copy of another, which has had the same events. Each new
+// entry then goes to the index that indexOf gives, or is left out if that has none.
+func (t *Table) Follow(indexOf func(gid netip.Addr, iface int) (index int, ok bool)) {
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	t.indexOf = indexOf
 }
 
 // Port returns the state of the port.
@@ -164,7 +173,11 @@ func (t *Table) changeLinkLocked(m *member, iface Interface) {
 		t.deleteLocked(func(e *entry) bool { return e.owner == m })
 	}
 	if isNew || old.MAC != iface.MAC || iface.Up && !old.Up {
-		if m.index == t.port.Interface.Index && t.slots[0] == nil {
+		switch {
+		case m.index != t.port.Interface.Index:
+		case t.indexOf != nil:
+			t.addLocked(m, DefaultGID(iface.MAC))
+		case t.slots[0] == nil:
 			t.fillLocked(0, m, DefaultGID(iface.MAC))
 		}
 		t.addAllLocked(m)
@@ -229,6 +242,14 @@ func (t *Table) addLocked(m *member, gid netip.Addr) {
 	if gid == netip.IPv6Unspecified() || slices.ContainsFunc(t.slots, func(e *entry) bool {
 		return e != nil && e.owner == m && e.gid == gid && e.valid.Load()
 	}) {
+		return
+	}
+	if t.indexOf != nil {
+		if index, ok := t.indexOf(gid, m.index); ok && index >= 0 && index < Size {
+			t.slots = append(t.slots, make([]*entry, max(index+1-len(t.slots), 0))...)
+			t.deleteLocked(func(e *entry) bool { return e.index == index })
+			t.fillLocked(index, m, gid)
+		}
 		return
 	}
 	index := 1 + slices.Index(t.slots[1:], nil)

@@ -12,6 +12,7 @@ import (
 	"time"
 
 	"github.com/gorxe/gorxe/gidtable"
+	"github.com/gorxe/gorxe/internal/attach"
 	"github.com/gorxe/gorxe/rxe/internal/transport"
 	"github.com/gorxe/gorxe/rxe/link"
 	"github.com/gorxe/gorxe/rxe/trace"
@@ -47,8 +48,9 @@ type Config struct {
 type Device struct {
 	cfg     Config
 	link    link.Link
-	spinner link.Spinner // nil where waiting is better than asking again
-	pacer   link.Pacer   // nil if the link holds nothing back
+	spinner link.Spinner  // nil where waiting is better than asking again
+	pacer   link.Pacer    // nil if the link holds nothing back
+	member  attach.Member // nil unless the interface is shared through a daemon
 	gids    *gidtable.Table
 	epoch   time.Time
 
@@ -95,6 +97,11 @@ func New(l link.Link, cfg Config) (*Device, error) {
 	if l == nil {
 		return nil, invalid(errors.New("a device needs a link"))
 	}
+	follower, follows := link.Find[attach.Follower](l)
+	if follows {
+		id := follower.Identity()
+		cfg.Name, cfg.GUID, cfg.Quirks = cmp.Or(cfg.Name, id.Name), id.GUID, cfg.Quirks|Quirks(id.Quirks)
+	}
 	cfg.Name = cmp.Or(cfg.Name, "rxe0")
 	cfg.Tracer = cmp.Or(cfg.Tracer, new(trace.Tracer))
 	cfg.Logger = cmp.Or(cfg.Logger, slog.New(slog.DiscardHandler)).With("device", cfg.Name)
@@ -106,6 +113,9 @@ func New(l link.Link, cfg Config) (*Device, error) {
 		peers:    map[peerKey]*peer{},
 		groups:   map[netip.Addr][]*QP{},
 		watchers: map[*EventQueue]struct{}{},
+	}
+	if d.member, _ = link.Find[attach.Member](l); follows {
+		d.gids.Follow(follower.GIDIndex)
 	}
 	d.lastQPN = startingQPN(l) - 1
 	d.pacer, _ = link.Find[link.Pacer](l)
@@ -122,9 +132,13 @@ func New(l link.Link, cfg Config) (*Device, error) {
 	}
 	d.ctx, d.cancel = context.WithCancel(context.Background())
 	d.hops.init(d)
+	d.reportToDaemon()
 	d.workers.Go(d.run)
 	return d, nil
 }
+
+// Link returns the link that the device runs on, which stays the device's to use and to close.
+func (d *Device) Link() link.Link { return d.link }
 
 // Name returns the device's name.
 func (d *Device) Name() string { return d.cfg.Name }

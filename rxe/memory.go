@@ -236,7 +236,8 @@ func (m *qpMemory) Commit() error {
 	return r.copyLocked(data, offset, true)
 }
 
-// Atomic is atomic among the device's QPs because they all respond under Device.rx.
+// Atomic is atomic among the device's QPs because they all respond under Device.rx,
+// and among the engines on a daemon's device by a lock.
 func (m *qpMemory) Atomic(op transport.Op, key uint32, addr, compare, swapAdd uint64) (uint64, error) {
 	word := m.word[:]
 	m.turn.read.data = m.turn.read.data[:0]
@@ -245,6 +246,13 @@ func (m *qpMemory) Atomic(op transport.Op, key uint32, addr, compare, swapAdd ui
 		return 0, err
 	}
 	defer r.unlock(true)
+	if shared := m.dev.member; shared != nil {
+		at := r.pageOffset(offset)
+		if !shared.LockWord(at) {
+			return 0, transport.ErrWordBusy
+		}
+		defer shared.UnlockWord(at)
+	}
 	if err := r.copyLocked(word, offset, false); err != nil {
 		return 0, err
 	}

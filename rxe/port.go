@@ -1,12 +1,14 @@
 package rxe
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
 	"net/netip"
 
 	"github.com/gorxe/gorxe/gidtable"
+	"github.com/gorxe/gorxe/internal/attach"
 	"github.com/gorxe/gorxe/rxe/link"
 	"github.com/gorxe/gorxe/rxe/trace"
 )
@@ -65,7 +67,8 @@ func (d *Device) Sync(ctx context.Context) error {
 func (d *Device) applyChanges() {
 	d.changes.Lock()
 	defer d.changes.Unlock()
-	for _, e := range d.link.Events() {
+	events := d.link.Events()
+	for _, e := range events {
 		for _, c := range d.gids.Apply(e) {
 			d.announce(c)
 		}
@@ -74,6 +77,9 @@ func (d *Device) applyChanges() {
 			d.failQPs(fmt.Errorf("%s: %w", iface.Name, link.ErrDown))
 		}
 		d.wasUp = iface.Up
+	}
+	if leader, ok := d.member.(attach.Leader); ok && len(events) > 0 {
+		leader.Applied(events, d.gids.Entries())
 	}
 }
 
@@ -100,6 +106,9 @@ func (d *Device) announce(c gidtable.Change) {
 		d.raise(event)
 	case gidtable.PortRemoved:
 		err := fmt.Errorf("%s: %w", d.Port().Interface.Name, link.ErrRemoved)
+		if follower, ok := d.member.(attach.Follower); ok {
+			err = cmp.Or(follower.Lost(), err)
+		}
 		d.trace(trace.Event{Name: trace.DeviceRemoval, Detail: err.Error()})
 		d.cfg.Logger.Warn("device removed", "reason", err)
 		d.raise(Event{Type: EventDeviceFatal, Err: err})

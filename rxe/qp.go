@@ -125,17 +125,22 @@ func (cfg *QPConfig) prepare() error {
 	return nil
 }
 
-func (d *Device) addQP(qp *QP, uses []*object) error {
+func (d *Device) addQP(qp *QP, uses []*object) (err error) {
+	if qp.cfg.Type == GSI {
+		qp.num = roce.GSIQPN
+	} else if qp.num, err = d.leaseQPN(); err != nil {
+		return err
+	}
 	d.mu.Lock()
 	defer d.mu.Unlock()
 	if qp.cfg.Type == GSI && d.qps[roce.GSIQPN] != nil {
 		return errorOf(ErrBusy, fmt.Errorf("%s already has its GSI QP: a device takes one connection manager", d.Name()))
 	}
 	if err := d.adoptLocked(&qp.obj, trace.KindQP, qp, uses...); err != nil {
+		d.returnQPN(qp.num)
 		return err
 	}
-	qp.num = roce.GSIQPN
-	if qp.cfg.Type != GSI {
+	if qp.num == 0 {
 		qp.num = d.nextQPNLocked()
 	}
 	d.qps[qp.num] = qp
@@ -251,6 +256,7 @@ func (qp *QP) Close() error {
 	qp.dev.mu.Lock()
 	delete(qp.dev.qps, qp.num)
 	qp.dev.mu.Unlock()
+	qp.dev.returnQPN(qp.num)
 	_, _ = qp.obj.release() // nothing uses a QP
 	qp.traceDiscard(e)
 	return err

@@ -11,14 +11,13 @@ import (
 
 	"github.com/spf13/cobra"
 
+	"github.com/gorxe/gorxe/internal/ctlsock"
 	"github.com/gorxe/gorxe/internal/daemon"
-	"github.com/gorxe/gorxe/internal/supervisor/devices"
 )
 
 // daemonJobs lists what other commands may ask a daemon to run.
 func daemonJobs() []daemon.Handler {
 	return []daemon.Handler{
-		devices.Handler(),
 		doctorJob().Handler(),
 		pingJob().Handler(),
 		pingListenJob().Handler(),
@@ -66,7 +65,7 @@ The log goes to standard error, as JSON with --json.`,
 			if !noResponders {
 				cfg.Responders = daemonResponders()
 			}
-			cfg.Socket, cfg.Handlers = cmp.Or(a.socket(), daemon.DefaultSocket), daemonJobs()
+			cfg.Socket, cfg.Handlers = cmp.Or(a.socket(), ctlsock.Default), daemonJobs()
 			cfg.Version, cfg.Logger = buildVersion().Version, a.newLogger(level)
 
 			signal.Ignore(syscall.SIGPIPE) // The daemon outlives the reader of its log.

@@ -10,7 +10,8 @@ import (
 
 // execOptions are the flags of gorxe exec.
 type execOptions struct {
-	iface, mode, pcap     string
+	interfaces            []string
+	mode, pcap            string
 	check, trace, verbose bool
 	faults                []fault.Rule
 	quirks                rxe.Quirks
@@ -25,8 +26,8 @@ func newExecCommand(a *app) *cobra.Command {
 
 Without -i the device is private: nothing leaves the process, so start server
 and client under one 'gorxe exec'. It answers for loopback and this host's
-addresses, and GID 1 is IPv4. With -i it is on the wire. If a daemon owns that
-interface, or --socket or GORXE_SOCKET names one, PROG shares its devices.
+addresses, and GID 1 is IPv4. Each -i is a device on the wire. If a daemon owns
+that interface, or --socket or GORXE_SOCKET names one, PROG shares its devices.
 
 Streams, signals and the exit status pass through, as with env. PROG needs
 libibverbs' rxe provider (the Debian package ibverbs-providers).`,
@@ -44,7 +45,7 @@ libibverbs' rxe provider (the Debian package ibverbs-providers).`,
 	}
 	flags := cmd.Flags()
 	flags.SetInterspersed(false) // what follows PROG is its own
-	flags.StringVarP(&o.iface, "interface", "i", "", "put the device on this Ethernet `interface`")
+	flags.StringArrayVarP(&o.interfaces, "interface", "i", nil, "put a device on this Ethernet `interface`; may be repeated")
 	flags.BoolVar(&o.check, "check", false, "print the lifecycle checker's findings, and fail if any is an error")
 	pcapFlag(cmd, &o.pcap)
 	flags.BoolVar(&o.trace, "trace", false, "print the device's events")

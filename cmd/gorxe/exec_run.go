@@ -74,7 +74,7 @@ func runExec(ctx context.Context, a *app, o *execOptions, args []string) error {
 
 func (o *execOptions) deviceOptions(a *app, log *slog.Logger) devices.Options {
 	opts := devices.Options{
-		Interface: o.iface, Socket: a.socket(), Faults: o.faults, Quirks: o.quirks, Pcap: o.pcap,
+		Interfaces: o.interfaces, Socket: a.socket(), Faults: o.faults, Quirks: o.quirks, Pcap: o.pcap,
 		Handlers: daemonJobs(), Version: buildVersion().Version, Logger: log,
 	}
 	if o.check {

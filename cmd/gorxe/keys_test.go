@@ -11,10 +11,10 @@ import (
 	"github.com/gorxe/gorxe/internal/ping"
 )
 
-// jsonKeys returns the keys of T's own fields, as a cell of a table.
+// jsonKeys returns the keys of T's fields, as a cell of a table.
 func jsonKeys[T any]() string {
 	var keys []string
-	for field := range reflect.TypeFor[T]().Fields() {
+	for _, field := range reflect.VisibleFields(reflect.TypeFor[T]()) {
 		if key, _, _ := strings.Cut(field.Tag.Get("json"), ","); key != "" {
 			keys = append(keys, "`"+key+"`")
 		}

@@ -5,10 +5,12 @@ import (
 	"os"
 
 	"github.com/spf13/cobra"
+
+	"github.com/gorxe/gorxe/internal/ctlsock"
 )
 
 // socketEnv names the control socket when --socket does not.
-const socketEnv = "GORXE_SOCKET"
+const socketEnv = ctlsock.Env
 
 // app is what every command shares: the standard streams and the global flags.
 type app struct {

@@ -14,6 +14,7 @@ import (
 
 	"github.com/spf13/cobra"
 
+	"github.com/gorxe/gorxe/internal/attach"
 	"github.com/gorxe/gorxe/internal/daemon"
 )
 
@@ -62,6 +63,7 @@ func printStatus(w io.Writer, s daemon.Status) error {
 		{"socket", s.Socket},
 		{"responders", cmp.Or(strings.Join(responders, ", "), "off")},
 		{"connections", strconv.Itoa(s.Connections)},
+		{"programs", programsOf(s)},
 		{"metrics", s.Metrics}, {"capture", s.Pcap}, {"quirks", s.Quirks},
 	} {
 		if line[1] != "" {
@@ -84,11 +86,35 @@ func printStatus(w io.Writer, s daemon.Status) error {
 				fmt.Fprintf(w, "\n%s\n", printable(d.Device+": "+missing.String()))
 			}
 		}
+		for _, p := range d.Programs {
+			if p.Silent {
+				fmt.Fprintf(w, "\n%s\n", printable(d.Device+": "+processOf(p.Owner)+" does not answer; check that it is not stopped"))
+			}
+		}
 		for _, where := range d.Unfiltered {
 			fmt.Fprintf(w, "\n%s\n", printable(d.Device+": the firewall does not apply "+where))
 		}
 	}
 	return err
+}
+
+func processOf(o attach.Owner) string {
+	if o.PID == 0 {
+		return o.Process
+	}
+	return fmt.Sprintf("%s[%d]", o.Process, o.PID)
+}
+
+func programsOf(s daemon.Status) string {
+	var all []string
+	for _, d := range s.Devices {
+		for _, p := range d.Programs {
+			if name := processOf(p.Owner); !slices.Contains(all, name) {
+				all = append(all, name)
+			}
+		}
+	}
+	return strings.Join(all, ", ")
 }
 
 func newGIDsCommand(a *app) *cobra.Command {
@@ -110,14 +136,15 @@ func newQPsCommand(a *app) *cobra.Command {
 		Use:   "qps",
 		Short: "List the queue pairs",
 		Long: `List the queue pairs. SENDS and RECVS count the requests that have not completed.
-QP 1 carries connection management, and is always there.`,
+QP 1 carries connection management, and is always there. PROCESS is the program
+that has a QP, unless the daemon does. One that does not answer is listed as SILENT.`,
 	}
-	heading := strings.Fields("DEVICE QPN TYPE STATE REMOTE REMOTE_QPN MTU SENDS RECVS RETRANSMITS ERROR")
+	heading := strings.Fields("DEVICE QPN TYPE STATE REMOTE REMOTE_QPN MTU SENDS RECVS RETRANSMITS PROCESS ERROR")
 	return newQueryCommand(a, cmd, daemon.QPsCall(), &daemon.None{}, func(w io.Writer, qps []daemon.QP) error {
 		return printTable(w, heading, qps, func(q daemon.QP) []string {
 			return []string{
-				q.Device, fmt.Sprint(q.QPN), q.Type, q.State, unlessZero(q.Remote), unlessZero(q.RemoteQPN), unlessZero(q.PathMTU),
-				strconv.Itoa(q.Sends), strconv.Itoa(q.Recvs), fmt.Sprint(q.Retransmits), q.Error,
+				q.Device, unlessZero(q.QPN), q.Type, q.State, unlessZero(q.Remote), unlessZero(q.RemoteQPN), unlessZero(q.PathMTU),
+				strconv.Itoa(q.Sends), strconv.Itoa(q.Recvs), fmt.Sprint(q.Retransmits), processOf(q.Owner), q.Error,
 			}
 		})
 	})
@@ -128,18 +155,22 @@ func newConnsCommand(a *app) *cobra.Command {
 		Use:   "conns",
 		Short: "List the connections",
 		Long: `List the connections. One is FAILED if its QP has stopped or is gone, and its
-program has not disconnected.`,
+program has not disconnected. A program that does not answer is listed as SILENT.`,
 	}
 	var args daemon.ConnsArgs
 	cmd.Flags().BoolVarP(&args.Listeners, "all", "a", false, "list listeners too")
 	return newQueryCommand(a, cmd, daemon.ConnsCall(), &args, func(w io.Writer, conns []daemon.Conn) error {
-		return printTable(w, strings.Fields("DEVICE STATE LOCAL REMOTE QPN REMOTE_QPN AGE ERROR"), conns, func(c daemon.Conn) []string {
+		return printTable(w, strings.Fields("DEVICE STATE LOCAL REMOTE QPN REMOTE_QPN AGE PROCESS ERROR"), conns, func(c daemon.Conn) []string {
+			since := ""
+			if !c.Created.IsZero() {
+				since = age(c.Created).String()
+			}
 			if c.BuiltIn {
 				c.State += " (built-in)"
 			}
 			return []string{
 				c.Device, c.State, unlessZero(c.Local), unlessZero(c.Remote), unlessZero(c.QPN), unlessZero(c.RemoteQPN),
-				age(c.Created).String(), c.Error,
+				since, processOf(c.Owner), c.Error,
 			}
 		})
 	})

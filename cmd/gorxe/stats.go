@@ -27,6 +27,9 @@ that was dropped is counted under a reason, with its meaning and its latest send
 			formatDeviceStats(&b, d, all)
 		}
 		formatCMStats(&b, stats.CM)
+		for _, p := range stats.Silent {
+			fmt.Fprintf(&b, "%s does not answer, so its latest retries and drops are missing\n", printable(processOf(p)))
+		}
 		_, err := io.WriteString(w, b.String())
 		return err
 	})

@@ -10,25 +10,11 @@ import (
 	"net/netip"
 
 	"github.com/gorxe/gorxe/cm"
+	"github.com/gorxe/gorxe/internal/ctlsock"
 	"github.com/gorxe/gorxe/rxe"
 )
 
-// A client sends one request, as a line of JSON, and reads replies, a line each:
-// at once a refusal or an empty one, then any number of events and the end.
-// Closing its sending half asks the call to stop and give its result.
-//
-// The two ends may be different versions, so names and keys are only ever added.
-// A client ignores keys that it does not know. A daemon refuses them in arguments,
-// since it would do something other than what was asked: a new one needs omitzero.
-
 const versionRemedy = "restart it with the same version of gorxe"
-
-type request struct {
-	Call      string          `json:"call"`
-	Interface string          `json:"interface,omitzero"`
-	Host      netip.Addr      `json:"host,omitzero"`
-	Args      json.RawMessage `json:"args,omitzero"`
-}
 
 type reply struct {
 	Event json.RawMessage `json:"event,omitzero"`
@@ -38,9 +24,7 @@ type reply struct {
 
 	End    bool            `json:"end,omitzero"`
 	Result json.RawMessage `json:"result,omitzero"`
-	Error  string          `json:"error,omitzero"`
-	// NotOwned says that Error is [ErrNotOwned].
-	NotOwned bool `json:"not_owned,omitzero"`
+	ctlsock.Outcome
 }
 
 // bulky is an event with too many bytes for JSON to keep up with. At most
@@ -86,7 +70,7 @@ type Env struct {
 	// Device is the one that the call's [Target] picks, or nil if it picks none.
 	Device *rxe.Device
 	// Client is who asks.
-	Client Peer
+	Client ctlsock.Peer
 
 	daemon *Daemon
 	slots  []*slot // that of Device, or all
@@ -100,22 +84,15 @@ func (env Env) DeviceName() string {
 	return env.Device.Name()
 }
 
-// Peer is the process at the other end of a control socket, when it connected.
-type Peer struct {
-	// PID is 0 for a process that is not in this one's PID namespace.
-	PID, UID int
-	// Groups has its primary and supplementary groups.
-	Groups []int
-}
-
 // Handler is the daemon's side of a call, for [Config.Handlers].
 type Handler struct {
 	name      string
 	ownerOnly bool
 	memory    func(args json.RawMessage) int
 
-	serve    func(ctx context.Context, env Env, args json.RawMessage, report func(reply)) (json.RawMessage, error)
-	takeOver func(ctx context.Context, env Env, conn *net.UnixConn) error
+	serve func(ctx context.Context, env Env, args json.RawMessage, report func(reply)) (json.RawMessage, error)
+	// takeOver, in place of serve, returns what gets the connection, with nothing read beyond the request.
+	takeOver func(env Env) (serve func(context.Context, *net.UnixConn) error, refusal error)
 }
 
 // Handler returns the daemon's side of c.
@@ -153,13 +130,6 @@ func decodeArgs[Args any](text json.RawMessage) (args Args, err error) {
 	return args, err
 }
 
-// Handover returns a handler that takes the connection over from a client that
-// called [DialHandover], to speak a protocol of its own. Nothing has been read
-// beyond the request. serve must return when ctx ends; conn is then closed.
-func Handover(name string, serve func(ctx context.Context, env Env, conn *net.UnixConn) error) Handler {
-	return Handler{name: name, takeOver: serve}
-}
-
 // decode leaves v as it is if there is no text.
 func decode[T any](text json.RawMessage, v *T) error {
 	if len(text) == 0 {
@@ -168,7 +138,7 @@ func decode[T any](text json.RawMessage, v *T) error {
 	return json.Unmarshal(text, v)
 }
 
-func (d *Daemon) env(iface string, host netip.Addr, client Peer) (Env, error) {
+func (d *Daemon) env(iface string, host netip.Addr, client ctlsock.Peer) (Env, error) {
 	slots, err := d.pick(iface, host)
 	env := Env{Manager: d.manager, Client: client, daemon: d, slots: slots}
 	if len(slots) == 1 && (iface != "" || host.IsValid()) {

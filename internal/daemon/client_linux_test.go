@@ -8,11 +8,13 @@ import (
 	"strings"
 	"testing"
 	"time"
+
+	"github.com/gorxe/gorxe/internal/ctlsock"
 )
 
 // A stopped process leaves a socket that takes connections and never answers.
 func TestAskGivesUpOnAStoppedDaemon(t *testing.T) {
-	target := Target{Socket: filepath.Join(t.TempDir(), "s"), patience: 50 * time.Millisecond}
+	target := Target{Socket: filepath.Join(t.TempDir(), "s"), Patience: 50 * time.Millisecond}
 	l, err := net.Listen("unix", target.Socket)
 	must(t, err)
 	defer l.Close()
@@ -23,7 +25,7 @@ func TestAskGivesUpOnAStoppedDaemon(t *testing.T) {
 }
 
 func TestInterruptEndsTheWaitForAStoppedDaemon(t *testing.T) {
-	target := Target{Socket: filepath.Join(t.TempDir(), "s"), patience: time.Hour}
+	target := Target{Socket: filepath.Join(t.TempDir(), "s"), Patience: time.Hour}
 	l, err := net.Listen("unix", target.Socket)
 	must(t, err)
 	defer l.Close()
@@ -32,8 +34,8 @@ func TestInterruptEndsTheWaitForAStoppedDaemon(t *testing.T) {
 			_, err := TraceCall().Ask(ctx, target, None{}, nil)
 			return err
 		},
-		"DialHandover": func(ctx context.Context) error {
-			_, err := DialHandover(ctx, target, "echo")
+		"Dial": func(ctx context.Context) error {
+			_, err := target.Dial(ctx, "echo", nil)
 			return err
 		},
 	} {
@@ -43,7 +45,7 @@ func TestInterruptEndsTheWaitForAStoppedDaemon(t *testing.T) {
 		conn, err := l.Accept()
 		must(t, err)
 		defer conn.Close()
-		_, err = readLine(conn, time.Minute)
+		_, err = ctlsock.ReadLine(conn, time.Minute)
 		must(t, err)
 		cancel()
 		select {

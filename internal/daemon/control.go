@@ -5,17 +5,16 @@ import (
 	"encoding/json"
 	"errors"
 	"fmt"
-	"io"
 	"net"
 	"slices"
 	"time"
 
+	"github.com/gorxe/gorxe/internal/ctlsock"
 	"github.com/gorxe/gorxe/internal/osmem"
 )
 
 // The limits of the control socket.
 const (
-	maxRequest     = 16 << 10
 	requestTimeout = 5 * time.Second
 	// How long a client may take over each reply that is left, once it has
 	// stopped its call, and once the daemon is stopping.
@@ -37,7 +36,7 @@ func (d *Daemon) listenControl() (*control, error) {
 	builtIn := []Handler{
 		StatusCall().Handler(), GIDsCall().Handler(), QPsCall().Handler(), ConnsCall().Handler(), StatsCall().Handler(),
 		FaultAddCall().Handler(), FaultListCall().Handler(), FaultClearCall().Handler(),
-		TraceCall().Handler(), CaptureCall().Handler(),
+		TraceCall().Handler(), CaptureCall().Handler(), attachHandler(),
 	}
 	for _, h := range append(builtIn, d.cfg.Handlers...) {
 		c.handlers[h.name] = h
@@ -67,7 +66,7 @@ func (c *control) serve() {
 			pause(c.ctx, 100*time.Millisecond)
 			continue
 		}
-		peer, err := peerOf(conn)
+		peer, err := ctlsock.PeerOf(conn)
 		if err == nil {
 			err = c.admit(peer)
 		}
@@ -85,17 +84,17 @@ func (c *control) serve() {
 	}
 }
 
-func (c *control) admit(p Peer) error {
-	if !isOwner(p) && (c.gid == noGroup || !slices.Contains(p.Groups, c.gid)) {
-		return fmt.Errorf("the daemon is closed to uid %d; %s", p.UID, accessRemedy)
+func (c *control) admit(p ctlsock.Peer) error {
+	if !p.IsOwner() && (c.gid == noGroup || !slices.Contains(p.Groups, c.gid)) {
+		return fmt.Errorf("the daemon is closed to uid %d; %s", p.UID, ctlsock.AccessRemedy)
 	}
 	return c.quotas.addClient(p)
 }
 
-func (c *control) serveClient(conn *net.UnixConn, peer Peer) {
+func (c *control) serveClient(conn *net.UnixConn, peer ctlsock.Peer) {
 	out := newReplier(conn)
 	stopWatching := context.AfterFunc(c.ctx, func() { _ = conn.CloseRead() })
-	line, err := readLine(conn, requestTimeout)
+	line, err := ctlsock.ReadLine(conn, requestTimeout)
 	stopWatching()
 	if err != nil {
 		out.end(nil, fmt.Errorf("reading the request: %w", err))
@@ -111,7 +110,7 @@ func (c *control) serveClient(conn *net.UnixConn, peer Peer) {
 		memory = h.memory(req.Args)
 		err = c.quotas.addMemory(peer, memory)
 	}
-	if memory > 0 || h.takeOver != nil {
+	if memory > 0 {
 		defer osmem.Trim()
 	}
 	c.log.Debug("call", "name", req.Call, "uid", peer.UID, "pid", peer.PID, "error", err)
@@ -119,8 +118,12 @@ func (c *control) serveClient(conn *net.UnixConn, peer Peer) {
 	case err != nil:
 		out.end(nil, err)
 	case h.takeOver != nil:
-		out.end(nil, nil)
-		if err := h.takeOver(c.ctx, env, conn); err != nil {
+		defer c.quotas.removeMemory(peer, memory)
+		serve, err := h.takeOver(env)
+		if out.end(nil, err); err != nil {
+			return
+		}
+		if err := serve(c.ctx, conn); err != nil {
 			c.log.Warn("client failed", "call", h.name, "uid", peer.UID, "pid", peer.PID, "error", err)
 		}
 	default:
@@ -133,7 +136,7 @@ func (c *control) serveClient(conn *net.UnixConn, peer Peer) {
 }
 
 // route finds the handler for a request, if peer may use it.
-func (c *control) route(line []byte, peer Peer) (req request, h Handler, err error) {
+func (c *control) route(line []byte, peer ctlsock.Peer) (req ctlsock.Request, h Handler, err error) {
 	if err := json.Unmarshal(line, &req); err != nil {
 		return req, h, fmt.Errorf("the request is not a line of JSON: %w", err)
 	}
@@ -141,7 +144,7 @@ func (c *control) route(line []byte, peer Peer) (req request, h Handler, err err
 	switch {
 	case !ok:
 		err = fmt.Errorf("this daemon (%s) does not serve %q; %s", c.cfg.Version, req.Call, versionRemedy)
-	case h.ownerOnly && !isOwner(peer):
+	case h.ownerOnly && !peer.IsOwner():
 		err = fmt.Errorf("only root and the daemon's own user may use %s; run it as one of them", h.name)
 	}
 	return req, h, err
@@ -164,21 +167,4 @@ func (c *control) run(h Handler, env Env, args json.RawMessage, out *replier) (j
 		err = errStopping
 	}
 	return result, err
-}
-
-// readLine reads a line of at most maxRequest bytes, and nothing after it.
-func readLine(conn net.Conn, timeout time.Duration) ([]byte, error) {
-	if err := conn.SetReadDeadline(time.Now().Add(timeout)); err != nil {
-		return nil, err
-	}
-	var line []byte
-	for b := make([]byte, 1); len(line) < maxRequest; line = append(line, b[0]) {
-		if _, err := io.ReadFull(conn, b); err != nil {
-			return nil, err
-		}
-		if b[0] == '\n' {
-			return line, conn.SetReadDeadline(time.Time{})
-		}
-	}
-	return nil, fmt.Errorf("the line is longer than %d bytes", maxRequest)
 }

@@ -6,6 +6,8 @@ import (
 	"path/filepath"
 	"strings"
 	"testing"
+
+	"github.com/gorxe/gorxe/internal/ctlsock"
 )
 
 func TestJobsShareAMemoryBudget(t *testing.T) {
@@ -35,7 +37,7 @@ func TestJobsShareAMemoryBudget(t *testing.T) {
 		go func() {
 			defer close(served)
 			defer conn.Close()
-			c.serveClient(conn, Peer{UID: uid})
+			c.serveClient(conn, ctlsock.Peer{UID: uid})
 		}()
 		var got string
 		select {

@@ -1,7 +1,7 @@
 // Package daemon runs RDMA devices as a service, and is also its client.
 //
-// A [Daemon] owns some interfaces, each as a device on capture on faults on a
-// link, all under one connection manager. Its control socket serves [Call]
+// A [Daemon] owns some interfaces, each as a device on a switch on capture on
+// faults on a link, all under one connection manager. Its control socket serves [Call]
 // values, each of which is defined once for both ends.
 package daemon
 
@@ -16,6 +16,8 @@ import (
 	"time"
 
 	"github.com/gorxe/gorxe/cm"
+	"github.com/gorxe/gorxe/internal/attach"
+	"github.com/gorxe/gorxe/internal/vswitch"
 	"github.com/gorxe/gorxe/rxe"
 	"github.com/gorxe/gorxe/rxe/link"
 	"github.com/gorxe/gorxe/rxe/trace"
@@ -31,6 +33,10 @@ type Config struct {
 	// Interfaces become rxe0, rxe1 and so on. One that is deleted is opened
 	// again when its name comes back.
 	Interfaces []string
+	// Share lets Interfaces be another daemon's, as [attach.Find] decides with SharedSocket.
+	// Such a device keeps that daemon's name for it, and takes no clients.
+	Share        bool
+	SharedSocket string
 	// Links become further devices. The daemon owns them, even if Start fails.
 	Links []link.Link
 	// Device is the pattern for every device, which gets its own Name and the
@@ -38,7 +44,7 @@ type Config struct {
 	Device rxe.Config
 
 	// Socket is where to serve the control socket, if anywhere: a path, or
-	// [DefaultSocket] or another abstract name.
+	// [ctlsock.Default] or another abstract name.
 	Socket string
 	// Group, a name or a number, lets that group's members use the socket.
 	Group string
@@ -58,13 +64,15 @@ type Config struct {
 
 // Daemon is a running service. Its methods may be called concurrently.
 type Daemon struct {
-	cfg     Config
-	log     *slog.Logger
-	logged  *logQueue
-	started time.Time
-	manager *cm.Manager
-	slots   []*slot
-	metrics string // the address that is listened on
+	cfg          Config
+	log          *slog.Logger
+	logged       *logQueue
+	started      time.Time
+	manager      *cm.Manager
+	slots        []*slot
+	users        vswitch.Users
+	clientTraces traceReaders
+	metrics      string // the address that is listened on
 
 	ctx     context.Context // ends with Close
 	stop    context.CancelCauseFunc
@@ -75,14 +83,17 @@ type Daemon struct {
 
 // Start opens the devices and starts the services. The control socket answers
 // only once everything else is ready.
-func Start(cfg Config) (*Daemon, error) {
+func Start(cfg Config) (*Daemon, error) { return StartContext(context.Background(), cfg) }
+
+// StartContext is Start, where ctx limits the wait for another daemon.
+func StartContext(ctx context.Context, cfg Config) (*Daemon, error) {
 	queue := queueRecords(cmp.Or(cfg.Logger, slog.New(slog.DiscardHandler)).Handler())
 	d := &Daemon{cfg: cfg, started: time.Now(), log: slog.New(limitRate(queue)), logged: queue.logQueue}
 	d.cfg.Device.Logger = d.log
 	d.cfg.Device.Link.Logger = d.log
 	d.cfg.Device.Tracer = cmp.Or(cfg.Device.Tracer, new(trace.Tracer))
 	d.ctx, d.stop = context.WithCancelCause(context.Background())
-	err := d.start()
+	err := d.start(ctx)
 	if queue.start(err != nil); err != nil {
 		_ = d.Close() // The first error is the one that matters.
 		return nil, err
@@ -90,12 +101,12 @@ func Start(cfg Config) (*Daemon, error) {
 	return d, nil
 }
 
-func (d *Daemon) start() (err error) {
-	if err := d.openDevices(); err != nil {
+func (d *Daemon) start(ctx context.Context) (err error) {
+	if err := d.openDevices(ctx); err != nil {
 		return err
 	}
 	var ctl *control
-	if d.cfg.Socket != "" {
+	if d.cfg.Socket != "" && !d.OnlyShares() {
 		if ctl, err = d.listenControl(); err != nil {
 			return err
 		}
@@ -122,7 +133,7 @@ func (d *Daemon) start() (err error) {
 	return nil
 }
 
-func (d *Daemon) openDevices() (err error) {
+func (d *Daemon) openDevices(ctx context.Context) (err error) {
 	if len(d.cfg.Interfaces)+len(d.cfg.Links) == 0 {
 		return errors.New("a daemon needs an interface")
 	}
@@ -133,7 +144,7 @@ func (d *Daemon) openDevices() (err error) {
 		if slices.Contains(d.cfg.Interfaces[:i], name) {
 			return fmt.Errorf("%s is named twice; name each interface once", name)
 		}
-		l, err := link.Open(name, d.cfg.Device.Link)
+		l, err := d.open(ctx, name)
 		if err != nil {
 			return err
 		}
@@ -147,6 +158,18 @@ func (d *Daemon) openDevices() (err error) {
 		}
 	}
 	return nil
+}
+
+func (d *Daemon) open(ctx context.Context, iface string) (link.Link, error) {
+	if d.cfg.Share {
+		return attach.Find(ctx, iface, d.cfg.SharedSocket, d.cfg.Device.Link)
+	}
+	return link.Open(iface, d.cfg.Device.Link)
+}
+
+// OnlyShares reports whether every device is another daemon's. There is then no control socket.
+func (d *Daemon) OnlyShares() bool {
+	return !slices.ContainsFunc(d.slots, func(s *slot) bool { return !s.shared })
 }
 
 // Manager returns the connection manager, which knows the present devices.
@@ -175,6 +198,7 @@ func (d *Daemon) Close() (err error) {
 			closers.Go(func() { errs[i] = s.close() })
 		}
 		closers.Wait()
+		d.users.Close()
 		err = errors.Join(err, errors.Join(errs...))
 		for _, l := range d.cfg.Links {
 			_ = l.Close() // Closed already, unless Start failed before its turn.

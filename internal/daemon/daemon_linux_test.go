@@ -6,7 +6,6 @@ import (
 	"encoding/json"
 	"errors"
 	"io"
-	"net"
 	"net/http"
 	"net/netip"
 	"os"
@@ -22,6 +21,7 @@ import (
 	"go.uber.org/goleak"
 
 	"github.com/gorxe/gorxe/cm"
+	"github.com/gorxe/gorxe/internal/ctlsock"
 	"github.com/gorxe/gorxe/rxe/link"
 	"github.com/gorxe/gorxe/rxe/trace"
 )
@@ -56,7 +56,7 @@ func start(t testing.TB, cfg Config) (*Daemon, Target) {
 // connect sends text on a new connection.
 func connect(t *testing.T, target Target, text string) *bufio.Reader {
 	t.Helper()
-	conn, err := dial(target.Socket)
+	conn, err := ctlsock.Dial(target.Socket)
 	must(t, err)
 	t.Cleanup(func() { conn.Close() })
 	io.WriteString(conn, text)
@@ -85,34 +85,16 @@ func TestCallStreamsAndStops(t *testing.T) {
 		t.Errorf("result %q after %v", result, events)
 	}
 	target.Interface = "eth1"
-	if _, err := count.Ask(t.Context(), target, 0, nil); !errors.Is(err, ErrNotOwned) {
+	if _, err := count.Ask(t.Context(), target, 0, nil); !errors.Is(err, ctlsock.ErrNotOwned) {
 		t.Errorf("got %v for another interface", err)
 	}
-}
-
-func TestHandoverLeavesTheRestUnread(t *testing.T) {
-	_, target := start(t, Config{Handlers: []Handler{Handover("echo", func(_ context.Context, env Env, conn *net.UnixConn) error {
-		if env.Client.PID != os.Getpid() || !slices.Contains(env.Client.Groups, os.Getegid()) {
-			t.Errorf("the client is %+v", env.Client)
-		}
-		_, err := io.CopyN(conn, conn, 5)
-		return err
-	})}})
-	if got, _ := io.ReadAll(connect(t, target, `{"call":"echo"}`+"\nhello")); string(got) != `{"end":true}`+"\nhello" {
-		t.Errorf("got %q", got)
-	}
-	conn, err := DialHandover(t.Context(), target, "echo")
-	must(t, err)
-	conn.Close()
-	_, err = DialHandover(t.Context(), target, "other")
-	wantError(t, err, `does not serve "other"`)
 }
 
 func TestBadRequests(t *testing.T) {
 	_, target := start(t, Config{})
 	for text, want := range map[string]string{
 		"GET / HTTP/1.1\n":                          "not a line of JSON",
-		strings.Repeat("x", maxRequest+1):           "longer than",
+		strings.Repeat("x", 16<<10+1):               "longer than",
 		`{"call":"fault add","args":"dorp"}` + "\n": "dorp",
 		`{"call":"fault add"}` + "\n":               "bad fault rule",
 		`{"call":"conns","args":7}` + "\n":          "bad arguments",
@@ -161,9 +143,9 @@ func newControl(t testing.TB, group string) *control {
 
 func TestWhoMayDoWhat(t *testing.T) {
 	gid := os.Getegid()
-	owner, member, stranger := Peer{UID: os.Geteuid()}, Peer{UID: 70001, Groups: []int{9, gid}}, Peer{UID: 70002, Groups: []int{gid + 1}}
+	owner, member, stranger := ctlsock.Peer{UID: os.Geteuid()}, ctlsock.Peer{UID: 70001, Groups: []int{9, gid}}, ctlsock.Peer{UID: 70002, Groups: []int{gid + 1}}
 	closed, open := newControl(t, ""), newControl(t, strconv.Itoa(gid))
-	must(t, errors.Join(closed.admit(owner), closed.admit(Peer{UID: 0}), open.admit(member)))
+	must(t, errors.Join(closed.admit(owner), closed.admit(ctlsock.Peer{UID: 0}), open.admit(member)))
 	wantError(t, closed.admit(member), "closed to uid 70001")
 	wantError(t, open.admit(stranger), "closed to uid 70002")
 
@@ -180,7 +162,7 @@ func TestWhoMayDoWhat(t *testing.T) {
 
 func TestClientLimits(t *testing.T) {
 	c := newControl(t, strconv.Itoa(os.Getegid()))
-	user := func(n int) Peer { return Peer{UID: 70000 + n, Groups: []int{os.Getegid()}} }
+	user := func(n int) ctlsock.Peer { return ctlsock.Peer{UID: 70000 + n, Groups: []int{os.Getegid()}} }
 	for i := range maxClients {
 		must(t, c.admit(user(i/maxUserClients)))
 	}
@@ -188,7 +170,7 @@ func TestClientLimits(t *testing.T) {
 	wantError(t, c.admit(user(99)), "1024 clients")
 	c.quotas.removeClient(user(0))
 	must(t, c.admit(user(99)))
-	must(t, c.admit(Peer{UID: os.Geteuid()}))
+	must(t, c.admit(ctlsock.Peer{UID: os.Geteuid()}))
 }
 
 // Each client stops reading until far more has happened than is kept for it.
@@ -245,7 +227,7 @@ func TestCloseDoesNotWaitForClients(t *testing.T) {
 	if !finishes(d.workers.Wait, time.Minute) {
 		t.Error("a client still holds a goroutine")
 	}
-	if _, err := StatusCall().Ask(t.Context(), target, None{}, nil); !errors.Is(err, ErrNoDaemon) {
+	if _, err := StatusCall().Ask(t.Context(), target, None{}, nil); !errors.Is(err, ctlsock.ErrNoDaemon) {
 		t.Errorf("got %v after Close", err)
 	}
 }
@@ -315,11 +297,11 @@ func FuzzRequest(f *testing.F) {
 	stopped, cancel := context.WithCancel(f.Context())
 	cancel()
 	f.Fuzz(func(t *testing.T, line []byte) {
-		req, h, err := c.route(line, Peer{})
+		req, h, err := c.route(line, ctlsock.Peer{})
 		if err != nil {
 			return
 		}
-		if env, err := c.env(req.Interface, req.Host, Peer{}); err == nil {
+		if env, err := c.env(req.Interface, req.Host, ctlsock.Peer{}); err == nil {
 			if result, err := h.serve(stopped, env, req.Args, func(reply) {}); err == nil && !json.Valid(result) {
 				t.Errorf("the result is %q", result)
 			}

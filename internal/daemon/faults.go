@@ -43,7 +43,7 @@ func addFault(ctx context.Context, env Env, rule fault.Rule, _ func(None)) ([]Fa
 
 // FaultListCall returns the call that lists the rules.
 func FaultListCall() Call[None, None, []Fault] {
-	return query("fault list", func(env Env) []Fault {
+	return query("fault list", func(_ context.Context, env Env) []Fault {
 		all := []Fault{}
 		for _, s := range env.slots {
 			all = append(all, s.faults()...)

@@ -10,6 +10,7 @@ import (
 	"os"
 	"sync"
 
+	"github.com/gorxe/gorxe/internal/ctlsock"
 	"github.com/gorxe/gorxe/rxe/link"
 )
 
@@ -19,7 +20,7 @@ import (
 func (c Call[Args, Event, Result]) Run(ctx context.Context, t Target, args Args, report func(Event)) (result Result, err error) {
 	if t.Socket != "" {
 		result, err = c.Ask(ctx, t, args, report)
-		if !errors.Is(err, ErrNoDaemon) && !errors.Is(err, ErrNotOwned) {
+		if !errors.Is(err, ctlsock.ErrNoDaemon) && !errors.Is(err, ctlsock.ErrNotOwned) {
 			return result, err
 		}
 	}
@@ -43,7 +44,7 @@ func (c Call[Args, Event, Result]) Run(ctx context.Context, t Target, args Args,
 		return result, openErr
 	}
 	result, err = c.Ask(ctx, t, args, report)
-	if errors.Is(err, ErrNoDaemon) || errors.Is(err, ErrNotOwned) {
+	if errors.Is(err, ctlsock.ErrNoDaemon) || errors.Is(err, ctlsock.ErrNotOwned) {
 		if err = openErr; errors.Is(err, link.ErrInUse) {
 			err = explainInUse(iface, err)
 		}
@@ -59,12 +60,12 @@ func jobMarker(iface string) *net.UnixAddr {
 
 // explainInUse gives the remedy for an interface whose owner is not the daemon that was asked.
 func explainInUse(iface string, inUse error) error {
-	conn, err := dial(jobMarker(iface).Name)
+	conn, err := ctlsock.Dial(jobMarker(iface).Name)
 	if err != nil {
 		return fmt.Errorf("%w (a daemon on another control socket is reached with --socket)", inUse)
 	}
 	defer conn.Close()
-	job, _ := peerOf(conn) // The message does without.
+	job, _ := ctlsock.PeerOf(conn) // The message does without.
 	return fmt.Errorf("%s: %w by a gorxe ping, perf, probe or doctor (pid %d), which shares it with nothing; "+
 		"end that, and to run several at once start `gorxe daemon -i %[1]s` first", iface, link.ErrInUse, job.PID)
 }
@@ -72,7 +73,7 @@ func explainInUse(iface string, inUse error) error {
 // On runs c on a daemon of this process, for the interface or device named, or
 // for all. Otherwise it is like Ask.
 func (c Call[Args, Event, Result]) On(ctx context.Context, d *Daemon, iface string, args Args, report func(Event)) (result Result, err error) {
-	env, err := d.env(iface, netip.Addr{}, Peer{PID: os.Getpid(), UID: os.Geteuid()})
+	env, err := d.env(iface, netip.Addr{}, ctlsock.Peer{PID: os.Getpid(), UID: os.Geteuid()})
 	if err != nil {
 		return result, err
 	}

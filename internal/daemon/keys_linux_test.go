@@ -7,6 +7,7 @@ import (
 	"testing"
 
 	"github.com/gorxe/gorxe/cm"
+	"github.com/gorxe/gorxe/internal/ctlsock"
 	"github.com/gorxe/gorxe/rxe"
 )
 
@@ -14,7 +15,7 @@ import (
 func TestOnlyTheOwnerSeesKeys(t *testing.T) {
 	for uid, wantKey := range map[int]bool{0: true, 70001: false} {
 		d, _ := start(t, Config{})
-		env := Env{Manager: d.manager, Client: Peer{UID: uid}, daemon: d, slots: d.slots}
+		env := Env{Manager: d.manager, Client: ctlsock.Peer{UID: uid}, daemon: d, slots: d.slots}
 		listener, err := d.manager.Listen(":9", cm.ListenConfig{})
 		must(t, err)
 		accepted := make(chan *cm.Conn, 1)

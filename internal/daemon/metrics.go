@@ -12,10 +12,13 @@ import (
 	"github.com/prometheus/client_golang/prometheus/collectors"
 	"github.com/prometheus/client_golang/prometheus/promhttp"
 	"golang.org/x/net/netutil"
+
+	"github.com/gorxe/gorxe/internal/attach"
 )
 
 const (
 	maxScrapers   = 32
+	maxStates     = 64
 	scrapeTimeout = 10 * time.Second
 )
 
@@ -51,15 +54,18 @@ func (collector) Describe(chan<- *prometheus.Desc) {}
 
 func (c collector) Collect(ch chan<- prometheus.Metric) {
 	out := samples{ch: ch}
-	stats := c.stats(c.slots)
+	stats := c.stats(c.ctx, c.slots)
 	for i, s := range c.slots {
 		device := samples{ch, prometheus.Labels{"device": s.name}}
-		device.port(s.status())
+		device.port(s.fullStatus(c.ctx))
 		device.counters(stats.Devices[i])
 	}
-	states := map[string]uint64{stateEstablished: 0, stateListen: 0}
-	for _, id := range c.manager.IDs() {
-		states[connState(id)]++
+	states := map[string]uint64{attach.StateEstablished: 0, attach.StateListen: 0}
+	for _, conn := range conns(c.ctx, c.slots) {
+		// A client chooses its words, and must not add labels without end.
+		if _, known := states[conn.State]; conn.State != stateSilent && (known || len(states) < maxStates) {
+			states[conn.State]++
+		}
 	}
 	out.each("connections", "Connection manager IDs.", "state", states)
 	out.each("cm_messages_total", "Connection manager messages.", "direction",
@@ -104,6 +110,11 @@ func (s samples) port(status DeviceStatus) {
 	s.each("port_up", "Whether the port is active.", "netdev", map[string]uint64{status.Netdev: up})
 	s.one("port_mtu_bytes", "The largest payload of a packet.", uint64(status.MTU))
 	s.one("qps", "Open queue pairs.", uint64(status.QPs))
+	programs := map[string]uint64{"answering": 0, "silent": 0}
+	for _, p := range status.Programs {
+		programs[map[bool]string{false: "answering", true: "silent"}[p.Silent]]++
+	}
+	s.each("programs", "Programs that share the device.", "state", programs)
 	s.one("fault_rules", "Fault rules in place.", uint64(status.Faults))
 }
 

@@ -3,6 +3,8 @@ package daemon
 import (
 	"fmt"
 	"sync"
+
+	"github.com/gorxe/gorxe/internal/ctlsock"
 )
 
 const (
@@ -37,26 +39,26 @@ func (t *tally) add(uid int, n int64) {
 	}
 }
 
-func (q *quotas) addClient(p Peer) error {
+func (q *quotas) addClient(p ctlsock.Peer) error {
 	q.mu.Lock()
 	defer q.mu.Unlock()
 	switch {
 	case q.clients.byUID[p.UID] >= maxUserClients:
 		return fmt.Errorf("uid %d has %d connections to the daemon, which is the limit; end some", p.UID, maxUserClients)
-	case q.clients.total >= maxClients && !isOwner(p):
+	case q.clients.total >= maxClients && !p.IsOwner():
 		return fmt.Errorf("the daemon has %d clients, which is the limit; try again later", maxClients)
 	}
 	q.clients.add(p.UID, 1)
 	return nil
 }
 
-func (q *quotas) removeClient(p Peer) {
+func (q *quotas) removeClient(p ctlsock.Peer) {
 	q.mu.Lock()
 	defer q.mu.Unlock()
 	q.clients.add(p.UID, -1)
 }
 
-func (q *quotas) addMemory(p Peer, bytes int) error {
+func (q *quotas) addMemory(p ctlsock.Peer, bytes int) error {
 	q.mu.Lock()
 	defer q.mu.Unlock()
 	n := int64(bytes)
@@ -65,11 +67,11 @@ func (q *quotas) addMemory(p Peer, bytes int) error {
 			(n+1<<20-1)>>20, whose, held>>20, limit>>20)
 	}
 	limit := int64(maxSharedMemory)
-	if isOwner(p) {
+	if p.IsOwner() {
 		limit = maxMemory
 	}
 	switch held := q.memory.byUID[p.UID]; {
-	case held+n > maxMemberMemory && !isOwner(p):
+	case held+n > maxMemberMemory && !p.IsOwner():
 		return refuse(fmt.Sprintf("uid %d's", p.UID), held, maxMemberMemory)
 	case q.memory.total+n > limit:
 		return refuse("the daemon's", q.memory.total, limit)
@@ -78,7 +80,7 @@ func (q *quotas) addMemory(p Peer, bytes int) error {
 	return nil
 }
 
-func (q *quotas) removeMemory(p Peer, bytes int) {
+func (q *quotas) removeMemory(p ctlsock.Peer, bytes int) {
 	q.mu.Lock()
 	defer q.mu.Unlock()
 	q.memory.add(p.UID, -int64(bytes))

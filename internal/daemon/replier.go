@@ -3,11 +3,12 @@ package daemon
 import (
 	"bufio"
 	"encoding/json"
-	"errors"
 	"net"
 	"sync"
 	"sync/atomic"
 	"time"
+
+	"github.com/gorxe/gorxe/internal/ctlsock"
 )
 
 // replier writes replies. A client that does not read holds up only its own call.
@@ -43,9 +44,6 @@ func (r *replier) send(message reply) {
 }
 
 func (r *replier) end(result json.RawMessage, err error) {
-	message := reply{End: true, Result: result, NotOwned: errors.Is(err, ErrNotOwned)}
-	if err != nil {
-		message.Error = err.Error()
-	}
+	message := reply{End: true, Result: result, Outcome: ctlsock.OutcomeOf(err)}
 	r.send(message)
 }

@@ -8,6 +8,7 @@ import (
 	"time"
 
 	"github.com/gorxe/gorxe/cm"
+	"github.com/gorxe/gorxe/internal/attach"
 )
 
 // Responder is a built-in server.
@@ -40,7 +41,7 @@ func (d *Daemon) startResponder(r Responder) error {
 			}
 		}
 	})
-	listening := func(id cm.IDInfo) bool { return id.State == stateListen && id.Local.Port() == r.Port }
+	listening := func(id cm.IDInfo) bool { return id.State == attach.StateListen && id.Local.Port() == r.Port }
 	for !slices.ContainsFunc(d.manager.IDs(), listening) {
 		select {
 		case err := <-failed:

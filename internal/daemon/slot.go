@@ -9,6 +9,9 @@ import (
 	"sync"
 	"time"
 
+	"github.com/gorxe/gorxe/internal/attach"
+	"github.com/gorxe/gorxe/internal/ctlsock"
+	"github.com/gorxe/gorxe/internal/vswitch"
 	"github.com/gorxe/gorxe/rxe"
 	"github.com/gorxe/gorxe/rxe/fault"
 	"github.com/gorxe/gorxe/rxe/link"
@@ -17,24 +20,25 @@ import (
 // reopenInterval is how often a lost interface is looked for.
 const reopenInterval = 250 * time.Millisecond
 
-// ErrNotOwned means that the daemon does not have the interface that a call needs.
-var ErrNotOwned = errors.New("not an interface of this daemon")
-
 // slot is the place of one device, such as rxe0, which outlives the device.
 type slot struct {
-	name  string
-	iface string // empty for a link that was handed in
+	name   string
+	iface  string // empty for a link that was handed in
+	shared bool   // the interface is another daemon's
 
 	mu     sync.Mutex
 	stack  stack
 	taps   map[*link.Tap]func() // to what detaches each from stack
 	closed bool
+	// past is what the clients of earlier devices counted.
+	past vswitch.Counters
 }
 
 // stack is a device and the wrappers under it. They still answer questions
 // after the interface is gone.
 type stack struct {
 	dev     *rxe.Device
+	clients *vswitch.Switch // nil if the slot is shared
 	capture *link.Capture
 	faults  *fault.Link
 	removed bool
@@ -75,6 +79,9 @@ func (s *slot) replace(st stack) bool {
 	if s.closed {
 		return false
 	}
+	if old := s.stack.clients; old != nil {
+		s.past = vswitch.Counters{CM: old.Counters(s.past).CM}
+	}
 	s.stack = st
 	for tap, detach := range s.taps {
 		detach()
@@ -91,7 +98,18 @@ func (s *slot) close() error {
 }
 
 func (d *Daemon) addSlot(iface string, l link.Link) error {
-	s := &slot{name: fmt.Sprint("rxe", len(d.slots)), iface: iface, taps: map[*link.Tap]func(){}}
+	s := &slot{iface: iface, taps: map[*link.Tap]func(){}}
+	if port, ok := l.(*attach.Port); ok {
+		s.name, s.shared = port.Identity().Name, true
+		for _, other := range d.slots {
+			if other.shared && other.current().dev.GUID() == port.Identity().GUID && other.name == s.name {
+				return errors.Join(fmt.Errorf("%s and %s are one device, %s; name it once", other.iface, iface, s.name), l.Close())
+			}
+		}
+	}
+	for i := 0; s.name == "" || slices.ContainsFunc(d.slots, func(other *slot) bool { return other.name == s.name }); i++ {
+		s.name = fmt.Sprint("rxe", i)
+	}
 	events, err := d.plug(s, l)
 	if err != nil {
 		return err
@@ -112,10 +130,16 @@ func (d *Daemon) plug(s *slot, l link.Link) (*rxe.EventQueue, error) {
 	cfg := d.cfg.Device
 	cfg.Name = s.name
 	var err error
-	if st.dev, err = rxe.New(st.capture, cfg); err != nil {
+	var top link.Link = st.capture
+	if !s.shared {
+		st.clients = vswitch.New(st.capture, &d.users)
+		top = st.clients
+	}
+	if st.dev, err = rxe.New(top, cfg); err != nil {
 		return nil, err
 	}
 	events := st.dev.NewEventQueue()
+	d.clientTraces.follow(st.clients)
 	if err = d.manager.AddDevice(st.dev); err == nil && !s.replace(st) {
 		err = errStopping
 	}
@@ -160,7 +184,7 @@ func (d *Daemon) reopen(s *slot) *rxe.EventQueue {
 		if removedByRule(old.faults) {
 			continue
 		}
-		l, err := link.Open(s.iface, d.cfg.Device.Link)
+		l, err := d.openAgain(s)
 		if err == nil {
 			var events *rxe.EventQueue
 			if events, err = d.plug(s, l); err == nil {
@@ -173,6 +197,15 @@ func (d *Daemon) reopen(s *slot) *rxe.EventQueue {
 		}
 	}
 	return nil
+}
+
+// openAgain takes the same way as before, so that a client does not take the interface
+// from a daemon that is restarting.
+func (d *Daemon) openAgain(s *slot) (link.Link, error) {
+	if s.shared {
+		return attach.Dial(d.ctx, Target{Socket: d.cfg.SharedSocket, Interface: s.iface})
+	}
+	return link.Open(s.iface, d.cfg.Device.Link)
 }
 
 // removedByRule reports whether a fault rule that is still there removed the device.
@@ -199,7 +232,7 @@ func (d *Daemon) pick(name string, host netip.Addr) ([]*slot, error) {
 		}
 		have = append(have, fmt.Sprintf("%s (%s)", s.netdev(), s.name))
 	}
-	return nil, fmt.Errorf("%s is %w, which has %s", name, ErrNotOwned, strings.Join(have, ", "))
+	return nil, fmt.Errorf("%s is %w, which has %s", name, ctlsock.ErrNotOwned, strings.Join(have, ", "))
 }
 
 // serves reports whether the interface is the slot's own or stacked on it.

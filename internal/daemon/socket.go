@@ -11,26 +11,11 @@ import (
 	"strconv"
 	"strings"
 	"syscall"
+
+	"github.com/gorxe/gorxe/internal/ctlsock"
 )
 
-// DefaultSocket is the control socket unless another is named. It is an abstract
-// name, so each network namespace has its own, and it goes with its process.
-const DefaultSocket = "@gorxe/control"
-
-const (
-	// maxSocketName is the room in Linux's sockaddr_un.
-	maxSocketName = 107
-	noGroup       = -1
-
-	accessRemedy = "run as the daemon's user, or start the daemon with --group and a group that you are in"
-)
-
-func checkSocketName(socket string) error {
-	if len(socket) > maxSocketName {
-		return fmt.Errorf("the path of the control socket has %d bytes; choose one of at most %d", len(socket), maxSocketName)
-	}
-	return nil
-}
+const noGroup = -1
 
 func lookupGroup(name string) (gid int, err error) {
 	if name == "" {
@@ -49,7 +34,7 @@ func lookupGroup(name string) (gid int, err error) {
 // listen binds the control socket. A file's mode is only the first barrier:
 // every client's credentials are checked too.
 func listen(socket string, gid int) (*net.UnixListener, error) {
-	if err := checkSocketName(socket); err != nil {
+	if err := ctlsock.CheckName(socket); err != nil {
 		return nil, err
 	}
 	abstract := strings.HasPrefix(socket, "@")
@@ -81,7 +66,7 @@ func removeStale(addr *net.UnixAddr) error {
 	conn, err := net.DialUnix("unix", nil, addr)
 	if err == nil {
 		defer conn.Close()
-		peer, _ := peerOf(conn) // The message does without.
+		peer, _ := ctlsock.PeerOf(conn) // The message does without.
 		return fmt.Errorf("the control socket %s is in use by pid %d (uid %d); give one daemon every -i, or this one another --socket",
 			addr.Name, peer.PID, peer.UID)
 	}
@@ -109,5 +94,3 @@ func restrict(path string, gid int) error {
 	}
 	return os.Chmod(path, 0o660)
 }
-
-func isOwner(p Peer) bool { return p.UID == 0 || p.UID == os.Geteuid() }

@@ -3,44 +3,34 @@ package daemon
 import (
 	"context"
 	"net/netip"
-	"time"
+	"slices"
 
 	"github.com/gorxe/gorxe/cm"
+	"github.com/gorxe/gorxe/internal/attach"
+	"github.com/gorxe/gorxe/internal/vswitch"
 	"github.com/gorxe/gorxe/rxe"
 )
 
-// States of connection manager IDs.
-const (
-	stateListen      = "LISTEN"
-	stateEstablished = "ESTABLISHED"
-	// stateFailed is an ID that counts as established, but whose QP does not work.
-	stateFailed = "FAILED"
-)
+// QP describes a queue pair.
+type QP = attach.QP
 
-func connState(id cm.IDInfo) string {
-	if id.State == stateEstablished && id.Err != nil {
-		return stateFailed
-	}
-	return id.State
-}
+// Conn describes a connection, or an attempt at one, or a listener.
+type Conn = attach.Conn
 
 // explain returns the cause of a failure, as far as the client may see it.
-func (env Env) explain(cause error) string {
-	switch {
-	case cause == nil:
-		return ""
-	case isOwner(env.Client):
-		return cause.Error()
+func (env Env) explain(cause string) string {
+	if env.Client.IsOwner() {
+		return cause
 	}
-	return hideKeys(cause.Error())
+	return hideKeys(cause)
 }
 
 // query returns a call that reads the daemon's state, once that has caught up
 // with the changes made to its interfaces.
-func query[Result any](name string, read func(Env) Result) Call[None, None, Result] {
+func query[Result any](name string, read func(context.Context, Env) Result) Call[None, None, Result] {
 	return Call[None, None, Result]{Name: name, Serve: func(ctx context.Context, env Env, _ None, _ func(None)) (Result, error) {
 		env.sync(ctx)
-		return read(env), nil
+		return read(ctx, env), nil
 	}}
 }
 
@@ -63,7 +53,7 @@ type GID struct {
 
 // GIDsCall returns the call that lists the GID tables.
 func GIDsCall() Call[None, None, []GID] {
-	return query("gids", func(env Env) []GID {
+	return query("gids", func(_ context.Context, env Env) []GID {
 		gids := []GID{}
 		for _, s := range env.slots {
 			for _, e := range s.current().dev.GIDs() {
@@ -74,71 +64,28 @@ func GIDsCall() Call[None, None, []GID] {
 	})
 }
 
-// QP describes a queue pair.
-type QP struct {
-	Device string `json:"device"`
-	QPN    uint32 `json:"qpn"`
-	Type   string `json:"type"`
-	State  string `json:"state"`
-	// The path of a connected QP.
-	Local     netip.Addr `json:"local,omitzero"`
-	Remote    netip.Addr `json:"remote,omitzero"`
-	RemoteQPN uint32     `json:"remote_qpn,omitzero"`
-	PathMTU   int        `json:"path_mtu,omitzero"`
-	// The next sequence numbers to send and to expect.
-	SendPSN uint32 `json:"sq_psn"`
-	RecvPSN uint32 `json:"rq_psn"`
-	// The requests that have not completed.
-	Sends       int    `json:"sends"`
-	Recvs       int    `json:"recvs"`
-	Retransmits uint64 `json:"retransmits"`
-	Error       string `json:"error,omitzero"`
-}
-
 // QPsCall returns the call that lists the queue pairs.
 func QPsCall() Call[None, None, []QP] {
-	return query("qps", func(env Env) []QP {
-		qps := []QP{}
+	return query("qps", func(ctx context.Context, env Env) []QP {
+		all := []QP{}
 		for _, s := range env.slots {
-			for _, qp := range s.current().dev.QPs() {
-				if info, err := qp.Query(); err == nil {
-					q := describeQP(s.name, qp, info)
-					q.Error = env.explain(info.Err)
-					qps = append(qps, q)
+			qps, programs := s.qps(ctx)
+			for _, q := range qps {
+				q.Error = env.explain(q.Error)
+				// With its sequence numbers, a program could send into another user's connection.
+				if !env.Client.IsOwner() && !slices.ContainsFunc(programs, func(p vswitch.Program) bool { return p.Owner == q.Owner && p.UID == env.Client.UID }) {
+					q.SendPSN, q.RecvPSN = 0, 0
+				}
+				all = append(all, q)
+			}
+			for _, p := range programs {
+				if p.Silent {
+					all = append(all, QP{Device: s.name, State: stateSilent, Owner: p.Owner})
 				}
 			}
 		}
-		return qps
+		return all
 	})
-}
-
-func describeQP(device string, qp *rxe.QP, info rxe.QPInfo) QP {
-	q := QP{
-		Device: device, QPN: qp.Num(), Type: qp.Config().Type.String(), State: info.State.String(),
-		SendPSN: uint32(info.SQPSN), RecvPSN: uint32(info.RQPSN),
-		Sends: info.Sends, Recvs: info.Recvs, Retransmits: info.Retransmits,
-	}
-	if info.AH.Dest.IsValid() {
-		q.Local, q.Remote, q.RemoteQPN, q.PathMTU = info.LocalGID, info.AH.Dest, info.DestQP, int(info.PathMTU)
-	}
-	return q
-}
-
-// Conn describes a connection, or an attempt at one, or a listener.
-type Conn struct {
-	// Device is empty for a listener on every device.
-	Device  string         `json:"device"`
-	State   string         `json:"state"`
-	Local   netip.AddrPort `json:"local"`
-	Remote  netip.AddrPort `json:"remote,omitzero"`
-	Passive bool           `json:"passive"`
-	// BuiltIn marks a listener that gives way to a program.
-	BuiltIn   bool      `json:"built_in,omitzero"`
-	QPN       uint32    `json:"qpn,omitzero"`
-	RemoteQPN uint32    `json:"remote_qpn,omitzero"`
-	Created   time.Time `json:"created"`
-	// Error says why the QP does not work.
-	Error string `json:"error,omitzero"`
 }
 
 // ConnsArgs says what to list.
@@ -149,20 +96,12 @@ type ConnsArgs struct {
 
 // ConnsCall returns the call that lists the connection manager's IDs.
 func ConnsCall() Call[ConnsArgs, None, []Conn] {
-	return Call[ConnsArgs, None, []Conn]{Name: "conns", Serve: func(_ context.Context, env Env, args ConnsArgs, _ func(None)) ([]Conn, error) {
-		conns := []Conn{}
-		for _, id := range env.Manager.IDs() {
-			listens := id.State == stateListen
-			if listens && !args.Listeners || !env.covers(id.Device) {
-				continue
-			}
-			conns = append(conns, Conn{
-				Device: id.Device, State: connState(id), Local: id.Local, Remote: id.Remote, Passive: id.Passive,
-				BuiltIn: listens && id.Fallback, QPN: id.QPN, RemoteQPN: id.RemoteQPN, Created: id.Created,
-				Error: env.explain(id.Err),
-			})
+	return Call[ConnsArgs, None, []Conn]{Name: "conns", Serve: func(ctx context.Context, env Env, args ConnsArgs, _ func(None)) ([]Conn, error) {
+		all := slices.DeleteFunc(conns(ctx, env.slots), func(c Conn) bool { return c.State == attach.StateListen && !args.Listeners })
+		for i := range all {
+			all[i].Error = env.explain(all[i].Error)
 		}
-		return conns, nil
+		return all, nil
 	}}
 }
 
@@ -176,6 +115,8 @@ func (env Env) covers(device string) bool {
 type Stats struct {
 	Devices []DeviceStats `json:"devices"`
 	CM      cm.Counters   `json:"cm"`
+	// Silent has the programs whose counts are as they last reported them.
+	Silent []attach.Owner `json:"silent,omitzero"`
 }
 
 // DeviceStats is what a device has counted since its interface was opened.
@@ -187,13 +128,29 @@ type DeviceStats struct {
 
 // StatsCall returns the call that reads the counters.
 func StatsCall() Call[None, None, Stats] {
-	return query("stats", func(env Env) Stats { return env.daemon.stats(env.slots) })
+	return query("stats", func(ctx context.Context, env Env) Stats { return env.daemon.stats(ctx, env.slots) })
 }
 
-func (d *Daemon) stats(slots []*slot) Stats {
-	stats := Stats{CM: d.manager.Counters()}
-	for _, s := range slots {
-		stats.Devices = append(stats.Devices, DeviceStats{s.name, s.netdev(), s.current().dev.Counters()})
+// stats returns the counts of the slots' devices, and of connection management on all.
+func (d *Daemon) stats(ctx context.Context, slots []*slot) Stats {
+	var stats Stats
+	total := vswitch.Counters{CM: d.manager.Counters()}
+	for _, s := range d.slots {
+		s.mu.Lock()
+		st, counts := s.stack, s.past
+		s.mu.Unlock()
+		if counts.Device = st.dev.Counters(); st.clients != nil {
+			for _, p := range st.clients.Programs(ctx) {
+				if p.Silent {
+					stats.Silent = append(stats.Silent, p.Owner)
+				}
+			}
+			counts = st.clients.Counters(counts)
+		}
+		if total.Add(counts); slices.Contains(slots, s) {
+			stats.Devices = append(stats.Devices, DeviceStats{s.name, s.netdev(), counts.Device})
+		}
 	}
+	stats.CM = total.CM
 	return stats
 }

@@ -1,6 +1,7 @@
 package daemon
 
 import (
+	"context"
 	"fmt"
 	"net/netip"
 	"os"
@@ -8,6 +9,8 @@ import (
 	"time"
 
 	"github.com/gorxe/gorxe/gidtable"
+	"github.com/gorxe/gorxe/internal/attach"
+	"github.com/gorxe/gorxe/internal/vswitch"
 	"github.com/gorxe/gorxe/rxe/link"
 )
 
@@ -52,11 +55,13 @@ type DeviceStatus struct {
 	Unfiltered []string `json:"unfiltered,omitzero"`
 	// NoGID has the addresses of the interface and its uppers that the device cannot use.
 	NoGID []gidtable.Missing `json:"no_gid,omitzero"`
+	// Programs are the clients, each with an engine of its own.
+	Programs []vswitch.Program `json:"programs,omitzero"`
 }
 
 // StatusCall returns the call that describes the daemon and its devices.
 func StatusCall() Call[None, None, Status] {
-	return query("status", func(env Env) Status {
+	return query("status", func(ctx context.Context, env Env) Status {
 		d := env.daemon
 		status := Status{
 			Version: d.cfg.Version, PID: os.Getpid(), Started: d.started, Socket: d.cfg.Socket,
@@ -68,16 +73,25 @@ func StatusCall() Call[None, None, Status] {
 		for _, r := range d.cfg.Responders {
 			status.Responders[r.Name] = r.Port
 		}
-		for _, id := range d.manager.IDs() {
-			if connState(id) == stateEstablished && env.covers(id.Device) {
+		for _, c := range conns(ctx, env.slots) {
+			if c.State == attach.StateEstablished {
 				status.Connections++
 			}
 		}
 		for _, s := range env.slots {
-			status.Devices = append(status.Devices, s.status())
+			status.Devices = append(status.Devices, s.fullStatus(ctx))
 		}
 		return status
 	})
+}
+
+// fullStatus is status with what the clients have to say.
+func (s *slot) fullStatus(ctx context.Context) DeviceStatus {
+	status := s.status()
+	if qps, programs := s.qps(ctx); len(programs) > 0 {
+		status.QPs, status.Programs = len(qps), programs
+	}
+	return status
 }
 
 func (s *slot) status() DeviceStatus {

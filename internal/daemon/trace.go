@@ -3,8 +3,10 @@ package daemon
 import (
 	"context"
 	"regexp"
+	"sync"
 	"sync/atomic"
 
+	"github.com/gorxe/gorxe/internal/vswitch"
 	"github.com/gorxe/gorxe/rxe/trace"
 )
 
@@ -30,21 +32,24 @@ func TraceCall() Call[None, TraceBatch, None] {
 func streamTrace(ctx context.Context, env Env, _ None, report func(TraceBatch)) (None, error) {
 	events := make(chan trace.Event, traceBacklog)
 	var lost atomic.Uint64
-	detach := env.daemon.cfg.Device.Tracer.Attach(trace.RecorderFunc(func(e trace.Event) {
+	record := func(e trace.Event, lostBefore uint64) {
 		if !env.covers(e.Device) {
 			return
 		}
+		lost.Add(lostBefore)
 		select {
 		case events <- e:
 		default:
 			lost.Add(1)
 		}
-	}))
+	}
+	detach := env.daemon.cfg.Device.Tracer.Attach(trace.RecorderFunc(func(e trace.Event) { record(e, 0) }))
+	reader := env.daemon.clientTraces.add(ctx, record, env.slots)
 	flush := func(batch ...trace.Event) {
 		for range len(events) {
 			batch = append(batch, <-events)
 		}
-		if !isOwner(env.Client) {
+		if !env.Client.IsOwner() {
 			for i := range batch {
 				batch[i].Key, batch[i].Detail = 0, hideKeys(batch[i].Detail)
 			}
@@ -58,9 +63,76 @@ func streamTrace(ctx context.Context, env Env, _ None, report func(TraceBatch)) 
 			flush(e)
 		case <-ctx.Done():
 			detach()
+			env.daemon.clientTraces.remove(reader)
 			flush()
 			return None{}, nil
 		}
+	}
+}
+
+// traceReaders are those who want the events of the switches' clients. The zero value is ready.
+type traceReaders struct {
+	mu      sync.RWMutex
+	readers map[*traceReader]struct{}
+}
+
+type traceReader struct {
+	record func(e trace.Event, lostBefore uint64)
+	stops  []func() // one for each switch; guarded by traceReaders.mu
+}
+
+func (t *traceReaders) add(ctx context.Context, record func(trace.Event, uint64), slots []*slot) *traceReader {
+	r := &traceReader{record: record}
+	t.mu.Lock()
+	if t.readers == nil {
+		t.readers = map[*traceReader]struct{}{}
+	}
+	t.readers[r] = struct{}{}
+	t.mu.Unlock()
+	for _, s := range slots {
+		if clients := s.current().clients; clients != nil {
+			stop := clients.Trace(ctx)
+			t.mu.Lock()
+			r.stops = append(r.stops, stop)
+			t.mu.Unlock()
+		}
+	}
+	return r
+}
+
+// follow extends the present readers to a new switch, which may be nil.
+func (t *traceReaders) follow(clients *vswitch.Switch) {
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	for r := range t.readers {
+		if clients != nil {
+			r.stops = append(r.stops, clients.Trace(context.Background()))
+		}
+	}
+}
+
+func (t *traceReaders) remove(r *traceReader) {
+	for {
+		t.mu.Lock()
+		stops := r.stops
+		if r.stops = nil; stops == nil {
+			delete(t.readers, r)
+		}
+		t.mu.Unlock()
+		if stops == nil {
+			return
+		}
+		for _, stop := range stops {
+			stop() // which brings the clients' last events
+		}
+	}
+}
+
+func (t *traceReaders) record(e trace.Event, lostBefore uint64) {
+	t.mu.RLock()
+	defer t.mu.RUnlock()
+	for r := range t.readers {
+		r.record(e, lostBefore)
 	}
 }
 

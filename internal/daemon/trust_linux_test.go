@@ -12,6 +12,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
+	"github.com/gorxe/gorxe/internal/ctlsock"
 	"github.com/gorxe/gorxe/internal/lab"
 	"github.com/gorxe/gorxe/internal/lab/labtest"
 	"github.com/gorxe/gorxe/rxe/link"
@@ -54,7 +55,7 @@ func poseAsDaemon(t *testing.T, ns *lab.Namespace, socket string) <-chan string 
 	requests := make(chan string, 8)
 	go func() {
 		for conn, err := l.Accept(); err == nil; conn, err = l.Accept() {
-			line, _ := readLine(conn, time.Minute)
+			line, _ := ctlsock.ReadLine(conn, time.Minute)
 			io.WriteString(conn, "{}\n"+`{"end":true}`+"\n")
 			conn.Close()
 			requests <- string(line)
@@ -88,8 +89,8 @@ func TestEveryClientChecksWhoAnswers(t *testing.T) {
 	must(t, os.Symlink("sticky", base+"/link"))
 
 	for _, c := range []struct{ bound, asked, refusal string }{
-		{DefaultSocket, "", "--socket @gorxe/control"},
-		{DefaultSocket, DefaultSocket, ""},
+		{ctlsock.Default, "", "--socket @gorxe/control"},
+		{ctlsock.Default, ctlsock.Default, ""},
 		{"@other", "@other", "anyone could"},
 		{base + "/sticky/s", base + "/sticky/s", "anyone could"},
 		{base + "/sticky/s", base + "/link/s", "anyone could"},
@@ -108,8 +109,8 @@ func TestEveryClientChecksWhoAnswers(t *testing.T) {
 					_, err := StatusCall().Run(t.Context(), Target{Socket: c.asked, Interface: "rxe0"}, None{}, nil)
 					return err
 				},
-				"DialHandover": func() error {
-					conn, err := DialHandover(t.Context(), target, "exec")
+				"Dial": func() error {
+					conn, err := target.Dial(t.Context(), "exec", nil)
 					if err == nil {
 						conn.Close()
 					}
@@ -138,33 +139,19 @@ func TestAnotherUserDoesNotPassForAJob(t *testing.T) {
 func TestTakenAbstractNameIsExplained(t *testing.T) {
 	ns := newNamespace(t)
 	start := func() error {
-		_, err := listen(DefaultSocket, noGroup)
+		_, err := listen(ctlsock.Default, noGroup)
 		return err
 	}
 	t.Run("listening", func(t *testing.T) {
-		poseAsDaemon(t, ns, DefaultSocket)
+		poseAsDaemon(t, ns, ctlsock.Default)
 		wantError(t, ns.Do(start), "uid 70001")
 	})
 	must(t, ns.Do(func() error {
 		fd, err := unix.Socket(unix.AF_UNIX, unix.SOCK_STREAM|unix.SOCK_CLOEXEC, 0)
 		must(t, err)
 		defer unix.Close(fd)
-		must(t, unix.Bind(fd, &unix.SockaddrUnix{Name: DefaultSocket}))
+		must(t, unix.Bind(fd, &unix.SockaddrUnix{Name: ctlsock.Default}))
 		wantError(t, start(), "does not answer")
 		return nil
 	}))
-}
-
-func TestUnmappedUsersAreNotKnown(t *testing.T) {
-	const overflow = 65534
-	for uidMap, want := range map[string]bool{
-		"         0          0 4294967295\n": true,
-		"      1000       1000          1\n": false,
-		"0 1000 1\n1 100000 65533\n":         false,
-		"0 1000 1\n1 100000 65534\n":         true,
-	} {
-		if got := isMapped(uidMap, overflow); got != want {
-			t.Errorf("%q: got %v", uidMap, got)
-		}
-	}
 }

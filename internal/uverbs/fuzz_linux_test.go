@@ -24,7 +24,6 @@ const (
 	stepScribble          // the argument picks a ring, and the body is an offset in it and noise
 	stepDoorbell          // of each QP
 	stepLoseDevice        // for the bystander too
-	stepLoseDaemon        // if there is one
 	stepCloseFile         // the argument is the file
 	stepKinds
 )
@@ -39,16 +38,12 @@ type victim struct {
 	host       *host
 	qps        []*testQP
 	rings      []*shm.Ring
-	loseDaemon func()
 	deviceLost bool
 }
 
-func newVictim(t *testing.T, h *host, throughDaemon bool) *victim {
-	v := &victim{host: h, loseDaemon: func() {}}
+func newVictim(t *testing.T, h *host) *victim {
+	v := &victim{host: h}
 	connect := h.server.ForUser(1, uverbs.Limits{RingBytes: 1 << 24}, nil)
-	if throughDaemon {
-		connect, v.loseDaemon = overSocket(t, connect)
-	}
 	v.program = newProgram(t, connect)
 	cq := v.newCQ(7)
 	own := v.newQP(cq)
@@ -92,8 +87,6 @@ func (v *victim) run(kind, arg byte, body []byte) {
 	case stepLoseDevice:
 		v.host.dev.Close()
 		v.deviceLost = true
-	case stepLoseDaemon:
-		v.loseDaemon()
 	case stepCloseFile:
 		v.explained(v.backend.Do(uverbs.Request{Action: uverbs.CloseFile, File: uverbs.File(arg)}))
 	}
@@ -120,29 +113,27 @@ func FuzzCommands(f *testing.F) {
 			commands := slices.Concat(step(stepVerb, op, body...), step(stepExtended, op, body...), step(stepCM, op, body...))
 			everything = append(everything, commands...)
 			if i == 0 {
-				f.Add(op%2 == 0, slices.Concat(commands, traffic))
+				f.Add(slices.Concat(commands, traffic))
 			}
 		}
 	}
-	for _, throughDaemon := range []bool{false, true} {
-		for _, loss := range []byte{stepDoorbell, stepLoseDevice, stepLoseDaemon} {
-			f.Add(throughDaemon, slices.Concat(traffic, step(loss, 0), traffic, everything, step(stepCloseFile, byte(verbsFile)), traffic))
-			for ring := range byte(5) {
-				var noise []byte
-				for _, at := range []uint32{0, producer, consumer, firstSlot + 28} {
-					noise = append(noise, step(stepScribble, ring, words(at, 0xfffffffd, 0xffffffff)...)...)
-				}
-				f.Add(throughDaemon, slices.Concat(traffic, noise, step(loss, 0), step(stepDoorbell, 0), traffic))
+	for _, loss := range []byte{stepDoorbell, stepLoseDevice} {
+		f.Add(slices.Concat(traffic, step(loss, 0), traffic, everything, step(stepCloseFile, byte(verbsFile)), traffic))
+		for ring := range byte(5) {
+			var noise []byte
+			for _, at := range []uint32{0, producer, consumer, firstSlot + 28} {
+				noise = append(noise, step(stepScribble, ring, words(at, 0xfffffffd, 0xffffffff)...)...)
 			}
+			f.Add(slices.Concat(traffic, noise, step(loss, 0), step(stepDoorbell, 0), traffic))
 		}
 	}
-	f.Fuzz(func(t *testing.T, throughDaemon bool, script []byte) {
+	f.Fuzz(func(t *testing.T, script []byte) {
 		h := newHost(t)
 		bystander := newProgram(t, h.server.Connect)
 		bystander.psn = rand.Uint32N(1 << 24) // a peer that knows it can break any connection
 		cq := bystander.newCQ(3)
 		q := bystander.newQP(cq)
-		v := newVictim(t, h, throughDaemon)
+		v := newVictim(t, h)
 		for steps := 0; len(script) >= 3 && steps < 600; steps++ {
 			end := 3 + min(int(script[2])*4, (len(script)-3)&^3)
 			v.run(script[0], script[1], script[3:end])
@@ -155,7 +146,6 @@ func FuzzCommands(f *testing.F) {
 		}
 		cq.expect(1, rxe.StatusSuccess)
 		v.backend.Close()
-		v.loseDaemon()
 		if qps, ids := h.dev.QPs(), h.manager.IDs(); len(qps) != 2 || len(ids) != 0 {
 			t.Errorf("besides QP1 and the bystander's QP, the program leaves %v and %v", qps, ids)
 		}

@@ -1,9 +1,8 @@
 package uverbs_test
 
 import (
-	"context"
+	"crypto/rand"
 	"encoding/binary"
-	"net"
 	"net/netip"
 	"os"
 	"slices"
@@ -18,9 +17,10 @@ import (
 
 	"github.com/gorxe/gorxe/cm"
 	"github.com/gorxe/gorxe/gidtable"
+	"github.com/gorxe/gorxe/internal/attach"
+	"github.com/gorxe/gorxe/internal/daemon"
 	"github.com/gorxe/gorxe/internal/uverbs"
 	"github.com/gorxe/gorxe/internal/uverbs/abi"
-	"github.com/gorxe/gorxe/internal/uverbs/remote"
 	"github.com/gorxe/gorxe/internal/uverbs/shm"
 	"github.com/gorxe/gorxe/roce/mad"
 	"github.com/gorxe/gorxe/rxe"
@@ -50,40 +50,35 @@ type host struct {
 }
 
 func newHost(t testing.TB) *host {
-	h := &host{link: link.NewLoopback(gidtable.Interface{}, netip.PrefixFrom(ownAddr, 24))}
-	h.dev = must(rxe.New(h.link, rxe.Config{}))
+	wire := link.NewLoopback(gidtable.Interface{}, netip.PrefixFrom(ownAddr, 24))
+	return startHost(t, wire, wire)
+}
+
+// newSharedHost returns a host whose device is a daemon's, and the way to end that.
+func newSharedHost(t testing.TB) (_ *host, stopDaemon func()) {
+	wire, socket := link.NewLoopback(gidtable.Interface{}, netip.PrefixFrom(ownAddr, 24)), "@gorxe/test-"+rand.Text()
+	d := must(daemon.Start(daemon.Config{Links: []link.Link{wire}, Socket: socket}))
+	t.Cleanup(func() { d.Close() })
+	return startHost(t, wire, must(attach.Dial(t.Context(), daemon.Target{Socket: socket}))), func() { d.Close() }
+}
+
+func startHost(t testing.TB, wire *link.Memory, l link.Link) *host {
+	h := &host{link: wire, dev: must(rxe.New(l, rxe.Config{}))}
 	h.manager = must(cm.New(cm.Config{}, h.dev))
 	h.server = uverbs.NewServer(h.manager)
 	t.Cleanup(func() { h.manager.Close(); h.dev.Close() })
 	return h
 }
 
-// overSocket puts a connector behind a socket, until the test ends or stop is called.
-func overSocket(t testing.TB, connect uverbs.Connector) (_ uverbs.Connector, stop func()) {
-	var conns [2]*net.UnixConn
-	for i, fd := range must(unix.Socketpair(unix.AF_UNIX, unix.SOCK_STREAM|unix.SOCK_CLOEXEC, 0)) {
-		f := os.NewFile(uintptr(fd), "socket")
-		conns[i] = must(net.FileConn(f)).(*net.UnixConn)
-		f.Close()
-	}
-	ctx, cancel := context.WithCancel(context.Background())
-	var serving sync.WaitGroup
-	serving.Go(func() { remote.Serve(ctx, conns[0], connect) })
-	stop = func() { cancel(); serving.Wait() }
-	t.Cleanup(stop)
-	return remote.Connect(conns[1]), stop
-}
-
-// bothWays runs a test with the back end in this process and behind a socket.
+// bothWays runs a test on a device of its own, and on a daemon's.
 func bothWays(t *testing.T, test func(t *testing.T, h *host, p *program)) {
 	t.Run("direct", func(t *testing.T) {
 		h := newHost(t)
 		test(t, h, newProgram(t, h.server.Connect))
 	})
-	t.Run("remote", func(t *testing.T) {
-		h := newHost(t)
-		connect, _ := overSocket(t, h.server.Connect)
-		test(t, h, newProgram(t, connect))
+	t.Run("shared", func(t *testing.T) {
+		h, _ := newSharedHost(t)
+		test(t, h, newProgram(t, h.server.Connect))
 	})
 }
 

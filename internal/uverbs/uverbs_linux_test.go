@@ -298,12 +298,11 @@ func TestUsersAreApartAndLimited(t *testing.T) {
 func TestNothingWaitsForALostDevice(t *testing.T) {
 	for _, name := range []string{"daemon", "device"} {
 		t.Run(name, func(t *testing.T) {
-			h := newHost(t)
-			connect, lose := overSocket(t, h.server.Connect)
+			h, lose := newSharedHost(t)
 			if name == "device" {
 				lose = func() { h.dev.Close() }
 			}
-			p := newProgram(t, connect)
+			p := newProgram(t, h.server.Connect)
 			sendCQ, recvCQ := p.newCQ(7), p.newCQ(7)
 			sender, receiver := p.newQP(sendCQ), p.newQP(recvCQ)
 			id := p.newID(5)
@@ -320,6 +319,7 @@ func TestNothingWaitsForALostDevice(t *testing.T) {
 			sendCQ.expect(3, rxe.StatusFlushed)
 			recvCQ.expect(2, rxe.StatusFlushed)
 			recvCQ.expect(4, rxe.StatusFlushed)
+			h.dev.Close() // as its host does next
 			p.refused(p.verb(abi.AllocPD, nil), syscall.EIO)
 			if r := p.verb(abi.DestroyQP, words(sender.Handle, 0)); r.Gone == nil || sendCQ.waiting()+recvCQ.waiting() != 0 {
 				t.Errorf("destroying the QP: %+v, with %d completions left", r, sendCQ.waiting()+recvCQ.waiting())

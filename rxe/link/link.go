@@ -51,6 +51,8 @@ type Packet struct {
 	// Looped marks a received packet that this link sent itself, so that a wrapper
 	// which saw it leave can let it pass. Send ignores it.
 	Looped bool
+	// Mark stays on a looped packet, so that engines which share a link can tell whose it is.
+	Mark uint16
 	// Verdict says whether a received packet may be acted on. Send ignores it.
 	Verdict Verdict
 }

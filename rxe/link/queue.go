@@ -51,7 +51,7 @@ func (q *queue) putLocked(p *Packet, due time.Time) *Packet {
 	c := q.roomLocked(n)
 	start := len(c.data)
 	c.data = append(c.data, p.Data...)
-	c.entries = append(c.entries, entry{Packet{Header: p.Header, Data: c.data[start : start+n : start+n]}, due})
+	c.entries = append(c.entries, entry{Packet{Header: p.Header, Mark: p.Mark, Data: c.data[start : start+n : start+n]}, due})
 	q.size.Add(int64(n + packetOverhead))
 	return &c.entries[len(c.entries)-1].packet
 }

@@ -10,6 +10,8 @@ import (
 	"unsafe"
 
 	"golang.org/x/sys/unix"
+
+	"github.com/gorxe/gorxe/internal/backlog"
 )
 
 const (
@@ -38,7 +40,7 @@ func mmsg(call, fd uintptr, msgs []mmsghdr) (int, syscall.Errno) {
 type transmitter struct {
 	file    *os.File
 	raw     syscall.RawConn
-	backlog backlog
+	backlog backlog.Limit
 
 	mu   sync.Mutex
 	idle []*sender
@@ -58,6 +60,7 @@ func (t *transmitter) open(index int) error {
 	if err := unix.Bind(fd, &unix.SockaddrLinklayer{Ifindex: index}); err != nil {
 		return os.NewSyscallError("bind", err)
 	}
+	t.watchBacklog()
 	t.raw, err = t.file.SyscallConn()
 	return err
 }
@@ -177,7 +180,7 @@ func (w *sender) build(packets []Packet) (frames, iovecs int) {
 		w.counts[frames] = count
 		packets, iovecs = packets[count:], iovecs+len(iov)
 	}
-	w.link.sys.tx.backlog.credit.Add(-int64(bytes + frames*frameOverhead))
+	w.link.sys.tx.backlog.Add(bytes + frames*frameOverhead)
 	return frames, iovecs
 }
 

@@ -81,8 +81,11 @@ type Event struct {
 	Time   time.Time `json:"time"`
 	Name   Name      `json:"name"`
 	Device string    `json:"device,omitzero"`
-	Object Object    `json:"object,omitzero"`
-	Other  Object    `json:"other,omitzero"`
+	// PID and Process name the program, in a daemon's trace of one of its clients.
+	PID     int    `json:"pid,omitzero"`
+	Process string `json:"process,omitzero"`
+	Object  Object `json:"object,omitzero"`
+	Other   Object `json:"other,omitzero"`
 	// Site is the file and line of the program's call, from [Site].
 	Site string `json:"site,omitzero"`
 

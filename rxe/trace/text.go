@@ -26,6 +26,9 @@ func (n Name) IsCM() bool {
 // key=value. Text is escaped, so that a peer cannot write to a terminal through it.
 func (e Event) String() string {
 	var l line
+	if e.PID != 0 {
+		l.wordf("%s[%d]", e.Process, e.PID)
+	}
 	l.word(escape(string(e.Name)) + ":")
 	switch {
 	case !e.Name.IsCM():

@@ -176,6 +176,9 @@ func (c *Conn) unregister() {
 	if key := (remote{c.remoteGUID, c.remoteID}); e.byID[key] == c {
 		delete(e.byID, key)
 		delete(e.byQPN, remote{c.remoteGUID, c.Terms.RemoteQPN})
+		if e.cfg.Ended != nil {
+			e.cfg.Ended(c.Path.Dest, c.remoteID)
+		}
 	}
 	if key := (query{c.Path.Dest, c.remoteID}); e.queries[key] == c {
 		delete(e.queries, key)

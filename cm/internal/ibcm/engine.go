@@ -43,6 +43,11 @@ type Config struct {
 	// Request is called for each new REQ or SIDR_REQ. It gives the connection an
 	// owner, or calls [Conn.Refuse] or [Conn.Forget].
 	Request func(c *Conn, from gsi.Origin, m mad.Message)
+
+	// Where engines share a port, TagID makes a communication ID this one's own, and Ended
+	// is told when a connection leaves the tables. Both may be nil.
+	TagID func(random uint32) uint32
+	Ended func(peer netip.Addr, remoteID uint32)
 }
 
 // remote is a communication ID or a QPN of the peer with that GUID.
@@ -95,10 +100,19 @@ func Random() uint32 {
 func (e *Engine) NewConn(path gsi.Path) *Conn {
 	c := &Conn{engine: e, Path: path}
 	for c.localID == 0 || e.conns[c.localID] != nil {
-		c.localID = Random()
+		if c.localID = Random(); e.cfg.TagID != nil {
+			c.localID = e.cfg.TagID(c.localID)
+		}
 	}
 	e.conns[c.localID] = c
 	return c
+}
+
+// EndStale disconnects a connection whose peer has since offered its QP to another engine.
+func (e *Engine) EndStale(localID uint32) {
+	if c := e.conns[localID]; c != nil {
+		_ = c.SendDREQ() // it has an owner, who ends it if this cannot
+	}
 }
 
 // Receive handles a message. One that fits no connection is dropped, except

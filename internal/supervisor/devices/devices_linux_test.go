@@ -14,6 +14,7 @@ import (
 
 	"github.com/gorxe/gorxe/gidtable"
 	"github.com/gorxe/gorxe/internal/check"
+	"github.com/gorxe/gorxe/internal/ctlsock"
 	"github.com/gorxe/gorxe/internal/daemon"
 	"github.com/gorxe/gorxe/internal/lab/labtest"
 	"github.com/gorxe/gorxe/internal/uverbs"
@@ -48,7 +49,6 @@ func devicesOf(t *testing.T, set *Set) (devices []uverbs.Device) {
 }
 
 func startDaemon(t *testing.T, cfg daemon.Config) error {
-	cfg.Handlers = []daemon.Handler{Handler()}
 	d, err := daemon.Start(cfg)
 	if err == nil {
 		t.Cleanup(func() { d.Close() })
@@ -100,7 +100,7 @@ func TestTraceEndsBeforeTheDeviceIsClosed(t *testing.T) {
 		}
 	})})
 	labtest.Must(t, err)
-	_, err = set.own.Manager().Devices()[0].AllocPD()
+	_, err = set.host.Manager().Devices()[0].AllocPD()
 	labtest.Must(t, errors.Join(err, set.Close()))
 	if made.Load() != 1 || destroyed.Load() != 0 {
 		t.Errorf("the trace has %d objects made and %d destroyed", made.Load(), destroyed.Load())
@@ -109,15 +109,15 @@ func TestTraceEndsBeforeTheDeviceIsClosed(t *testing.T) {
 
 func TestNamedDaemonIsShared(t *testing.T) {
 	socket := filepath.Join(t.TempDir(), "s")
-	if _, err := open(t, Options{Socket: socket}); !errors.Is(err, daemon.ErrNoDaemon) {
+	if _, err := open(t, Options{Socket: socket}); !errors.Is(err, ctlsock.ErrNoDaemon) {
 		t.Errorf("without a daemon: %v", err)
 	}
 	newLink := func(name string, index int) link.Link {
 		return link.NewLoopback(gidtable.Interface{Name: name, Index: index, MTU: 1500, MAC: [6]byte{2, 5: byte(index)}})
 	}
 	labtest.Must(t, startDaemon(t, daemon.Config{Socket: socket, Links: []link.Link{newLink("one", 1), newLink("two", 2)}}))
-	for name, want := range map[string][]string{"": {"one", "two"}, "two": {"two"}} {
-		set, err := open(t, Options{Socket: socket, Interface: name})
+	for name, want := range map[string][]string{"": {"one", "two"}, "two": {"two"}, "two one": {"two", "one"}} {
+		set, err := open(t, Options{Socket: socket, Interfaces: strings.Fields(name)})
 		labtest.Must(t, err)
 		var got []string
 		for _, d := range devicesOf(t, set) {
@@ -127,16 +127,15 @@ func TestNamedDaemonIsShared(t *testing.T) {
 			t.Errorf("interface %q gives %v behind %q", name, got, set.Socket)
 		}
 	}
-	if _, err := open(t, Options{Socket: socket, Checker: new(check.Checker)}); err == nil || !strings.Contains(err.Error(), "program's own") {
-		t.Errorf("checking a daemon's device: %v", err)
-	}
 
-	set, err := open(t, Options{Socket: socket})
+	// A program's rules are its own.
+	rule, err := fault.Parse("link-down")
 	labtest.Must(t, err)
-	set.Close()
-	if backend, err := set.Connect(func(uverbs.Notice) {}); err == nil {
-		backend.Close()
-		t.Error("a closed set is still connected to the daemon")
+	set, err := open(t, Options{Socket: socket, Checker: new(check.Checker), Faults: []fault.Rule{rule}})
+	labtest.Must(t, err)
+	status, err := daemon.StatusCall().Ask(t.Context(), daemon.Target{Socket: socket}, daemon.None{}, nil)
+	if err != nil || status.Devices[0].State != "active" || devicesOf(t, set)[0].Active {
+		t.Errorf("with a program's link down, the daemon's is %+v (%v)", status.Devices, err)
 	}
 }
 
@@ -144,7 +143,7 @@ func TestInterfaceIsOpenedOrSharedWithItsOwner(t *testing.T) {
 	host := labtest.Pair(t, 1500).A
 	try := func(name string) (set *Set, err error) {
 		labtest.Must(t, host.Do(func() error {
-			set, err = open(t, Options{Interface: name})
+			set, err = open(t, Options{Interfaces: strings.Fields(name)})
 			return nil
 		}))
 		return set, err
@@ -157,12 +156,12 @@ func TestInterfaceIsOpenedOrSharedWithItsOwner(t *testing.T) {
 	labtest.Must(t, own.Close())
 
 	labtest.Must(t, host.Do(func() error {
-		return startDaemon(t, daemon.Config{Socket: daemon.DefaultSocket, Interfaces: []string{host.Link}})
+		return startDaemon(t, daemon.Config{Socket: ctlsock.Default, Interfaces: []string{host.Link}})
 	}))
 	for _, name := range []string{host.Link, "rxe0"} {
 		set, err := try(name)
 		labtest.Must(t, err)
-		if devices := devicesOf(t, set); set.own != nil || devices[0].Interface != host.Link {
+		if devices := devicesOf(t, set); !set.host.OnlyShares() || devices[0].Interface != host.Link {
 			t.Errorf("%s gives %+v", name, devices)
 		}
 	}

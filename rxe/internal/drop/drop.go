@@ -38,6 +38,8 @@ const (
 	SendQueueFull
 	SendFailed
 	NoRoute
+	Forbidden
+	AtomicBusy
 
 	// Count is one more than the last reason.
 	Count
@@ -74,6 +76,8 @@ var reasons = [Count]struct{ name, meaning string }{
 	DatagramTooLong:    {"datagram_too_long", "a datagram to send is longer than the port's MTU"},
 	SendQueueFull:      {"send_queue_full", "the interface's send queue was full"},
 	SendFailed:         {"send_failed", "the packet could not leave the interface"},
+	Forbidden:          {"forbidden", "a program on the daemon sent what is not RoCEv2, or not in its own name"},
+	AtomicBusy:         {"atomic_busy", "another program of the same user is stopped in an atomic on such a word"},
 	NoRoute:            {"no_route", "the host's route to the destination was removed"},
 }
 

@@ -104,6 +104,10 @@ func (q *QP) receiveRequest(p *roce.Packet, out *Batch) drop.Reason {
 			r.ack = acknowledgement{due: r.ack.due || p.AckReq, syndrome: roce.SyndromeAck, psn: r.executed}
 		}
 	}
+	if v != nil && errors.Is(v.err, ErrWordBusy) {
+		r.nakSent = true // a NAK would have the peer spend its retries at once
+		return drop.AtomicBusy
+	}
 	if v != nil {
 		q.refuse(v)
 		return v.reason()

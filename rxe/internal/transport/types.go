@@ -179,6 +179,9 @@ type Completion struct {
 	SrcQP     uint32
 }
 
+// ErrWordBusy is for [Memory.Atomic] to return if the request should be sent again later.
+var ErrWordBusy = errors.New("the word is locked")
+
 // ErrOwnerGone is among the errors of a [Memory] whose program has ended.
 var ErrOwnerGone = errors.New("the program that registered it has ended")
 

@@ -1,4 +1,4 @@
-package daemon
+package ctlsock
 
 import (
 	"cmp"
@@ -12,8 +12,8 @@ import (
 	"golang.org/x/sys/unix"
 )
 
-// peerOf asks the kernel who is at the other end of conn.
-func peerOf(conn *net.UnixConn) (Peer, error) {
+// PeerOf asks the kernel who is at the other end of conn.
+func PeerOf(conn *net.UnixConn) (Peer, error) {
 	raw, err := conn.SyscallConn()
 	if err != nil {
 		return Peer{}, err

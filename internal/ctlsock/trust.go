@@ -1,4 +1,4 @@
-package daemon
+package ctlsock
 
 import (
 	"fmt"
@@ -16,12 +16,12 @@ const runDir = "/run/gorxe"
 // the client's requests and the memory of its program, and make up the answers.
 func checkDaemon(socket string, peer Peer) error {
 	// To spell out the default is to accept whoever has it.
-	if socket == DefaultSocket || isTrusted(peer.UID) || isProtected(socket) {
+	if socket == Default || isTrusted(peer.UID) || isProtected(socket) {
 		return nil
 	}
 	if socket == "" {
 		return fmt.Errorf("the control socket is held by another user (pid %d, uid %d), who could pose as the daemon; "+
-			"if you trust that user, say so with --socket %s", peer.PID, peer.UID, DefaultSocket)
+			"if you trust that user, say so with --socket %s", peer.PID, peer.UID, Default)
 	}
 	return fmt.Errorf("%s is held by another user (pid %d, uid %d), and anyone could have taken that name; "+
 		"if it is your daemon, give it a --socket in a directory that only its user can write to, outside /tmp", socket, peer.PID, peer.UID)
@@ -29,7 +29,7 @@ func checkDaemon(socket string, peer Peer) error {
 
 // isTrusted reports whether uid is root, this user or the service's.
 func isTrusted(uid int) bool {
-	if isOwner(Peer{UID: uid}) {
+	if (Peer{UID: uid}).IsOwner() {
 		return true
 	}
 	info, err := os.Lstat(runDir)

@@ -1,6 +1,6 @@
 //go:build !linux
 
-package daemon
+package ctlsock
 
 import (
 	"errors"
@@ -9,7 +9,7 @@ import (
 	"net"
 )
 
-func peerOf(*net.UnixConn) (Peer, error) {
+func PeerOf(*net.UnixConn) (Peer, error) {
 	return Peer{}, fmt.Errorf("the control socket needs Linux: %w", errors.ErrUnsupported)
 }
 

@@ -1,0 +1,120 @@
+package attach
+
+import (
+	"sync"
+	"sync/atomic"
+
+	"github.com/gorxe/gorxe/rxe/trace"
+)
+
+const (
+	// MaxClientMessage is the length of the longest message that the daemon takes.
+	MaxClientMessage = 32 << 10
+	// maxText keeps a message within that, even if each byte is escaped.
+	maxText = 2 << 10
+	// maxWaitingEvents bounds the trace events that wait for the daemon to read them.
+	maxWaitingEvents = 4096
+)
+
+// reporter answers the daemon's questions about the engine.
+type reporter struct {
+	to      *Channel
+	device  atomic.Pointer[Device]
+	manager atomic.Pointer[Manager]
+
+	lostEvents atomic.Uint32
+	traceMu    sync.Mutex
+	traced     bool
+	detach     func()
+}
+
+// ServeDevice implements [Member].
+func (r *reporter) ServeDevice(d Device) {
+	r.device.Store(&d)
+	r.traceMu.Lock()
+	defer r.traceMu.Unlock()
+	r.updateTraceLocked()
+}
+
+// ServeManager implements [Member].
+func (r *reporter) ServeManager(m Manager) { r.manager.Store(&m) }
+
+// answer handles a message from the daemon. Reports take the engine's locks, whose
+// holders may be waiting for a reply, so they run on goroutines of their own.
+func (r *reporter) answer(m *Message, running *sync.WaitGroup) {
+	device, manager := r.device.Load(), r.manager.Load()
+	switch m.Op {
+	case OpStale:
+		if manager != nil {
+			manager.Stale(m.Number)
+		}
+	case OpTrace:
+		r.trace(m.Flag)
+		r.to.Send(Message{Seq: m.Seq})
+	case OpQPs, OpConns, OpCounters:
+		running.Go(func() { r.report(m, device, manager) })
+	default:
+	}
+}
+
+func (r *reporter) report(m *Message, device *Device, manager *Manager) {
+	end := Message{Seq: m.Seq}
+	switch {
+	case m.Op == OpQPs && device != nil:
+		for _, qp := range device.QPs() {
+			qp.Error = shorten(qp.Error)
+			r.to.Send(Message{Seq: m.Seq, More: true, QP: &qp})
+		}
+	case m.Op == OpConns && manager != nil:
+		for _, c := range manager.Conns() {
+			c.Error = shorten(c.Error)
+			r.to.Send(Message{Seq: m.Seq, More: true, Conn: &c})
+		}
+	case m.Op == OpCounters:
+		end = r.counters(end)
+	}
+	r.to.Send(end)
+}
+
+// counters returns m with the engine's counters.
+func (r *reporter) counters(m Message) Message {
+	if d := r.device.Load(); d != nil {
+		m.Counters = d.Counters()
+	}
+	if manager := r.manager.Load(); manager != nil {
+		m.CMCounters = manager.Counters()
+	}
+	return m
+}
+
+func shorten(text string) string { return text[:min(len(text), maxText)] }
+
+func (r *reporter) trace(on bool) {
+	r.traceMu.Lock()
+	defer r.traceMu.Unlock()
+	r.traced = on
+	r.updateTraceLocked()
+}
+
+func (r *reporter) updateTraceLocked() {
+	if r.detach != nil {
+		r.detach()
+		r.detach = nil
+	}
+	d := r.device.Load()
+	if !r.traced || d == nil {
+		return
+	}
+	r.detach = d.Tracer.Attach(trace.RecorderFunc(func(e trace.Event) {
+		switch {
+		case e.Device != "" && e.Device != d.Name: // the tracer has other devices too
+		case e.Name == trace.GIDAdd || e.Name == trace.GIDDelete || e.Name == trace.PortState || e.Name == trace.DeviceRemoval:
+			// The daemon's own device has said so.
+		case r.to.Waiting() >= maxWaitingEvents:
+			r.lostEvents.Add(1)
+		default:
+			e.Detail, e.Site = shorten(e.Detail), shorten(e.Site)
+			r.to.Send(Message{Op: OpEvent, Event: &e, Number: r.lostEvents.Swap(0)})
+		}
+	}))
+}

@@ -1,0 +1,245 @@
+package vswitch
+
+import (
+	"errors"
+	"fmt"
+	"net/netip"
+	"time"
+
+	"github.com/gorxe/gorxe/internal/attach"
+	"github.com/gorxe/gorxe/internal/cmports"
+	"github.com/gorxe/gorxe/roce"
+	"github.com/gorxe/gorxe/roce/mad"
+	"github.com/gorxe/gorxe/rxe/link"
+)
+
+// timewait is how long a block of QP numbers rests at least. Blocks are handed out in
+// turn, so it is usually far longer.
+const timewait = 10 * time.Second
+
+// freedBlock is a block in timewait, which still counts against its last user.
+type freedBlock struct {
+	block uint16
+	user  *user
+	at    time.Time
+}
+
+func (s *Switch) newMemberLocked(c *client, u *user) (*member, error) {
+	for range 1 << attach.TagBits {
+		// The step is odd, and so visits every tag, but not in an order that shows in the IDs.
+		if s.lastTag = attach.Tag(uint32(s.lastTag) + 2531); s.lastTag == 0 || s.tags[s.lastTag] != nil {
+			continue
+		}
+		m := &member{
+			client: c, user: u, tag: s.lastTag,
+			blocks: map[uint16]struct{}{}, bindings: map[uint64]*binding{}, joined: map[membership]int{},
+		}
+		s.tags[m.tag] = m
+		return m, nil
+	}
+	return nil, fmt.Errorf("%w: the device has %d programs; end some", attach.ErrLimit, len(s.clients))
+}
+
+func (s *Switch) lease(m *member) (uint16, error) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	for len(s.freed) > 0 && time.Since(s.freed[0].at) >= timewait {
+		delete(s.blocks, s.freed[0].block)
+		s.freed[0].user.give(qpBlocks)
+		s.freed = s.freed[1:]
+	}
+	if err := m.user.take(qpBlocks); err != nil {
+		return 0, err
+	}
+	for range 1 << 16 {
+		s.lastBlock++
+		// The first block has QP1, and the last the number for multicast.
+		if _, taken := s.blocks[s.lastBlock]; !taken && s.lastBlock != 0 && s.lastBlock != attach.Block(roce.MulticastQPN) {
+			s.blocks[s.lastBlock], m.blocks[s.lastBlock] = m, struct{}{}
+			return s.lastBlock, nil
+		}
+	}
+	m.user.give(qpBlocks)
+	return 0, fmt.Errorf("%w: the device has no QP numbers left; try again in %v", attach.ErrLimit, timewait)
+}
+
+func (s *Switch) release(m *member, block uint16) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	s.releaseLocked(m, block)
+}
+
+func (s *Switch) releaseLocked(m *member, block uint16) {
+	if _, held := m.blocks[block]; held {
+		delete(m.blocks, block)
+		m.lastReleased = block
+		s.blocks[block], s.freed = nil, append(s.freed, freedBlock{block, m.user, time.Now()})
+	}
+}
+
+// binding is a member's hold on a port.
+type binding struct {
+	cmports.Binding
+	owner *member
+}
+
+func (m *member) String() string {
+	if m.client == nil {
+		return "the daemon"
+	}
+	return fmt.Sprintf("another program (pid %d)", m.PID)
+}
+
+// bind checks b against the other members, since each keeps its own IDs apart.
+func (s *Switch) bind(m *member, key uint64, b cmports.Binding) error {
+	if !b.Local.Addr().IsValid() || !b.Space.Valid() || b.Local.Port() == 0 || len(b.Local.Addr().Zone()) > 16 {
+		return errors.New("a binding needs a port space, an address and a port")
+	}
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	holders := s.ports[b.Service()]
+	for other := range holders {
+		if other.owner == m {
+			continue
+		}
+		if err := b.Conflict(other.Binding, other.owner.String()); err != nil {
+			return err
+		}
+	}
+	if len(holders) >= maxHolders && m.bindings[key] == nil {
+		return fmt.Errorf("%w: port %d has %d IDs bound to it", cmports.ErrInUse, b.Local.Port(), maxHolders)
+	}
+	s.unbindLocked(m, key)
+	if err := m.user.take(boundPorts); err != nil {
+		return err
+	}
+	if s.ports[b.Service()] == nil {
+		s.ports[b.Service()] = map[*binding]struct{}{}
+	}
+	m.bindings[key] = &binding{b, m}
+	s.ports[b.Service()][m.bindings[key]] = struct{}{}
+	return nil
+}
+
+// maxHolders bounds the work for each request to a port.
+const maxHolders = 1024
+
+func (s *Switch) unbind(m *member, key uint64) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	s.unbindLocked(m, key)
+}
+
+func (s *Switch) unbindLocked(m *member, key uint64) {
+	b := m.bindings[key]
+	if b == nil {
+		return
+	}
+	delete(m.bindings, key)
+	m.user.give(boundPorts)
+	if delete(s.ports[b.Service()], b); len(s.ports[b.Service()]) == 0 {
+		delete(s.ports, b.Service())
+	}
+}
+
+func (s *Switch) holdsLocked(m *member, service mad.ServiceID) bool {
+	for b := range s.ports[service] {
+		if b.owner == m {
+			return true
+		}
+	}
+	return false
+}
+
+type membership struct {
+	group netip.Addr
+	iface int
+}
+
+func (s *Switch) join(m *member, g membership) error {
+	l, ok := link.Find[link.Multicaster](s.Link)
+	if !ok {
+		return fmt.Errorf("the daemon's link cannot receive multicast: %w", errors.ErrUnsupported)
+	}
+	if err := m.user.take(memberships); err != nil {
+		return err
+	}
+	if err := l.Join(g.group, g.iface); err != nil {
+		m.user.give(memberships)
+		return err
+	}
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	if s.groups[g.group] == nil {
+		s.groups[g.group] = map[*member]int{}
+	}
+	s.groups[g.group][m]++
+	m.joined[g]++
+	return nil
+}
+
+// leave undoes one join, if there was one.
+func (s *Switch) leave(m *member, g membership) {
+	if s.forget(m, g) {
+		l, _ := link.Find[link.Multicaster](s.Link)
+		_ = l.Leave(g.group, g.iface) // it fails only if the membership went with the interface
+	}
+}
+
+func (s *Switch) forget(m *member, g membership) (joined bool) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	if m.joined[g] == 0 {
+		return false
+	}
+	m.user.give(memberships)
+	if m.joined[g]--; m.joined[g] == 0 {
+		delete(m.joined, g)
+	}
+	if s.groups[g.group][m]--; s.groups[g.group][m] == 0 {
+		delete(s.groups[g.group], m)
+	}
+	if len(s.groups[g.group]) == 0 {
+		delete(s.groups, g.group)
+	}
+	return true
+}
+
+// freeNames takes a client off the switch, and returns the messages that end its connections.
+func (s *Switch) freeNames(m *member) (farewells []link.Packet) {
+	for g, joins := range m.joined {
+		for range joins {
+			s.leave(m, g)
+		}
+	}
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	for block := range m.blocks {
+		s.releaseLocked(m, block)
+	}
+	for key := range m.bindings {
+		s.unbindLocked(m, key)
+	}
+	for _, r := range m.rows.all() {
+		if message := r.farewell(); message != nil {
+			farewells = append(farewells, r.way.packet(r.tid, message))
+		}
+		s.rows.remove(r)
+	}
+	s.departed.Add(m.last())
+	delete(s.tags, m.tag)
+	delete(s.clients, m)
+	s.attached.Add(-1)
+	return farewells
+}
+
+// Join implements [link.Multicaster].
+func (s *Switch) Join(group netip.Addr, iface int) error {
+	return s.join(s.own, membership{group, iface})
+}
+
+// Leave implements [link.Multicaster].
+func (s *Switch) Leave(group netip.Addr, iface int) error {
+	s.leave(s.own, membership{group, iface})
+	return nil
+}

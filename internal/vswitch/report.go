@@ -1,0 +1,128 @@
+package vswitch
+
+import (
+	"context"
+	"errors"
+	"slices"
+	"sync"
+	"time"
+
+	"github.com/gorxe/gorxe/internal/attach"
+)
+
+const (
+	// A client that does not answer within reportPatience is silent, and is not waited for again
+	// until it does. One that has answered gets listPatience for a list.
+	reportPatience = 250 * time.Millisecond
+	listPatience   = 3 * time.Second
+	// maxListed bounds the bytes that one client adds to a list.
+	maxListed = 32 << 20
+	rowBytes  = 256
+)
+
+// Program is a client of the switch.
+type Program struct {
+	attach.Owner
+	UID int `json:"uid"`
+	// Silent says that it does not answer, so that lists lack its QPs and connections.
+	Silent bool `json:"silent,omitzero"`
+}
+
+// ask puts a question to every client at once, unless it is silent.
+func (s *Switch) ask(ctx context.Context, question func(i int, m *member) error) []Program {
+	clients := s.members()
+	programs := make([]Program, len(clients))
+	var asking sync.WaitGroup
+	for i, m := range clients {
+		asking.Go(func() {
+			reply, err := m.channel.Call(ctx, reportPatience, attach.Message{Op: attach.OpCounters}, nil)
+			if err == nil {
+				m.record(reply)
+				err = question(i, m)
+			}
+			programs[i] = Program{m.Owner, m.UID, errors.Is(err, attach.ErrSilent)}
+		})
+	}
+	asking.Wait()
+	return programs
+}
+
+// Programs lists the clients, and brings [Switch.Counters] up to date.
+func (s *Switch) Programs(ctx context.Context) []Program {
+	return s.ask(ctx, func(int, *member) error { return nil })
+}
+
+// collect gathers the rows that the clients send for op. pick returns a part's row, if it
+// has one, and the length of its texts.
+func collect[Row any](ctx context.Context, s *Switch, op attach.Op, pick func(*attach.Message, attach.Owner) (*Row, int)) ([]Row, []Program) {
+	var mu sync.Mutex
+	var parts [][]Row
+	programs := s.ask(ctx, func(i int, m *member) error {
+		var rows []Row
+		size := 0
+		_, err := m.channel.Call(ctx, listPatience, attach.Message{Op: op}, func(part *attach.Message) {
+			row, text := pick(part, m.Owner)
+			if size += rowBytes + text; row != nil && size <= maxListed {
+				rows = append(rows, *row)
+			}
+		})
+		mu.Lock()
+		defer mu.Unlock()
+		parts = append(parts, make([][]Row, max(i+1-len(parts), 0))...)
+		parts[i] = rows
+		return err
+	})
+	return slices.Concat(parts...), programs
+}
+
+// QPs lists the queue pairs of every engine. Each client's QP1 is left out, as peers see only one.
+func (s *Switch) QPs(ctx context.Context) ([]attach.QP, []Program) {
+	device := s.device.Load()
+	qps, programs := collect(ctx, s, attach.OpQPs, func(m *attach.Message, owner attach.Owner) (*attach.QP, int) {
+		if m.QP == nil || m.QP.QPN == 1 {
+			return nil, 0
+		}
+		m.QP.Device, m.QP.Owner = device.Name, owner
+		return m.QP, len(m.QP.Type) + len(m.QP.State) + len(m.QP.Error) + len(m.QP.Local.Zone()) + len(m.QP.Remote.Zone())
+	})
+	return append(device.QPs(), qps...), programs
+}
+
+// Conns lists the connections and listeners of every engine.
+func (s *Switch) Conns(ctx context.Context) ([]attach.Conn, []Program) {
+	conns, programs := collect(ctx, s, attach.OpConns, func(m *attach.Message, owner attach.Owner) (*attach.Conn, int) {
+		if m.Conn == nil {
+			return nil, 0
+		}
+		m.Conn.Device, m.Conn.Owner, m.Conn.BuiltIn = s.device.Load().Name, owner, false
+		return m.Conn, len(m.Conn.State) + len(m.Conn.Error) + len(m.Conn.Local.Addr().Zone()) + len(m.Conn.Remote.Addr().Zone())
+	})
+	if own := s.manager.Load(); own != nil {
+		conns = append(own.Conns(), conns...)
+	}
+	return conns, programs
+}
+
+// Trace has the clients send their events until stop is called.
+func (s *Switch) Trace(ctx context.Context) (stop func()) {
+	s.mu.Lock()
+	if s.tracing++; s.tracing == 1 {
+		s.tellTracingLocked()
+	}
+	s.mu.Unlock()
+	s.Programs(ctx) // a client that has answered this has begun
+	return func() {
+		s.Programs(context.WithoutCancel(ctx)) // and has sent its events so far
+		s.mu.Lock()
+		defer s.mu.Unlock()
+		if s.tracing--; s.tracing == 0 {
+			s.tellTracingLocked()
+		}
+	}
+}
+
+func (s *Switch) tellTracingLocked() {
+	for m := range s.clients {
+		m.tell(attach.Message{Op: attach.OpTrace, Flag: s.tracing > 0})
+	}
+}

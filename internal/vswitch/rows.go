@@ -1,0 +1,180 @@
+package vswitch
+
+import (
+	"container/list"
+	"net/netip"
+
+	"github.com/gorxe/gorxe/roce"
+	"github.com/gorxe/gorxe/roce/mad"
+	"github.com/gorxe/gorxe/rxe/link"
+)
+
+// maxLooseRows bounds a member's rows that are not for a live connection. The oldest
+// go first, and a request that is repeated gets a new one.
+const maxLooseRows = 8192
+
+// rowKey names a connection as each of its peer's messages does.
+type rowKey struct {
+	peer     netip.Addr
+	remoteID uint32
+}
+
+// remoteQP is a QP of the device with that GUID.
+type remoteQP struct {
+	guid uint64
+	qpn  uint32
+}
+
+type rowState uint8
+
+const (
+	asked       rowState = iota // the owner has a REQ, REP or SIDR_REQ to answer
+	accepted                    // it has sent a REP
+	established                 // an RTU has passed
+	closing                     // the peer has sent a DREQ
+	ended
+)
+
+// row is what the switch knows of a connection, from the messages that it has carried.
+type row struct {
+	rowKey
+	owner   *member
+	state   rowState
+	request mad.Attribute // the message that made the row
+	localID uint32        // 0 until the owner has named it
+	qp      remoteQP
+	tid     uint64
+	way     way
+	place   *list.Element // in one of the owner's lists
+}
+
+func (r *row) live() bool { return r.state == accepted || r.state == established || r.state == closing }
+
+// farewell returns what the owner would have sent in closing the connection, or nil.
+func (r *row) farewell() mad.Message {
+	reject := &mad.REJ{LocalID: r.localID, RemoteID: r.remoteID, Subject: mad.SubjectOther, Reason: mad.RejectConsumer}
+	switch {
+	case r.state == ended:
+		return nil
+	case r.state == established:
+		return &mad.DREQ{LocalID: r.localID, RemoteID: r.remoteID, RemoteQPN: r.qp.qpn}
+	case r.state == closing:
+		return &mad.DREP{LocalID: r.localID, RemoteID: r.remoteID}
+	case r.request == mad.AttrSIDRREQ:
+		return &mad.SIDRREP{RequestID: r.remoteID, Status: mad.SIDRRejected}
+	case r.request == mad.AttrREP:
+		reject.Subject = mad.SubjectREP
+	case r.state == asked:
+		reject.Subject = mad.SubjectREQ
+	}
+	return reject
+}
+
+// memberRows are a member's rows, oldest first.
+type memberRows struct{ live, loose list.List }
+
+func (m *memberRows) listOf(r *row) *list.List {
+	if r.live() {
+		return &m.live
+	}
+	return &m.loose
+}
+
+func (m *memberRows) all() (all []*row) {
+	for _, l := range []*list.List{&m.live, &m.loose} {
+		for e := l.Front(); e != nil; e = e.Next() {
+			all = append(all, e.Value.(*row))
+		}
+	}
+	return all
+}
+
+// rows is the table of connections. byQP has the live ones, and finds stale connections.
+type rows struct {
+	byKey map[rowKey]*row
+	byQP  map[remoteQP]*row
+}
+
+func newRows() rows { return rows{map[rowKey]*row{}, map[remoteQP]*row{}} }
+
+// add enters a row that is asked, in place of any with its key.
+func (t *rows) add(r *row) {
+	if old := t.byKey[r.rowKey]; old != nil {
+		t.remove(old)
+	}
+	t.link(r)
+}
+
+func (t *rows) link(r *row) {
+	t.byKey[r.rowKey] = r
+	if r.place = r.owner.rows.listOf(r).PushBack(r); r.live() {
+		t.byQP[r.qp] = r
+	} else if loose := &r.owner.rows.loose; loose.Len() > maxLooseRows {
+		t.remove(loose.Front().Value.(*row))
+	}
+}
+
+func (t *rows) remove(r *row) {
+	delete(t.byKey, r.rowKey)
+	r.owner.rows.listOf(r).Remove(r.place)
+	if r.live() {
+		r.owner.user.give(connections)
+	}
+	if t.byQP[r.qp] == r {
+		delete(t.byQP, r.qp)
+	}
+}
+
+// advance moves a row on to a later state. It reports false if its owner has too many connections.
+func (t *rows) advance(r *row, to rowState) bool {
+	next := row{state: to}
+	switch {
+	case to <= r.state:
+	case next.live() && r.live():
+		r.state = to
+	case next.live() && r.owner.user.take(connections) != nil:
+		return false
+	default:
+		t.remove(r)
+		r.state = to
+		t.link(r)
+	}
+	return true
+}
+
+// end follows a member's word that a connection is over. The row stays, since the
+// member's last messages may still be in its ring.
+func (s *Switch) end(m *member, key rowKey) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	if r := s.rows.byKey[key]; r != nil && r.owner == m {
+		s.rows.advance(r, ended)
+	}
+}
+
+// way leads back to the sender of a packet.
+type way struct {
+	header roce.Header
+	iface  int
+}
+
+func wayBack(p *link.Packet) way {
+	h := &p.Header
+	back := roce.Header{
+		Src: h.Dst, Dst: h.Src, SrcMAC: h.DstMAC, DstMAC: h.SrcMAC, VLAN: h.VLAN, SrcPort: h.SrcPort,
+		TrafficClass: h.TrafficClass &^ roce.ECNMask, HopLimit: 64, FlowLabel: h.FlowLabel,
+	}
+	if back.Dst.Is4() {
+		back.IPFlags = roce.DontFragment
+	}
+	return way{back, p.Interface}
+}
+
+// packet returns a CM message from QP1 to QP1.
+func (w way) packet(tid uint64, m mad.Message) link.Packet {
+	p := roce.Packet{
+		Opcode: roce.SendOnly.In(roce.ServiceUD), PKey: roce.DefaultPKey, DestQP: roce.GSIQPN, SrcQP: roce.GSIQPN, QKey: roce.GSIQKey,
+		Payload: mad.MAD{TID: tid, Message: m}.Append(nil),
+	}
+	return link.Packet{Header: w.header, Data: p.Append(nil, &w.header), Interface: w.iface}
+}

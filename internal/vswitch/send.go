@@ -1,0 +1,189 @@
+package vswitch
+
+import (
+	"cmp"
+	"net/netip"
+	"sync"
+	"sync/atomic"
+	"time"
+
+	"github.com/gorxe/gorxe/internal/attach"
+	"github.com/gorxe/gorxe/roce"
+	"github.com/gorxe/gorxe/rxe/link"
+)
+
+const (
+	// A sender waits up to receiverPatience with each run for a client on this host whose
+	// ring holds more than receiverBacklog. So a receiver that is slow loses nothing, and one
+	// that has stopped delays the sender's other connections only until its ring is full.
+	receiverBacklog  = 2 << 20
+	receiverPatience = 20 * time.Millisecond
+
+	// A link that has no room for linkPatience gets the packets anyway.
+	linkPatience = time.Second
+	pollInterval = 100 * time.Microsecond
+	// ownPriority is how long clients give way to the own device once that was held back.
+	ownPriority = 2 * time.Millisecond
+
+	// The farewells of a client are not repeated, so they leave at a pace that a peer can read.
+	farewellBurst = 128
+	farewellPause = 4 * time.Millisecond
+)
+
+// lane is the loop or the wire, as something that senders wait for.
+type lane struct {
+	// turn is held by the client that is next. A mutex serves those that wait long in order.
+	turn sync.Mutex
+	// stuck says that the link had no room for linkPatience. It is guarded by turn.
+	stuck bool
+	// ownHeld is when the own device was last held back, unless it has sent since.
+	ownHeld atomic.Pointer[time.Time]
+}
+
+func (s *Switch) laneOf(h *roce.Header) *lane {
+	if s.addresses.Load().isLocal(h.Dst) {
+		return &s.lanes[0]
+	}
+	return &s.lanes[1]
+}
+
+// Room implements [link.Pacer].
+func (s *Switch) Room(h roce.Header) (int, time.Duration) {
+	if s.pacer == nil {
+		return attach.MaxRecord, 0
+	}
+	room, retry := s.pacer.Room(h)
+	if s.attached.Load() > 0 {
+		if l := s.laneOf(&h); room <= 0 {
+			l.ownHeld.Store(new(time.Now()))
+		} else if l.ownHeld.Load() != nil {
+			l.ownHeld.Store(nil)
+		}
+	}
+	return room, retry
+}
+
+// Send implements [link.Link].
+func (s *Switch) Send(packets []link.Packet) (int, error) {
+	for i := range packets {
+		p := &packets[i]
+		if destQP(p) != roce.GSIQPN {
+			break // a batch is one QP's
+		}
+		s.admitMAD(s.own, p) // for its row; the own device needs no permission
+	}
+	if len(packets) > 0 && s.attached.Load() > 0 && roce.Opcode(packets[0].Data[0]).Service() != roce.ServiceRC {
+		s.awaitReceiver(&packets[0])
+	}
+	return s.Link.Send(packets)
+}
+
+// pump sends what a client puts in its ring, until that is empty and the client gone.
+func (s *Switch) pump(m *member) error {
+	ring, bell := m.files.ToDaemon, m.files.Bell
+	record := make([]byte, 0, attach.MaxRecord)
+	var packets []link.Packet
+	for try, left := 0, attach.FileLen; left > 0; try++ {
+		ending := m.ending.Load()
+		shared, err := ring.Next()
+		switch {
+		case err != nil:
+			return err
+		case shared == nil && ending:
+			return nil
+		case shared == nil:
+			if !bell.Spin(try) && ring.Sleep(ring.Position()) && !bell.Await() {
+				m.channel.Close()
+				m.ending.Store(true)
+			}
+			continue
+		case ending:
+			left -= len(shared) // a client that has hung up may still be writing
+		}
+		record = append(record[:0], shared...)
+		ring.Release()
+		if packets, err = attach.Decode(packets[:0], record); err != nil {
+			return err
+		}
+		s.forward(s.admit(m, packets))
+		try = -1
+	}
+	return nil
+}
+
+// forward sends packets that have one header, as fast as the link and a local receiver take them.
+func (s *Switch) forward(packets []link.Packet) {
+	for len(packets) > 0 {
+		s.awaitReceiver(&packets[0])
+		n, room := 0, s.awaitRoom(&packets[0].Header)
+		for ; n < len(packets) && room > 0; n++ {
+			room -= len(packets[n].Data)
+		}
+		s.transmit(packets[:n])
+		packets = packets[n:]
+	}
+}
+
+func (s *Switch) transmit(packets []link.Packet) {
+	n, _ := s.Link.Send(packets) // the client hears of the cause as an interface event
+	s.traffic.sent(packets[:n])
+	s.traffic.failed.add(len(packets)-n, &packets[len(packets)-1])
+}
+
+// awaitRoom returns how many bytes may be sent, which is at least one.
+func (s *Switch) awaitRoom(h *roce.Header) int {
+	if s.pacer == nil {
+		return attach.MaxRecord
+	}
+	l := s.laneOf(h)
+	l.turn.Lock()
+	defer l.turn.Unlock()
+	var since time.Time
+	for {
+		room, retry := s.pacer.Room(*h)
+		if held := l.ownHeld.Load(); room > 0 && (held == nil || time.Since(*held) > ownPriority) {
+			l.stuck = false
+			return room
+		}
+		if since.IsZero() {
+			since = time.Now()
+		}
+		if l.stuck = l.stuck || time.Since(since) > linkPatience; l.stuck {
+			return attach.MaxRecord
+		}
+		time.Sleep(max(retry, pollInterval))
+	}
+}
+
+// awaitReceiver waits a moment if the packet is for a client on this host that is behind.
+func (s *Switch) awaitReceiver(p *link.Packet) {
+	if !s.addresses.Load().isLocal(p.Header.Dst) {
+		return
+	}
+	for start := time.Now(); s.isBehind(destQP(p)) && time.Since(start) < receiverPatience; {
+		time.Sleep(pollInterval)
+	}
+}
+
+func (s *Switch) isBehind(qpn uint32) bool {
+	s.mu.RLock()
+	defer s.mu.RUnlock()
+	to := s.blocks[attach.Block(qpn)]
+	return to != nil && to != s.own && to.files.FromDaemon.Queued() > receiverBacklog && !to.files.FromDaemon.Full()
+}
+
+func (s *Switch) sendFarewells(packets []link.Packet) {
+	pause := min(farewellPause, time.Second/2/time.Duration(len(packets)/farewellBurst+1))
+	macs := map[netip.Addr]roce.MAC{} // a peer may have moved since it connected
+	for i := range packets {
+		h := &packets[i].Header
+		if _, known := macs[h.Dst]; !known {
+			route, _ := s.LookUp(h.Src, h.Dst, packets[i].Interface, false) // without one the old MAC stays
+			macs[h.Dst] = route.MAC
+		}
+		h.DstMAC = cmp.Or(macs[h.Dst], h.DstMAC)
+		if s.transmit(packets[i : i+1]); (i+1)%farewellBurst == 0 {
+			time.Sleep(pause)
+		}
+	}
+}
