@@ -6,6 +6,7 @@
 //
 //	requester.go  posts requests and cuts them into packets
 //	request.go    checks one, and builds its packets
+//	flushicrc.go  repeats a FLUSH with the ICRC that kernel rxe wants
 //	completer.go  matches responses to them and completes them
 //	refusal.go    explains a fatal NAK
 //	recovery.go   sends them again after a NAK or a timeout
@@ -80,6 +81,7 @@ type QP struct {
 	writer side
 	// answersFilled says that the last batch had no room left for requests.
 	answersFilled bool
+	flushICRC     flushICRC
 
 	wc      Completion
 	scratch [roce.GRHLen]byte
@@ -168,6 +170,7 @@ func (q *QP) Receive(now Time, h *roce.Header, p *roce.Packet, out *Batch) drop.
 		q.resp.noteCongestion(now)
 	}
 	if from == requesterSide {
+		q.flushICRC.noteResponse(p)
 		return q.receiveResponse(now, p)
 	}
 	// A message that the program will see is acknowledged even unasked, as it may then exit.

@@ -108,7 +108,8 @@ func (q *QP) answerAgain(p *roce.Packet, out *Batch) drop.Reason {
 		if index >= a.packets {
 			continue
 		}
-		if p.Opcode != a.request || p.RKey != a.rkey || p.Addr != a.addr+uint64(offset) ||
+		// Kernel rxe repeats a FLUSH with the address 0.
+		if p.Opcode != a.request || p.RKey != a.rkey || p.Addr != a.addr+uint64(offset) && p.Opcode != roce.Flush ||
 			p.Opcode == roce.ReadRequest && int64(p.Length) > int64(a.length-offset) {
 			break
 		}
