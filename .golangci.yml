@@ -127,7 +127,7 @@ linters:
         rxe-link:
           files: ["${base-path}/rxe/link/**", "!$test"]
           list-mode: lax
-          allow: [github.com/gorxe/gorxe/internal/netdev, github.com/gorxe/gorxe/internal/backlog]
+          allow: [github.com/gorxe/gorxe/internal/netdev, github.com/gorxe/gorxe/internal/backlog, github.com/gorxe/gorxe/internal/shaping]
           deny:
             - { pkg: github.com/gorxe/gorxe/roce/layers, desc: *tools }
             - { pkg: github.com/gorxe/gorxe/rxe/fault, desc: *order }

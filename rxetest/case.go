@@ -8,66 +8,53 @@ import (
 	"testing"
 	"testing/synctest"
 	"time"
+
+	"github.com/gorxe/gorxe/internal/explore"
+	"github.com/gorxe/gorxe/internal/shaping"
+	"github.com/gorxe/gorxe/internal/timeline"
 )
 
 const (
 	// exploreLatency lets each host finish what it is doing before a packet arrives,
 	// which makes the order of events all but independent of the scheduler.
 	exploreLatency = 10 * time.Microsecond
-	// afterlife is the virtual time that goroutines get to end once the hosts have closed.
-	afterlife = time.Minute
+	// windDown is the virtual time that goroutines get to end once the hosts have closed.
+	windDown = time.Minute
 )
-
-// result is how a case ended.
-type result struct {
-	Failure // with no Outcome if it passed
-	// reached says that every fault met its packet.
-	reached bool
-	after   []point
-	excess  int
-	// history is reused by the next case, if this one passed.
-	history []entry
-	// frozen says that the case is still running, since its clock has stopped.
-	frozen bool
-}
 
 // attempt is one run of the body, in a bubble of its own.
 type attempt struct {
 	*search
-	trial   trial
-	plan    *plan
-	buffers []entry // for the history
-	net     atomic.Pointer[Network]
-	bubble  atomic.Pointer[string]
+	trial    trial
+	plan     *explore.Plan
+	timeline *timeline.Timeline
+	bubble   atomic.Pointer[string]
 }
 
-func (s *search) try(steps []step) result {
-	a := &attempt{search: s, plan: newPlan(steps, s.stormSize)}
-	a.buffers, s.spare = s.spare, nil
+// try runs a case, and adds it to the failures if it goes wrong. A case whose clock has
+// stopped is still running. It ends the search, since most later ones would stop too.
+func (s *search) try(plan *explore.Plan) (passed, frozen bool) {
+	if s.spare == nil {
+		s.spare = timeline.New(timelineSize)
+	}
+	s.spare.Restart()
+	a := &attempt{search: s, plan: plan, timeline: s.spare}
+	plan.StormSize = s.stormSize
 	done := make(chan struct{})
 	go func() {
 		defer close(done)
 		defer a.catchLeftovers()
 		synctest.Test(s.t, a.supervise)
 	}()
-	frozen := a.plan.stalls(done, s.patience)
-	if frozen {
+	if frozen = plan.Stalls(done, s.patience); frozen {
 		a.trial.record(Hung, fmt.Sprintf("rxetest: the case has taken %v of real time without a packet. Virtual time stands still while a goroutine "+
 			"spins, waits for a mutex or does real I/O; use CQ.Wait in place of a loop around Poll. Goroutines are at:%s", s.patience, a.where()))
 	}
-	a.plan.finish()
 	outcome, log := a.trial.seal()
-	r := result{
-		Failure: Failure{Name: caseName(steps), Outcome: outcome, Log: strings.Join(log, "\n")},
-		reached: len(a.plan.pending) == 0, after: a.plan.after, excess: a.plan.excess, frozen: frozen,
+	if s.log = strings.Join(log, "\n"); outcome != "" {
+		s.fail(Failure{Name: plan.Case.String(), Outcome: outcome, Log: s.log})
 	}
-	if n := a.net.Load(); n != nil {
-		r.history = n.history.freeze()
-	}
-	if outcome == "" {
-		s.spare = r.history[:0]
-	}
-	return r
+	return outcome == "", frozen
 }
 
 func (a *attempt) where() string {
@@ -82,14 +69,11 @@ func (a *attempt) supervise(*testing.T) {
 	a.bubble.Store(new(ownBubble()))
 	t := &a.trial
 	t.ctx, t.cancel = context.WithCancel(context.Background())
-	n := newNetwork(t, &a.settings, newMemoryFabric(), a.plan)
-	n.history.entries = a.buffers
-	n.shape.latency = exploreLatency
-	n.fabric.reshape(n.shape)
-	a.net.Store(n)
+	n := newNetwork(t, &a.settings, a.plan, a.timeline)
+	_ = n.fabric.Reshape(func(s *shaping.Shape) { s.Latency = exploreLatency }) // it is not negative
 
 	hang := make(chan string, 3) // the first word counts, and an empty one means all is well
-	a.plan.storm = func() { hang <- fmt.Sprint(a.stormSize, " packets") }
+	a.plan.Storm = func() { hang <- fmt.Sprint(a.stormSize, " packets") }
 	timer := time.AfterFunc(a.deadline, func() { hang <- fmt.Sprint(a.deadline, " of virtual time") })
 	go func() {
 		defer func() { hang <- "" }()
@@ -104,22 +88,17 @@ func (a *attempt) supervise(*testing.T) {
 		time.Sleep(time.Nanosecond) // until every goroutine is where it waits
 		t.record(Hung, fmt.Sprintf("rxetest: still running after %s, at:%s", after, a.where()))
 		t.seal() // what follows from being stopped is no news
-		n.history.freeze()
-		a.plan.finish()
+		n.timeline.Stop()
+		a.plan.Finish()
 		t.cancel()
 		_ = n.close()
 	}
-	time.Sleep(afterlife)
+	time.Sleep(windDown)
 }
 
 // settle lets the packets that are on their way arrive and be answered, so that what
 // they lead to is explored too.
-func (n *Network) settle() {
-	n.mu.Lock()
-	latency := n.shape.latency
-	n.mu.Unlock()
-	time.Sleep(10 * max(latency, exploreLatency))
-}
+func (n *Network) settle() { time.Sleep(10 * max(n.fabric.Shape().Latency, exploreLatency)) }
 
 // catchLeftovers, when deferred, takes the panic by which synctest reports
 // goroutines that outlive their bubble.

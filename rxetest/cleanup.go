@@ -23,9 +23,9 @@ func (n *Network) cleanup() {
 	for _, w := range stuck {
 		t.Errorf("rxetest: the goroutine that was started at %s did not return when its context ended", w.site)
 	}
-	entries := n.history.freeze()
+	n.timeline.Stop()
 	if n.plan != nil {
-		n.plan.finish()
+		n.plan.Finish()
 	}
 	if err := n.close(); err != nil {
 		t.Errorf("rxetest: closing the network: %v", err)
@@ -52,7 +52,7 @@ func (n *Network) cleanup() {
 		t.Logf("rxetest: %s %s%s", p.name, p.fate(), p.lastWords())
 	}
 	if n.plan == nil {
-		explain(t, entries)
+		explain(t, n.timeline)
 	}
 }
 
@@ -79,7 +79,7 @@ func (n *Network) close() error {
 		errs = append(errs, e.close())
 	}
 	for _, h := range n.hosts {
-		errs = append(errs, h.life.Load().endLocked())
+		errs = append(errs, h.current.Load().endLocked())
 	}
-	return errors.Join(append(errs, n.fabric.close())...)
+	return errors.Join(append(errs, n.fabric.Close())...)
 }

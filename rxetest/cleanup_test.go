@@ -11,6 +11,7 @@ import (
 
 	"github.com/gorxe/gorxe/cm"
 	"github.com/gorxe/gorxe/internal/decode"
+	"github.com/gorxe/gorxe/internal/dissect"
 	"github.com/gorxe/gorxe/internal/lab/labtest"
 	"github.com/gorxe/gorxe/rxe"
 	"github.com/gorxe/gorxe/rxetest"
@@ -137,8 +138,8 @@ func TestAFailureLeavesALadderAndAPcap(t *testing.T) {
 	packets, last := 0, time.Time{}
 	for frame, err := reader.Next(); !errors.Is(err, io.EOF); frame, err = reader.Next() {
 		ok(t, err)
-		decode.Dissect(frame, func(p *decode.Packet) {
-			if p.ICRC != decode.ICRCGood || p.Time.Before(last) {
+		dissect.Dissect(frame, func(p *dissect.Packet) {
+			if p.ICRC != dissect.ICRCGood || p.Time.Before(last) {
 				t.Fatalf("packet %d is damaged or out of order: %v", packets, p)
 			}
 			packets, last = packets+1, p.Time

@@ -62,7 +62,7 @@ func (n *Network) Connect(a, b *Host, adjust ...func(*rxe.QPAttr)) (onA, onB *En
 	if err == nil {
 		err = onB.QP.Connect(n.ctx, atB, atA, adjust...)
 	}
-	if err != nil && n.plan != nil && n.plan.outage.Load() {
+	if err != nil && n.plan != nil && n.plan.HadOutage() {
 		n.t.Logf("rxetest: after the outage, %v and %v cannot connect: %v", a, b, err)
 		runtime.Goexit()
 	}

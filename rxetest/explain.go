@@ -1,7 +1,6 @@
 package rxetest
 
 import (
-	"bytes"
 	"errors"
 	"flag"
 	"fmt"
@@ -9,23 +8,26 @@ import (
 	"slices"
 	"strings"
 
-	"github.com/gorxe/gorxe/internal/decode"
+	"github.com/gorxe/gorxe/internal/dissect"
+	"github.com/gorxe/gorxe/internal/timeline"
 	"github.com/gorxe/gorxe/roce"
-	"github.com/gorxe/gorxe/rxe/link"
 	"github.com/gorxe/gorxe/rxe/trace"
 )
 
 const ladderSize = 60
 
-// explain logs the end of a history, and saves its packets if t has a place for them.
-func explain(t T, entries []entry) {
+// explain logs the end of a timeline, and saves its packets if t has a place for them.
+func explain(t T, record *timeline.Timeline) {
 	t.Helper()
+	entries := record.Entries()
 	if len(entries) == 0 {
 		return
 	}
-	t.Logf("rxetest: the last events (-x marks a packet that did not arrive):\n%s", ladder(entries))
+	var ladder strings.Builder
+	record.Draw(timeline.NewLadder(&ladder), entries[max(len(entries)-ladderSize, 0):], describe)
+	t.Logf("rxetest: the last events (-x marks a packet that did not arrive):\n%s", strings.TrimSuffix(ladder.String(), "\n"))
 	artifacts, ok := t.(interface{ ArtifactDir() string })
-	if !ok || !slices.ContainsFunc(entries, func(e entry) bool { return e.Direction == link.Sent }) {
+	if !ok || !slices.ContainsFunc(entries, func(e timeline.Entry) bool { return e.IsPacket() }) {
 		return
 	}
 	path, err := savePcap(artifacts.ArtifactDir(), entries)
@@ -39,82 +41,32 @@ func explain(t T, entries []entry) {
 	}
 }
 
-func savePcap(dir string, entries []entry) (path string, err error) {
+func savePcap(dir string, entries []timeline.Entry) (path string, err error) {
 	file, err := os.CreateTemp(dir, "rxetest-*.pcap")
 	if err != nil {
 		return "", err
 	}
-	w := link.NewPcapWriter(file)
-	for _, e := range entries {
-		if e.Direction == link.Sent {
-			w.Record(e.Record)
-		}
-	}
-	return file.Name(), errors.Join(w.Flush(), file.Close())
+	return file.Name(), errors.Join(timeline.WritePcap(file, entries), file.Close())
 }
 
-func ladder(entries []entry) string {
-	start := len(entries)
-	for rows := 0; start > 0 && rows < ladderSize; {
-		if start--; entries[start].Direction != link.Received {
-			rows++
-		}
+// worthKeeping picks the events that a program sees, or that explain a packet.
+func worthKeeping(e *trace.Event) bool {
+	switch e.Name {
+	case trace.AsyncEvent:
+		return e.Status != "GID_CHANGE"
+	case trace.QPState:
+		return e.QPN != roce.GSIQPN && e.Detail != ""
 	}
-	entries = entries[start:]
-
-	var text strings.Builder
-	l := decode.NewLadder(&text)
-	for _, h := range hostsOf(entries) {
-		l.Host(h.name)
-	}
-	for i, e := range entries {
-		switch {
-		case e.Direction == link.Sent:
-			drawPacket(l, e, entries[i+1:])
-		case e.event != nil:
-			l.Note(e.Time, e.host.name, describe(e.event))
-		case e.note != "" && e.host != nil:
-			l.Note(e.Time, e.host.name, "== "+e.note)
-		case e.note != "":
-			l.Note(e.Time, "", "== "+e.note)
-		}
-	}
-	return strings.TrimSuffix(text.String(), "\n")
+	return slices.Contains([]trace.Name{trace.CMEventHandler, trace.WCError, trace.QPRetry, trace.PacketDrop, trace.ICMMADSendErr}, e.Name)
 }
 
-func hostsOf(entries []entry) []*Host {
-	var hosts []*Host
-	for _, e := range entries {
-		hosts = append(hosts, e.host, e.to)
-	}
-	hosts = slices.DeleteFunc(hosts, func(h *Host) bool { return h == nil })
-	slices.SortFunc(hosts, func(a, b *Host) int { return a.number - b.number })
-	return slices.Compact(hosts)
-}
-
-func drawPacket(l *decode.Ladder, e entry, later []entry) {
-	header, data := &e.Packet.Header, e.Packet.Data
-	frame := append(header.AppendFrame(nil, len(data)), data...)
-	decode.Dissect(decode.Frame{Time: e.Time, Link: decode.LinkEthernet, Data: frame}, func(p *decode.Packet) {
-		arrow := l.ArrowOf(p)
-		if arrow.From = e.host.name; e.to != nil {
-			arrow.To = e.to.name
-		}
-		arrow.Lost = e.to != nil && e.to != e.host && !arrives(header, data, later)
-		l.Arrow(arrow)
-	})
-}
-
-// arrives reports whether a packet is received before an equal one is sent.
-func arrives(header *roce.Header, data []byte, later []entry) bool {
-	i := slices.IndexFunc(later, func(e entry) bool {
-		return e.Direction != 0 && e.Packet.Header.Src == header.Src && bytes.Equal(icrc(e.Packet.Data), icrc(data))
-	})
-	return i >= 0 && later[i].Direction == link.Received
-}
-
-func describe(e *trace.Event) string {
+func describe(entry *timeline.Entry, p *dissect.Packet) string {
+	e := entry.Event
 	switch {
+	case p != nil:
+		return p.String()
+	case e == nil:
+		return entry.Note
 	case e.Name != trace.CMEventHandler:
 		return e.String()
 	case e.Code != 0:

@@ -85,7 +85,7 @@ func Explore(t *testing.T, body func(t T, net *Network), opts ...Option) Report 
 		s.show(i, f)
 	}
 	if s.only != nil && len(s.report.Failures) == 0 {
-		t.Run(caseName(s.only), func(t *testing.T) { t.Log(cmp.Or(s.replayed, "passed")) })
+		t.Run(s.only.String(), func(t *testing.T) { t.Log(cmp.Or(s.log, "passed")) })
 	}
 	t.Logf("rxetest: %v", s.report)
 	return s.report

@@ -4,35 +4,34 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"regexp"
+	"net/netip"
 	"slices"
 	"sync"
 	"sync/atomic"
 	"time"
 
 	"github.com/gorxe/gorxe/internal/check"
-	"github.com/gorxe/gorxe/roce"
+	"github.com/gorxe/gorxe/internal/explore"
+	"github.com/gorxe/gorxe/internal/fabric"
+	"github.com/gorxe/gorxe/internal/shaping"
+	"github.com/gorxe/gorxe/internal/timeline"
 )
 
-const (
-	maxHosts   = 1<<16 - 2
-	defaultMTU = 1500
-	// An interface of less than minMTU would lose IPv6.
-	minMTU, maxMTU = 1280, 9216
-)
+const maxHosts, timelineSize = 1<<16 - 2, 4096
 
 // Network is an Ethernet switch with hosts plugged into it. It belongs to one test,
 // and closes when that ends. Only [NewNetwork] and [Explore] make one; the zero value
 // is not usable. AddHost, AddFault and Connect are for the test's own goroutine, and
 // the other methods may be called from any.
 type Network struct {
-	t       T
-	strict  bool
-	plan    *plan // nil unless under Explore
-	ctx     context.Context
-	cancel  context.CancelFunc
-	checker check.Checker
-	history history
+	t        T
+	strict   bool
+	plan     *explore.Plan // nil unless under Explore
+	ctx      context.Context
+	cancel   context.CancelFunc
+	checker  check.Checker
+	fabric   *fabric.Fabric
+	timeline *timeline.Timeline
 
 	// These are used on the packet path, where mu must not be taken.
 	byMAC     sync.Map // of *Host
@@ -43,12 +42,8 @@ type Network struct {
 	// it, but never a call that waits for a timer.
 	mu       sync.Mutex
 	closed   bool
-	fabric   fabric
 	hosts    []*Host
 	names    map[string]bool
-	mtu      int
-	shape    shape
-	sides    int // how many partitions were made
 	rules    []*Rule
 	ends     []*End
 	workers  []worker
@@ -63,22 +58,25 @@ func NewNetwork(t T, opts ...Option) *Network {
 	if err := s.take(opts); err != nil {
 		t.Fatalf("rxetest: %v", err)
 	}
-	if s.veth {
-		return newNetwork(t, &s, newVethFabric(t), nil)
-	}
-	return newNetwork(t, &s, newMemoryFabric(), nil)
+	return newNetwork(t, &s, nil, timeline.New(timelineSize))
 }
 
-func newNetwork(t T, s *settings, f fabric, p *plan) *Network {
+func newNetwork(t T, s *settings, p *explore.Plan, record *timeline.Timeline) *Network {
 	t.Helper()
-	n := &Network{t: t, strict: s.strict, plan: p, fabric: f, names: map[string]bool{}, mtu: defaultMTU}
+	kind := fabric.Memory
+	if s.veth {
+		kind = fabric.Veth
+		requireSandbox(t)
+	}
+	f, err := fabric.New(kind)
+	if err != nil {
+		skip(t, err)
+	}
+	n := &Network{t: t, strict: s.strict, plan: p, fabric: f, timeline: record, names: map[string]bool{}}
 	n.ctx, n.cancel = context.WithCancel(t.Context())
 	t.Cleanup(n.cleanup)
 	return n
 }
-
-// hostName keeps names fit for interfaces, and for the names of cases.
-var hostName = regexp.MustCompile(`^[A-Za-z0-9][A-Za-z0-9_-]{0,14}$`)
 
 // AddHost plugs in a host, and starts its device and connection manager. The name,
 // which its interface and device get too, is up to 15 letters, digits, - and _, other
@@ -87,26 +85,23 @@ var hostName = regexp.MustCompile(`^[A-Za-z0-9][A-Za-z0-9_-]{0,14}$`)
 func (n *Network) AddHost(name string, opts ...HostOption) *Host {
 	n.t.Helper()
 	var h *Host
-	n.must("AddHost", func() error {
-		switch {
-		case !hostName.MatchString(name):
-			return fmt.Errorf("%q is no host name: use 1 to 15 letters, digits, - and _, starting with a letter or digit", name)
-		case name == "lo" || name == "all" || name == "default":
-			return fmt.Errorf("%q is no host name: Linux does not let a new interface have it", name)
+	n.must("AddHost", func() (err error) {
+		switch err := fabric.CheckName(name); {
+		case err != nil:
+			return err
 		case n.names[name]:
 			return fmt.Errorf("there is already a host %q", name)
 		case len(n.hosts) == maxHosts:
 			return fmt.Errorf("a network has at most %d hosts", maxHosts)
 		}
-		h = newHost(n, name, len(n.hosts)+1, opts)
-		n.hosts = append(n.hosts, h)
-		err := h.startLocked()
-		if h.life.Load() == nil { // every host of the network has a life
-			n.hosts = n.hosts[:len(n.hosts)-1]
+		h = &Host{net: n, name: name, number: len(n.hosts) + 1, opts: opts}
+		if h.port, err = n.fabric.Plug(name, netip.PrefixFrom(h.Addr(), 16), netip.PrefixFrom(h.Addr6(), 64)); err != nil {
 			return err
 		}
-		n.names[name] = true
-		n.byMAC.Store(h.mac(), h)
+		if err = h.startLocked(); h.current.Load() != nil { // every host of the network has an incarnation
+			n.hosts, n.names[name] = append(n.hosts, h), true
+			n.byMAC.Store(h.port.MAC, h)
+		}
 		return err
 	})
 	return h
@@ -115,33 +110,26 @@ func (n *Network) AddHost(name string, opts ...HostOption) *Host {
 // SetLatency sets the one-way delay between any two hosts.
 func (n *Network) SetLatency(d time.Duration) {
 	n.t.Helper()
-	n.reshape(fmt.Sprint("latency ", d), d < 0, func(s *shape) { s.latency = d })
+	n.reshape(fmt.Sprint("latency ", d), func(s *shaping.Shape) { s.Latency = d })
 }
 
 // SetBandwidth sets the rate of each host's cable, Ethernet's overhead included.
-// Zero means no limit. With [Veth], it limits only what each host receives.
+// Zero means no limit.
 func (n *Network) SetBandwidth(bitsPerSecond int64) {
 	n.t.Helper()
-	n.reshape(fmt.Sprintf("bandwidth %d bit/s", bitsPerSecond), bitsPerSecond < 0, func(s *shape) { s.bandwidth = bitsPerSecond })
+	n.reshape(fmt.Sprintf("bandwidth %d bit/s", bitsPerSecond), func(s *shaping.Shape) { s.Bandwidth = bitsPerSecond })
 }
 
 // SetSwitchMTU makes the switch lose IP packets of more than mtu bytes without a
 // word, as one does that was not set up for jumbo frames. Zero means no limit.
 func (n *Network) SetSwitchMTU(mtu int) {
 	n.t.Helper()
-	n.reshape(fmt.Sprint("switch MTU ", mtu), mtu < 0, func(s *shape) { s.mtu = mtu })
+	n.reshape(fmt.Sprint("switch MTU ", mtu), func(s *shaping.Shape) { s.MTU = mtu })
 }
 
-func (n *Network) reshape(what string, negative bool, set func(*shape)) {
+func (n *Network) reshape(what string, set func(*shaping.Shape)) {
 	n.t.Helper()
-	n.change(nil, what, func() error {
-		if negative {
-			return errors.New("it must not be negative")
-		}
-		set(&n.shape)
-		n.fabric.reshape(n.shape)
-		return nil
-	})
+	n.change(nil, what, func() error { return n.fabric.Reshape(set) })
 }
 
 // SetMTU sets the MTU of every host's interface, and of later ones, to between 1280
@@ -149,25 +137,12 @@ func (n *Network) reshape(what string, negative bool, set func(*shape)) {
 func (n *Network) SetMTU(mtu int) {
 	n.t.Helper()
 	n.change(nil, fmt.Sprint("MTU ", mtu), func() error {
-		if err := checkMTU(mtu); err != nil {
-			return err
-		}
-		n.mtu = mtu
-		var errs []error
+		err := n.fabric.SetMTU(mtu)
 		for _, h := range n.hosts {
-			if h.mtu = mtu; h.port != nil {
-				errs = append(errs, h.port.setMTU(mtu), h.syncLocked())
-			}
+			err = errors.Join(err, h.syncLocked())
 		}
-		return errors.Join(errs...)
+		return err
 	})
-}
-
-func checkMTU(mtu int) error {
-	if mtu < minMTU || mtu > maxMTU {
-		return fmt.Errorf("an MTU is from %d to %d", minMTU, maxMTU)
-	}
-	return nil
 }
 
 // Partition cuts the given hosts off from all others. They still reach each other,
@@ -179,34 +154,18 @@ func (n *Network) Partition(side ...*Host) {
 			return err
 		}
 		n.disrupted.Store(true)
-		n.sides++
+		var ports []*fabric.Port
 		for _, h := range side {
-			h.side = n.sides
-		}
-		return n.isolateLocked(n.sides)
-	})
-}
-
-// isolateLocked puts the hosts of one side on a switch of their own.
-func (n *Network) isolateLocked(side int) error {
-	var ports []port
-	for _, h := range n.hosts {
-		if h.side == side && h.port != nil {
 			ports = append(ports, h.port)
 		}
-	}
-	return n.fabric.isolate(ports)
+		return n.fabric.Partition(ports)
+	})
 }
 
 // Heal undoes every Partition.
 func (n *Network) Heal() {
 	n.t.Helper()
-	n.change(nil, "heal", func() error {
-		for _, h := range n.hosts {
-			h.side = 0
-		}
-		return n.isolateLocked(0)
-	})
+	n.change(nil, "heal", n.fabric.Heal)
 }
 
 // Disrupted reports whether anything worse than a lost, late or repeated packet has
@@ -222,11 +181,13 @@ func (n *Network) checkOwn(hosts ...*Host) error {
 	return nil
 }
 
-// hostAt returns the host with a MAC, or nil.
-func (n *Network) hostAt(mac roce.MAC) *Host {
-	v, _ := n.byMAC.Load(mac)
-	h, _ := v.(*Host)
-	return h
+// note puts text on the timeline, about a host or about the network if h is nil.
+func (n *Network) note(h *Host, text string) {
+	name := ""
+	if h != nil {
+		name = h.name
+	}
+	n.timeline.Note(name, "== "+text)
 }
 
 var errClosed = errors.New("the network has closed")
@@ -253,7 +214,7 @@ func (n *Network) must(call string, f func() error) {
 func (n *Network) change(h *Host, what string, f func() error) {
 	n.t.Helper()
 	err := n.locked(func() error {
-		n.history.note(h, what)
+		n.note(h, what)
 		return f()
 	})
 	if err == nil || errors.Is(err, errClosed) {

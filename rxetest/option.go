@@ -7,6 +7,7 @@ import (
 	"time"
 
 	"github.com/gorxe/gorxe/cm"
+	"github.com/gorxe/gorxe/internal/explore"
 	"github.com/gorxe/gorxe/rxe"
 )
 
@@ -20,13 +21,13 @@ type settings struct {
 	exploring    bool
 	veth, strict bool
 
-	faults   []Fault
+	faults   []explore.Fault
 	pairs    int
 	deadline time.Duration
 	// patience is the real time that one case may take without sending a packet.
 	patience  time.Duration
 	stormSize int
-	only      []step
+	only      explore.Case
 }
 
 func (s *settings) take(opts []Option) error {
@@ -79,8 +80,9 @@ func exploreOption(name string, apply func(*settings) error) Option {
 func Faults(faults ...Fault) Option {
 	return exploreOption("Faults", func(s *settings) error {
 		s.faults = nil
-		for _, f := range faults {
-			if err := f.check(); err != nil {
+		for _, name := range faults {
+			f := explore.Fault(name)
+			if err := f.Check(); err != nil {
 				return err
 			}
 			if !slices.Contains(s.faults, f) {
@@ -120,7 +122,7 @@ func Timeout(d time.Duration) Option {
 // Only makes [Explore] run just the case of that name, as a regression test would.
 func Only(name string) Option {
 	return exploreOption("Only", func(s *settings) (err error) {
-		s.only, err = parseCase(name)
+		s.only, err = explore.ParseCase(name)
 		return err
 	})
 }

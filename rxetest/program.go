@@ -26,7 +26,7 @@ const (
 // the test ends. Only [Host.Start] makes one; the zero value is not usable. Its
 // methods may be called concurrently.
 type Program struct {
-	life    *life
+	on      *incarnation
 	name    string
 	process *supervisor.Process
 	pipe    *os.File
@@ -52,12 +52,12 @@ func (h *Host) Start(name string, args ...string) *Program {
 	}
 	p := &Program{name: fmt.Sprintf("%s on %v", name, h), done: make(chan struct{})}
 	err := n.locked(func() error {
-		if p.life = h.life.Load(); p.life.dead.Load() {
+		if p.on = h.current.Load(); p.on.Crashed() {
 			return errors.New("the host has crashed; call Restart first")
 		}
 		args = append([]string{name}, args...)
-		n.history.note(h, "start "+strings.Join(args, " "))
-		return p.startLocked(args)
+		n.note(h, "start "+strings.Join(args, " "))
+		return p.startLocked(h, args)
 	})
 	if errors.Is(err, errors.ErrUnsupported) {
 		skip(n.t, err)
@@ -68,16 +68,16 @@ func (h *Host) Start(name string, args ...string) *Program {
 	return p
 }
 
-func (p *Program) startLocked(args []string) error {
+func (p *Program) startLocked(h *Host, args []string) error {
 	pipe, w, err := os.Pipe()
 	if err != nil {
 		return err
 	}
 	defer w.Close()
-	p.life.hasPrograms.Store(true)
-	err = p.life.port.within(func() (err error) {
+	p.on.hasPrograms.Store(true)
+	err = h.port.Within(func() (err error) {
 		p.process, err = supervisor.Start(supervisor.Config{
-			Args: args, Stdout: w, Stderr: w, Backend: p.life.server.Connect,
+			Args: args, Stdout: w, Stderr: w, Backend: p.on.server.Connect,
 			Logger: slog.New(slog.NewTextHandler(&p.output, nil)),
 		})
 		return err
@@ -85,14 +85,14 @@ func (p *Program) startLocked(args []string) error {
 	if err != nil {
 		return errors.Join(err, pipe.Close())
 	}
-	n := p.life.host.net
-	p.pipe, p.life.programs, n.programs = pipe, append(p.life.programs, p), append(n.programs, p)
+	n := h.net
+	p.pipe, p.on.programs, n.programs = pipe, append(p.on.programs, p), append(n.programs, p)
 	go func() {
 		defer close(p.done)
 		_, _ = io.Copy(&p.output, pipe)
 		<-p.process.Done()
 		p.status = p.process.Wait()
-		n.history.note(p.life.host, args[0]+" "+p.fate())
+		n.note(h, args[0]+" "+p.fate())
 	}()
 	return nil
 }
@@ -142,7 +142,7 @@ func (p *Program) ExitCode() int {
 func (p *Program) WaitListening(ctx context.Context, port uint16) error {
 	tick := time.NewTicker(2 * time.Millisecond)
 	defer tick.Stop()
-	for !slices.ContainsFunc(p.life.mgr.IDs(), func(id cm.IDInfo) bool { return id.State == "LISTEN" && id.Local.Port() == port }) {
+	for !slices.ContainsFunc(p.on.CM.IDs(), func(id cm.IDInfo) bool { return id.State == "LISTEN" && id.Local.Port() == port }) {
 		select {
 		case <-tick.C:
 		case <-p.done:

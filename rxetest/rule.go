@@ -51,7 +51,7 @@ func (n *Network) addFault(only *Host, text string) *Rule {
 		if r.rule, err = fault.Parse(text); err != nil {
 			return err
 		}
-		n.history.note(only, "add fault "+r.rule.String())
+		n.note(only, "add fault "+r.rule.String())
 		n.rules = append(n.rules, r)
 		for _, h := range n.hosts {
 			err = errors.Join(err, r.installLocked(h))
@@ -63,10 +63,10 @@ func (n *Network) addFault(only *Host, text string) *Rule {
 
 func (r *Rule) isOutage() bool { return r.rule.Action >= fault.LinkDown }
 
-// installLocked adds the rule to the host's present life, if it belongs there.
+// installLocked adds the rule to the host's present incarnation, if it belongs there.
 func (r *Rule) installLocked(h *Host) error {
-	l, rule := h.life.Load(), r.rule
-	if r.host != nil && r.host != h || l.dead.Load() || r.placed[h].usedUp() {
+	in, rule := h.current.Load(), r.rule
+	if r.host != nil && r.host != h || in.Crashed() || r.placed[h].usedUp() {
 		return nil
 	}
 	if r.host == nil && !r.isOutage() {
@@ -75,7 +75,8 @@ func (r *Rule) installLocked(h *Host) error {
 	if r.host == nil && (rule.Rate != 0 || rule.Action == fault.Corrupt) {
 		rule.Seed += uint64(h.number) << 32
 	}
-	id, err := l.faults.AddFunc(rule, func() {
+	faults := in.Device(0).Faults
+	id, err := faults.AddFunc(rule, func() {
 		r.hits.Add(1)
 		if r.isOutage() {
 			r.net.disrupted.Store(true)
@@ -84,7 +85,7 @@ func (r *Rule) installLocked(h *Host) error {
 	if err != nil {
 		return err
 	}
-	r.placed[h] = placement{l.faults, id}
+	r.placed[h] = placement{faults, id}
 	return h.syncLocked()
 }
 

@@ -1,20 +1,21 @@
 package rxetest
 
 import (
-	"iter"
-	"math/rand/v2"
 	"regexp"
 	"strings"
 	"testing"
 	"time"
+
+	"github.com/gorxe/gorxe/internal/explore"
+	"github.com/gorxe/gorxe/internal/timeline"
 )
 
 const (
 	// maxExplained is how many failures are shown in full.
 	maxExplained = 5
-	// replayTries is how often a case that was asked for by name runs, if its packet
-	// does not come. Some come only when goroutines run in a certain order.
-	replayTries = 20
+	// stormSize is the number of packets at which a case counts as hung. Endless
+	// retries would take many seconds of real time to reach the deadline.
+	stormSize = 500_000
 )
 
 // search is one call of Explore or Survey.
@@ -24,19 +25,17 @@ type search struct {
 	body func(T, *Network)
 
 	report    Report
-	histories [][]entry // of the first failures
-	spare     []entry   // the emptied history of a case that passed, for the next to fill
-	replayed  string    // the log of the only case
-	stopped   bool
+	timelines []*timeline.Timeline // of the first failures
+	spare     *timeline.Timeline   // of the latest case unless that failed, for the next to reuse
+	log       string               // of the latest case
 }
 
 func newSearch(t *testing.T, body func(T, *Network), opts []Option) *search {
 	t.Helper()
 	s := &search{t: t, body: body, settings: settings{
 		exploring: true, deadline: 20 * time.Minute, patience: time.Minute, stormSize: stormSize,
-		faults: []Fault{Drop, Duplicate, Delay, LinkDown, Crash},
 	}}
-	if err := s.take(opts); err != nil {
+	if err := s.take(append([]Option{Faults(Drop, Duplicate, Delay, LinkDown, Crash)}, opts...)); err != nil {
 		t.Fatalf("rxetest: %v", err)
 	}
 	if inBubble() {
@@ -47,83 +46,24 @@ func newSearch(t *testing.T, body func(T, *Network), opts []Option) *search {
 
 func (s *search) run() {
 	s.t.Helper()
-	if s.only != nil {
-		s.replay()
-		return
-	}
-	clean := s.try(nil)
-	s.report.Packets, s.report.Omitted = len(clean.after)+clean.excess, clean.excess*len(s.faults)
-	if !s.count(clean) {
-		return
-	}
-	if s.report.Packets == 0 {
-		s.t.Fatal("rxetest: the body sent no packet on the network that it was given, so there is nothing to explore")
-	}
-	pairs := sample{size: s.pairs, random: rand.New(rand.NewPCG(1, 2))}
-	for first := range s.steps(clean.after) {
-		// A pair tells nothing new if its first fault is enough.
-		if r := s.try([]step{first}); s.count(r) && s.pairs > 0 {
-			s.report.Omitted += r.excess * len(s.faults)
-			for second := range s.steps(r.after) {
-				pairs.offer([2]step{first, second})
-			}
+	e, r := explore.Search{Faults: s.faults, MaxPairs: s.pairs, Run: s.try}, &s.report
+	if s.only == nil {
+		if e.All(); e.Packets == 0 && len(r.Failures) == 0 {
+			s.t.Fatal("rxetest: the body sent no packet on the network that it was given, so there is nothing to explore")
 		}
+	} else if e.Only(s.only); e.Unreached > 0 && len(r.Failures) == 0 {
+		s.fail(Failure{Name: s.only.String(), Outcome: Failed, Log: "rxetest: the body never sent the packet that the case names"})
 	}
-	for _, pair := range pairs.kept {
-		if !s.stopped {
-			s.count(s.try(pair[:]))
-			s.report.Pairs++
-		}
-	}
-	s.report.Omitted += pairs.offered - s.report.Pairs
+	r.Packets, r.Cases, r.Pairs, r.Unreached, r.Omitted = e.Packets, e.Cases, e.Pairs, e.Unreached, e.Omitted
 }
 
-// steps yields every fault at every point, until the search is stopped.
-func (s *search) steps(points []point) iter.Seq[step] {
-	return func(yield func(step) bool) {
-		for _, at := range points {
-			for _, f := range s.faults {
-				if s.stopped {
-					s.report.Omitted++
-				} else if !yield(step{f, at}) {
-					return
-				}
-			}
-		}
+// fail reports the latest case.
+func (s *search) fail(f Failure) {
+	s.report.Failures = append(s.report.Failures, f)
+	if s.spare.Stop(); len(s.timelines) < maxExplained {
+		s.timelines = append(s.timelines, s.spare)
 	}
-}
-
-// count adds a case to the report, and reports whether it passed.
-func (s *search) count(r result) bool {
-	s.report.Cases++
-	s.stopped = s.stopped || r.frozen // it would slow every later case down, and most would freeze too
-	if !r.reached {
-		s.report.Unreached++
-	}
-	if r.Outcome == "" {
-		return true
-	}
-	s.report.Failures = append(s.report.Failures, r.Failure)
-	if len(s.histories) < maxExplained {
-		s.histories = append(s.histories, r.history)
-	}
-	return false
-}
-
-func (s *search) replay() {
-	s.t.Helper()
-	r := s.try(s.only)
-	for tries := 1; !r.reached && r.Outcome == "" && tries < replayTries; tries++ {
-		r = s.try(s.only)
-	}
-	if len(s.only) == 2 {
-		s.report.Pairs++
-	}
-	if !r.reached && r.Outcome == "" {
-		r.Outcome, r.Log = Failed, "rxetest: the body never sent the packet that the case names"
-	}
-	s.count(r)
-	s.replayed = r.Log
+	s.spare = nil
 }
 
 // show fails the subtest for the i-th failure.
@@ -133,12 +73,12 @@ func (s *search) show(i int, f Failure) {
 	report := func(t *testing.T) {
 		t.Helper()
 		shown = true
-		if i >= len(s.histories) {
+		if i >= len(s.timelines) {
 			t.Errorf("%s; run the case alone for more", f.Outcome)
 			return
 		}
 		t.Errorf("%s:\n%s", f.Outcome, f.Log)
-		explain(t, s.histories[i])
+		explain(t, s.timelines[i])
 		t.Logf("rxetest: to run this case alone: go test -run '^%s$/%s'", strings.ReplaceAll(regexp.QuoteMeta(s.t.Name()), "/", "$/^"), f.Name)
 	}
 	if s.t.Run(f.Name, report); !shown { // a pattern or -failfast has kept the subtest from running
@@ -146,17 +86,13 @@ func (s *search) show(i int, f Failure) {
 	}
 }
 
-// sample keeps a uniform sample of the pairs that it is offered.
-type sample struct {
-	size, offered int
-	kept          [][2]step
-	random        *rand.Rand
-}
-
-func (s *sample) offer(pair [2]step) {
-	if s.offered++; len(s.kept) < s.size {
-		s.kept = append(s.kept, pair)
-	} else if i := s.random.IntN(s.offered); i < s.size {
-		s.kept[i] = pair
+// caseIn returns the case that a pattern for go test -run names below a test, or nil.
+func caseIn(pattern, test string) explore.Case {
+	levels := strings.Split(pattern, "/")
+	if len(levels) != strings.Count(test, "/")+2 {
+		return nil
 	}
+	// Editors anchor and quote the name.
+	c, _ := explore.ParseCase(strings.NewReplacer("^", "", "$", "", `\Q`, "", `\E`, "", `\`, "").Replace(levels[len(levels)-1]))
+	return c
 }

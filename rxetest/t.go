@@ -5,6 +5,7 @@ import (
 	"testing"
 	"time"
 
+	"github.com/gorxe/gorxe/internal/lab"
 	"github.com/gorxe/gorxe/internal/lab/labtest"
 )
 
@@ -42,6 +43,20 @@ var _ T = testing.TB(nil)
 func Main(m *testing.M) int {
 	labtest.Main()
 	return m.Run()
+}
+
+// requireSandbox ends the test unless it can make a Veth network.
+func requireSandbox(t T) {
+	t.Helper()
+	if inBubble() {
+		t.Fatalf("rxetest: Veth needs real time: leave it out, or make the network outside the synctest bubble")
+	}
+	if !lab.Inside() {
+		if err := lab.Check(); err != nil {
+			skip(t, err)
+		}
+		t.Fatalf("rxetest: Veth needs this line in the package's tests:\n\tfunc TestMain(m *testing.M) { rxetest.Main(m) }")
+	}
 }
 
 // skip skips the test for something that the machine lacks, or fails a T that cannot skip.

@@ -7,7 +7,7 @@ import (
 	"github.com/spf13/cobra"
 
 	"github.com/gorxe/gorxe/internal/demo"
-	"github.com/gorxe/gorxe/internal/lab/cable"
+	"github.com/gorxe/gorxe/internal/fabric"
 )
 
 const demoNext = `
@@ -25,11 +25,11 @@ func newDemoCommand(a *app) *cobra.Command {
 		Long: `Build two hosts in a private lab. They connect, move and verify data, lose packets,
 lose their cable, recover and tear down.
 
-The hosts are network namespaces on a veth pair, or are in memory where the system
+The hosts are network namespaces on a bridge, or are in memory where the system
 allows none. Neither needs privileges or touches a real interface.`,
 		Args: wantArgs(),
 		RunE: func(cmd *cobra.Command, _ []string) error {
-			where, err := a.enterLab("demo", cable.Lab(asked))
+			where, err := a.enterLab("demo", fabric.Kind(asked))
 			if err != nil {
 				return err
 			}
@@ -40,7 +40,7 @@ allows none. Neither needs privileges or touches a real interface.`,
 	return cmd
 }
 
-func (a *app) demo(ctx context.Context, where cable.Lab) error {
+func (a *app) demo(ctx context.Context, where fabric.Kind) error {
 	step, heading := 0, "%d. %s\n"
 	if isTerminal(a.stdout) && wantsStyle() {
 		heading = "\x1b[1m%d. %s\x1b[0m\n"
@@ -48,7 +48,7 @@ func (a *app) demo(ctx context.Context, where cable.Lab) error {
 	err := demo.Run(ctx, where, func(line demo.Line) {
 		if a.json {
 			_ = printJSON(a.stdout, struct { // The demo is worth its exit status even unread.
-				Lab cable.Lab `json:"lab"`
+				Lab fabric.Kind `json:"lab"`
 				demo.Line
 			}{where, line})
 			return

@@ -9,7 +9,7 @@ import (
 
 	"github.com/spf13/cobra"
 
-	"github.com/gorxe/gorxe/internal/lab/cable"
+	"github.com/gorxe/gorxe/internal/fabric"
 	"github.com/gorxe/gorxe/internal/repro"
 )
 
@@ -33,7 +33,7 @@ A run shows what happened between two hosts as a ladder, then the cause and the
 fix. 'all' runs every scenario, as reported and fixed, and prints the verdicts.
 The exit status is 0 only if every run behaved as expected.
 
-The hosts are network namespaces on a veth pair, or are in memory where the system
+The hosts are network namespaces on a bridge, or are in memory where the system
 allows none. Neither needs privileges or touches a real interface.`,
 		Example: `  gorxe repro list
   gorxe repro link-down-hang
@@ -69,7 +69,7 @@ func (a *app) repro(ctx context.Context, name string, flags reproFlags) error {
 	if flags.fixed {
 		variants = []repro.Variant{repro.Fixed}
 	}
-	where, err := a.enterLab("repro", cable.Lab(flags.lab))
+	where, err := a.enterLab("repro", fabric.Kind(flags.lab))
 	if err != nil {
 		return err
 	}

@@ -9,8 +9,8 @@ import (
 	"testing"
 	"testing/synctest"
 
+	"github.com/gorxe/gorxe/internal/fabric"
 	"github.com/gorxe/gorxe/internal/lab"
-	"github.com/gorxe/gorxe/internal/lab/cable"
 	"github.com/gorxe/gorxe/internal/lab/labtest"
 )
 
@@ -83,7 +83,7 @@ func TestReproPrefersVeth(t *testing.T) {
 	if !labtest.Enter(t) {
 		return
 	}
-	labtest.Must(t, cable.Veth.Check())
+	labtest.Must(t, fabric.Veth.Check())
 	if status, stdout, stderr := runRepro(t.Context(), "ifdown"); status != 0 || !strings.Contains(stdout, "veth lab") || stderr != "" {
 		t.Errorf("status %d\nstdout: %s\nstderr: %s", status, stdout, stderr)
 	}
@@ -92,10 +92,10 @@ func TestReproPrefersVeth(t *testing.T) {
 func TestReproWithoutNamespaces(t *testing.T) {
 	var stderr strings.Builder
 	a := &app{stderr: &stderr}
-	if _, err := a.vethOrMemory("repro", cable.Veth, lab.ErrRefused); !errors.Is(err, lab.ErrRefused) || stderr.Len() > 0 {
+	if _, err := a.vethOrMemory("repro", fabric.Veth, lab.ErrRefused); !errors.Is(err, lab.ErrRefused) || stderr.Len() > 0 {
 		t.Errorf("asking for veth gave %v and %q", err, &stderr)
 	}
-	if got, err := a.vethOrMemory("repro", "", lab.ErrRefused); got != cable.Memory || err != nil || !strings.Contains(stderr.String(), "using the memory lab") {
+	if got, err := a.vethOrMemory("repro", "", lab.ErrRefused); got != fabric.Memory || err != nil || !strings.Contains(stderr.String(), "using the memory lab") {
 		t.Errorf("the default gave %q, %v and %q", got, err, &stderr)
 	}
 }

@@ -3,6 +3,7 @@ package decode
 import (
 	"net/netip"
 
+	"github.com/gorxe/gorxe/internal/dissect"
 	"github.com/gorxe/gorxe/roce"
 )
 
@@ -16,12 +17,12 @@ type place struct {
 	kind   uint8  // of a cooked capture's packet, such as outgoing
 }
 
-func placeOf(f Frame) place {
+func placeOf(f dissect.Frame) place {
 	at := place{source: f.Interface}
 	switch {
-	case f.Link == LinkCooked && len(f.Data) >= 16:
+	case f.Link == dissect.LinkCooked && len(f.Data) >= 16:
 		at.kind = f.Data[1]
-	case f.Link == LinkCooked2 && len(f.Data) >= 20:
+	case f.Link == dissect.LinkCooked2 && len(f.Data) >= 20:
 		at.index, at.kind = be.Uint32(f.Data[4:]), f.Data[10]
 	}
 	return at
@@ -53,7 +54,7 @@ type sightings struct {
 	at   map[sighting]int
 }
 
-func (c *copies) isCopy(p *Packet, at place) bool {
+func (c *copies) isCopy(p *dissect.Packet, at place) bool {
 	if !p.HasBTH {
 		return false
 	}

@@ -6,6 +6,7 @@ import (
 	"strings"
 	"testing"
 
+	"github.com/gorxe/gorxe/internal/dissect"
 	"github.com/gorxe/gorxe/roce"
 )
 
@@ -15,22 +16,22 @@ func TestCopiesOnOtherInterfacesAreNoRetransmissions(t *testing.T) {
 	send, ack := sealed(v6, packet(roce.SendOnly, 7, 8)), sealed(reversed(v6), packet(roce.Ack, 7, 0))
 	const incoming, outgoing = 0, 4
 	order := binary.LittleEndian
-	cooked := func(link LinkType, header func(side byte) []byte) func(...Frame) []byte {
-		return func(frames ...Frame) []byte {
-			var both []Frame
+	cooked := func(link dissect.LinkType, header func(side byte) []byte) func(...dissect.Frame) []byte {
+		return func(frames ...dissect.Frame) []byte {
+			var both []dissect.Frame
 			for _, f := range frames {
 				for side := range byte(2) {
-					both = append(both, Frame{Time: f.Time, Data: append(header(side), f.Data[14:]...)})
+					both = append(both, dissect.Frame{Time: f.Time, Data: append(header(side), f.Data[14:]...)})
 				}
 			}
 			return pcap(order, false, link, both...)
 		}
 	}
-	for name, file := range map[string]func(...Frame) []byte{
-		"cooked":    cooked(LinkCooked, func(side byte) []byte { return []byte{1: []byte{incoming, outgoing}[side], 14: 0x86, 0xdd} }),
-		"cooked v2": cooked(LinkCooked2, func(side byte) []byte { return []byte{0x86, 0xdd, 7: 2 + side, 19: 0} }),
-		"pcapng": func(frames ...Frame) []byte {
-			b := slices.Concat(pcapng(order, 9, LinkEthernet), block(order, blockInterface, words(order, uint32(LinkEthernet), 0)))
+	for name, file := range map[string]func(...dissect.Frame) []byte{
+		"cooked":    cooked(dissect.LinkCooked, func(side byte) []byte { return []byte{1: []byte{incoming, outgoing}[side], 14: 0x86, 0xdd} }),
+		"cooked v2": cooked(dissect.LinkCooked2, func(side byte) []byte { return []byte{0x86, 0xdd, 7: 2 + side, 19: 0} }),
+		"pcapng": func(frames ...dissect.Frame) []byte {
+			b := slices.Concat(pcapng(order, 9, dissect.LinkEthernet), block(order, blockInterface, words(order, uint32(dissect.LinkEthernet), 0)))
 			for _, f := range frames {
 				for side := range uint32(2) {
 					size := uint32(len(f.Data))
@@ -40,7 +41,7 @@ func TestCopiesOnOtherInterfacesAreNoRetransmissions(t *testing.T) {
 			return b
 		},
 	} {
-		for want, frames := range map[string][]Frame{`"packets":2,"bytes":8,"retransmits":0`: {send, ack}, `"packets":3,"bytes":16,"retransmits":1`: {send, send, ack}} {
+		for want, frames := range map[string][]dissect.Frame{`"packets":2,"bytes":8,"retransmits":0`: {send, ack}, `"packets":3,"bytes":16,"retransmits":1`: {send, send, ack}} {
 			if got, err := explain(t, file(frames...), Options{Format: FormatJSON, SummaryOnly: true}); err != nil || !strings.Contains(got, want) {
 				t.Errorf("%s: got %s, %v, want %s", name, got, err, want)
 			}

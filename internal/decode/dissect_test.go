@@ -8,6 +8,7 @@ import (
 	"strings"
 	"testing"
 
+	"github.com/gorxe/gorxe/internal/dissect"
 	"github.com/gorxe/gorxe/roce"
 	"github.com/gorxe/gorxe/roce/mad"
 )
@@ -17,21 +18,21 @@ func TestLinkLayers(t *testing.T) {
 		whole := sealed(h, packet(roce.SendOnly, 1, 5)).Data
 		macs, etherType, ip := whole[:12], whole[12:14], whole[14:]
 		tests := []struct {
-			link  LinkType
+			link  dissect.LinkType
 			data  []byte
 			vlans []uint16
 		}{
-			{LinkEthernet, slices.Concat(whole, []byte{1, 2, 3, 4}), nil}, // an FCS
-			{LinkEthernet, slices.Concat(macs, []byte{0x88, 0xa8, 0, 5, 0x81, 0, 0x60, 100}, etherType, ip), []uint16{5, 100}},
-			{LinkCooked, slices.Concat(make([]byte, 14), []byte{0x81, 0, 0, 7}, etherType, ip), []uint16{7}},
-			{LinkCooked2, slices.Concat(etherType, make([]byte, 18), ip), nil},
-			{LinkNull, slices.Concat(make([]byte, 4), ip), nil},
-			{LinkRaw, ip, nil},
-			{LinkERF, slices.Concat(make([]byte, 8), []byte{0x82}, make([]byte, 7+8+2), whole), nil},
+			{dissect.LinkEthernet, slices.Concat(whole, []byte{1, 2, 3, 4}), nil}, // an FCS
+			{dissect.LinkEthernet, slices.Concat(macs, []byte{0x88, 0xa8, 0, 5, 0x81, 0, 0x60, 100}, etherType, ip), []uint16{5, 100}},
+			{dissect.LinkCooked, slices.Concat(make([]byte, 14), []byte{0x81, 0, 0, 7}, etherType, ip), []uint16{7}},
+			{dissect.LinkCooked2, slices.Concat(etherType, make([]byte, 18), ip), nil},
+			{dissect.LinkNull, slices.Concat(make([]byte, 4), ip), nil},
+			{dissect.LinkRaw, ip, nil},
+			{dissect.LinkERF, slices.Concat(make([]byte, 8), []byte{0x82}, make([]byte, 7+8+2), whole), nil},
 		}
 		for _, tt := range tests {
-			got, _ := dissect(Frame{Link: tt.link, Data: tt.data})
-			if len(got) != 1 || got[0].ICRC != ICRCGood || got[0].Size != 5 || !slices.Equal(got[0].VLANs, tt.vlans) {
+			got, _ := packetsOf(dissect.Frame{Link: tt.link, Data: tt.data})
+			if len(got) != 1 || got[0].ICRC != dissect.ICRCGood || got[0].Size != 5 || !slices.Equal(got[0].VLANs, tt.vlans) {
 				t.Errorf("link type %d: got %+v", tt.link, got)
 			}
 		}
@@ -41,18 +42,18 @@ func TestLinkLayers(t *testing.T) {
 func TestOtherTrafficIsNamed(t *testing.T) {
 	roceV1 := append(make([]byte, 12), 0x89, 0x15, 0x60)
 	tests := []struct {
-		link LinkType
+		link dissect.LinkType
 		data []byte
 		want string
 	}{
-		{LinkEthernet, roceV1, "1 frame not decoded: RoCEv1"},
-		{LinkInfiniBand, nil, "native InfiniBand"},
-		{LinkERF, append(make([]byte, 8), 21, 0, 0, 0, 0, 0, 0, 0), "native InfiniBand"},
-		{LinkEthernet, sealed(v4, packet(roce.Ack, 1, 0)).Data[:38], "larger snap length"},
+		{dissect.LinkEthernet, roceV1, "1 frame not decoded: RoCEv1"},
+		{dissect.LinkInfiniBand, nil, "native InfiniBand"},
+		{dissect.LinkERF, append(make([]byte, 8), 21, 0, 0, 0, 0, 0, 0, 0), "native InfiniBand"},
+		{dissect.LinkEthernet, sealed(v4, packet(roce.Ack, 1, 0)).Data[:38], "larger snap length"},
 		{105, nil, "link type 105"},
 	}
 	for _, tt := range tests {
-		if out, err := explain(t, pcap(le, false, tt.link, Frame{Time: epoch, Data: tt.data}), Options{}); err != nil || !strings.Contains(out, tt.want) {
+		if out, err := explain(t, pcap(le, false, tt.link, dissect.Frame{Time: epoch, Data: tt.data}), Options{}); err != nil || !strings.Contains(out, tt.want) {
 			t.Errorf("got %q, %v, want %q", out, err, tt.want)
 		}
 	}
@@ -61,9 +62,9 @@ func TestOtherTrafficIsNamed(t *testing.T) {
 func TestSnapLength(t *testing.T) {
 	whole := sealed(v4, packet(roce.WriteOnly, 9, 101))
 	for n := 42; n < len(whole.Data); n++ {
-		got, _ := dissect(Frame{Link: LinkEthernet, Data: whole.Data[:n], Length: len(whole.Data)})
+		got, _ := packetsOf(dissect.Frame{Link: dissect.LinkEthernet, Data: whole.Data[:n], Length: len(whole.Data)})
 		p := got[0]
-		if p.ICRC != ICRCUnchecked || p.Malformed != "" || p.HasBTH != (n >= 54) || p.HasHeaders != (n >= 70) ||
+		if p.ICRC != dissect.ICRCUnchecked || p.Malformed != "" || p.HasBTH != (n >= 54) || p.HasHeaders != (n >= 70) ||
 			p.HasBTH && (p.PSN != 9 || p.Size != 101) {
 			t.Fatalf("cut to %d: %+v", n, p)
 		}
@@ -74,7 +75,7 @@ func TestVendorOptions(t *testing.T) {
 	p := packet(roce.SendOnly.In(roce.ServiceUD), 1, 0)
 	p.DestQP, p.QKey = roce.GSIQPN, roce.GSIQKey
 	p.Payload = mad.MAD{Modifier: 0x30000001, Message: &mad.REP{VendorID: 0x15b3}}.Append(nil)
-	file := pcap(binary.LittleEndian, false, LinkEthernet, sealed(v4, p))
+	file := pcap(binary.LittleEndian, false, dissect.LinkEthernet, sealed(v4, p))
 	for opts, want := range map[Options]string{
 		{}:                   " ECE vendor=0x0015b3 options=0x30000001\n",
 		{Format: FormatJSON}: `"cm":"REP","ece_vendor":5555,"ece_options":805306369,`,
@@ -92,7 +93,7 @@ func TestFlush(t *testing.T) {
 	} {
 		p := packet(roce.Flush, 1, 0)
 		p.FlushType, p.Addr, p.RKey, p.Length = feth, 0x1000, 0x77, 64
-		got, _ := dissect(sealed(v4, p))
+		got, _ := packetsOf(sealed(v4, p))
 		if want = "RC_FLUSH qp=0x11 psn=0x1 addr=0x1000 rkey=0x77 length=64 " + want; got[0].String() != want {
 			t.Errorf("got %q, want %q", &got[0], want)
 		}
@@ -105,7 +106,7 @@ func TestMalformed(t *testing.T) {
 	fragment.IPFlags = 1
 	version, notMAD := packet(roce.SendOnly, 1, 0), packet(roce.SendOnly.In(roce.ServiceUD), 1, 8)
 	version.Version, notMAD.DestQP = 1, roce.GSIQPN
-	for want, f := range map[string]Frame{
+	for want, f := range map[string]dissect.Frame{
 		"lacks 2 of the bytes": short,
 		"fragment":             sealed(fragment, packet(roce.SendOnly, 1, 8)),
 		"shorter than":         frame(v4, []byte{1, 2, 3}),
@@ -116,7 +117,7 @@ func TestMalformed(t *testing.T) {
 		"carries no payload":   sealed(v4, packet(roce.Ack, 1, 4)),
 		"256 bytes":            sealed(v4, notMAD),
 	} {
-		if got, _ := dissect(f); len(got) != 1 || !strings.Contains(got[0].String(), want) {
+		if got, _ := packetsOf(f); len(got) != 1 || !strings.Contains(got[0].String(), want) {
 			t.Errorf("got %v, want %q", got, want)
 		}
 	}
@@ -147,14 +148,14 @@ func TestICRCMistakes(t *testing.T) {
 		"no usual mistake":                   good + 1,
 	} {
 		le.PutUint32(icrc, crc)
-		if got, _ := dissect(f); got[0].ICRC != ICRCBad || !strings.Contains(got[0].String(), want) {
+		if got, _ := packetsOf(f); got[0].ICRC != dissect.ICRCBad || !strings.Contains(got[0].String(), want) {
 			t.Errorf("got %v, want %q", &got[0], want)
 		}
 	}
 
 	f = sealed(v4, packet(roce.Flush, 1, 0))
 	roce.SealRxeFlush(&v4, f.Data[42:])
-	if got, _ := dissect(f); !strings.Contains(got[0].Mistake, "Linux's rxe") {
+	if got, _ := packetsOf(f); !strings.Contains(got[0].Mistake, "Linux's rxe") {
 		t.Errorf("got %v", &got[0])
 	}
 
@@ -162,12 +163,12 @@ func TestICRCMistakes(t *testing.T) {
 	ip = slices.Clone(f.Data[14 : len(f.Data)-4])
 	ip[0], ip[1] = 0x6f, ip[1]|0xf0
 	le.PutUint32(f.Data[len(f.Data)-4:], wrong(ip, 7, 46, 47, 52))
-	if got, _ := dissect(f); got[0].Mistake != "no mask was put on the flow label" {
+	if got, _ := packetsOf(f); got[0].Mistake != "no mask was put on the flow label" {
 		t.Errorf("got %v", &got[0])
 	}
 }
 
-func superFrame(h roce.Header, idStep int, packets ...*roce.Packet) Frame {
+func superFrame(h roce.Header, idStep int, packets ...*roce.Packet) dissect.Frame {
 	var transport []byte
 	own := h
 	for _, p := range packets {
@@ -185,18 +186,18 @@ func TestSuperFrames(t *testing.T) {
 	cut.Data, cut.Length = cut.Data[:1200], len(cut.Data)
 	tests := []struct {
 		name    string
-		f       Frame
+		f       dissect.Frame
 		packets []*roce.Packet
-		want    []Verdict
+		want    []dissect.Verdict
 	}{
-		{"IDs that wrap", superFrame(v4, 1, write...), write, []Verdict{ICRCGood, ICRCGood, ICRCGood}},
-		{"one ID", superFrame(v4, 0, write...), write, []Verdict{ICRCGood, ICRCGood, ICRCGood}},
-		{"ACKs over IPv6", superFrame(v6, 0, acks...), acks, []Verdict{ICRCGood, ICRCGood, ICRCGood}},
-		{"first one corrupt", corrupt, write, []Verdict{ICRCBad, ICRCGood, ICRCGood}},
-		{"cut", cut, write, []Verdict{ICRCGood, ICRCUnchecked}},
+		{"IDs that wrap", superFrame(v4, 1, write...), write, []dissect.Verdict{dissect.ICRCGood, dissect.ICRCGood, dissect.ICRCGood}},
+		{"one ID", superFrame(v4, 0, write...), write, []dissect.Verdict{dissect.ICRCGood, dissect.ICRCGood, dissect.ICRCGood}},
+		{"ACKs over IPv6", superFrame(v6, 0, acks...), acks, []dissect.Verdict{dissect.ICRCGood, dissect.ICRCGood, dissect.ICRCGood}},
+		{"first one corrupt", corrupt, write, []dissect.Verdict{dissect.ICRCBad, dissect.ICRCGood, dissect.ICRCGood}},
+		{"cut", cut, write, []dissect.Verdict{dissect.ICRCGood, dissect.ICRCUnchecked}},
 	}
 	for _, tt := range tests {
-		got, _ := dissect(tt.f)
+		got, _ := packetsOf(tt.f)
 		if len(got) != len(tt.want) {
 			t.Fatalf("%s: %d packets", tt.name, len(got))
 		}
@@ -212,11 +213,11 @@ func TestSuperFrames(t *testing.T) {
 func BenchmarkDissect(b *testing.B) {
 	good, bad := sealed(v4, packet(roce.SendOnly, 1, 4096)), sealed(v4, packet(roce.SendOnly, 1, 4096))
 	bad.Data[len(bad.Data)-1]++
-	for name, f := range map[string]Frame{"good ICRC": good, "bad ICRC": bad} {
+	for name, f := range map[string]dissect.Frame{"good ICRC": good, "bad ICRC": bad} {
 		b.Run(name, func(b *testing.B) {
 			b.ReportAllocs()
 			for b.Loop() {
-				Dissect(f, func(*Packet) {})
+				dissect.Dissect(f, func(*dissect.Packet) {})
 			}
 		})
 	}

@@ -8,6 +8,8 @@ import (
 	"fmt"
 	"io"
 	"strings"
+
+	"github.com/gorxe/gorxe/internal/dissect"
 )
 
 // Format is a way to show a capture.
@@ -30,14 +32,14 @@ type Options struct {
 
 // Totals counts what a capture held.
 type Totals struct {
-	Frames   [kinds]int // by Kind
-	Verdicts map[Verdict]int
+	Frames   [dissect.Kinds]int // by Kind
+	Verdicts map[dissect.Verdict]int
 	// Obscured counts the packets that were cut inside a CM message or a response's headers.
 	Obscured int
 	// Copies counts the packets that had already been captured on another interface.
 	Copies int
 	// UnknownLink is the last link type that was not understood.
-	UnknownLink LinkType
+	UnknownLink dissect.LinkType
 }
 
 // Lines describes the totals, and names the traffic that was not decoded.
@@ -47,7 +49,7 @@ func (t *Totals) Lines() []string {
 		frames += n
 	}
 	var verdicts []string
-	for _, v := range []Verdict{ICRCGood, ICRCBad, ICRCUnchecked} {
+	for _, v := range []dissect.Verdict{dissect.ICRCGood, dissect.ICRCBad, dissect.ICRCUnchecked} {
 		if n := t.Verdicts[v]; n > 0 {
 			packets += n
 			verdicts = append(verdicts, fmt.Sprintf("%d %s", n, v))
@@ -64,11 +66,11 @@ func (t *Totals) Lines() []string {
 	if t.Copies > 0 {
 		lines = append(lines, count(t.Copies, "packet")+" captured on another interface before, which the summaries count once")
 	}
-	for kind, what := range [kinds]string{
-		KindRoCEv1:      "RoCEv1 (EtherType 0x8915), which has no IP header and does not work with RoCEv2",
-		KindInfiniBand:  "native InfiniBand, not RoCEv2; tshark reads it",
-		KindTooShort:    "too short to tell; capture with a larger snap length, such as tcpdump -s 0",
-		KindUnknownLink: fmt.Sprintf("link type %d, which is not supported", t.UnknownLink),
+	for kind, what := range [dissect.Kinds]string{
+		dissect.KindRoCEv1:      "RoCEv1 (EtherType 0x8915), which has no IP header and does not work with RoCEv2",
+		dissect.KindInfiniBand:  "native InfiniBand, not RoCEv2; tshark reads it",
+		dissect.KindTooShort:    "too short to tell; capture with a larger snap length, such as tcpdump -s 0",
+		dissect.KindUnknownLink: fmt.Sprintf("link type %d, which is not supported", t.UnknownLink),
 	} {
 		if n := t.Frames[kind]; n > 0 && what != "" {
 			lines = append(lines, count(n, "frame")+" not decoded: "+what)
@@ -95,11 +97,11 @@ func Explain(ctx context.Context, in io.Reader, out io.Writer, opts Options) (*T
 		return nil, err
 	}
 	pt := newPrinter(w, opts)
-	totals := &Totals{Verdicts: map[Verdict]int{}}
+	totals := &Totals{Verdicts: map[dissect.Verdict]int{}}
 	seen := &tracker{evicted: pt.connection}
 	var earlier copies
 	for {
-		var f Frame
+		var f dissect.Frame
 		if f, err = r.Next(); err != nil {
 			break
 		}
@@ -107,10 +109,10 @@ func Explain(ctx context.Context, in io.Reader, out io.Writer, opts Options) (*T
 			pt.start = f.Time
 		}
 		at := placeOf(f)
-		mayRepeat := f.Link == LinkCooked || f.Link == LinkCooked2 || len(r.interfaces) > 1
-		kind := Dissect(f, func(p *Packet) {
+		mayRepeat := f.Link == dissect.LinkCooked || f.Link == dissect.LinkCooked2 || len(r.interfaces) > 1
+		kind := dissect.Dissect(f, func(p *dissect.Packet) {
 			totals.Verdicts[p.ICRC]++
-			if p.obscured() {
+			if p.Obscured() {
 				totals.Obscured++
 			}
 			if pt.packet(p); mayRepeat && earlier.isCopy(p, at) {
@@ -119,7 +121,7 @@ func Explain(ctx context.Context, in io.Reader, out io.Writer, opts Options) (*T
 				seen.add(p)
 			}
 		})
-		if totals.Frames[kind]++; kind == KindUnknownLink {
+		if totals.Frames[kind]++; kind == dissect.KindUnknownLink {
 			totals.UnknownLink = f.Link
 		}
 	}

@@ -13,6 +13,7 @@ import (
 
 	"github.com/google/go-cmp/cmp"
 
+	"github.com/gorxe/gorxe/internal/dissect"
 	"github.com/gorxe/gorxe/roce"
 )
 
@@ -37,7 +38,7 @@ func TestJSON(t *testing.T) {
 		DestQP      int `json:"dest_qp"`
 		ICRC        string
 	}
-	file := pcap(le, false, LinkEthernet, Frame{Time: epoch, Data: make([]byte, 60)}, sealed(v6, packet(roce.SendFirst, 0, 256)))
+	file := pcap(le, false, dissect.LinkEthernet, dissect.Frame{Time: epoch, Data: make([]byte, 60)}, sealed(v6, packet(roce.SendFirst, 0, 256)))
 	out, _ := explain(t, file, Options{Format: FormatJSON})
 	var got keys
 	if err := json.Unmarshal([]byte(out), &got); err != nil {
@@ -62,7 +63,7 @@ func TestLiveInput(t *testing.T) {
 		_, err := Explain(ctx, in, out, Options{})
 		out.CloseWithError(err)
 	}()
-	go feed.Write(pcap(le, false, LinkEthernet, sealed(v4, packet(roce.SendOnly, 1, 5))))
+	go feed.Write(pcap(le, false, dissect.LinkEthernet, sealed(v4, packet(roce.SendOnly, 1, 5))))
 	r := bufio.NewReader(lines)
 	if line, err := r.ReadString('\n'); !strings.Contains(line, "RC_SEND_ONLY") {
 		t.Errorf("before the input ends: %q, %v", line, err)
@@ -86,7 +87,7 @@ func FuzzExplain(f *testing.F) {
 		f.Add(capture(f, name), uint8(len(name)))
 	}
 	super := superFrame(v4, 1, packet(roce.SendOnly, 1, 8), packet(roce.SendOnly, 2, 8))
-	f.Add(pcapng(be, 9, LinkEthernet, super, super), uint8(FormatMermaid))
+	f.Add(pcapng(be, 9, dissect.LinkEthernet, super, super), uint8(FormatMermaid))
 	f.Fuzz(func(t *testing.T, file []byte, format uint8) {
 		out, err := explain(t, file, Options{Format: Format(format % 4)})
 		if err != nil {
@@ -127,7 +128,7 @@ func TestWhatTheSnapLengthHidesIsSaid(t *testing.T) {
 		for i, f := range frames {
 			frames[i].Data = f.Data[:min(tt.snap, len(f.Data))]
 		}
-		got, err := explain(t, pcap(le, false, LinkEthernet, frames...), Options{})
+		got, err := explain(t, pcap(le, false, dissect.LinkEthernet, frames...), Options{})
 		if err != nil || !strings.Contains(got, tt.want) || strings.Contains(got, warning) != tt.warned {
 			t.Errorf("%+v: got %v and\n%s", tt, err, got)
 		}

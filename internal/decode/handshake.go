@@ -4,6 +4,7 @@ import (
 	"fmt"
 	"time"
 
+	"github.com/gorxe/gorxe/internal/dissect"
 	"github.com/gorxe/gorxe/roce/mad"
 )
 
@@ -49,7 +50,7 @@ func commIDs(m mad.Message) (kind keyKind, local, remote uint32) {
 	return byCommID, 0, 0
 }
 
-func (t *tracker) findByMessage(p *Packet) binding {
+func (t *tracker) findByMessage(p *dissect.Packet) binding {
 	kind, local, remote := commIDs(p.CM)
 	own := key{src: p.Header.Src, dst: p.Header.Dst, kind: kind, id: local}
 	peer := key{src: p.Header.Dst, dst: p.Header.Src, kind: kind, id: remote}
@@ -73,7 +74,7 @@ func (t *tracker) findByMessage(p *Packet) binding {
 	return b
 }
 
-func (t *tracker) addMessage(b binding, p *Packet) {
+func (t *tracker) addMessage(b binding, p *dissect.Packet) {
 	c, h, attr := b.conn, &b.conn.handshake, p.CM.Attribute()
 	sent := &h.sent[b.side][attr-mad.AttrREQ]
 	since := p.Time.Sub(sent.last)
@@ -109,7 +110,7 @@ func (t *tracker) addMessage(b binding, p *Packet) {
 	case *mad.DREP:
 		h.finish(h.state)
 	case *mad.REJ:
-		c.fault(p, "%v rejected the connection: %v (reason %d)%s", p.Header.Src, m.Reason, m.Reason, privateData(m.PrivateData[:]))
+		c.fault(p, "%v rejected the connection: %v (reason %d)%s", p.Header.Src, m.Reason, m.Reason, dissect.QuotePrivateData(m.PrivateData[:]))
 		h.finish(fmt.Sprintf("rejected by %v: %v", p.Header.Src, m.Reason))
 	case *mad.SIDRREP:
 		if h.finish("resolved"); m.Status != mad.SIDRSuccess {

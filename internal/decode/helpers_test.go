@@ -12,6 +12,7 @@ import (
 	"testing"
 	"time"
 
+	"github.com/gorxe/gorxe/internal/dissect"
 	"github.com/gorxe/gorxe/roce"
 )
 
@@ -36,10 +37,10 @@ func capture(t testing.TB, name string) []byte {
 	return b
 }
 
-func readAll(file []byte) (frames []Frame, err error) {
+func readAll(file []byte) (frames []dissect.Frame, err error) {
 	r, err := NewReader(bytes.NewReader(file))
 	for err == nil {
-		var f Frame
+		var f dissect.Frame
 		if f, err = r.Next(); err == nil {
 			f.Data = slices.Clone(f.Data)
 			frames = append(frames, f)
@@ -64,19 +65,19 @@ func packet(op roce.Opcode, psn roce.PSN, size int) *roce.Packet {
 	return &roce.Packet{Opcode: op, PKey: roce.DefaultPKey, DestQP: 17, PSN: psn, Payload: bytes.Repeat([]byte{0xff}, size)}
 }
 
-func frame(h roce.Header, transport []byte) Frame {
-	return Frame{Number: 1, Time: epoch, Link: LinkEthernet, Data: append(h.AppendFrame(nil, len(transport)), transport...)}
+func frame(h roce.Header, transport []byte) dissect.Frame {
+	return dissect.Frame{Number: 1, Time: epoch, Link: dissect.LinkEthernet, Data: append(h.AppendFrame(nil, len(transport)), transport...)}
 }
 
-func sealed(h roce.Header, p *roce.Packet) Frame { return frame(h, p.Append(nil, &h)) }
+func sealed(h roce.Header, p *roce.Packet) dissect.Frame { return frame(h, p.Append(nil, &h)) }
 
 func reversed(h roce.Header) roce.Header {
 	h.Src, h.Dst = h.Dst, h.Src
 	return h
 }
 
-func dissect(f Frame) (packets []Packet, kind Kind) {
-	kind = Dissect(f, func(p *Packet) { packets = append(packets, *p) })
+func packetsOf(f dissect.Frame) (packets []dissect.Packet, kind dissect.Kind) {
+	kind = dissect.Dissect(f, func(p *dissect.Packet) { packets = append(packets, *p) })
 	return packets, kind
 }
 
@@ -87,7 +88,7 @@ func words(order binary.AppendByteOrder, values ...uint32) (b []byte) {
 	return b
 }
 
-func pcap(order binary.AppendByteOrder, nanos bool, link LinkType, frames ...Frame) []byte {
+func pcap(order binary.AppendByteOrder, nanos bool, link dissect.LinkType, frames ...dissect.Frame) []byte {
 	magic, unit := uint32(0xa1b2c3d4), 1000
 	if nanos {
 		magic, unit = 0xa1b23c4d, 1
@@ -107,7 +108,7 @@ func block(order binary.AppendByteOrder, kind uint32, parts ...[]byte) []byte {
 	return slices.Concat(words(order, kind, length), body, words(order, length))
 }
 
-func pcapng(order binary.AppendByteOrder, resolution byte, link LinkType, frames ...Frame) []byte {
+func pcapng(order binary.AppendByteOrder, resolution byte, link dissect.LinkType, frames ...dissect.Frame) []byte {
 	option := append(order.AppendUint16(order.AppendUint16(nil, optionResolution), 1), resolution)
 	b := slices.Concat(
 		block(order, blockSection, words(order, byteOrderMagic, 0, 0, 0)),

@@ -5,6 +5,8 @@ import (
 	"io"
 	"math/bits"
 	"time"
+
+	"github.com/gorxe/gorxe/internal/dissect"
 )
 
 const (
@@ -27,7 +29,7 @@ func (i pcapInterface) time(units uint64) time.Time {
 	return time.Unix(int64(units/i.perSecond)+i.offset, int64(ns))
 }
 
-func (r *Reader) nextBlock() (Frame, error) {
+func (r *Reader) nextBlock() (dissect.Frame, error) {
 	for {
 		kind, body, err := r.readBlock()
 		switch {
@@ -38,7 +40,7 @@ func (r *Reader) nextBlock() (Frame, error) {
 			return r.packetBlock(kind, body)
 		}
 		if err != nil {
-			return Frame{}, err
+			return dissect.Frame{}, err
 		}
 	}
 }
@@ -93,7 +95,7 @@ func (r *Reader) addInterface(b []byte) error {
 	if len(b) < 8 || len(r.interfaces) == maxInterfaces {
 		return fmt.Errorf("%w: interface %d is malformed or one too many", errCorrupt, len(r.interfaces))
 	}
-	i := pcapInterface{link: LinkType(r.order.Uint16(b)), snapLength: r.order.Uint32(b[4:]), perSecond: 1e6}
+	i := pcapInterface{link: dissect.LinkType(r.order.Uint16(b)), snapLength: r.order.Uint32(b[4:]), perSecond: 1e6}
 	for b = b[8:]; len(b) >= 4; {
 		code, size := r.order.Uint16(b), int(r.order.Uint16(b[2:]))
 		if b = b[4:]; size > len(b) {
@@ -128,27 +130,27 @@ func resolution(code byte) uint64 {
 	return n
 }
 
-func (r *Reader) packetBlock(kind uint32, b []byte) (Frame, error) {
+func (r *Reader) packetBlock(kind uint32, b []byte) (dissect.Frame, error) {
 	if kind == blockSimplePacket && len(b) >= 4 && len(r.interfaces) > 0 {
 		i, length := r.interfaces[0], r.order.Uint32(b)
 		kept := min(length, uint32(len(b)-4))
 		if i.snapLength != 0 {
 			kept = min(kept, i.snapLength)
 		}
-		return Frame{Link: i.link, Time: time.Unix(0, 0), Data: b[4:][:kept], Length: int(length)}, nil
+		return dissect.Frame{Link: i.link, Time: time.Unix(0, 0), Data: b[4:][:kept], Length: int(length)}, nil
 	}
 	if len(b) < 20 || r.order.Uint32(b[12:]) > uint32(len(b)-20) {
-		return Frame{}, fmt.Errorf("%w: a packet is longer than its block", errCorrupt)
+		return dissect.Frame{}, fmt.Errorf("%w: a packet is longer than its block", errCorrupt)
 	}
 	index := r.order.Uint32(b)
 	if kind == blockObsoletePacket {
 		index = uint32(r.order.Uint16(b))
 	}
 	if index >= uint32(len(r.interfaces)) {
-		return Frame{}, fmt.Errorf("%w: a packet names the unknown interface %d", errCorrupt, index)
+		return dissect.Frame{}, fmt.Errorf("%w: a packet names the unknown interface %d", errCorrupt, index)
 	}
 	i := r.interfaces[index]
-	return Frame{
+	return dissect.Frame{
 		Interface: int(index),
 		Link:      i.link,
 		Time:      i.time(uint64(r.order.Uint32(b[4:]))<<32 | uint64(r.order.Uint32(b[8:]))),

@@ -8,6 +8,8 @@ import (
 	"strconv"
 	"time"
 
+	"github.com/gorxe/gorxe/internal/dissect"
+	"github.com/gorxe/gorxe/internal/timeline"
 	"github.com/gorxe/gorxe/roce"
 )
 
@@ -16,7 +18,7 @@ type printer struct {
 	Options
 	w      *bufio.Writer
 	json   *json.Encoder
-	ladder *Ladder
+	ladder *timeline.Ladder
 	start  time.Time // of the first frame
 	wrote  bool
 }
@@ -25,14 +27,14 @@ func newPrinter(w *bufio.Writer, opts Options) *printer {
 	pt := &printer{Options: opts, w: w, json: json.NewEncoder(w)}
 	switch opts.Format {
 	case FormatLadder:
-		pt.ladder = NewLadder(w)
+		pt.ladder = timeline.NewLadder(w)
 	case FormatMermaid:
-		pt.ladder = newMermaid(w)
+		pt.ladder = timeline.NewMermaid(w)
 	}
 	return pt
 }
 
-func (pt *printer) packet(p *Packet) {
+func (pt *printer) packet(p *dissect.Packet) {
 	if pt.SummaryOnly {
 		return
 	}
@@ -44,9 +46,7 @@ func (pt *printer) packet(p *Packet) {
 	case pt.Format == FormatJSON:
 		_ = pt.json.Encode(newPacketJSON(p, pt.start))
 	case pt.ladder != nil:
-		a := pt.ladder.ArrowOf(p)
-		a.Text = "(" + frame + ") " + a.Text
-		pt.ladder.Arrow(a)
+		pt.ladder.Arrow(timeline.Arrow{Time: p.Time, From: p.Header.Src.String(), To: p.Header.Dst.String(), Text: "(" + frame + ") " + p.String()})
 	default:
 		fmt.Fprintf(pt.w, "%5s %11.6f %v > %v", frame, p.Time.Sub(pt.start).Seconds(), p.Header.Src, p.Header.Dst)
 		for _, id := range p.VLANs {
@@ -82,27 +82,27 @@ func (pt *printer) connection(c connection) {
 
 // packetJSON is a packet in JSON. The BTH's keys are missing only if the BTH is.
 type packetJSON struct {
-	Frame       int          `json:"frame"`
-	Segment     int          `json:"segment,omitempty"`
-	Time        float64      `json:"time"`
-	Src         netip.Addr   `json:"src"`
-	Dst         netip.Addr   `json:"dst"`
-	VLANs       []uint16     `json:"vlans,omitempty"`
-	Opcode      *roce.Opcode `json:"opcode,omitempty"`
-	Name        string       `json:"name,omitempty"`
-	DestQP      *uint32      `json:"dest_qp,omitempty"`
-	PSN         *roce.PSN    `json:"psn,omitempty"`
-	Bytes       int          `json:"bytes"`
-	CM          string       `json:"cm,omitempty"`
-	ECEVendor   uint32       `json:"ece_vendor,omitempty"`
-	ECEOptions  uint32       `json:"ece_options,omitempty"`
-	ICRC        Verdict      `json:"icrc"`
-	ICRCMistake string       `json:"icrc_mistake,omitempty"`
-	Malformed   string       `json:"malformed,omitempty"`
-	Text        string       `json:"text"`
+	Frame       int             `json:"frame"`
+	Segment     int             `json:"segment,omitempty"`
+	Time        float64         `json:"time"`
+	Src         netip.Addr      `json:"src"`
+	Dst         netip.Addr      `json:"dst"`
+	VLANs       []uint16        `json:"vlans,omitempty"`
+	Opcode      *roce.Opcode    `json:"opcode,omitempty"`
+	Name        string          `json:"name,omitempty"`
+	DestQP      *uint32         `json:"dest_qp,omitempty"`
+	PSN         *roce.PSN       `json:"psn,omitempty"`
+	Bytes       int             `json:"bytes"`
+	CM          string          `json:"cm,omitempty"`
+	ECEVendor   uint32          `json:"ece_vendor,omitempty"`
+	ECEOptions  uint32          `json:"ece_options,omitempty"`
+	ICRC        dissect.Verdict `json:"icrc"`
+	ICRCMistake string          `json:"icrc_mistake,omitempty"`
+	Malformed   string          `json:"malformed,omitempty"`
+	Text        string          `json:"text"`
 }
 
-func newPacketJSON(p *Packet, start time.Time) packetJSON {
+func newPacketJSON(p *dissect.Packet, start time.Time) packetJSON {
 	j := packetJSON{
 		Frame: p.Frame, Segment: p.Segment, Time: p.Time.Sub(start).Seconds(),
 		Src: p.Header.Src, Dst: p.Header.Dst, VLANs: p.VLANs, Bytes: p.Size,

@@ -9,7 +9,8 @@ import (
 	"fmt"
 	"io"
 	"slices"
-	"time"
+
+	"github.com/gorxe/gorxe/internal/dissect"
 )
 
 // maxRecord bounds what a file can make the reader allocate. The largest frame
@@ -27,25 +28,13 @@ var (
 
 var be, le = binary.BigEndian, binary.LittleEndian
 
-// Frame is one record of a capture.
-type Frame struct {
-	Number int // from 1, as Wireshark counts
-	Time   time.Time
-	Link   LinkType
-	Data   []byte
-	// Length is the size on the wire, if the snap length made Data shorter.
-	Length int
-	// Interface is the index of its interface in a pcapng file.
-	Interface int
-}
-
 // Reader reads pcap and pcapng, plain or compressed with gzip. It stands in for
 // gopacket's readers, which cut link types to a byte, allocate whatever a record
 // claims and take a truncated file for a whole one.
 type Reader struct {
 	in     *bufio.Reader
 	order  binary.ByteOrder
-	next   func() (Frame, error)
+	next   func() (dissect.Frame, error)
 	buf    []byte
 	frames int
 
@@ -53,7 +42,7 @@ type Reader struct {
 }
 
 type pcapInterface struct {
-	link       LinkType
+	link       dissect.LinkType
 	snapLength uint32
 	perSecond  uint64 // timestamp units
 	offset     int64  // seconds to add
@@ -106,10 +95,10 @@ func identify(magic []byte) string {
 
 // Next returns the next frame, whose Data is valid until the next call, or
 // io.EOF after the last.
-func (r *Reader) Next() (Frame, error) {
+func (r *Reader) Next() (dissect.Frame, error) {
 	f, err := r.next()
 	if err != nil {
-		return Frame{}, r.explain(err)
+		return dissect.Frame{}, r.explain(err)
 	}
 	r.frames++
 	f.Number = r.frames
@@ -160,18 +149,18 @@ func (r *Reader) startPcap(perSecond uint64) error {
 		return r.explain(err)
 	}
 	// The upper half of the link type describes the FCS, which needs no help.
-	r.interfaces = []pcapInterface{{link: LinkType(r.order.Uint32(b[20:])), perSecond: perSecond}}
+	r.interfaces = []pcapInterface{{link: dissect.LinkType(r.order.Uint32(b[20:])), perSecond: perSecond}}
 	r.next = r.nextRecord
 	return nil
 }
 
-func (r *Reader) nextRecord() (Frame, error) {
+func (r *Reader) nextRecord() (dissect.Frame, error) {
 	b, err := r.begin(16)
 	if err != nil {
-		return Frame{}, err
+		return dissect.Frame{}, err
 	}
 	i := r.interfaces[0]
-	f := Frame{
+	f := dissect.Frame{
 		Link:   i.link,
 		Time:   i.time(uint64(r.order.Uint32(b))*i.perSecond + uint64(r.order.Uint32(b[4:]))),
 		Length: int(r.order.Uint32(b[12:])),

@@ -8,6 +8,7 @@ import (
 	"slices"
 	"strings"
 
+	"github.com/gorxe/gorxe/internal/dissect"
 	"github.com/gorxe/gorxe/roce"
 	"github.com/gorxe/gorxe/roce/mad"
 )
@@ -61,7 +62,7 @@ type tracker struct {
 }
 
 // add takes the next packet.
-func (t *tracker) add(p *Packet) {
+func (t *tracker) add(p *dissect.Packet) {
 	var b binding
 	switch {
 	case p.CM != nil:
@@ -75,9 +76,9 @@ func (t *tracker) add(p *Packet) {
 	t.recent.MoveToBack(c.place)
 	c.LastFrame = p.Frame
 	c.Packets++
-	if p.ICRC == ICRCBad {
+	if p.ICRC == dissect.ICRCBad {
 		c.BadICRCs++
-		c.fault(p, "%v sent a packet with a %s", p.Header.Src, p.badICRC())
+		c.fault(p, "%v sent a packet with a %s", p.Header.Src, p.BadICRC())
 	}
 	if p.Malformed != "" {
 		c.fault(p, "%v sent a malformed packet: %s", p.Header.Src, p.Malformed)
@@ -103,7 +104,7 @@ func (t *tracker) connections() []connection {
 }
 
 // find returns the connection with a key, which p starts if there is none.
-func (t *tracker) find(p *Packet, k key) binding {
+func (t *tracker) find(p *dissect.Packet, k key) binding {
 	if b, ok := t.bindings[k]; ok {
 		return b
 	}
@@ -144,7 +145,7 @@ func (t *tracker) remove(c *tracked) {
 	}
 }
 
-func (c *tracked) fault(p *Packet, format string, args ...any) {
+func (c *tracked) fault(p *dissect.Packet, format string, args ...any) {
 	if c.Fault == "" {
 		c.Fault, c.FaultFrame = fmt.Sprintf(format, args...), p.Frame
 	}

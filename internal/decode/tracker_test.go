@@ -5,14 +5,15 @@ import (
 	"strings"
 	"testing"
 
+	"github.com/gorxe/gorxe/internal/dissect"
 	"github.com/gorxe/gorxe/roce"
 )
 
-func track(frames ...Frame) []connection {
+func track(frames ...dissect.Frame) []connection {
 	var t tracker
 	for i, f := range frames {
 		f.Number = i + 1
-		Dissect(f, t.add)
+		dissect.Dissect(f, t.add)
 	}
 	return t.connections()
 }
@@ -73,11 +74,13 @@ func TestSummariesOfCaptures(t *testing.T) {
 }
 
 func TestFaults(t *testing.T) {
-	out := func(op roce.Opcode, psn roce.PSN, size int) Frame { return sealed(v4, packet(op, psn, size)) }
-	back := func(op roce.Opcode, psn roce.PSN, size int) Frame { return sealed(reversed(v4), packet(op, psn, size)) }
+	out := func(op roce.Opcode, psn roce.PSN, size int) dissect.Frame { return sealed(v4, packet(op, psn, size)) }
+	back := func(op roce.Opcode, psn roce.PSN, size int) dissect.Frame {
+		return sealed(reversed(v4), packet(op, psn, size))
+	}
 	read := packet(roce.ReadRequest, 1, 0)
 	read.Length = 2000
-	for want, frames := range map[string][]Frame{
+	for want, frames := range map[string][]dissect.Frame{
 		"skipped from PSN 0x2 to 0x4": {out(roce.SendOnly, 1, 0), out(roce.SendOnly, 4, 0)},
 		"which is no path MTU":        {out(roce.SendFirst, 1, 1000)},
 		"path MTUs differ":            {out(roce.SendFirst, 1, 1024), back(roce.Ack, 1, 0), back(roce.SendFirst, 9, 4096)},
@@ -103,7 +106,7 @@ func TestRequestsThatNeedAnAnswerAwaitItWithoutAckReq(t *testing.T) {
 
 // Two pairs of QPs with the same PSNs, both sides sending before any answer.
 func TestPairingWithoutCM(t *testing.T) {
-	var frames []Frame
+	var frames []dissect.Frame
 	for _, op := range []roce.Opcode{roce.SendOnly, roce.Ack} {
 		for i := range uint32(4) {
 			h, p := v4, packet(op, 100, 0)
@@ -131,7 +134,7 @@ func TestTrackerIsBounded(t *testing.T) {
 	for qp := range uint32(3 * maxConnections) {
 		p := packet(roce.SendOnly, 1, 0)
 		p.DestQP = qp + 2
-		Dissect(sealed(v4, p), tr.add)
+		dissect.Dissect(sealed(v4, p), tr.add)
 	}
 	if kept := len(tr.connections()); kept != maxConnections || len(tr.bindings) != kept || evicted != 2*kept {
 		t.Errorf("%d kept, %d keys, %d evicted", kept, len(tr.bindings), evicted)
@@ -140,17 +143,17 @@ func TestTrackerIsBounded(t *testing.T) {
 
 // A damaged packet's PSN may be anything, so those after it are no retransmissions.
 func TestADamagedPSNIsNotBelieved(t *testing.T) {
-	request := func(psn roce.PSN) Frame {
+	request := func(psn roce.PSN) dissect.Frame {
 		p := packet(roce.SendOnly, psn, 0)
 		p.AckReq = true
 		return sealed(v4, p)
 	}
-	ack := func(psn roce.PSN) Frame { return sealed(reversed(v4), packet(roce.Ack, psn, 0)) }
-	damaged := func(f Frame) Frame {
+	ack := func(psn roce.PSN) dissect.Frame { return sealed(reversed(v4), packet(roce.Ack, psn, 0)) }
+	damaged := func(f dissect.Frame) dissect.Frame {
 		f.Data[14+v4.IPLen()+9] ^= 0x10 // the PSN's first byte
 		return f
 	}
-	for outcome, frames := range map[string][]Frame{
+	for outcome, frames := range map[string][]dissect.Frame{
 		"": {request(1), damaged(request(2)), request(2), request(3), ack(3)},
 		"PSN 0x2 of 192.0.2.1 was never acknowledged": {request(1), ack(1), request(2), damaged(ack(2))},
 	} {

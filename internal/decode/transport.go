@@ -4,6 +4,7 @@ import (
 	"fmt"
 	"time"
 
+	"github.com/gorxe/gorxe/internal/dissect"
 	"github.com/gorxe/gorxe/roce"
 )
 
@@ -33,7 +34,7 @@ type requests struct {
 // findByQP finds the connection of an RC or UC packet. Packets name only their
 // destination, so without the CM's help the two directions are paired when one
 // answers a PSN of the other.
-func (t *tracker) findByQP(p *Packet) binding {
+func (t *tracker) findByQP(p *dissect.Packet) binding {
 	k := key{src: p.Header.Src, dst: p.Header.Dst, id: p.DestQP}
 	own, known := t.bindings[k]
 	if !p.Opcode.Traits().Any(roce.IsResponse) || known && !own.conn.unpaired() {
@@ -57,7 +58,7 @@ func (c *tracked) unpaired() bool { return c.From.QP == 0 && c.Transport == "RC"
 
 // requester returns the unpaired connection that response p most likely answers:
 // one with the same UDP source port, as Linux uses, and else the nearest PSN.
-func (t *tracker) requester(p *Packet, not *tracked) (best *tracked) {
+func (t *tracker) requester(p *dissect.Packet, not *tracked) (best *tracked) {
 	const searched, otherPort = 1024, 1 << 24
 	bestDistance := 0
 	for e, n := t.recent.Back(), 0; e != nil && n < searched; e, n = e.Prev(), n+1 {
@@ -95,7 +96,7 @@ func (c *tracked) absorb(o *tracked) {
 	}
 }
 
-func (c *tracked) addData(side int, p *Packet) {
+func (c *tracked) addData(side int, p *dissect.Packet) {
 	switch {
 	case !p.HasBTH || !p.Opcode.Valid():
 		return
@@ -113,13 +114,13 @@ func (c *tracked) addData(side int, p *Packet) {
 		r, add = &c.requests[1-side], c.addResponse
 	}
 	// A bad ICRC may mean a damaged PSN, after which all others would pass for repeats.
-	if damaged := p.ICRC == ICRCBad && p.Mistake == ""; !damaged || !r.started || p.PSN.Sub(r.next) <= r.slack {
+	if damaged := p.ICRC == dissect.ICRCBad && p.Mistake == ""; !damaged || !r.started || p.PSN.Sub(r.next) <= r.slack {
 		add(r, p)
 	}
 }
 
 // checkMTU uses the rule that every packet but a message's last is one MTU long.
-func (c *tracked) checkMTU(p *Packet) {
+func (c *tracked) checkMTU(p *dissect.Packet) {
 	full := !p.Opcode.Traits().Any(roce.IsLast)
 	switch size := roce.MTU(p.Size); {
 	case p.Cut && (c.mtu == 0 || size > c.mtu) && !size.Valid(): // perhaps a super-frame
@@ -132,7 +133,7 @@ func (c *tracked) checkMTU(p *Packet) {
 	}
 }
 
-func (c *tracked) addRequest(r *requests, p *Packet) {
+func (c *tracked) addRequest(r *requests, p *dissect.Packet) {
 	if !r.started {
 		*r = requests{started: true, srcPort: p.Header.SrcPort, first: p.PSN, next: p.PSN, answered: p.PSN, awaited: p.PSN}
 	}
@@ -155,7 +156,7 @@ func (c *tracked) addRequest(r *requests, p *Packet) {
 }
 
 // span returns the PSN that follows request p, and how much later it may be.
-func (c *tracked) span(p *Packet) (next roce.PSN, slack int) {
+func (c *tracked) span(p *dissect.Packet) (next roce.PSN, slack int) {
 	const most = 1<<23 - 1
 	packets := func(mtu roce.MTU) int { return int(min(max(1, (int64(p.Length)+int64(mtu)-1)/int64(mtu)), most)) }
 	switch {
@@ -171,7 +172,7 @@ func (c *tracked) span(p *Packet) (next roce.PSN, slack int) {
 	return p.PSN.Add(1), 0
 }
 
-func (c *tracked) addRepeat(r *requests, p *Packet) {
+func (c *tracked) addRepeat(r *requests, p *dissect.Packet) {
 	c.Retransmits++
 	if p.PSN.Sub(r.lastPSN) <= 0 || p.Opcode == roce.ReadRequest {
 		if r.tries == 0 || r.retried != p.PSN {
@@ -191,7 +192,7 @@ func (c *tracked) addRepeat(r *requests, p *Packet) {
 	c.fault(p, "%v sent PSN %#x again after %v: %s", p.Header.Src, p.PSN, rounded(p.Time.Sub(r.last)), why)
 }
 
-func (c *tracked) addResponse(r *requests, p *Packet) {
+func (c *tracked) addResponse(r *requests, p *dissect.Packet) {
 	if p.HasHeaders && p.Opcode.Traits().Any(roce.HasAETH) && !p.Syndrome.IsAck() {
 		c.NAKs++
 		c.fault(p, "%v answered PSN %#x with %v: %s", p.Header.Src, p.PSN, p.Syndrome, nakMeaning(p.Syndrome))

@@ -10,7 +10,7 @@ import (
 	"time"
 
 	"github.com/gorxe/gorxe/cm"
-	"github.com/gorxe/gorxe/internal/lab/cable"
+	"github.com/gorxe/gorxe/internal/fabric"
 	"github.com/gorxe/gorxe/rxe/trace"
 )
 
@@ -26,9 +26,8 @@ type Line struct {
 }
 
 type demo struct {
-	lab      cable.Lab
-	cable    *cable.Cable
-	a, b     *host // a dials, and b listens
+	lab      fabric.Kind
+	a, b     *node // a dials, and b listens
 	listener *cm.Listener
 
 	// Counts of objects, from the trace.
@@ -38,14 +37,15 @@ type demo struct {
 	report func(Line)
 }
 
-// Run runs the demo in memory, or on a veth pair, for which the process must be
+// Run runs the demo in memory, or on veth, for which the process must be
 // in the sandbox of package lab.
-func Run(ctx context.Context, lab cable.Lab, report func(Line)) (err error) {
-	d := &demo{lab: lab, report: report}
-	if d.cable, err = cable.New(d.lab); err != nil {
+func Run(ctx context.Context, lab fabric.Kind, report func(Line)) (err error) {
+	network, a, b, err := fabric.NewPair(lab)
+	if err != nil {
 		return err
 	}
-	defer func() { err = errors.Join(err, d.a.close(), d.b.close(), d.cable.Close()) }()
+	d := &demo{lab: lab, a: &node{port: a}, b: &node{port: b}, report: report}
+	defer func() { err = errors.Join(err, d.a.close(), d.b.close(), network.Close()) }()
 
 	for i, step := range []struct {
 		title string

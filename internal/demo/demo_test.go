@@ -6,11 +6,11 @@ import (
 	"testing"
 	"testing/synctest"
 
-	"github.com/gorxe/gorxe/internal/lab/cable"
+	"github.com/gorxe/gorxe/internal/fabric"
 	"github.com/gorxe/gorxe/internal/lab/labtest"
 )
 
-func checkTour(t *testing.T, lab cable.Lab) {
+func checkTour(t *testing.T, lab fabric.Kind) {
 	var story strings.Builder
 	if err := Run(t.Context(), lab, func(l Line) { story.WriteString(l.Text + "\n") }); err != nil {
 		t.Fatalf("%v, after:\n%s", err, &story)
@@ -25,12 +25,12 @@ func checkTour(t *testing.T, lab cable.Lab) {
 }
 
 func TestMemory(t *testing.T) {
-	synctest.Test(t, func(t *testing.T) { checkTour(t, cable.Memory) })
+	synctest.Test(t, func(t *testing.T) { checkTour(t, fabric.Memory) })
 }
 
 func TestVeth(t *testing.T) {
 	if labtest.Enter(t) {
-		checkTour(t, cable.Veth)
+		checkTour(t, fabric.Veth)
 	}
 }
 
@@ -40,7 +40,7 @@ func TestInterrupt(t *testing.T) {
 		synctest.Test(t, func(t *testing.T) {
 			ctx, cancel := context.WithCancel(t.Context())
 			defer cancel()
-			err := Run(ctx, cable.Memory, func(l Line) {
+			err := Run(ctx, fabric.Memory, func(l Line) {
 				if l.Step == step {
 					cancel()
 				}

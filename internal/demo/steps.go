@@ -10,7 +10,7 @@ import (
 	"time"
 
 	"github.com/gorxe/gorxe/cm"
-	"github.com/gorxe/gorxe/internal/lab/cable"
+	"github.com/gorxe/gorxe/internal/fabric"
 	"github.com/gorxe/gorxe/rxe"
 	"github.com/gorxe/gorxe/rxe/fault"
 	"github.com/gorxe/gorxe/rxe/trace"
@@ -35,19 +35,16 @@ func connConfig() cm.ConnConfig {
 func (d *demo) build(context.Context) (err error) {
 	tracer := new(trace.Tracer)
 	tracer.Attach(trace.RecorderFunc(d.count))
-	if d.a, err = newHost(d.cable.A, tracer); err != nil {
+	if err := errors.Join(d.a.start(tracer), d.b.start(tracer)); err != nil {
 		return err
 	}
-	if d.b, err = newHost(d.cable.B, tracer); err != nil {
-		return err
-	}
-	if d.lab == cable.Veth {
-		d.say("two private network namespaces, joined by a veth pair")
+	if d.lab == fabric.Veth {
+		d.say("two private network namespaces, each with a veth to a bridge")
 	} else {
 		d.say("two hosts on an Ethernet in this process's memory")
 	}
-	d.say(fmt.Sprintf("A is %v and B is %v, each with an RDMA device on eth0", d.a.addr, d.b.addr))
-	d.listener, err = d.b.manager.Listen(fmt.Sprint(":", port), cm.ListenConfig{Conn: connConfig()})
+	d.say(fmt.Sprintf("A is %v and B is %v, each with an RDMA device on eth0", d.a.port.Addr, d.b.port.Addr))
+	d.listener, err = d.b.CM.Listen(fmt.Sprint(":", port), cm.ListenConfig{Conn: connConfig()})
 	return err
 }
 
@@ -62,7 +59,7 @@ func (d *demo) connect(ctx context.Context) error {
 	}()
 	start := time.Now()
 	var err error
-	if d.a.conn, err = d.a.manager.Dial(ctx, netip.AddrPortFrom(d.b.addr, port).String(), connConfig()); err != nil {
+	if d.a.conn, err = d.a.CM.Dial(ctx, netip.AddrPortFrom(d.b.port.Addr, port).String(), connConfig()); err != nil {
 		cancel()
 		<-accepted
 		return err
@@ -151,22 +148,22 @@ func (d *demo) lose(ctx context.Context) error {
 	if err != nil {
 		return err
 	}
-	if _, err := d.a.faults.Add(rule); err != nil {
+	if _, err := d.a.Device(0).Faults.Add(rule); err != nil {
 		return err
 	}
-	defer d.a.faults.Clear()
+	defer d.a.Device(0).Faults.Clear()
 	d.say(fmt.Sprintf("A gets the fault rule %q", rule))
 	took, err := d.transfer(ctx, rxe.OpWrite)
 	if err != nil {
 		return err
 	}
-	d.say(fmt.Sprintf("WRITE   %s in %v, with %d packets lost; every byte still matches", sizeText, took, d.a.faults.List()[0].Hits))
+	d.say(fmt.Sprintf("WRITE   %s in %v, with %d packets lost; every byte still matches", sizeText, took, d.a.Device(0).Faults.List()[0].Hits))
 	return nil
 }
 
 func (d *demo) pull(ctx context.Context) error {
 	const requests = 3
-	if err := d.cable.SetPlugged(false); err != nil {
+	if err := d.a.port.SetCarrier(false); err != nil {
 		return err
 	}
 	d.say(fmt.Sprintf("A posts %d WRITEs into the silence; each completes, and says why it failed:", requests))
@@ -194,7 +191,7 @@ func (d *demo) pull(ctx context.Context) error {
 }
 
 func (d *demo) reconnect(ctx context.Context) error {
-	if err := errors.Join(d.cable.SetPlugged(true), d.a.dev.Sync(ctx), d.b.dev.Sync(ctx)); err != nil {
+	if err := errors.Join(d.a.port.SetCarrier(true), d.a.Device(0).Sync(ctx), d.b.Device(0).Sync(ctx)); err != nil {
 		return err
 	}
 	if err := d.disconnect(ctx); err != nil {
@@ -216,7 +213,7 @@ func (d *demo) disconnect(ctx context.Context) error {
 }
 
 func (d *demo) tearDown(ctx context.Context) error {
-	packets := d.a.dev.Counters().PacketsSent + d.b.dev.Counters().PacketsSent
+	packets := d.a.Device(0).Counters().PacketsSent + d.b.Device(0).Counters().PacketsSent
 	if err := errors.Join(d.disconnect(ctx), d.listener.Close(), d.a.close(), d.b.close()); err != nil {
 		return err
 	}

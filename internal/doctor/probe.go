@@ -17,7 +17,7 @@ import (
 	"golang.org/x/net/ipv4"
 	"golang.org/x/net/ipv6"
 
-	"github.com/gorxe/gorxe/internal/decode"
+	"github.com/gorxe/gorxe/internal/dissect"
 	"github.com/gorxe/gorxe/roce"
 	"github.com/gorxe/gorxe/roce/mad"
 )
@@ -270,8 +270,8 @@ func (p *prober) receive(b []byte) {
 	case d.protocol == protoICMP || d.protocol == protoICMPv6:
 		p.receiveICMP(&d)
 	case d.protocol == protoUDP && d.src == p.dst:
-		decode.Dissect(decode.Frame{Link: decode.LinkRaw, Data: b}, func(packet *decode.Packet) {
-			if packet.ICRC == decode.ICRCBad {
+		dissect.Dissect(dissect.Frame{Link: dissect.LinkRaw, Data: b}, func(packet *dissect.Packet) {
+			if packet.ICRC == dissect.ICRCBad {
 				p.badICRC, p.mistake = true, cmp.Or(packet.Mistake, p.mistake)
 			} else if m, err := mad.Parse(packet.Payload); err == nil && m.TID>>16 == uint64(p.nonce) {
 				a := answer{size: d.size}

@@ -185,7 +185,7 @@ func halfMessage(s *stage) outcome {
 }
 
 // awaitEvent skips a device's events up to one of that type.
-func (h *host) awaitEvent(events *rxe.EventQueue, want rxe.EventType) {
+func (h *node) awaitEvent(events *rxe.EventQueue, want rxe.EventType) {
 	for {
 		e, err := events.Get(h.ctx)
 		if err != nil && h.ctx.Err() != nil {

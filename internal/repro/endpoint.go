@@ -15,27 +15,27 @@ const servicePort = 7471
 // endpoint is a CM ID with an event queue of its own, and its QP once it has one.
 type endpoint struct {
 	*cm.ID
-	host  *host
+	host  *node
 	queue *cm.Queue
 	qp    *rxe.QP
 }
 
-func (h *host) newEndpoint() *endpoint {
-	queue := h.cm.NewQueue()
-	return &endpoint{ID: must(h.cm.NewID(queue)), host: h, queue: queue}
+func (h *node) newEndpoint() *endpoint {
+	queue := h.CM.NewQueue()
+	return &endpoint{ID: must(h.CM.NewID(queue)), host: h, queue: queue}
 }
 
-func (h *host) listen() *endpoint {
+func (h *node) listen() *endpoint {
 	l := h.newEndpoint()
-	do(l.Bind(netip.AddrPortFrom(h.nic.Addr, servicePort)))
+	do(l.Bind(netip.AddrPortFrom(h.port.Addr, servicePort)))
 	do(l.Listen(0))
 	return l
 }
 
 // dial sends a REQ to the other host.
-func (h *host) dial(to *host, cfg rxe.QPConfig) *endpoint {
+func (h *node) dial(to *node, cfg rxe.QPConfig) *endpoint {
 	e := h.newEndpoint()
-	do(e.ResolveAddr(netip.AddrPort{}, netip.AddrPortFrom(to.nic.Addr, servicePort), 0))
+	do(e.ResolveAddr(netip.AddrPort{}, netip.AddrPortFrom(to.port.Addr, servicePort), 0))
 	e.expect(cm.EventAddrResolved)
 	do(e.ResolveRoute())
 	e.expect(cm.EventRouteResolved)
@@ -46,7 +46,7 @@ func (h *host) dial(to *host, cfg rxe.QPConfig) *endpoint {
 
 // request waits for a listener's next REQ.
 func (e *endpoint) request() *endpoint {
-	r := &endpoint{ID: e.expect(cm.EventConnectRequest).ID, host: e.host, queue: e.host.cm.NewQueue()}
+	r := &endpoint{ID: e.expect(cm.EventConnectRequest).ID, host: e.host, queue: e.host.CM.NewQueue()}
 	do(r.Migrate(r.queue))
 	return r
 }

@@ -23,9 +23,9 @@ func linkDownHang() Scenario {
 
 		affected: "target", peer: "client", quirk: rxe.QuirkStuckCursor, everyCMEvent: true,
 		program: func(s *stage) outcome {
-			return closePath(s, func(h *host) {
+			return closePath(s, func(h *node) {
 				h.note("ip link set eth0 down")
-				do(h.nic.SetDown())
+				do(h.port.LinkDown())
 			})
 		},
 	}
@@ -42,10 +42,9 @@ func ifdown() Scenario {
 
 		affected: "target", peer: "client", quirk: rxe.QuirkStuckCursor, everyCMEvent: true, control: true,
 		program: func(s *stage) outcome {
-			return closePath(s, func(h *host) {
+			return closePath(s, func(h *node) {
 				h.note("ifdown eth0: ip addr flush, then ip link set down")
-				do(h.nic.FlushAddrs())
-				do(h.nic.SetDown())
+				do(h.port.IfDown())
 			})
 		},
 	}
@@ -61,20 +60,20 @@ type pathConn struct {
 
 // closePath is a target that closes its three connections after an outage. It
 // is the same in both variants.
-func closePath(s *stage, outage func(*host)) outcome {
+func closePath(s *stage, outage func(*node)) outcome {
 	target, client := s.affected, s.peer
 	listener := target.listen()
 	var conns []*pathConn
 	for _, label := range []string{"A", "B", "C"} {
 		c := &pathConn{endpoint: listener.accept(client.dial(target, rxe.QPConfig{}), rxe.QPConfig{}), label: label}
-		s.timeline.label(c.RemoteAddr(), label)
+		s.labels[c.RemoteAddr()] = label
 		conns = append(conns, c)
 	}
 
 	s.begin("connections A, B and C are established")
 	outage(target)
 	do(target.dev.Sync(s.ctx))
-	target.note("the GID of %v is %s; disconnect all three, then destroy them", target.nic.Addr, gidState(target))
+	target.note("the GID of %v is %s; disconnect all three, then destroy them", target.port.Addr, gidState(target))
 
 	posted, finished := 0, 0
 	for i, c := range conns {
@@ -122,9 +121,9 @@ func stillHeld(conns []*pathConn) (text string) {
 }
 
 // gidState says what has become of the GID of the host's address.
-func gidState(h *host) string {
+func gidState(h *node) string {
 	for _, e := range h.dev.GIDs() {
-		if e.GID.Unmap() == h.nic.Addr {
+		if e.GID.Unmap() == h.port.Addr {
 			return e.State.String()
 		}
 	}

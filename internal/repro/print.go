@@ -6,7 +6,8 @@ import (
 	"strings"
 
 	"github.com/gorxe/gorxe/cm"
-	"github.com/gorxe/gorxe/internal/decode"
+	"github.com/gorxe/gorxe/internal/dissect"
+	"github.com/gorxe/gorxe/internal/timeline"
 	"github.com/gorxe/gorxe/roce/mad"
 	"github.com/gorxe/gorxe/rxe/trace"
 )
@@ -40,7 +41,7 @@ func (r *Result) Print(w io.Writer) error {
 	var b strings.Builder
 	s := r.scenario
 	fmt.Fprintf(&b, "%s (%s, %s lab): %s\nFrom: %s\n\n", s.Name, r.Variant, r.Lab, s.Summary, s.Origin)
-	r.drawLadder(decode.NewLadder(&b))
+	r.drawLadder(timeline.NewLadder(&b))
 	b.WriteString("\n")
 
 	paragraph(&b, "Result", r.Verdict()+". "+r.Account())
@@ -80,38 +81,28 @@ func paragraph(b *strings.Builder, label, text string) {
 	fmt.Fprintln(b, line)
 }
 
-func (r *Result) drawLadder(l *decode.Ladder) {
-	for _, h := range r.timeline.hosts {
-		l.Host(h.name, h.addr)
-	}
-	labels := r.timeline.objectLabels()
-	for _, e := range r.timeline.entries {
+func (r *Result) drawLadder(l *timeline.Ladder) {
+	labels, record := r.objectLabels(), r.stage.timeline
+	record.Draw(l, record.Entries(), func(e *timeline.Entry, p *dissect.Packet) string {
 		switch {
-		case e.frame != nil:
-			decode.Dissect(decode.Frame{Time: e.at, Link: decode.LinkEthernet, Data: e.frame}, func(p *decode.Packet) {
-				arrow := l.ArrowOf(p)
-				if arrow.Text, arrow.Lost = packetText(p), e.lost; e.lost {
-					arrow.Text += ", lost"
-				}
-				l.Arrow(arrow)
-			})
-		case e.event == nil:
-			l.Note(e.at, e.host, e.note)
-		case r.worthShowing(e.host, *e.event):
-			text := eventText(*e.event)
-			if label := labels[e.event.Object]; label != "" && e.host == r.scenario.affected {
-				text = label + "  " + text
-			}
-			l.Note(e.at, e.host, text)
+		case e.Lost:
+			return packetText(p) + ", lost"
+		case p != nil:
+			return packetText(p)
+		case e.Event == nil || !r.worthShowing(e.Host, *e.Event):
+			return e.Note
+		case labels[e.Event.Object] != "":
+			return labels[e.Event.Object] + "  " + eventText(*e.Event)
 		}
-	}
+		return eventText(*e.Event)
+	})
 }
 
 // objectLabels returns the labels of the affected host's IDs.
-func (t *timeline) objectLabels() map[trace.Object]string {
+func (r *Result) objectLabels() map[trace.Object]string {
 	labels := map[trace.Object]string{}
-	for _, e := range t.events(t.hosts[0].name) {
-		if label := t.labels[e.Dst]; label != "" {
+	for _, e := range r.Trace {
+		if label := r.stage.labels[e.Dst]; label != "" {
 			labels[e.Object] = label
 		}
 	}
@@ -154,7 +145,7 @@ func eventText(e trace.Event) string {
 }
 
 // packetText names a packet, without the fields that play no part in any incident.
-func packetText(p *decode.Packet) string {
+func packetText(p *dissect.Packet) string {
 	switch m := p.CM.(type) {
 	case nil:
 		return p.Opcode.String()

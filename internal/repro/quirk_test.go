@@ -6,14 +6,14 @@ import (
 	"time"
 
 	"github.com/gorxe/gorxe/cm"
-	"github.com/gorxe/gorxe/internal/lab/cable"
+	"github.com/gorxe/gorxe/internal/fabric"
 	"github.com/gorxe/gorxe/rxe"
 )
 
 // withAndWithout runs a program on a host with a quirk and on one without, and
 // compares what it says each time.
 func withAndWithout(t *testing.T, quirk rxe.Quirks, program func(*stage) string, with, without string) {
-	inMemory(t, func(t *testing.T, lab cable.Lab) {
+	inMemory(t, func(t *testing.T, lab fabric.Kind) {
 		s := Scenario{affected: "a", peer: "b", quirk: quirk, program: func(s *stage) outcome { return outcome{observed: program(s)} }}
 		for variant, want := range map[Variant]string{Reported: with, Fixed: without} {
 			if got := s.Run(t.Context(), variant, lab).Account(); got != want {
@@ -24,11 +24,11 @@ func withAndWithout(t *testing.T, quirk rxe.Quirks, program func(*stage) string,
 }
 
 // bounce takes the host's link down while f runs.
-func (h *host) bounce(f func()) {
+func (h *node) bounce(f func()) {
 	h.fault("link-down")
 	do(h.dev.Sync(h.ctx))
 	f()
-	h.faults.Clear()
+	h.dev.Faults.Clear()
 	do(h.dev.Sync(h.ctx))
 }
 

@@ -50,7 +50,7 @@ func crossingConnects(s *stage) outcome {
 
 // modifiedDestroyedQP reports whether the host did what crashed the kernel. Its
 // device refuses the call, and traces it.
-func (h *host) modifiedDestroyedQP() bool {
+func (h *node) modifiedDestroyedQP() bool {
 	return slices.ContainsFunc(h.events.Events(), func(e trace.Event) bool { return e.Name == trace.ModifyAfterDestroy })
 }
 
@@ -103,7 +103,7 @@ func earlyReconnect(s *stage) outcome {
 }
 
 // timewaitExit says whether any ID of the host has had that event.
-func timewaitExit(h *host) string {
+func timewaitExit(h *node) string {
 	if slices.ContainsFunc(h.events.Events(), func(e trace.Event) bool {
 		return e.Name == trace.CMEventHandler && e.Status == cm.EventTimewaitExit.String()
 	}) {

@@ -10,13 +10,15 @@ package repro
 import (
 	"context"
 	"fmt"
+	"net/netip"
 	"slices"
 	"strings"
 	"sync"
 	"time"
 
 	"github.com/gorxe/gorxe/internal/check"
-	"github.com/gorxe/gorxe/internal/lab/cable"
+	"github.com/gorxe/gorxe/internal/fabric"
+	"github.com/gorxe/gorxe/internal/timeline"
 	"github.com/gorxe/gorxe/rxe"
 	"github.com/gorxe/gorxe/rxe/trace"
 )
@@ -83,9 +85,9 @@ const (
 
 // Result is what happened in one run.
 type Result struct {
-	Name    string    `json:"name"`
-	Variant Variant   `json:"variant"`
-	Lab     cable.Lab `json:"lab"`
+	Name    string      `json:"name"`
+	Variant Variant     `json:"variant"`
+	Lab     fabric.Kind `json:"lab"`
 
 	SymptomSeen bool `json:"symptom_seen"`
 	// AsExpected means that the program ran to its end, that the symptom appeared
@@ -103,20 +105,25 @@ type Result struct {
 	Findings []check.Finding `json:"findings"`
 
 	scenario Scenario
-	timeline *timeline
+	stage    *stage
 }
 
 // Run runs the scenario on two new hosts. Runs are independent, and may be concurrent.
-func (s Scenario) Run(ctx context.Context, variant Variant, lab cable.Lab) *Result {
+func (s Scenario) Run(ctx context.Context, variant Variant, lab fabric.Kind) *Result {
 	ctx, cancel := context.WithTimeoutCause(ctx, runLimit, fmt.Errorf("it did not happen within %v", runLimit))
 	defer cancel()
-	st := &stage{ctx: ctx, fixed: variant == Fixed, timeline: new(timeline)}
+	st := &stage{ctx: ctx, fixed: variant == Fixed, timeline: timeline.New(1 << 16), labels: map[netip.AddrPort]string{}}
 	out, err := st.play(s, lab)
 
 	r := &Result{
 		Name: s.Name, Variant: variant, Lab: lab, SymptomSeen: out.symptom, Observed: out.observed,
-		Events: []trace.Name{}, Trace: st.timeline.events(s.affected), Findings: append([]check.Finding{}, st.findings...),
-		scenario: s, timeline: st.timeline,
+		Events: []trace.Name{}, Findings: append([]check.Finding{}, st.findings...),
+		scenario: s, stage: st,
+	}
+	for _, e := range st.timeline.Entries() {
+		if e.Event != nil && e.Host == s.affected {
+			r.Trace = append(r.Trace, *e.Event)
+		}
 	}
 	for _, e := range r.Trace {
 		if e.Name.IsCM() || showsHarm(e) {
@@ -139,7 +146,7 @@ func showsHarm(e trace.Event) bool {
 
 // RunAll runs each of the variants of each scenario, all at once, since they
 // spend their time on protocol timers. The results are in that order.
-func RunAll(ctx context.Context, scenarios []Scenario, variants []Variant, lab cable.Lab) []*Result {
+func RunAll(ctx context.Context, scenarios []Scenario, variants []Variant, lab fabric.Kind) []*Result {
 	results := make([]*Result, len(scenarios)*len(variants))
 	var runs sync.WaitGroup
 	for i := range results {

@@ -14,7 +14,7 @@ import (
 
 	"github.com/gorxe/gorxe/cm"
 	"github.com/gorxe/gorxe/internal/check"
-	"github.com/gorxe/gorxe/internal/lab/cable"
+	"github.com/gorxe/gorxe/internal/fabric"
 	"github.com/gorxe/gorxe/internal/lab/labtest"
 	"github.com/gorxe/gorxe/rxe/trace"
 )
@@ -26,16 +26,16 @@ func TestMain(m *testing.M) {
 
 // inMemory runs f at the protocol's real timeouts on a clock that skips ahead.
 // A goroutine that a run leaves behind fails the test.
-func inMemory(t *testing.T, f func(*testing.T, cable.Lab)) {
-	synctest.Test(t, func(t *testing.T) { f(t, cable.Memory) })
+func inMemory(t *testing.T, f func(*testing.T, fabric.Kind)) {
+	synctest.Test(t, func(t *testing.T) { f(t, fabric.Memory) })
 }
 
-func onBothLabs(t *testing.T, f func(*testing.T, cable.Lab)) {
+func onBothLabs(t *testing.T, f func(*testing.T, fabric.Kind)) {
 	t.Run("memory", func(t *testing.T) { inMemory(t, f) })
 	t.Run("veth", func(t *testing.T) {
 		labtest.Require(t)
-		labtest.Must(t, cable.Veth.Check())
-		f(t, cable.Veth)
+		labtest.Must(t, fabric.Veth.Check())
+		f(t, fabric.Veth)
 	})
 }
 
@@ -60,7 +60,7 @@ func TestEveryRun(t *testing.T) {
 		"reject-after-destroy-qp": {true, []check.Rule{check.CMModifiedDestroyedQP}},
 		"timewait-stale":          {true, []check.Rule{check.EarlyQPNReuse}},
 	}
-	onBothLabs(t, func(t *testing.T, lab cable.Lab) {
+	onBothLabs(t, func(t *testing.T, lab fabric.Kind) {
 		results := RunAll(t.Context(), Scenarios(), []Variant{Reported, Fixed}, lab)
 		if len(results) != 2*len(reported) {
 			t.Errorf("%d runs", len(results))
@@ -85,7 +85,7 @@ func TestEveryRun(t *testing.T) {
 
 // cmLines reduces the affected host's CM events to the form of the report.
 func cmLines(r *Result) (lines []string) {
-	labels := r.timeline.objectLabels()
+	labels := r.objectLabels()
 	for _, e := range r.Trace {
 		if e.QPN = 0; e.Name.IsCM() {
 			lines = append(lines, labels[e.Object]+" "+eventText(e))
@@ -116,7 +116,7 @@ func TestTracesOfTheReport(t *testing.T) {
 			"C cm_qp_destroy", "C cm_id_destroy",
 		},
 	}
-	onBothLabs(t, func(t *testing.T, lab cable.Lab) {
+	onBothLabs(t, func(t *testing.T, lab fabric.Kind) {
 		for _, r := range RunAll(t.Context(), []Scenario{linkDownHang(), ifdown()}, []Variant{Reported}, lab) {
 			if diff := cmp.Diff(want[r.Name], cmLines(r)); diff != "" {
 				t.Errorf("%s (-want +got):\n%s", r.Name, diff)
@@ -137,7 +137,7 @@ func TestTurningTheQuirkOffEndsTheHang(t *testing.T) {
 	t.Parallel()
 	sound := linkDownHang()
 	sound.quirk = 0
-	onBothLabs(t, func(t *testing.T, lab cable.Lab) {
+	onBothLabs(t, func(t *testing.T, lab fabric.Kind) {
 		results := RunAll(t.Context(), []Scenario{linkDownHang(), sound}, []Variant{Reported}, lab)
 		with, without := results[0], results[1]
 		if !with.SymptomSeen || !strings.Contains(with.Observed, "closing B gave up. Its ID is held by a DREQ") ||
@@ -157,7 +157,7 @@ func TestTurningTheQuirkOffEndsTheHang(t *testing.T) {
 }
 
 func TestFixedHangCompletesEveryDREQ(t *testing.T) {
-	inMemory(t, func(t *testing.T, lab cable.Lab) {
+	inMemory(t, func(t *testing.T, lab fabric.Kind) {
 		lines := cmLines(linkDownHang().Run(t.Context(), Fixed, lab))
 		for _, label := range []string{"A", "B", "C"} {
 			if !slices.Contains(lines, label+" cm_event_handler DISCONNECTED (10/-110)") {
@@ -168,7 +168,7 @@ func TestFixedHangCompletesEveryDREQ(t *testing.T) {
 }
 
 func TestLadder(t *testing.T) {
-	inMemory(t, func(t *testing.T, lab cable.Lab) {
+	inMemory(t, func(t *testing.T, lab fabric.Kind) {
 		got := story(timewaitStale().Run(t.Context(), Fixed, lab))
 		rest := got
 		for _, want := range []string{
@@ -194,7 +194,7 @@ func TestRunThatCannotFinish(t *testing.T) {
 		s.affected.listen().expect(cm.EventConnectRequest)
 		return outcome{}
 	}}
-	inMemory(t, func(t *testing.T, lab cable.Lab) {
+	inMemory(t, func(t *testing.T, lab fabric.Kind) {
 		cancelled, cancel := context.WithCancelCause(t.Context())
 		cancel(errors.New("interrupted"))
 		for want, r := range map[string]*Result{

@@ -4,23 +4,30 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"net/netip"
 	"time"
 
 	"github.com/gorxe/gorxe/cm"
 	"github.com/gorxe/gorxe/internal/check"
-	"github.com/gorxe/gorxe/internal/lab/cable"
+	"github.com/gorxe/gorxe/internal/fabric"
+	"github.com/gorxe/gorxe/internal/host"
+	"github.com/gorxe/gorxe/internal/timeline"
 	"github.com/gorxe/gorxe/rxe"
 	"github.com/gorxe/gorxe/rxe/fault"
 	"github.com/gorxe/gorxe/rxe/link"
 	"github.com/gorxe/gorxe/rxe/trace"
 )
 
+// lastArrival is how long the last packets get to arrive, so as not to be drawn as lost.
+const lastArrival = 100 * time.Millisecond
+
 // stage is what a scenario's program runs on.
 type stage struct {
 	ctx            context.Context
 	fixed          bool
-	affected, peer *host
-	timeline       *timeline
+	affected, peer *node
+	timeline       *timeline.Timeline
+	labels         map[netip.AddrPort]string // of the affected host's connections, by the peer's address
 	findings       []check.Finding
 }
 
@@ -40,22 +47,21 @@ func must[T any](v T, err error) T {
 }
 
 // play builds the hosts, runs the program and removes them again.
-func (s *stage) play(sc Scenario, lab cable.Lab) (out outcome, err error) {
-	wire, err := cable.New(lab)
+func (s *stage) play(sc Scenario, lab fabric.Kind) (out outcome, err error) {
+	network, a, b, err := fabric.NewPair(lab)
 	if err != nil {
 		return out, err
 	}
 	// Without probes a lost packet waits for the ACK timeout, as in the kernel.
 	cfg := rxe.Config{NoProbes: true}
-	s.peer = &host{stage: s, name: sc.peer, nic: wire.B, cfg: cfg}
+	s.peer = &node{stage: s, name: sc.peer, port: b, cfg: cfg}
 	if cfg.LowestQPN = sc.lowestQPN; !s.fixed {
 		cfg.Quirks = sc.quirk
 	}
-	s.affected = &host{stage: s, name: sc.affected, nic: wire.A, cfg: cfg}
-	s.timeline.hosts = [2]lifeline{{sc.affected, wire.A.Addr}, {sc.peer, wire.B.Addr}}
+	s.affected = &node{stage: s, name: sc.affected, port: a, cfg: cfg}
 
 	defer func() {
-		s.timeline.stop()
+		s.timeline.Stop()
 		if s.affected.checker != nil {
 			s.findings = s.affected.checker.Findings()
 		}
@@ -66,7 +72,8 @@ func (s *stage) play(sc Scenario, lab cable.Lab) (out outcome, err error) {
 		default:
 			panic(r)
 		}
-		err = errors.Join(err, s.affected.shutDown(), s.peer.shutDown(), wire.Close())
+		time.Sleep(lastArrival)
+		err = errors.Join(err, s.affected.shutDown(), s.peer.shutDown(), network.Close())
 	}()
 	s.affected.boot()
 	s.peer.boot()
@@ -75,8 +82,8 @@ func (s *stage) play(sc Scenario, lab cable.Lab) (out outcome, err error) {
 
 // begin ends the preparations, which it sums up, and starts the record.
 func (s *stage) begin(format string, args ...any) {
-	s.timeline.start()
-	s.timeline.add(entry{note: fmt.Sprintf(format, args...)})
+	s.timeline.Restart()
+	s.timeline.Note("", fmt.Sprintf(format, args...))
 }
 
 // await blocks until c is ready.
@@ -93,38 +100,29 @@ func (s *stage) giveUp(awaited string) {
 	do(fmt.Errorf("waiting for %s: %w", awaited, context.Cause(s.ctx)))
 }
 
-// host is one machine. The fields from faults on are new with each boot.
-type host struct {
+// node is one machine. The fields from Host on are new with each boot.
+type node struct {
 	*stage
 	name string
-	nic  cable.End
+	port *fabric.Port
 	cfg  rxe.Config
 
-	faults  *fault.Link
-	dev     *rxe.Device
-	cm      *cm.Manager
+	*host.Host
+	dev     *host.Device
 	pd      *rxe.PD
 	buffer  *rxe.MR
 	events  *trace.Buffer
 	checker *check.Checker
 }
 
-func (h *host) boot() {
-	cfg := h.cfg
-	cfg.Tracer, h.events, h.checker = new(trace.Tracer), new(trace.Buffer), new(check.Checker)
-	cfg.Tracer.Attach(h.events)
-	cfg.Tracer.Attach(h.checker)
-	cfg.Tracer.Attach(trace.RecorderFunc(func(e trace.Event) { h.timeline.add(entry{host: h.name, event: &e}) }))
-
-	// A packet that is seen above the faults and not below them was lost.
-	below := link.NewCapture(must(h.nic.Open()))
-	below.Attach(h.timeline.left)
-	h.faults = fault.Wrap(below)
-	above := link.NewCapture(h.faults)
-	above.Attach(h.timeline.sent)
-
-	h.dev = must(rxe.New(above, cfg))
-	h.cm = must(cm.New(cm.Config{CloseTimeout: h.patience()}, h.dev))
+func (h *node) boot() {
+	cfg := host.Config{Device: h.cfg, CM: cm.Config{CloseTimeout: h.patience()}, Tap: h.timeline.Tap(h.name, h.port.MAC)}
+	cfg.Device.Tracer, h.events, h.checker = new(trace.Tracer), new(trace.Buffer), new(check.Checker)
+	h.Host = must(host.Start(must(h.port.Open(link.Config{})), cfg))
+	h.Watch(h.events)
+	h.Watch(h.checker)
+	h.Watch(trace.RecorderFunc(func(e trace.Event) { h.timeline.Event(h.name, e) }))
+	h.dev = h.Device(0)
 	h.pd = must(h.dev.AllocPD())
 	h.buffer = must(h.pd.RegisterMR(make([]byte, slots*slotSize), rxe.AccessLocalWrite))
 }
@@ -132,46 +130,42 @@ func (h *host) boot() {
 // patience is how long the host waits for a message to come back from QP1, where
 // the kernel waits for ever. It is short only where a quirk keeps messages there,
 // so that a busy machine cannot give a sound device the symptom.
-func (h *host) patience() time.Duration {
+func (h *node) patience() time.Duration {
 	if h.cfg.Quirks&(rxe.QuirkStuckCursor|rxe.QuirkFlushOnLinkDown) != 0 {
 		return time.Second
 	}
 	return 20 * time.Second
 }
 
-func (h *host) shutDown() (err error) {
-	if h.cm != nil {
-		err = h.cm.Close()
+func (h *node) shutDown() error {
+	if h.Host == nil {
+		return nil
 	}
-	if h.dev != nil {
-		err = errors.Join(err, h.dev.Close())
-	}
-	h.cm, h.dev = nil, nil
-	return err
+	return h.Close()
 }
 
 // crashAndRestart makes the host forget everything without a word to its peer.
-func (h *host) crashAndRestart() {
-	h.fault("drop dir=out")
+func (h *node) crashAndRestart() {
+	h.Crash()
 	do(h.shutDown())
 	h.boot()
 }
 
-func (h *host) fault(rule string) { must(h.faults.Add(must(fault.Parse(rule)))) }
+func (h *node) fault(rule string) { must(h.dev.Faults.Add(must(fault.Parse(rule)))) }
 
 // note puts a step of the program on the ladder.
-func (h *host) note(format string, args ...any) {
-	h.timeline.add(entry{host: h.name, note: fmt.Sprintf(format, args...)})
+func (h *node) note(format string, args ...any) {
+	h.timeline.Note(h.name, fmt.Sprintf(format, args...))
 }
 
 // A host's buffer has a slot for each request ID.
 const slots, slotSize = 8, 4096
 
-func (h *host) recv(id uint64) rxe.RecvWR {
+func (h *node) recv(id uint64) rxe.RecvWR {
 	return rxe.RecvWR{ID: id, SGL: []rxe.SGE{h.buffer.SGE(int(id)*slotSize, slotSize)}}
 }
 
-func (h *host) send(id uint64, size int) rxe.SendWR {
+func (h *node) send(id uint64, size int) rxe.SendWR {
 	return rxe.SendWR{ID: id, Op: rxe.OpSend, SGL: []rxe.SGE{h.buffer.SGE(int(id)*slotSize, size)}}
 }
 

@@ -12,6 +12,7 @@ import (
 	"time"
 
 	"github.com/gorxe/gorxe/gidtable"
+	"github.com/gorxe/gorxe/internal/shaping"
 	"github.com/gorxe/gorxe/roce"
 )
 
@@ -44,7 +45,7 @@ func wantElapsed(t *testing.T, start time.Time, want time.Duration) {
 func TestLatencyAndBandwidth(t *testing.T) {
 	inBubble(t, func(t *testing.T, n *Network, p pair) {
 		n.SetLatency(5 * time.Millisecond)
-		packets := p.a.packetsTo(t, addrB4, repeat(1000-wireOverhead-28-16-2, 300)...) // padded to 1000 on the wire
+		packets := p.a.packetsTo(t, addrB4, repeat(1000-shaping.Overhead-28-16-2, 300)...) // padded to 1000 on the wire
 		local := p.b.packetsTo(t, addrB4, 8)
 		start := time.Now()
 		p.a.send(t, packets)
@@ -55,7 +56,7 @@ func TestLatencyAndBandwidth(t *testing.T) {
 		wantElapsed(t, start, 5*time.Millisecond)
 
 		n.SetBandwidth(8_000_000)
-		perPacket := time.Duration(len(packets[0].Data)+28+wireOverhead) * time.Microsecond
+		perPacket := time.Duration(len(packets[0].Data)+28+shaping.Overhead) * time.Microsecond
 		c := newEnd(t, n.AddHost("c", prefix("192.0.2.3/24")))
 		more := c.packetsTo(t, addrB4, repeat(len(packets[0].Data)-16, 100)...)
 		start = time.Now()

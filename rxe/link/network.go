@@ -7,30 +7,24 @@ import (
 	"time"
 
 	"github.com/gorxe/gorxe/gidtable"
+	"github.com/gorxe/gorxe/internal/shaping"
 	"github.com/gorxe/gorxe/roce"
 )
-
-// wireOverhead is what Ethernet adds to an IP packet: preamble, header, checksum and gap.
-const wireOverhead = 8 + 14 + 4 + 12
 
 // Network is an Ethernet switch in memory, with hosts plugged into it. It carries
 // every VLAN and has no router. It starts no goroutine and needs no closing, and
 // it works inside a testing/synctest bubble if its hosts are added there.
 // A Network comes from [NewNetwork]. Its methods may be called concurrently.
 type Network struct {
-	// The lock order is mu, then any lock of a link, then timing.
+	// The lock order is mu, then any lock of a link, then that of a cable.
 	mu        sync.RWMutex
 	hosts     []*host
 	byMAC     directory[roce.MAC]
 	byAddr    directory[vlanAddr]
 	lastIndex int
 	lastSide  int
-	latency   time.Duration
-	bandwidth int64
-	mtu       int
+	shape     shaping.Shape
 	starts    map[netip.Addr]int // see Memory.CountStart
-
-	timing sync.Mutex // guards each host's sendFree and receiveFree
 }
 
 type vlanAddr struct {
@@ -61,7 +55,7 @@ type host struct {
 	side       int     // of a partition
 	neighbours map[vlanAddr]neighbour
 
-	sendFree, receiveFree time.Time // when its cable is next idle
+	out, in shaping.Cable
 }
 
 // NewNetwork returns a network without hosts, delay, limit on bandwidth or loss.
@@ -126,7 +120,7 @@ func (h *host) listLocked(mac func(roce.MAC, *host), addr func(vlanAddr, *host))
 func (n *Network) SetLatency(d time.Duration) {
 	n.mu.Lock()
 	defer n.mu.Unlock()
-	n.latency = max(d, 0)
+	n.shape.Latency = max(d, 0)
 }
 
 // SetBandwidth sets the rate of each host's cable in each direction, Ethernet's
@@ -134,7 +128,7 @@ func (n *Network) SetLatency(d time.Duration) {
 func (n *Network) SetBandwidth(bitsPerSecond int64) {
 	n.mu.Lock()
 	defer n.mu.Unlock()
-	n.bandwidth = max(bitsPerSecond, 0)
+	n.shape.Bandwidth = max(bitsPerSecond, 0)
 }
 
 // SetSwitchMTU makes the switch silently lose IP packets of more than mtu bytes.
@@ -142,7 +136,7 @@ func (n *Network) SetBandwidth(bitsPerSecond int64) {
 func (n *Network) SetSwitchMTU(mtu int) {
 	n.mu.Lock()
 	defer n.mu.Unlock()
-	n.mtu = max(mtu, 0)
+	n.shape.MTU = max(mtu, 0)
 }
 
 // Partition cuts the given hosts off from all others. They still reach each other,
@@ -225,7 +219,7 @@ func (n *Network) deliverLocked(from, to *host, header *roce.Header, packets []P
 	defer m.wire.mu.Unlock()
 	for i := range packets {
 		size := header.IPLen() + len(packets[i].Data)
-		if size > v.base().MTU || n.mtu != 0 && size > n.mtu {
+		if size > v.base().MTU || !n.shape.Passes(size) {
 			continue
 		}
 		if !m.wire.hasRoom(&packets[i]) {
@@ -239,24 +233,10 @@ func (n *Network) deliverLocked(from, to *host, header *roce.Header, packets []P
 
 // dueLocked books both cables for an IP packet and returns when it will have arrived.
 func (n *Network) dueLocked(from, to *host, size int) time.Time {
-	if n.bandwidth == 0 {
-		if n.latency == 0 {
-			return time.Time{}
-		}
-		return time.Now().Add(n.latency)
+	if n.shape.Bandwidth == 0 && n.shape.Latency == 0 {
+		return time.Time{}
 	}
-	n.timing.Lock()
-	defer n.timing.Unlock()
-	busy := time.Duration(int64(size+wireOverhead) * 8 * int64(time.Second) / n.bandwidth)
-	start := later(time.Now(), from.sendFree)
-	from.sendFree = start.Add(busy)
-	to.receiveFree = later(start, to.receiveFree).Add(busy)
-	return to.receiveFree.Add(n.latency)
-}
-
-func later(a, b time.Time) time.Time {
-	if a.After(b) {
-		return a
-	}
-	return b
+	start, _ := n.shape.Book(&from.out, time.Now(), size)
+	_, end := n.shape.Book(&to.in, start, size)
+	return end.Add(n.shape.Latency)
 }

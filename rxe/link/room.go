@@ -22,10 +22,6 @@ const (
 	loopRoom = queueLimit / 8
 	wireRoom = queueLimit / 2
 
-	// A cable's queue holds cableQueue of sending, and is filled again after cableRetry.
-	// Timers of the Go runtime fire up to a millisecond late.
-	cableQueue = 2 * time.Millisecond
-	cableRetry = cableQueue / 4
 	// readerRetry is the wait for the reader of another host's queue.
 	readerRetry = 50 * time.Microsecond
 
@@ -58,14 +54,9 @@ func (m *Memory) Room(h roce.Header) (bytes int, retry time.Duration) {
 			bytes = min(bytes, wireRoom-int(to.link.wire.size.Load()))
 		}
 	}
-	if bytes <= 0 || n.bandwidth == 0 {
+	if bytes <= 0 {
 		return bytes, readerRetry
 	}
-	n.timing.Lock()
-	defer n.timing.Unlock()
-	free := cableQueue - max(time.Until(from.sendFree), 0)
-	if free < cableRetry {
-		return 0, cableRetry - free
-	}
-	return min(bytes, int(min(free.Seconds()*float64(n.bandwidth)/8, unlimited))+1), 0
+	room, retry := n.shape.Room(&from.out)
+	return min(bytes, room), retry
 }

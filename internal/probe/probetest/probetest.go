@@ -10,6 +10,7 @@ import (
 	"testing"
 
 	"github.com/gorxe/gorxe/internal/decode"
+	"github.com/gorxe/gorxe/internal/dissect"
 	"github.com/gorxe/gorxe/roce/mad"
 )
 
@@ -23,9 +24,9 @@ func Captured(t testing.TB, name string, frames ...int) (data []byte) {
 	}
 	r, err := decode.NewReader(bytes.NewReader(file))
 	for err == nil && len(frames) > 0 {
-		var f decode.Frame
+		var f dissect.Frame
 		if f, err = r.Next(); err == nil && f.Number == frames[0] {
-			decode.Dissect(f, func(p *decode.Packet) { data = append(data, payload(p)...) })
+			dissect.Dissect(f, func(p *dissect.Packet) { data = append(data, payload(p)...) })
 			frames = frames[1:]
 		}
 	}
@@ -49,7 +50,7 @@ func moduleRoot(t testing.TB) string {
 	return ""
 }
 
-func payload(p *decode.Packet) []byte {
+func payload(p *dissect.Packet) []byte {
 	switch m := p.CM.(type) {
 	case *mad.REQ:
 		return m.PrivateData[36:]

@@ -1,4 +1,4 @@
-package decode
+package dissect
 
 // LinkType says which header a frame starts with, by pcap's numbers.
 type LinkType uint16
@@ -31,7 +31,7 @@ const (
 	KindInfiniBand
 	KindTooShort    // cut before its UDP header ends, so it may be RoCEv2
 	KindUnknownLink // of a link type that is not understood
-	kinds
+	Kinds           // how many there are
 )
 
 // network is a frame from its IP header on.

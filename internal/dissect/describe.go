@@ -1,4 +1,4 @@
-package decode
+package dissect
 
 import (
 	"bytes"
@@ -19,12 +19,13 @@ func (p *Packet) String() string {
 		s += " [malformed: " + p.Malformed + "]"
 	}
 	if p.ICRC == ICRCBad {
-		s += " [" + p.badICRC() + "]"
+		s += " [" + p.BadICRC() + "]"
 	}
 	return s
 }
 
-func (p *Packet) badICRC() string {
+// BadICRC says what is known of why the ICRC is wrong.
+func (p *Packet) BadICRC() string {
 	if p.Mistake == "" {
 		return "bad ICRC: no usual mistake fits, so the packet may be damaged or rewritten"
 	}
@@ -117,13 +118,13 @@ func describeFlush(feth uint32) string {
 func describeCM(m mad.Message) string {
 	s := escape.Line(m.String())
 	if rej, ok := m.(*mad.REJ); ok {
-		s += privateData(rej.PrivateData[:])
+		s += QuotePrivateData(rej.PrivateData[:])
 	}
 	return s
 }
 
-// privateData quotes the start of a message's private data, if it has any.
-func privateData(b []byte) string {
+// QuotePrivateData quotes the start of a message's private data, if it has any.
+func QuotePrivateData(b []byte) string {
 	const limit = 48
 	switch b = bytes.TrimRight(b, "\x00"); {
 	case len(b) == 0:

@@ -1,9 +1,8 @@
-package decode
+package timeline
 
 import (
 	"fmt"
 	"io"
-	"net/netip"
 	"slices"
 	"strings"
 	"time"
@@ -39,33 +38,22 @@ type Ladder struct {
 
 	hosts  []string
 	headed int // how many hosts the output has named
-	names  map[netip.Addr]string
 	start  time.Time
 }
 
 // NewLadder returns a ladder that writes text for a terminal.
-func NewLadder(w io.Writer) *Ladder { return &Ladder{w: w, names: map[netip.Addr]string{}} }
+func NewLadder(w io.Writer) *Ladder { return &Ladder{w: w} }
 
-// newMermaid returns a ladder that writes a Mermaid sequence diagram.
-func newMermaid(w io.Writer) *Ladder {
+// NewMermaid returns a ladder that writes a Mermaid sequence diagram.
+func NewMermaid(w io.Writer) *Ladder {
 	l := NewLadder(w)
 	l.mermaid = true
 	l.printf("sequenceDiagram\n")
 	return l
 }
 
-// Host adds a lifeline, which stands for addrs in [Ladder.ArrowOf].
-func (l *Ladder) Host(name string, addrs ...netip.Addr) {
-	l.column(name)
-	for _, a := range addrs {
-		l.names[a] = name
-	}
-}
-
-// ArrowOf returns a packet's arrow, for a caller to amend and draw.
-func (l *Ladder) ArrowOf(p *Packet) Arrow {
-	return Arrow{Time: p.Time, From: l.name(p.Header.Src), To: l.name(p.Header.Dst), Text: p.String()}
-}
+// Host adds a lifeline.
+func (l *Ladder) Host(name string) { l.column(name) }
 
 // Arrow draws a message.
 func (l *Ladder) Arrow(a Arrow) {
@@ -115,13 +103,6 @@ func (l *Ladder) Note(at time.Time, host, text string) {
 	default:
 		l.printf("    Note over h%d,h%d: %s\n", first, last, mermaidText(text))
 	}
-}
-
-func (l *Ladder) name(a netip.Addr) string {
-	if name, ok := l.names[a]; ok {
-		return name
-	}
-	return a.String()
 }
 
 func (l *Ladder) column(host string) int {

@@ -1,6 +1,8 @@
-package decode
+// Package dissect finds the RoCEv2 packets in a frame, checks them and describes them.
+package dissect
 
 import (
+	"encoding/binary"
 	"errors"
 	"fmt"
 	"time"
@@ -10,6 +12,20 @@ import (
 )
 
 const bthLen, madHeaderLen = 12, 24
+
+var be, le = binary.BigEndian, binary.LittleEndian
+
+// Frame is one record of a capture.
+type Frame struct {
+	Number int // from 1, as Wireshark counts
+	Time   time.Time
+	Link   LinkType
+	Data   []byte
+	// Length is the size on the wire, if the snap length made Data shorter.
+	Length int
+	// Interface is the index of its interface in a pcapng file.
+	Interface int
+}
 
 // Verdict is what is known of a packet's ICRC.
 type Verdict string
@@ -166,8 +182,8 @@ func (p *Packet) dissect(b []byte, length int) {
 
 func (p *Packet) isGSI() bool { return p.Opcode.Service() == roce.ServiceUD && p.DestQP == roce.GSIQPN }
 
-// obscured reports whether the snap length has removed what a summary depends on.
-func (p *Packet) obscured() bool {
+// Obscured reports whether the snap length has removed what a summary depends on.
+func (p *Packet) Obscured() bool {
 	return p.Cut && (!p.HasBTH || p.isGSI() || !p.HasHeaders && p.Opcode.Traits().Any(roce.HasAETH))
 }
 

@@ -1,4 +1,4 @@
-package decode
+package timeline
 
 import (
 	"strings"
@@ -6,14 +6,14 @@ import (
 	"time"
 
 	"github.com/google/go-cmp/cmp"
-
-	"github.com/gorxe/gorxe/roce"
 )
 
+var epoch = time.Unix(1700000000, 0)
+
 func draw(l *Ladder) {
-	l.Host("client", v4.Src)
-	l.Host("a very long server name", v4.Dst)
-	Dissect(sealed(v4, packet(roce.SendOnly, 1, 5)), func(p *Packet) { l.Arrow(l.ArrowOf(p)) })
+	l.Host("client")
+	l.Host("a very long server name")
+	l.Arrow(Arrow{Time: epoch, From: "client", To: "a very long server name", Text: "RC_SEND_ONLY qp=0x11 psn=0x1 bytes=5"})
 	l.Note(epoch.Add(time.Second), "client", "link down\x1b[2J")
 	l.Arrow(Arrow{Time: epoch.Add(2 * time.Second), From: "c", To: "client", Text: "a;b\n<i>#%%", Lost: true})
 	l.Arrow(Arrow{From: "c", To: "c", Text: "looped"})
@@ -39,7 +39,7 @@ func TestLadder(t *testing.T) {
 
 func TestMermaid(t *testing.T) {
 	var out strings.Builder
-	draw(newMermaid(&out))
+	draw(NewMermaid(&out))
 	const want = `sequenceDiagram
     participant h0 as client
     participant h1 as a very long server name
@@ -57,7 +57,7 @@ func TestMermaid(t *testing.T) {
 
 func TestLadderIsBounded(t *testing.T) {
 	var out strings.Builder
-	l := newMermaid(&out)
+	l := NewMermaid(&out)
 	for i := range 100 {
 		l.Note(epoch, strings.Repeat("h", i+1), "here")
 	}

@@ -1,0 +1,108 @@
+package rxetest
+
+import (
+	"context"
+	"errors"
+	"sync/atomic"
+
+	"github.com/gorxe/gorxe/internal/explore"
+	"github.com/gorxe/gorxe/internal/host"
+	"github.com/gorxe/gorxe/internal/uverbs"
+	"github.com/gorxe/gorxe/roce"
+	"github.com/gorxe/gorxe/rxe"
+	"github.com/gorxe/gorxe/rxe/trace"
+)
+
+// incarnation is a host from a start until it crashes or closes.
+type incarnation struct {
+	*host.Host
+	ctx    context.Context
+	cancel context.CancelFunc
+
+	server   *uverbs.Server
+	programs []*Program // guarded by the network's mu
+	// hasPrograms says that a leak comes from a program's exit, not from the host's end.
+	hasPrograms atomic.Bool
+}
+
+// startLocked begins an incarnation, with a new interface if the host has none.
+func (h *Host) startLocked() error {
+	n, in, cfg := h.net, new(incarnation), h.configure()
+	l, err := h.port.Open(cfg.Device.Link)
+	if err == nil {
+		in.Host, err = host.Start(l, cfg)
+	}
+	if err != nil {
+		return err
+	}
+	in.server = uverbs.NewServer(in.CM)
+	checker := n.checker.NewRecorder()
+	in.Watch(in.server.NameCallers(trace.RecorderFunc(func(e trace.Event) {
+		if e.Name == trace.ObjectLeak && in.hasPrograms.Load() {
+			n.excused.Store(leak{e.Time, e.Object}, nil)
+		}
+		if checker.Record(e); worthKeeping(&e) {
+			n.timeline.Event(h.name, e)
+		}
+	})))
+	in.ctx, in.cancel = context.WithCancel(n.ctx)
+	h.current.Store(in)
+	for _, r := range n.rules {
+		err = errors.Join(err, r.installLocked(h))
+	}
+	return err
+}
+
+func (h *Host) configure() host.Config {
+	cfg := host.Config{Device: rxe.Config{Name: h.name, NoProbes: true}, Tap: h.net.timeline.Tap(h.name, h.port.MAC)}
+	for _, o := range h.opts {
+		if o.device != nil {
+			o.device(&cfg.Device)
+		}
+		if o.cm != nil {
+			o.cm(&cfg.CM)
+		}
+	}
+	// Hosts might share the test's own tracer, and the checker must tell them apart.
+	tests := cfg.Device.Tracer
+	if cfg.Device.Tracer = new(trace.Tracer); tests != nil {
+		cfg.Device.Tracer.Attach(trace.RecorderFunc(tests.Emit))
+	}
+	if plan := h.net.plan; plan != nil {
+		cfg.Intercept = plan.Intercept(explore.Sender{Name: h.name, Port: h.port, Before: h.beforeFault})
+	}
+	return cfg
+}
+
+// beforeFault is called on the packet path, where the network's mu must not be taken.
+func (h *Host) beforeFault(s explore.Step, to roce.MAC) {
+	n := h.net
+	n.note(h, s.String())
+	if s.Fault != explore.Crash {
+		if s.Fault.IsOutage() {
+			n.disrupted.Store(true)
+		}
+	} else if peer, ok := n.byMAC.Load(to); ok {
+		victim := peer.(*Host).current.Load()
+		n.disrupted.Store(true)
+		victim.Crash()
+		go n.change(peer.(*Host), "crash", victim.endLocked)
+	}
+}
+
+func (h *Host) crashLocked() error {
+	in := h.current.Load()
+	h.net.disrupted.Store(true)
+	in.Crash()
+	return in.endLocked()
+}
+
+// endLocked may be called twice.
+func (in *incarnation) endLocked() error {
+	in.cancel()
+	for _, p := range in.programs {
+		p.kill()
+	}
+	in.hasPrograms.Store(false)
+	return in.Close()
+}
