@@ -20,16 +20,16 @@ import (
 const timersPerRound = 64
 
 // The last messages of a removed device or a closed queue are never repeated, so they
-// leave at a pace that a peer can read, unless that would take longer than maxFarewell.
+// leave at a pace that a peer can read, unless that would take longer than maxTeardown.
 const (
-	farewellGap = 40 * time.Microsecond
-	maxFarewell = time.Second
-	// farewellBurst is how many a queue sends between two pauses.
-	farewellBurst = 128
+	teardownGap = 40 * time.Microsecond
+	maxTeardown = time.Second
+	// teardownBurst is how many a queue sends between two pauses.
+	teardownBurst = 128
 )
 
-// farewellPace returns the time for each of n farewells.
-func farewellPace(n int) time.Duration { return min(farewellGap, maxFarewell/time.Duration(n)) }
+// teardownPace returns the time for each of n teardown messages.
+func teardownPace(n int) time.Duration { return min(teardownGap, maxTeardown/time.Duration(n)) }
 
 // device drives the MAD layer and the InfiniBand CM of one rxe device.
 type device struct {
@@ -93,18 +93,18 @@ func (d *device) run() {
 		alive = d.serve()
 		d.m.unlock()
 	}
-	d.sendFarewells()
+	d.sendTeardowns()
 }
 
-// sendFarewells sends what remove has left waiting for room in QP1's send queue.
-func (d *device) sendFarewells() {
+// sendTeardowns sends what remove has left waiting for room in QP1's send queue.
+func (d *device) sendTeardowns() {
 	d.m.mu.Lock()
 	defer d.m.mu.Unlock()
 	waiting := d.agent.Waiting()
 	if waiting == 0 {
 		return
 	}
-	gap := farewellPace(waiting)
+	gap := teardownPace(waiting)
 	for sent, more := 0, true; more; sent, more = d.agent.Flush() {
 		d.m.mu.Unlock()
 		time.Sleep(time.Duration(sent) * gap)

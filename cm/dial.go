@@ -103,15 +103,15 @@ func (c *Conn) connect(ctx context.Context, p *ConnParam) error {
 
 // ask sends one request in its turn, and waits for the answer.
 func (c *Conn) ask(ctx context.Context, p *ConnParam, stale <-chan error) error {
-	endTurn, err := c.takeTurn(ctx)
+	release, err := c.acquireDial(ctx)
 	if err != nil {
 		return err
 	}
-	defer endTurn()
+	defer release()
 	if err := c.id.Connect(p); err != nil {
 		return err
 	}
-	defer time.AfterFunc(longestTurn, endTurn).Stop()
+	defer time.AfterFunc(maxDialHold, release).Stop()
 	select {
 	case err = <-stale:
 	case <-c.settled:

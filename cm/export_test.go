@@ -4,7 +4,7 @@ package cm
 func (m *Manager) Entries() int {
 	m.mu.Lock()
 	defer m.mu.Unlock()
-	n := m.ids.Len() + len(m.ports.bound) + m.halfOpen.Len() + len(m.turns)
+	n := m.ids.Len() + len(m.ports.bound) + m.halfOpen.Len() + len(m.dials)
 	for _, d := range m.devices {
 		if n += d.engine.Len(); !d.timers.Next().IsZero() {
 			n++

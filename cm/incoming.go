@@ -51,7 +51,7 @@ func (d *device) request(c *ibcm.Conn, from gsi.Origin, m mad.Message) {
 	local, remote := withZone(header.Dst, zone), withZone(header.Src.Addr(), zone)
 
 	listener, reason := d.m.ports.listener(r.service, local, d)
-	if listener != nil && (err != nil || listener.qpType != r.qpType || !d.truthful(header, from)) {
+	if listener != nil && (err != nil || listener.qpType != r.qpType || !d.matchesOrigin(header, from)) {
 		listener, reason = nil, mad.RejectConsumer
 	}
 	// Nothing can listen on port 0, so a request for it only asks whether its MTU fits.
@@ -92,9 +92,9 @@ func (d *device) request(c *ibcm.Conn, from gsi.Origin, m mad.Message) {
 	}
 }
 
-// truthful reports whether a request's header names the addresses of the packet
+// matchesOrigin reports whether a request's header names the addresses of the packet
 // that brought it. Only the device itself may speak of loopback.
-func (d *device) truthful(h mad.IPHeader, from gsi.Origin) bool {
+func (d *device) matchesOrigin(h mad.IPHeader, from gsi.Origin) bool {
 	fits := func(claimed, seen netip.Addr) bool {
 		claimed = claimed.Unmap()
 		return claimed == seen || claimed.IsLoopback() && d.owns(from.Reply.Dest)

@@ -80,7 +80,7 @@ func TestManyDialsAtOnce(t *testing.T) {
 		wg.Wait()
 		equal(w.t, "the time spent on timers", time.Since(start), 0)
 		a.untidy = true
-		check(a.Close()) // more farewells than QP1's send queue holds
+		check(a.Close()) // more teardown messages than QP1's send queue holds
 		synctest.Wait()
 		equal(w.t, "b's IDs", len(b.IDs()), 1)
 	})
@@ -131,7 +131,7 @@ func TestQueueCloseIsPaced(t *testing.T) {
 		before := a.Counters().Sent
 		go a.queue.Close()
 		synctest.Wait()
-		equal(w.t, "the farewells before the first pause", a.Counters().Sent-before, 128)
+		equal(w.t, "the teardown messages before the first pause", a.Counters().Sent-before, 128)
 		equal(w.t, "the IDs left, without the listener", len(a.IDs()), n-128)
 		_, _, err := a.queue.Poll()
 		fails(w.t, err, cm.ErrClosed, "")

@@ -34,7 +34,7 @@ type Manager struct {
 	workers sync.WaitGroup
 
 	// mu guards all the state of the manager, its queues, IDs, listeners and
-	// connections. Package rxe is called under it, but never a call that waits.
+	// connections. No call that waits is made under it.
 	// Whoever may have sent a message or changed a timer releases it with unlock.
 	mu       sync.Mutex
 	devices  []*device
@@ -44,7 +44,7 @@ type Manager struct {
 	ports    portTable
 	halfOpen list.List // of *ID, oldest first
 	queues   map[*Queue]struct{}
-	turns    map[netip.Addr]*turns
+	dials    map[netip.Addr]*dialLimiter
 	closed   bool
 	counters Counters // of the manager itself, and of devices that it no longer has
 }
@@ -61,7 +61,7 @@ func New(cfg Config, devices ...*rxe.Device) (*Manager, error) {
 		cfg:    cfg,
 		ports:  portTable{bound: map[mad.ServiceID][]*ID{}, next: ibcm.Random()},
 		queues: map[*Queue]struct{}{},
-		turns:  map[netip.Addr]*turns{},
+		dials:  map[netip.Addr]*dialLimiter{},
 	}
 	for _, dev := range devices {
 		if err := m.AddDevice(dev); err != nil {
@@ -124,7 +124,7 @@ func (m *Manager) Devices() []*rxe.Device {
 
 // Close closes every ID, which tells their peers once, and gives up the devices,
 // which stay open. The QPs of open IDs go to the error state. It does not wait
-// for any peer, but pauses for up to a second in all among a great many farewells,
+// for any peer, but pauses for up to a second in all among a great many teardown messages,
 // so that peers can keep up. It may be called twice.
 func (m *Manager) Close() error {
 	m.mu.Lock()

@@ -119,9 +119,9 @@ func (q *Queue) end(abandoned bool) {
 		}
 	}
 	for i, id := range connected {
-		if i > 0 && i%farewellBurst == 0 {
+		if i > 0 && i%teardownBurst == 0 {
 			m.unlock()
-			time.Sleep(farewellBurst * farewellPace(len(connected)))
+			time.Sleep(teardownBurst * teardownPace(len(connected)))
 			m.mu.Lock()
 		}
 		q.destroy(id)

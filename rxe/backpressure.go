@@ -40,7 +40,7 @@ func (h *qpHost) LinkRoom(path *transport.Path) int {
 	if header.DstMAC != header.SrcMAC {
 		queue = &s.held[1]
 	}
-	first, waiting := qp.turn.linkTurn == queue, int(queue.length.Load())
+	first, waiting := qp.burst.firstIn == queue, int(queue.length.Load())
 	if waiting > 0 && !first {
 		s.hold(qp, queue, 0, d.now())
 		return 0
@@ -53,14 +53,14 @@ func (h *qpHost) LinkRoom(path *transport.Path) int {
 		now := d.now()
 		if !s.isStuck(queue, now) {
 			if s.hold(qp, queue, now+retry, now); first {
-				qp.turn.linkTurn = nil
+				qp.burst.firstIn = nil
 			}
 			return 0
 		}
 		room = math.MaxInt32
 	}
 	if first {
-		qp.turn.linkTurn = nil
+		qp.burst.firstIn = nil
 		s.release(qp, queue)
 	}
 	return max(min(room, room/max(waiting/roomsPerRound, 1)), 1)
@@ -78,9 +78,9 @@ func (s *schedule) isStuck(h *heldQueue, now transport.Time) bool {
 
 func (s *schedule) placeLocked(qp *QP, h *heldQueue) *bool {
 	if h == &s.held[0] {
-		return &qp.appointment.held[0]
+		return &qp.sched.held[0]
 	}
-	return &qp.appointment.held[1]
+	return &qp.sched.held[1]
 }
 
 // hold queues qp for the link, which is not asked again before retryAt.

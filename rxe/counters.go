@@ -23,7 +23,7 @@ type Counters struct {
 	BytesReceived   uint64 `json:"bytes_received"`
 
 	// Retransmits counts request packets sent again after a NAK or a timeout, and
-	// Probes those sent again on suspicion.
+	// Probes those sent again on timeoutHint.
 	Retransmits uint64 `json:"retransmits"`
 	Probes      uint64 `json:"probes"`
 	Timeouts    uint64 `json:"timeouts"`
@@ -122,9 +122,9 @@ func (d *Device) drop(reason drop.Reason, n int, h *roce.Header, qpn uint32, now
 	}
 }
 
-// suspicion returns what the device knows of why a QP hears nothing from its
+// timeoutHint returns what the device knows of why a QP hears nothing from its
 // peer, as clauses to append to the error.
-func (d *Device) suspicion(peer netip.Addr, qpn, peerQPN uint32) string {
+func (d *Device) timeoutHint(peer netip.Addr, qpn, peerQPN uint32) string {
 	const recent = time.Minute
 	text := ""
 	if port := d.Port(); !port.Active {

@@ -121,7 +121,7 @@ func (cq *CQ) Wait(ctx context.Context, wcs []WC) (int, error) {
 	if len(wcs) == 0 {
 		return 0, invalid(errors.New("Wait needs room for at least one completion"))
 	}
-	spinner, waiters := cq.obj.dev.spinner, &cq.obj.dev.relay.waiters
+	spinner, waiters := cq.obj.dev.spinner, &cq.obj.dev.handoff.waiters
 	waiters.Add(1)
 	defer waiters.Add(-1)
 	for try := 0; ; try++ {
@@ -144,8 +144,8 @@ func (cq *CQ) Wait(ctx context.Context, wcs []WC) (int, error) {
 }
 
 func (cq *CQ) sleep(ctx context.Context) error {
-	cq.obj.dev.relay.sleep()
-	defer cq.obj.dev.relay.waiters.Add(1)
+	cq.obj.dev.handoff.sleep()
+	defer cq.obj.dev.handoff.waiters.Add(1)
 	select {
 	case <-cq.ready:
 		return nil

@@ -23,7 +23,7 @@ var deferredLists = sync.Pool{New: func() any { return new([]deferred) }}
 // Whatever follows a deferred one waits too, which keeps their order.
 func (qp *QP) showLocked(d *deferred) {
 	if qp.deferred == nil {
-		if qp.turn == nil || qp.cfg.Type != RC || d.cq != nil && !d.wc.Op.IsRecv() {
+		if qp.burst == nil || qp.cfg.Type != RC || d.cq != nil && !d.wc.Op.IsRecv() {
 			qp.deliverLocked(d)
 			return
 		}

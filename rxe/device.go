@@ -60,8 +60,8 @@ type Device struct {
 	closing sync.Once
 
 	// rx is held while packets, timers and waiting QPs are handled.
-	rx    sync.Mutex
-	relay relay
+	rx      sync.Mutex
+	handoff pollHandoff
 	// changes is held while interface events are applied.
 	changes sync.Mutex
 	wasUp   bool
@@ -120,7 +120,7 @@ func New(l link.Link, cfg Config) (*Device, error) {
 	d.lastQPN = startingQPN(l) - 1
 	d.pacer, _ = link.Find[link.Pacer](l)
 	d.spinner, _ = link.Find[link.Spinner](l)
-	d.schedule.wake, d.relay.handBack = l.Wake, newSignal()
+	d.schedule.wake, d.handoff.handBack = l.Wake, newSignal()
 	d.applyChanges()
 	iface := d.Port().Interface
 	if iface.Index == 0 {

@@ -31,11 +31,3 @@
 // it is unsignalled, until a later one does. The request itself, its SGL, its inline
 // data and its [Binding] or [Registration] are copied when it is posted.
 package rxe
-
-// The goroutine that posts a request sends it, and the one that receives a batch
-// handles it to the end. Locks are taken in this order:
-//
-//	Device.rx, Device.changes, QP.mu, a window's region.mu, an MR's region.mu
-//
-// All others are taken last, except that a CompletionSink, a RecvSource, a
-// Memory and a trace recorder are called under them.

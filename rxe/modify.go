@@ -32,8 +32,8 @@ func (qp *QP) Modify(ctx context.Context, attr QPAttr, mask QPAttrMask) error {
 		}
 	}
 	qp.mu.Lock()
-	qp.beginTurnLocked()
-	defer qp.finishTurn(qp.dev.now())
+	qp.beginBurstLocked()
+	defer qp.finishBurst(qp.dev.now())
 	to, err := qp.checkModifyLocked(&attr, mask)
 	if err == nil && mask&AttrPathMTU != 0 {
 		err = checkPathMTU(attr.PathMTU, &path)
@@ -44,7 +44,7 @@ func (qp *QP) Modify(ctx context.Context, attr QPAttr, mask QPAttrMask) error {
 	}
 	qp.applyLocked(&attr, mask, &path)
 	if to == StateError && attr.Cause != nil {
-		qp.blameLocked(attr.Cause)
+		qp.setCauseLocked(attr.Cause)
 	}
 	qp.moveLocked(to)
 	return nil

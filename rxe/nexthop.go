@@ -156,8 +156,8 @@ func (t *nextHops) timedOut(hop *transport.Hop) {
 	}
 }
 
-// suspicion returns a clause on why the hop cannot be reached, or "".
-func (t *nextHops) suspicion(hop *transport.Hop) string {
+// timeoutHint returns a clause on why the hop cannot be reached, or "".
+func (t *nextHops) timeoutHint(hop *transport.Hop) string {
 	active := t.dev.Port().Active
 	t.mu.Lock()
 	defer t.mu.Unlock()

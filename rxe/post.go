@@ -9,6 +9,21 @@ import (
 	"github.com/gorxe/gorxe/rxe/internal/transport"
 )
 
+// The way of a request and its answer through this package:
+//
+//	post.go          checks the request and queues it in the QP's transport.QP
+//	send.go          runs a burst: locks the QP, has the transport fill batches, sends them
+//	keys.go          checks each access to memory, and memory.go copies the bytes
+//	backpressure.go  holds the QP back while the link is full, and peer.go shares a window
+//	schedule.go      starts a later burst: at a deadline, or when there is room
+//	receive.go       is the device's goroutine, and gives each packet to its QP in a burst
+//	handoff.go       lets a goroutine in CQ.Wait do that work instead
+//	qphost.go        turns the transport's results into completions and events
+//	deferred.go      holds those until their ACK has left, and cq.go delivers them
+//	fail.go          moves a QP to the error state
+//
+// The lock order is in docs/architecture.md.
+
 // PostSend queues requests and sends as much of them as the windows allow. A
 // list is cheaper than its requests one by one. The QP must have reached RTS; in
 // the error state the requests are accepted and flushed. The error, if any, is a
@@ -18,8 +33,8 @@ import (
 // its completion.
 func (qp *QP) PostSend(wrs ...SendWR) error {
 	qp.mu.Lock()
-	qp.beginTurnLocked()
-	defer qp.finishTurn(qp.dev.now())
+	qp.beginBurstLocked()
+	defer qp.finishBurst(qp.dev.now())
 	if err := qp.checkSendingLocked(); err != nil {
 		return &PostError{Err: err}
 	}
@@ -48,8 +63,8 @@ func (qp *QP) PostFailure(id uint64, cause error) error {
 		return invalid(errors.New("PostFailure needs a cause"))
 	}
 	qp.mu.Lock()
-	qp.beginTurnLocked()
-	defer qp.finishTurn(qp.dev.now())
+	qp.beginBurstLocked()
+	defer qp.finishBurst(qp.dev.now())
 	if err := cmp.Or(qp.checkSendingLocked(), qp.checkRoomLocked()); err != nil {
 		return err
 	}

@@ -59,7 +59,7 @@ type QP struct {
 	num    uint32
 	closed atomic.Bool // set under mu
 
-	appointment appointment
+	sched schedEntry
 
 	mu     sync.Mutex
 	proto  transport.QP
@@ -67,7 +67,7 @@ type QP struct {
 	recvs  recvQueue
 	peer   *peer // of a connected RC QP
 	groups []membership
-	turn   *turn // set while packets are handled
+	burst  *burst // set while packets are handled
 	// firstPSN is what Endpoint offers.
 	firstPSN roce.PSN
 	// flushErr is the error of flushed requests, and holds why the QP stopped.
@@ -306,7 +306,7 @@ func (qp *QP) stateChangedLocked(from State) {
 	}
 	e := trace.Event{Name: trace.QPState, State: to.String(), Previous: from.String()}
 	if to >= StateSQE {
-		qp.blameLocked(errMovedToError)
+		qp.setCauseLocked(errMovedToError)
 		e.Detail = qp.flushErr.Cause.Error()
 		qp.notifyStopLocked()
 	}

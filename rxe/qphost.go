@@ -40,8 +40,8 @@ func (h *qpHost) Complete(c *transport.Completion) {
 
 func (qp *QP) describeRecvLocked(wc *WC, c *transport.Completion) {
 	wc.ByteLen, wc.SrcQP = c.Length, c.SrcQP
-	wc.SrcMAC, wc.GIDIndex = qp.turn.packet.Header.SrcMAC, qp.turn.gidIndex
-	wc.iface = qp.turn.packet.Interface
+	wc.SrcMAC, wc.GIDIndex = qp.burst.packet.Header.SrcMAC, qp.burst.gidIndex
+	wc.iface = qp.burst.packet.Interface
 	switch c.Op {
 	case transport.OpSendInvalidate:
 		wc.Flags, wc.InvalidatedKey = WCWithInvalidate, c.Imm
@@ -60,18 +60,18 @@ func (qp *QP) describeRecvLocked(wc *WC, c *transport.Completion) {
 // failureLocked returns the error for a failed completion.
 func (qp *QP) failureLocked(c *transport.Completion) error {
 	if c.Cause == nil {
-		qp.blameLocked(errMovedToError)
+		qp.setCauseLocked(errMovedToError)
 		return qp.flushErr
 	}
 	err := &CompletionError{Status(c.Status), c.Cause}
 	if c.Status == transport.RetryExceeded {
-		err.Cause = fmt.Errorf("%w%s%s", c.Cause, qp.dev.suspicion(qp.attr.AH.Dest, qp.num, qp.attr.DestQP), qp.dev.hops.suspicion(qp.proto.Path.Hop))
+		err.Cause = fmt.Errorf("%w%s%s", c.Cause, qp.dev.timeoutHint(qp.attr.AH.Dest, qp.num, qp.attr.DestQP), qp.dev.hops.timeoutHint(qp.proto.Path.Hop))
 	}
 	if c.Status == transport.RetryExceeded && c.Op == transport.OpFlush {
 		err.Cause = fmt.Errorf("%w; kernel rxe answers a FLUSH only once, so it cannot make up for a lost answer", err.Cause)
 	}
 	if c.Status != transport.Flushed {
-		qp.blameLocked(err)
+		qp.setCauseLocked(err)
 		qp.trace(trace.Event{Name: trace.WCError, WRID: c.ID, Status: err.Status.String(), Detail: err.Error()})
 	}
 	return err
@@ -89,13 +89,13 @@ func (h *qpHost) Raise(e transport.Event, err error) {
 			qp.raiseLocked(EventSQDrained, nil)
 		}
 	case transport.RequestError:
-		qp.blameLocked(err)
+		qp.setCauseLocked(err)
 		qp.raiseLocked(EventQPRequestError, err)
 	case transport.AccessError:
-		qp.blameLocked(err)
+		qp.setCauseLocked(err)
 		qp.raiseLocked(EventQPAccessError, err)
 	case transport.Fatal:
-		qp.blameLocked(err)
+		qp.setCauseLocked(err)
 		d.raise(Event{Type: EventQPFatal, QP: qp, Err: err})
 	case transport.TimedOut, transport.Retrying:
 		if e == transport.TimedOut {
@@ -104,7 +104,7 @@ func (h *qpHost) Raise(e transport.Event, err error) {
 		if d.tracing() {
 			qp.trace(trace.Event{Name: trace.QPRetry, Detail: err.Error()})
 		}
-	case transport.PackingRefused:
+	case transport.GSORefused:
 		d.cfg.Logger.Warn("the peer answers single frames but not super-frames, so it gets no more of them", "peer", qp.attr.AH.Dest)
 	case transport.Oversized:
 		d.drop(drop.DatagramTooLong, 1, &roce.Header{}, qp.num, d.now())

@@ -19,7 +19,7 @@ const bulkBatch = 16
 // pace, pays for waking it.
 func (d *Device) run() {
 	for try, bulk := 0, false; d.ctx.Err() == nil; try++ {
-		if d.applyChanges(); d.spinner != nil && d.relay.rest(d.ctx) {
+		if d.applyChanges(); d.spinner != nil && d.handoff.pause(d.ctx) {
 			continue
 		}
 		d.rx.Lock()
@@ -27,7 +27,7 @@ func (d *Device) run() {
 		d.rx.Unlock()
 		switch {
 		case busy:
-			try, bulk = -1, d.spinner != nil && (packets >= bulkBatch || bulk && packets == 0) && d.relay.waiters.Load() == 0
+			try, bulk = -1, d.spinner != nil && (packets >= bulkBatch || bulk && packets == 0) && d.handoff.waiters.Load() == 0
 		case bulk && d.spinner.Spin(try):
 		case d.link.Wait() != nil:
 			return
@@ -46,7 +46,7 @@ func (d *Device) Progress() bool { return d.tryServe(false) }
 // help is Progress for a goroutine that polls a CQ, on a link where that is quicker
 // than being woken. One that may block can take a stream over.
 func (d *Device) help(mayBlock bool) bool {
-	return d.spinner != nil && d.tryServe(mayBlock && d.relay.takesOver())
+	return d.spinner != nil && d.tryServe(mayBlock && d.handoff.takesOver())
 }
 
 func (d *Device) tryServe(insist bool) bool {
@@ -83,7 +83,7 @@ func (d *Device) serveLocked() (received int, busy bool) {
 	if busy = busy || len(packets) > 0; busy {
 		end = d.now()
 	}
-	d.relay.note(now, end)
+	d.handoff.note(now, end)
 	return len(packets), busy
 }
 
@@ -193,10 +193,10 @@ func (r *receiver) multicast(packet *link.Packet, p *roce.Packet) drop.Reason {
 
 func (r *receiver) switchTo(qp *QP) {
 	if r.qp != nil {
-		r.qp.finishTurn(r.now)
+		r.qp.finishBurst(r.now)
 	}
 	if r.qp = qp; qp != nil {
 		qp.mu.Lock()
-		qp.beginTurnLocked()
+		qp.beginBurstLocked()
 	}
 }

@@ -36,8 +36,8 @@ type schedule struct {
 	lastQueue int
 }
 
-// appointment is a QP's place in the schedule, guarded by schedule.mu.
-type appointment struct {
+// schedEntry is a QP's place in the schedule, guarded by schedule.mu.
+type schedEntry struct {
 	ready bool
 	held  [2]bool
 	index int // in the heap, counting from 1; 0 if not there
@@ -49,8 +49,8 @@ type appointment struct {
 func (s *schedule) soon(qp *QP) {
 	s.mu.Lock()
 	first := s.ready.Len() == 0
-	if !qp.appointment.ready {
-		qp.appointment.ready = true
+	if !qp.sched.ready {
+		qp.sched.ready = true
 		*s.ready.Push() = qp
 		s.due.Store(1)
 	}
@@ -62,7 +62,7 @@ func (s *schedule) soon(qp *QP) {
 
 // by gives qp a turn no later than the deadline.
 func (s *schedule) by(qp *QP, deadline, now transport.Time) {
-	a := &qp.appointment
+	a := &qp.sched
 	if at := a.at.Load(); deadline == 0 || at != 0 && at <= int64(deadline) {
 		return
 	}
@@ -81,8 +81,8 @@ func (s *schedule) by(qp *QP, deadline, now transport.Time) {
 func (s *schedule) forget(qp *QP) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	if qp.appointment.index != 0 {
-		heap.Remove(&s.timed, qp.appointment.index-1)
+	if qp.sched.index != 0 {
+		heap.Remove(&s.timed, qp.sched.index-1)
 	}
 }
 
@@ -111,7 +111,7 @@ func (s *schedule) next(now transport.Time) (qp *QP) {
 		case s.ready.Len() > 0:
 			slot := s.ready.Pop()
 			qp, *slot = *slot, nil
-			qp.appointment.ready = false
+			qp.sched.ready = false
 			return qp
 		}
 	}
@@ -170,27 +170,27 @@ func (s *schedule) stop() {
 // deadlines is a [heap.Interface] of QPs, the earliest deadline first.
 type deadlines []*QP
 
-func (h deadlines) at(i int) transport.Time { return transport.Time(h[i].appointment.at.Load()) }
+func (h deadlines) at(i int) transport.Time { return transport.Time(h[i].sched.at.Load()) }
 
 func (h deadlines) Len() int           { return len(h) }
 func (h deadlines) Less(i, j int) bool { return h.at(i) < h.at(j) }
 
 func (h deadlines) Swap(i, j int) {
 	h[i], h[j] = h[j], h[i]
-	h[i].appointment.index, h[j].appointment.index = i+1, j+1
+	h[i].sched.index, h[j].sched.index = i+1, j+1
 }
 
 func (h *deadlines) Push(x any) {
 	qp, _ := x.(*QP)
 	*h = append(*h, qp)
-	qp.appointment.index = len(*h)
+	qp.sched.index = len(*h)
 }
 
 func (h *deadlines) Pop() any {
 	last := len(*h) - 1
 	qp := (*h)[last]
 	(*h)[last], *h = nil, (*h)[:last]
-	qp.appointment.index = 0
-	qp.appointment.at.Store(0)
+	qp.sched.index = 0
+	qp.sched.at.Store(0)
 	return qp
 }

@@ -131,7 +131,7 @@ func (e *Engine) receiveDREP(m *mad.DREP) {
 // Destroy tells the peer, once and without waiting, and forgets the connection.
 // Messages may still be in flight; see [Owner.Released].
 func (c *Conn) Destroy() {
-	// A farewell that cannot leave changes nothing: the peer's timers take over.
+	// A teardown message that cannot leave changes nothing: the peer's timers take over.
 	switch {
 	case c.state.awaitsREP():
 		_ = c.SendREJ(mad.RejectTimeout, nil)

@@ -24,7 +24,7 @@ func (q *QP) recordGSO(arrived bool) {
 	case arrived:
 		p.failures.Store(-1)
 	case p.failures.CompareAndSwap(n, n+1) && n+1 == maxGSOFailures:
-		q.Host.Raise(PackingRefused, nil)
+		q.Host.Raise(GSORefused, nil)
 	}
 }
 

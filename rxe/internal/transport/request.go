@@ -10,7 +10,7 @@ import (
 func (q *QP) prepare(w *Send) (Status, error) {
 	failure, err := LocalProtection, error(nil)
 	if w.Op.Local() {
-		_ = q.Memory.Commit() // no write is pending, but the memory may be locked
+		_ = q.Memory.Commit() // no write is pending, but a region may be locked
 	}
 	switch {
 	case w.Op == OpLocalInvalidate:

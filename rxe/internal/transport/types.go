@@ -100,15 +100,15 @@ type Event uint8
 
 // The events.
 const (
-	Established    Event = iota // the first packet arrived in RTR
-	SendDrained                 // in SQD, the last started request completed
-	RequestError                // the peer sent an invalid request
-	AccessError                 // the peer named memory that it may not use
-	Fatal                       // a valid request could not be carried out
-	TimedOut                    // the ACK timeout expired and packets are sent again
-	Retrying                    // packets are sent again for another reason
-	PackingRefused              // the peer does not take super-frames
-	Oversized                   // a datagram was too long to send
+	Established  Event = iota // the first packet arrived in RTR
+	SendDrained               // in SQD, the last started request completed
+	RequestError              // the peer sent an invalid request
+	AccessError               // the peer named memory that it may not use
+	Fatal                     // a valid request could not be carried out
+	TimedOut                  // the ACK timeout expired and packets are sent again
+	Retrying                  // packets are sent again for another reason
+	GSORefused                // the peer does not take super-frames
+	Oversized                 // a datagram was too long to send
 )
 
 // SGE is a range of registered memory.
@@ -196,7 +196,7 @@ type Memory interface {
 	Read(dst []byte, key uint32, addr uint64, ahead int, access Access) error
 	// Write stores src, perhaps not until Commit.
 	Write(src []byte, key uint32, addr uint64, access Access) error
-	// Commit finishes earlier writes.
+	// Commit finishes earlier writes, and unlocks any region that a Read or Write left locked.
 	Commit() error
 	// Atomic performs OpCompareSwap or OpFetchAdd and returns the earlier value.
 	Atomic(op Op, key uint32, addr, compare, swapAdd uint64) (uint64, error)

@@ -12,15 +12,15 @@ const (
 	// A device is streaming after streamRounds of work with no gap of streamGap.
 	streamRounds = 32
 	streamGap    = 200 * time.Microsecond
-	// maxRest bounds the delay when a waiter takes its completion and never returns.
-	maxRest = time.Millisecond
+	// maxPause bounds the delay when a waiter takes its completion and never returns.
+	maxPause = time.Millisecond
 )
 
-// relay decides who works while a device is streaming. If its own goroutine and a
+// pollHandoff decides who works while a device is streaming. If its own goroutine and a
 // program's take turns, they wake each other for every completion and keep two
 // processors busy with the work of one. So a goroutine that waits for a completion
-// takes over, and the device's rests until that one goes to sleep.
-type relay struct {
+// takes over, and the device's pauses until that one goes to sleep.
+type pollHandoff struct {
 	waiters   atomic.Int32 // goroutines that are awake in CQ.Wait
 	streaming atomic.Bool
 	handBack  signal
@@ -33,7 +33,7 @@ type relay struct {
 }
 
 // note follows a round that ran from start to end, and had work if they differ.
-func (r *relay) note(start, end transport.Time) {
+func (r *pollHandoff) note(start, end transport.Time) {
 	if start-r.lastBusy > streamGap {
 		r.rounds = 0
 	}
@@ -47,17 +47,17 @@ func (r *relay) note(start, end transport.Time) {
 
 // takesOver reports whether a waiter should queue for Device.rx. One of several
 // should not, as its completion would then wait for the others' work.
-func (r *relay) takesOver() bool { return r.streaming.Load() && r.waiters.Load() == 1 }
+func (r *pollHandoff) takesOver() bool { return r.streaming.Load() && r.waiters.Load() == 1 }
 
-// rest pauses the device's goroutine if a waiter is doing its work, and reports whether it did.
-func (r *relay) rest(ctx context.Context) bool {
+// pause stops the device's goroutine if a waiter is doing its work, and reports whether it did.
+func (r *pollHandoff) pause(ctx context.Context) bool {
 	if r.handBack.set(false); !r.streaming.Load() || r.waiters.Load() == 0 {
 		return false
 	}
 	if r.timer == nil {
-		r.timer = time.NewTimer(maxRest)
+		r.timer = time.NewTimer(maxPause)
 	}
-	r.timer.Reset(maxRest)
+	r.timer.Reset(maxPause)
 	defer r.timer.Stop()
 	select {
 	case <-r.handBack:
@@ -68,7 +68,7 @@ func (r *relay) rest(ctx context.Context) bool {
 }
 
 // sleep marks a waiter as asleep, until it calls waiters.Add(1).
-func (r *relay) sleep() {
+func (r *pollHandoff) sleep() {
 	r.waiters.Add(-1)
 	r.handBack.set(true)
 }

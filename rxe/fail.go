@@ -1,0 +1,58 @@
+package rxe
+
+import (
+	"errors"
+
+	"github.com/gorxe/gorxe/rxe/internal/transport"
+)
+
+// NotifyStop has f called once, when the QP next fails, enters [StateSQE], or is
+// moved to the error state, reset or closed. It replaces an earlier f. Verbs raise
+// no event for most of these, since a completion reports them.
+//
+// The QP is locked meanwhile, so f must be quick and must not call this package.
+func (qp *QP) NotifyStop(f func()) {
+	qp.mu.Lock()
+	defer qp.mu.Unlock()
+	qp.onStop = f
+}
+
+func (qp *QP) notifyStopLocked() {
+	if f := qp.onStop; f != nil {
+		qp.onStop = nil
+		f()
+	}
+}
+
+// checkOverflowLocked fails the QP if one of its completions was lost.
+func (qp *QP) checkOverflowLocked() {
+	if qp.overflowed == nil {
+		return
+	}
+	if qp.proto.State() != transport.Error {
+		qp.dev.raise(Event{Type: EventQPFatal, QP: qp, Err: qp.overflowed})
+		qp.setCauseLocked(qp.overflowed)
+		qp.proto.Fail()
+	}
+	qp.overflowed = nil
+}
+
+// fail moves a QP that is in use to the error state.
+func (qp *QP) fail(cause error) {
+	qp.mu.Lock()
+	qp.beginBurstLocked()
+	if !qp.closed.Load() && qp.proto.State() != transport.Reset {
+		qp.setCauseLocked(cause)
+		qp.proto.Fail()
+	}
+	qp.finishBurst(qp.dev.now())
+}
+
+// setCauseLocked records why the QP stops, unless that is known already.
+func (qp *QP) setCauseLocked(cause error) {
+	if qp.flushErr == nil {
+		qp.flushErr = &CompletionError{StatusFlushed, cause}
+	}
+}
+
+var errMovedToError = errors.New("the QP was moved to the error state")
