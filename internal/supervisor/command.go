@@ -28,8 +28,7 @@ func refusal(errno syscall.Errno, err error) uverbs.Reply {
 }
 
 // command carries out a write to a device file, and answers it.
-func (p *Process) command(c *call, f *file, command []byte) {
-	request := uverbs.Request{Action: uverbs.Write, File: f.id, Command: command, Caller: thread(c.tid)}
+func (p *Process) command(c *call, f *file, request uverbs.Request) {
 	var reply uverbs.Reply
 	if f.kind == verbsFile {
 		reply = p.verbsCommand(c, f, request)
@@ -42,7 +41,7 @@ func (p *Process) command(c *call, f *file, command []byte) {
 		}
 	}
 	if reply.Errno == 0 {
-		c.succeed(len(command))
+		c.succeed(int(c.args[2]))
 		return
 	}
 	p.refuse(c, request.Call(f.kind == cmFile), reply)
@@ -59,11 +58,7 @@ func (p *Process) refuse(c *call, what string, reply uverbs.Reply) {
 // verbsCommand does the parts of a command that need the program's descriptors
 // or address space, and leaves the rest to the back end.
 func (p *Process) verbsCommand(c *call, f *file, request uverbs.Request) uverbs.Reply {
-	cmd, err := abi.ParseCommand(request.Command)
-	if err != nil {
-		return refusal(unix.EINVAL, err)
-	}
-	switch cmd.Op {
+	switch cmd := request.Verbs; cmd.Op {
 	case abi.GetContext:
 		return p.getContext(c, f, request)
 	case abi.CreateCompChannel:
@@ -99,7 +94,7 @@ func (p *Process) retire(f *file, o *uverbs.Object) []byte {
 	if async := f.async.Load(); async != nil {
 		events = async.retire(o.User)
 	}
-	if o.Kind != uverbs.KindCQ {
+	if !o.IsCQ {
 		return abi.Encode(events)
 	}
 	if channel := p.file(o.Channel); channel != nil && channel.kind == completionFile {
@@ -138,11 +133,7 @@ func (p *Process) getContext(c *call, f *file, request uverbs.Request) uverbs.Re
 }
 
 func (p *Process) cmCommand(c *call, f *file, request uverbs.Request) uverbs.Reply {
-	cmd, err := abi.ParseCMCommand(request.Command)
-	if err != nil {
-		return refusal(unix.EINVAL, err)
-	}
-	switch cmd.Op {
+	switch cmd := request.CM; cmd.Op {
 	case abi.GetEvent:
 		return p.getEvent(c, f, request)
 	case abi.SetOption:

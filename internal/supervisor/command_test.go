@@ -51,8 +51,8 @@ func (s *scripted) Do(r uverbs.Request) uverbs.Reply {
 	case uverbs.CloseFile:
 		s.closed++
 	case uverbs.Write:
-		if cmd, err := abi.ParseCommand(r.Command); err == nil {
-			return s.verb(cmd, r)
+		if r.CM.Body == nil {
+			return s.verb(r.Verbs, r)
 		}
 		return s.cmCommand(r)
 	}
@@ -77,14 +77,14 @@ func (s *scripted) verb(cmd abi.Command, r uverbs.Request) uverbs.Reply {
 		s.notify(uverbs.Notice{Kind: uverbs.Completion, File: s.channel, User: cqUser})
 		s.notify(uverbs.Notice{Kind: uverbs.Async, File: r.File, User: cqUser})
 	case abi.DestroyCQ:
-		reply.Gone = &uverbs.Object{Kind: uverbs.KindCQ, User: cqUser, Channel: s.channel}
+		reply.Gone = &uverbs.Object{IsCQ: true, User: cqUser, Channel: s.channel}
 	}
 	return reply
 }
 
 func (s *scripted) cmCommand(r uverbs.Request) uverbs.Reply {
 	switch {
-	case bytes.Equal(r.Command, listen):
+	case r.CM.Op == abi.Listen:
 		s.cmEvent = true
 		s.notify(uverbs.Notice{Kind: uverbs.Readable, File: r.File})
 	case s.cmEvent:

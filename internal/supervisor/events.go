@@ -18,8 +18,6 @@ func (p *Process) notice(n uverbs.Notice) {
 		}
 	case uverbs.Failure:
 		p.log.Debug(n.Text)
-	case uverbs.Fatal:
-		p.log.Warn(n.Text)
 	default:
 		if f := p.file(n.File); f != nil {
 			f.deliver(n)

@@ -112,12 +112,23 @@ func (p *Process) write(c *call, buffer []byte) {
 		p.refuse(c, "a command", refusal(p.copyFailure(c, err), fmt.Errorf("cannot read it at %#x: %w", c.args[1], err)))
 		return
 	}
-	if r := (uverbs.Request{Action: uverbs.Write, Command: command}); r.Quick() {
-		p.command(c, f, command)
-		return
+	request := uverbs.Request{Action: uverbs.Write, File: f.id, Caller: thread(c.tid)}
+	var err error
+	if f.kind == cmFile {
+		request.CM, err = abi.ParseCMCommand(command)
+	} else {
+		request.Verbs, err = abi.ParseCommand(command)
 	}
-	own := bytes.Clone(command)
-	p.later(c, func(c *call) { p.command(c, f, own) })
+	switch {
+	case err != nil:
+		p.refuse(c, request.Call(f.kind == cmFile), refusal(unix.EINVAL, err))
+	case request.Quick():
+		p.command(c, f, request)
+	default:
+		own := request
+		own.Verbs.Body, own.CM.Body = bytes.Clone(own.Verbs.Body), bytes.Clone(own.CM.Body)
+		p.later(c, func(c *call) { p.command(c, f, own) })
+	}
 }
 
 func (p *Process) openPath(c *call, addr uint64) {

@@ -52,8 +52,6 @@ type membership struct {
 	reported uint32
 }
 
-func (e *endpoint) object() *Object { return &Object{Kind: KindID, Handle: e.handle, User: e.user} }
-
 func newChannel(s *session, file File) *channel {
 	c := &channel{s: s, file: file, queue: s.server.manager.NewQueue()}
 	c.queue.SetNotify(func() {
@@ -105,9 +103,6 @@ func (c *channel) adoptLocked(id *cm.ID, user uint64, datagram bool) (*endpoint,
 	if t.ids.len() >= maxHandle {
 		return nil, failf(syscall.ENOMEM, "the programs already have %d IDs", maxHandle)
 	}
-	if err := c.s.account.take(objectCost); err != nil {
-		return nil, err
-	}
 	e := &endpoint{id: id, user: user, datagram: datagram, channel: c, groups: map[netip.Addr]*membership{}}
 	e.handle, t.byID[id] = t.ids.add(e), e
 	return e, nil
@@ -120,13 +115,11 @@ func (c *channel) forgetLocked(e *endpoint) {
 	}
 	t.ids.remove(e.handle)
 	delete(t.byID, e.id)
-	c.s.account.give(objectCost)
 }
 
 func (c *channel) leaveLocked(m *membership) {
 	c.s.cm.memberships.remove(m.handle)
 	delete(m.endpoint.groups, m.group)
-	c.s.account.give(objectCost)
 }
 
 func (c *channel) endpointLocked(handle uint32) (*endpoint, error) {

@@ -9,14 +9,10 @@ import (
 	"syscall"
 
 	"github.com/gorxe/gorxe/internal/uverbs/abi"
-	"github.com/gorxe/gorxe/internal/uverbs/shm"
 	"github.com/gorxe/gorxe/rxe"
 )
 
 // verbsContext is an open uverbs node.
-//
-// Its lock comes before the engine's, and the engine's before those of
-// completionQueue, sharedQueue and failedQPs, which the engine calls into.
 type verbsContext struct {
 	s    *session
 	port *port
@@ -48,13 +44,13 @@ func newContext(s *session, r *Request) (*verbsContext, error) {
 	if uint64(r.Device) >= uint64(len(s.ports)) || r.Descriptor == nil {
 		return nil, failf(syscall.ENODEV, "there is no device %d, or no file for its rings", r.Device)
 	}
-	size, err := shm.CheckRingFile(r.Descriptor)
+	info, err := r.Descriptor.Stat()
 	if err != nil {
-		return nil, failf(syscall.EINVAL, "%v", err)
+		return nil, err
 	}
 	p := s.ports[r.Device]
 	c := &verbsContext{
-		s: s, port: p, dev: p.dev.Load(), file: r.File, rings: r.Descriptor, ringsEnd: size,
+		s: s, port: p, dev: p.dev.Load(), file: r.File, rings: r.Descriptor, ringsEnd: uint64(info.Size()),
 		owners: map[io.Closer]*object{}, keys: map[uint32]*object{},
 	}
 	r.Descriptor = nil
@@ -106,10 +102,7 @@ var verbs = map[abi.Op]verb{
 }
 
 func (c *verbsContext) write(r *Request) (Reply, error) {
-	cmd, err := abi.ParseCommand(r.Command)
-	if err != nil {
-		return Reply{}, err
-	}
+	cmd := r.Verbs
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	v, known := verbs[cmd.Op]

@@ -74,22 +74,16 @@ func (c *verbsContext) createCQ(cmd command) (Reply, error) {
 	if err != nil {
 		return Reply{}, err
 	}
-	reply := cmd.withProviderPart(abi.Encode([]uint32{o.handle, q.ring.Mask}), abi.Encode(q.ring.Mapping()))
-	reply.Made = o.describe()
-	return reply, nil
+	return cmd.withProviderPart(abi.Encode([]uint32{o.handle, q.ring.Mask}), abi.Encode(q.ring.Mapping())), nil
 }
 
-func (c *verbsContext) findCQ(handle uint32) (*rxe.CQ, *completionQueue, *object, error) {
+func (c *verbsContext) findCQ(handle uint32) (*rxe.CQ, *completionQueue, error) {
 	cq, o, err := find[*rxe.CQ](c, handle)
 	if err != nil {
-		return nil, nil, nil, err
+		return nil, nil, err
 	}
 	q, _ := o.own.(*completionQueue)
-	return cq, q, o, nil
-}
-
-func (q *completionQueue) describe() Object {
-	return Object{Kind: KindCQ, Channel: q.channel, Ring: placement(q.ring)}
+	return cq, q, nil
 }
 
 func (q *completionQueue) free(erase bool) {
@@ -104,7 +98,7 @@ func (c *verbsContext) resizeCQ(cmd command) (Reply, error) {
 	if err != nil {
 		return Reply{}, err
 	}
-	cq, q, o, err := c.findCQ(r[0])
+	cq, q, err := c.findCQ(r[0])
 	if err != nil {
 		return Reply{}, err
 	}
@@ -112,7 +106,7 @@ func (c *verbsContext) resizeCQ(cmd command) (Reply, error) {
 		return Reply{}, err
 	}
 	_ = cq.Resize(int(q.ring.Mask)) // the engine only quotes the depth, and one that overflowed stays so
-	return Reply{Data: abi.Append(abi.Encode([]uint32{q.ring.Mask, 0}), q.ring.Mapping()), Made: o.describe()}, nil
+	return Reply{Data: abi.Append(abi.Encode([]uint32{q.ring.Mask, 0}), q.ring.Mapping())}, nil
 }
 
 // resize moves the completions to a new ring. The provider does not poll meanwhile.
@@ -138,7 +132,7 @@ func (c *verbsContext) armCQ(cmd command) (Reply, error) {
 	if err != nil {
 		return Reply{}, err
 	}
-	_, q, _, err := c.findCQ(r[0])
+	_, q, err := c.findCQ(r[0])
 	if err != nil {
 		return Reply{}, err
 	}

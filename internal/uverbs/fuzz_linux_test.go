@@ -43,7 +43,7 @@ type victim struct {
 
 func newVictim(t *testing.T, h *host) *victim {
 	v := &victim{host: h}
-	connect := h.server.ForUser(1, uverbs.Limits{RingBytes: 1 << 24}, nil)
+	connect := h.server.Connect
 	v.program = newProgram(t, connect)
 	cq := v.newCQ(7)
 	own := v.newQP(cq)
@@ -60,7 +60,7 @@ func (v *victim) run(kind, arg byte, body []byte) {
 	case stepExtended:
 		body = body[:len(body)&^7]
 		header := words(1<<31|uint32(arg), uint32(len(body)/8)|32<<16, 0x1000, 0, 8<<16, 0)
-		v.explained(v.backend.Do(uverbs.Request{Action: uverbs.Write, File: verbsFile, Command: append(header, body...)}))
+		v.explained(v.backend.Do(uverbs.Request{Action: uverbs.Write, File: verbsFile, Verbs: must(abi.ParseCommand(append(header, body...)))}))
 	case stepCM:
 		v.explained(v.ucma(abi.CMOp(arg), body))
 	case stepSend:

@@ -32,14 +32,14 @@ func TestProgramCannotOrderALargeReply(t *testing.T) {
 	body := abi.Append(abi.Encode(abi.CreateCQRequest{Entries: 1}), uint64(0))
 	create := func(outWords uint32) uverbs.Reply {
 		header := words(1<<31|uint32(abi.CreateCQ), uint32(len(body)/8)|outWords<<16, 0x1000, 0, 2<<16, 0)
-		return p.backend.Do(uverbs.Request{Action: uverbs.Write, File: verbsFile, Command: append(header, body...)})
+		return p.backend.Do(uverbs.Request{Action: uverbs.Write, File: verbsFile, Verbs: must(abi.ParseCommand(append(header, body...)))})
 	}
 	p.ok(create(2))
 	p.refused(create(0xffff), syscall.EINVAL)
 }
 
-func TestAttachmentsAreLimited(t *testing.T) {
-	p := newProgram(t, newHost(t).server.ForUser(1, uverbs.Limits{Attachments: 2}, nil))
+func TestAttachments(t *testing.T) {
+	p := newProgram(t, newHost(t).server.Connect)
 	cq := p.newCQ(3)
 	newQP := func() uint32 {
 		return le.Uint32(p.ok(p.verb(abi.CreateQP, abi.Encode(abi.CreateQPRequest{PD: p.pd, SendCQ: cq.handle, RecvCQ: cq.handle, Type: uint8(rxe.UD)}))))
@@ -53,12 +53,9 @@ func TestAttachmentsAreLimited(t *testing.T) {
 	for _, group := range []byte{1, 1, 2, 2} {
 		p.ok(do(abi.AttachMcast, a, 239, group))
 	}
-	p.refused(do(abi.AttachMcast, b, 239, 3), syscall.ENOMEM)
 	p.ok(do(abi.DetachMcast, a, 239, 1))
-	p.ok(do(abi.AttachMcast, b, 239, 3))
-	p.ok(p.verb(abi.DestroyQP, words(a, 0)))
-	p.ok(do(abi.AttachMcast, b, 239, 4))
-	p.refused(do(abi.AttachMcast, b, 239, 5), syscall.ENOMEM)
+	p.refused(do(abi.DetachMcast, a, 239, 1), syscall.EINVAL)
+	p.refused(do(abi.DetachMcast, b, 239, 2), syscall.EINVAL)
 }
 
 // An address handle is made without the context's lock, and holds its PD.

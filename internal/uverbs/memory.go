@@ -14,9 +14,8 @@ import (
 
 // addressSpace is a process's /proc/PID/mem, shared by its regions in one context.
 type addressSpace struct {
-	file    *os.File
-	account *account
-	refs    int // guarded by the context's lock
+	file *os.File
+	refs int // guarded by the context's lock
 }
 
 func (a *addressSpace) release() {
@@ -26,7 +25,6 @@ func (a *addressSpace) release() {
 	a.refs--
 	if a.refs == 0 {
 		_ = a.file.Close()
-		a.account.give(fileCost)
 	}
 }
 
@@ -61,7 +59,7 @@ func (m programMemory) explain(err error, offset int64) error {
 	return fmt.Errorf("the memory at %#x was unmapped while it was registered (%w)", m.start+offset, err)
 }
 
-// region is the companion of an MR, or of an MW, which has no memory.
+// region is the driverData of an MR, or of an MW, which has no memory.
 type region struct {
 	c      *verbsContext
 	index  uint32 // the part of the key that never changes
@@ -79,18 +77,12 @@ func (r *region) free(bool) {
 // takeMemory returns the memory that a registration names. The caller releases its space.
 func (c *verbsContext) takeMemory(r abi.Range, request *Request) (programMemory, error) {
 	if f := request.Descriptor; f != nil {
-		if err := shm.CheckMemory(f); err != nil {
-			return programMemory{}, failf(syscall.EINVAL, "%v", err)
-		}
-		if err := c.s.account.take(fileCost); err != nil {
-			return programMemory{}, err
-		}
 		c.space.release()
-		c.space, request.Descriptor = &addressSpace{file: f, account: c.s.account, refs: 1}, nil
+		c.space, request.Descriptor = &addressSpace{file: f, refs: 1}, nil
 	}
 	switch page := uint64(os.Getpagesize()); {
 	case c.space == nil:
-		return programMemory{}, failf(syscall.EMFILE, "the descriptor for the program's memory did not arrive")
+		return programMemory{}, failf(syscall.EINVAL, "the registration came without the program's memory")
 	case r.Length == 0 || r.Start>>62 != 0 || r.Length>>62 != 0:
 		return programMemory{}, failf(syscall.EINVAL, "%d bytes at %#x cannot be registered", r.Length, r.Start)
 	case r.Start%page != r.IOVA%page:

@@ -13,30 +13,26 @@ type object struct {
 	user   uint64
 	// engine is the object of package rxe, and own whatever this package adds to it.
 	engine io.Closer
-	own    companion
+	own    driverData
 }
 
-// companion is this package's part of an object.
-type companion interface {
+// driverData is this package's part of an object.
+type driverData interface {
 	// free follows the closing of the engine's object. With erase it gives back the
-	// memory of rings, which otherwise keep their contents for the supervisor.
+	// memory of rings at once, and otherwise that goes with the context's file.
 	free(erase bool)
 }
 
-// add enters a new object of the engine, or closes it if that is not allowed.
-func (c *verbsContext) add(engine io.Closer, own companion, user uint64) (*object, error) {
-	o := &object{user: user, engine: engine, own: own}
-	err := failf(syscall.EBADF, "the device file was closed")
-	if c.state != contextClosed {
-		err = c.s.account.take(objectCost)
-	}
-	if err != nil {
+// add enters a new object of the engine, or closes it if the context was closed meanwhile.
+func (c *verbsContext) add(engine io.Closer, own driverData, user uint64) (*object, error) {
+	if c.state == contextClosed {
 		_ = engine.Close()
 		if own != nil {
 			own.free(true)
 		}
-		return nil, err
+		return nil, failf(syscall.EBADF, "the device file was closed")
 	}
+	o := &object{user: user, engine: engine, own: own}
 	o.handle, c.owners[engine] = c.objects.add(o), o
 	return o, nil
 }
@@ -74,19 +70,6 @@ func kindOf(engine io.Closer) string {
 	return "PD"
 }
 
-// described is a companion that the supervisor must know about.
-type described interface{ describe() Object }
-
-func (o *object) describe() *Object {
-	d, ok := o.own.(described)
-	if !ok {
-		return nil
-	}
-	info := d.describe()
-	info.Handle, info.User = o.handle, o.user
-	return &info
-}
-
 func destroy[T io.Closer](c *verbsContext, cmd command) (Reply, error) {
 	_, o, err := find[T](c, cmd.Handle())
 	if err != nil {
@@ -96,11 +79,17 @@ func destroy[T io.Closer](c *verbsContext, cmd command) (Reply, error) {
 	if err := o.engine.Close(); err != nil && refusal(err).Errno == syscall.EBUSY {
 		return Reply{}, err
 	}
-	// A lost device has forgotten which QPs use a CQ, and they are still flushed to its ring.
-	if q, ok := o.own.(*completionQueue); ok && q.inUse() {
-		return Reply{}, failf(syscall.EBUSY, "a QP still uses the CQ: destroy the QP first")
+	var gone *Object
+	switch q := o.own.(type) {
+	case *completionQueue:
+		// A lost device has forgotten which QPs use a CQ, and they are still flushed to its ring.
+		if q.inUse() {
+			return Reply{}, failf(syscall.EBUSY, "a QP still uses the CQ: destroy the QP first")
+		}
+		gone = &Object{User: o.user, IsCQ: true, Channel: q.channel}
+	case *queuePair, *receiveQueue:
+		gone = &Object{User: o.user}
 	}
-	gone := o.describe()
 	c.forget(o, true)
 	return Reply{Gone: gone}, nil
 }
@@ -111,5 +100,4 @@ func (c *verbsContext) forget(o *object, erase bool) {
 	}
 	c.objects.remove(o.handle)
 	delete(c.owners, o.engine)
-	c.s.account.give(objectCost)
 }

@@ -68,7 +68,7 @@ func (s *session) publish() {
 
 func (p *port) watch() {
 	for {
-		p.relay()
+		p.forwardEvents()
 		_ = p.events.Close()
 		if p.s.ctx.Err() != nil {
 			return
@@ -80,8 +80,8 @@ func (p *port) watch() {
 	}
 }
 
-// relay returns when the device or the session is closed.
-func (p *port) relay() {
+// forwardEvents returns when the device or the session is closed.
+func (p *port) forwardEvents() {
 	for {
 		e, err := p.events.Get(p.s.ctx)
 		if err != nil {
@@ -102,7 +102,7 @@ func (p *port) dispatch(e rxe.Event) {
 	}
 }
 
-// awaitReplacement waits for a daemon to make the device anew, as it does when
+// awaitReplacement waits for the host to make the device anew, as it does when
 // the interface returns. Contexts that are opened from then on get the new one.
 func (p *port) awaitReplacement() bool {
 	tick := time.NewTicker(replacementCheck)

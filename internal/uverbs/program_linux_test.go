@@ -103,15 +103,14 @@ type program struct {
 	notices []uverbs.Notice
 }
 
-func ringFile(seals int) *os.File {
-	f := os.NewFile(uintptr(must(unix.MemfdCreate("rings", unix.MFD_CLOEXEC|unix.MFD_ALLOW_SEALING))), "rings")
+func ringFile() *os.File {
+	f := os.NewFile(uintptr(must(unix.MemfdCreate("rings", unix.MFD_CLOEXEC))), "rings")
 	f.Truncate(1 << 34)
-	must(unix.FcntlInt(f.Fd(), unix.F_ADD_SEALS, seals))
 	return f
 }
 
 func newProgram(t testing.TB, connect uverbs.Connector) *program {
-	p := &program{t: t, rings: ringFile(unix.F_SEAL_SHRINK)}
+	p := &program{t: t, rings: ringFile()}
 	p.buf = must(unix.Mmap(-1, 0, 1<<16, unix.PROT_READ|unix.PROT_WRITE, unix.MAP_ANON|unix.MAP_PRIVATE))
 	p.backend = must(connect(func(n uverbs.Notice) {
 		p.mu.Lock()
@@ -143,19 +142,20 @@ func (p *program) refused(r uverbs.Reply, errno syscall.Errno) {
 	}
 }
 
-func plainCommand(op abi.Op, body []byte) []byte {
+func plainCommand(op abi.Op, body []byte) abi.Command {
 	build := func(body []byte) []byte {
 		return append(abi.Append(abi.Encode(uint32(op)), []uint16{uint16(2 + len(body)/4), 64}), body...)
 	}
 	withAddress := build(append(abi.Encode(uint64(0x1000)), body...))
 	if c, _ := abi.ParseCommand(withAddress); c.Response != 0 {
-		return withAddress
+		return c
 	}
-	return build(body)
+	c, _ := abi.ParseCommand(build(body))
+	return c
 }
 
 func (p *program) verb(op abi.Op, body []byte) uverbs.Reply {
-	return p.backend.Do(uverbs.Request{Action: uverbs.Write, File: verbsFile, Command: plainCommand(op, body), Ref: channelFile})
+	return p.backend.Do(uverbs.Request{Action: uverbs.Write, File: verbsFile, Verbs: plainCommand(op, body), Ref: channelFile})
 }
 
 func words(w ...uint32) []byte { return abi.Encode(w) }
@@ -169,7 +169,7 @@ func (p *program) region(offset, length int) abi.RegMRRequest {
 
 func (p *program) register(op abi.Op, body []byte, writable bool) uverbs.Reply {
 	return p.backend.Do(uverbs.Request{
-		Action: uverbs.Write, File: verbsFile, Command: plainCommand(op, body),
+		Action: uverbs.Write, File: verbsFile, Verbs: plainCommand(op, body),
 		Writable: writable, Descriptor: must(os.OpenFile("/proc/self/mem", os.O_RDWR, 0)),
 	})
 }
@@ -201,10 +201,18 @@ func (p *program) awaitAsync(event rxe.EventType, user uint64) {
 	})
 }
 
-func (p *program) mapRing(at uverbs.Placement) *shm.Ring {
-	ring := must(shm.Map(p.rings, at.Offset, at.Geometry))
+// mapRing maps a ring, and reads its shape there as the provider does.
+func (p *program) mapRing(m abi.Mapping) *shm.Ring {
+	header := make([]byte, 8)
+	must(p.rings.ReadAt(header, int64(m.Offset)))
+	ring := must(shm.Map(p.rings, m.Offset, must(abi.Decode[abi.Geometry](header))))
 	p.t.Cleanup(ring.Unmap)
 	return ring
+}
+
+// ringIn maps the ring that a reply names in its nth mapping from the end.
+func (p *program) ringIn(r uverbs.Reply, n int) *shm.Ring {
+	return p.mapRing(must(abi.Decode[abi.Mapping](p.ok(r)[len(r.Data)-n*binary.Size(abi.Mapping{}):])))
 }
 
 type testCQ struct {
@@ -221,7 +229,7 @@ const (
 
 func (p *program) newCQ(entries uint32) *testCQ {
 	r := p.verb(abi.CreateCQ, abi.Encode(abi.CreateCQRequest{User: cqUser, Entries: entries}))
-	return &testCQ{p, le.Uint32(p.ok(r)), p.mapRing(r.Made.Ring)}
+	return &testCQ{p, le.Uint32(p.ok(r)), p.ringIn(r, 1)}
 }
 
 func (c *testCQ) waiting() uint32 { return c.ring.Between(c.ring.Consumer(), c.ring.Producer()) }
@@ -253,7 +261,7 @@ func (p *program) createQP(cq *testCQ) uverbs.Reply {
 // newQP returns an RC QP that is connected to itself.
 func (p *program) newQP(cq *testCQ) *testQP {
 	r := p.createQP(cq)
-	q := &testQP{p, must(abi.Decode[abi.CreateQPReply](p.ok(r))), p.mapRing(r.Made.Send.Ring), p.mapRing(r.Made.Recv.Ring)}
+	q := &testQP{p, must(abi.Decode[abi.CreateQPReply](p.ok(r))), p.ringIn(r, 1), p.ringIn(r, 2)}
 	q.connect()
 	return q
 }
@@ -311,13 +319,6 @@ func (p *program) recvIn(ring *shm.Ring, id uint64) {
 	ring.SetProducer(ring.Producer() + 1)
 }
 
-// mapRecvs maps an SRQ's ring, and reads its shape there as the provider does.
-func (p *program) mapRecvs(m abi.Mapping) *shm.Ring {
-	header := make([]byte, 8)
-	must(p.rings.ReadAt(header, int64(m.Offset)))
-	return p.mapRing(uverbs.Placement{Offset: m.Offset, Geometry: must(abi.Decode[abi.Geometry](header))})
-}
-
 // newSharingQP returns an RC QP that is connected to itself, and whose recvs are those of an SRQ.
 func (p *program) newSharingQP(cq *testCQ, receives uint32) (q *testQP, srq uint32) {
 	made := must(abi.Decode[abi.CreateSRQReply](p.ok(p.verb(abi.CreateSRQ,
@@ -326,14 +327,14 @@ func (p *program) newSharingQP(cq *testCQ, receives uint32) (q *testQP, srq uint
 		User: qpUser, PD: p.pd, SendCQ: cq.handle, RecvCQ: cq.handle, Type: uint8(rxe.RC),
 		SRQ: made.Handle, HasSRQ: 1, Caps: abi.QPCaps{SendWR: 7, SendSGE: 1},
 	}))
-	q = &testQP{p, must(abi.Decode[abi.CreateQPReply](p.ok(r))), p.mapRing(r.Made.Send.Ring), p.mapRecvs(made.Ring)}
+	q = &testQP{p, must(abi.Decode[abi.CreateQPReply](p.ok(r))), p.ringIn(r, 1), p.mapRing(made.Ring)}
 	q.connect()
 	return q, made.Handle
 }
 
 func cmRequest(file uverbs.File, op abi.CMOp, body []byte) uverbs.Request {
 	command := append(abi.Append(abi.Encode(uint32(op)), []uint16{uint16(len(body)), 512}), body...)
-	return uverbs.Request{Action: uverbs.Write, File: file, Command: command}
+	return uverbs.Request{Action: uverbs.Write, File: file, CM: must(abi.ParseCMCommand(command))}
 }
 
 func (p *program) ucma(op abi.CMOp, body []byte) uverbs.Reply {

@@ -4,7 +4,6 @@ import (
 	"cmp"
 	"context"
 	"net/netip"
-	"slices"
 	"sync/atomic"
 	"syscall"
 
@@ -21,10 +20,8 @@ type queuePair struct {
 	engine    *rxe.QP
 	caps      abi.QPCaps
 	signalAll bool
-	groups    []netip.Addr // that it is attached to
 
-	sendCQ, recvCQ             *completionQueue
-	sendCQHandle, recvCQHandle uint32
+	sendCQ, recvCQ *completionQueue
 
 	sends    *shm.Ring     // nil once destroyed
 	nextSend uint32        // the first that the engine does not have
@@ -59,13 +56,13 @@ func (c *verbsContext) createQP(cmd command) (Reply, error) {
 	if err != nil {
 		return Reply{}, err
 	}
-	q := &queuePair{c: c, signalAll: r.SignalAll != 0, sendCQHandle: r.SendCQ, recvCQHandle: r.RecvCQ}
+	q := &queuePair{c: c, signalAll: r.SignalAll != 0}
 	cfg := rxe.QPConfig{Type: rxe.QPType(r.Type)}
 	var errs [4]error
 	var pd *rxe.PD
 	pd, _, errs[0] = find[*rxe.PD](c, r.PD)
-	cfg.SendCQ, q.sendCQ, _, errs[1] = c.findCQ(r.SendCQ)
-	cfg.RecvCQ, q.recvCQ, _, errs[2] = c.findCQ(r.RecvCQ)
+	cfg.SendCQ, q.sendCQ, errs[1] = c.findCQ(r.SendCQ)
+	cfg.RecvCQ, q.recvCQ, errs[2] = c.findCQ(r.RecvCQ)
 	if r.HasSRQ != 0 {
 		cfg.SRQ, _, errs[3] = find[*rxe.SRQ](c, r.SRQ)
 	}
@@ -89,9 +86,7 @@ func (c *verbsContext) createQP(cmd command) (Reply, error) {
 	if q.recvs != nil {
 		rings[0] = q.recvs.ring.Mapping()
 	}
-	reply := cmd.withProviderPart(abi.Encode(abi.CreateQPReply{Handle: o.handle, QPN: q.engine.Num(), Caps: q.caps}), abi.Encode(rings))
-	reply.Made = o.describe()
-	return reply, nil
+	return cmd.withProviderPart(abi.Encode(abi.CreateQPReply{Handle: o.handle, QPN: q.engine.Num(), Caps: q.caps}), abi.Encode(rings)), nil
 }
 
 // makeRings settles the capacities. A send slot has the same room for SGEs and for inline data.
@@ -113,17 +108,8 @@ func (q *queuePair) makeRings(want abi.QPCaps, cfg *rxe.QPConfig) (err error) {
 	return nil
 }
 
-func (q *queuePair) describe() Object {
-	o := Object{Kind: KindQP, QPN: q.engine.Num(), Send: WorkQueue{placement(q.sends), q.sendCQHandle}}
-	if q.recvs != nil {
-		o.Recv = WorkQueue{placement(q.recvs.ring), q.recvCQHandle}
-	}
-	return o
-}
-
 func (q *queuePair) free(erase bool) {
 	q.c.s.failed.clear(q)
-	q.c.s.account.give(Limits{Attachments: int64(len(q.groups))})
 	q.sendCQ.detach(q.engine)
 	if q.recvCQ != q.sendCQ {
 		q.recvCQ.detach(q.engine)
@@ -255,30 +241,7 @@ func (c *verbsContext) multicast(cmd command) (Reply, error) {
 	}
 	group := netip.AddrFrom16(r.GID).Unmap()
 	if cmd.Op == abi.DetachMcast {
-		return Reply{}, q.detach(group)
+		return Reply{}, q.engine.DetachMulticast(group)
 	}
-	return Reply{}, q.attach(group)
-}
-
-func (q *queuePair) attach(group netip.Addr) error {
-	if slices.Contains(q.groups, group) {
-		return q.engine.AttachMulticast(group, 0)
-	}
-	if err := q.c.s.account.take(attachCost); err != nil {
-		return err
-	}
-	if err := q.engine.AttachMulticast(group, 0); err != nil {
-		q.c.s.account.give(attachCost)
-		return err
-	}
-	q.groups = append(q.groups, group)
-	return nil
-}
-
-func (q *queuePair) detach(group netip.Addr) error {
-	if i := slices.Index(q.groups, group); i >= 0 {
-		q.groups = slices.Delete(q.groups, i, i+1)
-		q.c.s.account.give(attachCost)
-	}
-	return q.engine.DetachMulticast(group)
+	return Reply{}, q.engine.AttachMulticast(group, 0)
 }

@@ -112,8 +112,6 @@ func (q *receiveQueue) discard() {
 	q.ring.SetConsumer(q.head)
 }
 
-func (*receiveQueue) describe() Object { return Object{Kind: KindSRQ} }
-
 func (q *receiveQueue) free(erase bool) {
 	q.mu.Lock()
 	defer q.mu.Unlock()

@@ -7,6 +7,9 @@ import (
 	"github.com/gorxe/gorxe/internal/uverbs/shm"
 )
 
+// maxRings keeps the process below Linux's default of 65,530 mappings.
+const maxRings = 60000
+
 // newRing makes a ring in a part of the memory file that was never used.
 func (c *verbsContext) newRing(entries, slotSize uint32) (*shm.Ring, error) {
 	g := abi.NewGeometry(entries, slotSize)
@@ -14,20 +17,20 @@ func (c *verbsContext) newRing(entries, slotSize uint32) (*shm.Ring, error) {
 	if span > c.ringsEnd-c.nextRing {
 		return nil, failf(syscall.ENOMEM, "the context has used up its %d bytes for queues: open the device again", c.ringsEnd)
 	}
-	if err := c.s.account.take(ringCost(g)); err != nil {
-		return nil, err
+	s := c.s.server
+	if s.rings.Add(1) > s.maxRings {
+		s.rings.Add(-1)
+		return nil, failf(syscall.ENOMEM, "all programs together may have at most %d queues", s.maxRings)
 	}
 	ring, err := shm.Map(c.rings, c.nextRing, g)
 	if err != nil {
-		c.s.account.give(ringCost(g))
+		s.rings.Add(-1)
 		return nil, err
 	}
 	c.nextRing += span
 	ring.Announce()
 	return ring, nil
 }
-
-func ringCost(g abi.Geometry) Limits { return Limits{Rings: 1, RingBytes: int64(shm.Span(g))} }
 
 func (c *verbsContext) freeRing(ring *shm.Ring, erase bool) {
 	if ring == nil {
@@ -37,7 +40,7 @@ func (c *verbsContext) freeRing(ring *shm.Ring, erase bool) {
 		ring.Erase()
 	}
 	ring.Unmap()
-	c.s.account.give(ringCost(ring.Geometry))
+	c.s.server.rings.Add(-1)
 }
 
 // moveRing copies n entries, from index first on, to the start of another ring.
@@ -46,11 +49,4 @@ func moveRing(to, from *shm.Ring, first, n uint32) {
 		copy(to.Slot(i), from.Slot(first+i))
 	}
 	to.SetProducer(n)
-}
-
-func placement(ring *shm.Ring) Placement {
-	if ring == nil {
-		return Placement{}
-	}
-	return Placement{ring.Offset, ring.Geometry}
 }

@@ -11,45 +11,25 @@ import (
 	"syscall"
 
 	"github.com/gorxe/gorxe/cm"
-	"github.com/gorxe/gorxe/rxe"
 	"github.com/gorxe/gorxe/rxe/trace"
 )
 
 // Server offers a manager, and the devices that it has, to programs.
 type Server struct {
-	manager *cm.Manager
-	total   account
+	manager  *cm.Manager
+	rings    atomic.Int64 // that are mapped
+	maxRings int64
 
-	// While naming is set commands take turns, and site names the one that runs.
+	// While naming is set commands run one at a time, and site names the one that runs.
 	naming atomic.Bool
-	turn   sync.Mutex
+	siteMu sync.Mutex
 	site   atomic.Pointer[string]
-
-	mu    sync.Mutex
-	users map[int]*account
 }
 
 // NewServer returns a server, which needs no closing. The manager and its
 // devices stay the caller's.
 func NewServer(m *cm.Manager) *Server {
-	return &Server{manager: m, total: account{name: "all programs together", limits: serverLimits}, users: map[int]*account{}}
-}
-
-// Connect is the [Connector] for programs that are trusted with the whole process.
-func (s *Server) Connect(notify func(Notice)) (Backend, error) {
-	return s.connect(&s.total, nil, notify)
-}
-
-// ForUser returns the [Connector] for a user's programs, which share the limits
-// of the first call for that user. They see every device, unless only is set.
-func (s *Server) ForUser(uid int, limits Limits, only *rxe.Device) Connector {
-	s.mu.Lock()
-	defer s.mu.Unlock()
-	if s.users[uid] == nil {
-		s.users[uid] = &account{name: fmt.Sprintf("the programs of user %d", uid), limits: limits, parent: &s.total}
-	}
-	user := s.users[uid]
-	return func(notify func(Notice)) (Backend, error) { return s.connect(user, only, notify) }
+	return &Server{manager: m, maxRings: maxRings}
 }
 
 // NameCallers returns a recorder that passes events to next with the program and
@@ -67,27 +47,26 @@ func (s *Server) NameCallers(next trace.Recorder) trace.Recorder {
 	})
 }
 
-func (s *Server) blame(site string) (done func()) {
-	s.turn.Lock()
+func (s *Server) setSite(site string) (done func()) {
+	s.siteMu.Lock()
 	s.site.Store(&site)
 	return func() {
 		s.site.Store(nil)
-		s.turn.Unlock()
+		s.siteMu.Unlock()
 	}
 }
 
 // session is the back end of one supervisor. Handles mean nothing outside it,
 // so its programs reach no other's objects.
 type session struct {
-	server  *Server
-	account *account
-	notify  func(Notice)
-	ctx     context.Context // ends with the session
-	cancel  context.CancelFunc
-	work    sync.WaitGroup
-	ports   []*port
-	cm      cmTables
-	failed  failedQPs
+	server *Server
+	notify func(Notice)
+	ctx    context.Context // ends with the session
+	cancel context.CancelFunc
+	work   sync.WaitGroup
+	ports  []*port
+	cm     cmTables
+	failed failedQPs
 
 	publishing sync.Mutex // keeps DevicesChanged notices in order
 
@@ -103,18 +82,14 @@ type deviceFile interface {
 
 var _ Backend = (*session)(nil)
 
-func (s *Server) connect(a *account, only *rxe.Device, notify func(Notice)) (Backend, error) {
-	if err := a.take(fileCost); err != nil {
-		return nil, err
-	}
-	n := &session{server: s, account: a, notify: notify, files: map[File]deviceFile{}}
+// Connect is a [Connector].
+func (s *Server) Connect(notify func(Notice)) (Backend, error) {
+	n := &session{server: s, notify: notify, files: map[File]deviceFile{}}
 	n.ctx, n.cancel = context.WithCancel(context.Background())
 	n.cm.byID = map[*cm.ID]*endpoint{}
 	n.failed.qps, n.failed.added = map[*queuePair]bool{}, make(chan struct{}, 1)
 	for _, dev := range s.manager.Devices() {
-		if only == nil || dev == only {
-			n.ports = append(n.ports, newPort(n, dev))
-		}
+		n.ports = append(n.ports, newPort(n, dev))
 	}
 	n.publish()
 	for _, p := range n.ports {
@@ -149,11 +124,11 @@ func (s *session) do(r *Request) (Reply, error) {
 	case f != nil && r.Action == Write:
 		if r.Caller != nil && s.server.naming.Load() && !r.Quick() {
 			_, isCM := f.(*channel)
-			defer s.server.blame(r.Caller.String() + " " + r.Call(isCM))()
+			defer s.server.setSite(r.Caller.String() + " " + r.Call(isCM))()
 		}
 		return f.write(r)
 	case f != nil && r.Action == CloseFile:
-		s.closeFile(f)
+		f.close()
 		return Reply{}, nil
 	}
 	return Reply{}, failf(syscall.EBADF, "the device file is not open")
@@ -165,25 +140,16 @@ func (s *session) open(r *Request) error {
 	if s.files == nil || s.files[r.File] != nil {
 		return failf(syscall.EBADF, "file %d cannot be opened again", r.File)
 	}
-	if err := s.account.take(fileCost); err != nil {
-		return err
-	}
 	if r.Action == OpenCM {
 		s.files[r.File] = newChannel(s, r.File)
 		return nil
 	}
 	c, err := newContext(s, r)
 	if err != nil {
-		s.account.give(fileCost)
 		return err
 	}
 	s.files[r.File] = c
 	return nil
-}
-
-func (s *session) closeFile(f deviceFile) {
-	f.close()
-	s.account.give(fileCost)
 }
 
 func (s *session) contexts() (all []*verbsContext) {
@@ -208,9 +174,8 @@ func (s *session) Close() {
 	s.cancel()
 	s.work.Wait()
 	for _, id := range slices.Sorted(maps.Keys(files)) {
-		s.closeFile(files[id])
+		files[id].close()
 	}
-	s.account.give(fileCost)
 }
 
 // explain reports a failure that no reply carries.

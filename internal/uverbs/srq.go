@@ -42,7 +42,7 @@ func (c *verbsContext) createSRQ(cmd command) (Reply, error) {
 	if err != nil {
 		return Reply{}, err
 	}
-	return Reply{Made: o.describe(), Data: abi.Encode(abi.CreateSRQReply{
+	return Reply{Data: abi.Encode(abi.CreateSRQReply{
 		Handle: o.handle, MaxWR: q.ring.Mask, MaxSGE: q.maxSGE, Ring: q.ring.Mapping(), Number: o.handle,
 	})}, nil
 }

@@ -27,7 +27,7 @@ func TestRequestToAKilledProcessIsNotRefused(t *testing.T) {
 	cq := p.newCQ(15)
 	q := p.newQP(cq)
 	mr := must(abi.Decode[abi.RegMRReply](p.ok(p.backend.Do(uverbs.Request{
-		Action: uverbs.Write, File: verbsFile, Command: plainCommand(abi.RegMR, abi.Encode(p.region(0, len(p.buf)))),
+		Action: uverbs.Write, File: verbsFile, Verbs: plainCommand(abi.RegMR, abi.Encode(p.region(0, len(p.buf)))),
 		Writable: true, Descriptor: memory,
 	}))))
 	q.send(1, rxe.OpWrite, signaled, func(slot []byte) { le.PutUint32(slot[32:], mr.RKey) })

@@ -19,14 +19,10 @@ import (
 // write carries out a ucma command. Only the closing of an ID can wait, and it
 // does so without the lock.
 func (c *channel) write(r *Request) (Reply, error) {
-	cmd, err := abi.ParseCMCommand(r.Command)
-	if err != nil {
-		return Reply{}, err
-	}
 	c.s.cm.mu.Lock()
-	reply, err := c.commandLocked(cmd, r)
+	reply, err := c.commandLocked(r.CM, r)
 	c.s.cm.mu.Unlock()
-	reply.Data = reply.Data[:min(len(reply.Data), cmd.Room)]
+	reply.Data = reply.Data[:min(len(reply.Data), r.CM.Room)]
 	return reply, err
 }
 
@@ -120,7 +116,7 @@ func (c *channel) createID(r abi.CreateIDRequest) (Reply, error) {
 		_ = id.Close()
 		return Reply{}, err
 	}
-	return Reply{Addr: r.Response, Data: abi.Encode(e.handle), Made: e.object()}, nil
+	return Reply{Addr: r.Response, Data: abi.Encode(e.handle)}, nil
 }
 
 func (c *channel) destroyID(r abi.IDQuery) (Reply, error) {
@@ -135,7 +131,7 @@ func (c *channel) destroyID(r abi.IDQuery) (Reply, error) {
 		c.s.explain("rdma_destroy_id: %v", err)
 	}
 	c.settle()
-	return Reply{Addr: r.Response, Data: abi.Encode(e.reported), Gone: e.object()}, nil
+	return Reply{Addr: r.Response, Data: abi.Encode(e.reported)}, nil
 }
 
 // migrate moves an ID here from the channel that is file from.
@@ -149,7 +145,7 @@ func (c *channel) migrate(r abi.IDQuery, from File) (Reply, error) {
 	}
 	e.channel.settle()
 	e.channel = c
-	return Reply{Addr: r.Response, Data: abi.Encode(e.reported), Made: e.object()}, nil
+	return Reply{Addr: r.Response, Data: abi.Encode(e.reported)}, nil
 }
 
 // decodeAddr also turns an interface's index, in a zone, into its name.
@@ -251,7 +247,7 @@ func (c *channel) accept(r abi.AcceptRequest) (Reply, error) {
 		return Reply{}, err
 	}
 	e.user = r.User
-	return Reply{Made: e.object()}, nil
+	return Reply{}, nil
 }
 
 func (c *channel) reject(r abi.RejectRequest) (Reply, error) {
@@ -325,12 +321,8 @@ func (c *channel) join(r abi.JoinRequest) (Reply, error) {
 	if c.s.cm.memberships.len() >= maxHandle {
 		return Reply{}, failf(syscall.ENOMEM, "the programs have already joined %d groups", maxHandle)
 	}
-	if err := c.s.account.take(objectCost); err != nil {
-		return Reply{}, err
-	}
 	m := &membership{endpoint: e, group: addr.Addr().Unmap().WithZone(""), user: r.User}
 	if err := e.id.JoinMulticast(m.group, cm.JoinMode(min(r.SendOnly, 1))); err != nil {
-		c.s.account.give(objectCost)
 		return Reply{}, err
 	}
 	m.handle, e.groups[m.group] = c.s.cm.memberships.add(m), m

@@ -109,9 +109,8 @@ func TestOptionReachesTheRoute(t *testing.T) {
 	})
 }
 
-func TestMembershipsHaveTheirOwnEventsAndCost(t *testing.T) {
-	// The PD, the region, the ID and one membership.
-	p := newProgram(t, newHost(t).server.ForUser(1, uverbs.Limits{Objects: 4}, nil))
+func TestMembershipsHaveTheirOwnEvents(t *testing.T) {
+	p := newProgram(t, newHost(t).server.Connect)
 	const idUser, memberUser = 1, 2
 	id := p.newIDIn(mad.PortSpaceUDP, idUser)
 	p.resolve(id)
@@ -126,7 +125,6 @@ func TestMembershipsHaveTheirOwnEventsAndCost(t *testing.T) {
 	if to := must(abi.Decode[abi.UDParam](e.Param[:])); e.ID != member || to.QPN != 0xffffff || to.AH.DGID[12] != 239 {
 		t.Errorf("membership %d is reached by %+v", e.ID, to)
 	}
-	p.refused(join("239.0.0.2"), syscall.ENOMEM)
 	leave := abi.Encode(abi.IDQuery{ID: member})
 	if read := le.Uint32(p.ok(p.ucma(abi.LeaveMcast, leave))); read != 1 {
 		t.Errorf("%d events count as read, want 1", read)
@@ -134,6 +132,4 @@ func TestMembershipsHaveTheirOwnEventsAndCost(t *testing.T) {
 	p.refused(p.ucma(abi.LeaveMcast, leave), syscall.ENOENT)
 	p.ok(join("239.0.0.2"))
 	p.ok(p.ucma(abi.DestroyID, abi.Encode(abi.IDQuery{ID: id})))
-	p.newID(1)
-	p.newID(2)
 }

@@ -3,12 +3,9 @@ package uverbs_test
 import (
 	"bytes"
 	"net/netip"
-	"os"
 	"strings"
 	"syscall"
 	"testing"
-
-	"golang.org/x/sys/unix"
 
 	"github.com/gorxe/gorxe/cm"
 	"github.com/gorxe/gorxe/gidtable"
@@ -120,7 +117,7 @@ func TestOverflowAndResize(t *testing.T) {
 	}
 	fill(1, 3)
 	p.refused(p.verb(abi.ResizeCQ, words(cq.handle, 2)), syscall.EINVAL)
-	cq.ring = p.mapRing(p.verb(abi.ResizeCQ, words(cq.handle, 4)).Made.Ring)
+	cq.ring = p.ringIn(p.verb(abi.ResizeCQ, words(cq.handle, 4)), 1)
 	fill(4, 8)
 	p.awaitAsync(rxe.EventCQError, cqUser)
 	p.awaitAsync(rxe.EventQPFatal, qpUser)
@@ -150,7 +147,7 @@ func TestResizedSRQKeepsItsReceivesAndLimit(t *testing.T) {
 	p.ok(modify(abi.SRQLimit, 0, 2))
 	p.refused(modify(abi.SRQMaxWR, 2, 0), syscall.EINVAL)
 	resized := modify(abi.SRQMaxWR, 7, 0)
-	q.recvs = p.mapRecvs(must(abi.Decode[abi.Mapping](p.ok(resized))))
+	q.recvs = p.mapRing(must(abi.Decode[abi.Mapping](p.ok(resized))))
 	if attr := must(abi.Decode[abi.SRQAttr](p.ok(p.verb(abi.QuerySRQ, words(srq, 0))))); attr != (abi.SRQAttr{MaxWR: 7, MaxSGE: 1, Limit: 2}) || resized.Addr != 0x2000 {
 		t.Errorf("the SRQ has %+v, and its mapping goes to %#x", attr, resized.Addr)
 	}
@@ -185,10 +182,6 @@ func TestRegistration(t *testing.T) {
 		handle := le.Uint32(p.ok(p.register(abi.RegMR, abi.Encode(readOnly), false)))
 		p.refused(p.verb(abi.ReregMR, abi.Encode(abi.ReregMRRequest{Handle: handle, Flags: abi.ReregAccess, RegMRRequest: p.region(0, 1)})), syscall.EFAULT)
 
-		p.refused(p.backend.Do(uverbs.Request{
-			Action: uverbs.Write, File: verbsFile, Command: plainCommand(abi.RegMR, abi.Encode(readOnly)), Descriptor: must(os.Open("/proc/self/status")),
-		}), syscall.EINVAL)
-		p.refused(p.backend.Do(uverbs.Request{Action: uverbs.OpenVerbs, File: 9, Descriptor: ringFile(unix.F_SEAL_GROW)}), syscall.EINVAL)
 		p.refused(p.verb(abi.DeallocPD, words(p.pd)), syscall.EBUSY)
 		p.refused(p.verb(abi.DeregMR, words(p.pd)), syscall.EINVAL)
 
@@ -233,7 +226,7 @@ func TestTracesNameTheProgramsCall(t *testing.T) {
 			sites <- e.Site
 		}
 	})))
-	p.ok(p.backend.Do(uverbs.Request{Action: uverbs.Write, File: verbsFile, Command: plainCommand(abi.AllocPD, nil), Caller: bytes.NewBufferString("rping[7]")}))
+	p.ok(p.backend.Do(uverbs.Request{Action: uverbs.Write, File: verbsFile, Verbs: plainCommand(abi.AllocPD, nil), Caller: bytes.NewBufferString("rping[7]")}))
 	if site := <-sites; site != "rping[7] ibv_alloc_pd" {
 		t.Errorf("the PD was made at %q", site)
 	}
@@ -256,7 +249,7 @@ func TestNewContextsGetAReplacedDevice(t *testing.T) {
 	})
 	p.refused(p.verb(abi.AllocPD, nil), syscall.EIO)
 	p.ok(p.backend.Do(uverbs.Request{Action: uverbs.CloseFile, File: verbsFile}))
-	p.ok(p.backend.Do(uverbs.Request{Action: uverbs.OpenVerbs, File: verbsFile, Descriptor: ringFile(unix.F_SEAL_SHRINK)}))
+	p.ok(p.backend.Do(uverbs.Request{Action: uverbs.OpenVerbs, File: verbsFile, Descriptor: ringFile()}))
 	p.ok(p.verb(abi.GetContext, nil))
 	p.ok(p.verb(abi.AllocPD, nil))
 }
@@ -272,11 +265,11 @@ func TestAddressChangeReachesSysfsBeforeItsEvent(t *testing.T) {
 	})
 }
 
-func TestUsersAreApartAndLimited(t *testing.T) {
+func TestSupervisorsAreApartAndRingsLimited(t *testing.T) {
 	h := newHost(t)
-	limits := uverbs.Limits{Rings: 3}
-	first, second := newProgram(t, h.server.ForUser(1, limits, nil)), newProgram(t, h.server.ForUser(1, limits, nil))
-	stranger := newProgram(t, h.server.ForUser(2, limits, nil))
+	h.server.LimitRings(6)
+	first, second := newProgram(t, h.server.Connect), newProgram(t, h.server.Connect)
+	stranger := newProgram(t, h.server.Connect)
 	q, id := first.newQP(first.newCQ(1)), first.newID(1)
 
 	stranger.refused(stranger.verb(abi.DestroyQP, words(q.Handle, 0)), syscall.EINVAL)

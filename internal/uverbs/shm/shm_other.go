@@ -9,9 +9,6 @@ import (
 	"github.com/gorxe/gorxe/internal/uverbs/abi"
 )
 
-// CheckRingFile fails on this system.
-func CheckRingFile(*os.File) (uint64, error) { return 0, errors.ErrUnsupported }
-
 // Map fails on this system.
 func Map(*os.File, uint64, abi.Geometry) (*Ring, error) { return nil, errors.ErrUnsupported }
 
@@ -20,9 +17,6 @@ func (r *Ring) Erase() {}
 
 // Unmap does nothing on this system.
 func (r *Ring) Unmap() {}
-
-// CheckMemory fails on this system.
-func CheckMemory(*os.File) error { return errors.ErrUnsupported }
 
 // WriteOrdered fails on this system.
 func WriteOrdered(*os.File, []byte, int64) (int, error) { return 0, errors.ErrUnsupported }

@@ -4,8 +4,7 @@
 // It is the back end of package supervisor, and never sees a program: it gets
 // copies of the program's commands and two kinds of descriptor, the memory file
 // that holds a context's rings and the program's /proc/PID/mem. All that passes
-// between the two is a [Request], its [Reply], or a [Notice], so the back end
-// can be in the same process or, through package remote, in the daemon.
+// between the two is a [Request], its [Reply], or a [Notice].
 package uverbs
 
 import (
@@ -51,13 +50,15 @@ type Request struct {
 	File   File
 	// Device is the position of the device to open in the last [DevicesChanged].
 	Device uint32
-	// Command is the bytes written, and Value the option that a SetOption
-	// command points to. The back end keeps neither.
-	Command, Value []byte
+	// Verbs is the command for a uverbs node, and CM that for an event channel. Value
+	// is the option that a SetOption command points to. The back end keeps none of them.
+	Verbs abi.Command
+	CM    abi.CMCommand
+	Value []byte
 	// Ref is the file whose descriptor the command names: a CQ's completion
 	// channel, or the event channel that an ID migrates from.
 	Ref File
-	// Caller names the thread, if the back end is in the supervisor's process.
+	// Caller names the thread.
 	Caller fmt.Stringer
 	// Writable says that the process may write all the memory that it registers.
 	Writable bool
@@ -68,21 +69,15 @@ type Request struct {
 }
 
 // Quick reports whether r is a doorbell or the arming of a CQ, which never wait.
-// No command of an event channel has their numbers.
-func (r *Request) Quick() bool {
-	c, err := abi.ParseCommand(r.Command)
-	return r.Action == Write && err == nil && (c.Op == abi.PostSend || c.Op == abi.ReqNotifyCQ)
-}
+func (r *Request) Quick() bool { return r.Verbs.Op == abi.PostSend || r.Verbs.Op == abi.ReqNotifyCQ }
 
 // Call returns the name of the library call that sent a command to a uverbs node
 // or, with cm, to an event channel.
 func (r *Request) Call(cm bool) string {
 	if cm {
-		c, _ := abi.ParseCMCommand(r.Command)
-		return c.Op.String()
+		return r.CM.Op.String()
 	}
-	c, _ := abi.ParseCommand(r.Command)
-	return c.Op.String()
+	return r.Verbs.Op.String()
 }
 
 // Reply is the outcome of a [Request].
@@ -93,49 +88,18 @@ type Reply struct {
 	// Data is to be written at Addr in the program.
 	Addr uint64
 	Data []byte
-	// Made is an object that the command created or changed.
-	Made *Object
-	// Gone is an object that the command destroyed. For a CQ, QP or SRQ the
-	// supervisor fills Data with the numbers of events that the program has read.
+	// Gone is a CQ, QP or SRQ that the command destroyed. The supervisor
+	// fills Data with the numbers of events that the program has read.
 	Gone *Object
 }
 
-// ObjectKind is the type of an [Object].
-type ObjectKind uint8
-
-// The kinds of object that have events.
-const (
-	KindCQ ObjectKind = iota + 1
-	KindQP
-	KindSRQ
-	KindID
-)
-
-// Object is what the supervisor's side knows of an object: enough to account
-// for its events, and to flush it if the back end dies.
+// Object is a CQ, QP or SRQ, as its events name it.
 type Object struct {
-	Kind   ObjectKind
-	Handle uint32
 	// User is the program's name for the object.
 	User uint64
-	// Channel and Ring are those of a CQ.
+	IsCQ bool
+	// Channel is that of a CQ.
 	Channel File
-	Ring    Placement
-	// QPN, Send and Recv are those of a QP.
-	QPN        uint32
-	Send, Recv WorkQueue
-}
-
-// Placement says where in the memory file a ring is. Its Mask is 0 if there is no ring.
-type Placement struct {
-	Offset uint64
-	abi.Geometry
-}
-
-// WorkQueue is a QP's ring of requests, and the handle of the CQ that they complete on.
-type WorkQueue struct {
-	Ring Placement
-	CQ   uint32
 }
 
 // NoticeKind is the kind of a [Notice].
@@ -154,8 +118,6 @@ const (
 	Drained
 	// Failure has in Text why a work request or a connection failed.
 	Failure
-	// Fatal has in Text why the devices are lost for good.
-	Fatal
 )
 
 // Notice is something that the back end reports unasked.
