@@ -20,9 +20,9 @@ func daemonJobs() []daemon.Handler {
 	return []daemon.Handler{
 		doctorJob().Handler(),
 		pingJob().Handler(),
-		pingListenJob().Handler(),
+		pingServer.job().Handler(),
 		perfJob().Handler(),
-		perfListenJob().Handler(),
+		perfServer.job().Handler(),
 		probeJob().Handler(),
 	}
 }
@@ -30,8 +30,8 @@ func daemonJobs() []daemon.Handler {
 // daemonResponders lists a daemon's built-in servers.
 func daemonResponders() []daemon.Responder {
 	return []daemon.Responder{
-		pingResponder(),
-		perfResponder(),
+		pingServer.responder(logPing),
+		perfServer.responder(logPerf),
 	}
 }
 

@@ -11,7 +11,6 @@ import (
 
 	"github.com/spf13/cobra"
 
-	"github.com/gorxe/gorxe/cm"
 	"github.com/gorxe/gorxe/internal/daemon"
 	"github.com/gorxe/gorxe/internal/perf"
 )
@@ -26,38 +25,23 @@ func perfJob() daemon.Call[perf.Options, perf.Progress, perf.Result] {
 	}
 }
 
-func perfListenJob() daemon.Call[perf.ServerConfig, perf.ServerEvent, perf.ServerSummary] {
-	return daemon.Call[perf.ServerConfig, perf.ServerEvent, perf.ServerSummary]{
-		Name: "perf --listen", Memory: func(perf.ServerConfig) int { return perf.ServerMemory },
-		Serve: func(ctx context.Context, env daemon.Env, cfg perf.ServerConfig, report func(perf.ServerEvent)) (perf.ServerSummary, error) {
-			cfg.Device = env.DeviceName()
-			return perf.Serve(ctx, env.Manager, cfg, report)
-		},
-	}
-}
+var perfServer = server[perf.ServerEvent, perf.ServerSummary]{name: "perf", port: perf.DefaultPort, memory: perf.ServerMemory, serve: perf.Serve}
 
-func perfResponder() daemon.Responder {
-	serve := func(ctx context.Context, m *cm.Manager, log *slog.Logger) error {
-		_, err := perf.Serve(ctx, m, perf.ServerConfig{Port: perf.DefaultPort, Fallback: true}, func(e perf.ServerEvent) {
-			switch e.Type {
-			case "refused":
-				log.Info("perf client refused", "client", e.Client, "error", e.Error)
-			case "connected":
-				log.Info("perf client connected", "client", e.Client, "op", e.Op, "size", e.Size, "qps", e.QPs)
-			}
-		})
-		return err
+func logPerf(log *slog.Logger, e perf.ServerEvent) {
+	switch e.Type {
+	case "refused":
+		log.Info("perf client refused", "client", e.Client, "error", e.Error)
+	case "connected":
+		log.Info("perf client connected", "client", e.Client, "op", e.Op, "size", e.Size, "qps", e.QPs)
 	}
-	return daemon.Responder{Name: "perf", Port: perf.DefaultPort, Serve: serve}
 }
 
 func newPerfCommand(a *app) *cobra.Command {
 	var (
-		o             perf.Options
-		iface         string
-		port          uint16
-		size          byteSize
-		listen, sweep bool
+		o     perf.Options
+		f     serverFlags
+		size  byteSize
+		sweep bool
 	)
 	cmd := &cobra.Command{
 		Use:   "perf write|read|send|atomic HOST[:PORT] | perf --listen",
@@ -78,7 +62,7 @@ It needs CAP_NET_RAW, unless a daemon owns the interface: then it runs in the da
 		ValidArgs: []string{"write", "read", "send", "atomic"},
 		Args: func(cmd *cobra.Command, args []string) error {
 			switch {
-			case listen:
+			case f.listen:
 				return cmp.Or(wantArgs()(cmd, args), refuseFlags(cmd, "--listen", "size", "qps", "duration", "latency", "verify", "sweep", "timeout"))
 			case len(args) > 0 && !slices.Contains(perf.Ops, perf.Op(strings.ToLower(args[0]))):
 				return usageError(fmt.Sprintf("%q is not an operation: start with write, read, send or atomic", args[0]))
@@ -91,22 +75,21 @@ It needs CAP_NET_RAW, unless a daemon owns the interface: then it runs in the da
 		},
 	}
 	cmd.RunE = func(cmd *cobra.Command, args []string) error {
-		if listen {
-			return a.perfListen(cmd.Context(), a.target(iface), perf.ServerConfig{Port: port, DSCP: o.DSCP})
+		if f.listen {
+			return a.perfListen(cmd.Context(), f)
 		}
-		target, host, err := a.hostTarget(cmd.Context(), iface, args[1], port)
+		target, host, err := a.hostTarget(cmd.Context(), f.iface, args[1], f.port)
 		if err != nil {
 			return err
 		}
-		o.Op, o.Host, o.Size = perf.Op(strings.ToLower(args[0])), host, int(size)
+		o.Op, o.Host, o.Size, o.DSCP = perf.Op(strings.ToLower(args[0])), host, int(size), f.dscp
 		runs, err := planPerf(cmd, o, sweep)
 		if err != nil {
 			return usageError(err.Error())
 		}
 		return a.perf(cmd.Context(), target, runs)
 	}
-	listenJobFlag(cmd, &iface)
-	dscpFlag(cmd, &o.DSCP)
+	perfServer.addFlags(cmd, &f, "clients")
 	flags := cmd.Flags()
 	flags.VarP(&size, "size", "s", "bytes in each message (default 1MiB, or 64 with --latency)")
 	flags.Lookup("size").DefValue = "0"
@@ -115,9 +98,7 @@ It needs CAP_NET_RAW, unless a daemon owns the interface: then it runs in the da
 	flags.BoolVar(&o.Latency, "latency", false, "measure the round trip")
 	flags.BoolVar(&o.Verify, "verify", false, "check every byte")
 	flags.BoolVar(&sweep, "sweep", false, "measure each size from 64 bytes to 1MiB, and draw bars")
-	flags.Uint16VarP(&port, "port", "p", perf.DefaultPort, "RDMA CM `port`")
 	flags.DurationVar(&o.Timeout, "timeout", 5*time.Second, "give up when a connection takes this long to make")
-	flags.BoolVar(&listen, "listen", false, "answer clients until Ctrl-C")
 	return cmd
 }
 
@@ -169,11 +150,9 @@ func (a *app) perf(ctx context.Context, target daemon.Target, runs []perf.Option
 	return cmp.Or(err, writeErr)
 }
 
-func (a *app) perfListen(ctx context.Context, target daemon.Target, cfg perf.ServerConfig) error {
-	s, err := perfListenJob().Run(ctx, target, cfg, func(e perf.ServerEvent) {
+func (a *app) perfListen(ctx context.Context, f serverFlags) error {
+	s, err := perfServer.run(ctx, a, f, func(e perf.ServerEvent) {
 		switch {
-		case a.json:
-			_ = printJSON(a.stdout, e) // The summary reports a failure to write.
 		case e.Type == "listening":
 			fmt.Fprintf(a.stderr, listeningText, e.Port)
 		case e.Type == "connected":

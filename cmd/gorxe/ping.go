@@ -9,12 +9,9 @@ import (
 
 	"github.com/spf13/cobra"
 
-	"github.com/gorxe/gorxe/cm"
 	"github.com/gorxe/gorxe/internal/daemon"
 	"github.com/gorxe/gorxe/internal/ping"
 )
-
-const listeningText = "listening on port %d; Ctrl-C ends it\n"
 
 func pingJob() daemon.Call[ping.Options, ping.Event, ping.Summary] {
 	return daemon.Call[ping.Options, ping.Event, ping.Summary]{
@@ -25,38 +22,22 @@ func pingJob() daemon.Call[ping.Options, ping.Event, ping.Summary] {
 	}
 }
 
-func pingListenJob() daemon.Call[ping.ServerConfig, ping.ServerEvent, ping.ServerSummary] {
-	return daemon.Call[ping.ServerConfig, ping.ServerEvent, ping.ServerSummary]{
-		Name: "ping --listen", Memory: func(ping.ServerConfig) int { return ping.ServerMemory },
-		Serve: func(ctx context.Context, env daemon.Env, cfg ping.ServerConfig, report func(ping.ServerEvent)) (ping.ServerSummary, error) {
-			cfg.Device = env.DeviceName()
-			return ping.Serve(ctx, env.Manager, cfg, report)
-		},
-	}
-}
+var pingServer = server[ping.ServerEvent, ping.ServerSummary]{name: "ping", port: ping.DefaultPort, memory: ping.ServerMemory, serve: ping.Serve}
 
-func pingResponder() daemon.Responder {
-	serve := func(ctx context.Context, m *cm.Manager, log *slog.Logger) error {
-		_, err := ping.Serve(ctx, m, ping.ServerConfig{Port: ping.DefaultPort, Fallback: true}, func(e ping.ServerEvent) {
-			switch {
-			case e.Error != "":
-				log.Warn("ping client failed", "client", e.Client, "pings", e.Pings, "error", e.Error)
-			case e.Type == "disconnected":
-				log.Info("ping client done", "client", e.Client, "pings", e.Pings)
-			}
-		})
-		return err
+func logPing(log *slog.Logger, e ping.ServerEvent) {
+	switch {
+	case e.Error != "":
+		log.Warn("ping client failed", "client", e.Client, "pings", e.Pings, "error", e.Error)
+	case e.Type == "disconnected":
+		log.Info("ping client done", "client", e.Client, "pings", e.Pings)
 	}
-	return daemon.Responder{Name: "ping", Port: ping.DefaultPort, Serve: serve}
 }
 
 func newPingCommand(a *app) *cobra.Command {
 	var (
-		o      ping.Options
-		iface  string
-		port   uint16
-		listen bool
-		size   = byteSize(64)
+		o    ping.Options
+		f    serverFlags
+		size = byteSize(64)
 	)
 	cmd := &cobra.Command{
 		Use:   "ping HOST[:PORT] | ping --listen",
@@ -70,35 +51,32 @@ It needs CAP_NET_RAW, unless a daemon owns the interface: then it runs in the da
   gorxe ping -c 100 -s 60000 --interval 0 fe80::2%eth0
   gorxe ping --listen -i eth0`,
 		Args: func(cmd *cobra.Command, args []string) error {
-			if listen {
+			if f.listen {
 				return cmp.Or(wantArgs()(cmd, args), refuseFlags(cmd, "--listen", "count", "size", "interval", "timeout"))
 			}
 			return wantArgs("HOST")(cmd, args)
 		},
 	}
 	cmd.RunE = func(cmd *cobra.Command, args []string) error {
-		if listen {
-			return a.pingListen(cmd.Context(), a.target(iface), ping.ServerConfig{Port: port, DSCP: o.DSCP})
+		if f.listen {
+			return a.pingListen(cmd.Context(), f)
 		}
-		target, host, err := a.hostTarget(cmd.Context(), iface, args[0], port)
+		target, host, err := a.hostTarget(cmd.Context(), f.iface, args[0], f.port)
 		if err != nil {
 			return err
 		}
-		o.Host, o.Size = host, int(size)
+		o.Host, o.Size, o.DSCP = host, int(size), f.dscp
 		if err := o.Validate(); err != nil {
 			return usageError(err.Error())
 		}
 		return a.ping(cmd.Context(), target, o)
 	}
-	listenJobFlag(cmd, &iface)
-	dscpFlag(cmd, &o.DSCP)
+	pingServer.addFlags(cmd, &f, "pings")
 	flags := cmd.Flags()
 	flags.IntVarP(&o.Count, "count", "c", 0, "stop after `n` pings (default: at Ctrl-C)")
 	flags.VarP(&size, "size", "s", "bytes in each ping, up to 64KiB")
-	flags.Uint16VarP(&port, "port", "p", ping.DefaultPort, "RDMA CM `port`")
 	flags.DurationVar(&o.Interval, "interval", 200*time.Millisecond, "pause between pings")
 	flags.DurationVar(&o.Timeout, "timeout", 5*time.Second, "give up when the connection or a ping takes this long")
-	flags.BoolVar(&listen, "listen", false, "answer pings until Ctrl-C")
 	return cmd
 }
 
@@ -137,11 +115,9 @@ func (a *app) ping(ctx context.Context, target daemon.Target, o ping.Options) er
 	return cmp.Or(err, writeErr)
 }
 
-func (a *app) pingListen(ctx context.Context, target daemon.Target, cfg ping.ServerConfig) error {
-	s, err := pingListenJob().Run(ctx, target, cfg, func(e ping.ServerEvent) {
+func (a *app) pingListen(ctx context.Context, f serverFlags) error {
+	s, err := pingServer.run(ctx, a, f, func(e ping.ServerEvent) {
 		switch {
-		case a.json:
-			_ = printJSON(a.stdout, e) // The summary reports a failure to write.
 		case e.Type == "listening":
 			fmt.Fprintf(a.stderr, listeningText, e.Port)
 		case e.Type == "connected":

@@ -14,12 +14,6 @@ func jobFlag(cmd *cobra.Command, iface *string) {
 	cmd.Flags().StringVarP(iface, "interface", "i", "", "`interface` to use (default the one with the route to HOST)")
 }
 
-// listenJobFlag is jobFlag for a command that also has --listen.
-func listenJobFlag(cmd *cobra.Command, iface *string) {
-	cmd.Flags().StringVarP(iface, "interface", "i", "",
-		"`interface` to use (default the one with the route to HOST; with --listen, all of a daemon's or else one that is up)")
-}
-
 // deviceFlag adds -i to a command that asks a daemon, and to its subcommands.
 func deviceFlag(cmd *cobra.Command, iface *string) {
 	cmd.PersistentFlags().StringVarP(iface, "interface", "i", "", "only this `interface` or device (default all)")

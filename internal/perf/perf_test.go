@@ -12,6 +12,7 @@ import (
 	"time"
 
 	"github.com/gorxe/gorxe/cm"
+	"github.com/gorxe/gorxe/internal/tool/listen"
 	"github.com/gorxe/gorxe/roce"
 	"github.com/gorxe/gorxe/rxe"
 	"github.com/gorxe/gorxe/rxe/fault"
@@ -76,13 +77,13 @@ func withServer(t *testing.T, body func(t *testing.T, r *rig)) {
 		}
 		r.client, r.server = manager(t, r.faults), manager(t, r.tamper)
 		r.network = network
-		r.serve(t, ServerConfig{Port: DefaultPort})
+		r.serve(t, listen.Config{Port: DefaultPort})
 		body(t, r)
 	})
 }
 
 // serve starts a server. stop ends it, and returns what it reported.
-func (r *rig) serve(t *testing.T, cfg ServerConfig) (stop func() ([]ServerEvent, ServerSummary)) {
+func (r *rig) serve(t *testing.T, cfg listen.Config) (stop func() ([]ServerEvent, ServerSummary)) {
 	ctx, cancel := context.WithCancel(t.Context())
 	var (
 		serving sync.WaitGroup
@@ -210,7 +211,7 @@ func TestServerOutlivesAClientThatVanishes(t *testing.T) {
 func TestServerReportsRunsOfItsDevice(t *testing.T) {
 	withServer(t, func(t *testing.T, r *rig) {
 		opts := Options{Op: Read, Host: netip.AddrPortFrom(serverAddr.Addr(), 9), Size: 64, QPs: 3, Duration: time.Millisecond}
-		stop := r.serve(t, ServerConfig{Port: 9, Device: r.server.Devices()[0].Name()})
+		stop := r.serve(t, listen.Config{Port: 9, Device: r.server.Devices()[0].Name()})
 		_, err := r.run(t, opts)
 		check(t, err)
 		events, summary := stop()
@@ -223,7 +224,7 @@ func TestServerReportsRunsOfItsDevice(t *testing.T) {
 			}
 		}
 
-		stop = r.serve(t, ServerConfig{Port: 9, Device: "another"})
+		stop = r.serve(t, listen.Config{Port: 9, Device: "another"})
 		_, err = r.run(t, opts)
 		wantError(t, err, "nothing listens")
 		if events, summary = stop(); len(events) != 1 || summary.Clients != 0 {

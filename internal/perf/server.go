@@ -9,7 +9,7 @@ import (
 	"time"
 
 	"github.com/gorxe/gorxe/cm"
-	"github.com/gorxe/gorxe/internal/dscp"
+	"github.com/gorxe/gorxe/internal/tool/listen"
 	"github.com/gorxe/gorxe/rxe"
 )
 
@@ -30,18 +30,6 @@ const (
 	acceptTimeout = 20 * time.Second
 	sinkReceives  = 4096
 )
-
-// ServerConfig configures [Serve].
-type ServerConfig struct {
-	// Port is listened on at every address.
-	Port uint16 `json:"port"`
-	// DSCP, if it is not 0, marks the server's packets in place of each client's.
-	DSCP dscp.Value `json:"dscp,omitzero"`
-	// Device, if set, names the only device to listen on.
-	Device string `json:"-"`
-	// Fallback lets any other listener take the port over.
-	Fallback bool `json:"-"`
-}
 
 // ServerEvent is a step of [Serve].
 type ServerEvent struct {
@@ -70,7 +58,7 @@ type sessionKey struct {
 }
 
 type server struct {
-	ServerConfig
+	listen.Config
 	report  func(ServerEvent)
 	summary ServerSummary
 
@@ -83,16 +71,13 @@ type server struct {
 
 // Serve answers clients until ctx ends, which is no error, and then disconnects
 // them. It calls report from several goroutines.
-func Serve(ctx context.Context, m *cm.Manager, cfg ServerConfig, report func(ServerEvent)) (ServerSummary, error) {
-	listener, err := m.Listen(fmt.Sprint(":", cfg.Port), cm.ListenConfig{Fallback: cfg.Fallback, Device: cfg.Device, TOS: cfg.DSCP.TrafficClass()})
-	if errors.Is(err, cm.ErrAddrInUse) {
-		err = fmt.Errorf("%w with -p, or see this one's listener in `gorxe conns --all`", err)
-	}
+func Serve(ctx context.Context, m *cm.Manager, cfg listen.Config, report func(ServerEvent)) (ServerSummary, error) {
+	listener, err := cfg.Listen(m, cm.ConnConfig{})
 	if err != nil {
 		return ServerSummary{}, err
 	}
 	cfg.Port = listener.Addr().Port()
-	s := &server{ServerConfig: cfg, report: report, sessions: map[sessionKey]*session{}}
+	s := &server{Config: cfg, report: report, sessions: map[sessionKey]*session{}}
 	report(ServerEvent{Type: "listening", Port: s.Port})
 	err = s.accept(ctx, listener)
 	return s.summary, errors.Join(err, listener.Close())

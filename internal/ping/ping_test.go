@@ -12,6 +12,7 @@ import (
 	"time"
 
 	"github.com/gorxe/gorxe/cm"
+	"github.com/gorxe/gorxe/internal/tool/listen"
 	"github.com/gorxe/gorxe/rxe"
 	"github.com/gorxe/gorxe/rxetest"
 )
@@ -40,9 +41,9 @@ func (w *world) must(err error) {
 	}
 }
 
-func (w *world) serve() { w.serveWith(ServerConfig{Port: DefaultPort}) }
+func (w *world) serve() { w.serveWith(listen.Config{Port: DefaultPort}) }
 
-func (w *world) serveWith(cfg ServerConfig) {
+func (w *world) serveWith(cfg listen.Config) {
 	w.server.Go(func(ctx context.Context) {
 		if _, err := Serve(ctx, w.server.CM(), cfg, func(e ServerEvent) { w.events <- e }); err != nil {
 			w.Error(err)
@@ -128,7 +129,7 @@ func TestEveryFault(t *testing.T) {
 func TestServerKeepsToItsDevice(t *testing.T) {
 	for _, own := range []bool{true, false} {
 		inWorld(t, func(w *world) {
-			cfg := ServerConfig{Port: DefaultPort, Device: "another"}
+			cfg := listen.Config{Port: DefaultPort, Device: "another"}
 			if own {
 				cfg.Device = w.server.Device().Name()
 			}

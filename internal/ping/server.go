@@ -10,8 +10,8 @@ import (
 	"time"
 
 	"github.com/gorxe/gorxe/cm"
-	"github.com/gorxe/gorxe/internal/dscp"
 	"github.com/gorxe/gorxe/internal/osmem"
+	"github.com/gorxe/gorxe/internal/tool/listen"
 	"github.com/gorxe/gorxe/rxe"
 )
 
@@ -26,18 +26,6 @@ const (
 )
 
 var errEvicted = fmt.Errorf("it was the quietest of %d clients, and another came", maxClients)
-
-// ServerConfig configures [Serve].
-type ServerConfig struct {
-	// Port is listened on at every address.
-	Port uint16 `json:"port"`
-	// DSCP, if it is not 0, marks the server's packets in place of each client's.
-	DSCP dscp.Value `json:"dscp,omitzero"`
-	// Device, if set, names the only device to listen on.
-	Device string `json:"-"`
-	// Fallback lets any other listener take the port over.
-	Fallback bool `json:"-"`
-}
 
 // ServerEvent is a step of [Serve].
 type ServerEvent struct {
@@ -67,13 +55,8 @@ type server struct {
 
 // Serve answers pings until ctx ends, which is no error, and then disconnects
 // its clients. It calls report from several goroutines.
-func Serve(ctx context.Context, m *cm.Manager, cfg ServerConfig, report func(ServerEvent)) (ServerSummary, error) {
-	listener, err := m.Listen(fmt.Sprint(":", cfg.Port), cm.ListenConfig{
-		Conn: connConfig(), Fallback: cfg.Fallback, Device: cfg.Device, TOS: cfg.DSCP.TrafficClass(),
-	})
-	if errors.Is(err, cm.ErrAddrInUse) {
-		err = fmt.Errorf("%w with -p, or see this one's listener in `gorxe conns --all`", err)
-	}
+func Serve(ctx context.Context, m *cm.Manager, cfg listen.Config, report func(ServerEvent)) (ServerSummary, error) {
+	listener, err := cfg.Listen(m, connConfig())
 	if err != nil {
 		return ServerSummary{}, err
 	}
