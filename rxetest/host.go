@@ -47,7 +47,7 @@ func (h *Host) Addr6() netip.Addr {
 func (h *Host) HostPort(port uint16) string { return netip.AddrPortFrom(h.Addr(), port).String() }
 
 // Device returns the host's device, which the network closes. Restart makes a new one.
-func (h *Host) Device() *rxe.Device { return h.current.Load().Device(0).Device }
+func (h *Host) Device() *rxe.Device { return h.current.Load().dev.Device }
 
 // CM returns the host's connection manager, which the network closes. Restart makes
 // a new one.
@@ -155,7 +155,7 @@ func (h *Host) change(what string, f func() error) {
 // syncLocked returns once the device has seen the state of the interface.
 func (h *Host) syncLocked() error {
 	in := h.current.Load()
-	if err := in.Device(0).Sync(context.Background()); !in.Crashed() && !errors.Is(err, rxe.ErrClosed) {
+	if err := in.dev.Sync(context.Background()); !in.Crashed() && !errors.Is(err, rxe.ErrClosed) {
 		return err
 	}
 	return nil

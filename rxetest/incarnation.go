@@ -16,6 +16,7 @@ import (
 // incarnation is a host from a start until it crashes or closes.
 type incarnation struct {
 	*host.Host
+	dev    *host.Device
 	ctx    context.Context
 	cancel context.CancelFunc
 
@@ -30,7 +31,7 @@ func (h *Host) startLocked() error {
 	n, in, cfg := h.net, new(incarnation), h.configure()
 	l, err := h.port.Open(cfg.Device.Link)
 	if err == nil {
-		in.Host, err = host.Start(l, cfg)
+		in.Host, in.dev, err = host.Start(l, cfg)
 	}
 	if err != nil {
 		return err

@@ -75,8 +75,7 @@ func (r *Rule) installLocked(h *Host) error {
 	if r.host == nil && (rule.Rate != 0 || rule.Action == fault.Corrupt) {
 		rule.Seed += uint64(h.number) << 32
 	}
-	faults := in.Device(0).Faults
-	id, err := faults.AddFunc(rule, func() {
+	id, err := in.dev.Faults.AddFunc(rule, func() {
 		r.hits.Add(1)
 		if r.isOutage() {
 			r.net.disrupted.Store(true)
@@ -85,7 +84,7 @@ func (r *Rule) installLocked(h *Host) error {
 	if err != nil {
 		return err
 	}
-	r.placed[h] = placement{faults, id}
+	r.placed[h] = placement{in.dev.Faults, id}
 	return h.syncLocked()
 }
 

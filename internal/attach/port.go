@@ -80,30 +80,34 @@ var (
 // names a daemon, the link is a port of that. Otherwise it is the interface itself, unless
 // the default daemon owns it. An empty name means a daemon's first device, or else any
 // interface that is up.
-func Find(ctx context.Context, name, socket string, cfg link.Config) (link.Link, error) {
-	var direct error
-	if socket == "" && name != "" {
-		l, err := link.Open(name, cfg)
-		if err == nil {
-			return l, nil
+func Find(ctx context.Context, name, socket string, cfg link.Config) (l link.Link, err error) {
+	own := func() (link.Link, error) { return link.Open(name, cfg) }
+	shared := func() (link.Link, error) { return Dial(ctx, ctlsock.Target{Socket: socket, Interface: name}) }
+	if socket != "" || name == "" {
+		if l, err = shared(); socket != "" || !ctlsock.NotServed(err) {
+			return l, err
 		}
-		// A name that is no interface's may be that of a daemon's device.
-		if direct = err; cfg.Namespace != "" || !errors.Is(err, link.ErrInUse) && !errors.Is(err, link.ErrNoInterface) {
+		if name, err = link.InterfaceFor(netip.IPv6Loopback(), cfg); err != nil {
 			return nil, err
 		}
 	}
-	port, err := Dial(ctx, ctlsock.Target{Socket: socket, Interface: name})
-	switch absent := socket == "" && (errors.Is(err, ctlsock.ErrNoDaemon) || errors.Is(err, ctlsock.ErrNotOwned)); {
-	case err == nil:
-		return port, nil
-	case absent && direct != nil:
-		return nil, direct
-	case absent:
-		if name, err = link.InterfaceFor(netip.IPv6Loopback(), cfg); err == nil {
-			return Find(ctx, name, "", cfg)
+	if cfg.Namespace != "" {
+		return own()
+	}
+	return OwnOrShared(own, shared)
+}
+
+// OwnOrShared calls own, which opens an interface, and then shared if a daemon may have
+// that. If none has, the error is own's.
+func OwnOrShared[T any](own, shared func() (T, error)) (T, error) {
+	result, err := own()
+	// A name that is no interface's may be that of a daemon's device.
+	if errors.Is(err, link.ErrInUse) || errors.Is(err, link.ErrNoInterface) {
+		if result, err := shared(); !ctlsock.NotServed(err) {
+			return result, err
 		}
 	}
-	return nil, err
+	return result, err
 }
 
 // Dial returns a port on the daemon's device that the target picks, or on its first.

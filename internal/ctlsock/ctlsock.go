@@ -88,6 +88,9 @@ const AnswerTimeout = 10 * time.Second
 // ErrNoDaemon means that nothing listens on the control socket.
 var ErrNoDaemon = errors.New("no daemon")
 
+// NotServed reports whether err says that there is no daemon, or none for that interface.
+func NotServed(err error) bool { return errors.Is(err, ErrNoDaemon) || errors.Is(err, ErrNotOwned) }
+
 // Target says where a call runs. The zero value means every device of this
 // network namespace's daemon.
 type Target struct {

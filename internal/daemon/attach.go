@@ -33,7 +33,7 @@ func admitProgram(env Env) (serve func(context.Context, *net.UnixConn) error, re
 		e.Device, e.PID, e.Process = s.name, owner.PID, owner.Process
 		env.daemon.clientTraces.record(e, lost)
 	}}
-	return func(ctx context.Context, conn *net.UnixConn) error { return st.clients.Serve(ctx, conn, client) }, nil
+	return func(ctx context.Context, conn *net.UnixConn) error { return st.Switch.Serve(ctx, conn, client) }, nil
 }
 
 // processName returns the name of a process or, for a gorxe exec, of its program.
@@ -53,7 +53,7 @@ const stateSilent = "SILENT"
 
 // qps lists the queue pairs of every engine on the slot's device.
 func (s *slot) qps(ctx context.Context) ([]QP, []vswitch.Program) {
-	if clients := s.current().clients; clients != nil {
+	if clients := s.current().Switch; clients != nil {
 		return clients.QPs(ctx)
 	}
 	return nil, nil
@@ -63,7 +63,7 @@ func (s *slot) qps(ctx context.Context) ([]QP, []vswitch.Program) {
 func conns(ctx context.Context, slots []*slot) []Conn {
 	all, first := []Conn{}, true
 	for _, s := range slots {
-		clients := s.current().clients
+		clients := s.current().Switch
 		if clients == nil {
 			continue
 		}

@@ -140,9 +140,9 @@ func decode[T any](text json.RawMessage, v *T) error {
 
 func (d *Daemon) env(iface string, host netip.Addr, client ctlsock.Peer) (Env, error) {
 	slots, err := d.pick(iface, host)
-	env := Env{Manager: d.manager, Client: client, daemon: d, slots: slots}
+	env := Env{Manager: d.host.CM, Client: client, daemon: d, slots: slots}
 	if len(slots) == 1 && (iface != "" || host.IsValid()) {
-		env.Device = slots[0].current().dev
+		env.Device = slots[0].current().Device.Device
 	}
 	return env, err
 }

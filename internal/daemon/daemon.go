@@ -1,8 +1,7 @@
 // Package daemon runs RDMA devices as a service, and is also its client.
 //
-// A [Daemon] owns some interfaces, each as a device on a switch on capture on
-// faults on a link, all under one connection manager. Its control socket serves [Call]
-// values, each of which is defined once for both ends.
+// A [Daemon] owns a [host.Host] on some interfaces. Its control socket serves
+// [Call] values, each of which is defined once for both ends.
 package daemon
 
 import (
@@ -17,6 +16,7 @@ import (
 
 	"github.com/gorxe/gorxe/cm"
 	"github.com/gorxe/gorxe/internal/attach"
+	"github.com/gorxe/gorxe/internal/host"
 	"github.com/gorxe/gorxe/internal/vswitch"
 	"github.com/gorxe/gorxe/rxe"
 	"github.com/gorxe/gorxe/rxe/link"
@@ -68,7 +68,7 @@ type Daemon struct {
 	log          *slog.Logger
 	logged       *logQueue
 	started      time.Time
-	manager      *cm.Manager
+	host         *host.Host
 	slots        []*slot
 	users        vswitch.Users
 	clientTraces traceReaders
@@ -137,7 +137,7 @@ func (d *Daemon) openDevices(ctx context.Context) (err error) {
 	if len(d.cfg.Interfaces)+len(d.cfg.Links) == 0 {
 		return errors.New("a daemon needs an interface")
 	}
-	if d.manager, err = cm.New(cm.Config{}); err != nil {
+	if d.host, err = host.New(host.Config{Device: d.cfg.Device, Users: &d.users}); err != nil {
 		return err
 	}
 	for i, name := range d.cfg.Interfaces {
@@ -173,7 +173,7 @@ func (d *Daemon) OnlyShares() bool {
 }
 
 // Manager returns the connection manager, which knows the present devices.
-func (d *Daemon) Manager() *cm.Manager { return d.manager }
+func (d *Daemon) Manager() *cm.Manager { return d.host.CM }
 
 // Logger returns the daemon's log, which never waits for its reader.
 func (d *Daemon) Logger() *slog.Logger { return d.log }
@@ -188,18 +188,8 @@ func (d *Daemon) Close() (err error) {
 		if !finishes(d.workers.Wait, closeGrace) {
 			d.log.Warn("stopping without waiting any longer for clients")
 		}
-		if d.manager != nil {
-			err = d.manager.Close()
-		}
-		// The kernel takes tens of milliseconds to close each packet socket.
-		var closers sync.WaitGroup
-		errs := make([]error, len(d.slots))
-		for i, s := range d.slots {
-			closers.Go(func() { errs[i] = s.close() })
-		}
-		closers.Wait()
+		err = d.host.Close()
 		d.users.Close()
-		err = errors.Join(err, errors.Join(errs...))
 		for _, l := range d.cfg.Links {
 			_ = l.Close() // Closed already, unless Start failed before its turn.
 		}

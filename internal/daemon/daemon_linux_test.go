@@ -204,11 +204,11 @@ func TestSlowClientsLoseAndAreTold(t *testing.T) {
 	ctx, cancel = context.WithCancel(t.Context())
 	defer cancel()
 	seen, lost, first = 0, 0, true
-	packet := link.Packet{Data: make([]byte, 256), Interface: d.slots[0].current().dev.Port().Interface.Index}
+	packet := link.Packet{Data: make([]byte, 256), Interface: d.slots[0].current().Port().Interface.Index}
 	packet.Header.Src, packet.Header.Dst = netip.MustParseAddr("192.0.2.1"), netip.MustParseAddr("192.0.2.2")
 	check(CaptureCall().Ask(ctx, target, None{}, func(c CaptureChunk) {
 		tally(c.Packets, c.Lost, func() {
-			_, err := d.slots[0].current().capture.Send([]link.Packet{packet})
+			_, err := d.slots[0].current().Capture.Send([]link.Packet{packet})
 			must(t, err)
 		})
 	}))

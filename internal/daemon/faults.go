@@ -27,7 +27,7 @@ func addFault(ctx context.Context, env Env, rule fault.Rule, _ func(None)) ([]Fa
 	defer env.sync(ctx) // An outage has taken effect when the call returns.
 	var added []Fault
 	for _, s := range env.slots {
-		faults := s.current().faults
+		faults := s.current().Faults
 		if len(faults.List()) >= maxRules {
 			return added, fmt.Errorf("%s has %d fault rules, which is the limit; remove them with `gorxe fault clear`", s.name, maxRules)
 		}
@@ -66,7 +66,7 @@ func clearFaults(ctx context.Context, env Env, id fault.ID, _ func(None)) ([]Fau
 	}
 	for _, s := range env.slots {
 		for _, f := range s.faults() {
-			if (id == 0 || f.ID == id) && s.current().faults.Remove(f.ID) {
+			if (id == 0 || f.ID == id) && s.current().Faults.Remove(f.ID) {
 				env.daemon.log.Info("fault removed", "device", s.name, "id", f.ID, "hits", f.Hits)
 				removed = append(removed, f)
 			}
@@ -97,7 +97,7 @@ func checkOneRule(slots []*slot, id fault.ID) error {
 
 func (s *slot) faults() []Fault {
 	var all []Fault
-	for _, status := range s.current().faults.List() {
+	for _, status := range s.current().Faults.List() {
 		all = append(all, Fault{s.name, status})
 	}
 	return all

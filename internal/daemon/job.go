@@ -10,6 +10,7 @@ import (
 	"os"
 	"sync"
 
+	"github.com/gorxe/gorxe/internal/attach"
 	"github.com/gorxe/gorxe/internal/ctlsock"
 	"github.com/gorxe/gorxe/rxe/link"
 )
@@ -18,9 +19,9 @@ import (
 // daemon that owns that. A daemon whose socket the target names is asked first.
 // Otherwise it is like Ask.
 func (c Call[Args, Event, Result]) Run(ctx context.Context, t Target, args Args, report func(Event)) (result Result, err error) {
+	ask := func() (Result, error) { return c.Ask(ctx, t, args, report) }
 	if t.Socket != "" {
-		result, err = c.Ask(ctx, t, args, report)
-		if !errors.Is(err, ctlsock.ErrNoDaemon) && !errors.Is(err, ctlsock.ErrNotOwned) {
+		if result, err = ask(); !ctlsock.NotServed(err) {
 			return result, err
 		}
 	}
@@ -31,25 +32,17 @@ func (c Call[Args, Event, Result]) Run(ctx context.Context, t Target, args Args,
 			return result, err
 		}
 	}
-	d, openErr := Start(Config{Interfaces: []string{iface}})
-	if openErr == nil {
+	return attach.OwnOrShared(func() (Result, error) {
+		d, err := Start(Config{Interfaces: []string{iface}})
+		if err != nil {
+			return result, explainInUse(iface, err)
+		}
 		defer d.Close()
 		if marker, err := net.ListenUnix("unix", jobMarker(iface)); err == nil { // It only improves a message.
 			defer marker.Close()
 		}
 		return c.On(ctx, d, iface, args, report)
-	}
-	// A name that is no interface's may be that of a daemon's device.
-	if !errors.Is(openErr, link.ErrInUse) && !errors.Is(openErr, link.ErrNoInterface) {
-		return result, openErr
-	}
-	result, err = c.Ask(ctx, t, args, report)
-	if errors.Is(err, ctlsock.ErrNoDaemon) || errors.Is(err, ctlsock.ErrNotOwned) {
-		if err = openErr; errors.Is(err, link.ErrInUse) {
-			err = explainInUse(iface, err)
-		}
-	}
-	return result, err
+	}, ask)
 }
 
 // jobMarker is an abstract socket that a job listens on while it has an interface
@@ -60,6 +53,9 @@ func jobMarker(iface string) *net.UnixAddr {
 
 // explainInUse gives the remedy for an interface whose owner is not the daemon that was asked.
 func explainInUse(iface string, inUse error) error {
+	if !errors.Is(inUse, link.ErrInUse) {
+		return inUse
+	}
 	conn, err := ctlsock.Dial(jobMarker(iface).Name)
 	if err != nil {
 		return fmt.Errorf("%w (a daemon on another control socket is reached with --socket)", inUse)

@@ -15,15 +15,15 @@ import (
 func TestOnlyTheOwnerSeesKeys(t *testing.T) {
 	for uid, wantKey := range map[int]bool{0: true, 70001: false} {
 		d, _ := start(t, Config{})
-		env := Env{Manager: d.manager, Client: ctlsock.Peer{UID: uid}, daemon: d, slots: d.slots}
-		listener, err := d.manager.Listen(":9", cm.ListenConfig{})
+		env := Env{Manager: d.host.CM, Client: ctlsock.Peer{UID: uid}, daemon: d, slots: d.slots}
+		listener, err := d.host.CM.Listen(":9", cm.ListenConfig{})
 		must(t, err)
 		accepted := make(chan *cm.Conn, 1)
 		go func() {
 			conn, _ := listener.Accept(t.Context())
 			accepted <- conn
 		}()
-		client, err := d.manager.Dial(t.Context(), "192.0.2.1:9", cm.ConnConfig{})
+		client, err := d.host.CM.Dial(t.Context(), "192.0.2.1:9", cm.ConnConfig{})
 		must(t, err)
 		mr, err := (<-accepted).RegisterMR(make([]byte, 8), rxe.AccessRemoteRead)
 		must(t, err)

@@ -27,7 +27,7 @@ func (d *Daemon) startResponder(r Responder) error {
 	failed := make(chan error, 1)
 	d.workers.Go(func() {
 		for {
-			err := r.Serve(d.ctx, d.manager, log)
+			err := r.Serve(d.ctx, d.host.CM, log)
 			if d.ctx.Err() != nil {
 				return
 			}
@@ -42,7 +42,7 @@ func (d *Daemon) startResponder(r Responder) error {
 		}
 	})
 	listening := func(id cm.IDInfo) bool { return id.State == attach.StateListen && id.Local.Port() == r.Port }
-	for !slices.ContainsFunc(d.manager.IDs(), listening) {
+	for !slices.ContainsFunc(d.host.CM.IDs(), listening) {
 		select {
 		case err := <-failed:
 			return fmt.Errorf("starting the %s responder: %w", r.Name, err)

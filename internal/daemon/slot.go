@@ -11,6 +11,7 @@ import (
 
 	"github.com/gorxe/gorxe/internal/attach"
 	"github.com/gorxe/gorxe/internal/ctlsock"
+	"github.com/gorxe/gorxe/internal/host"
 	"github.com/gorxe/gorxe/internal/vswitch"
 	"github.com/gorxe/gorxe/rxe"
 	"github.com/gorxe/gorxe/rxe/fault"
@@ -26,21 +27,16 @@ type slot struct {
 	iface  string // empty for a link that was handed in
 	shared bool   // the interface is another daemon's
 
-	mu     sync.Mutex
-	stack  stack
-	taps   map[*link.Tap]func() // to what detaches each from stack
-	closed bool
+	mu    sync.Mutex
+	stack stack
+	taps  map[*link.Tap]func() // to what detaches each from stack
 	// past is what the clients of earlier devices counted.
 	past vswitch.Counters
 }
 
-// stack is a device and the wrappers under it. They still answer questions
-// after the interface is gone.
+// stack is a device and the links under it, and whether its interface is gone.
 type stack struct {
-	dev     *rxe.Device
-	clients *vswitch.Switch // nil if the slot is shared
-	capture *link.Capture
-	faults  *fault.Link
+	*host.Device
 	removed bool
 }
 
@@ -56,14 +52,14 @@ func (s *slot) netdev() string {
 	if st.removed && s.iface != "" {
 		return s.iface
 	}
-	return st.dev.Port().Interface.Name
+	return st.Port().Interface.Name
 }
 
 // attach taps the slot's device and its successors.
 func (s *slot) attach(tap link.Tap) (detach func()) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	s.taps[&tap] = s.stack.capture.Attach(tap)
+	s.taps[&tap] = s.stack.Capture.Attach(tap)
 	return func() {
 		s.mu.Lock()
 		defer s.mu.Unlock()
@@ -72,29 +68,18 @@ func (s *slot) attach(tap link.Tap) (detach func()) {
 	}
 }
 
-// replace makes st the slot's device, unless the slot is closed.
-func (s *slot) replace(st stack) bool {
+// replace makes st the slot's device.
+func (s *slot) replace(st stack) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	if s.closed {
-		return false
-	}
-	if old := s.stack.clients; old != nil {
-		s.past = vswitch.Counters{CM: old.Counters(s.past).CM}
+	if old := s.stack; old.Device != nil && old.Switch != nil {
+		s.past = vswitch.Counters{CM: old.Switch.Counters(s.past).CM}
 	}
 	s.stack = st
 	for tap, detach := range s.taps {
 		detach()
-		s.taps[tap] = st.capture.Attach(*tap)
+		s.taps[tap] = st.Capture.Attach(*tap)
 	}
-	return true
-}
-
-func (s *slot) close() error {
-	s.mu.Lock()
-	s.closed = true
-	s.mu.Unlock()
-	return s.current().dev.Close()
 }
 
 func (d *Daemon) addSlot(iface string, l link.Link) error {
@@ -102,7 +87,7 @@ func (d *Daemon) addSlot(iface string, l link.Link) error {
 	if port, ok := l.(*attach.Port); ok {
 		s.name, s.shared = port.Identity().Name, true
 		for _, other := range d.slots {
-			if other.shared && other.current().dev.GUID() == port.Identity().GUID && other.name == s.name {
+			if other.shared && other.current().GUID() == port.Identity().GUID && other.name == s.name {
 				return errors.Join(fmt.Errorf("%s and %s are one device, %s; name it once", other.iface, iface, s.name), l.Close())
 			}
 		}
@@ -125,28 +110,15 @@ func (d *Daemon) addSlot(iface string, l link.Link) error {
 
 // plug puts a device on l into s, and returns its events.
 func (d *Daemon) plug(s *slot, l link.Link) (*rxe.EventQueue, error) {
-	st := stack{faults: fault.Wrap(l)}
-	st.capture = link.NewCapture(st.faults)
-	cfg := d.cfg.Device
-	cfg.Name = s.name
-	var err error
-	var top link.Link = st.capture
-	if !s.shared {
-		st.clients = vswitch.New(st.capture, &d.users)
-		top = st.clients
-	}
-	if st.dev, err = rxe.New(top, cfg); err != nil {
-		return nil, err
-	}
-	events := st.dev.NewEventQueue()
-	d.clientTraces.follow(st.clients)
-	if err = d.manager.AddDevice(st.dev); err == nil && !s.replace(st) {
-		err = errStopping
-	}
+	var events *rxe.EventQueue
+	dev, err := d.host.Plug(s.name, l, func(dev *host.Device) {
+		events = dev.NewEventQueue()
+		d.clientTraces.follow(dev.Switch)
+	})
 	if err != nil {
-		_ = st.dev.Close()
 		return nil, err
 	}
+	s.replace(stack{Device: dev})
 	status := s.status()
 	attrs := []any{"device", s.name, "interface", status.Netdev, "state", status.State, "addresses", status.Addresses}
 	if status.Problem != "" {
@@ -180,8 +152,8 @@ func (d *Daemon) awaitRemoval(s *slot, events *rxe.EventQueue) bool {
 func (d *Daemon) reopen(s *slot) *rxe.EventQueue {
 	old, said := s.current(), ""
 	for pause(d.ctx, reopenInterval) {
-		_ = old.dev.Close() // Its users have had a moment to take their last completions.
-		if removedByRule(old.faults) {
+		_ = old.Close() // Its users have had a moment to take their last completions.
+		if removedByRule(old.Faults) {
 			continue
 		}
 		l, err := d.openAgain(s)
@@ -237,7 +209,7 @@ func (d *Daemon) pick(name string, host netip.Addr) ([]*slot, error) {
 
 // serves reports whether the interface is the slot's own or stacked on it.
 func (s *slot) serves(iface string) bool {
-	for _, e := range s.current().dev.GIDs() {
+	for _, e := range s.current().GIDs() {
 		if e.Interface.Name == iface {
 			return true
 		}

@@ -36,7 +36,7 @@ func query[Result any](name string, read func(context.Context, Env) Result) Call
 
 func (env Env) sync(ctx context.Context) {
 	for _, s := range env.slots {
-		_ = s.current().dev.Sync(ctx) // A removed device has nothing to catch up with.
+		_ = s.current().Sync(ctx) // A removed device has nothing to catch up with.
 	}
 }
 
@@ -56,7 +56,7 @@ func GIDsCall() Call[None, None, []GID] {
 	return query("gids", func(_ context.Context, env Env) []GID {
 		gids := []GID{}
 		for _, s := range env.slots {
-			for _, e := range s.current().dev.GIDs() {
+			for _, e := range s.current().GIDs() {
 				gids = append(gids, GID{s.name, e.Index, netip.AddrFrom16(e.GID.As16()), e.State.String(), e.Interface.Name, e.Refs})
 			}
 		}
@@ -134,18 +134,18 @@ func StatsCall() Call[None, None, Stats] {
 // stats returns the counts of the slots' devices, and of connection management on all.
 func (d *Daemon) stats(ctx context.Context, slots []*slot) Stats {
 	var stats Stats
-	total := vswitch.Counters{CM: d.manager.Counters()}
+	total := vswitch.Counters{CM: d.host.CM.Counters()}
 	for _, s := range d.slots {
 		s.mu.Lock()
 		st, counts := s.stack, s.past
 		s.mu.Unlock()
-		if counts.Device = st.dev.Counters(); st.clients != nil {
-			for _, p := range st.clients.Programs(ctx) {
+		if counts.Device = st.Counters(); st.Switch != nil {
+			for _, p := range st.Switch.Programs(ctx) {
 				if p.Silent {
 					stats.Silent = append(stats.Silent, p.Owner)
 				}
 			}
-			counts = st.clients.Counters(counts)
+			counts = st.Switch.Counters(counts)
 		}
 		if total.Add(counts); slices.Contains(slots, s) {
 			stats.Devices = append(stats.Devices, DeviceStats{s.name, s.netdev(), counts.Device})

@@ -96,16 +96,16 @@ func (s *slot) fullStatus(ctx context.Context) DeviceStatus {
 
 func (s *slot) status() DeviceStatus {
 	st := s.current()
-	port, guid := st.dev.Port(), st.dev.GUID()
+	port, guid := st.Port(), st.GUID()
 	status := DeviceStatus{
 		Device: s.name, Netdev: s.netdev(), State: stateDown, MAC: port.Interface.MAC.String(), MTU: int(port.MTU),
 		GUID:      fmt.Sprintf("%04x:%04x:%04x:%04x", guid>>48, uint16(guid>>32), uint16(guid>>16), uint16(guid)),
-		Addresses: []netip.Addr{}, QPs: len(st.dev.QPs()), Faults: len(st.faults.List()), NoGID: st.dev.MissingGIDs(),
+		Addresses: []netip.Addr{}, QPs: len(st.QPs()), Faults: len(st.Faults.List()), NoGID: st.MissingGIDs(),
 	}
-	if socket, ok := link.Find[*link.Socket](st.faults); ok {
+	if socket, ok := link.Find[*link.Socket](st.Faults); ok {
 		status.SuperFrames, status.Unfiltered = socket.SuperFrames(), socket.Unfiltered()
 	}
-	for _, e := range st.dev.GIDs() {
+	for _, e := range st.GIDs() {
 		if e.State == gidtable.StateValid && !slices.Contains(status.Addresses, e.GID) {
 			status.Addresses = append(status.Addresses, e.GID)
 		}
@@ -120,9 +120,9 @@ func (s *slot) status() DeviceStatus {
 }
 
 func problem(st stack, status DeviceStatus) string {
-	iface, name := st.dev.Port().Interface, status.Netdev
-	for _, rule := range st.faults.List() {
-		if rule.InForce || st.removed && removedByRule(st.faults) {
+	iface, name := st.Port().Interface, status.Netdev
+	for _, rule := range st.Faults.List() {
+		if rule.InForce || st.removed && removedByRule(st.Faults) {
 			return "a fault rule simulates an outage; end it with `gorxe fault clear`"
 		}
 	}

@@ -90,7 +90,7 @@ func (t *traceReaders) add(ctx context.Context, record func(trace.Event, uint64)
 	t.readers[r] = struct{}{}
 	t.mu.Unlock()
 	for _, s := range slots {
-		if clients := s.current().clients; clients != nil {
+		if clients := s.current().Switch; clients != nil {
 			stop := clients.Trace(ctx)
 			t.mu.Lock()
 			r.stops = append(r.stops, stop)

@@ -45,7 +45,7 @@ func Run(ctx context.Context, lab fabric.Kind, report func(Line)) (err error) {
 		return err
 	}
 	d := &demo{lab: lab, a: &node{port: a}, b: &node{port: b}, report: report}
-	defer func() { err = errors.Join(err, d.a.close(), d.b.close(), network.Close()) }()
+	defer func() { err = errors.Join(err, d.a.hangUp(), d.b.hangUp(), d.a.Close(), d.b.Close(), network.Close()) }()
 
 	for i, step := range []struct {
 		title string

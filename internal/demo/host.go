@@ -17,6 +17,7 @@ import (
 // node is one of the two hosts.
 type node struct {
 	*host.Host
+	dev    *host.Device
 	port   *fabric.Port
 	conn   *cm.Conn
 	memory *rxe.MR // of conn
@@ -25,7 +26,7 @@ type node struct {
 func (h *node) start(tracer *trace.Tracer) error {
 	l, err := h.port.Open(link.Config{})
 	if err == nil {
-		h.Host, err = host.Start(l, host.Config{Device: rxe.Config{Tracer: tracer}})
+		h.Host, h.dev, err = host.Start(l, host.Config{Device: rxe.Config{Tracer: tracer}})
 	}
 	return err
 }
@@ -36,14 +37,6 @@ func (h *node) hangUp() error {
 		return nil
 	}
 	return h.conn.Close()
-}
-
-// close may be called twice, and before start.
-func (h *node) close() error {
-	if h.Host == nil {
-		return nil
-	}
-	return errors.Join(h.hangUp(), h.Close())
 }
 
 func (h *node) do(ctx context.Context, wr rxe.SendWR) error {

@@ -148,16 +148,16 @@ func (d *demo) lose(ctx context.Context) error {
 	if err != nil {
 		return err
 	}
-	if _, err := d.a.Device(0).Faults.Add(rule); err != nil {
+	if _, err := d.a.dev.Faults.Add(rule); err != nil {
 		return err
 	}
-	defer d.a.Device(0).Faults.Clear()
+	defer d.a.dev.Faults.Clear()
 	d.say(fmt.Sprintf("A gets the fault rule %q", rule))
 	took, err := d.transfer(ctx, rxe.OpWrite)
 	if err != nil {
 		return err
 	}
-	d.say(fmt.Sprintf("WRITE   %s in %v, with %d packets lost; every byte still matches", sizeText, took, d.a.Device(0).Faults.List()[0].Hits))
+	d.say(fmt.Sprintf("WRITE   %s in %v, with %d packets lost; every byte still matches", sizeText, took, d.a.dev.Faults.List()[0].Hits))
 	return nil
 }
 
@@ -191,7 +191,7 @@ func (d *demo) pull(ctx context.Context) error {
 }
 
 func (d *demo) reconnect(ctx context.Context) error {
-	if err := errors.Join(d.a.port.SetCarrier(true), d.a.Device(0).Sync(ctx), d.b.Device(0).Sync(ctx)); err != nil {
+	if err := errors.Join(d.a.port.SetCarrier(true), d.a.dev.Sync(ctx), d.b.dev.Sync(ctx)); err != nil {
 		return err
 	}
 	if err := d.disconnect(ctx); err != nil {
@@ -213,8 +213,8 @@ func (d *demo) disconnect(ctx context.Context) error {
 }
 
 func (d *demo) tearDown(ctx context.Context) error {
-	packets := d.a.Device(0).Counters().PacketsSent + d.b.Device(0).Counters().PacketsSent
-	if err := errors.Join(d.disconnect(ctx), d.listener.Close(), d.a.close(), d.b.close()); err != nil {
+	packets := d.a.dev.Counters().PacketsSent + d.b.dev.Counters().PacketsSent
+	if err := errors.Join(d.disconnect(ctx), d.listener.Close(), d.a.Close(), d.b.Close()); err != nil {
 		return err
 	}
 	made, freed, leaked := d.made.Load(), d.freed.Load(), d.leaked.Load()

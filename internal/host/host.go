@@ -1,20 +1,19 @@
 // Package host assembles an RDMA host: a connection manager, and under it a stack
 // for each link.
 //
-//	device → gate → capture → faults → link
+//	device → switch → gate → capture → faults → link
 //
 // A Host is one incarnation of a machine. A restart is a new Host on new links.
 package host
 
 import (
-	"cmp"
 	"errors"
-	"fmt"
-	"slices"
 	"sync"
 	"sync/atomic"
 
 	"github.com/gorxe/gorxe/cm"
+	"github.com/gorxe/gorxe/internal/attach"
+	"github.com/gorxe/gorxe/internal/vswitch"
 	"github.com/gorxe/gorxe/rxe"
 	"github.com/gorxe/gorxe/rxe/fault"
 	"github.com/gorxe/gorxe/rxe/link"
@@ -23,9 +22,10 @@ import (
 
 // Config describes a host. The zero value is a plain one.
 type Config struct {
-	CM cm.Config
-	// Device is that of every device. Without a Name, they are rxe0, rxe1 and so on.
-	Device rxe.Config
+	CM     cm.Config
+	Device rxe.Config // of every device
+	// Users, if set, gives each device a switch for other programs, unless it is on one.
+	Users *vswitch.Users
 	// Tap, if set, sees every device's packets until the host crashes.
 	Tap link.Tap
 	// Intercept, if set, returns a link to put between the capture and the faults.
@@ -38,39 +38,43 @@ type Host struct {
 
 	cfg     Config
 	crashed atomic.Bool
-
-	mu      sync.Mutex
-	devices []*Device
+	devices sync.Map // the latest *Device of each name
 }
 
 // Device is a device and the links under it, which still answer questions after it has closed.
 type Device struct {
 	*rxe.Device
+	Switch  *vswitch.Switch // may be nil
 	Capture *link.Capture
 	Faults  *fault.Link
 }
 
 // Start returns a host with one device, on a link that it owns even if it fails.
-func Start(l link.Link, cfg Config) (*Host, error) {
+func Start(l link.Link, cfg Config) (*Host, *Device, error) {
 	h, err := New(cfg)
 	if err != nil {
-		return nil, errors.Join(err, l.Close())
+		return nil, nil, errors.Join(err, l.Close())
 	}
-	if _, err := h.Plug(0, l); err != nil {
-		return nil, errors.Join(err, h.Close())
+	d, err := h.Plug(cfg.Device.Name, l, func(*Device) {})
+	if err != nil {
+		return nil, nil, errors.Join(err, h.Close())
 	}
-	return h, nil
+	return h, d, nil
 }
 
 // New returns a host without devices.
 func New(cfg Config) (*Host, error) {
 	manager, err := cm.New(cfg.CM)
-	return &Host{CM: manager, cfg: cfg}, err
+	if err != nil {
+		return nil, err
+	}
+	return &Host{CM: manager, cfg: cfg}, nil
 }
 
-// Plug makes device number i on a link, which it owns even if it fails. i is the
-// next free number, or that of a device that has been closed.
-func (h *Host) Plug(i int, l link.Link) (d *Device, err error) {
+// Plug makes a device on a link, which it owns even if it fails, and calls prepare before
+// the manager gets the device. An earlier device of that name must have been closed.
+func (h *Host) Plug(name string, l link.Link, prepare func(*Device)) (d *Device, err error) {
+	_, shared := l.(*attach.Port)
 	d = &Device{Faults: fault.Wrap(l)}
 	if l = d.Faults; h.cfg.Intercept != nil {
 		l = h.cfg.Intercept(d.Faults)
@@ -82,33 +86,26 @@ func (h *Host) Plug(i int, l link.Link) (d *Device, err error) {
 			}
 		})
 	}
+	if l = (gate{d.Capture, h}); h.cfg.Users != nil && !shared {
+		d.Switch = vswitch.New(l, h.cfg.Users)
+		l = d.Switch
+	}
 	cfg := h.cfg.Device
-	cfg.Name = cmp.Or(cfg.Name, fmt.Sprint("rxe", i))
-	if d.Device, err = rxe.New(gate{d.Capture, h}, cfg); err != nil {
+	cfg.Name = name
+	if d.Device, err = rxe.New(l, cfg); err != nil {
 		return nil, err
 	}
-	h.mu.Lock()
-	defer h.mu.Unlock()
+	prepare(d)
+	h.devices.Store(name, d) // first, so that Close either finds it or makes AddDevice fail
 	if err := h.CM.AddDevice(d.Device); err != nil {
 		return nil, errors.Join(err, d.Close())
 	}
-	if i == len(h.devices) {
-		h.devices = append(h.devices, nil)
-	}
-	h.devices[i] = d
 	return d, nil
 }
 
-// Device returns the latest device with that number.
-func (h *Host) Device(i int) *Device {
-	h.mu.Lock()
-	defer h.mu.Unlock()
-	return h.devices[i]
-}
-
 // Watch gives r the events of the tracer in the configuration, until the host crashes.
-func (h *Host) Watch(r trace.Recorder) (stop func()) {
-	return h.cfg.Device.Tracer.Attach(trace.RecorderFunc(func(e trace.Event) {
+func (h *Host) Watch(r trace.Recorder) {
+	h.cfg.Device.Tracer.Attach(trace.RecorderFunc(func(e trace.Event) {
 		if !h.Crashed() {
 			r.Record(e)
 		}
@@ -122,14 +119,19 @@ func (h *Host) Crash() { h.crashed.Store(true) }
 // Crashed reports whether Crash has been called.
 func (h *Host) Crashed() bool { return h.crashed.Load() }
 
-// Close disconnects the peers and closes the devices. It may be called twice.
+// Close disconnects the peers and closes the devices, all at once, since the kernel takes
+// tens of milliseconds for each packet socket. It may be called twice, and on nil.
 func (h *Host) Close() error {
-	err := h.CM.Close() // from here on, Plug fails
-	h.mu.Lock()
-	devices := slices.Clone(h.devices)
-	h.mu.Unlock()
-	for _, d := range devices {
-		err = errors.Join(err, d.Close())
+	if h == nil {
+		return nil
+	}
+	err, closed, n := h.CM.Close(), make(chan error), 0
+	for _, d := range h.devices.Range {
+		go func() { closed <- d.(*Device).Close() }()
+		n++
+	}
+	for range n {
+		err = errors.Join(err, <-closed)
 	}
 	return err
 }

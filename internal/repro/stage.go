@@ -73,7 +73,7 @@ func (s *stage) play(sc Scenario, lab fabric.Kind) (out outcome, err error) {
 			panic(r)
 		}
 		time.Sleep(lastArrival)
-		err = errors.Join(err, s.affected.shutDown(), s.peer.shutDown(), network.Close())
+		err = errors.Join(err, s.affected.Close(), s.peer.Close(), network.Close())
 	}()
 	s.affected.boot()
 	s.peer.boot()
@@ -118,11 +118,12 @@ type node struct {
 func (h *node) boot() {
 	cfg := host.Config{Device: h.cfg, CM: cm.Config{CloseTimeout: h.patience()}, Tap: h.timeline.Tap(h.name, h.port.MAC)}
 	cfg.Device.Tracer, h.events, h.checker = new(trace.Tracer), new(trace.Buffer), new(check.Checker)
-	h.Host = must(host.Start(must(h.port.Open(link.Config{})), cfg))
+	var err error
+	h.Host, h.dev, err = host.Start(must(h.port.Open(link.Config{})), cfg)
+	do(err)
 	h.Watch(h.events)
 	h.Watch(h.checker)
 	h.Watch(trace.RecorderFunc(func(e trace.Event) { h.timeline.Event(h.name, e) }))
-	h.dev = h.Device(0)
 	h.pd = must(h.dev.AllocPD())
 	h.buffer = must(h.pd.RegisterMR(make([]byte, slots*slotSize), rxe.AccessLocalWrite))
 }
@@ -137,17 +138,10 @@ func (h *node) patience() time.Duration {
 	return 20 * time.Second
 }
 
-func (h *node) shutDown() error {
-	if h.Host == nil {
-		return nil
-	}
-	return h.Close()
-}
-
 // crashAndRestart makes the host forget everything without a word to its peer.
 func (h *node) crashAndRestart() {
 	h.Crash()
-	do(h.shutDown())
+	do(h.Close())
 	h.boot()
 }
 
