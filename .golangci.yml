@@ -105,7 +105,7 @@ linters:
         gidtable:
           files: ["${base-path}/gidtable/**", "!$test"]
           list-mode: lax
-          allow: [github.com/gorxe/gorxe/internal/netdev]
+          allow: [github.com/gorxe/gorxe/internal/netdev, github.com/gorxe/gorxe/internal/private]
           deny:
             - { pkg: github.com/gorxe/gorxe/roce/layers, desc: &tools "gopacket layers are for tools and stay off the data path" }
             - { pkg: github.com/gorxe/gorxe/internal, desc: *order }
@@ -127,7 +127,7 @@ linters:
         rxe-link:
           files: ["${base-path}/rxe/link/**", "!$test"]
           list-mode: lax
-          allow: [github.com/gorxe/gorxe/internal/netdev, github.com/gorxe/gorxe/internal/backlog, github.com/gorxe/gorxe/internal/shaping]
+          allow: [github.com/gorxe/gorxe/internal/netdev, github.com/gorxe/gorxe/internal/backlog, github.com/gorxe/gorxe/internal/shaping, github.com/gorxe/gorxe/internal/private, github.com/gorxe/gorxe/internal/ifstate]
           deny:
             - { pkg: github.com/gorxe/gorxe/roce/layers, desc: *tools }
             - { pkg: github.com/gorxe/gorxe/rxe/fault, desc: *order }
@@ -139,6 +139,8 @@ linters:
             - { pkg: github.com/gorxe/gorxe/cm, desc: *order }
         rxe-fault:
           files: ["${base-path}/rxe/fault/**", "!$test"]
+          list-mode: lax
+          allow: [github.com/gorxe/gorxe/internal/private]
           deny:
             - { pkg: github.com/gorxe/gorxe/roce/layers, desc: *tools }
             - { pkg: github.com/gorxe/gorxe/rxe/internal, desc: *order }
@@ -148,18 +150,13 @@ linters:
             - { pkg: github.com/gorxe/gorxe/test, desc: *order }
             - { pkg: github.com/gorxe/gorxe/cm, desc: *order }
         rxe-internal:
-          files: ["${base-path}/rxe/internal/**", "!$test"]
-          deny:
-            - { pkg: github.com/gorxe/gorxe/roce/layers, desc: *tools }
-            - { pkg: github.com/gorxe/gorxe/rxe$, desc: *order }
-            - { pkg: github.com/gorxe/gorxe/internal, desc: *order }
-            - { pkg: github.com/gorxe/gorxe/rxetest, desc: *order }
-            - { pkg: github.com/gorxe/gorxe/test, desc: *order }
-            - { pkg: github.com/gorxe/gorxe/cm, desc: *order }
+          files: ["${base-path}/rxe/internal/**"]
+          list-mode: strict
+          allow: [$gostd, github.com/gorxe/gorxe/roce$, github.com/gorxe/gorxe/rxe/internal/]
         rxe:
           files: ["${base-path}/rxe/*.go", "!$test"]
           list-mode: lax
-          allow: [github.com/gorxe/gorxe/internal/attach, github.com/gorxe/gorxe/internal/ctlsock]
+          allow: [github.com/gorxe/gorxe/internal/attach, github.com/gorxe/gorxe/internal/ctlsock, github.com/gorxe/gorxe/internal/private, github.com/gorxe/gorxe/internal/ifstate]
           deny:
             - { pkg: github.com/gorxe/gorxe/roce/layers, desc: *tools }
             - { pkg: github.com/gorxe/gorxe/internal, desc: *order }
@@ -178,7 +175,7 @@ linters:
         cm:
           files: ["${base-path}/cm/*.go", "!$test"]
           list-mode: lax
-          allow: [github.com/gorxe/gorxe/internal/attach, github.com/gorxe/gorxe/internal/cmports]
+          allow: [github.com/gorxe/gorxe/internal/attach, github.com/gorxe/gorxe/internal/cmports, github.com/gorxe/gorxe/internal/private, github.com/gorxe/gorxe/internal/ifstate]
           deny:
             - { pkg: github.com/gorxe/gorxe/roce/layers, desc: *tools }
             - { pkg: github.com/gorxe/gorxe/internal, desc: *order }

@@ -5,6 +5,7 @@ import (
 
 	"github.com/gorxe/gorxe/cm"
 	"github.com/gorxe/gorxe/gidtable"
+	"github.com/gorxe/gorxe/internal/private"
 	"github.com/gorxe/gorxe/rxe"
 	"github.com/gorxe/gorxe/rxe/link"
 	"github.com/gorxe/gorxe/rxe/trace"
@@ -25,7 +26,7 @@ func TestAbandonTracesLeaksAndCloseDoesNot(t *testing.T) {
 	must(m.NewID(closed))
 	must(m.NewID(abandoned))
 	closed.Close()
-	abandoned.Abandon()
+	private.Of(abandoned).Abandon()
 	if leaks != 1 || len(m.IDs()) != 0 {
 		t.Errorf("%d leaks were traced, and %d IDs are open", leaks, len(m.IDs()))
 	}

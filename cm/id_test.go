@@ -8,6 +8,7 @@ import (
 	"time"
 
 	"github.com/gorxe/gorxe/cm"
+	"github.com/gorxe/gorxe/internal/private"
 	"github.com/gorxe/gorxe/roce"
 	"github.com/gorxe/gorxe/roce/mad"
 	"github.com/gorxe/gorxe/rxe"
@@ -217,7 +218,7 @@ func TestQueue(t *testing.T) {
 
 		old, gained := b.queue, 0
 		b.queue = b.NewQueue()
-		b.queue.SetNotify(func() { gained++ })
+		private.Of(b.queue).SetNotify(func() { gained++ })
 		check(listener.Migrate(b.queue))
 		equal(w.t, "the lengths and notifications", [3]int{old.Len(), b.queue.Len(), gained}, [3]int{0, 1, 1})
 		b.accepting()
@@ -396,7 +397,7 @@ func TestManagerCloseFinishesAQueueThatIsClosing(t *testing.T) {
 		leaks int
 	}{
 		"Close":   {func(q *cm.Queue) { check(q.Close()) }, 0},
-		"Abandon": {(*cm.Queue).Abandon, connections},
+		"Abandon": {func(q *cm.Queue) { private.Of(q).Abandon() }, connections},
 	} {
 		t.Run(name, func(t *testing.T) {
 			inWorld(t, func(w *world, a, b *host) {

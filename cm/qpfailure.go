@@ -6,6 +6,7 @@ import (
 	"sync"
 
 	"github.com/gorxe/gorxe/cm/internal/ibcm"
+	"github.com/gorxe/gorxe/internal/private"
 	"github.com/gorxe/gorxe/rxe"
 	"github.com/gorxe/gorxe/rxe/link"
 )
@@ -42,7 +43,7 @@ func (c *Conn) watchQP() {
 	defer c.id.m.mu.Unlock()
 	stopped := &c.id.dev.stopped
 	c.id.watched = c.qp
-	c.qp.NotifyStop(func() { stopped.add(c) })
+	private.Of(c.qp).NotifyStop(func() { stopped.add(c) })
 	if c.id.noteFailure(); c.id.qpErr != nil {
 		stopped.add(c)
 	}
@@ -98,7 +99,7 @@ func (id *ID) qpFailure() error {
 	terms := &id.conn.Terms
 	var info rxe.QPInfo
 	err := ErrClosed
-	if qp := id.dev.QP(terms.QPN); qp != nil {
+	if qp := private.Of(id.dev.Device).QP(terms.QPN); qp != nil {
 		info, err = qp.Query()
 	}
 	switch {

@@ -6,6 +6,7 @@ import (
 	"slices"
 	"time"
 
+	"github.com/gorxe/gorxe/internal/private"
 	"github.com/gorxe/gorxe/rxe/trace"
 )
 
@@ -18,6 +19,7 @@ import (
 // A Queue comes from [Manager.NewQueue]; the zero value is not usable. Its methods
 // may be called concurrently, and each event goes to one caller.
 type Queue struct {
+	queueMethods
 	m *Manager
 
 	// ready holds a token while there are events, and is closed with the queue.
@@ -35,6 +37,7 @@ func (m *Manager) NewQueue() *Queue {
 	m.mu.Lock()
 	defer m.mu.Unlock()
 	q := &Queue{m: m, ready: make(chan struct{}, 1)}
+	private.Set(q, (*privateQueue)(q))
 	m.queues[q] = struct{}{}
 	if m.closed {
 		q.close(m.usable())
@@ -79,10 +82,15 @@ func (q *Queue) Len() int {
 // be an event or the queue is closed, and must be followed by Poll or Get.
 func (q *Queue) Ready() <-chan struct{} { return q.ready }
 
+type (
+	privateQueue Queue
+	queueMethods = private.Methods[*privateQueue]
+)
+
 // SetNotify has f called whenever the queue gains an event, or nothing if f is
 // nil. It lets one goroutine serve many queues. The manager is locked
 // meanwhile, so f must be quick and must not call this package.
-func (q *Queue) SetNotify(f func()) {
+func (q *privateQueue) SetNotify(f func()) {
 	q.m.mu.Lock()
 	defer q.m.mu.Unlock()
 	q.notify = f
@@ -98,7 +106,7 @@ func (q *Queue) Close() error {
 
 // Abandon closes the queue on behalf of an owner that has gone away. It differs
 // from Close only in that traces show the queue's IDs as leaked.
-func (q *Queue) Abandon() { q.end(true) }
+func (q *privateQueue) Abandon() { (*Queue)(q).end(true) }
 
 func (q *Queue) end(abandoned bool) {
 	m := q.m

@@ -7,6 +7,7 @@ import (
 	"github.com/gorxe/gorxe/cm/internal/ibcm"
 	"github.com/gorxe/gorxe/internal/attach"
 	"github.com/gorxe/gorxe/internal/cmports"
+	"github.com/gorxe/gorxe/internal/private"
 	"github.com/gorxe/gorxe/rxe/link"
 )
 
@@ -24,7 +25,7 @@ type sharedPort struct {
 
 // share prepares the engine of a device that is a daemon's.
 func (d *device) share(cfg *ibcm.Config) {
-	if d.member, _ = link.Find[attach.Member](d.Link()); d.member == nil {
+	if d.member, _ = link.Find[attach.Member](private.Of(d.Device).Link()); d.member == nil {
 		return
 	}
 	cfg.TagID, cfg.Ended = d.member.CommID, d.member.EndConnection

@@ -7,6 +7,8 @@ import (
 	"slices"
 	"sync"
 	"sync/atomic"
+
+	"github.com/gorxe/gorxe/internal/private"
 )
 
 // Size is the number of slots in a table.
@@ -57,6 +59,7 @@ type member struct {
 // Table is a port's GID table and state. It comes from [New], and is safe for
 // concurrent use. The slices that it returns are the caller's.
 type Table struct {
+	tableMethods
 	// valid has the valid entries by GID and then index. It is replaced, never changed.
 	valid atomic.Pointer[[]*entry]
 
@@ -73,13 +76,19 @@ type Table struct {
 // event that is not for an upper names the device's own interface.
 func New() *Table {
 	t := &Table{slots: make([]*entry, 1), members: map[int]*member{}, port: Port{}.next(Interface{})}
+	private.Set(t, (*privateTable)(t))
 	t.valid.Store(new([]*entry))
 	return t
 }
 
+type (
+	privateTable Table
+	tableMethods = private.Methods[*privateTable]
+)
+
 // Follow makes the table a copy of another, which has had the same events. Each new
 // entry then goes to the index that indexOf gives, or is left out if that has none.
-func (t *Table) Follow(indexOf func(gid netip.Addr, iface int) (index int, ok bool)) {
+func (t *privateTable) Follow(indexOf func(gid netip.Addr, iface int) (index int, ok bool)) {
 	t.mu.Lock()
 	defer t.mu.Unlock()
 	t.indexOf = indexOf

@@ -1,7 +1,6 @@
 package rxe_test
 
 import (
-	"io"
 	"math"
 	"net/netip"
 	"testing"
@@ -49,9 +48,6 @@ func TestObjectsThatAreNotTheDevicesAreRefused(t *testing.T) {
 			}
 			for _, err := range errs {
 				wantError(t, err, rxe.ErrInvalid, words)
-			}
-			for _, c := range []io.Closer{o.pd, o.cq, o.srq, o.qp, o.mr, o.mw, o.ah, nil, a.events} {
-				wantError(t, a.dev.Abandon(c), rxe.ErrInvalid, "an object of the device")
 			}
 		}
 		a.expectNothing()
@@ -103,7 +99,6 @@ func TestBadArguments(t *testing.T) {
 			"needs room":                second(a.cq.Wait(ctx, nil)),
 			"Type is 5":                 second(a.pd.CreateQP(rxe.QPConfig{Type: 5, SendCQ: a.cq, RecvCQ: a.cq})),
 			"an SRQ or a RecvSource":    second(a.pd.CreateQP(rxe.QPConfig{SendCQ: a.cq, RecvCQ: a.cq, SRQ: new(rxe.SRQ), RecvSource: new(outside)})),
-			"needs a cause":             ud.PostFailure(0, nil),
 			"different PDs":             ud.PostSend(otherPD),
 			"the AH is closed":          ud.PostSend(closed),
 			"more than 24 bits":         ud.PostSend(wide),

@@ -23,7 +23,7 @@ type Counters struct {
 	BytesReceived   uint64 `json:"bytes_received"`
 
 	// Retransmits counts request packets sent again after a NAK or a timeout, and
-	// Probes those sent again before it.
+	// Probes those sent again ahead of the timeout.
 	Retransmits uint64 `json:"retransmits"`
 	Probes      uint64 `json:"probes"`
 	Timeouts    uint64 `json:"timeouts"`

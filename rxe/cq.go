@@ -8,6 +8,7 @@ import (
 	"sync"
 	"time"
 
+	"github.com/gorxe/gorxe/internal/private"
 	"github.com/gorxe/gorxe/rxe/internal/ring"
 	"github.com/gorxe/gorxe/rxe/trace"
 )
@@ -51,7 +52,7 @@ type CQ struct {
 	mu      sync.Mutex
 	entries ring.Ring[WC]
 	depth   int
-	armed   arming
+	armed   private.Arming
 	err     error // set by an overflow or by Close
 	closed  bool
 
@@ -60,14 +61,6 @@ type CQ struct {
 	handled  uint32
 	progress chan struct{}
 }
-
-type arming uint8
-
-const (
-	disarmed arming = iota
-	armedSolicited
-	armedNext
-)
 
 // CreateCQ makes a completion queue that holds depth completions.
 func (d *Device) CreateCQ(depth int) (*CQ, error) { return d.CreateCQEx(CQConfig{Depth: depth}) }
@@ -201,8 +194,7 @@ func (cq *CQ) add(wc WC) error {
 		cq.obj.dev.raise(Event{Type: EventCQError, CQ: cq, Err: err})
 		return err
 	}
-	if cq.armed == armedNext || cq.armed == armedSolicited && (wc.Solicited || wc.Err != nil) {
-		cq.armed = disarmed
+	if cq.armed.Fire(wc.Solicited || wc.Err != nil) {
 		cq.notified.set(true)
 	}
 	cq.mu.Unlock()
@@ -215,10 +207,7 @@ func (cq *CQ) add(wc WC) error {
 func (cq *CQ) Arm(solicitedOnly bool) error {
 	cq.mu.Lock()
 	defer cq.mu.Unlock()
-	if !solicitedOnly {
-		cq.armed = armedNext
-	}
-	cq.armed = max(cq.armed, armedSolicited)
+	cq.armed.Arm(solicitedOnly)
 	return cq.err
 }
 

@@ -13,6 +13,7 @@ import (
 
 	"github.com/gorxe/gorxe/gidtable"
 	"github.com/gorxe/gorxe/internal/attach"
+	"github.com/gorxe/gorxe/internal/private"
 	"github.com/gorxe/gorxe/rxe/internal/transport"
 	"github.com/gorxe/gorxe/rxe/link"
 	"github.com/gorxe/gorxe/rxe/trace"
@@ -46,6 +47,7 @@ type Config struct {
 // Device is an RDMA device with one port. [Open] and [New] make one. It is safe for
 // concurrent use.
 type Device struct {
+	deviceMethods
 	cfg     Config
 	link    link.Link
 	spinner link.Spinner  // nil where waiting is better than asking again
@@ -114,8 +116,9 @@ func New(l link.Link, cfg Config) (*Device, error) {
 		groups:   map[netip.Addr][]*QP{},
 		watchers: map[*EventQueue]struct{}{},
 	}
+	private.Set(d, (*privateDevice)(d))
 	if d.member, _ = link.Find[attach.Member](l); follows {
-		d.gids.Follow(follower.GIDIndex)
+		private.Of(d.gids).Follow(follower.GIDIndex)
 	}
 	d.lastQPN = startingQPN(l) - 1
 	d.pacer, _ = link.Find[link.Pacer](l)
@@ -136,9 +139,6 @@ func New(l link.Link, cfg Config) (*Device, error) {
 	d.workers.Go(d.run)
 	return d, nil
 }
-
-// Link returns the link that the device runs on, which stays the device's to use and to close.
-func (d *Device) Link() link.Link { return d.link }
 
 // Name returns the device's name.
 func (d *Device) Name() string { return d.cfg.Name }

@@ -53,15 +53,13 @@ func (qp *QP) PostSend(wrs ...SendWR) error {
 }
 
 // PostFailure queues a send request that fails in its turn with cause, and so stops
-// the QP. It is for a caller that has accepted a request which PostSend then refuses,
-// and for testing error paths. If cause is such a refusal, the status is the one that
+// the QP. It is for a caller that has accepted a request which PostSend then refuses.
+// If cause is such a refusal, the status is the one that
 // verbs has for the mistake: [StatusBindFailed] for a [Binding], [StatusLocalLength] for
 // a length, and [StatusRemoteInvalid] for a misaligned atomic. Any other cause gives
 // [StatusLocalQPOperation].
-func (qp *QP) PostFailure(id uint64, cause error) error {
-	if cause == nil {
-		return invalid(errors.New("PostFailure needs a cause"))
-	}
+func (p *privateQP) PostFailure(id uint64, cause error) error {
+	qp := (*QP)(p)
 	qp.mu.Lock()
 	qp.beginBurstLocked()
 	defer qp.finishBurst(qp.dev.now())

@@ -8,6 +8,7 @@ import (
 	"testing/synctest"
 
 	"github.com/gorxe/gorxe/gidtable"
+	"github.com/gorxe/gorxe/internal/private"
 	"github.com/gorxe/gorxe/rxe"
 	"github.com/gorxe/gorxe/rxe/link"
 	"github.com/gorxe/gorxe/rxe/trace"
@@ -16,12 +17,12 @@ import (
 func TestPostFailureFailsInItsTurn(t *testing.T) {
 	twoHosts(t, func(t *testing.T, a, b *host) {
 		cause := errors.New("no such address handle")
-		wantError(t, a.newQP(rxe.QPConfig{}).PostFailure(1, cause), rxe.ErrInvalid, "needs RTS")
+		wantError(t, private.Of(a.newQP(rxe.QPConfig{})).PostFailure(1, cause), rxe.ErrInvalid, "needs RTS")
 
 		qp, _ := connect(a, b, rxe.RC)
 		write := rxe.SendWR{ID: 1, Op: rxe.OpWrite, SGL: a.sgl(0, 5000), Remote: b.mr.Remote(0)}
 		a.post(qp, write)
-		check(t, qp.PostFailure(2, cause))
+		check(t, private.Of(qp).PostFailure(2, cause))
 		write.ID = 3
 		a.post(qp, write)
 		a.expect(1, rxe.StatusSuccess)
@@ -30,7 +31,7 @@ func TestPostFailureFailsInItsTurn(t *testing.T) {
 
 		datagrams := a.newQP(rxe.QPConfig{Type: rxe.UD})
 		check(t, datagrams.Activate(1))
-		check(t, datagrams.PostFailure(4, cause))
+		check(t, private.Of(datagrams).PostFailure(4, cause))
 		a.expect(4, rxe.StatusLocalQPOperation)
 
 		for words, c := range map[string]struct {
@@ -45,21 +46,19 @@ func TestPostFailureFailsInItsTurn(t *testing.T) {
 			"unknown Op":    {rxe.SendWR{Op: 10}, rxe.StatusLocalQPOperation},
 		} {
 			qp, _ = connect(a, b, rxe.RC)
-			check(t, qp.PostFailure(5, qp.PostSend(c.wr)))
+			check(t, private.Of(qp).PostFailure(5, qp.PostSend(c.wr)))
 			a.expect(5, c.status, words)
 		}
 	})
 }
 
 func TestAbandonTracesALeak(t *testing.T) {
-	twoHosts(t, func(t *testing.T, a, b *host) {
+	twoHosts(t, func(t *testing.T, a, _ *host) {
 		var names []trace.Name
 		defer a.dev.Tracer().Attach(trace.RecorderFunc(func(e trace.Event) { names = append(names, e.Name) }))()
-		wantError(t, b.dev.Abandon(a.mr), rxe.ErrInvalid)
-		wantError(t, a.dev.Abandon(a.pd), rxe.ErrBusy)
-		check(t, a.dev.Abandon(a.mr))
-		check(t, a.dev.Abandon(a.mr))
-		if want := []trace.Name{trace.ObjectLeak, trace.ObjectDestroy}; !slices.Equal(names, want) {
+		private.Of(a.dev).Abandon(a.pd) // which the MR uses
+		private.Of(a.dev).Abandon(a.pd, a.mr, a.mr)
+		if want := []trace.Name{trace.ObjectLeak, trace.ObjectDestroy, trace.ObjectLeak, trace.ObjectDestroy}; !slices.Equal(names, want) {
 			t.Errorf("traced %v, want %v", names, want)
 		}
 	})

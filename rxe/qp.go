@@ -11,6 +11,7 @@ import (
 	"sync"
 	"sync/atomic"
 
+	"github.com/gorxe/gorxe/internal/private"
 	"github.com/gorxe/gorxe/roce"
 	"github.com/gorxe/gorxe/rxe/internal/transport"
 	"github.com/gorxe/gorxe/rxe/trace"
@@ -52,6 +53,7 @@ type QPConfig struct {
 // makes one. It is safe for concurrent use, and the requests of one call stay together
 // in their queue.
 type QP struct {
+	qpMethods
 	obj    object
 	dev    *Device
 	pd     *PD
@@ -90,6 +92,7 @@ func (pd *PD) CreateQP(cfg QPConfig) (*QP, error) {
 	}
 	d := pd.Device()
 	qp := &QP{dev: d, pd: pd, cfg: cfg}
+	private.Set(qp, (*privateQP)(qp))
 	uses := []*object{&pd.obj, &cfg.SendCQ.obj, &cfg.RecvCQ.obj}
 	if cfg.SRQ != nil {
 		uses = append(uses, &cfg.SRQ.obj)
@@ -152,9 +155,6 @@ func (d *Device) findQP(num uint32) *QP {
 	defer d.mu.RUnlock()
 	return d.qps[num]
 }
-
-// QP returns the open QP with that number, or nil.
-func (d *Device) QP(num uint32) *QP { return d.findQP(num) }
 
 // QPs returns the device's open QPs, by number.
 func (d *Device) QPs() []*QP {

@@ -1,6 +1,7 @@
 package rxe
 
 import (
+	"github.com/gorxe/gorxe/internal/private"
 	"github.com/gorxe/gorxe/roce"
 	"github.com/gorxe/gorxe/rxe/link"
 )
@@ -24,7 +25,7 @@ func startingQPN(l link.Link) uint32 {
 	)
 	offset := random()
 	if m, ok := link.Find[*link.Memory](l); ok {
-		if earlier, ok := m.CountStart(); ok {
+		if earlier, ok := private.Of(m).CountStart(); ok {
 			offset = uint64(earlier) * step
 		}
 	}

@@ -6,6 +6,7 @@ import (
 	"syscall"
 
 	"github.com/gorxe/gorxe/cm"
+	"github.com/gorxe/gorxe/internal/private"
 	"github.com/gorxe/gorxe/internal/uverbs/abi"
 	"github.com/gorxe/gorxe/rxe"
 )
@@ -54,7 +55,7 @@ type membership struct {
 
 func newChannel(s *session, file File) *channel {
 	c := &channel{s: s, file: file, queue: s.server.manager.NewQueue()}
-	c.queue.SetNotify(func() {
+	private.Of(c.queue).SetNotify(func() {
 		c.mu.Lock()
 		defer c.mu.Unlock()
 		c.arrivals++
@@ -87,7 +88,7 @@ func (c *channel) settle() (empty bool) {
 }
 
 func (c *channel) close() {
-	c.queue.Abandon() // It may pause among many farewells, which must not hold other channels up.
+	private.Of(c.queue).Abandon() // It may pause among many teardown messages, which must not hold other channels up.
 	t := &c.s.cm
 	t.mu.Lock()
 	defer t.mu.Unlock()

@@ -1,13 +1,12 @@
 package uverbs
 
 import (
-	"cmp"
 	"io"
 	"os"
-	"slices"
 	"sync"
 	"syscall"
 
+	"github.com/gorxe/gorxe/internal/private"
 	"github.com/gorxe/gorxe/internal/uverbs/abi"
 	"github.com/gorxe/gorxe/rxe"
 )
@@ -138,16 +137,13 @@ func (c *verbsContext) close() {
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	c.state = contextClosed
-	var left []*object
+	var left []io.Closer
 	for _, o := range c.objects.all() {
-		left = append(left, o)
+		left = append(left, o.engine)
 	}
-	slices.SortStableFunc(left, func(a, b *object) int {
-		return cmp.Compare(slices.Index(closingOrder, kindOf(a.engine)), slices.Index(closingOrder, kindOf(b.engine)))
-	})
-	for _, o := range left {
-		_ = c.dev.Abandon(o.engine)
-		c.forget(o, false)
+	private.Of(c.dev).Abandon(left...)
+	for _, engine := range left { // in the order of closing, as a QP's data refers to its CQs'
+		c.forget(c.owners[engine], false)
 	}
 	c.space.release()
 	_ = c.rings.Close()

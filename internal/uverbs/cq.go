@@ -6,6 +6,7 @@ import (
 	"sync"
 	"syscall"
 
+	"github.com/gorxe/gorxe/internal/private"
 	"github.com/gorxe/gorxe/internal/uverbs/abi"
 	"github.com/gorxe/gorxe/internal/uverbs/shm"
 	"github.com/gorxe/gorxe/rxe"
@@ -22,7 +23,7 @@ type completionQueue struct {
 	ring     *shm.Ring
 	producer uint32
 	produced uint64 // ever
-	armed    arming
+	armed    private.Arming
 	qps      map[*rxe.QP]*queuePair
 	// orphans are completions in the ring whose QP has been destroyed, by position.
 	orphans map[uint64]trace.Event
@@ -30,14 +31,6 @@ type completionQueue struct {
 }
 
 var _ rxe.CompletionSink = (*completionQueue)(nil)
-
-type arming uint8
-
-const (
-	disarmed arming = iota
-	armedSolicited
-	armedNext
-)
 
 func checkEntries(what string, n, least uint32) error {
 	if n < least || n > maxEntries {
@@ -138,11 +131,7 @@ func (c *verbsContext) armCQ(cmd command) (Reply, error) {
 	}
 	q.mu.Lock()
 	defer q.mu.Unlock()
-	if solicitedOnly := r[1] != 0; !solicitedOnly {
-		q.armed = armedNext
-	} else if q.armed == disarmed {
-		q.armed = armedSolicited
-	}
+	q.armed.Arm(r[1] != 0)
 	return Reply{}, nil
 }
 
@@ -166,8 +155,7 @@ func (q *completionQueue) Complete(wc rxe.WC) bool {
 	e.Put(q.ring.Slot(q.producer))
 	q.producer, q.produced = q.producer+1, q.produced+1
 	q.ring.SetProducer(q.producer)
-	if q.armed == armedNext || q.armed == armedSolicited && (wc.Solicited || wc.Status != rxe.StatusSuccess) {
-		q.armed = disarmed
+	if q.armed.Fire(wc.Solicited || wc.Status != rxe.StatusSuccess) {
 		q.c.s.notify(Notice{Kind: Completion, File: q.channel, User: q.user})
 	}
 	return true

@@ -8,6 +8,7 @@ import (
 	"syscall"
 	"time"
 
+	"github.com/gorxe/gorxe/internal/private"
 	"github.com/gorxe/gorxe/internal/uverbs/abi"
 	"github.com/gorxe/gorxe/roce"
 	"github.com/gorxe/gorxe/rxe"
@@ -148,7 +149,7 @@ func (c *verbsContext) createAH(cmd command) (Reply, error) {
 	o, err := c.add(ah, nil, 0)
 	if err != nil {
 		if c.state == contextClosed { // the handle may have kept close from freeing its PD
-			_ = c.dev.Abandon(pd)
+			private.Of(c.dev).Abandon(pd)
 		}
 		return Reply{}, err
 	}

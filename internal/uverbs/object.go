@@ -2,9 +2,8 @@ package uverbs
 
 import (
 	"io"
+	"reflect"
 	"syscall"
-
-	"github.com/gorxe/gorxe/rxe"
 )
 
 // object is an entry of a context's table.
@@ -44,30 +43,9 @@ func find[T io.Closer](c *verbsContext, handle uint32) (engine T, o *object, err
 		engine, ok = o.engine.(T)
 	}
 	if !ok {
-		return engine, nil, failf(syscall.EINVAL, "handle %d names no %s of this context", handle, kindOf(engine))
+		return engine, nil, failf(syscall.EINVAL, "handle %d names no %s of this context", handle, reflect.TypeFor[T]().Elem().Name())
 	}
 	return engine, o, nil
-}
-
-// closingOrder has every kind of object before those that it uses.
-var closingOrder = []string{"QP", "AH", "MW", "MR", "SRQ", "CQ", "PD"}
-
-func kindOf(engine io.Closer) string {
-	switch engine.(type) {
-	case *rxe.QP:
-		return "QP"
-	case *rxe.AH:
-		return "AH"
-	case *rxe.MW:
-		return "MW"
-	case *rxe.MR:
-		return "MR"
-	case *rxe.SRQ:
-		return "SRQ"
-	case *rxe.CQ:
-		return "CQ"
-	}
-	return "PD"
 }
 
 func destroy[T io.Closer](c *verbsContext, cmd command) (Reply, error) {

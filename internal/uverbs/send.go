@@ -5,6 +5,7 @@ import (
 	"fmt"
 	"syscall"
 
+	"github.com/gorxe/gorxe/internal/private"
 	"github.com/gorxe/gorxe/internal/uverbs/abi"
 	"github.com/gorxe/gorxe/rxe"
 )
@@ -70,7 +71,7 @@ func (q *queuePair) postBatch(n uint32) error {
 	if bad == nil {
 		return nil
 	}
-	err := q.engine.PostFailure(abi.WRID(q.sends.Slot(q.nextSend)), bad)
+	err := private.Of(q.engine).PostFailure(abi.WRID(q.sends.Slot(q.nextSend)), bad)
 	if err == nil {
 		q.nextSend++
 	}

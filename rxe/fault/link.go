@@ -9,6 +9,7 @@ import (
 	"time"
 
 	"github.com/gorxe/gorxe/gidtable"
+	"github.com/gorxe/gorxe/internal/private"
 	"github.com/gorxe/gorxe/rxe/link"
 )
 
@@ -42,6 +43,7 @@ const maxRules = 4096
 // holds back or damages.
 type Link struct {
 	inner
+	captureHook
 
 	busy      atomic.Bool // packets need more than passing on; changed under mu
 	hasEvents atomic.Bool // changed under mu
@@ -70,17 +72,23 @@ type Link struct {
 // inner lets a [Link] embed the one that it wraps without exporting the field.
 type inner = link.Link
 
+// captureHook is sendShowing, for a [link.Capture] directly above.
+type captureHook = private.Methods[func([]link.Packet, func([]link.Packet)) (int, error)]
+
 var (
 	_ link.Link        = (*Link)(nil)
 	_ link.Wrapper     = (*Link)(nil)
 	_ link.DropCounter = (*Link)(nil)
 	_ link.Multicaster = (*Link)(nil)
-	_ link.Refuser     = (*Link)(nil)
 )
 
 // Wrap returns l with no rules. The result owns l, whose Events must not have
 // been read yet.
-func Wrap(l link.Link) *Link { return &Link{inner: l} }
+func Wrap(l link.Link) *Link {
+	wrapped := &Link{inner: l}
+	private.Set(wrapped, wrapped.sendShowing)
+	return wrapped
+}
 
 // Unwrap implements [link.Wrapper].
 func (l *Link) Unwrap() link.Link { return l.inner }

@@ -10,11 +10,11 @@ import (
 
 // Send implements [link.Link]. A packet that a rule drops or delays counts as taken.
 func (l *Link) Send(packets []link.Packet) (int, error) {
-	return l.SendShowing(packets, func([]link.Packet) {})
+	return l.sendShowing(packets, func([]link.Packet) {})
 }
 
-// SendShowing implements [link.Refuser].
-func (l *Link) SendShowing(packets []link.Packet, show func([]link.Packet)) (int, error) {
+// sendShowing is Send, but first passes to show the packets that it does not refuse.
+func (l *Link) sendShowing(packets []link.Packet, show func([]link.Packet)) (int, error) {
 	if !l.busy.Load() {
 		show(packets)
 		return l.inner.Send(packets)

@@ -6,6 +6,8 @@ import (
 	"sync"
 	"sync/atomic"
 	"time"
+
+	"github.com/gorxe/gorxe/internal/private"
 )
 
 // Direction says which way a packet crossed a link.
@@ -62,6 +64,10 @@ type admitter interface {
 	admit(packets []Packet) int
 }
 
+// sendShowing is the Send of a fault link, which first passes to show the packets that it
+// does not refuse, in order and in any number of parts.
+type sendShowing = func(packets []Packet, show func([]Packet)) (int, error)
+
 var _ Wrapper = (*Capture)(nil)
 
 // NewCapture wraps l, which closing the result closes. Without taps the wrapper costs
@@ -91,14 +97,15 @@ func (c *Capture) Attach(tap Tap) (detach func()) {
 	}
 }
 
-// Send implements [Link]. Taps do not see packets that the interface or a [Refuser]
-// refuses. They do see those that a wrapper below the capture takes and then loses.
+// Send implements [Link]. Taps do not see packets that the interface or the outage of a
+// fault link directly below refuses. They do see those that a wrapper below the capture
+// takes and then loses.
 func (c *Capture) Send(packets []Packet) (int, error) {
 	if !c.active.Load() {
 		return c.inner.Send(packets)
 	}
-	if refuser, ok := c.inner.(Refuser); ok {
-		return refuser.SendShowing(packets, c.leaving)
+	if refuser, ok := c.inner.(private.Holder[sendShowing]); ok {
+		return private.Of(refuser)(packets, c.leaving)
 	}
 	c.showLeaving(packets)
 	return c.inner.Send(packets)

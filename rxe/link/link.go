@@ -140,16 +140,6 @@ type Spinner interface {
 	Spin(try int) bool
 }
 
-// Refuser is a wrapper whose Send may refuse packets that its inner link would take.
-// A [Capture] directly above one leaves those out.
-type Refuser interface {
-	Link
-	// SendShowing is Send, but first passes to show, in order and in any number of
-	// parts, the packets that the wrapper does not refuse. show must neither change
-	// nor keep them.
-	SendShowing(packets []Packet, show func([]Packet)) (int, error)
-}
-
 // Drops counts, since a link was made, the packets that it lost by itself.
 type Drops struct {
 	Malformed   uint64 // frames for the RoCE port with bad IP or UDP headers

@@ -7,6 +7,7 @@ import (
 	"time"
 
 	"github.com/gorxe/gorxe/gidtable"
+	"github.com/gorxe/gorxe/internal/private"
 )
 
 // Memory is the link of a host on a [Network], and the handle by which a test changes
@@ -17,6 +18,7 @@ import (
 // A Memory comes from [Network.AddHost] or [NewLoopback]. It may be used concurrently
 // as [Link] says, and the changes may be made from any goroutine at any time.
 type Memory struct {
+	memoryMethods
 	host  *host
 	core  core
 	wire  queue
@@ -31,6 +33,7 @@ var (
 
 func newMemory(h *host, events []gidtable.Event) *Memory {
 	m := &Memory{host: h, woken: make(chan struct{}, 1)}
+	private.Set(m, privateMemory{m})
 	m.core.init(true)
 	m.core.report(events)
 	return m

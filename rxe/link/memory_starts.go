@@ -4,6 +4,12 @@ import (
 	"net/netip"
 
 	"github.com/gorxe/gorxe/gidtable"
+	"github.com/gorxe/gorxe/internal/private"
+)
+
+type (
+	privateMemory struct{ *Memory }
+	memoryMethods = private.Methods[privateMemory]
 )
 
 // CountStart records that a device starts on the link, and returns how many have
@@ -12,7 +18,7 @@ import (
 //
 // ok is false for a link from [NewLoopback]. Its addresses are the machine's, so
 // other processes have them too, and it cannot count those.
-func (m *Memory) CountStart() (earlier int, ok bool) {
+func (m privateMemory) CountStart() (earlier int, ok bool) {
 	h, n := m.host, m.host.network
 	if h.private {
 		return 0, false

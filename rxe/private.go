@@ -1,0 +1,70 @@
+package rxe
+
+import (
+	"io"
+	"slices"
+
+	"github.com/gorxe/gorxe/internal/private"
+	"github.com/gorxe/gorxe/rxe/link"
+	"github.com/gorxe/gorxe/rxe/trace"
+)
+
+// What packages cm and uverbs need of a device and a QP, and users do not.
+type (
+	privateDevice Device
+	privateQP     QP
+	deviceMethods = private.Methods[*privateDevice]
+	qpMethods     = private.Methods[*privateQP]
+)
+
+// Link returns the link that the device runs on, which stays the device's to use and to close.
+func (d *privateDevice) Link() link.Link { return d.link }
+
+// QP returns the open QP with that number, or nil.
+func (d *privateDevice) QP(num uint32) *QP { return (*Device)(d).findQP(num) }
+
+// Abandon closes objects of the device for an owner that has gone away, and traces them
+// as leaked. It sorts them into the order of closing. One that others use stays open.
+func (d *privateDevice) Abandon(objects ...io.Closer) {
+	rank := func(c io.Closer) int { return slices.Index(closingOrder, objectOf(c).id.Kind) }
+	slices.SortStableFunc(objects, func(a, b io.Closer) int { return rank(a) - rank(b) })
+	for _, c := range objects {
+		o := objectOf(c)
+		d.mu.RLock()
+		closable := !o.closed && o.users == 0
+		d.mu.RUnlock()
+		if closable {
+			(*Device)(d).trace(trace.Event{Name: trace.ObjectLeak, Object: o.id})
+		}
+		_ = c.Close()
+	}
+}
+
+func objectOf(c io.Closer) *object {
+	switch v := c.(type) {
+	case *PD:
+		return &v.obj
+	case *MR:
+		return &v.region.obj
+	case *MW:
+		return &v.region.obj
+	case *CQ:
+		return &v.obj
+	case *SRQ:
+		return &v.obj
+	case *AH:
+		return &v.obj
+	}
+	return &c.(*QP).obj
+}
+
+// NotifyStop has f called once, when the QP next fails, enters [StateSQE], or is
+// moved to the error state, reset or closed. It replaces an earlier f. Verbs raise
+// no event for most of these, since a completion reports them.
+//
+// The QP is locked meanwhile, so f must be quick and must not call this package.
+func (qp *privateQP) NotifyStop(f func()) {
+	qp.mu.Lock()
+	defer qp.mu.Unlock()
+	qp.onStop = f
+}
