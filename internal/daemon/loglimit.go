@@ -5,6 +5,8 @@ import (
 	"log/slog"
 	"sync"
 	"time"
+
+	"golang.org/x/time/rate"
 )
 
 // Each message may be logged logBurst times at once, and once per logInterval from then on.
@@ -27,7 +29,7 @@ type logLimits struct {
 }
 
 type logLimit struct {
-	due        time.Time // when the allowance is whole again
+	*rate.Limiter
 	suppressed int
 }
 
@@ -54,17 +56,13 @@ func (l *logLimits) allow(message string, now time.Time) (suppressed int, ok boo
 	defer l.mu.Unlock()
 	limit := l.byMessage[message]
 	if limit == nil {
-		limit = new(logLimit)
+		limit = &logLimit{Limiter: rate.NewLimiter(rate.Every(logInterval), logBurst)}
 		l.byMessage[message] = limit
 	}
-	if limit.due.Before(now) {
-		limit.due = now
-	}
-	if limit.due.Sub(now) > (logBurst-1)*logInterval {
+	if !limit.AllowN(now, 1) {
 		limit.suppressed++
 		return 0, false
 	}
-	limit.due = limit.due.Add(logInterval)
 	suppressed, limit.suppressed = limit.suppressed, 0
 	return suppressed, true
 }
