@@ -21,11 +21,22 @@ const (
 // heldQueue is the QPs that wait for room in the link. It is guarded by schedule.mu.
 // The first keeps its place until the link has taken some of its packets.
 type heldQueue struct {
-	qps       ring.Ring[*QP]
+	// RC QPs take turns with the others, whose number no window limits. A round of
+	// those could outlast the retries of a peer that waits for an answer.
+	qps       [2]ring.Ring[*QP]
+	turn      int
 	length    atomic.Int32 // may be read without the lock
 	retryAt   transport.Time
 	heldSince transport.Time
 	refusing  atomic.Bool // the link has had no room since heldSince
+}
+
+// ringLocked returns the ring whose turn it is. The queue must not be empty.
+func (h *heldQueue) ringLocked() *ring.Ring[*QP] {
+	if h.qps[h.turn].Len() == 0 {
+		h.turn = 1 - h.turn
+	}
+	return &h.qps[h.turn]
 }
 
 // LinkRoom returns how many bytes the QP may hand to the link now. If that is none,
@@ -87,11 +98,15 @@ func (s *schedule) placeLocked(qp *QP, h *heldQueue) *bool {
 func (s *schedule) hold(qp *QP, h *heldQueue, retryAt, now transport.Time) {
 	s.mu.Lock()
 	if queued := s.placeLocked(qp, h); !*queued {
-		*queued, *h.qps.Push() = true, qp
+		qps := &h.qps[0]
+		if qp.cfg.Type != RC {
+			qps = &h.qps[1]
+		}
+		*queued, *qps.Push() = true, qp
 		h.length.Add(1)
 	}
 	h.retryAt = max(h.retryAt, retryAt)
-	due := h.retryAt <= now && h.qps.Len() == 1
+	due := h.retryAt <= now && h.length.Load() == 1
 	s.armLocked(now)
 	s.mu.Unlock()
 	if due {
@@ -103,6 +118,7 @@ func (s *schedule) hold(qp *QP, h *heldQueue, retryAt, now transport.Time) {
 func (s *schedule) release(qp *QP, h *heldQueue) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	*s.placeLocked(qp, h), *h.qps.Pop() = false, nil
+	*s.placeLocked(qp, h), *h.qps[h.turn].Pop() = false, nil
+	h.turn = 1 - h.turn
 	h.length.Add(-1)
 }

@@ -96,7 +96,7 @@ func (h *qpHost) Raise(e transport.Event, err error) {
 		qp.raiseLocked(EventQPAccessError, err)
 	case transport.Fatal:
 		qp.setCauseLocked(err)
-		d.raise(Event{Type: EventQPFatal, QP: qp, Err: err})
+		qp.raiseLocked(EventQPFatal, err)
 	case transport.TimedOut, transport.Retrying:
 		if e == transport.TimedOut {
 			d.hops.timedOut(qp.proto.Path.Hop)

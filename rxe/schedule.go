@@ -104,9 +104,10 @@ func (s *schedule) next(now transport.Time) (qp *QP) {
 		s.lastQueue = (s.lastQueue + 1) % (len(s.held) + 1)
 		switch i := s.lastQueue; {
 		case i < len(s.held):
-			if h := &s.held[i]; h.qps.Len() > 0 && h.retryAt <= now {
+			if h := &s.held[i]; h.length.Load() > 0 && h.retryAt <= now {
 				s.serving = h
-				return *h.qps.At(h.qps.Head())
+				qps := h.ringLocked()
+				return *qps.At(qps.Head())
 			}
 		case s.ready.Len() > 0:
 			slot := s.ready.Pop()
@@ -127,7 +128,7 @@ func (s *schedule) armLocked(now transport.Time) {
 	ready := s.ready.Len() > 0
 	for i := range s.held {
 		switch h := &s.held[i]; {
-		case h.qps.Len() == 0:
+		case h.length.Load() == 0:
 		case h.retryAt <= now:
 			ready = true
 		case first == 0 || h.retryAt < first:

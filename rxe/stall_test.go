@@ -1,6 +1,7 @@
 package rxe_test
 
 import (
+	"errors"
 	"slices"
 	"testing"
 	"testing/synctest"
@@ -101,5 +102,39 @@ func TestDeadConnectionHoldsUpNoRead(t *testing.T) {
 		if a.expect(2, rxe.StatusSuccess); time.Since(start) > 100*time.Millisecond {
 			t.Errorf("22 ms of data took %v", time.Since(start))
 		}
+	})
+}
+
+// No window limits how many UC QPs wait for the link, and one turn of each outlasts a READ's retries.
+func TestAnswersPassACrowdOfUnreliableQPs(t *testing.T) {
+	onFastEthernet(t, func(network *link.Network, a, b *host, _ rxe.SendWR) {
+		network.SetBandwidth(10e6)
+		_, reader := connect(a, b, rxe.RC)
+		for range 1000 {
+			qa, _ := connect(a, b, rxe.UC)
+			a.post(qa, rxe.SendWR{SGL: a.sgl(0, 4096), Remote: b.mr.Remote(0)})
+		}
+		b.post(reader, rxe.SendWR{ID: 2, Op: rxe.OpRead, SGL: b.sgl(4096, 4096), Remote: a.mr.Remote(0)})
+		b.expect(2, rxe.StatusSuccess)
+		for range 1000 {
+			a.expect(0, rxe.StatusSuccess)
+		}
+	})
+}
+
+func TestFatalEventWaitsForItsNak(t *testing.T) {
+	twoHosts(t, func(t *testing.T, a, b *host) {
+		d := newDisk(8)
+		d.failure = errors.New("no space left")
+		mr := must(b.pd.RegisterMemory(d, 0, 8, flushAccess))
+		qa, _ := connect(a, b, rxe.RC)
+		b.tap.Attach(func(r link.Record) {
+			if e, ok, _ := b.events.Poll(); ok && r.Direction == link.Sent {
+				t.Errorf("%v came before the NAK", e.Type)
+			}
+		})
+		a.post(qa, flushOf(1, mr.Remote(0), rxe.Flush{Placement: rxe.FlushPersistent, WholeRegion: true}))
+		a.expect(1, rxe.StatusRemoteOperation)
+		b.expectEvents(rxe.EventQPFatal)
 	})
 }
