@@ -20,7 +20,7 @@ const (
 )
 
 // Flush is what an [OpFlush] request asks for. Its completion says that the QP's
-// earlier writes to the range have that placement. The peer executes no later
+// earlier writes to the range have that placement. A gorxe peer executes no later
 // request before then.
 type Flush struct {
 	// Length is the size of the range, which starts at [SendWR.Remote].

@@ -29,6 +29,8 @@ const (
 // the kernel both implement it, so every test runs in both directions.
 type verbsEnd interface {
 	buffer() rxe.Remote
+	// allowFlush allows FLUSH for visibility on the buffer, and both types on later QPs.
+	allowFlush()
 	load(offset int, data []byte)
 	save(offset, length int) []byte
 	createQP(t rxe.QPType, shared bool) (qpn uint32)
@@ -61,6 +63,8 @@ type workRequest struct {
 	remote           rxe.Remote // its key is also the one to invalidate
 	imm              uint32
 	compareAdd, swap uint64
+	placement        rxe.Placement
+	wholeRegion      bool
 }
 
 type completion struct {
@@ -81,7 +85,8 @@ func orFatal(t testing.TB, err error) {
 	}
 }
 
-// kernelEnd drives the guest's rxe0 through testdata/puppet.c.
+// kernelEnd drives the guest's rxe0 through testdata/puppet.c, or else the device
+// of gorxe exec, which plays the kernel.
 type kernelEnd struct {
 	t      *testing.T
 	puppet *rig.Proc
@@ -89,7 +94,20 @@ type kernelEnd struct {
 }
 
 func newKernelEnd(t *testing.T, r *rig.Rig) *kernelEnd {
-	puppet := r.Guest.Start(t, "exec %s", rig.CompileC(t, "testdata/puppet.c"))
+	return startPuppet(t, r.Guest, "")
+}
+
+func newExecEnd(t *testing.T, r *rig.Rig) *kernelEnd {
+	k := startPuppet(t, r.Host, rig.Gorxe(t)+" exec -i "+rig.Interface+" --")
+	t.Cleanup(func() { // and so gives the interface back
+		k.puppet.WriteLine("exit")
+		k.puppet.Wait(t)
+	})
+	return k
+}
+
+func startPuppet(t *testing.T, m *rig.Machine, prefix string) *kernelEnd {
+	puppet := m.Start(t, "exec %s %s", prefix, rig.CompileC(t, "testdata/puppet.c"))
 	return &kernelEnd{t, puppet, filepath.Join(rig.Dir(t), "data")}
 }
 
@@ -110,6 +128,8 @@ func (k *kernelEnd) buffer() rxe.Remote {
 	n := k.call("buffer")
 	return rxe.Remote{Addr: n[0], RKey: uint32(n[1])}
 }
+
+func (k *kernelEnd) allowFlush() { k.call("allow_flush") }
 
 func (k *kernelEnd) load(offset int, data []byte) {
 	orFatal(k.t, os.WriteFile(k.file, data, 0o600))
@@ -141,6 +161,9 @@ func (k *kernelEnd) recv(qpn uint32, id uint64, offset, length int) {
 }
 
 func (k *kernelEnd) send(qpn uint32, r workRequest) {
+	if r.op == rxe.OpFlush {
+		r.compareAdd, r.swap = uint64(r.placement), map[bool]uint64{true: 1}[r.wholeRegion]
+	}
 	k.call("send %d %d %d %d %d %d %d %d %d %d", qpn, r.id, r.op, r.offset, r.length, r.remote.Addr, r.remote.RKey, r.imm, r.compareAdd, r.swap)
 }
 
@@ -207,6 +230,11 @@ func newGorxeEnd(t *testing.T, r *rig.Rig, adjust ...func(*rxe.Config)) *gorxeEn
 
 func (g *gorxeEnd) buffer() rxe.Remote { return g.mr.Remote(0) }
 
+func (g *gorxeEnd) allowFlush() {
+	access := rxe.AccessLocalWrite | rxe.AccessRemote | rxe.AccessBindMW | rxe.AccessFlushGlobal
+	orFatal(g.t, g.mr.Reregister(rxe.MRChange{Access: &access}))
+}
+
 func (g *gorxeEnd) load(offset int, data []byte) {
 	_, err := g.mr.WriteAt(data, int64(offset))
 	orFatal(g.t, err)
@@ -265,6 +293,7 @@ func (g *gorxeEnd) send(qpn uint32, r workRequest) {
 	wr := rxe.SendWR{
 		ID: r.id, Op: r.op, Remote: r.remote, Imm: r.imm, InvalidateKey: r.remote.RKey,
 		Compare: r.compareAdd, Add: r.compareAdd, Swap: r.swap, AH: qp.ah, DestQP: qp.peerQPN, QKey: qkey,
+		Flush: rxe.Flush{Length: uint32(r.length), Placement: r.placement, WholeRegion: r.wholeRegion},
 	}
 	if r.length > 0 {
 		wr.SGL = []rxe.SGE{g.mr.SGE(r.offset, r.length)}

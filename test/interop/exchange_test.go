@@ -33,7 +33,8 @@ type exchange struct {
 	*testing.T
 	rig       *rig.Rig
 	req, resp side
-	gorxe     *gorxeEnd
+	gorxe     *gorxeEnd // nil under gorxe exec
+	kernel    *kernelEnd
 
 	qpSettings
 	qpType rxe.QPType
@@ -43,17 +44,33 @@ type exchange struct {
 
 // newExchange makes gorxe the requester.
 func newExchange(t *testing.T, r *rig.Rig) *exchange {
-	x := &exchange{T: t, rig: r, gorxe: newGorxeEnd(t, r), random: rand.NewChaCha8([32]byte{})}
+	g := newGorxeEnd(t, r)
+	x := exchangeWith(t, r, g)
+	x.gorxe = g
+	return x
+}
+
+func exchangeWith(t *testing.T, r *rig.Rig, ours verbsEnd) *exchange {
+	x := &exchange{T: t, rig: r, kernel: newKernelEnd(t, r), random: rand.NewChaCha8([32]byte{})}
 	x.qpSettings = qpSettings{psn: firstPSN, mtu: 1024, timeout: 18, retry: 7, rnrRetry: 7}
-	x.req, x.resp = side{verbsEnd: x.gorxe, addr: rig.HostIPv4}, side{verbsEnd: newKernelEnd(t, r), addr: rig.GuestIPv4}
+	x.req, x.resp = side{verbsEnd: ours, addr: rig.HostIPv4}, side{verbsEnd: x.kernel, addr: rig.GuestIPv4}
 	return x
 }
 
 // bothWays runs a test with gorxe as the requester, and as the responder.
 func bothWays(t *testing.T, r *rig.Rig, name string, test func(*exchange)) {
+	inBothRoles(t, name, func(t *testing.T) *exchange { return newExchange(t, r) }, test)
+}
+
+// bothWaysUnderExec is bothWays with a C program under gorxe exec in place of the Go API.
+func bothWaysUnderExec(t *testing.T, r *rig.Rig, name string, test func(*exchange)) {
+	inBothRoles(t, name+" under exec", func(t *testing.T) *exchange { return exchangeWith(t, r, newExecEnd(t, r)) }, test)
+}
+
+func inBothRoles(t *testing.T, name string, start func(*testing.T) *exchange, test func(*exchange)) {
 	for _, role := range []string{"requester", "responder"} {
 		t.Run(name+"/"+role, func(t *testing.T) {
-			x := newExchange(t, r)
+			x := start(t)
 			if role == "responder" {
 				x.req, x.resp = x.resp, x.req
 			}

@@ -311,4 +311,9 @@ func TestVerbsLinux73(t *testing.T) {
 	r := rig.Boot(t, rig.Config{Kernel: rig.Linux73})
 	verbsInEveryKernel(t, r)
 	bothWays(t, r, "atomic write", (*exchange).atomicWrite)
+	bothWays(t, r, "FLUSH", (*exchange).flushes)
+	bothWays(t, r, "FLUSH with loss", (*exchange).flushesWithLoss)
+	t.Run("FLUSH to a file", func(t *testing.T) { newExchange(t, r).flushToAFile() })
+	bothWaysUnderExec(t, r, "FLUSH", (*exchange).flushes)
+	bothWaysUnderExec(t, r, "statuses", (*exchange).statuses)
 }

@@ -44,8 +44,8 @@ func (f *flushICRC) noteResponse(p *roce.Packet) {
 }
 
 // copyForKernel adds a copy of w's FLUSH packet p to out, if the peer may need one.
-func (q *QP) copyForKernel(f *flushICRC, w *Send, p *roce.Packet, out *Batch) {
-	if !f.wantsCopy(w, q.Timeout == 0 || q.RetryCount == 0) || !q.HasRoom(out) {
+func (q *QP) copyForKernel(w *Send, p *roce.Packet, out *Batch) {
+	if !q.flushICRC.wantsCopy(w, q.Timeout == 0 || q.RetryCount == 0) || !q.HasRoom(out) {
 		return
 	}
 	data, _ := out.stage(p, 0)

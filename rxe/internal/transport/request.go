@@ -66,6 +66,9 @@ func (q *QP) emit(w *Send, index, count int, ackReq, alone bool, out *Batch) err
 		return err
 	}
 	q.add(out, path, data, alone)
+	if w.Op == OpFlush {
+		q.copyForKernel(w, &p, out)
+	}
 	return nil
 }
 

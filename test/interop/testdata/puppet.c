@@ -3,6 +3,7 @@
  * input, and answers each with a line of numbers. A call that fails ends it.
  *
  *   buffer                                       -> address rkey
+ *   allow_flush                                  on the buffer, under a new key, and on later QPs
  *   load OFFSET LENGTH FILE, save OFFSET LENGTH FILE
  *   qp TYPE SHARED                               -> qpn
  *   connect QPN PEER_QPN PSN MTU TIMEOUT RETRY RNR_RETRY SOURCE DESTINATION
@@ -11,19 +12,28 @@
  *   send QPN ID OPCODE OFFSET LENGTH ADDRESS RKEY IMMEDIATE COMPARE_ADD SWAP
  *   bind QPN ID TYPE OFFSET LENGTH               -> rkey
  *   poll                                         -> id status opcode length flags immediate qpn source_qpn
+ *   exit
  *
- * Offsets are into one registered buffer. Addresses are in IPv6 notation.
+ * Offsets are into one registered buffer. Addresses are in IPv6 notation. A FLUSH
+ * takes its placement type as COMPARE_ADD and its selectivity level as SWAP.
  */
 #include <arpa/inet.h>
 #include <errno.h>
 #include <infiniband/verbs.h>
 #include <inttypes.h>
+#include <rdma/rdma_user_rxe.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/mman.h>
+#include <sys/syscall.h>
+#include <unistd.h>
 
 enum { BUFFER_SIZE = 8 << 20, DEPTH = 256, MAX_QPS = 256, QKEY = 0x11111111 };
 enum { REMOTE = IBV_ACCESS_REMOTE_READ | IBV_ACCESS_REMOTE_WRITE | IBV_ACCESS_REMOTE_ATOMIC };
+enum { MR_ACCESS = IBV_ACCESS_LOCAL_WRITE | IBV_ACCESS_MW_BIND | REMOTE };
+enum { WR_FLUSH = 14, FLUSH_GLOBAL = 1 << 8, FLUSH_PERSISTENT = 1 << 9 }; /* newer than rdma-core 44 */
+#define CAP_FLUSH_GLOBAL (1ULL << 38)
 
 static struct ibv_context *context;
 static struct ibv_pd *pd;
@@ -31,16 +41,25 @@ static struct ibv_cq *cq;
 static struct ibv_srq *srq;
 static struct ibv_mr *mr;
 static char *buffer;
+static int qp_access = REMOTE;
 
 static struct pair {
 	struct ibv_qp *qp;
 	struct ibv_ah *ah;
 	uint32_t peer;
+	uint32_t *send_ring;
 } pairs[MAX_QPS];
 static int pair_count;
 
 #define MUST(ok) do { if (!(ok)) { fprintf(stderr, "%s: %s\n", #ok, strerror(errno)); exit(1); } } while (0)
 #define CALL(call) MUST((errno = (call)) == 0)
+
+/* This takes the place of libc's, to learn where the provider maps a QP's send queue. */
+static void *last_mapping;
+void *mmap(void *addr, size_t length, int protection, int flags, int fd, off_t offset)
+{
+	return last_mapping = (void *)syscall(SYS_mmap, addr, length, protection, flags, fd, offset);
+}
 
 static char *word(void)
 {
@@ -87,6 +106,17 @@ static int gid_index(union ibv_gid want)
 
 static void do_buffer(void) { printf("%" PRIuPTR " %u", (uintptr_t)buffer, mr->rkey); }
 
+static void do_allow_flush(void)
+{
+	struct ibv_device_attr_ex attr;
+
+	CALL(ibv_query_device_ex(context, NULL, &attr));
+	MUST(attr.device_cap_flags_ex & CAP_FLUSH_GLOBAL);
+	qp_access |= FLUSH_GLOBAL | FLUSH_PERSISTENT;
+	MUST(mr = ibv_reg_mr(pd, buffer, BUFFER_SIZE, MR_ACCESS | FLUSH_GLOBAL));
+	MUST(!ibv_reg_mr(pd, buffer, BUFFER_SIZE, MR_ACCESS | FLUSH_PERSISTENT) && errno == EINVAL);
+}
+
 static void do_load(void)
 {
 	struct ibv_sge r = range();
@@ -107,7 +137,7 @@ static void do_qp(void)
 		.send_cq = cq, .recv_cq = cq, .cap = { DEPTH, DEPTH, 1, 1 }, .sq_sig_all = 1, .qp_type = number(),
 		.comp_mask = IBV_QP_INIT_ATTR_PD, .pd = pd,
 	};
-	struct ibv_qp_attr attr = { .qp_state = IBV_QPS_INIT, .port_num = 1, .qkey = QKEY, .qp_access_flags = REMOTE };
+	struct ibv_qp_attr attr = { .qp_state = IBV_QPS_INIT, .port_num = 1, .qkey = QKEY, .qp_access_flags = qp_access };
 	struct ibv_qp *qp;
 
 	init.srq = number() ? srq : NULL;
@@ -116,6 +146,7 @@ static void do_qp(void)
 		init.send_ops_flags = IBV_QP_EX_WITH_ATOMIC_WRITE;
 	}
 	MUST(pair_count < MAX_QPS && (qp = ibv_create_qp_ex(context, &init)));
+	pairs[pair_count].send_ring = last_mapping;
 	CALL(ibv_modify_qp(qp, &attr, IBV_QP_STATE | IBV_QP_PKEY_INDEX | IBV_QP_PORT |
 			   (init.qp_type == IBV_QPT_UD ? IBV_QP_QKEY : IBV_QP_ACCESS_FLAGS)));
 	pairs[pair_count++].qp = qp;
@@ -176,6 +207,27 @@ static void do_recv(void)
 	CALL(qp->srq ? ibv_post_srq_recv(qp->srq, &wr, &bad) : ibv_post_recv(qp, &wr, &bad));
 }
 
+/*
+ * rdma-core 44 has no ibv_wr_flush. This lets the provider start another request,
+ * and turns that into a FLUSH in the ring before it is published.
+ */
+static void post_flush(struct pair *p, uint64_t id, uint64_t remote, uint32_t rkey, uint32_t length, uint8_t type, uint8_t level)
+{
+	enum { SLOT_SHIFT = 0, PRODUCER = 128 / 4, SLOTS = 384 };
+	struct ibv_qp_ex *qp = ibv_qp_to_qp_ex(p->qp);
+	struct rxe_send_wqe *wqe = (void *)((char *)p->send_ring + SLOTS + (p->send_ring[PRODUCER] << p->send_ring[SLOT_SHIFT]));
+	struct { uint64_t remote; uint32_t unused, rkey; uint8_t type, level; } operands = { remote, 0, rkey, type, level };
+
+	ibv_wr_start(qp);
+	qp->wr_id = id;
+	ibv_wr_atomic_write(qp, rkey, remote, buffer);
+	MUST(wqe->wr.wr_id == id && wqe->wr.opcode == IBV_WR_ATOMIC_WRITE);
+	wqe->wr.opcode = WR_FLUSH;
+	memcpy(&wqe->wr.wr, &operands, sizeof operands);
+	wqe->dma.length = wqe->dma.resid = length;
+	CALL(ibv_wr_complete(qp));
+}
+
 static void do_send(void)
 {
 	struct pair *p = pair();
@@ -186,6 +238,10 @@ static void do_send(void)
 	sge = range();
 	wr.num_sge = sge.length > 0;
 	uint64_t remote = number(), rkey = number(), immediate = number(), compare_add = number(), swap = number();
+	if ((int)wr.opcode == WR_FLUSH) {
+		post_flush(p, wr.wr_id, remote, rkey, sge.length, compare_add, swap);
+		return;
+	}
 	if (wr.opcode == IBV_WR_ATOMIC_WRITE) { /* only the extended interface has it */
 		struct ibv_qp_ex *qp = ibv_qp_to_qp_ex(p->qp);
 		ibv_wr_start(qp);
@@ -252,13 +308,15 @@ static void do_poll(void)
 	       wc.wc_flags & IBV_WC_WITH_INV ? wc.invalidated_rkey : ntohl(wc.imm_data), wc.qp_num, wc.src_qp);
 }
 
+static void do_exit(void) { exit(0); }
+
 static const struct {
 	const char *name;
 	void (*run)(void);
 } commands[] = {
 	{ "buffer", do_buffer }, { "load", do_load }, { "save", do_save }, { "qp", do_qp },
 	{ "connect", do_connect }, { "attach", do_attach }, { "recv", do_recv }, { "send", do_send },
-	{ "bind", do_bind }, { "poll", do_poll }, {},
+	{ "bind", do_bind }, { "poll", do_poll }, { "allow_flush", do_allow_flush }, { "exit", do_exit }, {},
 };
 
 int main(void)
@@ -271,7 +329,7 @@ int main(void)
 	MUST(cq = ibv_create_cq(context, 4 * DEPTH, NULL, ibv_create_comp_channel(context), 0));
 	MUST(srq = ibv_create_srq(pd, &(struct ibv_srq_init_attr){ .attr = { DEPTH, 1 } }));
 	MUST(buffer = aligned_alloc(4096, BUFFER_SIZE));
-	MUST(mr = ibv_reg_mr(pd, buffer, BUFFER_SIZE, IBV_ACCESS_LOCAL_WRITE | IBV_ACCESS_MW_BIND | REMOTE));
+	MUST(mr = ibv_reg_mr(pd, buffer, BUFFER_SIZE, MR_ACCESS));
 	while (fgets(line, sizeof line, stdin)) {
 		const char *name = strtok(line, " \n");
 		int i = 0;
