@@ -15,7 +15,7 @@ import (
 type stoppedConns struct {
 	ready chan struct{}
 
-	mu    sync.Mutex // taken under a QP's lock
+	mu    sync.Mutex
 	conns []*Conn
 }
 

@@ -65,7 +65,7 @@ type nextHop struct {
 	inUse  bool // since the last look-up
 }
 
-// nextHops is a device's next hops. No other lock is taken under mu.
+// nextHops is a device's next hops.
 type nextHops struct {
 	dev     *Device
 	watcher link.RouteWatcher // nil if the link is none

@@ -16,7 +16,7 @@ const servedPerRound = 4
 // schedule holds the QPs that want a turn: now, in the order of asking, at a
 // deadline, or when the link has room. One timer serves them all. A deadline only
 // ever moves earlier here, which keeps the data path off the lock: a QP whose
-// deadline is now later gets a turn in vain, and names the new one.
+// deadline is now later is served with nothing to do, and enters the new one.
 type schedule struct {
 	wake func()
 	// due is 0 if nothing is scheduled, and otherwise when to look next.

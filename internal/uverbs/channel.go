@@ -20,7 +20,7 @@ type channel struct {
 	file  File
 	queue *cm.Queue
 
-	mu       sync.Mutex // taken under the manager's lock
+	mu       sync.Mutex
 	arrivals uint64
 	readable bool
 }
@@ -28,7 +28,7 @@ type channel struct {
 // cmTables are a session's IDs and multicast memberships. They span its
 // channels, because an ID can migrate.
 type cmTables struct {
-	mu          sync.Mutex // taken before the manager's lock
+	mu          sync.Mutex
 	ids         table[*endpoint]
 	byID        map[*cm.ID]*endpoint
 	memberships table[*membership]

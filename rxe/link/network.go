@@ -16,7 +16,6 @@ import (
 // it works inside a testing/synctest bubble if its hosts are added there.
 // A Network comes from [NewNetwork]. Its methods may be called concurrently.
 type Network struct {
-	// The lock order is mu, then any lock of a link, then that of a cable.
 	mu        sync.RWMutex
 	hosts     []*host
 	byMAC     directory[roce.MAC]

@@ -36,7 +36,7 @@ type inbox struct {
 	sge     rxe.SGE
 	ready   chan struct{}
 
-	mu              sync.Mutex // taken under the device's locks
+	mu              sync.Mutex
 	datagrams       []datagram
 	bySource        map[netip.Addr]int
 	results         []completion
