@@ -54,6 +54,7 @@ type qpSettings struct {
 	mtu             roce.MTU
 	timeout         roce.Timeout
 	retry, rnrRetry int
+	resources       int // of the responder; the requester's depth is always 16
 }
 
 type workRequest struct {
@@ -148,8 +149,8 @@ func (k *kernelEnd) createQP(t rxe.QPType, shared bool) uint32 {
 }
 
 func (k *kernelEnd) connect(qpn uint32, p qpPath) {
-	k.call("connect %d %d %d %d %d %d %d %v %v",
-		qpn, p.peerQPN, p.psn, p.mtu.Code(), p.timeout, p.retry, p.rnrRetry, asGID(p.src), asGID(p.dst))
+	k.call("connect %d %d %d %d %d %d %d %d %v %v",
+		qpn, p.peerQPN, p.psn, p.mtu.Code(), p.timeout, p.retry, p.rnrRetry, p.resources, asGID(p.src), asGID(p.dst))
 }
 
 func (k *kernelEnd) attach(qpn uint32, group netip.Addr) {
@@ -272,7 +273,7 @@ func (g *gorxeEnd) connect(qpn uint32, p qpPath) {
 	local, peer := rxe.Endpoint{GID: p.src, QPN: qpn, PSN: p.psn, MTU: p.mtu}, rxe.Endpoint{GID: p.dst, QPN: p.peerQPN, PSN: p.psn, MTU: p.mtu}
 	orFatal(g.t, qp.Connect(g.t.Context(), local, peer, func(a *rxe.QPAttr) {
 		a.Timeout, a.RetryCount, a.RNRRetry = p.timeout, p.retry, p.rnrRetry
-		a.MinRNRTimer, a.MaxRdAtomic, a.MaxDestRdAtomic = rnrTimer, 16, 16
+		a.MinRNRTimer, a.MaxRdAtomic, a.MaxDestRdAtomic = rnrTimer, 16, p.resources
 	}))
 }
 

@@ -52,7 +52,7 @@ func newExchange(t *testing.T, r *rig.Rig) *exchange {
 
 func exchangeWith(t *testing.T, r *rig.Rig, ours verbsEnd) *exchange {
 	x := &exchange{T: t, rig: r, kernel: newKernelEnd(t, r), random: rand.NewChaCha8([32]byte{})}
-	x.qpSettings = qpSettings{psn: firstPSN, mtu: 1024, timeout: 18, retry: 7, rnrRetry: 7}
+	x.qpSettings = qpSettings{psn: firstPSN, mtu: 1024, timeout: 18, retry: 7, rnrRetry: 7, resources: 16}
 	x.req, x.resp = side{verbsEnd: ours, addr: rig.HostIPv4}, side{verbsEnd: x.kernel, addr: rig.GuestIPv4}
 	return x
 }

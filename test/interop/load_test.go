@@ -63,3 +63,14 @@ func TestManyQPsOnASlowLink(t *testing.T) {
 		}
 	}
 }
+
+// gorxe asks for a long READ in pieces, which must not need more of the responder than the READ does.
+func TestOneReadAtATimeNeedsOneResource(t *testing.T) {
+	bothWays(t, rig.Shared(t), "with loss", lossy(0.5, func(x *exchange) {
+		x.resources = 1
+		x.connect(rxe.RC, false)
+		for range 2 {
+			x.transfer(rxe.OpRead, 1<<20+1)
+		}
+	}))
+}

@@ -6,7 +6,7 @@
  *   allow_flush                                  on the buffer, under a new key, and on later QPs
  *   load OFFSET LENGTH FILE, save OFFSET LENGTH FILE
  *   qp TYPE SHARED                               -> qpn
- *   connect QPN PEER_QPN PSN MTU TIMEOUT RETRY RNR_RETRY SOURCE DESTINATION
+ *   connect QPN PEER_QPN PSN MTU TIMEOUT RETRY RNR_RETRY RESOURCES SOURCE DESTINATION
  *   attach QPN SOURCE GROUP
  *   recv QPN ID OFFSET LENGTH
  *   send QPN ID OPCODE OFFSET LENGTH ADDRESS RKEY IMMEDIATE COMPARE_ADD SWAP
@@ -157,7 +157,7 @@ static void do_connect(void)
 {
 	struct pair *p = pair();
 	struct ibv_qp_attr attr = {
-		.qp_state = IBV_QPS_RTR, .max_dest_rd_atomic = 16, .max_rd_atomic = 16,
+		.qp_state = IBV_QPS_RTR, .max_rd_atomic = 16,
 		.min_rnr_timer = 20,
 		.ah_attr = { .is_global = 1, .port_num = 1, .grh.hop_limit = 64 },
 	};
@@ -169,6 +169,7 @@ static void do_connect(void)
 	attr.timeout = number();
 	attr.retry_cnt = number();
 	attr.rnr_retry = number();
+	attr.max_dest_rd_atomic = number();
 	attr.ah_attr.grh.sgid_index = gid_index(address());
 	attr.ah_attr.grh.dgid = address();
 	if (p->qp->qp_type == IBV_QPT_UD)
