@@ -159,6 +159,8 @@ func refusedByHost(v link.Verdict) drop.Reason {
 	switch v {
 	case link.NoRouteBack:
 		return drop.NoRouteBack
+	case link.NeedsIPsec:
+		return drop.IPsec
 	case link.PortFull:
 		return drop.PortQueueFull
 	default:

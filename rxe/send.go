@@ -1,6 +1,7 @@
 package rxe
 
 import (
+	"errors"
 	"fmt"
 	"sync"
 
@@ -128,7 +129,11 @@ func (qp *QP) sendLocked(out *transport.Batch, now transport.Time) (err error) {
 	d.counters.packetsSent.Add(uint64(n))
 	d.counters.bytesSent.Add(uint64(bytes))
 	if err != nil {
-		d.drop(drop.SendFailed, out.Len-n, &out.Path.Header, qp.proto.DestQP, now)
+		reason := drop.SendFailed
+		if errors.Is(err, link.ErrIPsec) {
+			reason = drop.IPsec
+		}
+		d.drop(reason, out.Len-n, &out.Path.Header, qp.proto.DestQP, now)
 		return fmt.Errorf("cannot send to %v: %w", out.Path.Header.Dst, err)
 	}
 	return nil

@@ -48,6 +48,7 @@ const (
 	checkMTU        check = "mtu"
 	checkDrops      check = "drops"
 	checkRoute      check = "route"
+	checkIPsec      check = "ipsec"
 	checkNeighbour  check = "neighbour"
 	checkCM         check = "cm"
 	checkFirewall   check = "firewall"

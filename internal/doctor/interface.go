@@ -97,6 +97,8 @@ func dropRemedy(reason string) string {
 		return "to serve that host, let its packets to UDP port 4791 in: see `nft list ruleset`, `sysctl -ar rp_filter` and `ip address`"
 	case "no_route_back":
 		return "to serve that host, give it a route through this interface: see `ip route get`"
+	case "ipsec":
+		return "exempt UDP port 4791 in `ip xfrm policy`, or use a VXLAN interface over the protected path"
 	case "port_queue_full":
 		return "raise net.core.rmem_max, or give gorxe CAP_NET_ADMIN"
 	case "invalid_request":

@@ -13,6 +13,7 @@ import (
 	"github.com/gorxe/gorxe/internal/dscp"
 	"github.com/gorxe/gorxe/roce"
 	"github.com/gorxe/gorxe/rxe"
+	"github.com/gorxe/gorxe/rxe/link"
 )
 
 // Options say what [Examine] looks at besides the device.
@@ -47,6 +48,10 @@ func Examine(ctx context.Context, dev *rxe.Device, opts Options, report func(Fin
 	path, err := dev.Resolve(ctx, r.source.GID, host)
 	if ctx.Err() != nil {
 		return ctx.Err()
+	}
+	if errors.Is(err, link.ErrIPsec) {
+		report(checkIPsec.is(Fail, "%v", err))
+		return nil
 	}
 	if err != nil {
 		report(checkNeighbour.is(Fail, "%v", err))

@@ -269,6 +269,11 @@ func fill(b []byte, seq int) {
 func (c *client) explain(seq int, err error) error {
 	if errors.Is(err, context.DeadlineExceeded) {
 		err = fmt.Errorf("no reply from %v in %v", c.Host, c.Timeout)
+		for _, d := range c.conn.Device().Counters().Drops {
+			if peer := c.Host.Addr().WithZone(""); d.Reason == "ipsec" && (d.LastSrc == peer || d.LastDst == peer) {
+				err = fmt.Errorf("%w; a packet was dropped here because %s", err, d.Meaning)
+			}
+		}
 	}
 	const rpingSize = 64
 	var hint string

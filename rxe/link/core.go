@@ -68,7 +68,8 @@ func (c *core) pending() bool { return c.hasEvents.Load() || c.loop.size.Load() 
 // It reports whether it did, and whether they must go on the wire.
 func (c *core) loopBack(v *view, via *netif, run []Packet) (looped, onWire bool) {
 	dst := run[0].Header.Dst
-	local := v.isLocal(dst)
+	to := v.loopTarget(via, dst)
+	local := to != nil
 	onWire = !local && !run[0].LoopOnly
 	if !local && (!dst.IsMulticast() || !c.groups.has(dst, via.Index)) {
 		return false, onWire
@@ -82,6 +83,9 @@ func (c *core) loopBack(v *view, via *netif, run []Packet) (looped, onWire bool)
 		}
 		p := c.loop.putLocked(&run[i], time.Time{})
 		p.Header.VLAN, p.Interface, p.Looped = via.tag(&p.Header), via.Index, true
+		if local && to != via {
+			p.Header.VLAN, p.Interface = to.VLAN, to.Index
+		}
 	}
 	return true, onWire
 }

@@ -10,6 +10,10 @@ import (
 // neighbourTimeout is how long Linux asks for a neighbour: three times, a second apart.
 const neighbourTimeout = 3 * time.Second
 
+// ErrIPsec means that the host would encrypt or block the packets of a path, which a
+// [Socket] therefore refuses. From Resolve it comes together with [ErrNoRoute].
+var ErrIPsec = errors.New("an IPsec policy of this host")
+
 // errNotYet is why a LookUp does not know a neighbour.
 var errNotYet = errors.New("so far")
 

@@ -1,6 +1,7 @@
 package link
 
 import (
+	"errors"
 	"fmt"
 	"io"
 	"net"
@@ -62,6 +63,20 @@ func (g *groups) join(m membership, announce func(membership) (io.Closer, error)
 	j.count++
 	g.members[m] = j
 	return nil
+}
+
+// renew announces each membership again, and then ends its earlier announcement.
+func (g *groups) renew(announce func(membership) (io.Closer, error)) (err error) {
+	g.mu.Lock()
+	defer g.mu.Unlock()
+	for m, j := range g.members {
+		ticket, failed := announce(m)
+		if failed == nil {
+			g.members[m], failed = joined{j.count, ticket}, j.end()
+		}
+		err = errors.Join(err, failed)
+	}
+	return err
 }
 
 func (g *groups) leave(m membership) error {

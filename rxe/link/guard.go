@@ -26,7 +26,7 @@ import (
 // a packet that is not admitted, and counts it under the reason.
 type Verdict uint8
 
-// The verdicts. Only a [Socket] gives any but the first, and only to UD packets.
+// The verdicts. Only a [Socket] gives any but the first.
 const (
 	// Admitted is also the verdict on a packet that was not checked.
 	Admitted Verdict = iota
@@ -36,6 +36,9 @@ const (
 	NoRouteBack
 	// PortFull means that UDP port 4791 had no room for the stack's copy.
 	PortFull
+	// NeedsIPsec means that an IPsec policy covers the sender of an RC or UC packet.
+	// The verdicts before it are given only to UD packets.
+	NeedsIPsec
 )
 
 const (

@@ -182,7 +182,7 @@ func (s *Socket) unfiltered() (gaps []string) {
 		gaps = append(gaps, "to IPv4 packets from another interface of this host, which its IP stack discards; "+
 			"to filter them, move that interface to a network namespace of its own")
 	}
-	return gaps
+	return append(gaps, s.unknownPolicies()...)
 }
 
 func (g *portGuard) wakeOnDelivery(on bool) {
@@ -206,7 +206,7 @@ func (g *portGuard) caughtUp() (empty bool) {
 func (g *portGuard) routeBack(f flow) returnPath {
 	v := g.link.core.view.Load()
 	q := query{dst: f.src, via: v.find(f.iface)}
-	if q.via == nil || v.isLocal(f.src) { // The answer would be looped.
+	if q.via == nil || v.loopTarget(q.via, f.src) != nil { // The answer would be looped.
 		return returnPath{}
 	}
 	if q.onLink() {

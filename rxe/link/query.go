@@ -87,7 +87,7 @@ func (v *view) checkSource(q query) error {
 // If done is false, the query needs them, and there is an address to send from.
 func (v *view) resolveDirect(q query) (r Route, done bool, err error) {
 	switch {
-	case v.isLocal(q.dst):
+	case v.loopTarget(q.via, q.dst) != nil, len(q.sources) == 0 && v.isLocal(q.dst):
 		r = Route{Src: q.src, Interface: q.via.Index, NextHop: q.dst, MAC: v.base().MAC}
 		if !q.src.IsValid() {
 			r.Src = q.dst

@@ -37,8 +37,14 @@ func (s *Socket) resolve(ctx context.Context, src, dst netip.Addr) (Route, error
 		return Route{}, s.explainExclusion(err, q.src)
 	}
 	r, err := s.findRoute(v, q)
-	if err != nil || r.MAC != (roce.MAC{}) {
-		return r, err
+	if err == nil {
+		err = s.checkRoute(v, r, q)
+	}
+	if err != nil {
+		return Route{}, err
+	}
+	if r.MAC != (roce.MAC{}) {
+		return r, nil
 	}
 	return s.findNeighbour(ctx, r, q)
 }
@@ -50,6 +56,9 @@ func (s *Socket) lookUp(src, dst netip.Addr, iface int, inUse bool) (Route, erro
 		return Route{}, err
 	}
 	r, err := s.findRoute(v, q)
+	if err == nil && !s.sys.ipsec.none.Load() {
+		err = s.refusal(flow{q.dst, r.Src, q.via.Index}, maxAnswers)
+	}
 	if err != nil || r.MAC != (roce.MAC{}) {
 		return r, err
 	}

@@ -1,6 +1,7 @@
 package link
 
 import (
+	"cmp"
 	"math"
 	"time"
 
@@ -32,7 +33,8 @@ var _ Pacer = (*Memory)(nil)
 
 // room returns the room in the loop, and whether packets for h.Dst also go on the wire.
 func (c *core) room(h *roce.Header) (bytes int, onWire bool) {
-	local := c.view.Load().isLocal(h.Dst)
+	v := c.view.Load()
+	local := v.isLocal(h.Dst) && v.loopTarget(cmp.Or(v.holder(h.Src), v.base()), h.Dst) != nil
 	if !local && !h.Dst.IsMulticast() {
 		return unlimited, true
 	}

@@ -1,10 +1,7 @@
 package link
 
 import (
-	"errors"
 	"fmt"
-	"sync"
-	"sync/atomic"
 	"syscall"
 
 	"github.com/vishvananda/netlink"
@@ -15,34 +12,20 @@ import (
 	"github.com/gorxe/gorxe/roce"
 )
 
-// routeMonitor reads the kernel's notifications about routes and neighbours. It has
-// a socket of its own, so that a flood of them loses none about interfaces.
-type routeMonitor struct {
-	socket *nl.NetlinkSocket // nil unless open
-	closed atomic.Bool
-	reader sync.WaitGroup
-}
-
-// monitorRoutes starts the monitor in the current thread's namespace.
+// monitorRoutes follows the routes and neighbours of the current thread's namespace. It
+// has a socket of its own, so that a flood of changes loses none about interfaces.
 func (s *Socket) monitorRoutes() error {
 	socket, err := nl.Subscribe(unix.NETLINK_ROUTE, unix.RTNLGRP_NEIGH, unix.RTNLGRP_NEXTHOP,
 		unix.RTNLGRP_IPV4_ROUTE, unix.RTNLGRP_IPV6_ROUTE, unix.RTNLGRP_IPV4_RULE, unix.RTNLGRP_IPV6_RULE)
 	if err != nil {
 		return fmt.Errorf("subscribe to route changes: %w", err)
 	}
-	m := &s.sys.routes
-	m.socket = socket
-	m.reader.Go(func() {
-		for !m.closed.Load() {
-			messages, from, err := socket.Receive()
-			switch {
-			case errors.Is(err, unix.ENOBUFS): // some were lost
-				s.core.routes.tell(RouteChange{})
-			case err == nil && from.Pid == nl.PidKernel:
-				for _, message := range messages {
-					s.routeChanged(message)
-				}
-			}
+	s.sys.routes.start(socket, func(messages []syscall.NetlinkMessage) {
+		if messages == nil {
+			s.core.routes.tell(RouteChange{})
+		}
+		for _, message := range messages {
+			s.routeChanged(message)
 		}
 	})
 	return nil
@@ -61,13 +44,5 @@ func (s *Socket) routeChanged(m syscall.NetlinkMessage) {
 	case unix.RTM_DELNEIGH, unix.RTM_GETNEIGH: // the last MAC is the best there is
 	default:
 		s.core.routes.tell(RouteChange{})
-	}
-}
-
-func (m *routeMonitor) close() {
-	if m.socket != nil {
-		m.closed.Store(true)
-		m.socket.Close()
-		m.reader.Wait()
 	}
 }

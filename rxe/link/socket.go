@@ -1,6 +1,7 @@
 package link
 
 import (
+	"cmp"
 	"context"
 	"net"
 	"net/netip"
@@ -47,11 +48,14 @@ func (s *Socket) SuperFrames() bool { return s.super.Load() }
 func (s *Socket) Unfiltered() []string { return s.unfiltered() }
 
 // Send implements [Link]. If the socket's buffer or the qdisc is full, it waits up to 10 ms for room.
+// A packet that an IPsec policy covers fails with [ErrIPsec].
 func (s *Socket) Send(packets []Packet) (int, error) {
 	if s.core.closed.Load() {
 		return 0, net.ErrClosed
 	}
-	return s.send(packets)
+	bare, refusal := s.bareRun(packets)
+	n, err := s.send(packets[:bare])
+	return n, cmp.Or(err, refusal)
 }
 
 // Receive implements [Link]. A UD packet has the host's [Verdict], for which it may
@@ -62,6 +66,7 @@ func (s *Socket) Receive() []Packet {
 	}
 	s.core.batch = s.core.loop.take(s.core.batch[:0])
 	s.receive()
+	s.screenConnected(s.core.batch)
 	return s.guard.screen(s.core.batch)
 }
 
@@ -83,7 +88,7 @@ func (s *Socket) Spin(try int) bool { return s.spin(try) }
 func (s *Socket) Sync(ctx context.Context) error { return s.sync(ctx) }
 
 // Resolve implements [Link], from the kernel's routes and neighbours.
-// A silent neighbour fails it after 3 s.
+// A silent neighbour fails it after 3 s, and an IPsec policy with [ErrIPsec].
 func (s *Socket) Resolve(ctx context.Context, src, dst netip.Addr) (Route, error) {
 	return s.resolve(ctx, src, dst)
 }
@@ -117,4 +122,7 @@ func (s *Socket) Drops() Drops {
 // Close implements [Link]. The last batch from Receive stays readable.
 func (s *Socket) Close() error { return s.close() }
 
-func (s *Socket) admit(packets []Packet) int { return s.core.admit(packets) }
+func (s *Socket) admit(packets []Packet) int {
+	bare, _ := s.bareRun(packets) // Send reports it.
+	return s.core.admit(packets[:bare])
+}

@@ -26,7 +26,10 @@ type system struct {
 	claim   io.Closer
 	ports   portGuard
 	uppers  upperClaims
-	routes  routeMonitor
+	routes  monitor
+	ipsec   ipsecCheck
+	// masters has the stackInterface of each port. Only deliver uses it.
+	masters map[int]int
 	// autoSuper says that super-frames depend on the NICs.
 	autoSuper bool
 
@@ -125,7 +128,10 @@ func (s *Socket) watch(attrs *netlink.LinkAttrs, namespace string) (err error) {
 	if v := s.core.view.Load(); len(v.netifs) == 0 || v.base().Index != attrs.Index {
 		return fmt.Errorf("%w while it was being opened; try again", removedError(attrs.Name))
 	}
-	return s.sys.ns.do(s.monitorRoutes)
+	return s.sys.ns.do(func() error {
+		s.watchPolicies()
+		return s.monitorRoutes()
+	})
 }
 
 // deliver takes the watcher's events.
@@ -139,6 +145,7 @@ func (s *Socket) deliver(events []gidtable.Event) {
 	}
 	s.wake()
 	s.sys.ports.follow(v)
+	s.followMasters(v)
 	s.core.routes.tell(RouteChange{}) // The kernel removes some routes without a word.
 }
 
@@ -158,6 +165,7 @@ func (s *Socket) close() (err error) {
 			err = s.sys.watcher.Close()
 		}
 		s.sys.routes.close()
+		s.sys.ipsec.close()
 		s.sys.tables.close()
 		err = errors.Join(err, s.sys.ports.close(), s.sys.rx.close(), s.sys.ns.close())
 		if s.sys.tx.file != nil {

@@ -28,6 +28,8 @@ func (*Socket) spin(int) bool                          { return false }
 func (*Socket) sync(context.Context) error             { return errNotLinux }
 func (*Socket) announce(membership) (io.Closer, error) { return nil, errNotLinux }
 func (*Socket) countKernelDrops()                      {}
+func (*Socket) bareRun(p []Packet) (int, error)        { return len(p), nil }
+func (*Socket) screenConnected([]Packet)               {}
 func (*Socket) unfiltered() []string                   { return nil }
 func (*Socket) excluded() []gidtable.Exclusion         { return nil }
 func (*Socket) close() error                           { return nil }

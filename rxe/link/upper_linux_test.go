@@ -226,3 +226,48 @@ func TestRouteChangesAreReported(t *testing.T) {
 		t.Errorf("after the change the route is %+v, %v", r, err)
 	}
 }
+
+func TestLoopedPacketArrivesOnItsAddressesInterface(t *testing.T) {
+	ns := labtest.Pair(t, 0).A.Namespace
+	labtest.Must(t, errors.Join(ns.AddMacvlan("mv0", "eth0"), ns.AddMacvlan("mv1", "eth0")))
+	raise(t, ns, "mv0", "198.51.100.1/24")
+	want := raise(t, ns, "mv1", "203.0.113.1/24").Index
+	e := openOn(t, ns, "eth0", receiveBuffer)
+	for _, src := range []netip.Addr{addrA4, addr("198.51.100.1"), addr("203.0.113.1")} {
+		r, err := e.Resolve(t.Context(), src, addr("203.0.113.1"))
+		check(t, err)
+		packets := makePackets(roce.Header{Src: src, Dst: r.NextHop}, r.Interface, 8)
+		if e.send(t, packets); e.expect(t, packets)[0].Interface != want {
+			t.Errorf("a packet from %v did not arrive on mv1", src)
+		}
+	}
+}
+
+func TestAddressInAnotherVRFIsNotLooped(t *testing.T) {
+	var c core
+	c.init(true)
+	for i, own := range []netip.Prefix{prefixesA[0], prefixesB[0]} {
+		iface := gidtable.Interface{Index: i + 1, Up: true, Upper: i > 0, VRF: 10 * i}
+		c.report([]gidtable.Event{{Kind: gidtable.LinkChanged, Interface: iface}, {Kind: gidtable.AddrAdded, Interface: iface, Addr: own}})
+	}
+	v := c.view.Load()
+	q, err := v.newQuery(addrA4, addrB4)
+	check(t, err)
+	_, direct, _ := v.resolveDirect(q)
+	looped, onWire := c.loopBack(v, q.via, makePackets(roce.Header{Src: addrA4, Dst: addrB4}, 1, 8))
+	if direct || looped || !onWire {
+		t.Errorf("resolved without a route: %v, looped: %v, on the wire: %v", direct, looped, onWire)
+	}
+}
+
+func TestGroupJoinedOnABridgesPort(t *testing.T) {
+	hosts := labtest.Pair(t, 0)
+	p := socketPair(t, hosts, SuperFramesAuto, receiveBuffer)
+	before, after := addr("239.1.2.3"), addr("ff0e::123")
+	check(t, errors.Join(p.b.socket().Join(before, 0), hosts.B.Flush("eth0"), hosts.B.AddBridge("br0", "eth0")))
+	raise(t, hosts.B.Namespace, "br0", "192.0.2.2/24", "2001:db8::2/64")
+	check(t, errors.Join(p.b.Sync(t.Context()), p.b.socket().Join(after, 0)))
+	for _, group := range []netip.Addr{before, after} {
+		p.judge(t, p.a.datagramsTo(t, group, roce.MulticastQPN, 2), Admitted)
+	}
+}

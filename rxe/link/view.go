@@ -102,8 +102,23 @@ func (v *view) usable(index int) (*netif, error) {
 	return n, nil
 }
 
-// isLocal reports whether packets for addr are looped instead of sent.
+// isLocal reports whether addr is the link's own, in any VRF.
 func (v *view) isLocal(addr netip.Addr) bool { return addr.IsLoopback() || v.holder(addr) != nil }
+
+// loopTarget returns the interface that gets a packet for dst which leaves by via, or nil if
+// it is not looped. An address in another VRF is another host's.
+func (v *view) loopTarget(via *netif, dst netip.Addr) *netif {
+	holders := v.holders[dst]
+	if dst.IsLoopback() || slices.Contains(holders, via) {
+		return via
+	}
+	for _, n := range holders {
+		if n.VRF == via.VRF {
+			return n
+		}
+	}
+	return nil
+}
 
 // nextRun returns how many packets at the front can leave and share their
 // interface, destination and LoopOnly. If none, the error says why.
