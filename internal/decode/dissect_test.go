@@ -104,10 +104,13 @@ func TestMalformed(t *testing.T) {
 	short, fragment := sealed(v4, packet(roce.SendOnly, 1, 8)), v4
 	short.Data = short.Data[:len(short.Data)-2]
 	fragment.IPFlags = 1
+	damaged := sealed(v4, packet(roce.SendOnly, 1, 8))
+	damaged.Data[14+10] ^= 1
 	version, notMAD := packet(roce.SendOnly, 1, 0), packet(roce.SendOnly.In(roce.ServiceUD), 1, 8)
 	version.Version, notMAD.DestQP = 1, roce.GSIQPN
 	for want, f := range map[string]dissect.Frame{
 		"lacks 2 of the bytes": short,
+		"IPv4 header checksum": damaged,
 		"fragment":             sealed(fragment, packet(roce.SendOnly, 1, 8)),
 		"shorter than":         frame(v4, []byte{1, 2, 3}),
 		"unknown opcode":       sealed(v4, packet(0x1f, 1, 0)),

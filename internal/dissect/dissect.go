@@ -92,6 +92,8 @@ func Dissect(f Frame, yield func(*Packet)) Kind {
 	length := int(be.Uint16(n.ip[p.Header.IPLen()-4:])) - 8
 	if truncated && f.Length <= len(f.Data) {
 		p.Malformed = fmt.Sprintf("the frame lacks %d of the bytes that its headers claim", length+int(p.Header.Surplus)-len(n.ip[p.Header.IPLen():]))
+	} else if p.Header.Dst.Is4() {
+		p.checkIPChecksum(n.ip, length)
 	}
 	if !truncated && roce.Verify(&p.Header, transport) {
 		p.dissect(transport, length)
@@ -100,6 +102,15 @@ func Dissect(f Frame, yield func(*Packet)) Kind {
 		p.split(transport, length, yield)
 	}
 	return KindRoCEv2
+}
+
+// checkIPChecksum checks an IPv4 header's checksum, which the ICRC leaves out.
+func (p *Packet) checkIPChecksum(ip []byte, length int) {
+	const at = 10
+	got, want := be.Uint16(ip[at:]), be.Uint16(p.Header.AppendIP(nil, length)[at:])
+	if got%0xffff != want%0xffff { // one's complement has two zeros
+		p.Malformed = fmt.Sprintf("the IPv4 header checksum is %#04x, and should be %#04x", got, want)
+	}
 }
 
 // split yields the packets of a datagram that is not one good packet. In a
