@@ -18,7 +18,7 @@ import (
 const (
 	firstStalePause   = 4 * time.Millisecond
 	longestStalePause = 256 * time.Millisecond
-	stalePatience     = 5 * time.Second
+	staleTimeout      = 5 * time.Second
 )
 
 // Dial connects to a listener at an address such as "192.0.2.2:7174",
@@ -87,8 +87,8 @@ func (c *Conn) connect(ctx context.Context, p *ConnParam) error {
 		}
 		if firstReject.IsZero() {
 			firstReject = time.Now()
-		} else if time.Since(firstReject) >= stalePatience {
-			return fmt.Errorf("after %v of asking, still %w", stalePatience, err)
+		} else if time.Since(firstReject) >= staleTimeout {
+			return fmt.Errorf("after %v of asking, still %w", staleTimeout, err)
 		}
 		select {
 		case <-time.After(pause):

@@ -268,12 +268,12 @@ func (id *ID) Close() error {
 	released := id.released.wait()
 	m.unlock()
 
-	patience := time.NewTimer(m.cfg.CloseTimeout)
-	defer patience.Stop()
+	timeout := time.NewTimer(m.cfg.CloseTimeout)
+	defer timeout.Stop()
 	select {
 	case <-released:
 		return nil
-	case <-patience.C:
+	case <-timeout.C:
 	}
 	m.mu.Lock()
 	defer m.mu.Unlock()

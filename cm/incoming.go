@@ -93,7 +93,7 @@ func (d *device) request(c *ibcm.Conn, from gsi.Origin, m mad.Message) {
 }
 
 // matchesOrigin reports whether a request's header names the addresses of the packet
-// that brought it. Only the device itself may speak of loopback.
+// that brought it. Only the device itself may name a loopback address.
 func (d *device) matchesOrigin(h mad.IPHeader, from gsi.Origin) bool {
 	fits := func(claimed, seen netip.Addr) bool {
 		claimed = claimed.Unmap()

@@ -279,7 +279,7 @@ func TestCloseTellsThePeerOnce(t *testing.T) {
 				equal(h.t, "the state", id.Info().State, name)
 				check(id.Close())
 				if c.message != 0 {
-					equal(h.t, "the farewell", expect[mad.Message](p).Attribute(), c.message)
+					equal(h.t, "the teardown message", expect[mad.Message](p).Attribute(), c.message)
 				}
 				if rej, ok := p.last.Message.(*mad.REJ); ok {
 					equal(h.t, "the reason", rej.Reason, c.reason)

@@ -237,10 +237,10 @@ func TestCloseAtAnyMoment(t *testing.T) {
 			l := b.serve(":7174", cm.ListenConfig{})
 			var wg sync.WaitGroup
 			for range 8 {
-				begin, patience := moment(), moment()
+				begin, timeout := moment(), moment()
 				wg.Go(func() {
 					time.Sleep(begin)
-					ctx, cancel := context.WithTimeout(w.t.Context(), patience)
+					ctx, cancel := context.WithTimeout(w.t.Context(), timeout)
 					defer cancel()
 					if c, err := a.Dial(ctx, "192.0.2.2:7174", cm.ConnConfig{}); err == nil {
 						c.Disconnect(ctx)

@@ -26,7 +26,7 @@ func (o *owner) Received(m mad.Message) {
 	}
 	id.leaveHalfOpen()
 	if id.state != idConnecting {
-		return // after DISCONNECTED only the end of timewait is news
+		return // after DISCONNECTED only the end of timewait is an event
 	}
 	unanswered := id.offered
 	id.offered = nil

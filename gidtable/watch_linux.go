@@ -212,7 +212,7 @@ func (s *netlinkSource) handle(m syscall.NetlinkMessage) error {
 		}
 	case family == unix.AF_INET6 && (kind == unix.RTM_NEWLINK || kind == unix.RTM_NEWPREFIX):
 		return s.findUnannounced(index)
-	case family != unix.AF_UNSPEC: // a bridge's news about its ports
+	case family != unix.AF_UNSPEC: // a bridge's messages about its ports
 	case kind == unix.RTM_NEWLINK:
 		s.kernel.setLink(m.Data)
 		s.reconcile()

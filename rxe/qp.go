@@ -288,7 +288,7 @@ func (qp *QP) resetLocked() {
 	qp.leavePathLocked()
 	qp.proto.SetState(transport.Reset)
 	if qp.proto.StuckCursor {
-		qp.proto.Reserve(qp.cfg.SendDepth) // a slot keeps its request for a whole lap
+		qp.proto.Reserve(qp.cfg.SendDepth) // a slot keeps its request until the ring wraps around
 	}
 	qp.proto.MTU = roce.MaxPayload // until the path or the port says otherwise
 	// The kernel's choice for datagrams: a multiplicative hash of the QP number.

@@ -11,7 +11,7 @@ import (
 
 // Sync implements [link.Link].
 func (p *Port) Sync(ctx context.Context) error {
-	_, err := p.call(ctx, patience, Message{Op: OpSync})
+	_, err := p.call(ctx, callTimeout, Message{Op: OpSync})
 	if errors.Is(err, link.ErrRemoved) {
 		<-p.ended // the removal is the last change
 		return nil
@@ -21,12 +21,12 @@ func (p *Port) Sync(ctx context.Context) error {
 
 // Resolve implements [link.Link].
 func (p *Port) Resolve(ctx context.Context, src, dst netip.Addr) (link.Route, error) {
-	return routeOf(p.call(ctx, patience, Message{Op: OpResolve, Src: src, Dst: dst}))
+	return routeOf(p.call(ctx, callTimeout, Message{Op: OpResolve, Src: src, Dst: dst}))
 }
 
 // LookUp implements [link.RouteWatcher].
 func (p *Port) LookUp(src, dst netip.Addr, iface int, inUse bool) (link.Route, error) {
-	return routeOf(p.call(context.Background(), patience, Message{Op: OpLookUp, Src: src, Dst: dst, Interface: iface, Flag: inUse}))
+	return routeOf(p.call(context.Background(), callTimeout, Message{Op: OpLookUp, Src: src, Dst: dst, Interface: iface, Flag: inUse}))
 }
 
 func routeOf(reply *Message, err error) (link.Route, error) {
@@ -41,7 +41,7 @@ func (p *Port) WatchRoutes(notify func(link.RouteChange)) { p.onRoute.Store(&not
 
 // Join implements [link.Multicaster].
 func (p *Port) Join(group netip.Addr, iface int) error {
-	_, err := p.call(context.Background(), patience, Message{Op: OpJoin, Dst: group, Interface: iface})
+	_, err := p.call(context.Background(), callTimeout, Message{Op: OpJoin, Dst: group, Interface: iface})
 	return err
 }
 
@@ -52,7 +52,7 @@ func (p *Port) Leave(group netip.Addr, iface int) error {
 }
 
 func (p *Port) lease() (uint16, error) {
-	reply, err := p.call(context.Background(), patience, Message{Op: OpLease})
+	reply, err := p.call(context.Background(), callTimeout, Message{Op: OpLease})
 	if err != nil {
 		return 0, err
 	}
@@ -66,7 +66,7 @@ func (p *Port) CommID(random uint32) uint32 { return Tagged(p.tag, random) }
 
 // Bind implements [Member].
 func (p *Port) Bind(key uint64, b cmports.Binding) error {
-	_, err := p.call(context.Background(), patience, Message{Op: OpBind, Key: key, Binding: &b})
+	_, err := p.call(context.Background(), callTimeout, Message{Op: OpBind, Key: key, Binding: &b})
 	return err
 }
 
@@ -74,7 +74,7 @@ func (p *Port) Bind(key uint64, b cmports.Binding) error {
 func (p *Port) Unbind(key uint64, wait bool) {
 	m := Message{Op: OpUnbind, Key: key}
 	if wait {
-		if _, err := p.call(context.Background(), shortPatience, m); err == nil {
+		if _, err := p.call(context.Background(), shortTimeout, m); err == nil {
 			return
 		}
 	}

@@ -16,7 +16,7 @@ import (
 var ErrSilent = errors.New("no answer")
 
 // Channel is either end of the control connection. Sending never waits, and a call
-// waits only for its patience. It is safe for concurrent use.
+// waits only until its timeout. It is safe for concurrent use.
 type Channel struct {
 	conn  net.Conn
 	ready chan struct{}
@@ -132,9 +132,9 @@ func (c *Channel) Waiting() int {
 }
 
 // Call sends a request and returns its reply, after passing each part of that to
-// part, which may be nil. After one call has lost patience, the next fail at once
+// part, which may be nil. After one call has timed out, the next fail at once
 // with [ErrSilent], until its reply comes. The error is [io.EOF] once Run has ended.
-func (c *Channel) Call(ctx context.Context, patience time.Duration, m Message, part func(*Message)) (*Message, error) {
+func (c *Channel) Call(ctx context.Context, timeout time.Duration, m Message, part func(*Message)) (*Message, error) {
 	waiting := &call{part, make(chan *Message, 1)}
 	c.mu.Lock()
 	if c.silent {
@@ -145,7 +145,7 @@ func (c *Channel) Call(ctx context.Context, patience time.Duration, m Message, p
 	m.Seq, c.calls[c.lastSeq] = c.lastSeq, waiting
 	c.mu.Unlock()
 	c.Send(m)
-	timer := time.NewTimer(patience)
+	timer := time.NewTimer(timeout)
 	defer timer.Stop()
 	var err error
 	select {

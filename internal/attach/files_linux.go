@@ -125,9 +125,9 @@ func ringBell(fd uintptr) {
 
 func yield() { _, _, _ = unix.RawSyscall(unix.SYS_SCHED_YIELD, 0, 0, 0) }
 
-// lockPatience is how long an atomic waits for one of another engine, which takes microseconds
+// lockTimeout is how long an atomic waits for one of another engine, which takes microseconds
 // unless that is stopped.
-const lockPatience = 10 * time.Millisecond
+const lockTimeout = 10 * time.Millisecond
 
 // WordLocks make atomics exclusive among the engines of one user, whose programs may
 // have registered the same page. They are locks on the bytes of an empty file, so a
@@ -154,7 +154,7 @@ func (l *WordLocks) set(kind int16, offset int) error {
 // LockWord implements [Member].
 func (l *WordLocks) LockWord(offset int) bool {
 	for start := time.Now(); l.set(unix.F_WRLCK, offset) != nil; yield() {
-		if time.Since(start) > lockPatience {
+		if time.Since(start) > lockTimeout {
 			return false
 		}
 	}

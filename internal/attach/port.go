@@ -22,10 +22,10 @@ import (
 )
 
 const (
-	// patience is how long a call waits for the daemon, which may itself wait 3 s for
-	// a neighbour. What only tidies up waits for shortPatience.
-	patience      = 5 * time.Second
-	shortPatience = time.Second
+	// callTimeout is how long a call waits for the daemon, which may itself wait 3 s for
+	// a neighbour. What only tidies up waits for shortTimeout.
+	callTimeout  = 5 * time.Second
+	shortTimeout = time.Second
 
 	maxDaemonMessage = 16 << 20
 	receiveBatch     = 128
@@ -123,7 +123,7 @@ func Dial(ctx context.Context, t ctlsock.Target) (*Port, error) {
 // Open returns a port on a connection that the daemon has handed to its switch. It owns conn.
 func Open(ctx context.Context, conn *net.UnixConn) (*Port, error) {
 	p := &Port{channel: NewChannel(conn), ended: make(chan struct{})}
-	_ = conn.SetReadDeadline(time.Now().Add(patience)) // a closed connection fails the read
+	_ = conn.SetReadDeadline(time.Now().Add(callTimeout)) // a closed connection fails the read
 	stop := context.AfterFunc(ctx, p.channel.Close)
 	defer stop()
 	mem, bell, locks, err := receiveFiles(conn)
@@ -360,15 +360,15 @@ func (p *Port) Close() error {
 	if p.closed.Swap(true) {
 		return nil
 	}
-	_, _ = p.channel.Call(context.Background(), shortPatience, p.counters(Message{Op: OpGoodbye}), nil)
+	_, _ = p.channel.Call(context.Background(), shortTimeout, p.counters(Message{Op: OpGoodbye}), nil)
 	p.channel.Close()
 	p.running.Wait()
 	return errors.Join(p.bell.Close(), p.WordLocks.Close())
 }
 
 // call asks the daemon, and explains if that does not answer.
-func (p *Port) call(ctx context.Context, patience time.Duration, m Message) (*Message, error) {
-	reply, err := p.channel.Call(ctx, patience, m, nil)
+func (p *Port) call(ctx context.Context, timeout time.Duration, m Message) (*Message, error) {
+	reply, err := p.channel.Call(ctx, timeout, m, nil)
 	switch {
 	case p.closed.Load():
 		err = net.ErrClosed

@@ -91,7 +91,7 @@ func (s *Switch) Serve(ctx context.Context, conn *net.UnixConn, who Client) erro
 	c.files.Bell.Wake()
 	err = errors.Join(err, <-pumped)
 	c.slow.Wait()
-	s.sendFarewells(s.freeNames(m))
+	s.sendTeardowns(s.freeNames(m))
 	return err
 }
 

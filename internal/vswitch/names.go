@@ -206,7 +206,7 @@ func (s *Switch) forget(m *member, g membership) (joined bool) {
 }
 
 // freeNames takes a client off the switch, and returns the messages that end its connections.
-func (s *Switch) freeNames(m *member) (farewells []link.Packet) {
+func (s *Switch) freeNames(m *member) (teardowns []link.Packet) {
 	for g, joins := range m.joined {
 		for range joins {
 			s.leave(m, g)
@@ -221,8 +221,8 @@ func (s *Switch) freeNames(m *member) (farewells []link.Packet) {
 		s.unbindLocked(m, key)
 	}
 	for _, r := range m.rows.all() {
-		if message := r.farewell(); message != nil {
-			farewells = append(farewells, r.way.packet(r.tid, message))
+		if message := r.teardown(); message != nil {
+			teardowns = append(teardowns, r.way.packet(r.tid, message))
 		}
 		s.rows.remove(r)
 	}
@@ -230,7 +230,7 @@ func (s *Switch) freeNames(m *member) (farewells []link.Packet) {
 	delete(s.tags, m.tag)
 	delete(s.clients, m)
 	s.attached.Add(-1)
-	return farewells
+	return teardowns
 }
 
 // Join implements [link.Multicaster].

@@ -11,10 +11,10 @@ import (
 )
 
 const (
-	// A client that does not answer within reportPatience is silent, and is not waited for again
-	// until it does. One that has answered gets listPatience for a list.
-	reportPatience = 250 * time.Millisecond
-	listPatience   = 3 * time.Second
+	// A client that does not answer within reportTimeout is silent, and is not waited for again
+	// until it does. One that has answered gets listTimeout for a list.
+	reportTimeout = 250 * time.Millisecond
+	listTimeout   = 3 * time.Second
 	// maxListed bounds the bytes that one client adds to a list.
 	maxListed = 32 << 20
 	rowBytes  = 256
@@ -35,7 +35,7 @@ func (s *Switch) ask(ctx context.Context, question func(i int, m *member) error)
 	var asking sync.WaitGroup
 	for i, m := range clients {
 		asking.Go(func() {
-			reply, err := m.channel.Call(ctx, reportPatience, attach.Message{Op: attach.OpCounters}, nil)
+			reply, err := m.channel.Call(ctx, reportTimeout, attach.Message{Op: attach.OpCounters}, nil)
 			if err == nil {
 				m.record(reply)
 				err = question(i, m)
@@ -60,7 +60,7 @@ func collect[Row any](ctx context.Context, s *Switch, op attach.Op, pick func(*a
 	programs := s.ask(ctx, func(i int, m *member) error {
 		var rows []Row
 		size := 0
-		_, err := m.channel.Call(ctx, listPatience, attach.Message{Op: op}, func(part *attach.Message) {
+		_, err := m.channel.Call(ctx, listTimeout, attach.Message{Op: op}, func(part *attach.Message) {
 			row, text := pick(part, m.Owner)
 			if size += rowBytes + text; row != nil && size <= maxListed {
 				rows = append(rows, *row)

@@ -50,8 +50,8 @@ type row struct {
 
 func (r *row) live() bool { return r.state == accepted || r.state == established || r.state == closing }
 
-// farewell returns what the owner would have sent in closing the connection, or nil.
-func (r *row) farewell() mad.Message {
+// teardown returns what the owner would have sent in closing the connection, or nil.
+func (r *row) teardown() mad.Message {
 	reject := &mad.REJ{LocalID: r.localID, RemoteID: r.remoteID, Subject: mad.SubjectOther, Reason: mad.RejectConsumer}
 	switch {
 	case r.state == ended:

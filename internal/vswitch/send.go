@@ -13,28 +13,28 @@ import (
 )
 
 const (
-	// A sender waits up to receiverPatience with each run for a client on this host whose
+	// A sender waits up to receiverTimeout with each run for a client on this host whose
 	// ring holds more than receiverBacklog. So a receiver that is slow loses nothing, and one
 	// that has stopped delays the sender's other connections only until its ring is full.
-	receiverBacklog  = 2 << 20
-	receiverPatience = 20 * time.Millisecond
+	receiverBacklog = 2 << 20
+	receiverTimeout = 20 * time.Millisecond
 
-	// A link that has no room for linkPatience gets the packets anyway.
-	linkPatience = time.Second
+	// A link that has no room for linkTimeout gets the packets anyway.
+	linkTimeout  = time.Second
 	pollInterval = 100 * time.Microsecond
 	// ownPriority is how long clients give way to the own device once that was held back.
 	ownPriority = 2 * time.Millisecond
 
-	// The farewells of a client are not repeated, so they leave at a pace that a peer can read.
-	farewellBurst = 128
-	farewellPause = 4 * time.Millisecond
+	// The teardown messages of a client are not repeated, so they leave at a pace that a peer can read.
+	teardownBurst = 128
+	teardownPause = 4 * time.Millisecond
 )
 
 // lane is the loop or the wire, as something that senders wait for.
 type lane struct {
-	// turn is held by the client that is next. A mutex serves those that wait long in order.
-	turn sync.Mutex
-	// stuck says that the link had no room for linkPatience. It is guarded by turn.
+	// mu is held by the client that is next. A mutex serves those that wait long in order.
+	mu sync.Mutex
+	// stuck says that the link had no room for linkTimeout. It is guarded by mu.
 	stuck bool
 	// ownHeld is when the own device was last held back, unless it has sent since.
 	ownHeld atomic.Pointer[time.Time]
@@ -136,8 +136,8 @@ func (s *Switch) awaitRoom(h *roce.Header) int {
 		return attach.MaxRecord
 	}
 	l := s.laneOf(h)
-	l.turn.Lock()
-	defer l.turn.Unlock()
+	l.mu.Lock()
+	defer l.mu.Unlock()
 	var since time.Time
 	for {
 		room, retry := s.pacer.Room(*h)
@@ -148,7 +148,7 @@ func (s *Switch) awaitRoom(h *roce.Header) int {
 		if since.IsZero() {
 			since = time.Now()
 		}
-		if l.stuck = l.stuck || time.Since(since) > linkPatience; l.stuck {
+		if l.stuck = l.stuck || time.Since(since) > linkTimeout; l.stuck {
 			return attach.MaxRecord
 		}
 		time.Sleep(max(retry, pollInterval))
@@ -160,7 +160,7 @@ func (s *Switch) awaitReceiver(p *link.Packet) {
 	if !s.addresses.Load().isLocal(p.Header.Dst) {
 		return
 	}
-	for start := time.Now(); s.isBehind(destQP(p)) && time.Since(start) < receiverPatience; {
+	for start := time.Now(); s.isBehind(destQP(p)) && time.Since(start) < receiverTimeout; {
 		time.Sleep(pollInterval)
 	}
 }
@@ -172,8 +172,8 @@ func (s *Switch) isBehind(qpn uint32) bool {
 	return to != nil && to != s.own && to.files.FromDaemon.Queued() > receiverBacklog && !to.files.FromDaemon.Full()
 }
 
-func (s *Switch) sendFarewells(packets []link.Packet) {
-	pause := min(farewellPause, time.Second/2/time.Duration(len(packets)/farewellBurst+1))
+func (s *Switch) sendTeardowns(packets []link.Packet) {
+	pause := min(teardownPause, time.Second/2/time.Duration(len(packets)/teardownBurst+1))
 	macs := map[netip.Addr]roce.MAC{} // a peer may have moved since it connected
 	for i := range packets {
 		h := &packets[i].Header
@@ -182,7 +182,7 @@ func (s *Switch) sendFarewells(packets []link.Packet) {
 			macs[h.Dst] = route.MAC
 		}
 		h.DstMAC = cmp.Or(macs[h.Dst], h.DstMAC)
-		if s.transmit(packets[i : i+1]); (i+1)%farewellBurst == 0 {
+		if s.transmit(packets[i : i+1]); (i+1)%teardownBurst == 0 {
 			time.Sleep(pause)
 		}
 	}

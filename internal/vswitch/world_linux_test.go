@@ -18,8 +18,8 @@ import (
 	"github.com/gorxe/gorxe/rxe/link"
 )
 
-// patience is how long a test waits for what should come at once.
-const patience = time.Minute
+// timeout is how long a test waits for what should come at once.
+const timeout = time.Minute
 
 var (
 	ownAddr    = netip.MustParseAddr("192.0.2.1")
@@ -43,7 +43,7 @@ func check(t testing.TB, err error) {
 func eventually(t testing.TB, what string, done func() bool) {
 	t.Helper()
 	for start := time.Now(); !done(); time.Sleep(time.Millisecond) {
-		if time.Since(start) > patience {
+		if time.Since(start) > timeout {
 			t.Fatalf("gave up waiting until %s", what)
 		}
 	}
@@ -62,7 +62,7 @@ type world struct {
 
 func newWorld(t testing.TB) *world {
 	network := link.NewNetwork()
-	ctx, cancel := context.WithTimeout(t.Context(), patience)
+	ctx, cancel := context.WithTimeout(t.Context(), timeout)
 	t.Cleanup(cancel)
 	w := &world{TB: t, ctx: ctx, target: daemon.Target{Socket: "@gorxe/test-" + rand.Text()}}
 	w.wire, w.far = network.AddHost("eth0", netip.PrefixFrom(ownAddr, 24)), network.AddHost("far", netip.PrefixFrom(remoteAddr, 24))

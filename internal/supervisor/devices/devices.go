@@ -6,11 +6,9 @@ import (
 	"context"
 	"crypto/rand"
 	"errors"
-	"fmt"
 	"log/slog"
 	"os"
 	"strings"
-	"sync"
 
 	"github.com/gorxe/gorxe/internal/check"
 	"github.com/gorxe/gorxe/internal/ctlsock"
@@ -117,26 +115,6 @@ func Open(ctx context.Context, o Options) (*Set, error) {
 
 // Close releases the devices. It may be called twice.
 func (s *Set) Close() error {
-	s.stopTrace() // the rest is not the program's doing
+	s.stopTrace() // closing the devices is no call of the program's
 	return s.host.Close()
-}
-
-// dropReporter explains the first drops of each kind, and then ever fewer.
-type dropReporter struct {
-	log *slog.Logger
-
-	mu     sync.Mutex
-	counts map[string]int
-}
-
-func (r *dropReporter) Record(e trace.Event) {
-	if e.Name != trace.PacketDrop {
-		return
-	}
-	r.mu.Lock()
-	defer r.mu.Unlock()
-	r.counts[e.Status]++
-	if n := r.counts[e.Status]; n&(n-1) == 0 {
-		r.log.Debug(fmt.Sprintf("dropped a packet from %v to %v, QP %d: %s (%s)", e.Src.Addr(), e.Dst.Addr(), e.QPN, e.Detail, e.Status))
-	}
 }

@@ -2,7 +2,7 @@
 //
 // Requests, packets and the time go into a [QP]; packets, completions and a
 // deadline come out. After any input its driver calls [QP.Transmit] until that
-// has nothing more, and reports each batch's fate with [QP.Sent].
+// has nothing more, and reports whether each batch left with [QP.Sent].
 //
 //	requester.go  posts requests and cuts them into packets
 //	request.go    checks one, and builds its packets

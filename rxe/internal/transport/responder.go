@@ -49,7 +49,7 @@ func invalid(err error) *violation { return &violation{roce.NakInvalidRequest, R
 // failed is a valid request that the responder's own memory cannot serve.
 func failed(err error) *violation { return &violation{roce.NakRemoteOperation, LocalProtection, err} }
 
-// denied is the verdict on an error from the memory that a request's key names.
+// denied is the violation for an error from the memory that a request's key names.
 func denied(err error) *violation {
 	if errors.Is(err, ErrOwnerGone) || errors.Is(err, ErrNotPersisted) {
 		return failed(err)
@@ -255,7 +255,7 @@ func (q *QP) endMessage(p *roce.Packet) *violation {
 	return nil
 }
 
-// storeViolation is the verdict on memory that would not take the current message.
+// storeViolation is the violation for memory that would not take the current message.
 func (r *responder) storeViolation(err error) *violation {
 	if r.message == roce.IsWrite {
 		return denied(err)
