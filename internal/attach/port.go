@@ -195,9 +195,9 @@ func (p *Port) lose(err error) {
 		return
 	}
 	if err == nil {
-		err = errors.New("it has gone away")
+		err = errors.New("the daemon has gone away")
 	}
-	err = fmt.Errorf("%s: %w, as its daemon is lost: %w", base.Name, link.ErrRemoved, err)
+	err = fmt.Errorf("%s: %w for this program: %w", base.Name, link.ErrRemoved, err)
 	p.lost.Store(&err)
 	p.apply(&Changes{Events: events})
 }
@@ -375,7 +375,7 @@ func (p *Port) call(ctx context.Context, timeout time.Duration, m Message) (*Mes
 	case errors.Is(err, ErrSilent):
 		err = fmt.Errorf("the daemon does not answer; check that it is not stopped: %w", os.ErrDeadlineExceeded)
 	case errors.Is(err, io.EOF):
-		err = fmt.Errorf("%w, as its daemon has gone away", link.ErrRemoved)
+		err = fmt.Errorf("%w for this program: the daemon has gone away", link.ErrRemoved)
 	}
 	return reply, err
 }

@@ -100,6 +100,9 @@ var verbs = map[abi.Op]verb{
 	abi.DestroySRQ:  {destroy[*rxe.SRQ], 4, false},
 }
 
+// creations are the commands that a removed device refuses at once.
+var creations = []abi.Op{abi.AllocPD, abi.CreateAH, abi.RegMR, abi.AllocMW, abi.CreateCQ, abi.CreateQP, abi.CreateSRQ, abi.CreateXSRQ}
+
 func (c *verbsContext) write(r *Request) (Reply, error) {
 	cmd := r.Verbs
 	c.mu.Lock()
@@ -110,6 +113,8 @@ func (c *verbsContext) write(r *Request) (Reply, error) {
 		return Reply{}, failf(syscall.EOPNOTSUPP, "the device does not have this command")
 	case c.state == contextClosed || (c.state == contextOpened) != (cmd.Op == abi.GetContext):
 		return Reply{}, failf(syscall.EINVAL, "a device file takes one context, before any other command")
+	case c.fatal && slices.Contains(creations, cmd.Op):
+		return Reply{}, failf(syscall.EIO, "the device was removed; open it again once it is back")
 	case cmd.Room < v.least:
 		return Reply{}, failf(syscall.ENOSPC, "the reply needs %d bytes and has room for %d", v.least, cmd.Room)
 	case cmd.CoreRoom > abi.MaxCommand: // the reply would be padded to it

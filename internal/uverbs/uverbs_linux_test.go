@@ -312,7 +312,6 @@ func TestNothingWaitsForALostDevice(t *testing.T) {
 			sendCQ.expect(3, rxe.StatusFlushed)
 			recvCQ.expect(2, rxe.StatusFlushed)
 			recvCQ.expect(4, rxe.StatusFlushed)
-			h.dev.Close() // as its host does next
 			p.refused(p.verb(abi.AllocPD, nil), syscall.EIO)
 			if r := p.verb(abi.DestroyQP, words(sender.Handle, 0)); r.Gone == nil || sendCQ.waiting()+recvCQ.waiting() != 0 {
 				t.Errorf("destroying the QP: %+v, with %d completions left", r, sendCQ.waiting()+recvCQ.waiting())

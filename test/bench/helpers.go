@@ -41,6 +41,7 @@ func runHelper(name string, args []string) (err error) {
 	return map[string]func() error{
 		"pingpong-client": h.pingpongClient, "pingpong-server": h.pingpongServer,
 		"naive-client": h.naiveClient, "naive-server": h.naiveServer,
+		"attached":    h.attached,
 		"idle-client": h.idleClient, "idle-server": h.idleServer,
 	}[name]()
 }

@@ -56,7 +56,11 @@ func gorxePerf(args ...string) func(*bed) (sample, error) {
 }
 
 // standalonePerf is gorxePerf without daemons.
-func standalonePerf(t *bed) (s sample, err error) {
+func standalonePerf(t *bed) (sample, error) {
+	return t.withPerfServer(gorxePerf("write", "-s", "1MiB"))
+}
+
+func (t *bed) withPerfServer(measure func(*bed) (sample, error)) (s sample, err error) {
 	server, err := testbed.Start(t.B, t.Gorxe(t.B, "perf", "--listen", "-i", t.B.Link))
 	if err != nil {
 		return s, err
@@ -64,7 +68,7 @@ func standalonePerf(t *bed) (s sample, err error) {
 	defer server.Stop()
 	time.Sleep(300 * time.Millisecond) // a request that comes too early is repeated only after seconds
 	err = testbed.Retry(func() error {
-		s, err = gorxePerf("write", "-s", "1MiB")(t)
+		s, err = measure(t)
 		return err
 	})
 	return s, err

@@ -6,9 +6,6 @@ import (
 	"flag"
 	"fmt"
 	"math/rand/v2"
-	"os"
-	"os/exec"
-	"path/filepath"
 	"slices"
 	"strings"
 	"testing"
@@ -82,12 +79,7 @@ func (s *gidScript) next() (step string, done func()) {
 // Kernel rxe and a gidtable.Table follow the same veth in the guest. Odd seeds
 // leave IPv6's duplicate address detection on, which delays netlink's news.
 func TestGIDParity(t *testing.T) {
-	program := filepath.Join(rig.Dir(t), "gidparity")
-	build := exec.Command("go", "build", "-buildvcs=false", "-o", program, "./testdata/gidparity")
-	build.Env = append(os.Environ(), "CGO_ENABLED=0")
-	if out, err := build.CombinedOutput(); err != nil {
-		t.Fatalf("building gidparity: %v\n%s", err, out)
-	}
+	program := rig.CompileGo(t, "./testdata/gidparity")
 	r := rig.Boot(t, rig.Config{})
 	r.Guest.Run(t, "cp %s /run; modprobe -a veth 8021q macvlan", program)
 	for seed := *gidFirstSeed; seed < *gidFirstSeed+*gidSeeds; seed++ {

@@ -14,8 +14,14 @@ import (
 // Gorxe builds the command once and returns its path, which works on every [Machine].
 func Gorxe(t testing.TB) string {
 	t.Helper()
-	return build(t, "gorxe", func(out string) *exec.Cmd {
-		cmd := exec.Command("go", "build", "-buildvcs=false", "-o", out, "github.com/gorxe/gorxe/cmd/gorxe")
+	return CompileGo(t, "github.com/gorxe/gorxe/cmd/gorxe")
+}
+
+// CompileGo builds a Go program once and returns its path, which works on every [Machine].
+func CompileGo(t testing.TB, pkg string) string {
+	t.Helper()
+	return build(t, filepath.Base(pkg), func(out string) *exec.Cmd {
+		cmd := exec.Command("go", "build", "-buildvcs=false", "-o", out, pkg)
 		cmd.Env = append(os.Environ(), "CGO_ENABLED=0")
 		return cmd
 	})

@@ -240,6 +240,38 @@ static void survive(void)
 	MUST(!ibv_destroy_qp(qp) && !ibv_destroy_qp(idle));
 }
 
+// load keeps SENDs in flight, asleep between completions, until one fails. Each must complete once.
+static void load(void)
+{
+	struct ibv_comp_channel *channel = ibv_create_comp_channel(ctx);
+	uint64_t posted = 0, done[2] = { 0, 0 };
+	int failed = 0;
+
+	MUST(channel && !ibv_destroy_cq(cq) && (cq = ibv_create_cq(ctx, 15, NULL, channel, 0)));
+	struct ibv_qp *qp = looped_qp();
+	while (!failed || done[0] < posted || done[1] < posted) {
+		struct ibv_wc wc;
+		struct ibv_cq *woken;
+		void *unused;
+
+		for (; !failed && posted < done[0] + 4 && posted < done[1] + 4; posted++) {
+			post_recv(qp, 2 * posted);
+			MUST(!post_send(qp, 2 * posted + 1));
+			if (posted == 20)
+				puts("ready");
+		}
+		MUST(!ibv_req_notify_cq(cq, 0));
+		if (ibv_poll_cq(cq, 1, &wc) == 1) {
+			MUST(wc.wr_id / 2 == done[wc.wr_id % 2]++);
+			failed |= wc.status;
+			continue;
+		}
+		MUST(!ibv_get_cq_event(channel, &woken, &unused));
+		ibv_ack_cq_events(woken, 1);
+	}
+	MUST(!ibv_poll_cq(cq, 1, &(struct ibv_wc){ 0 }) && !ibv_destroy_qp(qp));
+}
+
 static void protections(void)
 {
 	char *page = mmap(NULL, 8192, PROT_READ, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
@@ -272,6 +304,8 @@ int main(int argc, char **argv)
 		scribble();
 	else if (!strcmp(habit, "survive"))
 		survive();
+	else if (!strcmp(habit, "load"))
+		load();
 	else if (!strcmp(habit, "protections"))
 		protections();
 	else
