@@ -23,6 +23,14 @@ func sandboxAttr() (*syscall.SysProcAttr, error) {
 	rootless.Cloneflags = unix.CLONE_NEWUSER
 	rootless.UidMappings = []syscall.SysProcIDMap{{HostID: os.Geteuid(), Size: 1}}
 	rootless.GidMappings = []syscall.SysProcIDMap{{HostID: os.Getegid(), Size: 1}}
+	// Root can keep the other users too, so that programs in the sandbox may become them.
+	if withUsers := rootless; os.Geteuid() == 0 {
+		all := []syscall.SysProcIDMap{{Size: 1 << 17}}
+		withUsers.UidMappings, withUsers.GidMappings, withUsers.GidMappingsEnableSetgroups = all, all, true
+		if probe(&withUsers) == nil {
+			return &withUsers, nil
+		}
+	}
 	err := probe(&rootless)
 	if err == nil {
 		return &rootless, nil

@@ -3,6 +3,7 @@ package uverbs
 import (
 	"io"
 	"os"
+	"slices"
 	"sync"
 	"syscall"
 

@@ -17,6 +17,7 @@ import (
 
 	"github.com/gorxe/gorxe/cm"
 	"github.com/gorxe/gorxe/internal/ping"
+	"github.com/gorxe/gorxe/internal/tool/listen"
 	"github.com/gorxe/gorxe/rxe"
 )
 
@@ -36,7 +37,7 @@ func main() {
 	m := must(cm.New(cm.Config{}, dev))
 	switch args := os.Args[2:]; os.Args[1] {
 	case "serve":
-		must(ping.Serve(ctx, m, ping.ServerConfig{Port: uint16(must(strconv.Atoi(args[0])))}, func(e ping.ServerEvent) { fmt.Println(e.Type) }))
+		must(ping.Serve(ctx, m, listen.Config{Port: uint16(must(strconv.Atoi(args[0])))}, func(e ping.ServerEvent) { fmt.Println(e.Type) }))
 	case "ping":
 		o := ping.Options{Host: netip.MustParseAddrPort(args[0]), Count: must(strconv.Atoi(args[1])), Size: 64, Interval: 1e6, Timeout: 60e9}
 		must(ping.Run(ctx, m, dev, o, func(e ping.Event) { fmt.Printf("%s %d:\n", e.Type, e.Seq) }))
