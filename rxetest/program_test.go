@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"os"
+	"strings"
 	"testing"
 
 	"github.com/gorxe/gorxe/internal/lab/labtest"
@@ -47,9 +48,16 @@ func TestAProgramsEnd(t *testing.T) {
 func TestAProgramOnVethHasItsHostsInterface(t *testing.T) {
 	t.Parallel()
 	net := rxetest.NewNetwork(t, rxetest.Veth())
-	p := net.AddHost("server").Start(labtest.Tool(t, "cat"), "/proc/net/dev")
+	h := net.AddHost("server")
+	p := h.Start(labtest.Tool(t, "cat"), "/proc/net/dev")
 	ok(t, p.Wait(t.Context()))
 	contains(t, p.Output(), "server:")
+
+	h.RemoveDevice()
+	p = h.Start("cat", "/proc/net/dev")
+	if ok(t, p.Wait(t.Context())); strings.Contains(p.Output(), "server:") {
+		t.Errorf("the interface is still there:\n%s", p.Output())
+	}
 }
 
 func TestStartNeedsRealTime(t *testing.T) {

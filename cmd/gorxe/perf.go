@@ -152,12 +152,12 @@ func (a *app) perf(ctx context.Context, target daemon.Target, runs []perf.Option
 
 func (a *app) perfListen(ctx context.Context, f serverFlags) error {
 	s, err := perfServer.run(ctx, a, f, func(e perf.ServerEvent) {
-		switch {
-		case e.Type == "listening":
+		switch e.Type {
+		case "listening":
 			fmt.Fprintf(a.stderr, listeningText, e.Port)
-		case e.Type == "connected":
+		case "connected":
 			fmt.Fprintf(a.stdout, "%v connected: %s of %d bytes on %s\n", e.Client, printable(strings.ToUpper(string(e.Op))), e.Size, counted(e.QPs, "QP"))
-		case e.Type == "refused":
+		case "refused":
 			fmt.Fprintf(a.stdout, "%v refused: %s\n", e.Client, printable(e.Error))
 		default:
 			fmt.Fprintf(a.stdout, "%v disconnected\n", e.Client)

@@ -142,7 +142,7 @@ func (f *Fabric) SetMTU(mtu int) error {
 	}
 	f.mtu = mtu
 	for _, p := range f.ports {
-		if p.mtu = mtu; p.nic != nil {
+		if p.mtu = mtu; p.plugged {
 			err = errors.Join(err, p.nic.setMTU(mtu))
 		}
 	}
@@ -180,7 +180,7 @@ func (f *Fabric) Heal() error {
 func (f *Fabric) isolateLocked(side int) error {
 	var nics []nic
 	for _, p := range f.ports {
-		if p.side == side && p.nic != nil {
+		if p.side == side && p.plugged {
 			nics = append(nics, p.nic)
 		}
 	}

@@ -29,19 +29,22 @@ type Port struct {
 	MAC  roce.MAC
 	Addr netip.Addr // the first that it was given
 
-	fabric *Fabric
-	name   string
-	nic    nic // nil once removed
-	addrs  []netip.Prefix
-	mtu    int
-	side   int
+	fabric  *Fabric
+	name    string
+	nic     nic
+	plugged bool
+	addrs   []netip.Prefix
+	mtu     int
+	side    int
 }
 
-func (p *Port) plugLocked() (err error) {
-	if p.nic, err = p.fabric.medium.plug(p.name, p.MAC); err != nil {
+func (p *Port) plugLocked() error {
+	n, err := p.fabric.medium.plug(p.name, p.MAC)
+	if err != nil {
 		return err
 	}
-	if err = errors.Join(p.nic.setMTU(p.mtu), p.raise(p.nic)); err != nil || p.fabric.sides == 0 {
+	p.nic, p.plugged = n, true
+	if err = errors.Join(n.setMTU(p.mtu), p.raise(n)); err != nil || p.fabric.sides == 0 {
 		return err
 	}
 	return p.fabric.isolateLocked(p.side)
@@ -52,7 +55,7 @@ func (p *Port) plugLocked() (err error) {
 func (p *Port) Open(cfg link.Config) (link.Link, error) {
 	p.fabric.mu.Lock()
 	defer p.fabric.mu.Unlock()
-	if p.nic == nil {
+	if !p.plugged {
 		if err := p.plugLocked(); err != nil {
 			return nil, err
 		}
@@ -63,7 +66,7 @@ func (p *Port) Open(cfg link.Config) (link.Link, error) {
 func (p *Port) change(f func(nic) error) error {
 	p.fabric.mu.Lock()
 	defer p.fabric.mu.Unlock()
-	if p.nic == nil {
+	if !p.plugged {
 		return nil
 	}
 	return f(p.nic)
@@ -74,9 +77,6 @@ func (p *Port) change(f func(nic) error) error {
 func (p *Port) Within(f func() error) error {
 	p.fabric.mu.Lock()
 	defer p.fabric.mu.Unlock()
-	if p.nic == nil {
-		return errors.New("the host's interface has been removed; restart the host first")
-	}
 	return p.nic.within(f)
 }
 
@@ -149,7 +149,7 @@ func (p *Port) SetMTU(mtu int) error {
 // Remove deletes the interface.
 func (p *Port) Remove() error {
 	return p.change(func(n nic) error {
-		p.nic = nil
+		p.plugged = false
 		return n.remove()
 	})
 }
