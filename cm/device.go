@@ -11,6 +11,7 @@ import (
 	"github.com/gorxe/gorxe/cm/internal/timer"
 	"github.com/gorxe/gorxe/gidtable"
 	"github.com/gorxe/gorxe/internal/attach"
+	"github.com/gorxe/gorxe/internal/ifstate"
 	"github.com/gorxe/gorxe/roce"
 	"github.com/gorxe/gorxe/rxe"
 	"github.com/gorxe/gorxe/rxe/trace"
@@ -220,11 +221,6 @@ func (d *device) owns(addr netip.Addr) bool {
 
 // trouble says what is wrong with the device's interface, if anything is.
 func (d *device) trouble() string {
-	switch iface := d.Port().Interface; {
-	case !iface.Up:
-		return iface.Name + " is down"
-	case !iface.Carrier:
-		return iface.Name + " has no carrier"
-	}
-	return ""
+	cause, _ := ifstate.Trouble(d.Port().Interface, false)
+	return cause
 }

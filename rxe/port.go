@@ -9,6 +9,7 @@ import (
 
 	"github.com/gorxe/gorxe/gidtable"
 	"github.com/gorxe/gorxe/internal/attach"
+	"github.com/gorxe/gorxe/internal/ifstate"
 	"github.com/gorxe/gorxe/rxe/link"
 	"github.com/gorxe/gorxe/rxe/trace"
 )
@@ -118,13 +119,11 @@ func (d *Device) announce(c gidtable.Change) {
 
 // condition says in words how the port's interface is.
 func condition(p gidtable.Port) string {
-	switch {
-	case p.Active:
+	if p.Active {
 		return p.Interface.Name + " is up"
-	case p.Interface.Up:
-		return p.Interface.Name + " has no carrier"
 	}
-	return p.Interface.Name + " is down"
+	cause, _ := ifstate.Trouble(p.Interface, false)
+	return cause
 }
 
 func (d *Device) failQPs(cause error) {

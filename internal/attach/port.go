@@ -17,6 +17,7 @@ import (
 	"github.com/gorxe/gorxe/gidtable"
 	"github.com/gorxe/gorxe/internal/backlog"
 	"github.com/gorxe/gorxe/internal/ctlsock"
+	"github.com/gorxe/gorxe/internal/ifstate"
 	"github.com/gorxe/gorxe/roce"
 	"github.com/gorxe/gorxe/rxe/link"
 )
@@ -267,7 +268,7 @@ func (p *Port) Send(packets []link.Packet) (int, error) {
 // come too late for their requests.
 func (p *Port) admit(packets []link.Packet) (count, bytes int, err error) {
 	interfaces := *p.interfaces.Load()
-	var via gidtable.Interface
+	var via *gidtable.Interface
 	for ; count < len(packets); count++ {
 		packet := &packets[count]
 		if count == 0 || packet.Interface != via.Index {
@@ -275,12 +276,10 @@ func (p *Port) admit(packets []link.Packet) (count, bytes int, err error) {
 			if i < 0 {
 				return count, bytes, p.removed(packet.Interface)
 			}
-			if via = interfaces[i]; !via.Up || !interfaces[0].Up {
-				return count, bytes, fmt.Errorf("%s: %w; bring it up with `ip link set %[1]s up`", via.Name, link.ErrDown)
-			}
+			via = &interfaces[i]
 		}
-		if size := packet.Header.IPLen() + len(packet.Data); size > via.MTU {
-			return count, bytes, fmt.Errorf("%s: %w (%d bytes against %d); lower the path MTU", via.Name, link.ErrTooBig, size, via.MTU)
+		if err := ifstate.Check(&interfaces[0], via, packet.Header.IPLen()+len(packet.Data), false); err != nil {
+			return count, bytes, err
 		}
 		bytes += len(packet.Data) + entryLen
 	}

@@ -10,6 +10,7 @@ import (
 
 	"github.com/gorxe/gorxe/gidtable"
 	"github.com/gorxe/gorxe/internal/attach"
+	"github.com/gorxe/gorxe/internal/ifstate"
 	"github.com/gorxe/gorxe/internal/vswitch"
 	"github.com/gorxe/gorxe/rxe/link"
 )
@@ -126,14 +127,13 @@ func problem(st stack, status DeviceStatus) string {
 			return "a fault rule simulates an outage; end it with `gorxe fault clear`"
 		}
 	}
+	cause, remedy := ifstate.Trouble(iface, false)
 	routable := slices.ContainsFunc(status.Addresses, func(a netip.Addr) bool { return a.Is4() || !a.IsLinkLocalUnicast() })
 	switch {
 	case st.removed:
 		return name + " was deleted; the device returns when an interface has that name again"
-	case !iface.Up:
-		return fmt.Sprintf("%s is down; bring it up with `ip link set %[1]s up`", name)
-	case !iface.Carrier:
-		return name + " has no carrier; check the cable and the other end"
+	case cause != "":
+		return cause + "; " + remedy
 	case len(status.NoGID) > 0 && (!routable || status.NoGID[0].Interface == name):
 		return status.NoGID[0].String()
 	case !routable:

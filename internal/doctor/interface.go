@@ -7,6 +7,7 @@ import (
 	"strings"
 
 	"github.com/gorxe/gorxe/gidtable"
+	"github.com/gorxe/gorxe/internal/ifstate"
 	"github.com/gorxe/gorxe/roce"
 	"github.com/gorxe/gorxe/rxe"
 )
@@ -18,13 +19,8 @@ const maxListedGIDs = 8
 // verdict on one that cannot carry traffic.
 func describePort(port gidtable.Port, gids []gidtable.Entry, missing []gidtable.Missing, trouble Verdict, report func(Finding)) (usable bool) {
 	iface := port.Interface
-	switch {
-	case !iface.Up:
-		report(checkInterface.is(trouble, "%s is set down", iface.Name).remedy("run `ip link set %s up`", iface.Name))
-		return false
-	case !iface.Carrier:
-		report(checkInterface.is(trouble, "%s has no carrier", iface.Name).
-			remedy("check the cable and the switch port, or set the other end of the veth up"))
+	if cause, remedy := ifstate.Trouble(iface, false); cause != "" {
+		report(checkInterface.is(trouble, "%s", cause).remedy("%s", remedy))
 		return false
 	}
 	report(checkInterface.is(OK, "%s is up, with MAC %v", iface.Name, iface.MAC))

@@ -12,9 +12,6 @@ import (
 	"github.com/gorxe/gorxe/gidtable"
 )
 
-// maxIPLen is the size of the largest IP packet that a link carries.
-const maxIPLen = 65535
-
 // core is what the base links have in common: interface state and its events,
 // multicast memberships, the loop and the drop counters.
 type core struct {

@@ -5,6 +5,8 @@ import (
 	"fmt"
 	"net/netip"
 	"time"
+
+	"github.com/gorxe/gorxe/internal/ifstate"
 )
 
 // neighbourTimeout is how long Linux asks for a neighbour: three times, a second apart.
@@ -19,24 +21,7 @@ var errNotYet = errors.New("so far")
 
 var errNoDestination = fmt.Errorf("%w: the destination address is empty; name a host", ErrNoRoute)
 
-// with ends a remedy with its command, unless the interface is simulated. There the
-// command would fail, or change a real interface of the same name.
-func (n *netif) with(command string) string {
-	if n.simulated {
-		return ""
-	}
-	return " with `" + command + "`"
-}
-
-func downError(n *netif) error {
-	return fmt.Errorf("%s: %w; bring it up%s", n.Name, ErrDown, n.with("ip link set "+n.Name+" up"))
-}
-
 func removedError(name string) error { return fmt.Errorf("%s: %w", name, ErrRemoved) }
-
-func tooBigError(n *netif, size int) error {
-	return fmt.Errorf("%s: %w (%d > %d bytes); lower the path MTU or raise the interface's", n.Name, ErrTooBig, size, n.MTU)
-}
 
 func noAddressError(n *netif, dst netip.Addr) error {
 	kind := "global IPv6"
@@ -44,7 +29,7 @@ func noAddressError(n *netif, dst netip.Addr) error {
 		kind = "IPv4"
 	}
 	return fmt.Errorf("%w for %v: %s has no %s address; add one%s",
-		ErrNoAddress, dst, n.Name, kind, n.with("ip addr add ADDRESS/BITS dev "+n.Name))
+		ErrNoAddress, dst, n.Name, kind, ifstate.With("ip addr add ADDRESS/BITS dev "+n.Name, n.simulated))
 }
 
 func noRouteError(name string, dst netip.Addr) error {
@@ -62,8 +47,8 @@ func noNeighbourError(n *netif, nextHop, dst netip.Addr, cause error) error {
 	if nextHop != dst {
 		who = fmt.Sprintf("%v, the gateway to %v,", nextHop, dst)
 	}
-	if !n.Carrier {
-		remedy = n.Name + " has no carrier, so check the cable and the other end"
+	if trouble, fix := ifstate.Trouble(n.Interface, n.simulated); trouble != "" {
+		remedy = trouble + ", so " + fix
 	}
 	if cause != nil {
 		return fmt.Errorf("%w from %s on %s (%w); %s", ErrNoNeighbor, who, n.Name, cause, remedy)

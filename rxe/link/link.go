@@ -9,15 +9,16 @@ import (
 	"net/netip"
 
 	"github.com/gorxe/gorxe/gidtable"
+	"github.com/gorxe/gorxe/internal/ifstate"
 	"github.com/gorxe/gorxe/roce"
 )
 
 // Errors that links return, wrapped in words that name the interface or the
 // address and the remedy. After Close, calls fail with [net.ErrClosed].
 var (
-	ErrDown       = errors.New("interface is down")
+	ErrDown       = ifstate.ErrDown
 	ErrRemoved    = errors.New("interface was removed")
-	ErrTooBig     = errors.New("packet is larger than the interface's MTU")
+	ErrTooBig     = ifstate.ErrTooBig
 	ErrNoAddress  = errors.New("no source address")
 	ErrNoRoute    = errors.New("no route")
 	ErrNoNeighbor = errors.New("no answer to ARP or neighbour discovery")

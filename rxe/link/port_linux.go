@@ -8,6 +8,7 @@ import (
 	"golang.org/x/net/bpf"
 	"golang.org/x/sys/unix"
 
+	"github.com/gorxe/gorxe/internal/ifstate"
 	"github.com/gorxe/gorxe/roce"
 )
 
@@ -174,7 +175,7 @@ func rawFilter(family int) []bpf.Instruction {
 		bpf.LoadIndirect{Off: udpLen, Size: 1},
 		bpf.ALUOpConstant{Op: bpf.ALUOpAnd, Val: serviceMask},
 		bpf.JumpIf{Val: uint32(roce.ServiceUD), SkipFalse: 1},
-		bpf.RetConstant{Val: maxIPLen},
+		bpf.RetConstant{Val: ifstate.MaxIPLen},
 		bpf.RetConstant{},
 	}
 }

@@ -6,6 +6,7 @@ import (
 	"slices"
 	"strconv"
 
+	"github.com/gorxe/gorxe/internal/ifstate"
 	"github.com/gorxe/gorxe/roce"
 )
 
@@ -117,7 +118,7 @@ func (q query) routeBy(n *netif, nextHop netip.Addr) (Route, error) {
 	}
 	switch {
 	case !n.Up:
-		return Route{}, downError(n)
+		return Route{}, ifstate.DownError(n.Name, n.simulated)
 	case !r.Src.IsValid():
 		return Route{}, noAddressError(n, q.dst)
 	}

@@ -12,6 +12,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/gorxe/gorxe/internal/backlog"
+	"github.com/gorxe/gorxe/internal/ifstate"
 )
 
 const (
@@ -245,7 +246,7 @@ func (w *sender) explain(errno syscall.Errno) error {
 	name := w.via.Name
 	switch errno {
 	case unix.ENETDOWN:
-		return downError(w.via)
+		return ifstate.DownError(name, false)
 	case unix.ENXIO, unix.ENODEV:
 		return removedError(name)
 	case unix.EMSGSIZE:

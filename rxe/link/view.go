@@ -6,6 +6,7 @@ import (
 	"slices"
 
 	"github.com/gorxe/gorxe/gidtable"
+	"github.com/gorxe/gorxe/internal/ifstate"
 	"github.com/gorxe/gorxe/roce"
 )
 
@@ -86,7 +87,7 @@ func (v *view) find(index int) *netif {
 	return nil
 }
 
-// usable returns the interface with that index if packets can leave by it.
+// usable returns the interface with that index, and an error unless packets can leave by it.
 func (v *view) usable(index int) (*netif, error) {
 	n := v.find(index)
 	switch {
@@ -94,12 +95,8 @@ func (v *view) usable(index int) (*netif, error) {
 		return nil, removedError(v.base().Name)
 	case n == nil:
 		return nil, removedError(fmt.Sprintf("interface %d on %s", index, v.base().Name))
-	case !v.base().Up:
-		return nil, downError(v.base())
-	case !n.Up:
-		return nil, downError(n)
 	}
-	return n, nil
+	return n, ifstate.Check(&v.base().Interface, &n.Interface, 0, v.simulated)
 }
 
 // isLocal reports whether addr is the link's own, in any VRF.
@@ -128,7 +125,7 @@ func (v *view) nextRun(packets []Packet) (count int, via *netif, err error) {
 		return 0, nil, err
 	}
 	ipLen := first.Header.IPLen()
-	room := min(via.MTU, maxIPLen) - ipLen
+	room := min(via.MTU, ifstate.MaxIPLen) - ipLen
 	for count < len(packets) {
 		p := &packets[count]
 		if len(p.Data) > room || p.Interface != first.Interface || p.Header.Dst != first.Header.Dst || p.LoopOnly != first.LoopOnly {
@@ -137,7 +134,7 @@ func (v *view) nextRun(packets []Packet) (count int, via *netif, err error) {
 		count++
 	}
 	if count == 0 {
-		return 0, nil, tooBigError(via, ipLen+len(first.Data))
+		return 0, nil, ifstate.Check(&v.base().Interface, &via.Interface, ipLen+len(first.Data), v.simulated)
 	}
 	return count, via, nil
 }

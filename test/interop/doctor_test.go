@@ -209,7 +209,7 @@ func TestDoctorWithoutAWay(t *testing.T) {
 	w.doctor(w.a, "-i", "eth7").want(doctor.Fail, "interface", "use one of: eth0")
 	labtest.Must(t, w.a.SetUp("eth0", false))
 	w.doctor(w.a).want(doctor.Fail, "interface", "no Ethernet interface is ready")
-	w.doctor(w.a, "-i", "eth0").want(doctor.Fail, "interface", "set down")
+	w.doctor(w.a, "-i", "eth0").want(doctor.Fail, "interface", "is down")
 }
 
 func TestDoctorWithoutPrivileges(t *testing.T) {
