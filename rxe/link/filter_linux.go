@@ -4,7 +4,6 @@ import (
 	"encoding/binary"
 	"errors"
 	"net/netip"
-	"os"
 	"slices"
 
 	"golang.org/x/net/bpf"
@@ -143,22 +142,42 @@ func attachFilter(fd int, program []bpf.Instruction) error {
 	return attach(fd, unix.SO_ATTACH_FILTER, program)
 }
 
-// follow makes the socket receive on the interfaces of v. With the first upper it
-// starts to see every interface, and stays so, since a change deafens it for a moment.
-func (r *receiver) follow(v *view) (err error) {
-	if len(v.netifs) == 1 && !r.seesAll {
+// followUppers makes the link receive on the interfaces of v. With uppers, a socket must
+// see every interface. Binding one anew deafens it for some milliseconds, so that is
+// done only while the link is being opened. Uppers that come later get a socket of their own.
+func (s *Socket) followUppers(v *view) error {
+	r := &s.sys.rx
+	opening := !r.started
+	r.started = true
+	late := r.late.Load()
+	if len(v.netifs) == 1 && !r.seesAll && late == nil {
 		return nil
 	}
-	closed := r.gate.raw.Control(func(uintptr) {
-		fd := r.gate.socket
-		if err = attachFilter(fd, stackFilter(v)); err != nil { // the last one may lack an interface
-			err = attachFilter(fd, append(roceFilter(), accept()))
+	if opening {
+		everyProtocol := binary.NativeEndian.Uint16(binary.BigEndian.AppendUint16(nil, unix.ETH_P_ALL))
+		r.seesAll = unix.Bind(int(r.own.descriptor), &unix.SockaddrLinklayer{Protocol: everyProtocol}) == nil
+	}
+	if r.seesAll {
+		return r.own.filter(v)
+	}
+	if late == nil {
+		err := s.sys.ns.do(func() (err error) { late, err = s.openPacketSocket(0, v.base().MTU); return err })
+		if err != nil {
+			return err
 		}
-		if err == nil && !r.seesAll {
-			everyProtocol := binary.NativeEndian.Uint16(binary.BigEndian.AppendUint16(nil, unix.ETH_P_ALL))
-			err = os.NewSyscallError("bind", unix.Bind(fd, &unix.SockaddrLinklayer{Protocol: everyProtocol}))
-			r.seesAll = err == nil
+		if err := r.gate.add(int(late.descriptor)); err != nil {
+			return errors.Join(err, late.close())
 		}
-	})
-	return errors.Join(closed, err)
+		r.late.Store(late)
+	}
+	notOwn := []bpf.Instruction{bpf.LoadExtension{Num: bpf.ExtInterfaceIndex}, bpf.JumpIf{Val: uint32(v.base().Index), SkipFalse: 1}, reject()}
+	return errors.Join(late.filter(v, notOwn...), r.own.filter(v))
+}
+
+// filter passes the frames for v that get past the first instructions.
+func (r *packetSocket) filter(v *view, first ...bpf.Instruction) error {
+	if attachFilter(int(r.descriptor), slices.Concat(first, stackFilter(v))) == nil {
+		return nil
+	}
+	return attachFilter(int(r.descriptor), slices.Concat(first, roceFilter(), []bpf.Instruction{accept()})) // the last one may lack an interface
 }

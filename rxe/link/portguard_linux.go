@@ -195,10 +195,13 @@ func (g *portGuard) wakeOnDelivery(on bool) {
 }
 
 func (g *portGuard) caughtUp() (empty bool) {
-	gate := &g.link.sys.rx.gate
-	_ = gate.raw.Control(func(uintptr) { // fails only after Close
-		n, err := unix.Poll([]unix.PollFd{{Fd: int32(gate.socket), Events: unix.POLLIN}}, 0)
-		empty = n == 0 && err == nil
+	r := &g.link.sys.rx
+	_ = r.gate.raw.Control(func(uintptr) { // fails only after Close
+		empty = true
+		r.each(func(p *packetSocket) {
+			n, err := unix.Poll([]unix.PollFd{{Fd: int32(p.descriptor), Events: unix.POLLIN}}, 0)
+			empty = empty && n == 0 && err == nil
+		})
 	})
 	return empty
 }

@@ -2,9 +2,9 @@ package link
 
 import (
 	"errors"
-	"io"
 	"net"
 	"os"
+	"sync/atomic"
 	"syscall"
 	"unsafe"
 
@@ -35,13 +35,22 @@ type auxdata struct {
 	data unix.TpacketAuxdata
 }
 
-// receiver is the receiving socket.
+// receiver is the receiving side of a link.
 type receiver struct {
-	socket io.Closer
-	gate   gate
-	ring   *ring // nil if the socket's buffer is large enough
-	// seesAll says that the socket is bound to every interface. Only follow uses it.
-	seesAll bool
+	gate gate
+	own  *packetSocket // nil unless open
+	// late gets the uppers' frames if the link was opened without any.
+	late       atomic.Pointer[packetSocket]
+	bufferSize int
+	// Only followUppers uses these.
+	started bool
+	seesAll bool // own is bound to every interface
+}
+
+// packetSocket is a receiving socket with its buffers.
+type packetSocket struct {
+	descriptor
+	ring *ring // nil if the socket's buffer is large enough
 
 	// Used by Receive.
 	read    func(fd uintptr)
@@ -53,29 +62,37 @@ type receiver struct {
 	limit   int // frames in the next batch
 }
 
-// openReceiver binds to every protocol, since only then does the kernel report VLAN
-// tags. The filter passes nothing until the socket is set up.
-func (s *Socket) openReceiver(index, mtu, bufferSize int) error {
+func (s *Socket) openReceiver(index, mtu, bufferSize int) (err error) {
 	r := &s.sys.rx
+	r.bufferSize = bufferSize
+	if r.own, err = s.openPacketSocket(index, mtu); err != nil {
+		return err
+	}
+	if err := r.gate.open(int(r.own.descriptor)); err != nil {
+		return err
+	}
+	return attachFilter(int(r.own.descriptor), append(roceFilter(), accept()))
+}
+
+// openPacketSocket binds to every protocol, since only then does the kernel report VLAN
+// tags. Index 0 is every interface. The filter passes nothing until it is replaced.
+func (s *Socket) openPacketSocket(index, mtu int) (*packetSocket, error) {
 	nothing, err := bpf.Assemble([]bpf.Instruction{reject()})
 	if err != nil {
-		return err
+		return nil, err
 	}
 	conn, err := packet.Listen(&net.Interface{Index: index}, packet.Raw, unix.ETH_P_ALL, &packet.Config{Filter: nothing})
 	if err != nil {
-		return err
+		return nil, err
 	}
 	defer conn.Close()
 	fd, err := duplicate(conn)
 	if err != nil {
-		return err
+		return nil, err
 	}
-	r.socket = descriptor(fd)
-	if err := r.configure(fd, mtu, bufferSize); err != nil {
-		return err
-	}
-	if err := r.gate.open(fd); err != nil {
-		return err
+	r := &packetSocket{descriptor: descriptor(fd)}
+	if err := r.configure(fd, mtu, s.sys.rx.bufferSize); err != nil {
+		return nil, errors.Join(err, r.close())
 	}
 
 	r.buffers, r.limit = make([]byte, receiveFrames*frameRoom), receiveFrames
@@ -86,11 +103,11 @@ func (s *Socket) openReceiver(index, mtu, bufferSize int) error {
 		r.msgs[i].hdr.Name = (*byte)(unsafe.Pointer(&r.names[i]))
 		r.rewind(i)
 	}
-	r.read = func(uintptr) { s.readSocket(uintptr(fd)) }
+	r.read = func(uintptr) { s.readSocket(r) }
 	if r.ring != nil {
-		r.read = func(uintptr) { s.readRing(uintptr(fd)) }
+		r.read = func(uintptr) { s.readRing(r) }
 	}
-	return attachFilter(fd, append(roceFilter(), accept()))
+	return r, nil
 }
 
 // duplicate returns another descriptor of the socket, which Go's poller does not know.
@@ -105,7 +122,7 @@ func duplicate(conn syscall.Conn) (fd int, err error) {
 	return fd, os.NewSyscallError("fcntl", err)
 }
 
-func (r *receiver) configure(fd, mtu, bufferSize int) (err error) {
+func (r *packetSocket) configure(fd, mtu, bufferSize int) (err error) {
 	for _, option := range []int{unix.PACKET_VNET_HDR, unix.PACKET_AUXDATA, unix.PACKET_IGNORE_OUTGOING} {
 		if err := unix.SetsockoptInt(fd, unix.SOL_PACKET, option, 1); err != nil {
 			return os.NewSyscallError("setsockopt (Linux 5.0 or later is needed)", err)
@@ -118,34 +135,43 @@ func (r *receiver) configure(fd, mtu, bufferSize int) (err error) {
 }
 
 func (r *receiver) close() error {
-	if r.socket == nil {
-		return nil
+	err := r.gate.close() // after which neither the sockets nor their rings are in use
+	r.each(func(p *packetSocket) { err = errors.Join(err, p.close()) })
+	return err
+}
+
+func (r *receiver) each(f func(*packetSocket)) {
+	for _, p := range [...]*packetSocket{r.own, r.late.Load()} {
+		if p != nil {
+			f(p)
+		}
 	}
-	err := r.gate.close() // after which neither the socket nor the ring is in use
+}
+
+func (r *packetSocket) close() (err error) {
 	if r.ring != nil {
-		err = errors.Join(err, unix.Munmap(r.ring.memory))
+		err = unix.Munmap(r.ring.memory)
 	}
-	return errors.Join(err, r.socket.Close())
+	return errors.Join(err, r.Close())
 }
 
 func (s *Socket) receive() {
 	r := &s.sys.rx
-	_ = r.gate.raw.Control(r.read) // fails only after Close
+	r.each(func(p *packetSocket) { _ = r.gate.raw.Control(p.read) }) // fails only after Close
 	if len(s.core.batch) > 0 {
 		afterReceive()
 		r.gate.delivered()
 	}
 }
 
-func (s *Socket) readSocket(fd uintptr) {
-	r := &s.sys.rx
-	n := s.recvmmsg(fd, r.msgs[:r.limit])
+func (s *Socket) readSocket(r *packetSocket) {
+	n := s.recvmmsg(uintptr(r.descriptor), r.msgs[:r.limit])
 	if n == 0 {
 		return
 	}
 	v, size := s.core.view.Load(), 0
 	for i := range n {
-		size += s.unpackMessage(v, i, &r.names[i])
+		size += s.unpackMessage(r, v, i, &r.names[i])
 	}
 	if r.limit = receiveFrames; size > n*largeFrame {
 		r.limit = receiveSuperFrames
@@ -169,8 +195,7 @@ func (s *Socket) recvmmsg(fd uintptr, msgs []mmsghdr) int {
 }
 
 // unpackMessage adds the packets of the i'th message to the batch and returns its size.
-func (s *Socket) unpackMessage(v *view, i int, from *unix.RawSockaddrLinklayer) int {
-	r := &s.sys.rx
+func (s *Socket) unpackMessage(r *packetSocket, v *view, i int, from *unix.RawSockaddrLinklayer) int {
 	size := int(r.msgs[i].len)
 	r.rewind(i)
 	s.core.unpack(v, r.buffers[i*frameRoom:][:size], int(from.Ifindex), vlanTag(r.aux[i].data.Status, r.aux[i].data.Vlan_tci))
@@ -178,7 +203,7 @@ func (s *Socket) unpackMessage(v *view, i int, from *unix.RawSockaddrLinklayer) 
 }
 
 // rewind restores the lengths that the kernel overwrites in the i'th message.
-func (r *receiver) rewind(i int) {
+func (r *packetSocket) rewind(i int) {
 	r.msgs[i].hdr.Namelen = unix.SizeofSockaddrLinklayer
 	r.msgs[i].hdr.SetControllen(int(unsafe.Sizeof(r.aux[i])))
 }
@@ -191,10 +216,12 @@ func vlanTag(status uint32, tci uint16) uint16 {
 }
 
 func (s *Socket) countKernelDrops() {
-	g := &s.sys.rx.gate
-	_ = g.raw.Control(func(uintptr) { // fails only after Close
-		if stats, err := unix.GetsockoptTpacketStats(g.socket, unix.SOL_PACKET, unix.PACKET_STATISTICS); err == nil {
-			s.core.receiveFull.Add(uint64(stats.Drops)) // reading resets them
-		}
+	r := &s.sys.rx
+	_ = r.gate.raw.Control(func(uintptr) { // fails only after Close
+		r.each(func(p *packetSocket) {
+			if stats, err := unix.GetsockoptTpacketStats(int(p.descriptor), unix.SOL_PACKET, unix.PACKET_STATISTICS); err == nil {
+				s.core.receiveFull.Add(uint64(stats.Drops)) // reading resets them
+			}
+		})
 	})
 }

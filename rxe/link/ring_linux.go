@@ -59,8 +59,7 @@ func (r *ring) advance() {
 
 // readRing copies frames out of the ring. That frees their slots at once, so the
 // socket polls as readable only for new ones, and a batch outlives Close.
-func (s *Socket) readRing(fd uintptr) {
-	r := &s.sys.rx
+func (s *Socket) readRing(r *packetSocket) {
 	v, size := s.core.view.Load(), 0
 	for i := 0; i < receiveFrames && size < (receiveSuperFrames-1)*frameRoom; i++ {
 		slot := r.ring.slot()
@@ -71,8 +70,8 @@ func (s *Socket) readRing(fd uintptr) {
 		case status&unix.TP_STATUS_USER == 0:
 			return
 		case status&unix.TP_STATUS_COPY != 0:
-			if s.recvmmsg(fd, r.msgs[i:i+1]) == 1 {
-				size += s.unpackMessage(v, i, from) // The message itself has no address.
+			if s.recvmmsg(uintptr(r.descriptor), r.msgs[i:i+1]) == 1 {
+				size += s.unpackMessage(r, v, i, from) // The message itself has no address.
 			}
 		case h.Snaplen < h.Len: // too large for the slot, and the socket's buffer was full
 			s.core.receiveFull.Add(1)

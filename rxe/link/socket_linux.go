@@ -63,7 +63,7 @@ func openSized(iface string, cfg Config, bufferSize int) (*Socket, error) {
 		_ = s.close() // the first error is the one that matters
 		return nil, err
 	}
-	s.sys.log.Debug("link open", "super_frames", s.super.Load(), "receive_ring", s.sys.rx.ring != nil)
+	s.sys.log.Debug("link open", "super_frames", s.super.Load(), "receive_ring", s.sys.rx.own.ring != nil)
 	return s, nil
 }
 
@@ -140,7 +140,7 @@ func (s *Socket) deliver(events []gidtable.Event) {
 	s.checkOffload(events)
 	s.core.report(events)
 	v := s.core.view.Load()
-	if err := s.sys.rx.follow(v); err != nil {
+	if err := s.followUppers(v); err != nil {
 		s.sys.log.Warn("cannot receive on the interface's uppers", "error", err)
 	}
 	s.wake()

@@ -271,3 +271,19 @@ func TestGroupJoinedOnABridgesPort(t *testing.T) {
 		p.judge(t, p.a.datagramsTo(t, group, roce.MulticastQPN, 2), Admitted)
 	}
 }
+
+// Each packet is awaited before the next, so none finds a buffer full.
+func TestFirstUpperLosesNoPacket(t *testing.T) {
+	forEachReceiver(t, func(t *testing.T, buffer int) {
+		hosts := labtest.Pair(t, 0)
+		p := socketPair(t, hosts, SuperFramesAuto, buffer)
+		packets, added := p.a.packetsTo(t, addrB4, 8), make(chan error, 1)
+		go func() { added <- errors.Join(hosts.B.AddMacvlan("mv0", "eth0"), p.b.Sync(t.Context())) }()
+		for len(added) == 0 {
+			p.a.send(t, packets)
+			p.b.expect(t, packets)
+		}
+		labtest.Must(t, <-added)
+		expectOnce(t, p.a, p.b, addrB4)
+	})
+}

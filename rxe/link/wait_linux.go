@@ -32,6 +32,7 @@ type gate struct {
 	file   *os.File
 	raw    syscall.RawConn
 	socket int
+	more   []int // further sockets; changed under mu
 	// portsReady is set when the event is not the socket's, but that of the link's UDP ports.
 	portsReady *atomic.Bool
 
@@ -142,6 +143,22 @@ func (g *gate) applyMute(fd uintptr) {
 	}
 	// Changing a registration allocates nothing, and so cannot fail.
 	_, _, _ = unix.RawSyscall6(unix.SYS_EPOLL_CTL, fd, unix.EPOLL_CTL_MOD, uintptr(g.socket), uintptr(unsafe.Pointer(&event)), 0, 0)
+	for _, socket := range g.more {
+		_, _, _ = unix.RawSyscall6(unix.SYS_EPOLL_CTL, fd, unix.EPOLL_CTL_MOD, uintptr(socket), uintptr(unsafe.Pointer(&event)), 0, 0)
+	}
+}
+
+// add has the frames of another socket end a Wait too. It is muted with the next change.
+func (g *gate) add(socket int) (err error) {
+	g.mu.Lock()
+	defer g.mu.Unlock()
+	closed := g.raw.Control(func(fd uintptr) {
+		err = unix.EpollCtl(int(fd), unix.EPOLL_CTL_ADD, socket, &unix.EpollEvent{Events: unix.EPOLLIN})
+	})
+	if err = errors.Join(closed, os.NewSyscallError("epoll_ctl", err)); err == nil {
+		g.more = append(g.more, socket)
+	}
+	return err
 }
 
 // wait parks in Go's poller, from which wake gets it out with a deadline in the past.
