@@ -74,6 +74,9 @@ func TestEventLimit(t *testing.T) {
 	for e, ok, _ := q.Poll(); ok; e, ok, _ = q.Poll() {
 		got[e.Type]++
 	}
+	if lost := q.Lost(); lost != 1 {
+		t.Errorf("%d events count as lost, want 1", lost)
+	}
 	if len(got) != 2 || got[EventGIDChange] != 65536 || got[EventDeviceFatal] != 1 {
 		t.Errorf("the queue held %v", got)
 	}

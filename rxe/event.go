@@ -53,13 +53,14 @@ const maxEvents = 1 << 16
 
 // EventQueue receives a device's asynchronous events. [Device.NewEventQueue] makes
 // one. It is safe for concurrent use, and each event goes to one caller. If 65,536 are
-// waiting, further ones are lost, except [EventDeviceFatal].
+// waiting, further ones are lost, except [EventDeviceFatal]; see [EventQueue.Lost].
 type EventQueue struct {
 	dev   *Device
 	ready signal
 
 	mu     sync.Mutex
 	events ring.Ring[Event]
+	lost   uint64
 	closed bool
 }
 
@@ -128,10 +129,21 @@ func (q *EventQueue) Close() error {
 func (q *EventQueue) add(e Event) {
 	q.mu.Lock()
 	defer q.mu.Unlock()
-	if !q.closed && (q.events.Len() < maxEvents || e.Type == EventDeviceFatal) {
+	switch {
+	case q.closed:
+	case q.events.Len() < maxEvents || e.Type == EventDeviceFatal:
 		*q.events.Push() = e
 		q.ready.set(true)
+	default:
+		q.lost++
 	}
+}
+
+// Lost returns how many events have found the queue full.
+func (q *EventQueue) Lost() uint64 {
+	q.mu.Lock()
+	defer q.mu.Unlock()
+	return q.lost
 }
 
 func (d *Device) raise(e Event) {
