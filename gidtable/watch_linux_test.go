@@ -20,13 +20,13 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/gorxe/gorxe/gidtable"
-	"github.com/gorxe/gorxe/internal/lab"
-	"github.com/gorxe/gorxe/internal/lab/labtest"
+	"github.com/gorxe/gorxe/internal/netns"
+	"github.com/gorxe/gorxe/internal/netns/netnstest"
 	"github.com/gorxe/gorxe/roce"
 )
 
 func TestMain(m *testing.M) {
-	labtest.Main()
+	netnstest.Main()
 	goleak.VerifyTestMain(m)
 }
 
@@ -35,7 +35,7 @@ const patience = 30 * time.Second
 
 // watched is a veth, v0, with its peer v1 up, and what a watcher says about it.
 type watched struct {
-	*lab.Namespace
+	*netns.Namespace
 	t       *testing.T
 	watcher *gidtable.Watcher
 	table   *gidtable.Table
@@ -47,7 +47,7 @@ type watched struct {
 }
 
 func newVeth(t *testing.T) *watched {
-	w := &watched{Namespace: labtest.Namespace(t, "gid"), t: t, table: gidtable.New()}
+	w := &watched{Namespace: netnstest.Namespace(t, "gid"), t: t, table: gidtable.New()}
 	w.must(w.Sysctl("ipv4/conf/all/promote_secondaries", "0"), w.Sysctl("ipv4/conf/default/promote_secondaries", "0"),
 		w.AddVeth("v0", w.Namespace, "v1"), w.SetMAC("v0", baseMAC), w.SetUp("v1", true))
 	return w
@@ -55,7 +55,7 @@ func newVeth(t *testing.T) *watched {
 
 func (w *watched) must(errs ...error) {
 	w.t.Helper()
-	labtest.Must(w.t, errors.Join(errs...))
+	netnstest.Must(w.t, errors.Join(errs...))
 }
 
 func (w *watched) watch() *watched {

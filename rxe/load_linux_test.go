@@ -8,8 +8,8 @@ import (
 
 	"github.com/vishvananda/netlink"
 
-	"github.com/gorxe/gorxe/internal/lab"
-	"github.com/gorxe/gorxe/internal/lab/labtest"
+	"github.com/gorxe/gorxe/internal/netns"
+	"github.com/gorxe/gorxe/internal/netns/netnstest"
 	"github.com/gorxe/gorxe/rxe"
 	"github.com/gorxe/gorxe/rxe/link"
 )
@@ -19,9 +19,9 @@ import (
 // so is the host's own interface.
 func (l load) throughTBF(t *testing.T, queue uint32) func(n byte) link.Link {
 	t.Helper()
-	wire := labtest.Namespace(t, "wire")
-	labtest.Must(t, wire.AddBridge("br0"))
-	shape := func(ns *lab.Namespace, name string) error {
+	wire := netnstest.Namespace(t, "wire")
+	netnstest.Must(t, wire.AddBridge("br0"))
+	shape := func(ns *netns.Namespace, name string) error {
 		rate := uint64(l.mbit) * 1e6 / 8
 		return ns.Netlink().QdiscAdd(&netlink.Tbf{
 			QdiscAttrs: netlink.QdiscAttrs{LinkIndex: must(ns.Interface(name)).Index, Handle: netlink.MakeHandle(1, 0), Parent: netlink.HANDLE_ROOT},
@@ -29,12 +29,12 @@ func (l load) throughTBF(t *testing.T, queue uint32) func(n byte) link.Link {
 		})
 	}
 	return func(n byte) link.Link {
-		ns, port := labtest.Namespace(t, fmt.Sprint("host", n)), fmt.Sprint("port", n)
-		labtest.Must(t, errors.Join(
+		ns, port := netnstest.Namespace(t, fmt.Sprint("host", n)), fmt.Sprint("port", n)
+		netnstest.Must(t, errors.Join(
 			ns.AddVeth("eth0", wire, port), wire.SetMaster(port, "br0"), wire.SetUp(port, true),
 			ns.AddAddr("eth0", netip.PrefixFrom(addr4(n), 24)), ns.SetUp("eth0", true), ns.WaitRunning("eth0"), shape(wire, port)))
 		if !l.remoteBacklog {
-			labtest.Must(t, shape(ns, "eth0"))
+			netnstest.Must(t, shape(ns, "eth0"))
 		}
 		return must(link.Open("eth0", link.Config{Namespace: ns.Path()}))
 	}
@@ -42,7 +42,7 @@ func (l load) throughTBF(t *testing.T, queue uint32) func(n byte) link.Link {
 
 // The part of the link that is used depends on the machine, so it is only logged.
 func TestLoadsThroughTBF(t *testing.T) {
-	if !labtest.Enter(t) {
+	if !netnstest.Enter(t) {
 		return
 	}
 	const long, short = 32 << 20, 64 << 10
@@ -70,7 +70,7 @@ func TestLoadsThroughTBF(t *testing.T) {
 }
 
 func TestUnreliableSendWaitsForTheInterfacesQueue(t *testing.T) {
-	if !labtest.Enter(t) {
+	if !netnstest.Enter(t) {
 		return
 	}
 	const size = 2 << 20

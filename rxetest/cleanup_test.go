@@ -12,7 +12,7 @@ import (
 	"github.com/gorxe/gorxe/cm"
 	"github.com/gorxe/gorxe/internal/decode"
 	"github.com/gorxe/gorxe/internal/dissect"
-	"github.com/gorxe/gorxe/internal/lab/labtest"
+	"github.com/gorxe/gorxe/internal/netns/netnstest"
 	"github.com/gorxe/gorxe/rxe"
 	"github.com/gorxe/gorxe/rxetest"
 )
@@ -155,7 +155,7 @@ func TestVethWithoutMainSaysWhatToDo(t *testing.T) {
 		rxetest.NewNetwork(t, rxetest.Veth())
 		return
 	}
-	labtest.Require(t)
+	netnstest.Require(t)
 	t.Setenv("RXETEST_WITHOUT_MAIN", "1")
 	t.Setenv("GORXE_LAB_SANDBOX", "")
 	out, passed := child(t, "-test.run=^"+t.Name()+"$")

@@ -13,7 +13,7 @@ import (
 	"go.uber.org/goleak"
 
 	"github.com/gorxe/gorxe/cm"
-	"github.com/gorxe/gorxe/internal/lab/labtest"
+	"github.com/gorxe/gorxe/internal/netns/netnstest"
 	"github.com/gorxe/gorxe/rxe"
 	"github.com/gorxe/gorxe/rxetest"
 )
@@ -113,7 +113,7 @@ func child(t *testing.T, flags ...string) (output string, passed bool) {
 	ctx, cancel := context.WithTimeout(t.Context(), 2*time.Minute)
 	defer cancel()
 	cmd := exec.CommandContext(ctx, must(os.Executable()), append(flags, "-test.v")...)
-	cmd.Env = append(os.Environ(), "RXETEST_CHILD=1", labtest.QuickExit())
+	cmd.Env = append(os.Environ(), "RXETEST_CHILD=1", netnstest.QuickExit())
 	out, err := cmd.CombinedOutput()
 	return string(out), err == nil
 }

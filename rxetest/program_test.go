@@ -7,7 +7,7 @@ import (
 	"strings"
 	"testing"
 
-	"github.com/gorxe/gorxe/internal/lab/labtest"
+	"github.com/gorxe/gorxe/internal/netns/netnstest"
 	"github.com/gorxe/gorxe/rxetest"
 )
 
@@ -15,7 +15,7 @@ import (
 
 func TestAProgramsEnd(t *testing.T) {
 	t.Parallel()
-	sh := labtest.Tool(t, "sh")
+	sh := netnstest.Tool(t, "sh")
 	h := rxetest.NewNetwork(t).AddHost("a")
 	p := h.Start(sh, "-c", "echo out; echo err >&2; exit 3")
 	if err := p.Wait(t.Context()); err == nil || p.ExitCode() != 3 || p.Output() != "out\nerr\n" {
@@ -49,7 +49,7 @@ func TestAProgramOnVethHasItsHostsInterface(t *testing.T) {
 	t.Parallel()
 	net := rxetest.NewNetwork(t, rxetest.Veth())
 	h := net.AddHost("server")
-	p := h.Start(labtest.Tool(t, "cat"), "/proc/net/dev")
+	p := h.Start(netnstest.Tool(t, "cat"), "/proc/net/dev")
 	ok(t, p.Wait(t.Context()))
 	contains(t, p.Output(), "server:")
 

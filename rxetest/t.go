@@ -5,8 +5,8 @@ import (
 	"testing"
 	"time"
 
-	"github.com/gorxe/gorxe/internal/lab"
-	"github.com/gorxe/gorxe/internal/lab/labtest"
+	"github.com/gorxe/gorxe/internal/netns"
+	"github.com/gorxe/gorxe/internal/netns/netnstest"
 )
 
 // T is the part of [testing.TB] that this package needs, and what a body under
@@ -41,7 +41,7 @@ var _ T = testing.TB(nil)
 // system allows no such namespaces, the tests run as they are, and those that ask
 // for Veth are skipped.
 func Main(m *testing.M) int {
-	labtest.Main()
+	netnstest.Main()
 	return m.Run()
 }
 
@@ -51,8 +51,8 @@ func requireSandbox(t T) {
 	if inBubble() {
 		t.Fatalf("rxetest: Veth needs real time: leave it out, or make the network outside the synctest bubble")
 	}
-	if !lab.Inside() {
-		if err := lab.Check(); err != nil {
+	if !netns.Inside() {
+		if err := netns.Check(); err != nil {
 			skip(t, err)
 		}
 		t.Fatalf("rxetest: Veth needs this line in the package's tests:\n\tfunc TestMain(m *testing.M) { rxetest.Main(m) }")
@@ -63,7 +63,7 @@ func requireSandbox(t T) {
 func skip(t T, err error) {
 	t.Helper()
 	if tb, ok := t.(testing.TB); ok {
-		labtest.Must(tb, err)
+		netnstest.Must(tb, err)
 	}
 	t.Fatalf("rxetest: %v", err)
 }

@@ -6,7 +6,7 @@ import (
 	"github.com/spf13/cobra"
 
 	"github.com/gorxe/gorxe/internal/fabric"
-	"github.com/gorxe/gorxe/internal/lab"
+	"github.com/gorxe/gorxe/internal/netns"
 )
 
 // labFlag adds --lab to a command that builds two hosts.
@@ -19,7 +19,7 @@ func (a *app) enterLab(command string, asked fabric.Kind) (fabric.Kind, error) {
 	if asked == fabric.Memory {
 		return asked, nil
 	}
-	err := lab.Enter()
+	err := netns.Enter()
 	if err == nil {
 		err = fabric.Veth.Check()
 	}

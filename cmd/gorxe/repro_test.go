@@ -10,8 +10,8 @@ import (
 	"testing/synctest"
 
 	"github.com/gorxe/gorxe/internal/fabric"
-	"github.com/gorxe/gorxe/internal/lab"
-	"github.com/gorxe/gorxe/internal/lab/labtest"
+	"github.com/gorxe/gorxe/internal/netns"
+	"github.com/gorxe/gorxe/internal/netns/netnstest"
 )
 
 func runRepro(ctx context.Context, args string) (status int, stdout, stderr string) {
@@ -80,10 +80,10 @@ func TestReproFailsIfARunDoes(t *testing.T) {
 }
 
 func TestReproPrefersVeth(t *testing.T) {
-	if !labtest.Enter(t) {
+	if !netnstest.Enter(t) {
 		return
 	}
-	labtest.Must(t, fabric.Veth.Check())
+	netnstest.Must(t, fabric.Veth.Check())
 	if status, stdout, stderr := runRepro(t.Context(), "ifdown"); status != 0 || !strings.Contains(stdout, "veth lab") || stderr != "" {
 		t.Errorf("status %d\nstdout: %s\nstderr: %s", status, stdout, stderr)
 	}
@@ -92,10 +92,10 @@ func TestReproPrefersVeth(t *testing.T) {
 func TestReproWithoutNamespaces(t *testing.T) {
 	var stderr strings.Builder
 	a := &app{stderr: &stderr}
-	if _, err := a.vethOrMemory("repro", fabric.Veth, lab.ErrRefused); !errors.Is(err, lab.ErrRefused) || stderr.Len() > 0 {
+	if _, err := a.vethOrMemory("repro", fabric.Veth, netns.ErrRefused); !errors.Is(err, netns.ErrRefused) || stderr.Len() > 0 {
 		t.Errorf("asking for veth gave %v and %q", err, &stderr)
 	}
-	if got, err := a.vethOrMemory("repro", "", lab.ErrRefused); got != fabric.Memory || err != nil || !strings.Contains(stderr.String(), "using the memory lab") {
+	if got, err := a.vethOrMemory("repro", "", netns.ErrRefused); got != fabric.Memory || err != nil || !strings.Contains(stderr.String(), "using the memory lab") {
 		t.Errorf("the default gave %q, %v and %q", got, err, &stderr)
 	}
 }

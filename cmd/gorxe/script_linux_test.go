@@ -15,8 +15,8 @@ import (
 	"github.com/rogpeppe/go-internal/testscript"
 	"golang.org/x/sys/unix"
 
-	"github.com/gorxe/gorxe/internal/lab"
-	"github.com/gorxe/gorxe/internal/lab/labtest"
+	"github.com/gorxe/gorxe/internal/netns"
+	"github.com/gorxe/gorxe/internal/netns/netnstest"
 )
 
 func TestMain(m *testing.M) {
@@ -32,23 +32,23 @@ func patientMain() {
 // TestScripts runs the scripts that need no privileges.
 func TestScripts(t *testing.T) {
 	testscript.Run(t, testscript.Params{Dir: "testdata/scripts", Cmds: scriptCommands(), Setup: func(env *testscript.Env) error {
-		env.Vars = append(env.Vars, labtest.QuickExit())
+		env.Vars = append(env.Vars, netnstest.QuickExit())
 		return nil
 	}})
 }
 
-// TestLabScripts runs each script with hosts a and b of its own, from lab.NewPair.
+// TestLabScripts runs each script with hosts a and b of its own, from netns.NewPair.
 func TestLabScripts(t *testing.T) {
-	if !labtest.Enter(t) {
+	if !netnstest.Enter(t) {
 		return
 	}
 	testscript.Run(t, testscript.Params{Dir: "testdata/lab", Cmds: scriptCommands(), Setup: func(env *testscript.Env) error {
-		pair, err := lab.NewPair(0)
+		pair, err := netns.NewPair(0)
 		if err != nil {
 			return err
 		}
 		env.Defer(func() { pair.Close() })
-		env.Vars = append(env.Vars, labtest.QuickExit())
+		env.Vars = append(env.Vars, netnstest.QuickExit())
 		env.Values[pairKey{}] = pair
 		env.Setenv("HOST_a", pair.A.Path())
 		env.Setenv("HOST_b", pair.B.Path())
@@ -145,7 +145,7 @@ func scriptAwait(ts *testscript.TestScript, _ bool, args []string) {
 
 // scriptLink is "link HOST down|flush|restore|delete|create|second", which changes interfaces.
 func scriptLink(ts *testscript.TestScript, _ bool, args []string) {
-	pair := ts.Value(pairKey{}).(*lab.Pair)
+	pair := ts.Value(pairKey{}).(*netns.Pair)
 	h, other := pair.A, pair.B
 	if args[0] == "b" {
 		h, other = other, h

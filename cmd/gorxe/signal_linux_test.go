@@ -12,29 +12,29 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"github.com/gorxe/gorxe/internal/lab"
-	"github.com/gorxe/gorxe/internal/lab/labtest"
+	"github.com/gorxe/gorxe/internal/netns"
+	"github.com/gorxe/gorxe/internal/netns/netnstest"
 )
 
 // terminal returns the program's end of a new pseudo-terminal.
 func terminal(t *testing.T) *os.File {
 	master, err := os.OpenFile("/dev/ptmx", os.O_RDWR|unix.O_NOCTTY, 0)
 	if err != nil {
-		labtest.Skip(t, "no pseudo-terminals: "+err.Error())
+		netnstest.Skip(t, "no pseudo-terminals: "+err.Error())
 	}
 	t.Cleanup(func() { master.Close() })
-	labtest.Must(t, unix.IoctlSetPointerInt(int(master.Fd()), unix.TIOCSPTLCK, 0))
+	netnstest.Must(t, unix.IoctlSetPointerInt(int(master.Fd()), unix.TIOCSPTLCK, 0))
 	n, err := unix.IoctlGetInt(int(master.Fd()), unix.TIOCGPTN)
-	labtest.Must(t, err)
+	netnstest.Must(t, err)
 	tty, err := os.OpenFile(fmt.Sprint("/dev/pts/", n), os.O_RDWR|unix.O_NOCTTY, 0)
-	labtest.Must(t, err)
+	netnstest.Must(t, err)
 	t.Cleanup(func() { tty.Close() })
 	return tty
 }
 
 // On veth the command is two processes, and the outer one passes signals on.
 func TestInterruptEndsALabWithItsSummary(t *testing.T) {
-	labtest.Must(t, lab.Check())
+	netnstest.Must(t, netns.Check())
 	for name, sign := range map[string]int{"process": 1, "group": -1} {
 		for _, onTerminal := range []bool{false, true} {
 			t.Run(fmt.Sprint(name, " terminal=", onTerminal), func(t *testing.T) {
@@ -59,10 +59,10 @@ func interruptDemo(t *testing.T, sign int, onTerminal bool) (*os.ProcessState, s
 		cmd.Stdin = terminal(t)
 	}
 	stdout, err := cmd.StdoutPipe()
-	labtest.Must(t, err)
-	labtest.Must(t, cmd.Start())
+	netnstest.Must(t, err)
+	netnstest.Must(t, cmd.Start())
 	if _, err := bufio.NewReader(stdout).ReadString('\n'); err == nil {
-		labtest.Must(t, unix.Kill(sign*cmd.Process.Pid, unix.SIGINT))
+		netnstest.Must(t, unix.Kill(sign*cmd.Process.Pid, unix.SIGINT))
 	}
 	io.Copy(io.Discard, stdout)
 	cmd.Wait()

@@ -13,15 +13,15 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/gorxe/gorxe/internal/ctlsock"
-	"github.com/gorxe/gorxe/internal/lab"
-	"github.com/gorxe/gorxe/internal/lab/labtest"
+	"github.com/gorxe/gorxe/internal/netns"
+	"github.com/gorxe/gorxe/internal/netns/netnstest"
 	"github.com/gorxe/gorxe/rxe/link"
 )
 
 const strangerUID = 70001
 
 // asStranger calls f in the namespace, on a thread that acts as another user.
-func asStranger(t *testing.T, ns *lab.Namespace, f func()) {
+func asStranger(t *testing.T, ns *netns.Namespace, f func()) {
 	t.Helper()
 	runtime.LockOSThread()
 	defer runtime.UnlockOSThread()
@@ -32,7 +32,7 @@ func asStranger(t *testing.T, ns *lab.Namespace, f func()) {
 	must(t, ns.Do(func() error {
 		own := os.Geteuid()
 		if errno := setEUID(strangerUID); errno != 0 {
-			labtest.Skip(t, "cannot act as another user: "+errno.Error())
+			netnstest.Skip(t, "cannot act as another user: "+errno.Error())
 		}
 		defer setEUID(own)
 		f()
@@ -41,7 +41,7 @@ func asStranger(t *testing.T, ns *lab.Namespace, f func()) {
 }
 
 // poseAsDaemon has another user agree to every call on the socket. It returns what that user is sent.
-func poseAsDaemon(t *testing.T, ns *lab.Namespace, socket string) <-chan string {
+func poseAsDaemon(t *testing.T, ns *netns.Namespace, socket string) <-chan string {
 	var l net.Listener
 	asStranger(t, ns, func() {
 		var err error
@@ -64,9 +64,9 @@ func poseAsDaemon(t *testing.T, ns *lab.Namespace, socket string) <-chan string 
 	return requests
 }
 
-func newNamespace(t *testing.T) *lab.Namespace {
-	ns, err := lab.NewNamespace("test")
-	labtest.Must(t, err)
+func newNamespace(t *testing.T) *netns.Namespace {
+	ns, err := netns.NewNamespace("test")
+	netnstest.Must(t, err)
 	t.Cleanup(func() { ns.Close() })
 	return ns
 }
@@ -83,7 +83,7 @@ func TestEveryClientChecksWhoAnswers(t *testing.T) {
 	}
 	for _, name := range []string{"home", "open/home"} {
 		if err := os.Chown(filepath.Join(base, name), strangerUID, -1); err != nil {
-			labtest.Skip(t, "cannot give a file to another user: "+err.Error())
+			netnstest.Skip(t, "cannot give a file to another user: "+err.Error())
 		}
 	}
 	must(t, os.Symlink("sticky", base+"/link"))

@@ -38,7 +38,7 @@ type demo struct {
 }
 
 // Run runs the demo in memory, or on veth, for which the process must be
-// in the sandbox of package lab.
+// in the sandbox of package netns.
 func Run(ctx context.Context, lab fabric.Kind, report func(Line)) (err error) {
 	network, a, b, err := fabric.NewPair(lab)
 	if err != nil {

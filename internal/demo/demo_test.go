@@ -7,7 +7,7 @@ import (
 	"testing/synctest"
 
 	"github.com/gorxe/gorxe/internal/fabric"
-	"github.com/gorxe/gorxe/internal/lab/labtest"
+	"github.com/gorxe/gorxe/internal/netns/netnstest"
 )
 
 func checkTour(t *testing.T, lab fabric.Kind) {
@@ -29,7 +29,7 @@ func TestMemory(t *testing.T) {
 }
 
 func TestVeth(t *testing.T) {
-	if labtest.Enter(t) {
+	if netnstest.Enter(t) {
 		checkTour(t, fabric.Veth)
 	}
 }

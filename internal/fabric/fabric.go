@@ -18,7 +18,7 @@ import (
 // Kind is what a fabric is made of.
 type Kind string
 
-// The kinds. Veth needs the sandbox of package lab, or root.
+// The kinds. Veth needs the sandbox of package netns, or root.
 const (
 	Veth   Kind = "veth"
 	Memory Kind = "memory"

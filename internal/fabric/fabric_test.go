@@ -5,14 +5,14 @@ import (
 	"testing"
 	"time"
 
-	"github.com/gorxe/gorxe/internal/lab/labtest"
+	"github.com/gorxe/gorxe/internal/netns/netnstest"
 	"github.com/gorxe/gorxe/internal/shaping"
 	"github.com/gorxe/gorxe/roce"
 	"github.com/gorxe/gorxe/rxe/link"
 )
 
 func TestMain(m *testing.M) {
-	labtest.Main()
+	netnstest.Main()
 	os.Exit(m.Run())
 }
 
@@ -26,17 +26,17 @@ func onBothKinds(t *testing.T, shape shaping.Shape, body func(*testing.T, slowPa
 	for _, kind := range []Kind{Memory, Veth} {
 		t.Run(string(kind), func(t *testing.T) {
 			if kind == Veth {
-				labtest.Require(t)
+				netnstest.Require(t)
 			}
 			f, a, b, err := NewPair(kind)
-			labtest.Must(t, err)
+			netnstest.Must(t, err)
 			defer f.Close()
-			labtest.Must(t, f.Reshape(func(s *shaping.Shape) { *s = shape }))
+			netnstest.Must(t, f.Reshape(func(s *shaping.Shape) { *s = shape }))
 			from, err := a.Open(link.Config{})
-			labtest.Must(t, err)
+			netnstest.Must(t, err)
 			defer from.Close()
 			to, err := b.Open(link.Config{})
-			labtest.Must(t, err)
+			netnstest.Must(t, err)
 			defer to.Close()
 
 			h := roce.Header{SrcMAC: a.MAC, DstMAC: b.MAC, Src: a.Addr, Dst: b.Addr, HopLimit: 64, SrcPort: 0xc001}
@@ -50,7 +50,7 @@ func onBothKinds(t *testing.T, shape shaping.Shape, body func(*testing.T, slowPa
 func (p slowPair) send(t *testing.T, limit int, more func() bool) (sent int) {
 	for ; sent < limit && more(); sent += len(p.packet[0].Data) {
 		_, err := p.from.Send(p.packet)
-		labtest.Must(t, err)
+		netnstest.Must(t, err)
 		p.to.Receive()
 	}
 	return sent

@@ -8,7 +8,7 @@ import (
 	"sync/atomic"
 	"syscall"
 
-	"github.com/gorxe/gorxe/internal/lab"
+	"github.com/gorxe/gorxe/internal/netns"
 	"github.com/gorxe/gorxe/internal/shaping"
 	"github.com/gorxe/gorxe/roce"
 	"github.com/gorxe/gorxe/rxe/link"
@@ -17,15 +17,15 @@ import (
 // vethSwitch has a namespace for each host, and one for the switch, in which each
 // side of a partition is a bridge.
 type vethSwitch struct {
-	hub     *lab.Namespace
-	hosts   []*lab.Namespace
+	hub     *netns.Namespace
+	hosts   []*netns.Namespace
 	bridges int
 	shape   atomic.Pointer[shaping.Shape]
 	shapers sync.Map // the latest *shaper of each MAC
 }
 
 func newVethSwitch() (medium, error) {
-	hub, err := lab.NewNamespace("switch")
+	hub, err := netns.NewNamespace("switch")
 	if err != nil {
 		return nil, err
 	}
@@ -40,7 +40,7 @@ func newVethSwitch() (medium, error) {
 func bridgeName(number int) string { return fmt.Sprint("br", number) }
 
 func (f *vethSwitch) plug(name string, mac roce.MAC) (nic, error) {
-	ns, err := lab.NewNamespace(name)
+	ns, err := netns.NewNamespace(name)
 	if err != nil {
 		return nil, err
 	}
@@ -76,7 +76,7 @@ func (f *vethSwitch) close() error {
 // vethNIC is a veth pair. Its outlet is the end in the switch.
 type vethNIC struct {
 	sw           *vethSwitch
-	ns           *lab.Namespace
+	ns           *netns.Namespace
 	name, outlet string
 	mac          roce.MAC
 	up, carrier  bool

@@ -15,12 +15,12 @@ import (
 	"github.com/gorxe/gorxe/cm"
 	"github.com/gorxe/gorxe/internal/check"
 	"github.com/gorxe/gorxe/internal/fabric"
-	"github.com/gorxe/gorxe/internal/lab/labtest"
+	"github.com/gorxe/gorxe/internal/netns/netnstest"
 	"github.com/gorxe/gorxe/rxe/trace"
 )
 
 func TestMain(m *testing.M) {
-	labtest.Main()
+	netnstest.Main()
 	os.Exit(m.Run())
 }
 
@@ -33,8 +33,8 @@ func inMemory(t *testing.T, f func(*testing.T, fabric.Kind)) {
 func onBothLabs(t *testing.T, f func(*testing.T, fabric.Kind)) {
 	t.Run("memory", func(t *testing.T) { inMemory(t, f) })
 	t.Run("veth", func(t *testing.T) {
-		labtest.Require(t)
-		labtest.Must(t, fabric.Veth.Check())
+		netnstest.Require(t)
+		netnstest.Must(t, fabric.Veth.Check())
 		f(t, fabric.Veth)
 	})
 }

@@ -13,7 +13,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"github.com/gorxe/gorxe/internal/lab/labtest"
+	"github.com/gorxe/gorxe/internal/netns/netnstest"
 )
 
 // alone reports whether the test has a process to itself, without root. If not, it
@@ -25,7 +25,7 @@ func alone(t *testing.T) bool {
 	}
 	requireSupervision(t)
 	cmd := exec.Command("/proc/self/exe", "-test.v", "-test.run=^"+t.Name()+"$")
-	cmd.Env = append(os.Environ(), variable+"=1", labtest.QuickExit())
+	cmd.Env = append(os.Environ(), variable+"=1", netnstest.QuickExit())
 	if os.Geteuid() == 0 {
 		const nobody = 65534
 		cmd.SysProcAttr = &syscall.SysProcAttr{Credential: &syscall.Credential{Uid: nobody, Gid: nobody}}
@@ -35,9 +35,9 @@ func alone(t *testing.T) bool {
 	log := "| " + strings.ReplaceAll(string(output), "\n", "\n| ")
 	switch {
 	case cmd.Process == nil:
-		labtest.Skip(t, "cannot run as another user: "+err.Error())
+		netnstest.Skip(t, "cannot run as another user: "+err.Error())
 	case strings.Contains(log, "--- SKIP"):
-		labtest.Skip(t, log)
+		netnstest.Skip(t, log)
 	case !strings.Contains(log, "--- PASS: "+t.Name()+" "):
 		t.Errorf("%v:\n%s", err, log)
 	}
@@ -107,7 +107,7 @@ func TestLimitOnFileSizesIsNamed(t *testing.T) {
 	if !alone(t) {
 		return
 	}
-	labtest.Must(t, unix.Setrlimit(unix.RLIMIT_FSIZE, &unix.Rlimit{Cur: 1 << 24, Max: 1 << 24}))
+	netnstest.Must(t, unix.Setrlimit(unix.RLIMIT_FSIZE, &unix.Rlimit{Cur: 1 << 24, Max: 1 << 24}))
 	if warnings := runScenario(t, "openVerbs", Auto); !strings.Contains(warnings, "ulimit -f") {
 		t.Errorf("warnings: %q", warnings)
 	}

@@ -17,7 +17,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"github.com/gorxe/gorxe/internal/lab/labtest"
+	"github.com/gorxe/gorxe/internal/netns/netnstest"
 )
 
 func init() { //nolint:gochecknoinits // RunFront needs the main thread
@@ -56,14 +56,14 @@ func startCommand(t *testing.T, script string) command {
 	cmd := exec.Command("/proc/self/exe", "sh", "-c", script)
 	cmd.Env = scenarioEnv("command")
 	stdin, input, err := os.Pipe()
-	labtest.Must(t, err)
+	netnstest.Must(t, err)
 	defer stdin.Close()
 	output, stdout, err := os.Pipe()
-	labtest.Must(t, err)
+	netnstest.Must(t, err)
 	defer stdout.Close()
 	t.Cleanup(func() { input.Close(); output.Close() })
 	cmd.Stdin, cmd.Stdout = stdin, stdout
-	labtest.Must(t, cmd.Start())
+	netnstest.Must(t, cmd.Start())
 	return command{cmd, input, bufio.NewReader(output)}
 }
 
@@ -126,14 +126,14 @@ func TestKilledSupervisorLeavesNoDirectory(t *testing.T) {
 func TestSweepTakesOnlyTheDirectoriesOfTheDead(t *testing.T) {
 	prefixes := []string{filepath.Join(t.TempDir(), "[a] gorxe-")} // TMPDIR may look like a pattern
 	live, err := newTempDir(prefixes)
-	labtest.Must(t, err)
+	netnstest.Must(t, err)
 	defer live.remove()
 	dead, err := newTempDir(prefixes)
-	labtest.Must(t, err)
-	labtest.Must(t, unix.Flock(int(dead.lock.Fd()), unix.LOCK_UN))
+	netnstest.Must(t, err)
+	netnstest.Must(t, unix.Flock(int(dead.lock.Fd()), unix.LOCK_UN))
 	dead.lock.Close()
 	namesake, copied, link, target := prefixes[0]+"mine", prefixes[0]+"copy", prefixes[0]+"link", t.TempDir()
-	labtest.Must(t, errors.Join(
+	netnstest.Must(t, errors.Join(
 		os.MkdirAll(filepath.Join(namesake, markName), 0o755), os.CopyFS(copied, os.DirFS(live.dir)),
 		os.Symlink(target, link), os.WriteFile(filepath.Join(target, markName), []byte(filepath.Base(link)), 0o600)))
 

@@ -21,7 +21,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"github.com/gorxe/gorxe/internal/lab/labtest"
+	"github.com/gorxe/gorxe/internal/netns/netnstest"
 	"github.com/gorxe/gorxe/internal/uverbs"
 	"github.com/gorxe/gorxe/internal/uverbs/abi"
 )
@@ -50,7 +50,7 @@ var probed = sync.OnceValues(Probe)
 
 func requireSupervision(t *testing.T) {
 	if _, err := probed(); err != nil {
-		labtest.Skip(t, err.Error())
+		netnstest.Skip(t, err.Error())
 	}
 }
 
@@ -68,7 +68,7 @@ func run(t *testing.T, cfg Config) (status syscall.WaitStatus, output, warnings 
 	cfg.Stdout, cfg.Stderr, cfg.Backend, cfg.Logger = out, out, backend.connect, slog.New(slog.NewTextHandler(&log, nil))
 	p, err := Start(cfg)
 	if errors.As(err, new(modeError)) {
-		labtest.Skip(t, err.Error())
+		netnstest.Skip(t, err.Error())
 	}
 	if err != nil {
 		t.Fatal(err)
@@ -90,7 +90,7 @@ func run(t *testing.T, cfg Config) (status syscall.WaitStatus, output, warnings 
 }
 
 func scenarioEnv(name string) []string {
-	return append(os.Environ(), scenarioVariable+"="+name, labtest.QuickExit())
+	return append(os.Environ(), scenarioVariable+"="+name, netnstest.QuickExit())
 }
 
 func runScenario(t *testing.T, name string, mode Mode) (warnings string) {
@@ -226,9 +226,9 @@ func exhaust() error {
 
 func TestUnwritableTreeIsOneError(t *testing.T) {
 	tree, err := newTree()
-	labtest.Must(t, err)
+	netnstest.Must(t, err)
 	defer tree.remove()
-	labtest.Must(t, os.WriteFile(tree.dir+"/class", nil, 0o644))
+	netnstest.Must(t, os.WriteFile(tree.dir+"/class", nil, 0o644))
 	err = tree.update([]uverbs.Device{{Name: "rxe0", GIDs: make([]uverbs.GID, 16)}})
 	if !errors.Is(err, unix.ENOTDIR) || strings.Contains(err.Error(), "\n") {
 		t.Errorf("got: %v", err)
@@ -238,7 +238,7 @@ func TestUnwritableTreeIsOneError(t *testing.T) {
 func TestContextsAreLimited(t *testing.T) {
 	var limit unix.Rlimit
 	if unix.Getrlimit(unix.RLIMIT_NOFILE, &limit); limit.Max < 2*maxVerbsFiles {
-		labtest.Skip(t, "the hard limit on open files is too low")
+		netnstest.Skip(t, "the hard limit on open files is too low")
 	}
 	if warnings := runScenario(t, "hoard", Trap); !strings.Contains(warnings, "contexts open") {
 		t.Errorf("warnings: %q", warnings)
@@ -272,7 +272,7 @@ func hoard() error {
 
 func TestProgramIsFoundAsEnvFindsIt(t *testing.T) {
 	dir := t.TempDir()
-	labtest.Must(t, os.WriteFile(dir+"/sh", nil, 0o644))
+	netnstest.Must(t, os.WriteFile(dir+"/sh", nil, 0o644))
 	t.Setenv("PATH", dir)
 	if _, err := findProgram("sh"); !errors.Is(err, fs.ErrPermission) {
 		t.Errorf("a file that is not executable: %v", err)

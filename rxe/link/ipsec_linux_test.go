@@ -11,15 +11,15 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"github.com/gorxe/gorxe/internal/lab"
-	"github.com/gorxe/gorxe/internal/lab/labtest"
+	"github.com/gorxe/gorxe/internal/netns"
+	"github.com/gorxe/gorxe/internal/netns/netnstest"
 )
 
 // runIP runs commands of iproute2 that "; " separates.
-func runIP(t *testing.T, h *lab.Host, commands string) {
+func runIP(t *testing.T, h *netns.Host, commands string) {
 	t.Helper()
 	var out strings.Builder
-	cmd := exec.Command(labtest.Tool(t, "ip"), "-batch", "-")
+	cmd := exec.Command(netnstest.Tool(t, "ip"), "-batch", "-")
 	cmd.Stdin, cmd.Stderr = strings.NewReader(strings.ReplaceAll(commands, "; ", "\n")+"\n"), &out
 	if h.Run(cmd) != nil {
 		t.Fatalf("ip %s: %s", commands, &out)
@@ -27,12 +27,12 @@ func runIP(t *testing.T, h *lab.Host, commands string) {
 }
 
 // forEachPrivilege runs a test in which only b has policies, with and without the right to read them.
-func forEachPrivilege(t *testing.T, test func(t *testing.T, b *lab.Host, p pair, admin bool)) {
+func forEachPrivilege(t *testing.T, test func(t *testing.T, b *netns.Host, p pair, admin bool)) {
 	for _, admin := range []bool{true, false} {
 		t.Run(fmt.Sprint("admin=", admin), func(t *testing.T) {
-			hosts, mask := labtest.Pair(t, 0), uint32(1<<unix.CAP_NET_RAW)
-			if exec.Command(labtest.Tool(t, "ip"), "xfrm", "policy", "count").Run() != nil {
-				labtest.Skip(t, "the kernel has no IPsec policies")
+			hosts, mask := netnstest.Pair(t, 0), uint32(1<<unix.CAP_NET_RAW)
+			if exec.Command(netnstest.Tool(t, "ip"), "xfrm", "policy", "count").Run() != nil {
+				netnstest.Skip(t, "the kernel has no IPsec policies")
 			}
 			if admin {
 				mask |= 1 << unix.CAP_NET_ADMIN
@@ -80,7 +80,7 @@ func TestIPsecPolicyRefusesAPath(t *testing.T) {
 		{"optional", addIn + esp + " level use", "", false},
 		{"route with a smaller MTU", "route add PEER dev eth0 mtu 1400; " + add + "proto tcp dir out" + esp, "", false},
 	}
-	forEachPrivilege(t, func(t *testing.T, b *lab.Host, p pair, admin bool) {
+	forEachPrivilege(t, func(t *testing.T, b *netns.Host, p pair, admin bool) {
 		for _, ends := range [][3]string{{"192.0.2.2", "192.0.2.1", "192.0.2.0/24"}, {"2001:db8::2", "2001:db8::1", "2001:db8::/32"}} {
 			own, peer, names := addr(ends[0]), addr(ends[1]), strings.NewReplacer("OWN", ends[0], "PEER", ends[1], "NET", ends[2])
 			out, in := p.b.packetsTo(t, peer, 8), p.a.packetsTo(t, own, 8)
@@ -122,7 +122,7 @@ func TestIPsecPolicyRefusesAPath(t *testing.T) {
 }
 
 func TestIPsecPolicyCoversGroupsAndDefaults(t *testing.T) {
-	forEachPrivilege(t, func(t *testing.T, b *lab.Host, p pair, _ bool) {
+	forEachPrivilege(t, func(t *testing.T, b *netns.Host, p pair, _ bool) {
 		for dst, commands := range map[string]string{
 			"239.1.2.3":    "xfrm policy add dst 224.0.0.0/4 dir out action block",
 			"ff0e::123":    "xfrm policy add dst ff00::/8 dir out tmpl proto esp mode transport",
@@ -134,7 +134,7 @@ func TestIPsecPolicyCoversGroupsAndDefaults(t *testing.T) {
 			p.b.resolve(t, addrA4)
 		}
 		if !kernelAtLeast(5, 16) {
-			labtest.Skip(t, "the kernel has no default IPsec policy")
+			netnstest.Skip(t, "the kernel has no default IPsec policy")
 		}
 		out := p.b.packetsTo(t, addrA4, 8)
 		runIP(t, b, "xfrm policy flush; xfrm policy setdefault out block")
@@ -144,7 +144,7 @@ func TestIPsecPolicyCoversGroupsAndDefaults(t *testing.T) {
 
 // A smaller MTU is the sign of a policy only if nothing else explains it.
 func TestOtherMTUsAreNoIPsec(t *testing.T) {
-	forEachPrivilege(t, func(t *testing.T, b *lab.Host, p pair, _ bool) {
+	forEachPrivilege(t, func(t *testing.T, b *netns.Host, p pair, _ bool) {
 		check(t, b.Sysctl("ipv6/conf/eth0/mtu", "1400"))
 		p.b.resolve(t, addrA6)
 		for _, mtu := range []int{1280, 9000, 65535} {

@@ -14,13 +14,13 @@ import (
 	"github.com/vishvananda/netlink"
 	"golang.org/x/sys/unix"
 
-	"github.com/gorxe/gorxe/internal/lab"
-	"github.com/gorxe/gorxe/internal/lab/labtest"
+	"github.com/gorxe/gorxe/internal/netns"
+	"github.com/gorxe/gorxe/internal/netns/netnstest"
 	"github.com/gorxe/gorxe/roce"
 )
 
 func TestOpenErrors(t *testing.T) {
-	hosts := labtest.Pair(t, 0)
+	hosts := netnstest.Pair(t, 0)
 	cfg := Config{Namespace: hosts.A.Path()}
 	_, err := Open("eht0", cfg)
 	wantError(t, err, ErrNoInterface, `"eht0"`, "one of: eth0")
@@ -37,7 +37,7 @@ func TestOpenErrors(t *testing.T) {
 }
 
 // withCapabilities calls f in the host's namespace, on a thread that has only those capabilities.
-func withCapabilities(t *testing.T, h *lab.Host, mask uint32, f func()) {
+func withCapabilities(t *testing.T, h *netns.Host, mask uint32, f func()) {
 	check(t, h.Do(func() error {
 		header := unix.CapUserHeader{Version: unix.LINUX_CAPABILITY_VERSION_3}
 		var all [2]unix.CapUserData
@@ -56,7 +56,7 @@ func withCapabilities(t *testing.T, h *lab.Host, mask uint32, f func()) {
 }
 
 func TestOnlyNetRaw(t *testing.T) {
-	hosts := labtest.Pair(t, 0)
+	hosts := netnstest.Pair(t, 0)
 	b := openEnd(t, hosts.B.Namespace, hosts.B.Link, SuperFramesAuto, receiveBuffer)
 	withCapabilities(t, hosts.A, 1<<unix.CAP_NET_RAW, func() {
 		s, err := Open(hosts.A.Link, Config{})
@@ -78,7 +78,7 @@ func TestOneOwner(t *testing.T) {
 		fmt.Println(err)
 		return
 	}
-	hosts := labtest.Pair(t, 0)
+	hosts := netnstest.Pair(t, 0)
 	a := openEnd(t, hosts.A.Namespace, "eth0", SuperFramesAuto, receiveBuffer)
 	_, err := Open("eth0", Config{Namespace: hosts.A.Path()})
 	wantError(t, err, ErrInUse, "this process", "stop it")
@@ -87,7 +87,7 @@ func TestOneOwner(t *testing.T) {
 	check(t, err)
 	var out strings.Builder
 	rival := exec.Command(self, "-test.run=^TestOneOwner$")
-	rival.Env, rival.Stdout = append(os.Environ(), "LINK_TEST_RIVAL=1", labtest.QuickExit()), &out
+	rival.Env, rival.Stdout = append(os.Environ(), "LINK_TEST_RIVAL=1", netnstest.QuickExit()), &out
 	check(t, hosts.A.Run(rival))
 	if want := fmt.Sprintf("(pid %d, uid 0)", os.Getpid()); !strings.Contains(out.String(), want) {
 		t.Errorf("another process was told %q, without %q", out.String(), want)
@@ -100,7 +100,7 @@ func TestOneOwner(t *testing.T) {
 
 // Between its fork and its exec, a child has a copy of every descriptor.
 func TestReopenWhileAChildIsStarting(t *testing.T) {
-	hosts := labtest.Pair(t, 0)
+	hosts := netnstest.Pair(t, 0)
 	a := openEnd(t, hosts.A.Namespace, "eth0", SuperFramesAuto, receiveBuffer)
 	copied, err := unix.Dup(int(a.socket().sys.claim.(ownership).descriptor))
 	check(t, err)
@@ -116,7 +116,7 @@ func TestReopenWhileAChildIsStarting(t *testing.T) {
 }
 
 func TestTakenPortIsNoObstacle(t *testing.T) {
-	hosts := labtest.Pair(t, 0)
+	hosts := netnstest.Pair(t, 0)
 	var port net.PacketConn
 	check(t, hosts.B.Do(func() (err error) {
 		port, err = net.ListenUDP("udp", &net.UDPAddr{Port: roce.Port})
@@ -165,7 +165,7 @@ func TestSegmentingNIC(t *testing.T) {
 
 func TestGateway(t *testing.T) {
 	t.Parallel() // it mostly waits for a silent gateway
-	hosts := labtest.Pair(t, 0)
+	hosts := netnstest.Pair(t, 0)
 	a := openEnd(t, hosts.A.Namespace, "eth0", SuperFramesAuto, receiveBuffer)
 	check(t, hosts.A.AddRoute("eth0", prefix("203.0.113.0/24"), addrB4))
 	check(t, hosts.A.AddRoute("eth0", prefix("2001:db8:9::/48"), addrB6))
@@ -185,7 +185,7 @@ func TestGateway(t *testing.T) {
 }
 
 func TestNeighbourEntries(t *testing.T) {
-	hosts := labtest.Pair(t, 0)
+	hosts := netnstest.Pair(t, 0)
 	a := openEnd(t, hosts.A.Namespace, "eth0", SuperFramesAuto, receiveBuffer)
 	absent := addr("192.0.2.99")
 	for _, c := range []struct{ before, after int }{
@@ -202,7 +202,7 @@ func TestNeighbourEntries(t *testing.T) {
 }
 
 // addVethLoop gives a namespace both ends of a cable, with 198.51.100.1 and .2.
-func addVethLoop(t *testing.T, ns *lab.Namespace) {
+func addVethLoop(t *testing.T, ns *netns.Namespace) {
 	check(t, ns.AddVeth("v0", ns, "v1"))
 	for i, name := range []string{"v0", "v1"} {
 		check(t, ns.AddAddr(name, prefix(fmt.Sprintf("198.51.100.%d/24", i+1))))
@@ -213,7 +213,7 @@ func addVethLoop(t *testing.T, ns *lab.Namespace) {
 }
 
 func TestTwoInterfacesOfOneHost(t *testing.T) {
-	hosts := labtest.Pair(t, 0)
+	hosts := netnstest.Pair(t, 0)
 	ns := hosts.A.Namespace
 	addVethLoop(t, ns)
 	v0, v1 := openEnd(t, ns, "v0", SuperFramesAuto, receiveBuffer), openEnd(t, ns, "v1", SuperFramesAuto, receiveBuffer)
@@ -232,7 +232,7 @@ func TestTwoInterfacesOfOneHost(t *testing.T) {
 }
 
 func TestInterfaceFor(t *testing.T) {
-	hosts := labtest.Pair(t, 0)
+	hosts := netnstest.Pair(t, 0)
 	addVethLoop(t, hosts.A.Namespace)
 	cfg := Config{Namespace: hosts.A.Path()}
 	want := func(dst, want string) {
@@ -254,13 +254,13 @@ func TestInterfaceFor(t *testing.T) {
 		wantError(t, err, target)
 	}
 
-	_, err := InterfaceFor(addr("127.0.0.1"), Config{Namespace: labtest.Namespace(t, "bare").Path()})
+	_, err := InterfaceFor(addr("127.0.0.1"), Config{Namespace: netnstest.Namespace(t, "bare").Path()})
 	wantError(t, err, nil, "no Ethernet interface here")
 }
 
 func TestOpenWhileDown(t *testing.T) {
 	forEachReceiver(t, func(t *testing.T, buffer int) {
-		hosts := labtest.Pair(t, 0)
+		hosts := netnstest.Pair(t, 0)
 		check(t, hosts.B.SetUp("eth0", false))
 		p := socketPair(t, hosts, SuperFramesAuto, buffer)
 		p.hostA.SetCarrier(true)
@@ -277,7 +277,7 @@ func TestOpenWhileDown(t *testing.T) {
 }
 
 func TestCloseLeavesNothing(t *testing.T) {
-	hosts := labtest.Pair(t, 0)
+	hosts := netnstest.Pair(t, 0)
 	held := func() string {
 		descriptors, err := os.ReadDir("/proc/self/fd")
 		check(t, err)

@@ -13,8 +13,8 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/gorxe/gorxe/gidtable"
-	"github.com/gorxe/gorxe/internal/lab"
-	"github.com/gorxe/gorxe/internal/lab/labtest"
+	"github.com/gorxe/gorxe/internal/netns"
+	"github.com/gorxe/gorxe/internal/netns/netnstest"
 	"github.com/gorxe/gorxe/roce"
 )
 
@@ -45,11 +45,11 @@ func (p pair) judge(t *testing.T, packets []Packet, want Verdict) {
 }
 
 // firewall gives a host one rule, until the function that it returns is called.
-func firewall(t *testing.T, h *lab.Host, family, hook, rule string) (remove func()) {
+func firewall(t *testing.T, h *netns.Host, family, hook, rule string) (remove func()) {
 	t.Helper()
 	nft := func(script string) {
 		var out strings.Builder
-		cmd := exec.Command(labtest.Tool(t, "nft"), script)
+		cmd := exec.Command(netnstest.Tool(t, "nft"), script)
 		if cmd.Stderr = &out; h.Run(cmd) != nil {
 			t.Fatalf("nft %s: %s", script, &out)
 		}
@@ -59,11 +59,11 @@ func firewall(t *testing.T, h *lab.Host, family, hook, rule string) (remove func
 }
 
 // forEachPort runs a test with the port held, with small buffers, and with the port in other hands.
-func forEachPort(t *testing.T, test func(t *testing.T, hosts *lab.Pair, p pair)) {
+func forEachPort(t *testing.T, test func(t *testing.T, hosts *netns.Pair, p pair)) {
 	for name, buffer := range map[string]int{"held": receiveBuffer, "small": smallBuffer, "taken": receiveBuffer} {
 		t.Run(name, func(t *testing.T) {
 			t.Parallel() // it mostly waits for verdicts
-			hosts := labtest.Pair(t, 0)
+			hosts := netnstest.Pair(t, 0)
 			if name == "taken" {
 				takePort(t, hosts.B)
 			}
@@ -72,7 +72,7 @@ func forEachPort(t *testing.T, test func(t *testing.T, hosts *lab.Pair, p pair))
 	}
 }
 
-func takePort(t *testing.T, h *lab.Host) {
+func takePort(t *testing.T, h *netns.Host) {
 	check(t, h.Do(func() error {
 		port, err := net.ListenUDP("udp", &net.UDPAddr{Port: roce.Port})
 		if err == nil {
@@ -83,7 +83,7 @@ func takePort(t *testing.T, h *lab.Host) {
 }
 
 func TestFirewallDecidesOnDatagrams(t *testing.T) {
-	forEachPort(t, func(t *testing.T, hosts *lab.Pair, p pair) {
+	forEachPort(t, func(t *testing.T, hosts *netns.Pair, p pair) {
 		dsts := []netip.Addr{addrB4, addrB6, gidtable.DefaultGID(p.b.iface.MAC), addr("239.1.2.3"), addr("ff0e::123")}
 		var packets []Packet
 		for _, dst := range dsts {
@@ -108,7 +108,7 @@ func TestFirewallDecidesOnDatagrams(t *testing.T) {
 
 // The twins differ only in what the rule looks at, and the one that it drops comes first.
 func TestOnePacketDoesNotStandForAnother(t *testing.T) {
-	forEachPort(t, func(t *testing.T, hosts *lab.Pair, p pair) {
+	forEachPort(t, func(t *testing.T, hosts *netns.Pair, p pair) {
 		other := addr("192.0.2.12")
 		check(t, hosts.B.AddAddr("eth0", netip.PrefixFrom(other, 24)))
 		allowed := p.a.datagramsTo(t, addrB4, roce.GSIQPN, 1)
@@ -132,7 +132,7 @@ func TestOnePacketDoesNotStandForAnother(t *testing.T) {
 }
 
 func TestSenderNeedsARouteBack(t *testing.T) {
-	hosts := labtest.Pair(t, 0)
+	hosts := netnstest.Pair(t, 0)
 	p := socketPair(t, hosts, SuperFramesAuto, receiveBuffer)
 	for _, rpFilter := range []string{"0", "1"} {
 		check(t, hosts.B.Sysctl("ipv4/conf/all/rp_filter", rpFilter))
@@ -157,7 +157,7 @@ func TestSenderNeedsARouteBack(t *testing.T) {
 
 // The stack takes nothing for such an address, and so neither does kernel rxe.
 func TestDefaultGIDWithoutItsAddressIsNoWayIn(t *testing.T) {
-	hosts := labtest.Pair(t, 0)
+	hosts := netnstest.Pair(t, 0)
 	p := socketPair(t, hosts, SuperFramesAuto, receiveBuffer)
 	gid := gidtable.DefaultGID(p.b.iface.MAC)
 	packets := p.a.datagramsTo(t, gid, roce.GSIQPN, 1)
@@ -171,7 +171,7 @@ func TestDefaultGIDWithoutItsAddressIsNoWayIn(t *testing.T) {
 }
 
 func TestDatagramsFromAnotherInterfaceOfTheHost(t *testing.T) {
-	ns := labtest.Namespace(t, "both")
+	ns := netnstest.Namespace(t, "both")
 	addVethLoop(t, ns)
 	p := pair{a: openEnd(t, ns, "v1", SuperFramesAuto, receiveBuffer), b: openEnd(t, ns, "v0", SuperFramesAuto, receiveBuffer)}
 	packets := p.a.datagramsTo(t, addr("198.51.100.1"), roce.GSIQPN, 1)
@@ -193,14 +193,14 @@ func TestDatagramsFromAnotherInterfaceOfTheHost(t *testing.T) {
 }
 
 func TestFirewallOnUppers(t *testing.T) {
-	for name, stack := range map[string]func(*lab.Host) error{
-		"bridge":  func(h *lab.Host) error { return h.AddBridge("up0", h.Link) },
-		"macvlan": func(h *lab.Host) error { return h.AddMacvlan("up0", h.Link) },
+	for name, stack := range map[string]func(*netns.Host) error{
+		"bridge":  func(h *netns.Host) error { return h.AddBridge("up0", h.Link) },
+		"macvlan": func(h *netns.Host) error { return h.AddMacvlan("up0", h.Link) },
 	} {
 		t.Run(name, func(t *testing.T) {
-			hosts := labtest.Pair(t, 0)
+			hosts := netnstest.Pair(t, 0)
 			p := socketPair(t, hosts, SuperFramesAuto, receiveBuffer)
-			labtest.Must(t, stack(hosts.B))
+			netnstest.Must(t, stack(hosts.B))
 			check(t, hosts.B.Sysctl("ipv4/conf/all/arp_ignore", "1"))
 			check(t, hosts.B.AddAddr("up0", prefix("198.51.100.2/24")))
 			check(t, hosts.B.SetUp("up0", true))
@@ -218,7 +218,7 @@ func TestFirewallOnUppers(t *testing.T) {
 // Receive offload merges datagrams that have a UDP checksum, as this sender does.
 func TestDatagramsInASuperFrame(t *testing.T) {
 	needSuperFrames(t)
-	hosts := labtest.Pair(t, 0)
+	hosts := netnstest.Pair(t, 0)
 	p := socketPair(t, hosts, SuperFramesAuto, receiveBuffer)
 	var frame []byte
 	packets := p.a.datagramsTo(t, addrB4, 17, 5)
@@ -244,7 +244,7 @@ func TestDatagramsInASuperFrame(t *testing.T) {
 
 // unprivilegedPair has a receiver with only CAP_NET_RAW, and the buffers of Debian's net.core.rmem_max.
 func unprivilegedPair(t *testing.T) (p pair, strangers func(int) netip.Addr) {
-	hosts := labtest.Pair(t, 0)
+	hosts := netnstest.Pair(t, 0)
 	check(t, hosts.B.AddRoute("eth0", prefix("198.18.0.0/15"), addrA4))
 	p.a = openEnd(t, hosts.A.Namespace, "eth0", SuperFramesAuto, receiveBuffer)
 	withCapabilities(t, hosts.B, 1<<unix.CAP_NET_RAW, func() {
@@ -278,7 +278,7 @@ func TestPortOverflow(t *testing.T) {
 }
 
 func TestConnectedTrafficStaysOutOfThePort(t *testing.T) {
-	forEachPort(t, func(t *testing.T, _ *lab.Pair, p pair) {
+	forEachPort(t, func(t *testing.T, _ *netns.Pair, p pair) {
 		for _, dst := range []netip.Addr{addrB4, addrB6} {
 			packets := p.a.packetsTo(t, dst, append(repeat(1024, 20), 8, 64, 256)...)
 			p.a.send(t, packets)
@@ -292,7 +292,7 @@ func TestConnectedTrafficStaysOutOfThePort(t *testing.T) {
 
 // Without CAP_NET_RAW an interface whose port is taken cannot be watched either.
 func TestStackThatCannotBeAsked(t *testing.T) {
-	hosts := labtest.Pair(t, 0)
+	hosts := netnstest.Pair(t, 0)
 	takePort(t, hosts.B)
 	p := socketPair(t, hosts, SuperFramesAuto, receiveBuffer)
 	s := p.b.socket()
@@ -309,7 +309,7 @@ func TestStackThatCannotBeAsked(t *testing.T) {
 }
 
 func TestDatagramsAllocateNothing(t *testing.T) {
-	p := socketPair(t, labtest.Pair(t, 0), SuperFramesAuto, receiveBuffer)
+	p := socketPair(t, netnstest.Pair(t, 0), SuperFramesAuto, receiveBuffer)
 	packets := p.a.datagramsTo(t, addrB4, 17, 64)
 	// The route is looked up every 100 ms, which may spoil a try.
 	var counts []float64
@@ -324,7 +324,7 @@ func TestDatagramsAllocateNothing(t *testing.T) {
 func BenchmarkDatagrams(b *testing.B) {
 	for _, count := range []int{1, 32} {
 		b.Run(fmt.Sprint("batch=", count), func(b *testing.B) {
-			p := socketPair(b, labtest.Pair(b, 0), SuperFramesAuto, receiveBuffer)
+			p := socketPair(b, netnstest.Pair(b, 0), SuperFramesAuto, receiveBuffer)
 			packets := p.a.datagramsTo(b, addrB4, 17, count)
 			for b.Loop() {
 				p.a.send(b, packets)

@@ -15,8 +15,8 @@ import (
 	"go.uber.org/goleak"
 	"golang.org/x/sys/unix"
 
-	"github.com/gorxe/gorxe/internal/lab"
-	"github.com/gorxe/gorxe/internal/lab/labtest"
+	"github.com/gorxe/gorxe/internal/netns"
+	"github.com/gorxe/gorxe/internal/netns/netnstest"
 	"github.com/gorxe/gorxe/roce"
 )
 
@@ -24,17 +24,17 @@ import (
 const smallBuffer = 212992
 
 func TestMain(m *testing.M) {
-	labtest.Main()
+	netnstest.Main()
 	goleak.VerifyTestMain(m)
 }
 
 // vethHost controls the first host of a veth pair.
 type vethHost struct {
 	t testing.TB
-	*lab.Pair
+	*netns.Pair
 }
 
-func (h vethHost) set(host *lab.Host, up bool) {
+func (h vethHost) set(host *netns.Host, up bool) {
 	check(h.t, host.SetUp(host.Link, up))
 	if up {
 		check(h.t, h.A.WaitRunning(h.A.Link))
@@ -49,14 +49,14 @@ func (h vethHost) AddAddr(addr netip.Prefix)    { check(h.t, h.A.AddAddr(h.A.Lin
 func (h vethHost) RemoveAddr(addr netip.Prefix) { check(h.t, h.A.RemoveAddr(h.A.Link, addr)) }
 func (h vethHost) Remove()                      { check(h.t, h.A.Remove(h.A.Link)) }
 
-func openEnd(t testing.TB, ns *lab.Namespace, name string, super SuperFrames, buffer int) end {
+func openEnd(t testing.TB, ns *netns.Namespace, name string, super SuperFrames, buffer int) end {
 	t.Helper()
 	s, err := openSized(name, Config{Namespace: ns.Path(), SuperFrames: super}, buffer)
 	check(t, err)
 	return newEnd(t, s)
 }
 
-func socketPair(t testing.TB, hosts *lab.Pair, super SuperFrames, buffer int) pair {
+func socketPair(t testing.TB, hosts *netns.Pair, super SuperFrames, buffer int) pair {
 	return pair{
 		openEnd(t, hosts.A.Namespace, hosts.A.Link, super, buffer),
 		openEnd(t, hosts.B.Namespace, hosts.B.Link, super, buffer),
@@ -74,17 +74,17 @@ func forEachReceiver(t *testing.T, test func(t *testing.T, buffer int)) {
 
 func TestSocketContract(t *testing.T) {
 	forEachReceiver(t, func(t *testing.T, buffer int) {
-		testContract(t, func(t testing.TB) pair { return socketPair(t, labtest.Pair(t, 0), SuperFramesAuto, buffer) })
+		testContract(t, func(t testing.TB) pair { return socketPair(t, netnstest.Pair(t, 0), SuperFramesAuto, buffer) })
 	})
 }
 
 func needSuperFrames(t *testing.T) {
 	if !kernelAtLeast(6, 2) {
-		labtest.Skip(t, "super-frames need Linux 6.2")
+		netnstest.Skip(t, "super-frames need Linux 6.2")
 	}
 }
 
-func framesSent(t *testing.T, h *lab.Host) uint64 {
+func framesSent(t *testing.T, h *netns.Host) uint64 {
 	l, err := h.Netlink().LinkByName(h.Link)
 	check(t, err)
 	return l.Attrs().Statistics.TxPackets
@@ -93,7 +93,7 @@ func framesSent(t *testing.T, h *lab.Host) uint64 {
 func TestSuperFramesOnAndOff(t *testing.T) {
 	needSuperFrames(t)
 	for super, packed := range map[SuperFrames]bool{SuperFramesAuto: true, SuperFramesOn: true, SuperFramesOff: false} {
-		hosts := labtest.Pair(t, 9000)
+		hosts := netnstest.Pair(t, 9000)
 		p := socketPair(t, hosts, super, receiveBuffer)
 		for _, dst := range []netip.Addr{addrB4, addrB6} {
 			packets := p.a.packetsTo(t, dst, repeat(4096, 60)...)
@@ -122,7 +122,7 @@ func udpSum(p Packet) uint32 {
 }
 
 // stopOffloading makes the kernel segment and checksum what leaves the host.
-func stopOffloading(t *testing.T, h *lab.Host) {
+func stopOffloading(t *testing.T, h *netns.Host) {
 	check(t, h.Do(func() error {
 		return withSocket(unix.AF_INET, unix.SOCK_DGRAM, func(fd int) error {
 			const feature = "tx-checksum-ip-generic"
@@ -138,7 +138,7 @@ func stopOffloading(t *testing.T, h *lab.Host) {
 
 func TestKernelSegmentationKeepsChecksums(t *testing.T) {
 	needSuperFrames(t)
-	hosts := labtest.Pair(t, 0)
+	hosts := netnstest.Pair(t, 0)
 	stopOffloading(t, hosts.A)
 	p := socketPair(t, hosts, SuperFramesOn, receiveBuffer)
 	for _, dst := range []netip.Addr{addrB4, addrB6} {
@@ -153,7 +153,7 @@ func TestKernelSegmentationKeepsChecksums(t *testing.T) {
 }
 
 func TestRefusedSuperFrameFallsBack(t *testing.T) {
-	p := socketPair(t, labtest.Pair(t, 0), SuperFramesOn, receiveBuffer)
+	p := socketPair(t, netnstest.Pair(t, 0), SuperFramesOn, receiveBuffer)
 	s, packets := p.a.socket(), p.a.packetsTo(t, addrB4, 8, 1024, 1024, 1024)
 	w := s.borrowSender()
 	w.run, w.via = packets, s.core.view.Load().base()
@@ -169,7 +169,7 @@ func TestRefusedSuperFrameFallsBack(t *testing.T) {
 }
 
 func TestRingHoldsWhatTheBufferCannot(t *testing.T) {
-	p := socketPair(t, labtest.Pair(t, 9000), SuperFramesOff, smallBuffer)
+	p := socketPair(t, netnstest.Pair(t, 9000), SuperFramesOff, smallBuffer)
 	packets := p.a.packetsTo(t, addrB4, repeat(4096, 1000)...)
 	for range 3 { // so that the ring wraps
 		p.a.send(t, packets)
@@ -181,7 +181,7 @@ func TestOverflowIsCounted(t *testing.T) {
 	needSuperFrames(t)
 	const frames, perFrame = 400, 62
 	forEachReceiver(t, func(t *testing.T, buffer int) {
-		p := socketPair(t, labtest.Pair(t, 0), SuperFramesOn, buffer)
+		p := socketPair(t, netnstest.Pair(t, 0), SuperFramesOn, buffer)
 		packets := p.a.packetsTo(t, addrB4, repeat(1024, perFrame)...)
 		for range frames {
 			p.a.send(t, packets)
@@ -203,12 +203,12 @@ func TestOverflowIsCounted(t *testing.T) {
 func TestFullSendQueueIsLoss(t *testing.T) {
 	for name, limit := range map[string]uint32{"qdisc": 8 << 10, "socket": 64 << 20} {
 		t.Run(name, func(t *testing.T) {
-			hosts := labtest.Pair(t, 0)
+			hosts := netnstest.Pair(t, 0)
 			p := socketPair(t, hosts, SuperFramesOff, receiveBuffer)
 			packets := p.a.packetsTo(t, addrB4, repeat(1024, 8000)...)
 			attrs := netlink.QdiscAttrs{LinkIndex: p.a.iface.Index, Parent: netlink.HANDLE_ROOT}
 			if err := hosts.A.Netlink().QdiscAdd(&netlink.Tbf{QdiscAttrs: attrs, Rate: 1000, Limit: limit, Buffer: 1 << 26}); err != nil {
-				labtest.Skip(t, "the kernel has no tbf qdisc: "+err.Error())
+				netnstest.Skip(t, "the kernel has no tbf qdisc: "+err.Error())
 			}
 			if p.a.send(t, packets); p.a.drops(t).SendFull == 0 {
 				t.Error("no loss was counted")
@@ -220,7 +220,7 @@ func TestFullSendQueueIsLoss(t *testing.T) {
 // This needs no VLAN interface, which the kernel may lack. The interop tests have real ones.
 func TestTaggedFrames(t *testing.T) {
 	forEachReceiver(t, func(t *testing.T, buffer int) {
-		p := socketPair(t, labtest.Pair(t, 0), SuperFramesOn, buffer)
+		p := socketPair(t, netnstest.Pair(t, 0), SuperFramesOn, buffer)
 		tagged, priority := p.a.packetsTo(t, addrB4, repeat(1400, 10)...), p.a.packetsTo(t, addrB4, 8)
 		for i := range tagged {
 			tagged[i].Header.VLAN = 5<<13 | 7
@@ -234,9 +234,9 @@ func TestTaggedFrames(t *testing.T) {
 }
 
 func TestMacvlanUpper(t *testing.T) {
-	hosts := labtest.Pair(t, 0)
+	hosts := netnstest.Pair(t, 0)
 	p := socketPair(t, hosts, SuperFramesAuto, receiveBuffer)
-	labtest.Must(t, hosts.B.AddMacvlan("mv0", hosts.B.Link))
+	netnstest.Must(t, hosts.B.AddMacvlan("mv0", hosts.B.Link))
 	check(t, hosts.B.Sysctl("ipv4/conf/all/arp_ignore", "1"))
 	check(t, hosts.B.AddAddr("mv0", prefix("198.51.100.2/24")))
 	check(t, hosts.B.SetUp("mv0", true))
@@ -260,7 +260,7 @@ func TestMacvlanUpper(t *testing.T) {
 }
 
 // listenRoCE tries to take the RoCE port on an interface.
-func listenRoCE(ns *lab.Namespace, name string) error {
+func listenRoCE(ns *netns.Namespace, name string) error {
 	return ns.Do(func() error {
 		return withSocket(unix.AF_INET, unix.SOCK_DGRAM, func(fd int) error {
 			if err := unix.BindToDevice(fd, name); err != nil {
@@ -273,7 +273,7 @@ func listenRoCE(ns *lab.Namespace, name string) error {
 
 // The sender is an ordinary socket, which learns of "port unreachable" on its next write.
 func TestHostStackStaysQuiet(t *testing.T) {
-	hosts := labtest.Pair(t, 0)
+	hosts := netnstest.Pair(t, 0)
 	b := openEnd(t, hosts.B.Namespace, hosts.B.Link, SuperFramesAuto, receiveBuffer)
 	dial := func(dst netip.Addr, port uint16) (conn net.Conn) {
 		check(t, hosts.A.Do(func() (err error) {
@@ -301,7 +301,7 @@ func TestHostStackStaysQuiet(t *testing.T) {
 }
 
 func TestJoinReachesTheKernel(t *testing.T) {
-	hosts := labtest.Pair(t, 0)
+	hosts := netnstest.Pair(t, 0)
 	a := openEnd(t, hosts.A.Namespace, hosts.A.Link, SuperFramesAuto, receiveBuffer)
 	for _, group := range []netip.Addr{addr("239.1.2.3"), addr("ff0e::123")} {
 		if inFilter(t, hosts.A, group) {
@@ -317,7 +317,7 @@ func TestJoinReachesTheKernel(t *testing.T) {
 }
 
 // inFilter reports whether the interface's filter lets the group in.
-func inFilter(t *testing.T, h *lab.Host, group netip.Addr) bool {
+func inFilter(t *testing.T, h *netns.Host, group netip.Addr) bool {
 	var table []byte
 	check(t, h.Do(func() (err error) {
 		table, err = os.ReadFile("/proc/thread-self/net/dev_mcast")
@@ -328,7 +328,7 @@ func inFilter(t *testing.T, h *lab.Host, group netip.Addr) bool {
 }
 
 func TestSpinIsBounded(t *testing.T) {
-	hosts := labtest.Pair(t, 0)
+	hosts := netnstest.Pair(t, 0)
 	s := openEnd(t, hosts.A.Namespace, hosts.A.Link, SuperFramesAuto, receiveBuffer).socket()
 	if !s.Spin(0) {
 		t.Error("the first try was refused")
@@ -343,7 +343,7 @@ func TestSpinningLosesNoWakeUp(t *testing.T) {
 	t.Parallel() // it mostly waits for mutes to end
 	forEachReceiver(t, func(t *testing.T, buffer int) {
 		t.Parallel()
-		p := socketPair(t, labtest.Pair(t, 0), SuperFramesAuto, buffer)
+		p := socketPair(t, netnstest.Pair(t, 0), SuperFramesAuto, buffer)
 		s, packets := p.b.socket(), p.a.packetsTo(t, addrB4, 8)
 		arrived := make(chan struct{}, 1)
 		go func() {
@@ -381,14 +381,14 @@ func BenchmarkSocket(b *testing.B) {
 		{4096, 9000, SuperFramesOn, receiveBuffer}, {4096, 9000, SuperFramesOff, receiveBuffer}, {64, 1500, SuperFramesOn, receiveBuffer},
 	} {
 		b.Run(fmt.Sprintf("size=%d/super=%v/ring=%v", c.size, c.super, c.buffer == smallBuffer), func(b *testing.B) {
-			benchmarkLink(b, socketPair(b, labtest.Pair(b, c.mtu), c.super, c.buffer), c.size, min(124, 256<<10/c.size))
+			benchmarkLink(b, socketPair(b, netnstest.Pair(b, c.mtu), c.super, c.buffer), c.size, min(124, 256<<10/c.size))
 		})
 	}
 }
 
 // BenchmarkRoundTrip bounces 64 bytes between two goroutines that spin and then wait.
 func BenchmarkRoundTrip(b *testing.B) {
-	p := socketPair(b, labtest.Pair(b, 0), SuperFramesAuto, receiveBuffer)
+	p := socketPair(b, netnstest.Pair(b, 0), SuperFramesAuto, receiveBuffer)
 	await := func(s *Socket) bool {
 		for try := 0; len(s.Receive()) == 0; try++ {
 			if s.Events(); !s.Spin(try) && s.Wait() != nil {

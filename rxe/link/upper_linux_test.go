@@ -14,18 +14,18 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/gorxe/gorxe/gidtable"
-	"github.com/gorxe/gorxe/internal/lab"
-	"github.com/gorxe/gorxe/internal/lab/labtest"
+	"github.com/gorxe/gorxe/internal/netns"
+	"github.com/gorxe/gorxe/internal/netns/netnstest"
 	"github.com/gorxe/gorxe/roce"
 )
 
-func openOn(t *testing.T, ns *lab.Namespace, name string, buffer int) end {
+func openOn(t *testing.T, ns *netns.Namespace, name string, buffer int) end {
 	t.Helper()
 	return openEnd(t, ns, name, SuperFramesAuto, buffer)
 }
 
 // raise gives an interface its addresses and waits until it is running.
-func raise(t *testing.T, ns *lab.Namespace, name string, addrs ...string) net.Interface {
+func raise(t *testing.T, ns *netns.Namespace, name string, addrs ...string) net.Interface {
 	t.Helper()
 	for _, a := range addrs {
 		check(t, ns.AddAddr(name, prefix(a)))
@@ -58,11 +58,11 @@ func expectOnce(t *testing.T, from, to end, dst netip.Addr) {
 }
 
 func TestUpperReachesTheWireAndContainers(t *testing.T) {
-	for name, build := range map[string]func(host, container *lab.Namespace) error{
-		"bridge": func(host, container *lab.Namespace) error {
+	for name, build := range map[string]func(host, container *netns.Namespace) error{
+		"bridge": func(host, container *netns.Namespace) error {
 			return errors.Join(host.AddVeth("port", container, "eth0"), host.AddBridge("up0", "eth0", "port"), host.SetMAC("up0", macB))
 		},
-		"macvlan": func(host, container *lab.Namespace) error {
+		"macvlan": func(host, container *netns.Namespace) error {
 			parent, err := host.Interface("eth0")
 			handle, nsErr := os.Open(container.Path())
 			if err = errors.Join(err, nsErr); err != nil {
@@ -76,10 +76,10 @@ func TestUpperReachesTheWireAndContainers(t *testing.T) {
 	} {
 		t.Run(name, func(t *testing.T) {
 			forEachReceiver(t, func(t *testing.T, buffer int) {
-				hosts, container := labtest.Pair(t, 0), labtest.Namespace(t, "container")
+				hosts, container := netnstest.Pair(t, 0), netnstest.Namespace(t, "container")
 				b := openOn(t, hosts.B.Namespace, "eth0", buffer)
 				check(t, errors.Join(hosts.B.RemoveAddr("eth0", hosts.B.IPv4), hosts.B.RemoveAddr("eth0", hosts.B.IPv6)))
-				labtest.Must(t, build(hosts.B.Namespace, container))
+				netnstest.Must(t, build(hosts.B.Namespace, container))
 				raise(t, container, "eth0", "192.0.2.3/24", "2001:db8::3/64")
 				b = b.as(raise(t, hosts.B.Namespace, "up0", "192.0.2.2/24", "2001:db8::2/64"))
 				check(t, b.Sync(t.Context()))
@@ -99,7 +99,7 @@ func TestUpperReachesTheWireAndContainers(t *testing.T) {
 
 // The filter keeps the socket from getting the frames of an upper twice, or those of other interfaces.
 func TestFilterPassesEachFrameOnce(t *testing.T) {
-	hosts := labtest.Pair(t, 0)
+	hosts := netnstest.Pair(t, 0)
 	ns := hosts.B.Namespace
 	check(t, errors.Join(ns.Flush("eth0"), ns.AddBridge("br0", "eth0")))
 	raise(t, ns, "br0", "192.0.2.2/24", "2001:db8::2/64")
@@ -118,7 +118,7 @@ func TestFilterPassesEachFrameOnce(t *testing.T) {
 }
 
 func TestBridgeAndPortsHaveOneOwner(t *testing.T) {
-	ns := labtest.Pair(t, 0).A.Namespace
+	ns := netnstest.Pair(t, 0).A.Namespace
 	check(t, errors.Join(ns.AddVeth("eth1", ns, "far"), ns.AddBridge("br0", "eth0", "eth1"), ns.AddMacvlan("mv0", "br0")))
 	names := []string{"eth0", "eth1", "br0", "mv0"}
 	for _, first := range names {
@@ -132,7 +132,7 @@ func TestBridgeAndPortsHaveOneOwner(t *testing.T) {
 }
 
 func TestOwnedInterfacesThatAreJoinedLater(t *testing.T) {
-	ns := labtest.Pair(t, 0).A.Namespace
+	ns := netnstest.Pair(t, 0).A.Namespace
 	check(t, errors.Join(ns.AddBridge("br0"), ns.AddAddr("br0", prefix("198.51.100.1/24"))))
 	port, bridge := openOn(t, ns, "eth0", receiveBuffer), openOn(t, ns, "br0", receiveBuffer)
 	hasAddress := func(e gidtable.Event) bool { return e.Addr == prefix("198.51.100.1/24") }
@@ -146,13 +146,13 @@ func TestOwnedInterfacesThatAreJoinedLater(t *testing.T) {
 }
 
 func TestTunnelIsANetworkOfItsOwn(t *testing.T) {
-	hosts := labtest.Pair(t, 0)
+	hosts := netnstest.Pair(t, 0)
 	p := socketPair(t, hosts, SuperFramesAuto, receiveBuffer)
 	overlayA, overlayB := addr("198.51.100.1"), addr("198.51.100.2")
-	tunnel := func(h *lab.Host, e end, remote netip.Addr, own string) end {
+	tunnel := func(h *netns.Host, e end, remote netip.Addr, own string) end {
 		vxlan := &netlink.Vxlan{LinkAttrs: netlink.LinkAttrs{Name: "vx0"}, VxlanId: 5, VtepDevIndex: e.iface.Index, Group: remote.AsSlice(), Port: 4789}
 		if err := h.Netlink().LinkAdd(vxlan); err != nil {
-			labtest.Skip(t, "the kernel has no VXLAN: "+err.Error())
+			netnstest.Skip(t, "the kernel has no VXLAN: "+err.Error())
 		}
 		check(t, errors.Join(h.AddAddr("vx0", prefix(own)), h.SetUp("vx0", true), h.AddMacvlan("mv0", "vx0"), e.Sync(t.Context())))
 		return openOn(t, h.Namespace, "vx0", receiveBuffer)
@@ -188,7 +188,7 @@ func TestTunnelIsANetworkOfItsOwn(t *testing.T) {
 }
 
 func TestRouteChangesAreReported(t *testing.T) {
-	hosts := labtest.Pair(t, 0)
+	hosts := netnstest.Pair(t, 0)
 	a, far := openOn(t, hosts.A.Namespace, "eth0", receiveBuffer), addr("203.0.113.9")
 	s, changes := a.socket(), make(chan RouteChange, 1000)
 	check(t, s.Sync(t.Context()))
@@ -228,8 +228,8 @@ func TestRouteChangesAreReported(t *testing.T) {
 }
 
 func TestLoopedPacketArrivesOnItsAddressesInterface(t *testing.T) {
-	ns := labtest.Pair(t, 0).A.Namespace
-	labtest.Must(t, errors.Join(ns.AddMacvlan("mv0", "eth0"), ns.AddMacvlan("mv1", "eth0")))
+	ns := netnstest.Pair(t, 0).A.Namespace
+	netnstest.Must(t, errors.Join(ns.AddMacvlan("mv0", "eth0"), ns.AddMacvlan("mv1", "eth0")))
 	raise(t, ns, "mv0", "198.51.100.1/24")
 	want := raise(t, ns, "mv1", "203.0.113.1/24").Index
 	e := openOn(t, ns, "eth0", receiveBuffer)
@@ -261,7 +261,7 @@ func TestAddressInAnotherVRFIsNotLooped(t *testing.T) {
 }
 
 func TestGroupJoinedOnABridgesPort(t *testing.T) {
-	hosts := labtest.Pair(t, 0)
+	hosts := netnstest.Pair(t, 0)
 	p := socketPair(t, hosts, SuperFramesAuto, receiveBuffer)
 	before, after := addr("239.1.2.3"), addr("ff0e::123")
 	check(t, errors.Join(p.b.socket().Join(before, 0), hosts.B.Flush("eth0"), hosts.B.AddBridge("br0", "eth0")))
@@ -275,7 +275,7 @@ func TestGroupJoinedOnABridgesPort(t *testing.T) {
 // Each packet is awaited before the next, so none finds a buffer full.
 func TestFirstUpperLosesNoPacket(t *testing.T) {
 	forEachReceiver(t, func(t *testing.T, buffer int) {
-		hosts := labtest.Pair(t, 0)
+		hosts := netnstest.Pair(t, 0)
 		p := socketPair(t, hosts, SuperFramesAuto, buffer)
 		packets, added := p.a.packetsTo(t, addrB4, 8), make(chan error, 1)
 		go func() { added <- errors.Join(hosts.B.AddMacvlan("mv0", "eth0"), p.b.Sync(t.Context())) }()
@@ -283,7 +283,7 @@ func TestFirstUpperLosesNoPacket(t *testing.T) {
 			p.a.send(t, packets)
 			p.b.expect(t, packets)
 		}
-		labtest.Must(t, <-added)
+		netnstest.Must(t, <-added)
 		expectOnce(t, p.a, p.b, addrB4)
 	})
 }

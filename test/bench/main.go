@@ -16,7 +16,7 @@ import (
 	"slices"
 	"time"
 
-	"github.com/gorxe/gorxe/internal/lab"
+	"github.com/gorxe/gorxe/internal/netns"
 )
 
 type settings struct {
@@ -64,7 +64,7 @@ func main() {
 		err = errors.New("-rounds must be at least 1, and -time a whole number of seconds")
 	}
 	if err == nil {
-		err = lab.Enter()
+		err = netns.Enter()
 	}
 	if err != nil {
 		log.Fatal(err)

@@ -5,7 +5,7 @@ package main
 import (
 	"github.com/vishvananda/netlink"
 
-	"github.com/gorxe/gorxe/internal/lab"
+	"github.com/gorxe/gorxe/internal/netns"
 	"github.com/gorxe/gorxe/test/testbed"
 )
 
@@ -42,7 +42,7 @@ func newBed(s settings, n network) (*bed, error) {
 }
 
 // shape limits what h sends to 1 Gbit/s, with a queue of 64 KiB.
-func shape(h *lab.Host) error {
+func shape(h *netns.Host) error {
 	const bytesPerSecond, queue, burst = 125e6, 64 << 10, 32 << 10
 	iface, err := h.Interface(h.Link)
 	if err != nil {

@@ -9,7 +9,7 @@ import (
 	"syscall"
 	"testing"
 
-	"github.com/gorxe/gorxe/internal/lab/labtest"
+	"github.com/gorxe/gorxe/internal/netns/netnstest"
 	"github.com/gorxe/gorxe/test/rig"
 )
 
@@ -22,7 +22,7 @@ func startDaemon(t *testing.T, r *rig.Rig, flags string) *rig.Proc {
 }
 
 func TestTsharkReadsDaemonCaptures(t *testing.T) {
-	tshark := labtest.Tool(t, "tshark")
+	tshark := netnstest.Tool(t, "tshark")
 	r := rig.Shared(t)
 	dir := rig.Dir(t)
 	file, live := filepath.Join(dir, "daemon.pcap"), filepath.Join(dir, "live.pcap")

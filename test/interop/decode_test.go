@@ -12,7 +12,7 @@ import (
 
 	"github.com/google/go-cmp/cmp"
 
-	"github.com/gorxe/gorxe/internal/lab/labtest"
+	"github.com/gorxe/gorxe/internal/netns/netnstest"
 	"github.com/gorxe/gorxe/rxe"
 	"github.com/gorxe/gorxe/test/rig"
 )
@@ -32,8 +32,8 @@ func TestDecodeAgreesWithTshark(t *testing.T) {
 	}
 	captures, _ := filepath.Glob("../../roce/testdata/*.pcap")
 	file := filepath.Join(t.TempDir(), "all.pcapng")
-	output(labtest.Tool(t, "mergecap"), append([]string{"-a", "-w", file}, captures...)...)
-	want := output(labtest.Tool(t, "tshark"), "-r", file, "-Y", "infiniband.bth", "-T", "fields",
+	output(netnstest.Tool(t, "mergecap"), append([]string{"-a", "-w", file}, captures...)...)
+	want := output(netnstest.Tool(t, "tshark"), "-r", file, "-Y", "infiniband.bth", "-T", "fields",
 		"-e", "frame.number", "-e", "infiniband.bth.opcode", "-e", "infiniband.bth.destqp", "-e", "infiniband.bth.psn")
 
 	var got strings.Builder
@@ -59,7 +59,7 @@ func TestDecodeLiveSuperFrames(t *testing.T) {
 	r := rig.Shared(t)
 	x := newExchange(t, r)
 	live := r.Host.Start(t, "%s -q -B 16 -i %s -f 'udp port 4791' -w - | %s decode --json -",
-		labtest.Tool(t, "dumpcap"), rig.Interface, rig.Gorxe(t))
+		netnstest.Tool(t, "dumpcap"), rig.Interface, rig.Gorxe(t))
 	live.WaitFor(t, "File: ")
 	x.connect(rxe.RC, false)
 	x.transfer(rxe.OpWrite, size)

@@ -15,8 +15,8 @@ import (
 
 	"github.com/gorxe/gorxe/cm"
 	"github.com/gorxe/gorxe/internal/doctor"
-	"github.com/gorxe/gorxe/internal/lab"
-	"github.com/gorxe/gorxe/internal/lab/labtest"
+	"github.com/gorxe/gorxe/internal/netns"
+	"github.com/gorxe/gorxe/internal/netns/netnstest"
 	"github.com/gorxe/gorxe/roce"
 	"github.com/gorxe/gorxe/rxe"
 	"github.com/gorxe/gorxe/rxe/link"
@@ -80,40 +80,40 @@ func (d diagnosis) wantHealthy(mtu int) {
 // ward is two hosts with a bridge or a router between, whose ports are to-a and to-b.
 type ward struct {
 	*testing.T
-	a, b    *lab.Host
-	between *lab.Namespace
+	a, b    *netns.Host
+	between *netns.Namespace
 }
 
 func newWard(t *testing.T, routed bool, mtuA, mtuB int) *ward {
-	w := &ward{T: t, between: labtest.Namespace(t, "between")}
-	host := func(name string, n byte, mtu int, ipv4, ipv6 string) *lab.Host {
-		h := &lab.Host{
-			Namespace: labtest.Namespace(t, name), Link: "eth0", MAC: [6]byte{2, 0, 0, 0, 0, n},
+	w := &ward{T: t, between: netnstest.Namespace(t, "between")}
+	host := func(name string, n byte, mtu int, ipv4, ipv6 string) *netns.Host {
+		h := &netns.Host{
+			Namespace: netnstest.Namespace(t, name), Link: "eth0", MAC: [6]byte{2, 0, 0, 0, 0, n},
 			IPv4: netip.MustParsePrefix(ipv4), IPv6: netip.MustParsePrefix(ipv6),
 		}
 		port := "to-" + name
-		labtest.Must(t, errors.Join(h.AddVeth(h.Link, w.between, port), h.SetMAC(h.Link, h.MAC), h.SetMTU(h.Link, mtu),
+		netnstest.Must(t, errors.Join(h.AddVeth(h.Link, w.between, port), h.SetMAC(h.Link, h.MAC), h.SetMTU(h.Link, mtu),
 			w.between.SetMTU(port, 9000), w.between.SetUp(port, true), h.Restore(), h.WaitRunning(h.Link), w.between.WaitRunning(port)))
 		for _, own := range []netip.Prefix{h.IPv4, h.IPv6} {
 			if gateway := own.Addr().Next(); routed {
 				everywhere := netip.PrefixFrom(gateway, 0).Masked()
-				labtest.Must(t, errors.Join(w.between.AddAddr(port, netip.PrefixFrom(gateway, own.Bits())), h.AddRoute(h.Link, everywhere, gateway)))
+				netnstest.Must(t, errors.Join(w.between.AddAddr(port, netip.PrefixFrom(gateway, own.Bits())), h.AddRoute(h.Link, everywhere, gateway)))
 			}
 		}
 		return h
 	}
 	w.a = host("a", 1, mtuA, "192.0.2.1/24", "2001:db8::1/64")
 	if routed {
-		labtest.Must(t, errors.Join(w.between.Sysctl("ipv4/ip_forward", "1"), w.between.Sysctl("ipv6/conf/all/forwarding", "1")))
+		netnstest.Must(t, errors.Join(w.between.Sysctl("ipv4/ip_forward", "1"), w.between.Sysctl("ipv6/conf/all/forwarding", "1")))
 		w.b = host("b", 2, mtuB, "198.51.100.1/24", "2001:db8:1::1/64")
 	} else {
 		w.b = host("b", 2, mtuB, "192.0.2.2/24", "2001:db8::2/64")
-		labtest.Must(t, w.between.AddBridge("br0", "to-a", "to-b"))
+		netnstest.Must(t, w.between.AddBridge("br0", "to-a", "to-b"))
 	}
 	return w
 }
 
-func (w *ward) run(ns *lab.Namespace, args ...string) (stdout string, status int) {
+func (w *ward) run(ns *netns.Namespace, args ...string) (stdout string, status int) {
 	w.Helper()
 	ctx, cancel := context.WithTimeout(w.Context(), rig.Patience)
 	defer cancel()
@@ -126,7 +126,7 @@ func (w *ward) run(ns *lab.Namespace, args ...string) (stdout string, status int
 	return out.String(), cmd.ProcessState.ExitCode()
 }
 
-func (w *ward) doctor(h *lab.Host, args ...string) diagnosis {
+func (w *ward) doctor(h *netns.Host, args ...string) diagnosis {
 	w.Helper()
 	out, status := w.run(h.Namespace, append([]string{rig.Gorxe(w), "doctor", "--json"}, args...)...)
 	return newDiagnosis(w.T, out, status)
@@ -139,7 +139,7 @@ func (w *ward) eachVersion(check func(diagnosis)) {
 	check(w.doctor(w.a, w.b.IPv6.Addr().String()))
 }
 
-func (w *ward) daemon(h *lab.Host) {
+func (w *ward) daemon(h *netns.Host) {
 	cmd := exec.CommandContext(w.Context(), rig.Gorxe(w), "daemon", "-i", h.Link)
 	orFatal(w, h.Start(cmd))
 	w.Cleanup(func() { cmd.Wait() })
@@ -152,12 +152,12 @@ func (w *ward) daemon(h *lab.Host) {
 func (w *ward) filter(family, rule string) {
 	w.Helper()
 	table := "table " + family + " ward { chain forward { type filter hook forward priority 0; " + rule + "; }; }"
-	if _, status := w.run(w.between, labtest.Tool(w, "nft"), table); status != 0 {
+	if _, status := w.run(w.between, netnstest.Tool(w, "nft"), table); status != 0 {
 		w.Fatalf("nft refuses %s", table)
 	}
 }
 
-func (w *ward) device(h *lab.Host, wrap func(link.Link) link.Link) *rxe.Device {
+func (w *ward) device(h *netns.Host, wrap func(link.Link) link.Link) *rxe.Device {
 	l, err := link.Open(h.Link, link.Config{Namespace: h.Path()})
 	orFatal(w, err)
 	dev, err := rxe.New(wrap(l), rxe.Config{})
@@ -207,7 +207,7 @@ func TestDoctorWithoutAWay(t *testing.T) {
 	w.doctor(w.a, "-i", "eth0", "203.0.113.1").want(doctor.Fail, "route", "no route")
 	w.doctor(w.a, "192.0.2.9").want(doctor.Fail, "neighbour", "192.0.2.9")
 	w.doctor(w.a, "-i", "eth7").want(doctor.Fail, "interface", "use one of: eth0")
-	labtest.Must(t, w.a.SetUp("eth0", false))
+	netnstest.Must(t, w.a.SetUp("eth0", false))
 	w.doctor(w.a).want(doctor.Fail, "interface", "no Ethernet interface is ready")
 	w.doctor(w.a, "-i", "eth0").want(doctor.Fail, "interface", "is down")
 }
@@ -216,7 +216,7 @@ func TestDoctorWithoutPrivileges(t *testing.T) {
 	w := newWard(t, false, 1500, 1500)
 	w.daemon(w.b)
 	unprivileged := func() diagnosis {
-		out, status := w.run(w.a.Namespace, labtest.Tool(t, "setpriv"), "--bounding-set=-all", "--inh-caps=-all", "--ambient-caps=-all",
+		out, status := w.run(w.a.Namespace, netnstest.Tool(t, "setpriv"), "--bounding-set=-all", "--inh-caps=-all", "--ambient-caps=-all",
 			rig.Gorxe(t), "doctor", "--json", "192.0.2.2")
 		return newDiagnosis(t, out, status)
 	}
@@ -250,7 +250,7 @@ func TestDoctorNamesMismatchedMTUs(t *testing.T) {
 func TestDoctorNamesAPathThatDropsLargePackets(t *testing.T) {
 	for routed, text := range map[bool]string{false: "although the peer's own MTU is large enough", true: "whose next link has MTU 2000"} {
 		w := newWard(t, routed, 9000, 9000)
-		labtest.Must(t, w.between.SetMTU("to-b", 2000))
+		netnstest.Must(t, w.between.SetMTU("to-b", 2000))
 		w.daemon(w.b)
 		w.eachVersion(func(d diagnosis) { d.wantLargest(doctor.Fail, text, 2000) })
 	}

@@ -12,7 +12,7 @@ import (
 	"testing"
 	"time"
 
-	"github.com/gorxe/gorxe/internal/lab/labtest"
+	"github.com/gorxe/gorxe/internal/netns/netnstest"
 	"github.com/gorxe/gorxe/test/rig"
 )
 
@@ -20,7 +20,7 @@ import (
 // of packet that bore it, as in "10 192.0.2.1 cm".
 func markings(t *testing.T, pcap string) []string {
 	// The capture is still being written, so its end may be cut.
-	out, _ := exec.Command(labtest.Tool(t, "tshark"), "-r", pcap, "-Y", "infiniband || icmp.type == 8 || icmpv6.type == 128", "-T", "fields",
+	out, _ := exec.Command(netnstest.Tool(t, "tshark"), "-r", pcap, "-Y", "infiniband || icmp.type == 8 || icmpv6.type == 128", "-T", "fields",
 		"-e", "ip.dsfield.dscp", "-e", "ipv6.tclass.dscp", "-e", "ip.src", "-e", "ipv6.src", "-e", "infiniband.bth.destqp").Output()
 	var all []string
 	for line := range strings.Lines(string(out)) {
@@ -62,7 +62,7 @@ func marked(dscp int, kinds string, senders ...netip.Addr) (all []string) {
 func TestDSCPAgainstKernel(t *testing.T) {
 	r := rig.Shared(t)
 	gorxe, pcap := rig.Gorxe(t), filepath.Join(rig.Dir(t), "dscp.pcap")
-	r.Wire.Start(t, "exec %s -i cut0 -s 400 -w - >%s", labtest.Tool(t, "dumpcap"), pcap).WaitFor(t, "File: ")
+	r.Wire.Start(t, "exec %s -i cut0 -s 400 -w - >%s", netnstest.Tool(t, "dumpcap"), pcap).WaitFor(t, "File: ")
 	ping := func(dscp int, guest netip.Addr) {
 		port := 7400 + dscp
 		server := r.Guest.Start(t, "rping -s -a %v -p %d -S 3000", guest, port)
@@ -88,7 +88,7 @@ func TestDSCPBetweenDaemons(t *testing.T) {
 	w.daemon(w.a)
 	w.daemon(w.b)
 	pcap := filepath.Join(t.TempDir(), "dscp.pcap")
-	capture := exec.CommandContext(t.Context(), "sh", "-c", `exec "$0" -i to-a -s 400 -w - >"$1"`, labtest.Tool(t, "dumpcap"), pcap)
+	capture := exec.CommandContext(t.Context(), "sh", "-c", `exec "$0" -i to-a -s 400 -w - >"$1"`, netnstest.Tool(t, "dumpcap"), pcap)
 	orFatal(t, w.between.Start(capture))
 	t.Cleanup(func() { capture.Wait() })
 	gorxe := func(args string) {

@@ -13,8 +13,8 @@ import (
 	"testing"
 	"time"
 
-	"github.com/gorxe/gorxe/internal/lab"
-	"github.com/gorxe/gorxe/internal/lab/labtest"
+	"github.com/gorxe/gorxe/internal/netns"
+	"github.com/gorxe/gorxe/internal/netns/netnstest"
 	"github.com/gorxe/gorxe/test/rig"
 )
 
@@ -32,7 +32,7 @@ export -f await listening pair
 // execHost is a network namespace with eth0 at 192.0.2.1, in which scripts run
 // with gorxe, exec_user and exec_confine on the PATH.
 type execHost struct {
-	*lab.Host
+	*netns.Host
 	dir string
 	// root keeps the sandbox's capabilities, which scripts otherwise lack.
 	root bool
@@ -41,15 +41,15 @@ type execHost struct {
 func newExecHost(t testing.TB, tools ...string) *execHost {
 	t.Helper()
 	for _, tool := range append(tools, "unshare", "ss") {
-		labtest.Tool(t, tool)
+		netnstest.Tool(t, tool)
 	}
-	h := &execHost{Host: labtest.Pair(t, 0).A, dir: t.TempDir()}
+	h := &execHost{Host: netnstest.Pair(t, 0).A, dir: t.TempDir()}
 	for name, path := range map[string]string{
 		"gorxe":        rig.Gorxe(t),
 		"exec_user":    rig.CompileC(t, "testdata/exec_user.c"),
 		"exec_confine": rig.CompileC(t, "testdata/exec_confine.c"),
 	} {
-		labtest.Must(t, os.Symlink(path, filepath.Join(h.dir, name)))
+		netnstest.Must(t, os.Symlink(path, filepath.Join(h.dir, name)))
 	}
 	return h
 }
@@ -68,7 +68,7 @@ func (h *execHost) try(t testing.TB, script string) (int, string) {
 	cmd.Dir, cmd.Stdout, cmd.Stderr = h.dir, &output, &output
 	cmd.Env = append(os.Environ(), "PATH="+h.dir+":"+os.Getenv("PATH"), "MAKEFLAGS=", "MAKELEVEL=")
 	cmd.SysProcAttr, cmd.WaitDelay = &syscall.SysProcAttr{Setpgid: true}, 10*time.Second
-	labtest.Must(t, h.Start(cmd))
+	netnstest.Must(t, h.Start(cmd))
 	err := cmd.Wait()
 	syscall.Kill(-cmd.Process.Pid, syscall.SIGKILL)
 	if _, exited := err.(*exec.ExitError); ctx.Err() != nil || err != nil && !exited { //nolint:errorlint // Wait does not wrap it
@@ -99,7 +99,7 @@ func (h *execHost) expect(t testing.TB, status int, script string, want ...strin
 
 func (h *execHost) write(t testing.TB, name, content string) {
 	t.Helper()
-	labtest.Must(t, os.WriteFile(filepath.Join(h.dir, name), []byte(content), 0o755))
+	netnstest.Must(t, os.WriteFile(filepath.Join(h.dir, name), []byte(content), 0o755))
 }
 
 // underExec returns the command that runs script under gorxe exec with flags.

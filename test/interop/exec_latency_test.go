@@ -8,7 +8,7 @@ import (
 	"strings"
 	"testing"
 
-	"github.com/gorxe/gorxe/internal/lab/labtest"
+	"github.com/gorxe/gorxe/internal/netns/netnstest"
 	"github.com/gorxe/gorxe/test/rig"
 )
 
@@ -18,7 +18,7 @@ func BenchmarkExecLatency(b *testing.B) {
 	h, tcpLat := newExecHost(b, "ib_send_lat"), rig.CompileC(b, "testdata/exec_tcp_lat.c")
 	measure := func(script string) float64 {
 		value, err := strconv.ParseFloat(strings.TrimSpace(h.run(b, script)), 64)
-		labtest.Must(b, err)
+		netnstest.Must(b, err)
 		return value
 	}
 	const sendLat = "ib_send_lat -F -x 1"

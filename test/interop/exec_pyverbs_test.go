@@ -8,7 +8,7 @@ import (
 	"strings"
 	"testing"
 
-	"github.com/gorxe/gorxe/internal/lab/labtest"
+	"github.com/gorxe/gorxe/internal/netns/netnstest"
 	"github.com/gorxe/gorxe/test/rig"
 )
 
@@ -29,10 +29,10 @@ func TestExecPyverbs(t *testing.T) {
 	const least = 97
 	const needsIoctl = "test_shared_pd.SharedPDTestCase.test_imported_rc_ex_rdma_write"
 	if _, err := os.Stat("/usr/share/doc/rdma-core/tests/base.py.gz"); err != nil {
-		labtest.Skip(t, "the pyverbs tests of the package rdma-core are not installed")
+		netnstest.Skip(t, "the pyverbs tests of the package rdma-core are not installed")
 	}
 	script, err := filepath.Abs("testdata/exec_pyverbs.py")
-	labtest.Must(t, err)
+	netnstest.Must(t, err)
 	reference := rig.Shared(t).Guest.Start(t, "/usr/bin/python3 %s %s", script, rig.Interface)
 	ours, passed := pyverbsOutcomes(newExecHost(t).run(t, "gorxe exec -- /usr/bin/python3 "+script))
 	kernel, kernelPassed := pyverbsOutcomes(reference.Succeed(t))

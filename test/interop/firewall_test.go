@@ -13,7 +13,7 @@ import (
 
 	"github.com/gorxe/gorxe/internal/daemon"
 	"github.com/gorxe/gorxe/internal/doctor"
-	"github.com/gorxe/gorxe/internal/lab/labtest"
+	"github.com/gorxe/gorxe/internal/netns/netnstest"
 	"github.com/gorxe/gorxe/test/rig"
 )
 
@@ -87,7 +87,7 @@ func TestStatusSaysWhereTheFirewallDoesNotApply(t *testing.T) {
 	const note = "the firewall does not apply to IPv4 packets from another interface of this host"
 	w := newWard(t, false, 1500, 1500)
 	w.daemon(w.a)
-	labtest.Must(t, errors.Join(w.a.AddVeth("eth1", w.between, "second"), w.between.SetMaster("second", "br0"), w.between.SetUp("second", true),
+	netnstest.Must(t, errors.Join(w.a.AddVeth("eth1", w.between, "second"), w.between.SetMaster("second", "br0"), w.between.SetUp("second", true),
 		w.a.AddAddr("eth1", netip.MustParsePrefix("192.0.2.11/24")), w.a.SetUp("eth1", true), w.a.WaitRunning("eth1"), w.between.WaitRunning("second")))
 	if out, _ := w.run(w.a.Namespace, rig.Gorxe(t), "status"); strings.Contains(out, note) {
 		t.Errorf("before any such packet, status says:\n%s", out)

@@ -13,7 +13,7 @@ import (
 	"testing"
 	"time"
 
-	"github.com/gorxe/gorxe/internal/lab/labtest"
+	"github.com/gorxe/gorxe/internal/netns/netnstest"
 )
 
 // shellIn runs a bash script in dir, with env added, and returns its output.
@@ -38,7 +38,7 @@ func shellIn(t *testing.T, dir, script string, env ...string) string {
 
 func TestPackageInstalls(t *testing.T) {
 	for _, tool := range []string{"dpkg", "systemd-analyze", "useradd", "git"} {
-		labtest.Tool(t, tool)
+		netnstest.Tool(t, tool)
 	}
 	dir := t.TempDir()
 	shellIn(t, "../..", `make dist DIST="$dir" ARCHES=`+runtime.GOARCH, "dir="+dir)
@@ -84,7 +84,7 @@ func TestPackageInstalls(t *testing.T) {
 // go install sees the last commit. Its module cache is new, and is filled from
 // the usual one, so that nothing of the test stays behind.
 func TestPackageByGoInstall(t *testing.T) {
-	labtest.Tool(t, "git")
+	netnstest.Tool(t, "git")
 	checkout, err := filepath.Abs("../..")
 	orFatal(t, err)
 	shellIn(t, t.TempDir(), `git init -q --bare -b release origin

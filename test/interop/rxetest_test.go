@@ -14,7 +14,7 @@ import (
 	"testing"
 	"time"
 
-	"github.com/gorxe/gorxe/internal/lab/labtest"
+	"github.com/gorxe/gorxe/internal/netns/netnstest"
 	"github.com/gorxe/gorxe/internal/ping"
 	"github.com/gorxe/gorxe/rxetest"
 )
@@ -32,8 +32,8 @@ func onBothNetworks(t *testing.T, body func(ctx context.Context, t *testing.T, n
 
 func startRping(ctx context.Context, t *testing.T, h *rxetest.Host, args ...string) *rxetest.Program {
 	t.Helper()
-	server := h.Start(labtest.Tool(t, "rping"), append([]string{"-s", "-a", h.Addr().String(), "-p", "7174"}, args...)...)
-	labtest.Must(t, server.WaitListening(ctx, 7174))
+	server := h.Start(netnstest.Tool(t, "rping"), append([]string{"-s", "-a", h.Addr().String(), "-p", "7174"}, args...)...)
+	netnstest.Must(t, server.WaitListening(ctx, 7174))
 	return server
 }
 
@@ -86,8 +86,8 @@ func TestRxetestCrashesAndRestartsRping(t *testing.T) {
 
 		c := net.AddHost("c")
 		server := startRping(ctx, t, b, "-C", "3", "-v")
-		labtest.Must(t, c.Start("rping", "-c", "-a", b.Addr().String(), "-p", "7174", "-C", "3", "-V").Wait(ctx))
-		labtest.Must(t, server.Wait(ctx))
+		netnstest.Must(t, c.Start("rping", "-c", "-a", b.Addr().String(), "-p", "7174", "-C", "3", "-V").Wait(ctx))
+		netnstest.Must(t, server.Wait(ctx))
 		if out := server.Output(); !strings.Contains(out, "rdma-ping-2") {
 			t.Errorf("the server says:\n%s", out)
 		}
@@ -97,10 +97,10 @@ func TestRxetestCrashesAndRestartsRping(t *testing.T) {
 // The first example of the manual is a whole test file for somebody else's module.
 func TestRxetestManualWorksInAnotherModule(t *testing.T) {
 	root, err := filepath.Abs("../..")
-	labtest.Must(t, err)
+	netnstest.Must(t, err)
 	read := func(name string) string {
 		text, err := os.ReadFile(filepath.Join(root, name))
-		labtest.Must(t, err)
+		netnstest.Must(t, err)
 		return string(text)
 	}
 	example := regexp.MustCompile("(?s)```go\n(.*?)```").FindStringSubmatch(read("docs/testing.md"))[1]
@@ -115,10 +115,10 @@ func TestRxetestManualWorksInAnotherModule(t *testing.T) {
 		"go.mod": "module example.com/store\n" + requirements +
 			"\nrequire github.com/gorxe/gorxe v0.0.0\nreplace github.com/gorxe/gorxe => " + root + "\n",
 	} {
-		labtest.Must(t, os.WriteFile(filepath.Join(dir, name), []byte(text), 0o644))
+		netnstest.Must(t, os.WriteFile(filepath.Join(dir, name), []byte(text), 0o644))
 	}
 	goTool := func(goos string, args ...string) string {
-		cmd := exec.CommandContext(t.Context(), labtest.Tool(t, "go"), args...)
+		cmd := exec.CommandContext(t.Context(), netnstest.Tool(t, "go"), args...)
 		cmd.Dir, cmd.Env = dir, append(os.Environ(), "GOOS="+goos, "GOPROXY=off", "GOWORK=off")
 		out, err := cmd.CombinedOutput()
 		if err != nil {

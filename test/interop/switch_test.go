@@ -13,7 +13,7 @@ import (
 	"testing"
 	"time"
 
-	"github.com/gorxe/gorxe/internal/lab/labtest"
+	"github.com/gorxe/gorxe/internal/netns/netnstest"
 	"github.com/gorxe/gorxe/test/rig"
 )
 
@@ -31,7 +31,7 @@ type tenant struct {
 func newTenants(t *testing.T, r *rig.Rig) (all []tenant) {
 	const group = 70000
 	if r.Host.Start(t, "setpriv --reuid %d true", group).Wait(t) != 0 {
-		labtest.Skip(t, "cannot act as another user")
+		netnstest.Skip(t, "cannot act as another user")
 	}
 	dir, err := os.MkdirTemp("", "tenants")
 	orFatal(t, err)

@@ -8,7 +8,7 @@ import (
 	"strings"
 	"testing"
 
-	"github.com/gorxe/gorxe/internal/lab/labtest"
+	"github.com/gorxe/gorxe/internal/netns/netnstest"
 	"github.com/gorxe/gorxe/test/rig"
 )
 
@@ -16,7 +16,7 @@ import (
 // All of it is in the guest, since the host's kernel may lack them.
 func TestUppers(t *testing.T) {
 	const kernel, ours = "198.51.100.2", "198.51.100.1"
-	labtest.Tool(t, "tcpdump")
+	netnstest.Tool(t, "tcpdump")
 	r := rig.Shared(t)
 	gorxe := "ip netns exec upper " + rig.Gorxe(t)
 	r.Guest.Run(t, `modprobe -a veth 8021q vrf bridge ipvlan macsec; modprobe bonding max_bonds=0

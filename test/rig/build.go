@@ -8,7 +8,7 @@ import (
 	"path/filepath"
 	"testing"
 
-	"github.com/gorxe/gorxe/internal/lab/labtest"
+	"github.com/gorxe/gorxe/internal/netns/netnstest"
 )
 
 // Gorxe builds the command once and returns its path, which works on every [Machine].
@@ -31,7 +31,7 @@ func CompileGo(t testing.TB, pkg string) string {
 // its path, which works on every [Machine].
 func CompileC(t testing.TB, source string) string {
 	t.Helper()
-	gcc := labtest.Tool(t, "gcc")
+	gcc := netnstest.Tool(t, "gcc")
 	return build(t, filepath.Base(source)+".out", func(out string) *exec.Cmd {
 		return exec.Command(gcc, "-O2", "-Wall", "-Werror", "-pthread", "-o", out, source, "-libverbs", "-lrdmacm")
 	})

@@ -27,8 +27,8 @@ import (
 	"sync"
 	"testing"
 
-	"github.com/gorxe/gorxe/internal/lab"
-	"github.com/gorxe/gorxe/internal/lab/labtest"
+	"github.com/gorxe/gorxe/internal/netns"
+	"github.com/gorxe/gorxe/internal/netns/netnstest"
 )
 
 // run is what the tests of one binary share.
@@ -41,18 +41,18 @@ var run struct {
 }
 
 // Main is the whole of TestMain for a package that uses the rig, which must be in
-// a directory beside this one. It runs the tests in the sandbox of package lab.
+// a directory beside this one. It runs the tests in the sandbox of package netns.
 func Main(m *testing.M) {
 	if device := os.Getenv(agentEnv); device != "" {
 		os.Unsetenv(agentEnv)
 		check(serveOn(device))
 		return
 	}
-	if !lab.Inside() {
+	if !netns.Inside() {
 		check(os.Setenv("PATH", os.Getenv("PATH")+":/usr/sbin:/sbin"))
 		download()
 	}
-	labtest.Main()
+	netnstest.Main()
 	var err error
 	run.dir, err = os.MkdirTemp("", "rig")
 	check(err)
@@ -119,7 +119,7 @@ func StoragePeers(t testing.TB, name string) string {
 	cmd.Stderr = os.Stderr
 	dir, err := cmd.Output()
 	if err != nil {
-		labtest.Skip(t, fmt.Sprintf("`%s %s` needs a run with the network: %v", storagePeers(), name, err))
+		netnstest.Skip(t, fmt.Sprintf("`%s %s` needs a run with the network: %v", storagePeers(), name, err))
 	}
 	return strings.TrimSpace(string(dir))
 }

@@ -17,8 +17,8 @@ import (
 	"testing"
 	"time"
 
-	"github.com/gorxe/gorxe/internal/lab"
-	"github.com/gorxe/gorxe/internal/lab/labtest"
+	"github.com/gorxe/gorxe/internal/netns"
+	"github.com/gorxe/gorxe/internal/netns/netnstest"
 )
 
 // The kernel series that a guest can run.
@@ -49,9 +49,9 @@ type Config struct {
 type Rig struct {
 	Host, Wire, Guest *Machine
 	// Net is the host namespace, for a test that opens [Interface] itself.
-	Net *lab.Host
+	Net *netns.Host
 
-	wire    *lab.Namespace
+	wire    *netns.Namespace
 	console string
 	closers []func()
 }
@@ -85,9 +85,9 @@ func Boot(t testing.TB, cfg Config) *Rig {
 
 func boot(t testing.TB, cfg Config) *Rig {
 	t.Helper()
-	labtest.Require(t)
+	netnstest.Require(t)
 	for _, tool := range []string{"qemu-system-x86_64", "busybox", "rdma", "nft"} {
-		labtest.Tool(t, tool)
+		netnstest.Tool(t, tool)
 	}
 	cfg.Kernel, cfg.MTU = cmp.Or(cfg.Kernel, Linux612), cmp.Or(cfg.MTU, 1500)
 	r := &Rig{}
@@ -97,7 +97,7 @@ func boot(t testing.TB, cfg Config) *Rig {
 	}
 	if err != nil {
 		r.close()
-		labtest.Must(t, err)
+		netnstest.Must(t, err)
 	}
 	return r
 }
@@ -109,8 +109,8 @@ func (r *Rig) close() {
 }
 
 // namespace makes a namespace with an agent in it.
-func (r *Rig) namespace(name string) (*lab.Namespace, *Machine, error) {
-	ns, err := lab.NewNamespace(name)
+func (r *Rig) namespace(name string) (*netns.Namespace, *Machine, error) {
+	ns, err := netns.NewNamespace(name)
 	if err != nil {
 		return nil, nil, err
 	}

@@ -11,8 +11,8 @@ import (
 	"sync/atomic"
 	"testing"
 
-	"github.com/gorxe/gorxe/internal/lab"
-	"github.com/gorxe/gorxe/internal/lab/labtest"
+	"github.com/gorxe/gorxe/internal/netns"
+	"github.com/gorxe/gorxe/internal/netns/netnstest"
 )
 
 // buildNetwork wires eth0 to the tap through two bridges. The veth between them
@@ -25,7 +25,7 @@ func (r *Rig) buildNetwork(mtu int) error {
 	if err != nil {
 		return err
 	}
-	r.Host, r.Net = machine, &lab.Host{
+	r.Host, r.Net = machine, &netns.Host{
 		Namespace: host, Link: Interface, MAC: [6]byte{2, 0, 0, 0, 0, 1},
 		IPv4: netip.PrefixFrom(HostIPv4, 24), IPv6: netip.PrefixFrom(HostIPv6, 64),
 	}
@@ -56,9 +56,9 @@ func (r *Rig) buildNetwork(mtu int) error {
 // up. The cable is plugged in when the test ends.
 func (r *Rig) SetCarrier(t testing.TB, on bool) {
 	t.Helper()
-	labtest.Must(t, r.wire.SetUp("host0", on))
+	netnstest.Must(t, r.wire.SetUp("host0", on))
 	if on {
-		labtest.Must(t, errors.Join(r.Net.WaitRunning(Interface), r.wire.WaitRunning("host0")))
+		netnstest.Must(t, errors.Join(r.Net.WaitRunning(Interface), r.wire.WaitRunning("host0")))
 	} else {
 		t.Cleanup(func() { r.SetCarrier(t, true) })
 	}

@@ -10,7 +10,7 @@ import (
 	"strings"
 	"time"
 
-	"github.com/gorxe/gorxe/internal/lab"
+	"github.com/gorxe/gorxe/internal/netns"
 	"github.com/gorxe/gorxe/internal/perf"
 	"github.com/gorxe/gorxe/test/testbed"
 )
@@ -19,7 +19,7 @@ import (
 const connectTimeout = "30s"
 
 // pick returns a host, and an address of the other one.
-func (s *soak) pick(rng *rand.Rand) (h *lab.Host, peer string) {
+func (s *soak) pick(rng *rand.Rand) (h *netns.Host, peer string) {
 	i := rng.IntN(2)
 	h, other := s.Hosts()[i], s.Hosts()[1-i]
 	if rng.IntN(2) == 0 {
@@ -29,7 +29,7 @@ func (s *soak) pick(rng *rand.Rand) (h *lab.Host, peer string) {
 }
 
 // client runs a command to its end, and returns its output if it succeeded.
-func (s *soak) client(h *lab.Host, args ...string) []byte {
+func (s *soak) client(h *netns.Host, args ...string) []byte {
 	begun := time.Now()
 	p, err := testbed.Run(h, s.Gorxe(h, args...))
 	s.mu.Lock()

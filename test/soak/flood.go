@@ -15,7 +15,7 @@ import (
 
 	"github.com/gorxe/gorxe/cm"
 	"github.com/gorxe/gorxe/internal/daemon"
-	"github.com/gorxe/gorxe/internal/lab"
+	"github.com/gorxe/gorxe/internal/netns"
 	"github.com/gorxe/gorxe/internal/ping"
 	"github.com/gorxe/gorxe/roce"
 	"github.com/gorxe/gorxe/roce/mad"
@@ -108,7 +108,7 @@ func sendRequests(t *testbed.Testbed) (counters cm.Counters, err error) {
 }
 
 // openWire returns a socket that only sends, beside the host's daemon.
-func openWire(h *lab.Host) (wire *packet.Conn, err error) {
+func openWire(h *netns.Host) (wire *packet.Conn, err error) {
 	err = h.Do(func() error {
 		iface, err := net.InterfaceByName(h.Link)
 		if err == nil {

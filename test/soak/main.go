@@ -18,7 +18,7 @@ import (
 	"sync"
 	"time"
 
-	"github.com/gorxe/gorxe/internal/lab"
+	"github.com/gorxe/gorxe/internal/netns"
 	"github.com/gorxe/gorxe/test/testbed"
 )
 
@@ -39,7 +39,7 @@ func main() {
 	flag.Parse()
 	_, err := exec.LookPath("rping")
 	if err == nil {
-		err = lab.Enter()
+		err = netns.Enter()
 	}
 	if err == nil {
 		err = flood(*gorxe)

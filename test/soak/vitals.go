@@ -14,7 +14,7 @@ import (
 	"time"
 
 	"github.com/gorxe/gorxe/internal/daemon"
-	"github.com/gorxe/gorxe/internal/lab"
+	"github.com/gorxe/gorxe/internal/netns"
 	"github.com/gorxe/gorxe/test/testbed"
 )
 
@@ -57,7 +57,7 @@ func (s *soak) vitals() (v vitals) {
 	return v
 }
 
-func scrape(h *lab.Host) (string, error) {
+func scrape(h *netns.Host) (string, error) {
 	var conn net.Conn
 	err := h.Do(func() (err error) {
 		conn, err = net.Dial("tcp", metricsAddr)
@@ -75,7 +75,7 @@ func scrape(h *lab.Host) (string, error) {
 }
 
 // ask runs a command that reports on h's daemon, and returns its answer.
-func ask[Answer daemon.Stats | []json.RawMessage](t *testbed.Testbed, h *lab.Host, args ...string) (answer Answer, err error) {
+func ask[Answer daemon.Stats | []json.RawMessage](t *testbed.Testbed, h *netns.Host, args ...string) (answer Answer, err error) {
 	p, err := testbed.Run(h, t.Gorxe(h, append(args, "--json")...))
 	if err == nil {
 		err = json.Unmarshal(p.Out.Bytes(), &answer)
@@ -83,7 +83,7 @@ func ask[Answer daemon.Stats | []json.RawMessage](t *testbed.Testbed, h *lab.Hos
 	return answer, err
 }
 
-func (s *soak) rows(h *lab.Host, args ...string) int {
+func (s *soak) rows(h *netns.Host, args ...string) int {
 	rows, err := ask[[]json.RawMessage](s.Testbed, h, args...)
 	s.check("asking the daemon", err)
 	return len(rows)

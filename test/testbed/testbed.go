@@ -13,7 +13,7 @@ import (
 	"strings"
 	"time"
 
-	"github.com/gorxe/gorxe/internal/lab"
+	"github.com/gorxe/gorxe/internal/netns"
 )
 
 // Patience is how long a program may run before it counts as hung and is killed.
@@ -21,7 +21,7 @@ const Patience = 2 * time.Minute
 
 // Testbed is two hosts on a veth pair.
 type Testbed struct {
-	*lab.Pair
+	*netns.Pair
 	// Daemons is empty, or has those of A and B.
 	Daemons []*Process
 
@@ -31,7 +31,7 @@ type Testbed struct {
 // New makes the hosts, in which gorxe is the binary at that path.
 func New(gorxe string, mtu int) (t *Testbed, err error) {
 	t = &Testbed{gorxe: gorxe}
-	if t.Pair, err = lab.NewPair(mtu); err != nil {
+	if t.Pair, err = netns.NewPair(mtu); err != nil {
 		return nil, err
 	}
 	if t.dir, err = os.MkdirTemp("", "testbed"); err != nil {
@@ -42,7 +42,7 @@ func New(gorxe string, mtu int) (t *Testbed, err error) {
 }
 
 // Hosts returns A and B.
-func (t *Testbed) Hosts() []*lab.Host { return []*lab.Host{t.A, t.B} }
+func (t *Testbed) Hosts() []*netns.Host { return []*netns.Host{t.A, t.B} }
 
 // StartDaemons starts one on each host, and returns once both answer.
 func (t *Testbed) StartDaemons(flags ...string) error {
@@ -60,7 +60,7 @@ func (t *Testbed) StartDaemons(flags ...string) error {
 }
 
 // Gorxe returns a command that works through h's daemon, if there is one.
-func (t *Testbed) Gorxe(h *lab.Host, args ...string) *exec.Cmd {
+func (t *Testbed) Gorxe(h *netns.Host, args ...string) *exec.Cmd {
 	cmd := exec.Command(t.gorxe, args...)
 	if args[0] == "daemon" || len(t.Daemons) > 0 {
 		cmd.Env = append(os.Environ(), "GORXE_SOCKET="+filepath.Join(t.dir, h.Name()))
@@ -69,7 +69,7 @@ func (t *Testbed) Gorxe(h *lab.Host, args ...string) *exec.Cmd {
 }
 
 // Do runs a gorxe command whose output does not matter.
-func (t *Testbed) Do(h *lab.Host, args ...string) error {
+func (t *Testbed) Do(h *netns.Host, args ...string) error {
 	_, err := Run(h, t.Gorxe(h, args...))
 	return err
 }
@@ -90,14 +90,14 @@ type Process struct {
 }
 
 // Start starts a program on h.
-func Start(h *lab.Host, cmd *exec.Cmd) (*Process, error) {
+func Start(h *netns.Host, cmd *exec.Cmd) (*Process, error) {
 	p := &Process{Cmd: cmd}
 	cmd.Stdout, cmd.Stderr = &p.Out, &p.Err
 	return p, h.Start(cmd)
 }
 
 // Run runs a program on h to its end.
-func Run(h *lab.Host, cmd *exec.Cmd) (*Process, error) {
+func Run(h *netns.Host, cmd *exec.Cmd) (*Process, error) {
 	p, err := Start(h, cmd)
 	if err != nil {
 		return p, err

@@ -16,7 +16,7 @@ import (
 	"github.com/gorxe/gorxe/internal/check"
 	"github.com/gorxe/gorxe/internal/ctlsock"
 	"github.com/gorxe/gorxe/internal/daemon"
-	"github.com/gorxe/gorxe/internal/lab/labtest"
+	"github.com/gorxe/gorxe/internal/netns/netnstest"
 	"github.com/gorxe/gorxe/internal/uverbs"
 	"github.com/gorxe/gorxe/rxe/fault"
 	"github.com/gorxe/gorxe/rxe/link"
@@ -25,7 +25,7 @@ import (
 
 // The sandbox has its own interfaces, and its own default socket.
 func TestMain(m *testing.M) {
-	labtest.Main()
+	netnstest.Main()
 	m.Run()
 }
 
@@ -33,7 +33,7 @@ func open(t *testing.T, o Options) (*Set, error) {
 	o.Logger = slog.New(slog.DiscardHandler)
 	set, err := Open(t.Context(), o)
 	if err == nil {
-		t.Cleanup(func() { labtest.Must(t, errors.Join(set.Close(), set.Close())) })
+		t.Cleanup(func() { netnstest.Must(t, errors.Join(set.Close(), set.Close())) })
 	}
 	return set, err
 }
@@ -43,7 +43,7 @@ func devicesOf(t *testing.T, set *Set) (devices []uverbs.Device) {
 	t.Helper()
 	var first sync.Once
 	backend, err := set.Connect(func(n uverbs.Notice) { first.Do(func() { devices = n.Devices }) })
-	labtest.Must(t, err)
+	netnstest.Must(t, err)
 	backend.Close()
 	return devices
 }
@@ -57,9 +57,9 @@ func startDaemon(t *testing.T, cfg daemon.Config) error {
 }
 
 func TestPrivateDeviceTakesAfterTheHostsInterface(t *testing.T) {
-	host := labtest.Pair(t, 1500).A
+	host := netnstest.Pair(t, 1500).A
 	var set *Set
-	labtest.Must(t, host.Do(func() (err error) {
+	netnstest.Must(t, host.Do(func() (err error) {
 		set, err = open(t, Options{})
 		return err
 	}))
@@ -73,12 +73,12 @@ func TestPrivateDeviceTakesAfterTheHostsInterface(t *testing.T) {
 }
 
 func TestPrivateDeviceServesItsOwnSocket(t *testing.T) {
-	labtest.Require(t)
+	netnstest.Require(t)
 	rule, err := fault.Parse("drop op=dreq count=1")
-	labtest.Must(t, err)
+	netnstest.Must(t, err)
 	// The socket is that of an enclosing gorxe exec.
 	set, err := open(t, Options{Socket: ownSocketPrefix + "outer", Faults: []fault.Rule{rule}})
-	labtest.Must(t, err)
+	netnstest.Must(t, err)
 	if gid := devicesOf(t, set)[0].GIDs[1].Value; netip.AddrFrom16(gid).Unmap().String() != "127.0.0.1" {
 		t.Errorf("without interfaces GID 1 is %x", gid)
 	}
@@ -89,7 +89,7 @@ func TestPrivateDeviceServesItsOwnSocket(t *testing.T) {
 }
 
 func TestTraceEndsBeforeTheDeviceIsClosed(t *testing.T) {
-	labtest.Require(t)
+	netnstest.Require(t)
 	var made, destroyed atomic.Int32
 	set, err := open(t, Options{Trace: trace.RecorderFunc(func(e trace.Event) {
 		switch e.Name {
@@ -99,9 +99,9 @@ func TestTraceEndsBeforeTheDeviceIsClosed(t *testing.T) {
 			destroyed.Add(1)
 		}
 	})})
-	labtest.Must(t, err)
+	netnstest.Must(t, err)
 	_, err = set.host.Manager().Devices()[0].AllocPD()
-	labtest.Must(t, errors.Join(err, set.Close()))
+	netnstest.Must(t, errors.Join(err, set.Close()))
 	if made.Load() != 1 || destroyed.Load() != 0 {
 		t.Errorf("the trace has %d objects made and %d destroyed", made.Load(), destroyed.Load())
 	}
@@ -115,10 +115,10 @@ func TestNamedDaemonIsShared(t *testing.T) {
 	newLink := func(name string, index int) link.Link {
 		return link.NewLoopback(gidtable.Interface{Name: name, Index: index, MTU: 1500, MAC: [6]byte{2, 5: byte(index)}})
 	}
-	labtest.Must(t, startDaemon(t, daemon.Config{Socket: socket, Links: []link.Link{newLink("one", 1), newLink("two", 2)}}))
+	netnstest.Must(t, startDaemon(t, daemon.Config{Socket: socket, Links: []link.Link{newLink("one", 1), newLink("two", 2)}}))
 	for name, want := range map[string][]string{"": {"one", "two"}, "two": {"two"}, "two one": {"two", "one"}} {
 		set, err := open(t, Options{Socket: socket, Interfaces: strings.Fields(name)})
-		labtest.Must(t, err)
+		netnstest.Must(t, err)
 		var got []string
 		for _, d := range devicesOf(t, set) {
 			got = append(got, d.Interface)
@@ -130,9 +130,9 @@ func TestNamedDaemonIsShared(t *testing.T) {
 
 	// A program's rules are its own.
 	rule, err := fault.Parse("link-down")
-	labtest.Must(t, err)
+	netnstest.Must(t, err)
 	set, err := open(t, Options{Socket: socket, Checker: new(check.Checker), Faults: []fault.Rule{rule}})
-	labtest.Must(t, err)
+	netnstest.Must(t, err)
 	status, err := daemon.StatusCall().Ask(t.Context(), daemon.Target{Socket: socket}, daemon.None{}, nil)
 	if err != nil || status.Devices[0].State != "active" || devicesOf(t, set)[0].Active {
 		t.Errorf("with a program's link down, the daemon's is %+v (%v)", status.Devices, err)
@@ -140,27 +140,27 @@ func TestNamedDaemonIsShared(t *testing.T) {
 }
 
 func TestInterfaceIsOpenedOrSharedWithItsOwner(t *testing.T) {
-	host := labtest.Pair(t, 1500).A
+	host := netnstest.Pair(t, 1500).A
 	try := func(name string) (set *Set, err error) {
-		labtest.Must(t, host.Do(func() error {
+		netnstest.Must(t, host.Do(func() error {
 			set, err = open(t, Options{Interfaces: strings.Fields(name)})
 			return nil
 		}))
 		return set, err
 	}
 	own, err := try(host.Link)
-	labtest.Must(t, err)
+	netnstest.Must(t, err)
 	if _, err := try(host.Link); !errors.Is(err, link.ErrInUse) {
 		t.Errorf("an interface that another program has: %v", err)
 	}
-	labtest.Must(t, own.Close())
+	netnstest.Must(t, own.Close())
 
-	labtest.Must(t, host.Do(func() error {
+	netnstest.Must(t, host.Do(func() error {
 		return startDaemon(t, daemon.Config{Socket: ctlsock.Default, Interfaces: []string{host.Link}})
 	}))
 	for _, name := range []string{host.Link, "rxe0"} {
 		set, err := try(name)
-		labtest.Must(t, err)
+		netnstest.Must(t, err)
 		if devices := devicesOf(t, set); !set.host.OnlyShares() || devices[0].Interface != host.Link {
 			t.Errorf("%s gives %+v", name, devices)
 		}

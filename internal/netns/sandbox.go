@@ -1,13 +1,13 @@
-// Package lab builds private networks out of Linux network namespaces, without
+// Package netns builds private networks out of Linux network namespaces, without
 // root and without touching the machine's own interfaces.
 //
 // A program first moves into a sandbox, new user, network and mount namespaces in
 // which it is root, by running itself again: see [Enter] and [Command]. There it
 // can make any number of [Namespace] values and wire them together, or call
-// [NewPair]. Tests use package labtest.
+// [NewPair]. Tests use package netnstest.
 //
 // On other systems everything fails with [errors.ErrUnsupported].
-package lab
+package netns
 
 import (
 	"context"

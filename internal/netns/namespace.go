@@ -1,4 +1,4 @@
-package lab
+package netns
 
 import (
 	"errors"
@@ -46,7 +46,7 @@ func NewNamespace(name string) (*Namespace, error) {
 			return err
 		}
 		for _, key := range []string{"all/accept_dad", "default/accept_dad", "default/router_solicitations"} {
-			// IPv6 may be absent, or /proc/sys read-only. The lab works regardless.
+			// IPv6 may be absent, or /proc/sys read-only. The namespace works regardless.
 			_ = writeSysctl("ipv6/conf/"+key, "0")
 		}
 		return n.SetUp("lo", true)

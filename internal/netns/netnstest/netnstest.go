@@ -1,12 +1,12 @@
-// Package labtest runs tests in the sandbox of package lab.
+// Package netnstest runs tests in the sandbox of package netns.
 //
 // Either the whole test binary moves there, by [Main] in TestMain, or single tests
 // do, by starting with
 //
-//	if !labtest.Enter(t) {
+//	if !netnstest.Enter(t) {
 //		return
 //	}
-package labtest
+package netnstest
 
 import (
 	"bytes"
@@ -21,7 +21,7 @@ import (
 	"testing"
 	"time"
 
-	"github.com/gorxe/gorxe/internal/lab"
+	"github.com/gorxe/gorxe/internal/netns"
 )
 
 // Skip skips a test for a missing privilege or tool, which reason names.
@@ -44,11 +44,11 @@ func Tool(t testing.TB, name string) string {
 	return path
 }
 
-// Must fails the test on an error from package lab, or calls [Skip] if the error
+// Must fails the test on an error from package netns, or calls [Skip] if the error
 // is that the system refuses namespaces or lacks a feature.
 func Must(t testing.TB, err error) {
 	t.Helper()
-	if errors.Is(err, lab.ErrRefused) || errors.Is(err, errors.ErrUnsupported) {
+	if errors.Is(err, netns.ErrRefused) || errors.Is(err, errors.ErrUnsupported) {
 		Skip(t, err.Error())
 	}
 	if err != nil {
@@ -65,10 +65,10 @@ func Main() {
 			return
 		}
 	}
-	if !lab.Inside() && lab.Check() != nil {
+	if !netns.Inside() && netns.Check() != nil {
 		return
 	}
-	if err := lab.Enter(); err != nil {
+	if err := netns.Enter(); err != nil {
 		fmt.Fprintln(os.Stderr, err)
 		os.Exit(1)
 	}
@@ -78,11 +78,11 @@ func Main() {
 // again in one and takes over the outcome, and the caller must return.
 func Enter(t *testing.T) bool {
 	t.Helper()
-	if lab.Inside() {
-		Must(t, lab.Enter())
+	if netns.Inside() {
+		Must(t, netns.Enter())
 		return true
 	}
-	cmd, err := lab.Command(t.Context(), argsFor(t)...)
+	cmd, err := netns.Command(t.Context(), argsFor(t)...)
 	Must(t, err)
 	cmd.Env = append(cmd.Env, QuickExit())
 	runtime.LockOSThread()
@@ -132,27 +132,27 @@ func argsFor(t *testing.T) []string {
 // unless it is in one.
 func Require(t testing.TB) {
 	t.Helper()
-	if !lab.Inside() {
-		Must(t, lab.Check())
-		t.Fatal("the test is not in a sandbox: call labtest.Main in TestMain, or labtest.Enter in the test")
+	if !netns.Inside() {
+		Must(t, netns.Check())
+		t.Fatal("the test is not in a sandbox: call netnstest.Main in TestMain, or netnstest.Enter in the test")
 	}
 }
 
 // Namespace returns a new namespace that is closed when the test ends.
-func Namespace(t testing.TB, name string) *lab.Namespace {
+func Namespace(t testing.TB, name string) *netns.Namespace {
 	t.Helper()
 	Require(t)
-	n, err := lab.NewNamespace(name)
+	n, err := netns.NewNamespace(name)
 	Must(t, err)
 	t.Cleanup(func() { Must(t, n.Close()) })
 	return n
 }
 
-// Pair returns the hosts of [lab.NewPair], which are closed when the test ends.
-func Pair(t testing.TB, mtu int) *lab.Pair {
+// Pair returns the hosts of [netns.NewPair], which are closed when the test ends.
+func Pair(t testing.TB, mtu int) *netns.Pair {
 	t.Helper()
 	Require(t)
-	p, err := lab.NewPair(mtu)
+	p, err := netns.NewPair(mtu)
 	Must(t, err)
 	t.Cleanup(func() { Must(t, p.Close()) })
 	return p

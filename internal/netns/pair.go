@@ -1,4 +1,4 @@
-package lab
+package netns
 
 import (
 	"cmp"
