@@ -87,6 +87,7 @@ func (q *QP) advance(now Time, n int) {
 func (q *QP) receiveAnswer(now Time, p *roce.Packet) drop.Reason {
 	r := &q.req
 	if !q.acknowledge(now, p.PSN) {
+		q.noteGap(p.PSN)
 		q.retry(now, errAnswerLost)
 		return drop.OutOfSequence
 	}

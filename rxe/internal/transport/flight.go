@@ -66,7 +66,9 @@ func (f *flight) clear() {
 }
 
 // markRepeated follows a probe, which the answer to any batch may then be due to.
-func (f *flight) markRepeated() {
+func (r *requester) markRepeated(now Time) {
+	f := &r.flight
+	r.repeatedAt = now
 	for i := f.batches.Head(); i != f.batches.Tail(); i++ {
 		f.batches.At(i).repeated = true
 	}

@@ -45,11 +45,23 @@ func (q *QP) overdue(now Time, overtaken bool) {
 	if probe && q.mayProbe() {
 		r.probes++
 		r.probesDue, r.freeNaks = 2, min(r.freeNaks+1, maxProbes)
-		r.flight.markRepeated()
+		r.markRepeated(now)
 	}
 	if r.probeAt = again; again == 0 {
 		r.flight.lost, r.probeAt = true, now+r.flight.allowed.probeTimeout<<r.probes
 	}
+}
+
+// noteGap follows an answer that is ahead of a missing one. If it is no further ahead than
+// the last, the repeated answers have begun, and with a gap too. Asking once more then
+// counts as a probe.
+func (q *QP) noteGap(psn roce.PSN) {
+	r := &q.req
+	if r.recovering && psn.Sub(r.afterGap) <= 0 && r.psn != r.una && q.mayProbe() {
+		r.probes++
+		r.recovering, r.freeNaks = false, min(r.freeNaks+1, maxProbes)
+	}
+	r.afterGap = psn
 }
 
 // takeFreeNak reports whether a NAK may be a probe's doing, and so costs no retry.

@@ -2,6 +2,7 @@ package transport_test
 
 import (
 	"errors"
+	"fmt"
 	"testing"
 	"time"
 
@@ -87,4 +88,25 @@ func TestProbeOfAReadAsksForSinglePackets(t *testing.T) {
 	s.answer(1, 3)
 	s.sleep(2 * time.Millisecond)
 	s.expectWire("READ_REQUEST 3 for 256!", "READ_REQUEST 8 for 256!")
+}
+
+func TestGapInRepeatedAnswersIsNoticedAtOnce(t *testing.T) {
+	s := probing(t)
+	s.post(request(2, transport.OpRead, 4*scriptMTU))
+	s.expectWire("READ_REQUEST 1 for 1024!")
+	s.answer(2, 5)
+	s.expectWire("READ_REQUEST 1 for 1024!")
+	s.answer(2, 3)
+	s.expectWire("READ_REQUEST 1 for 1024!")
+}
+
+func TestAnswerToAProbeDoesNotDelayTheNextProbe(t *testing.T) {
+	s := probing(t)
+	for psn := roce.PSN(1); psn < 4; psn++ {
+		s.post(request(2, transport.OpSend, 8))
+		s.drain()
+		s.sleep(time.Millisecond)
+		s.expectWire(fmt.Sprintf("SEND_ONLY %d [8]!", psn))
+		s.send(ack(psn))
+	}
 }

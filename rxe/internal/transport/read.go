@@ -74,7 +74,12 @@ func (q *QP) nextPiece(w *Send, index int) (int, demand) {
 	if whole {
 		return most, wantsNothing
 	}
-	bytes := min(a.credit, a.window/min(max(r.reads.depth, a.senders), turnsPerWindow))
+	// Each request can be lost too, so a lossy path gets fewer.
+	pieces := min(max(r.reads.depth, a.senders), turnsPerWindow)
+	if a.lossy {
+		pieces = min(pieces, 2)
+	}
+	bytes := min(a.credit, a.window/pieces)
 	return min(most, (bytes+q.packetCost()-1)/q.packetCost()), wantsNothing
 }
 

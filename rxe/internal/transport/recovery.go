@@ -29,6 +29,7 @@ type recovery struct {
 	// The timers run while a batch is in flight, and count from waitingSince.
 	waitingSince Time
 	probeAt      Time // 0 until the answer is first overdue
+	repeatedAt   Time // of the last probe or timeout
 	rnrUntil     Time
 	since        Time // when the wait for progress began
 
@@ -39,6 +40,8 @@ type recovery struct {
 	responses           int  // heard since the last progress or retry
 	probesDue           int  // packets of a probe still to send
 	freeNaks            int  // one for each probe, which may have drawn it
+
+	afterGap roce.PSN // of the last answer that came ahead of a missing one
 
 	gsoProbe    gsoProbe
 	gsoProbePSN roce.PSN
@@ -119,7 +122,7 @@ func (q *QP) timeOut(now Time, overtaken bool) {
 	r.recovering, r.freeNaks, r.timedOut, r.probesDue = false, 0, true, 2
 	r.responses = 0
 	r.startTimers(now)
-	r.flight.markRepeated()
+	r.markRepeated(now)
 	r.resendAlone()
 }
 
@@ -151,7 +154,8 @@ func (q *QP) noteProgress(now Time) {
 	r := &q.req
 	r.refill(&q.Params)
 	r.flight.answered(now, r.una)
-	if r.timedOut || r.probes > 0 {
+	// An answer that comes a round trip after the repeat shows loss, and a later one delay.
+	if (r.timedOut || r.probes > 0) && now-r.repeatedAt > r.flight.allowed.longestRTT {
 		r.flight.heard.waited = now - r.since
 	}
 	if r.gsoProbe != noGSOProbe && r.una.Sub(r.gsoProbePSN) > 0 {
