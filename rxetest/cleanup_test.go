@@ -10,9 +10,9 @@ import (
 	"time"
 
 	"github.com/gorxe/gorxe/cm"
-	"github.com/gorxe/gorxe/internal/decode"
 	"github.com/gorxe/gorxe/internal/dissect"
 	"github.com/gorxe/gorxe/internal/netns/netnstest"
+	"github.com/gorxe/gorxe/internal/tool/decode"
 	"github.com/gorxe/gorxe/rxe"
 	"github.com/gorxe/gorxe/rxetest"
 )

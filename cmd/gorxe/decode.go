@@ -10,7 +10,7 @@ import (
 
 	"github.com/spf13/cobra"
 
-	"github.com/gorxe/gorxe/internal/decode"
+	"github.com/gorxe/gorxe/internal/tool/decode"
 )
 
 func newDecodeCommand(a *app) *cobra.Command {

@@ -8,8 +8,8 @@ import (
 	"github.com/spf13/cobra"
 
 	"github.com/gorxe/gorxe/internal/daemon"
-	"github.com/gorxe/gorxe/internal/doctor"
 	"github.com/gorxe/gorxe/internal/dscp"
+	"github.com/gorxe/gorxe/internal/tool/doctor"
 	"github.com/gorxe/gorxe/rxe/link"
 )
 

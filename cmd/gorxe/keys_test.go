@@ -7,8 +7,8 @@ import (
 	"testing"
 
 	"github.com/gorxe/gorxe/internal/daemon"
-	"github.com/gorxe/gorxe/internal/perf"
-	"github.com/gorxe/gorxe/internal/ping"
+	"github.com/gorxe/gorxe/internal/tool/perf"
+	"github.com/gorxe/gorxe/internal/tool/ping"
 )
 
 // jsonKeys returns the keys of T's fields, as a cell of a table.

@@ -12,7 +12,7 @@ import (
 	"github.com/spf13/cobra"
 
 	"github.com/gorxe/gorxe/internal/daemon"
-	"github.com/gorxe/gorxe/internal/perf"
+	"github.com/gorxe/gorxe/internal/tool/perf"
 )
 
 func perfJob() daemon.Call[perf.Options, perf.Progress, perf.Result] {

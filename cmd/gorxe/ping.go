@@ -10,7 +10,7 @@ import (
 	"github.com/spf13/cobra"
 
 	"github.com/gorxe/gorxe/internal/daemon"
-	"github.com/gorxe/gorxe/internal/ping"
+	"github.com/gorxe/gorxe/internal/tool/ping"
 )
 
 func pingJob() daemon.Call[ping.Options, ping.Event, ping.Summary] {

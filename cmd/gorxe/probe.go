@@ -13,8 +13,8 @@ import (
 	"github.com/spf13/cobra"
 
 	"github.com/gorxe/gorxe/internal/daemon"
-	"github.com/gorxe/gorxe/internal/probe"
-	"github.com/gorxe/gorxe/internal/probe/ulp"
+	"github.com/gorxe/gorxe/internal/tool/probe"
+	"github.com/gorxe/gorxe/internal/tool/probe/ulp"
 )
 
 func probeJob() daemon.Call[probe.Options, probe.Event, probe.Result] {

@@ -7,7 +7,7 @@ import (
 	"testing"
 
 	"github.com/gorxe/gorxe/internal/daemon"
-	"github.com/gorxe/gorxe/internal/probe"
+	"github.com/gorxe/gorxe/internal/tool/probe"
 	"github.com/gorxe/gorxe/rxe/link"
 )
 

@@ -10,7 +10,7 @@ import (
 	"github.com/spf13/cobra"
 
 	"github.com/gorxe/gorxe/internal/fabric"
-	"github.com/gorxe/gorxe/internal/repro"
+	"github.com/gorxe/gorxe/internal/tool/repro"
 )
 
 type reproFlags struct {

@@ -10,7 +10,7 @@ import (
 	"os/exec"
 
 	"github.com/gorxe/gorxe/cm"
-	"github.com/gorxe/gorxe/internal/perf"
+	"github.com/gorxe/gorxe/internal/tool/perf"
 	"github.com/gorxe/gorxe/rxe"
 	"github.com/gorxe/gorxe/test/testbed"
 )

@@ -16,7 +16,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"github.com/gorxe/gorxe/internal/perf"
+	"github.com/gorxe/gorxe/internal/tool/perf"
 	"github.com/gorxe/gorxe/test/testbed"
 )
 

@@ -12,8 +12,8 @@ import (
 	"testing"
 
 	"github.com/gorxe/gorxe/internal/daemon"
-	"github.com/gorxe/gorxe/internal/doctor"
 	"github.com/gorxe/gorxe/internal/netns/netnstest"
+	"github.com/gorxe/gorxe/internal/tool/doctor"
 	"github.com/gorxe/gorxe/test/rig"
 )
 

@@ -11,7 +11,7 @@ import (
 	"syscall"
 	"testing"
 
-	"github.com/gorxe/gorxe/internal/perf"
+	"github.com/gorxe/gorxe/internal/tool/perf"
 	"github.com/gorxe/gorxe/test/rig"
 )
 

@@ -15,7 +15,7 @@ import (
 	"time"
 
 	"github.com/gorxe/gorxe/internal/netns/netnstest"
-	"github.com/gorxe/gorxe/internal/ping"
+	"github.com/gorxe/gorxe/internal/tool/ping"
 	"github.com/gorxe/gorxe/rxetest"
 )
 

@@ -11,7 +11,7 @@ import (
 	"time"
 
 	"github.com/gorxe/gorxe/internal/netns"
-	"github.com/gorxe/gorxe/internal/perf"
+	"github.com/gorxe/gorxe/internal/tool/perf"
 	"github.com/gorxe/gorxe/test/testbed"
 )
 

@@ -16,7 +16,7 @@ import (
 	"github.com/gorxe/gorxe/cm"
 	"github.com/gorxe/gorxe/internal/daemon"
 	"github.com/gorxe/gorxe/internal/netns"
-	"github.com/gorxe/gorxe/internal/ping"
+	"github.com/gorxe/gorxe/internal/tool/ping"
 	"github.com/gorxe/gorxe/roce"
 	"github.com/gorxe/gorxe/roce/mad"
 	"github.com/gorxe/gorxe/test/testbed"

@@ -16,8 +16,8 @@ import (
 	"sync"
 
 	"github.com/gorxe/gorxe/cm"
-	"github.com/gorxe/gorxe/internal/ping"
 	"github.com/gorxe/gorxe/internal/tool/listen"
+	"github.com/gorxe/gorxe/internal/tool/ping"
 	"github.com/gorxe/gorxe/rxe"
 )
 
