@@ -18,6 +18,7 @@ import (
 	"github.com/gorxe/gorxe/internal/backlog"
 	"github.com/gorxe/gorxe/internal/ctlsock"
 	"github.com/gorxe/gorxe/internal/ifstate"
+	"github.com/gorxe/gorxe/internal/private"
 	"github.com/gorxe/gorxe/roce"
 	"github.com/gorxe/gorxe/rxe/link"
 )
@@ -38,6 +39,7 @@ type Port struct {
 	Numbers
 	WordLocks
 	reporter
+	portMethods
 
 	channel  *Channel
 	bell     *Bell
@@ -66,6 +68,9 @@ type Port struct {
 	pending Changes // of which Events has yet to tell
 	gids    []GID
 }
+
+// portMethods tells a [link.Capture] how many packets Send would take.
+type portMethods = private.Methods[func([]link.Packet) int]
 
 var (
 	_ Follower          = (*Port)(nil)
@@ -124,6 +129,10 @@ func Dial(ctx context.Context, t ctlsock.Target) (*Port, error) {
 // Open returns a port on a connection that the daemon has handed to its switch. It owns conn.
 func Open(ctx context.Context, conn *net.UnixConn) (*Port, error) {
 	p := &Port{channel: NewChannel(conn), ended: make(chan struct{})}
+	private.Set(p, func(packets []link.Packet) int {
+		count, _, _ := p.admit(packets)
+		return count
+	})
 	_ = conn.SetReadDeadline(time.Now().Add(callTimeout)) // a closed connection fails the read
 	stop := context.AfterFunc(ctx, p.channel.Close)
 	defer stop()

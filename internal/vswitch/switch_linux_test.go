@@ -12,6 +12,7 @@ import (
 	"slices"
 	"strings"
 	"sync"
+	"sync/atomic"
 	"testing"
 	"time"
 
@@ -335,5 +336,24 @@ func TestTheDaemonShowsEveryProgram(t *testing.T) {
 	after := must(daemon.StatsCall().Ask(w.ctx, w.target, daemon.None{}, nil))
 	if b, a := before.Devices[0], after.Devices[0]; a.RNRNaksReceived < b.RNRNaksReceived || a.PacketsSent <= b.PacketsSent || after.CM.Sent <= before.CM.Sent {
 		t.Errorf("the counts went from %+v to %+v", before, after)
+	}
+}
+
+func TestClientsCaptureLeavesOutWhatCannotLeave(t *testing.T) {
+	w := newWorld(t)
+	var sent atomic.Int32
+	a := w.attach(func(l link.Link) link.Link {
+		capture := link.NewCapture(l)
+		capture.Attach(func(link.Record) { sent.Add(1) })
+		return capture
+	})
+	qp, _ := a.pair(w.remote, rxe.UC)
+	check(t, qp.PostSend(rxe.SendWR{}))
+	w.next(a.cq)
+	w.wire.SetUp(false)
+	check(t, errors.Join(a.dev.Sync(w.ctx), qp.PostSend(rxe.SendWR{})))
+	wcs := make([]rxe.WC, 1)
+	if must(a.cq.Wait(w.ctx, wcs)); !errors.Is(wcs[0].Err, link.ErrDown) || sent.Load() != 1 {
+		t.Errorf("the second request completed with %v, and the capture has %d packets, want 1", wcs[0].Err, sent.Load())
 	}
 }

@@ -47,8 +47,8 @@ type Tap func(Record)
 // A Capture comes from [NewCapture], and may be used concurrently as [Link] says.
 type Capture struct {
 	inner
-	base    admitter       // nil if the innermost link is not of this package
-	leaving func([]Packet) // showLeaving, bound once so as not to allocate
+	admit   func([]Packet) int // nil if the innermost link cannot say
+	leaving func([]Packet)     // showLeaving, bound once so as not to allocate
 
 	active atomic.Bool // changed under mu
 	mu     sync.RWMutex
@@ -64,6 +64,12 @@ type admitter interface {
 	admit(packets []Packet) int
 }
 
+// daemonPort is an admitter from outside this package.
+type daemonPort interface {
+	Link
+	private.Holder[func([]Packet) int]
+}
+
 // sendShowing is the Send of a fault link, which first passes to show the packets that it
 // does not refuse, in order and in any number of parts.
 type sendShowing = func(packets []Packet, show func([]Packet)) (int, error)
@@ -73,8 +79,12 @@ var _ Wrapper = (*Capture)(nil)
 // NewCapture wraps l, which closing the result closes. Without taps the wrapper costs
 // nothing per packet.
 func NewCapture(l Link) *Capture {
-	base, _ := Find[admitter](l)
-	c := &Capture{inner: l, base: base}
+	c := &Capture{inner: l}
+	if base, ok := Find[admitter](l); ok {
+		c.admit = base.admit
+	} else if port, ok := Find[daemonPort](l); ok {
+		c.admit = private.Of(port)
+	}
 	c.leaving = c.showLeaving
 	return c
 }
@@ -112,8 +122,8 @@ func (c *Capture) Send(packets []Packet) (int, error) {
 }
 
 func (c *Capture) showLeaving(packets []Packet) {
-	if c.base != nil {
-		packets = packets[:c.base.admit(packets)]
+	if c.admit != nil {
+		packets = packets[:c.admit(packets)]
 	}
 	c.show(Sent, packets)
 }
