@@ -31,6 +31,9 @@ linters:
       # A test's set-up and clean-up calls are checked by what follows them.
       - path: _test\.go
         linters: [errcheck]
+      # The linter does not follow the generic interface of internal/private.
+      - text: '[mM]ethods(\[T\]\)\.private)? is unused'
+        linters: [unused]
       # A comma may follow the name that starts a doc comment.
       - text: should be of the form
         source: '^// \w+, '

@@ -1,7 +1,6 @@
 package rxe_test
 
 import (
-	"fmt"
 	"slices"
 	"strings"
 	"testing"
@@ -10,17 +9,18 @@ import (
 
 	"github.com/gorxe/gorxe/roce"
 	"github.com/gorxe/gorxe/rxe"
+	"github.com/gorxe/gorxe/rxe/internal/ladder"
 	"github.com/gorxe/gorxe/rxe/link"
 )
 
-// Both directions start just before the wrap, and the tests count from there.
+var ack, nak, data = ladder.Ack, ladder.Nak, ladder.Data
+
 const (
-	scriptQPN           = 0x1234
-	outPSN     roce.PSN = 0xfffffe // the first request from the device
-	inPSN      roce.PSN = 0xfffffd // the first request to it
-	scriptMTU           = 256
-	ackTimeout          = 4096 << 14 * time.Nanosecond
-	scriptQKey          = 0x11111111
+	scriptQPN     = 0x1234
+	outPSN, inPSN = ladder.OutPSN, ladder.InPSN
+	scriptMTU     = 256
+	ackTimeout    = 4096 << 14 * time.Nanosecond
+	scriptQKey    = 0x11111111
 )
 
 // script plays the peer of one QP packet by packet, so that the engine is held
@@ -103,7 +103,7 @@ func (s *script) drain() (lines []string) {
 			}
 			packet.Data = slices.Clone(packet.Data)
 			s.got = append(s.got, packet)
-			lines = append(lines, describe(s.packet(len(s.got)-1)))
+			lines = append(lines, ladder.Describe(s.packet(len(s.got)-1)))
 		}
 	}
 	return lines
@@ -131,47 +131,4 @@ func (s *script) at(p roce.Packet, offset, length int) roce.Packet {
 
 func (s *script) request(id uint64, op rxe.Op, length int) rxe.SendWR {
 	return rxe.SendWR{ID: id, Op: op, SGL: s.sgl(int(id)<<12, length), Remote: rxe.Remote{Addr: 0x1000, RKey: 0x77}}
-}
-
-// describe gives the opcode, the relative PSN, the payload's length, the length
-// asked for, and "!" for AckReq.
-func describe(p roce.Packet) string {
-	t, first := p.Opcode.Traits(), outPSN
-	if t.Any(roce.IsResponse) {
-		first = inPSN
-	}
-	text := fmt.Sprintf("%s %d", strings.TrimPrefix(p.Opcode.String(), "RC_"), p.PSN.Sub(first))
-	switch {
-	case p.Opcode == roce.CNP:
-		return "CNP"
-	case p.Opcode.Service() == roce.ServiceUD:
-		text = p.Opcode.String()
-	case p.Opcode == roce.Ack && p.Syndrome.IsRNR():
-		return fmt.Sprintf("RNR %d", p.PSN.Sub(first))
-	case p.Opcode == roce.Ack && !p.Syndrome.IsAck():
-		return fmt.Sprintf("NAK %#x %d", uint8(p.Syndrome), p.PSN.Sub(first))
-	case p.Opcode == roce.ReadRequest:
-		text += fmt.Sprintf(" for %d", p.Length)
-	}
-	if len(p.Payload) > 0 {
-		text += fmt.Sprintf(" [%d]", len(p.Payload))
-	}
-	if p.AckReq {
-		text += "!"
-	}
-	return text
-}
-
-func ack(psn roce.PSN) roce.Packet { return nak(roce.SyndromeAck, psn) }
-
-func nak(s roce.Syndrome, psn roce.PSN) roce.Packet {
-	return roce.Packet{Opcode: roce.Ack, Syndrome: s, PSN: psn}
-}
-
-// data is a packet with n bytes, each one more than its PSN, that asks for an ACK if it is last.
-func data(op roce.Opcode, psn roce.PSN, n int) roce.Packet {
-	return roce.Packet{
-		Opcode: op, PSN: psn, Payload: slices.Repeat([]byte{byte(psn + 1)}, n),
-		AckReq: op.Traits()&(roce.IsLast|roce.IsResponse) == roce.IsLast,
-	}
 }

@@ -43,7 +43,7 @@ const maxRules = 4096
 // holds back or damages.
 type Link struct {
 	inner
-	captureHook
+	linkMethods
 
 	busy      atomic.Bool // packets need more than passing on; changed under mu
 	hasEvents atomic.Bool // changed under mu
@@ -72,8 +72,8 @@ type Link struct {
 // inner lets a [Link] embed the one that it wraps without exporting the field.
 type inner = link.Link
 
-// captureHook is sendShowing, for a [link.Capture] directly above.
-type captureHook = private.Methods[func([]link.Packet, func([]link.Packet)) (int, error)]
+// linkMethods is sendShowing, for a [link.Capture] directly above.
+type linkMethods = private.Methods[func([]link.Packet, func([]link.Packet)) (int, error)]
 
 var (
 	_ link.Link        = (*Link)(nil)

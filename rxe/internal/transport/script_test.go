@@ -14,16 +14,17 @@ import (
 
 	"github.com/gorxe/gorxe/roce"
 	"github.com/gorxe/gorxe/rxe/internal/drop"
+	"github.com/gorxe/gorxe/rxe/internal/ladder"
 	"github.com/gorxe/gorxe/rxe/internal/transport"
 )
 
-// Both directions start just before the wrap, and the tests count from there.
+var ack, nak, data = ladder.Ack, ladder.Nak, ladder.Data
+
 const (
-	scriptQPN           = 0x1234
-	outPSN     roce.PSN = 0xfffffe // the QP's first request
-	inPSN      roce.PSN = 0xfffffd // the first request to it
-	scriptMTU           = 256
-	ackTimeout          = 4096 << 14 * time.Nanosecond
+	scriptQPN     = 0x1234
+	outPSN, inPSN = ladder.OutPSN, ladder.InPSN
+	scriptMTU     = 256
+	ackTimeout    = 4096 << 14 * time.Nanosecond
 
 	bufKey     = 1
 	endlessKey = 2 // memory of any size, which reads as whatever the buffer held
@@ -210,7 +211,7 @@ func (s *script) drain() (lines []string) {
 	s.t.Helper()
 	s.got, s.wire = s.wire, nil
 	for i := range s.got {
-		lines = append(lines, describe(s.packet(i)))
+		lines = append(lines, ladder.Describe(s.packet(i)))
 	}
 	return lines
 }
@@ -278,45 +279,4 @@ func sgl(offset, length int) []transport.SGE {
 
 func request(id uint64, op transport.Op, length int) transport.Send {
 	return transport.Send{ID: id, Op: op, Signaled: true, Length: length, SGL: sgl(int(id)<<12, length), Addr: 0x1000, RKey: 0x77}
-}
-
-// describe gives the opcode, the relative PSN, the payload's length, the length
-// asked for, and "!" for AckReq.
-func describe(p roce.Packet) string {
-	t, first := p.Opcode.Traits(), outPSN
-	if t.Any(roce.IsResponse) {
-		first = inPSN
-	}
-	text := fmt.Sprintf("%s %d", strings.TrimPrefix(p.Opcode.String(), "RC_"), p.PSN.Sub(first))
-	switch {
-	case p.Opcode == roce.CNP:
-		return "CNP"
-	case p.Opcode == roce.Ack && p.Syndrome.IsRNR():
-		return fmt.Sprintf("RNR %d", p.PSN.Sub(first))
-	case p.Opcode == roce.Ack && !p.Syndrome.IsAck():
-		return fmt.Sprintf("NAK %#x %d", uint8(p.Syndrome), p.PSN.Sub(first))
-	case p.Opcode == roce.ReadRequest:
-		text += fmt.Sprintf(" for %d", p.Length)
-	}
-	if len(p.Payload) > 0 {
-		text += fmt.Sprintf(" [%d]", len(p.Payload))
-	}
-	if p.AckReq {
-		text += "!"
-	}
-	return text
-}
-
-func ack(psn roce.PSN) roce.Packet { return nak(roce.SyndromeAck, psn) }
-
-func nak(s roce.Syndrome, psn roce.PSN) roce.Packet {
-	return roce.Packet{Opcode: roce.Ack, Syndrome: s, PSN: psn}
-}
-
-// data is a packet with n bytes, each one more than its PSN, that asks for an ACK if it is last.
-func data(op roce.Opcode, psn roce.PSN, n int) roce.Packet {
-	return roce.Packet{
-		Opcode: op, PSN: psn, Payload: slices.Repeat([]byte{byte(psn + 1)}, n),
-		AckReq: op.Traits()&(roce.IsLast|roce.IsResponse) == roce.IsLast,
-	}
 }
