@@ -67,6 +67,8 @@ linters:
             - "${base-path}/rxe/**"
             - "${base-path}/cm/**"
             - "${base-path}/rxetest/**"
+            - "${base-path}/internal/**"
+            - "!${base-path}/internal/{daemon,tool}/**"
             - "!$test"
           deny:
             - { pkg: github.com/spf13, desc: &light "programs that import gorxe must not inherit the command's dependencies" }
@@ -101,10 +103,6 @@ linters:
             - { pkg: github.com/gorxe/gorxe/test, desc: *order }
             - { pkg: github.com/gorxe/gorxe/rxe, desc: *order }
             - { pkg: github.com/gorxe/gorxe/cm, desc: *order }
-        netdev:
-          files: ["${base-path}/internal/netdev/**", "!$test"]
-          deny:
-            - { pkg: github.com/gorxe/gorxe, desc: *order }
         gidtable:
           files: ["${base-path}/gidtable/**", "!$test"]
           list-mode: lax
@@ -191,9 +189,88 @@ linters:
             - { pkg: github.com/gorxe/gorxe/rxetest, desc: *order }
             - { pkg: github.com/gorxe/gorxe/cmd, desc: *order }
             - { pkg: github.com/gorxe/gorxe/test, desc: *order }
+        # The floors inside internal, from the bottom. Each may import its own packages and
+        # those below. The tools are on top, and a package that no rule names is on the first.
+        internal-1:
+          files:
+            - "${base-path}/internal/**"
+            - "!${base-path}/internal/{attach,check,daemon,dissect,explore,fabric,host,ifstate,netns,supervisor,timeline,tool,uverbs,vswitch}/**"
+            - "!$test"
+          list-mode: lax
+          allow: [github.com/gorxe/gorxe/roce$, github.com/gorxe/gorxe/roce/mad]
+          deny: [{ pkg: github.com/gorxe/gorxe, desc: *order }]
+        internal-2:
+          files: ["${base-path}/internal/attach/**", "${base-path}/internal/ifstate/**", "${base-path}/internal/netns/**", "!$test"]
+          list-mode: lax
+          allow:
+            [
+              &backlog github.com/gorxe/gorxe/internal/backlog,
+              &cmports github.com/gorxe/gorxe/internal/cmports,
+              &ctlsock github.com/gorxe/gorxe/internal/ctlsock,
+              &dscp github.com/gorxe/gorxe/internal/dscp,
+              &escape github.com/gorxe/gorxe/internal/escape,
+              &netdev github.com/gorxe/gorxe/internal/netdev,
+              &osmem github.com/gorxe/gorxe/internal/osmem,
+              &private github.com/gorxe/gorxe/internal/private,
+              &shaping github.com/gorxe/gorxe/internal/shaping,
+              &attach github.com/gorxe/gorxe/internal/attach,
+              &ifstate github.com/gorxe/gorxe/internal/ifstate,
+              &netns github.com/gorxe/gorxe/internal/netns,
+            ]
+          deny:
+            - { pkg: github.com/gorxe/gorxe/internal, desc: *order }
+            - { pkg: github.com/gorxe/gorxe/rxe$, desc: *order }
+            - { pkg: github.com/gorxe/gorxe/rxe/fault, desc: *order }
+            - { pkg: github.com/gorxe/gorxe/cm, desc: *order }
+        internal-3:
+          files: ["${base-path}/internal/check/**", "${base-path}/internal/dissect/**", "${base-path}/internal/fabric/**", "${base-path}/internal/vswitch/**", "!$test"]
+          list-mode: lax
+          allow:
+            [
+              *backlog, *cmports, *ctlsock, *dscp, *escape, *netdev, *osmem, *private, *shaping, *attach, *ifstate, *netns,
+              &check github.com/gorxe/gorxe/internal/check,
+              &dissect github.com/gorxe/gorxe/internal/dissect,
+              &fabric github.com/gorxe/gorxe/internal/fabric,
+              &vswitch github.com/gorxe/gorxe/internal/vswitch,
+            ]
+          deny: [{ pkg: github.com/gorxe/gorxe/internal, desc: *order }]
+        internal-4:
+          files: ["${base-path}/internal/explore/**", "${base-path}/internal/host/**", "${base-path}/internal/timeline/**", "!$test"]
+          list-mode: lax
+          allow:
+            [
+              *backlog, *cmports, *ctlsock, *dscp, *escape, *netdev, *osmem, *private, *shaping, *attach, *ifstate, *netns, *check, *dissect, *fabric, *vswitch,
+              &explore github.com/gorxe/gorxe/internal/explore,
+              &host github.com/gorxe/gorxe/internal/host,
+              &timeline github.com/gorxe/gorxe/internal/timeline,
+            ]
+          deny: [{ pkg: github.com/gorxe/gorxe/internal, desc: *order }]
+        internal-5:
+          files: ["${base-path}/internal/supervisor/*.go", "${base-path}/internal/uverbs/**", "!$test"]
+          list-mode: lax
+          allow:
+            [
+              *backlog, *cmports, *ctlsock, *dscp, *escape, *netdev, *osmem, *private, *shaping, *attach, *ifstate, *netns, *check, *dissect, *fabric, *vswitch, *explore, *host, *timeline,
+              &supervisor github.com/gorxe/gorxe/internal/supervisor$,
+              &uverbs github.com/gorxe/gorxe/internal/uverbs,
+            ]
+          deny: [{ pkg: github.com/gorxe/gorxe/internal, desc: *order }]
+        internal-6:
+          files: ["${base-path}/internal/daemon/**", "${base-path}/internal/supervisor/devices/**", "!$test"]
+          list-mode: lax
+          allow:
+            [
+              *backlog, *cmports, *ctlsock, *dscp, *escape, *netdev, *osmem, *private, *shaping, *attach, *ifstate, *netns, *check, *dissect, *fabric, *vswitch, *explore, *host, *timeline, *supervisor, *uverbs,
+              &daemon github.com/gorxe/gorxe/internal/daemon,
+              &devices github.com/gorxe/gorxe/internal/supervisor/devices,
+            ]
+          deny: [{ pkg: github.com/gorxe/gorxe/internal, desc: *order }]
         rxetest:
           files: ["${base-path}/rxetest/**", "!$test"]
           deny:
+            - { pkg: github.com/gorxe/gorxe/internal/daemon, desc: *light }
+            - { pkg: github.com/gorxe/gorxe/internal/supervisor/devices, desc: *light }
+            - { pkg: github.com/gorxe/gorxe/internal/tool, desc: *light }
             - { pkg: github.com/gorxe/gorxe/cmd, desc: *order }
             - { pkg: github.com/gorxe/gorxe/test, desc: *order }
         cmd:
