@@ -154,8 +154,8 @@ func (q *QP) noteProgress(now Time) {
 	r := &q.req
 	r.refill(&q.Params)
 	r.flight.answered(now, r.una)
-	// An answer that comes a round trip after the repeat shows loss, and a later one delay.
-	if (r.timedOut || r.probes > 0) && now-r.repeatedAt > r.flight.allowed.longestRTT {
+	// An answer that comes a round trip after a probe shows loss, and a later one delay.
+	if r.timedOut || r.probes > 0 && now-r.repeatedAt > r.flight.allowed.longestRTT {
 		r.flight.heard.waited = now - r.since
 	}
 	if r.gsoProbe != noGSOProbe && r.una.Sub(r.gsoProbePSN) > 0 {
