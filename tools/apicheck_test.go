@@ -35,6 +35,7 @@ func TestAPICheckWantsEachBreakInTheChangelog(t *testing.T) {
 	const heading, released = "## Incompatible changes to the Go API\n", "- `b.F` changed in an earlier release.\n"
 	write("go.mod", "module example.com/m\n\ngo 1.26.0\n")
 	write("a/b/b.go", "package b\ntype T struct{}\nfunc (*T) M() {}\nfunc F() {}\n")
+	write("test/rig/rig.go", "package rig\nfunc F() {}\n")
 	write("CHANGELOG.md", heading+released)
 	for _, tool := range []string{"git --version", "go tool -modfile=tools/tools.mod -n apidiff"} {
 		if out, err := run(strings.Fields(tool)...); err != nil {
@@ -49,6 +50,7 @@ func TestAPICheckWantsEachBreakInTheChangelog(t *testing.T) {
 	}
 
 	write("a/b/b.go", "package b\ntype T struct{}\nfunc F(int) {}\n")
+	write("test/rig/rig.go", "package rig\n") // which is no part of the API
 	for changelog, missing := range map[string]string{
 		heading + "- `b.T.M` and `b.F`\n":                       "",
 		heading + "- `b.T.M`\n" + released:                      "name `b.F`",
