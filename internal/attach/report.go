@@ -1,6 +1,8 @@
 package attach
 
 import (
+	"net/netip"
+	"strings"
 	"sync"
 	"sync/atomic"
 
@@ -87,7 +89,30 @@ func (r *reporter) counters(m Message) Message {
 	return m
 }
 
-func shorten(text string) string { return text[:min(len(text), maxText)] }
+func shorten(text string) string { return cut(text, maxText) }
+
+// cut returns the start of text, without keeping the rest in memory.
+func cut(text string, most int) string {
+	if len(text) <= most {
+		return text
+	}
+	return strings.Clone(text[:most])
+}
+
+// Shorten returns an event with about a kilobyte of text at most, so that many may wait for a reader.
+func Shorten(e trace.Event) trace.Event {
+	const maxDetail, maxSite, maxWord = 640, 256, 64
+	e.Detail, e.Site = cut(e.Detail, maxDetail), cut(e.Site, maxSite)
+	for _, word := range []*string{
+		(*string)(&e.Name), (*string)(&e.Object.Kind), (*string)(&e.Other.Kind), &e.Device, &e.Process, &e.State, &e.Previous, &e.Status,
+	} {
+		*word = cut(*word, maxWord)
+	}
+	for _, a := range []*netip.AddrPort{&e.Src, &e.Dst} {
+		*a = netip.AddrPortFrom(a.Addr().WithZone(cut(a.Addr().Zone(), maxWord)), a.Port())
+	}
+	return e
+}
 
 func (r *reporter) trace(on bool) {
 	r.traceMu.Lock()
@@ -113,7 +138,7 @@ func (r *reporter) updateTraceLocked() {
 		case r.to.Waiting() >= maxWaitingEvents:
 			r.lostEvents.Add(1)
 		default:
-			e.Detail, e.Site = shorten(e.Detail), shorten(e.Site)
+			e = Shorten(e)
 			r.to.Send(Message{Op: OpEvent, Event: &e, Number: r.lostEvents.Swap(0)})
 		}
 	}))

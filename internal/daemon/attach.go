@@ -4,6 +4,7 @@ import (
 	"context"
 	"encoding/json"
 	"fmt"
+	"io"
 	"net"
 	"os"
 	"slices"
@@ -38,8 +39,13 @@ func admitProgram(env Env) (serve func(context.Context, *net.UnixConn) error, re
 
 // processName returns the name of a process or, for a gorxe exec, of its program.
 func processName(pid int) string {
-	const maxName = 64
-	text, _ := os.ReadFile(fmt.Sprintf("/proc/%d/cmdline", pid)) // a hidden process has only its number
+	const maxName, maxCommand = 64, 16 << 10
+	file, err := os.Open(fmt.Sprintf("/proc/%d/cmdline", pid))
+	if err != nil {
+		return "" // a hidden process has only its number
+	}
+	defer file.Close()
+	text, _ := io.ReadAll(io.LimitReader(file, maxCommand)) // and so has one that has just ended
 	args := strings.Split(string(text), "\x00")
 	if i := slices.Index(args, "--"); slices.Contains(args[:max(i, 0)], "exec") && i+1 < len(args) {
 		args = args[i+1:]
@@ -52,9 +58,9 @@ func processName(pid int) string {
 const stateSilent = "SILENT"
 
 // qps lists the queue pairs of every engine on the slot's device.
-func (s *slot) qps(ctx context.Context) ([]QP, []vswitch.Program) {
+func (s *slot) qps(ctx context.Context, showPSNs func(uid int) bool) ([]QP, []vswitch.Program) {
 	if clients := s.current().Switch; clients != nil {
-		return clients.QPs(ctx)
+		return clients.QPs(ctx, showPSNs)
 	}
 	return nil, nil
 }

@@ -58,6 +58,9 @@ type Call[Args, Event, Result any] struct {
 	// checked. A daemon refuses a call that its budget has no room for. Without
 	// Memory, a call takes too little to count.
 	Memory func(args Args) int
+	// lists marks a call that collects the programs' QPs or connections, of which
+	// there are as many as they say. A user's calls of that kind take turns.
+	lists bool
 	// Serve does the work. It must check args, which may come from another user.
 	// When ctx ends it returns soon, with what it has so far. It may return both
 	// a result and an error, and may call report from several goroutines.
@@ -88,6 +91,7 @@ func (env Env) DeviceName() string {
 type Handler struct {
 	name      string
 	ownerOnly bool
+	lists     bool
 	memory    func(args json.RawMessage) int
 
 	serve func(ctx context.Context, env Env, args json.RawMessage, report func(reply)) (json.RawMessage, error)
@@ -111,7 +115,7 @@ func (c Call[Args, Event, Result]) Handler() Handler {
 		text, encodeErr := json.Marshal(result)
 		return text, errors.Join(err, encodeErr)
 	}
-	h := Handler{name: c.Name, ownerOnly: c.OwnerOnly, serve: serve}
+	h := Handler{name: c.Name, ownerOnly: c.OwnerOnly, lists: c.lists, serve: serve}
 	if c.Memory != nil {
 		h.memory = func(text json.RawMessage) int {
 			args, _ := decodeArgs[Args](text) // serve reports the error

@@ -128,7 +128,9 @@ func (c *control) serveClient(conn *net.UnixConn, peer ctlsock.Peer) {
 		}
 	default:
 		defer context.AfterFunc(c.ctx, func() { out.hurry(stoppedDaemonGrace) })()
-		out.send(reply{})
+		if out.send(reply{}); h.lists {
+			defer c.quotas.awaitTurn(peer)() // until the client has read the result
+		}
 		result, err := c.run(h, env, req.Args, out)
 		c.quotas.removeMemory(peer, memory) // before the client can ask again
 		out.end(result, err)

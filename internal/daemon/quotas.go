@@ -11,6 +11,8 @@ const (
 	maxUserClients = 256  // connections of one user
 	maxClients     = 1024 // past this, only the owner gets in
 
+	maxUserLists = 4 // at once, for a user other than the owner
+
 	// What calls may take at once, by their [Call.Memory].
 	maxMemberMemory = 1 << 30 // those of one user other than the owner
 	maxSharedMemory = 3 << 30 // past this, only the owner's start
@@ -21,6 +23,7 @@ const (
 type quotas struct {
 	mu              sync.Mutex
 	clients, memory tally
+	turns           map[int]chan struct{} // for each user with a connection
 }
 
 // tally is an amount for each user, and their sum.
@@ -55,7 +58,27 @@ func (q *quotas) addClient(p ctlsock.Peer) error {
 func (q *quotas) removeClient(p ctlsock.Peer) {
 	q.mu.Lock()
 	defer q.mu.Unlock()
-	q.clients.add(p.UID, -1)
+	if q.clients.add(p.UID, -1); q.clients.byUID[p.UID] == 0 {
+		delete(q.turns, p.UID)
+	}
+}
+
+// awaitTurn waits until a client may make a list.
+func (q *quotas) awaitTurn(p ctlsock.Peer) (done func()) {
+	if p.IsOwner() {
+		return func() {}
+	}
+	q.mu.Lock()
+	if q.turns == nil {
+		q.turns = map[int]chan struct{}{}
+	}
+	if q.turns[p.UID] == nil {
+		q.turns[p.UID] = make(chan struct{}, maxUserLists)
+	}
+	turns := q.turns[p.UID]
+	q.mu.Unlock()
+	turns <- struct{}{}
+	return func() { <-turns }
 }
 
 func (q *quotas) addMemory(p ctlsock.Peer, bytes int) error {

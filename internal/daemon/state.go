@@ -34,6 +34,13 @@ func query[Result any](name string, read func(context.Context, Env) Result) Call
 	}}
 }
 
+// listing is query for a call that collects the programs' QPs or connections.
+func listing[Result any](name string, read func(context.Context, Env) Result) Call[None, None, Result] {
+	c := query(name, read)
+	c.lists = true
+	return c
+}
+
 func (env Env) sync(ctx context.Context) {
 	for _, s := range env.slots {
 		_ = s.current().Sync(ctx) // A removed device has nothing to catch up with.
@@ -66,16 +73,12 @@ func GIDsCall() Call[None, None, []GID] {
 
 // QPsCall returns the call that lists the queue pairs.
 func QPsCall() Call[None, None, []QP] {
-	return query("qps", func(ctx context.Context, env Env) []QP {
+	return listing("qps", func(ctx context.Context, env Env) []QP {
 		all := []QP{}
 		for _, s := range env.slots {
-			qps, programs := s.qps(ctx)
+			qps, programs := s.qps(ctx, func(uid int) bool { return env.Client.IsOwner() || uid == env.Client.UID })
 			for _, q := range qps {
 				q.Error = env.explain(q.Error)
-				// With its sequence numbers, a program could send into another user's connection.
-				if !env.Client.IsOwner() && !slices.ContainsFunc(programs, func(p vswitch.Program) bool { return p.Owner == q.Owner && p.UID == env.Client.UID }) {
-					q.SendPSN, q.RecvPSN = 0, 0
-				}
 				all = append(all, q)
 			}
 			for _, p := range programs {
@@ -96,7 +99,7 @@ type ConnsArgs struct {
 
 // ConnsCall returns the call that lists the connection manager's IDs.
 func ConnsCall() Call[ConnsArgs, None, []Conn] {
-	return Call[ConnsArgs, None, []Conn]{Name: "conns", Serve: func(ctx context.Context, env Env, args ConnsArgs, _ func(None)) ([]Conn, error) {
+	return Call[ConnsArgs, None, []Conn]{Name: "conns", lists: true, Serve: func(ctx context.Context, env Env, args ConnsArgs, _ func(None)) ([]Conn, error) {
 		all := slices.DeleteFunc(conns(ctx, env.slots), func(c Conn) bool { return c.State == attach.StateListen && !args.Listeners })
 		for i := range all {
 			all[i].Error = env.explain(all[i].Error)

@@ -62,7 +62,7 @@ type DeviceStatus struct {
 
 // StatusCall returns the call that describes the daemon and its devices.
 func StatusCall() Call[None, None, Status] {
-	return query("status", func(ctx context.Context, env Env) Status {
+	return listing("status", func(ctx context.Context, env Env) Status {
 		d := env.daemon
 		status := Status{
 			Version: d.cfg.Version, PID: os.Getpid(), Started: d.started, Socket: d.cfg.Socket,
@@ -89,7 +89,7 @@ func StatusCall() Call[None, None, Status] {
 // fullStatus is status with what the clients have to say.
 func (s *slot) fullStatus(ctx context.Context) DeviceStatus {
 	status := s.status()
-	if qps, programs := s.qps(ctx); len(programs) > 0 {
+	if qps, programs := s.qps(ctx, func(int) bool { return false }); len(programs) > 0 {
 		status.QPs, status.Programs = len(qps), programs
 	}
 	return status

@@ -17,10 +17,10 @@ func (s *Switch) admit(m *member, run []link.Packet) []link.Packet {
 		s.traffic.forbidden.add(len(run), &run[0])
 		return nil
 	}
-	kept := 0
+	kept, reached := 0, uint32(noQP)
 	for i := range run {
 		p := &run[i]
-		if !s.admitPacket(m, p) {
+		if !s.admitPacket(m, p, &reached) {
 			s.traffic.forbidden.add(1, p)
 			continue
 		}
@@ -33,8 +33,9 @@ func (s *Switch) admit(m *member, run []link.Packet) []link.Packet {
 	return run[:kept]
 }
 
-// admitPacket checks the names in a packet. RC and UC packets name no source QP.
-func (s *Switch) admitPacket(m *member, p *link.Packet) bool {
+// admitPacket checks the names in a packet. reached is the last connected QP that the
+// client was found to have a right to, among packets with that header.
+func (s *Switch) admitPacket(m *member, p *link.Packet, reached *uint32) bool {
 	const srcQPOffset = 16 // in the datagram header, which follows the BTH
 	if len(p.Data) == 0 || len(p.Data) > roce.MaxTransportLen {
 		return false
@@ -44,7 +45,11 @@ func (s *Switch) admitPacket(m *member, p *link.Packet) bool {
 		return false
 	}
 	if op.Service() != roce.ServiceUD {
-		return dest != roce.GSIQPN
+		if dest != *reached && (dest == roce.GSIQPN || !s.mayReach(m, p, dest)) {
+			return false
+		}
+		*reached = dest
+		return true
 	}
 	src := binary.BigEndian.Uint32(p.Data[srcQPOffset:]) & roce.MulticastQPN
 	if src == roce.GSIQPN || dest == roce.GSIQPN {
@@ -53,6 +58,26 @@ func (s *Switch) admitPacket(m *member, p *link.Packet) bool {
 	s.mu.RLock()
 	defer s.mu.RUnlock()
 	// A QP's last datagrams may still be in the ring when its number comes back.
-	block := attach.Block(src)
-	return s.blocks[block] == m || s.blocks[block] == nil && block == m.lastReleased && block != 0
+	_, ours := m.blocks[attach.Block(src)]
+	return ours
+}
+
+// mayReach reports whether a client may send to a connected QP, which cannot tell who does:
+// RC and UC packets name no source QP. It may unless that is the far end of another's connection.
+func (s *Switch) mayReach(m *member, p *link.Packet, qpn uint32) bool {
+	to := s.targetOf(p.Header.Dst, p.Interface, qpn)
+	s.mu.RLock()
+	defer s.mu.RUnlock()
+	r := s.rows.byTarget[to]
+	switch {
+	case r == nil || r.owner == m || r.state == closing:
+		return true
+	case to.peer.IsValid():
+		// The row may be from before the peer restarted, which only a CM message would show.
+		// So it does not hold up its own user.
+		return r.owner.user.uid == m.user.uid
+	}
+	// The row counts only if the QP's owner offered it.
+	owner := s.blocks[attach.Block(qpn)]
+	return owner == nil || owner.tag != attach.Tag(r.remoteID)
 }

@@ -5,6 +5,8 @@ import (
 	"errors"
 	"fmt"
 	"net"
+	"net/netip"
+	"slices"
 	"sync"
 	"sync/atomic"
 
@@ -40,6 +42,8 @@ type client struct {
 	files   *attach.Files
 	ending  atomic.Bool   // the control connection has ended
 	gone    chan struct{} // closed once the client is off the switch
+
+	sentBehind atomic.Uint64 // bytes since a sender last waited for it
 
 	slow          sync.WaitGroup
 	slowCalls     atomic.Int32
@@ -143,6 +147,10 @@ func (c *client) reply(request *attach.Message, reply attach.Message, err error)
 
 // handle carries out a client's request. An error ends the client.
 func (s *Switch) handle(ctx context.Context, m *member, r *attach.Message) (err error) {
+	if !fitZones(r.Src, r.Dst) { // errors and tables would keep them
+		m.reply(r, attach.Message{}, fmt.Errorf("%w: no interface has a name as long as the address's zone", link.ErrNoRoute))
+		return nil
+	}
 	var reply attach.Message
 	switch r.Op {
 	case attach.OpLease:
@@ -169,7 +177,7 @@ func (s *Switch) handle(ctx context.Context, m *member, r *attach.Message) (err 
 		return nil
 	case attach.OpEvent:
 		if r.Event != nil && m.Events != nil {
-			m.Events(*r.Event, uint64(r.Number))
+			m.Events(attach.Shorten(*r.Event), uint64(r.Number))
 		}
 	case attach.OpGoodbye:
 		m.record(r)
@@ -179,6 +187,11 @@ func (s *Switch) handle(ctx context.Context, m *member, r *attach.Message) (err 
 	}
 	m.reply(r, reply, err)
 	return nil
+}
+
+func fitZones(addrs ...netip.Addr) bool {
+	const maxZone = 16
+	return !slices.ContainsFunc(addrs, func(a netip.Addr) bool { return len(a.Zone()) > maxZone })
 }
 
 // startSlow answers, on a goroutine of its own, a request that may wait for the kernel or the network.

@@ -79,23 +79,27 @@ func (s *Switch) routeLocked(packet *link.Packet, m mad.MAD) (*member, mad.Messa
 		if r != nil && r.state != ended {
 			return r.owner, nil
 		}
-		fresh.qp = remoteQP{msg.GUID, msg.QPN}
+		fresh.qp, fresh.target = remoteQP{msg.GUID, msg.QPN}, s.targetOf(key.peer, packet.Interface, msg.QPN)
 		return s.routeRequestLocked(fresh, msg.ServiceID, msg.PrivateData[:])
 	case *mad.SIDRREQ:
 		return s.routeRequestLocked(fresh, msg.ServiceID, msg.PrivateData[:])
 	case *mad.REP:
 		fresh.owner, fresh.localID, fresh.qp = named, receiver, remoteQP{msg.GUID, msg.QPN}
+		fresh.target = s.targetOf(key.peer, packet.Interface, msg.QPN)
 		return s.routeREPLocked(fresh, r)
 	case *mad.REJ:
 		if msg.Reason == mad.RejectTimeout && r != nil {
 			named = r.owner // its sender may never have learnt our ID
 		}
 	}
-	if named == nil {
+	switch {
+	case named == nil:
 		return s.own, nil
-	}
-	if r != nil && r.owner == named && (r.localID == receiver || fresh.request == mad.AttrREJ) {
+	case r != nil && r.owner == named && (r.localID == receiver || fresh.request == mad.AttrREJ):
 		s.followLocked(r, m)
+	case fresh.request == mad.AttrDREQ && s.addresses.Load().isLocal(key.peer):
+		// An engine compares only IDs, and that of a peer on another host may end in the sender's tag.
+		return nil, &mad.DREP{LocalID: receiver, RemoteID: sender}
 	}
 	return named, nil
 }
@@ -121,11 +125,7 @@ func (s *Switch) followLocked(r *row, m mad.MAD) {
 func (s *Switch) routeRequestLocked(r *row, service mad.ServiceID, private []byte) (*member, mad.Message) {
 	// The listener checks that the header's address is the packet's, or loopback.
 	header, _, _ := mad.ParseIPHeader(private)
-	local := header.Dst.Unmap()
-	if local.IsLinkLocalUnicast() {
-		local = local.WithZone(s.addresses.Load().interfaces[source{r.way.header.Src, r.way.iface}].Name)
-	}
-	listener, reason, shared := s.listenerLocked(service, local)
+	listener, reason, shared := s.listenerLocked(service, s.asBound(header.Dst, source{r.way.header.Src, r.way.iface}))
 	if r.owner = listener; listener == nil && !shared {
 		r.owner = s.own
 	}
@@ -141,6 +141,15 @@ func (s *Switch) routeRequestLocked(r *row, service mad.ServiceID, private []byt
 		return nil, &mad.SIDRREP{RequestID: r.remoteID, Status: mad.SIDRRejected}
 	}
 	return nil, &mad.REJ{RemoteID: r.remoteID, Reason: reason}
+}
+
+// asBound returns an address from a request's header as a binding has it. at is the
+// host's end of the request's path.
+func (s *Switch) asBound(addr netip.Addr, at source) netip.Addr {
+	if addr = addr.Unmap(); addr.IsLinkLocalUnicast() {
+		return addr.WithZone(s.addresses.Load().interfaces[at].Name)
+	}
+	return addr
 }
 
 // listenerLocked returns who listens on a port and address, or else why nobody does and
@@ -209,9 +218,9 @@ func (s *Switch) admitMAD(from *member, packet *link.Packet) bool {
 	owned := r != nil && r.owner == from
 	switch msg := m.Message.(type) {
 	case *mad.REQ:
-		return sender != 0 && s.mayOfferLocked(from, msg.GUID, msg.QPN) && s.holdsSourceLocked(from, msg.ServiceID, msg.PrivateData[:])
+		return sender != 0 && s.mayOfferLocked(from, msg.GUID, msg.QPN) && s.holdsSourceLocked(from, packet, msg.ServiceID, msg.PrivateData[:])
 	case *mad.SIDRREQ:
-		return sender != 0 && s.holdsSourceLocked(from, msg.ServiceID, msg.PrivateData[:])
+		return sender != 0 && s.holdsSourceLocked(from, packet, msg.ServiceID, msg.PrivateData[:])
 	case *mad.SIDRREP:
 		return owned && r.request == mad.AttrSIDRREQ && s.mayOfferLocked(from, s.guid(), msg.QPN) && s.rows.advance(r, ended)
 	case *mad.REP:
@@ -225,13 +234,14 @@ func (s *Switch) admitMAD(from *member, packet *link.Packet) bool {
 	case *mad.RTU:
 		return owned && s.rows.advance(r, established)
 	case *mad.REJ:
-		if owned {
-			return s.rows.advance(r, ended)
+		// The receiver finds one for a timeout by the GUID in it and its sender's ID.
+		timeout := msg.Reason == mad.RejectTimeout
+		if timeout && binary.BigEndian.Uint64(msg.Info[:]) != s.guid() {
+			return false
 		}
-		// The receiver finds this one by its sender's GUID and ID.
-		return sender != 0 && msg.Reason == mad.RejectTimeout && binary.BigEndian.Uint64(msg.Info[:]) == s.guid()
+		return owned && s.rows.advance(r, ended) || timeout && sender != 0
 	case *mad.DREQ:
-		// A peer checks both IDs, so only the sender's own connection can match.
+		// Its row may be gone already. A peer checks both IDs, so no other member's connection can match.
 		return sender != 0 && (owned || r == nil)
 	case *mad.DREP:
 		return sender != 0 && (r == nil || owned && s.rows.advance(r, ended))
@@ -249,8 +259,9 @@ func (s *Switch) mayOfferLocked(m *member, guid uint64, qpn uint32) bool {
 }
 
 // holdsSourceLocked reports whether a request comes from a port of the member's.
-func (s *Switch) holdsSourceLocked(m *member, service mad.ServiceID, private []byte) bool {
+func (s *Switch) holdsSourceLocked(m *member, p *link.Packet, service mad.ServiceID, private []byte) bool {
 	space, _, ok := service.Split()
 	header, _, err := mad.ParseIPHeader(private)
-	return ok && err == nil && s.holdsLocked(m, mad.NewServiceID(space, header.Src.Port()))
+	return ok && err == nil &&
+		s.holdsLocked(m, mad.NewServiceID(space, header.Src.Port()), s.asBound(header.Src.Addr(), source{p.Header.Src, p.Interface}))
 }

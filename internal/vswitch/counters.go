@@ -2,6 +2,7 @@ package vswitch
 
 import (
 	"encoding/json"
+	"math"
 	"net/netip"
 	"reflect"
 	"slices"
@@ -14,7 +15,7 @@ import (
 	"github.com/gorxe/gorxe/rxe/link"
 )
 
-// maxReported keeps the sums of what clients report from overflowing.
+// maxReported bounds what one client can add to a count.
 const maxReported = 1 << 44
 
 // Counters are those of some engines.
@@ -105,8 +106,10 @@ func (c *client) last() Counters {
 	return last
 }
 
-// Add adds other to c.
-func (c *Counters) Add(other Counters) { c.merge(other, func(a, b uint64) uint64 { return a + b }) }
+// Add adds other to c. A count stops at its largest value.
+func (c *Counters) Add(other Counters) {
+	c.merge(other, func(a, b uint64) uint64 { return a + min(b, math.MaxUint64-a) })
+}
 
 // merge combines each count with the other's. It keeps only the reasons for drops that c has.
 func (c *Counters) merge(other Counters, combine func(own, other uint64) uint64) {

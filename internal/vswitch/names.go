@@ -17,10 +17,10 @@ import (
 // turn, so it is usually far longer.
 const timewait = 10 * time.Second
 
-// freedBlock is a block in timewait, which still counts against its last user.
+// freedBlock is a block in timewait.
 type freedBlock struct {
 	block uint16
-	user  *user
+	among map[uint16]bool // the blocks of its last holder
 	at    time.Time
 }
 
@@ -32,7 +32,7 @@ func (s *Switch) newMemberLocked(c *client, u *user) (*member, error) {
 		}
 		m := &member{
 			client: c, user: u, tag: s.lastTag,
-			blocks: map[uint16]struct{}{}, bindings: map[uint64]*binding{}, joined: map[membership]int{},
+			blocks: map[uint16]bool{}, bindings: map[uint64]*binding{}, joined: map[membership]int{},
 		}
 		s.tags[m.tag] = m
 		return m, nil
@@ -45,17 +45,17 @@ func (s *Switch) lease(m *member) (uint16, error) {
 	defer s.mu.Unlock()
 	for len(s.freed) > 0 && time.Since(s.freed[0].at) >= timewait {
 		delete(s.blocks, s.freed[0].block)
-		s.freed[0].user.give(qpBlocks)
+		delete(s.freed[0].among, s.freed[0].block)
 		s.freed = s.freed[1:]
 	}
-	if err := m.user.take(qpBlocks); err != nil {
+	if err := m.user.takeBlock(); err != nil {
 		return 0, err
 	}
 	for range 1 << 16 {
 		s.lastBlock++
 		// The first block has QP1, and the last the number for multicast.
 		if _, taken := s.blocks[s.lastBlock]; !taken && s.lastBlock != 0 && s.lastBlock != attach.Block(roce.MulticastQPN) {
-			s.blocks[s.lastBlock], m.blocks[s.lastBlock] = m, struct{}{}
+			s.blocks[s.lastBlock], m.blocks[s.lastBlock] = m, true
 			return s.lastBlock, nil
 		}
 	}
@@ -70,10 +70,10 @@ func (s *Switch) release(m *member, block uint16) {
 }
 
 func (s *Switch) releaseLocked(m *member, block uint16) {
-	if _, held := m.blocks[block]; held {
-		delete(m.blocks, block)
-		m.lastReleased = block
-		s.blocks[block], s.freed = nil, append(s.freed, freedBlock{block, m.user, time.Now()})
+	if m.blocks[block] {
+		m.blocks[block] = false
+		m.user.giveBlock()
+		s.blocks[block], s.freed = nil, append(s.freed, freedBlock{block, m.blocks, time.Now()})
 	}
 }
 
@@ -92,7 +92,7 @@ func (m *member) String() string {
 
 // bind checks b against the other members, since each keeps its own IDs apart.
 func (s *Switch) bind(m *member, key uint64, b cmports.Binding) error {
-	if !b.Local.Addr().IsValid() || !b.Space.Valid() || b.Local.Port() == 0 || len(b.Local.Addr().Zone()) > 16 {
+	if !b.Local.Addr().IsValid() || !b.Space.Valid() || b.Local.Port() == 0 || !fitZones(b.Local.Addr()) {
 		return errors.New("a binding needs a port space, an address and a port")
 	}
 	s.mu.Lock()
@@ -106,7 +106,7 @@ func (s *Switch) bind(m *member, key uint64, b cmports.Binding) error {
 			return err
 		}
 	}
-	if len(holders) >= maxHolders && m.bindings[key] == nil {
+	if _, again := holders[m.bindings[key]]; len(holders) >= maxHolders && !again {
 		return fmt.Errorf("%w: port %d has %d IDs bound to it", cmports.ErrInUse, b.Local.Port(), maxHolders)
 	}
 	s.unbindLocked(m, key)
@@ -142,13 +142,17 @@ func (s *Switch) unbindLocked(m *member, key uint64) {
 	}
 }
 
-func (s *Switch) holdsLocked(m *member, service mad.ServiceID) bool {
+// holdsLocked reports whether a member has a port, and no other has a better claim to it at addr.
+func (s *Switch) holdsLocked(m *member, service mad.ServiceID, addr netip.Addr) bool {
+	holds, others := false, false
 	for b := range s.ports[service] {
-		if b.owner == m {
+		claims := b.Covers(addr) && !b.Fallback
+		if b.owner == m && claims {
 			return true
 		}
+		holds, others = holds || b.owner == m, others || claims
 	}
-	return false
+	return holds && !others
 }
 
 type membership struct {

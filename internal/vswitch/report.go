@@ -15,7 +15,7 @@ const (
 	// until it does. One that has answered gets listTimeout for a list.
 	reportTimeout = 250 * time.Millisecond
 	listTimeout   = 3 * time.Second
-	// maxListed bounds the bytes that one client adds to a list.
+	// maxListed bounds the bytes that the clients of one user add to a list.
 	maxListed = 32 << 20
 	rowBytes  = 256
 )
@@ -54,15 +54,17 @@ func (s *Switch) Programs(ctx context.Context) []Program {
 
 // collect gathers the rows that the clients send for op. pick returns a part's row, if it
 // has one, and the length of its texts.
-func collect[Row any](ctx context.Context, s *Switch, op attach.Op, pick func(*attach.Message, attach.Owner) (*Row, int)) ([]Row, []Program) {
+func collect[Row any](ctx context.Context, s *Switch, op attach.Op, pick func(*attach.Message, *member) (*Row, int)) ([]Row, []Program) {
 	var mu sync.Mutex
 	var parts [][]Row
+	sizes := map[*user]int{}
 	programs := s.ask(ctx, func(i int, m *member) error {
 		var rows []Row
-		size := 0
 		_, err := m.channel.Call(ctx, listTimeout, attach.Message{Op: op}, func(part *attach.Message) {
-			row, text := pick(part, m.Owner)
-			if size += rowBytes + text; row != nil && size <= maxListed {
+			row, text := pick(part, m)
+			mu.Lock()
+			defer mu.Unlock()
+			if sizes[m.user] += rowBytes + text; row != nil && sizes[m.user] <= maxListed {
 				rows = append(rows, *row)
 			}
 		})
@@ -76,25 +78,35 @@ func collect[Row any](ctx context.Context, s *Switch, op attach.Op, pick func(*a
 }
 
 // QPs lists the queue pairs of every engine. Each client's QP1 is left out, as peers see only one.
-func (s *Switch) QPs(ctx context.Context) ([]attach.QP, []Program) {
+// Sequence numbers, with which a program could send into a connection, are 0 unless showPSNs
+// says otherwise for the QP's user.
+func (s *Switch) QPs(ctx context.Context, showPSNs func(uid int) bool) ([]attach.QP, []Program) {
 	device := s.device.Load()
-	qps, programs := collect(ctx, s, attach.OpQPs, func(m *attach.Message, owner attach.Owner) (*attach.QP, int) {
+	qps, programs := collect(ctx, s, attach.OpQPs, func(m *attach.Message, from *member) (*attach.QP, int) {
 		if m.QP == nil || m.QP.QPN == 1 {
 			return nil, 0
 		}
-		m.QP.Device, m.QP.Owner = device.Name, owner
+		if m.QP.Device, m.QP.Owner = device.Name, from.Owner; !showPSNs(from.UID) {
+			m.QP.SendPSN, m.QP.RecvPSN = 0, 0
+		}
 		return m.QP, len(m.QP.Type) + len(m.QP.State) + len(m.QP.Error) + len(m.QP.Local.Zone()) + len(m.QP.Remote.Zone())
 	})
-	return append(device.QPs(), qps...), programs
+	own := device.QPs()
+	for i := range own {
+		if !showPSNs(s.own.user.uid) {
+			own[i].SendPSN, own[i].RecvPSN = 0, 0
+		}
+	}
+	return append(own, qps...), programs
 }
 
 // Conns lists the connections and listeners of every engine.
 func (s *Switch) Conns(ctx context.Context) ([]attach.Conn, []Program) {
-	conns, programs := collect(ctx, s, attach.OpConns, func(m *attach.Message, owner attach.Owner) (*attach.Conn, int) {
+	conns, programs := collect(ctx, s, attach.OpConns, func(m *attach.Message, from *member) (*attach.Conn, int) {
 		if m.Conn == nil {
 			return nil, 0
 		}
-		m.Conn.Device, m.Conn.Owner, m.Conn.BuiltIn = s.device.Load().Name, owner, false
+		m.Conn.Device, m.Conn.Owner, m.Conn.BuiltIn = s.device.Load().Name, from.Owner, false
 		return m.Conn, len(m.Conn.State) + len(m.Conn.Error) + len(m.Conn.Local.Addr().Zone()) + len(m.Conn.Remote.Addr().Zone())
 	})
 	if own := s.manager.Load(); own != nil {

@@ -9,7 +9,7 @@ import (
 	"github.com/gorxe/gorxe/rxe/link"
 )
 
-// maxLooseRows bounds a member's rows that are not for a live connection. The oldest
+// maxLooseRows bounds a member's rows that are asked, and those that have ended. The oldest
 // go first, and a request that is repeated gets a new one.
 const maxLooseRows = 8192
 
@@ -23,6 +23,20 @@ type rowKey struct {
 type remoteQP struct {
 	guid uint64
 	qpn  uint32
+}
+
+// target is a QP as the packets for it name it. One of this host's has only its number.
+type target struct {
+	peer  netip.Addr
+	iface int
+	qpn   uint32
+}
+
+func (s *Switch) targetOf(peer netip.Addr, iface int, qpn uint32) target {
+	if s.addresses.Load().isLocal(peer) {
+		return target{qpn: qpn}
+	}
+	return target{peer, iface, qpn}
 }
 
 type rowState uint8
@@ -43,6 +57,7 @@ type row struct {
 	request mad.Attribute // the message that made the row
 	localID uint32        // 0 until the owner has named it
 	qp      remoteQP
+	target  target
 	tid     uint64
 	way     way
 	place   *list.Element // in one of the owner's lists
@@ -71,17 +86,21 @@ func (r *row) teardown() mad.Message {
 }
 
 // memberRows are a member's rows, oldest first.
-type memberRows struct{ live, loose list.List }
+type memberRows struct{ live, asked, ended list.List }
 
 func (m *memberRows) listOf(r *row) *list.List {
-	if r.live() {
+	switch r.state {
+	case asked:
+		return &m.asked
+	case ended:
+		return &m.ended
+	default:
 		return &m.live
 	}
-	return &m.loose
 }
 
 func (m *memberRows) all() (all []*row) {
-	for _, l := range []*list.List{&m.live, &m.loose} {
+	for _, l := range []*list.List{&m.live, &m.asked, &m.ended} {
 		for e := l.Front(); e != nil; e = e.Next() {
 			all = append(all, e.Value.(*row))
 		}
@@ -89,13 +108,15 @@ func (m *memberRows) all() (all []*row) {
 	return all
 }
 
-// rows is the table of connections. byQP has the live ones, and finds stale connections.
+// rows is the table of connections. The live ones are also in byQP, which finds stale
+// connections, and in byTarget, which says who may send to a QP.
 type rows struct {
-	byKey map[rowKey]*row
-	byQP  map[remoteQP]*row
+	byKey    map[rowKey]*row
+	byQP     map[remoteQP]*row
+	byTarget map[target]*row
 }
 
-func newRows() rows { return rows{map[rowKey]*row{}, map[remoteQP]*row{}} }
+func newRows() rows { return rows{map[rowKey]*row{}, map[remoteQP]*row{}, map[target]*row{}} }
 
 // add enters a row that is asked, in place of any with its key.
 func (t *rows) add(r *row) {
@@ -107,10 +128,11 @@ func (t *rows) add(r *row) {
 
 func (t *rows) link(r *row) {
 	t.byKey[r.rowKey] = r
-	if r.place = r.owner.rows.listOf(r).PushBack(r); r.live() {
-		t.byQP[r.qp] = r
-	} else if loose := &r.owner.rows.loose; loose.Len() > maxLooseRows {
-		t.remove(loose.Front().Value.(*row))
+	l := r.owner.rows.listOf(r)
+	if r.place = l.PushBack(r); r.live() {
+		t.byQP[r.qp], t.byTarget[r.target] = r, r
+	} else if l.Len() > maxLooseRows {
+		t.remove(l.Front().Value.(*row))
 	}
 }
 
@@ -122,6 +144,9 @@ func (t *rows) remove(r *row) {
 	}
 	if t.byQP[r.qp] == r {
 		delete(t.byQP, r.qp)
+	}
+	if t.byTarget[r.target] == r {
+		delete(t.byTarget, r.target)
 	}
 }
 

@@ -13,9 +13,10 @@ import (
 )
 
 const (
-	// A sender waits up to receiverTimeout with each run for a client on this host whose
-	// ring holds more than receiverBacklog. So a receiver that is slow loses nothing, and one
-	// that has stopped delays the sender's other connections only until its ring is full.
+	// While the ring of a client on this host holds more than receiverBacklog, its senders wait
+	// up to receiverTimeout with every receiverQuantum bytes. So a receiver that is slow loses
+	// nothing, and one that has stopped costs them 2 s in all, however small their packets are.
+	receiverQuantum = 64 << 10
 	receiverBacklog = 2 << 20
 	receiverTimeout = 20 * time.Millisecond
 
@@ -73,7 +74,7 @@ func (s *Switch) Send(packets []link.Packet) (int, error) {
 		s.admitMAD(s.own, p) // for its row; the own device needs no permission
 	}
 	if len(packets) > 0 && s.attached.Load() > 0 && roce.Opcode(packets[0].Data[0]).Service() != roce.ServiceRC {
-		s.awaitReceiver(&packets[0])
+		s.awaitReceiver(packets)
 	}
 	return s.Link.Send(packets)
 }
@@ -113,8 +114,10 @@ func (s *Switch) pump(m *member) error {
 
 // forward sends packets that have one header, as fast as the link and a local receiver take them.
 func (s *Switch) forward(packets []link.Packet) {
+	if len(packets) > 0 {
+		s.awaitReceiver(packets)
+	}
 	for len(packets) > 0 {
-		s.awaitReceiver(&packets[0])
 		n, room := 0, s.awaitRoom(&packets[0].Header)
 		for ; n < len(packets) && room > 0; n++ {
 			room -= len(packets[n].Data)
@@ -155,21 +158,31 @@ func (s *Switch) awaitRoom(h *roce.Header) int {
 	}
 }
 
-// awaitReceiver waits a moment if the packet is for a client on this host that is behind.
-func (s *Switch) awaitReceiver(p *link.Packet) {
+// awaitReceiver waits a moment if the packets are for a client on this host that is behind.
+func (s *Switch) awaitReceiver(packets []link.Packet) {
+	p := &packets[0]
 	if !s.addresses.Load().isLocal(p.Header.Dst) {
 		return
 	}
-	for start := time.Now(); s.isBehind(destQP(p)) && time.Since(start) < receiverTimeout; {
+	to := s.behind(destQP(p))
+	if to == nil || to.sentBehind.Add(bytesOf(packets)) < receiverQuantum {
+		return
+	}
+	to.sentBehind.Store(0)
+	for start := time.Now(); s.behind(destQP(p)) != nil && time.Since(start) < receiverTimeout; {
 		time.Sleep(pollInterval)
 	}
 }
 
-func (s *Switch) isBehind(qpn uint32) bool {
+// behind returns the client with that QP if it is behind, and its ring not yet full.
+func (s *Switch) behind(qpn uint32) *member {
 	s.mu.RLock()
 	defer s.mu.RUnlock()
 	to := s.blocks[attach.Block(qpn)]
-	return to != nil && to != s.own && to.files.FromDaemon.Queued() > receiverBacklog && !to.files.FromDaemon.Full()
+	if to == nil || to == s.own || to.files.FromDaemon.Queued() <= receiverBacklog || to.files.FromDaemon.Full() {
+		return nil
+	}
+	return to
 }
 
 func (s *Switch) sendTeardowns(packets []link.Packet) {

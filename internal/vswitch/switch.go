@@ -17,6 +17,7 @@ package vswitch
 import (
 	"math/rand/v2"
 	"net/netip"
+	"os"
 	"slices"
 	"sync"
 	"sync/atomic"
@@ -72,12 +73,11 @@ type Switch struct {
 
 // member is an engine on the switch. The switch's lock guards its tables.
 type member struct {
-	*client      // nil for the daemon's own
-	user         *user
-	tag          uint16
-	lastReleased uint16 // a block
+	*client // nil for the daemon's own
+	user    *user
+	tag     uint16
 
-	blocks   map[uint16]struct{}
+	blocks   map[uint16]bool // false for one that it has released, until timewait is over
 	bindings map[uint64]*binding
 	joined   map[membership]int
 	rows     memberRows
@@ -100,7 +100,7 @@ func New(l link.Link, users *Users) *Switch {
 	}
 	s.addresses.Store(new(addresses))
 	s.spins.Store(-1)
-	s.own, _ = s.newMemberLocked(nil, &user{unlimited: true}) // the first finds a tag
+	s.own, _ = s.newMemberLocked(nil, &user{uid: os.Geteuid(), unlimited: true}) // the first finds a tag
 	s.Lease = func() (uint16, error) { return s.lease(s.own) }
 	s.Release = func(block uint16) { s.release(s.own, block) }
 	s.pacer, _ = link.Find[link.Pacer](l)

@@ -5,6 +5,7 @@ import (
 	"os"
 	"sync"
 	"sync/atomic"
+	"time"
 
 	"github.com/gorxe/gorxe/internal/attach"
 )
@@ -42,6 +43,9 @@ type user struct {
 	unlimited bool
 	locks     *attach.WordLocks
 	held      [resources]atomic.Int64
+
+	mu    sync.Mutex
+	freed []time.Time // of the blocks in timewait on any switch, which are still held; oldest first
 }
 
 func (u *Users) get(uid int) (*user, error) {
@@ -90,3 +94,19 @@ func (u *user) take(r resource) error {
 }
 
 func (u *user) give(r resource) { u.held[r].Add(-1) }
+
+func (u *user) takeBlock() error {
+	u.mu.Lock()
+	defer u.mu.Unlock()
+	for ; len(u.freed) > 0 && time.Since(u.freed[0]) >= timewait; u.freed = u.freed[1:] {
+		u.give(qpBlocks)
+	}
+	return u.take(qpBlocks)
+}
+
+// giveBlock gives a block back once its timewait is over.
+func (u *user) giveBlock() {
+	u.mu.Lock()
+	defer u.mu.Unlock()
+	u.freed = append(u.freed, time.Now())
+}
