@@ -15,7 +15,7 @@ import (
 )
 
 // Attach makes a device wherever the program runs. name is an interface, a daemon's
-// device such as "rxe0", or empty for the first.
+// device such as "rxe0", or empty for the one that GORXE_INTERFACE names or else the first.
 //
 //   - If GORXE_SOCKET is set, as it is under gorxe exec, the device is that daemon's.
 //   - If the default daemon owns the interface, the device is the daemon's.
@@ -28,7 +28,7 @@ import (
 // its interface were removed, and the program may attach again.
 func Attach(name string, cfg Config) (*Device, error) {
 	cfg.Link.Logger = cmp.Or(cfg.Link.Logger, cfg.Logger)
-	l, err := attach.Find(context.Background(), name, os.Getenv(ctlsock.Env), cfg.Link)
+	l, err := attach.Find(context.Background(), cmp.Or(name, os.Getenv(ctlsock.InterfaceEnv)), os.Getenv(ctlsock.Env), cfg.Link)
 	if err != nil {
 		return nil, err
 	}

@@ -165,3 +165,18 @@ func ExampleQP_AttachMulticast() {
 	fmt.Printf("%q from %v\n", b.buf[roce.GRHLen:wc.ByteLen], must(b.dev.ReplyAttr(wc, b.buf)).Dest)
 	// Output: "anyone?" from 192.0.2.1
 }
+
+// A service attaches by name, so that the same binary runs beside a daemon, under gorxe exec,
+// or alone on an interface. Package cm takes the device like any other.
+func ExampleAttach() {
+	dev := must(rxe.Attach("eth0", rxe.Config{}))
+	defer dev.Close()
+	events := dev.NewEventQueue()
+	defer events.Close()
+	fmt.Println("using", dev.Name(), "on", dev.Port().Interface.Name)
+
+	for must(events.Get(context.Background())).Type != rxe.EventDeviceFatal {
+		fmt.Println("the port is active:", dev.Port().Active)
+	}
+	fmt.Println("the daemon or the interface is gone; attach again once it is back")
+}

@@ -12,7 +12,6 @@ import (
 	"os"
 	"runtime"
 	"slices"
-	"strings"
 	"syscall"
 
 	"github.com/gorxe/gorxe/internal/check"
@@ -87,12 +86,8 @@ func (o *execOptions) deviceOptions(a *app, log *slog.Logger) devices.Options {
 }
 
 func startProgram(set *devices.Set, o *execOptions, args []string, log *slog.Logger) (*supervisor.Process, error) {
-	env := slices.DeleteFunc(os.Environ(), func(e string) bool { return strings.HasPrefix(e, socketEnv+"=") })
-	if set.Socket != "" {
-		env = append(env, socketEnv+"="+set.Socket)
-	}
 	p, err := supervisor.Start(supervisor.Config{
-		Args: args, Env: env, Stdin: os.Stdin, Stdout: os.Stdout, Stderr: os.Stderr,
+		Args: args, Env: set.Environ(os.Environ()), Stdin: os.Stdin, Stdout: os.Stdout, Stderr: os.Stderr,
 		Backend: set.Connect, Mode: supervisor.Mode(o.mode), Logger: log, Dedicated: true,
 	})
 	if _, ok := errors.AsType[*supervisor.ExecError](err); !ok {

@@ -120,6 +120,10 @@ func OwnOrShared[T any](own, shared func() (T, error)) (T, error) {
 // ctx limits only the wait for the daemon.
 func Dial(ctx context.Context, t ctlsock.Target) (*Port, error) {
 	conn, err := t.Dial(ctx, Call, nil)
+	if shared, ok := errors.AsType[*ctlsock.SharedError](err); ok {
+		// The gorxe exec that says so is attached to that daemon, and has checked who it is.
+		conn, err = ctlsock.Target{Socket: ctlsock.Default, Interface: shared.Device}.Dial(ctx, Call, nil)
+	}
 	if err != nil {
 		return nil, err
 	}

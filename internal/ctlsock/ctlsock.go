@@ -24,6 +24,16 @@ import (
 // Env is the environment variable that names a control socket.
 const Env = "GORXE_SOCKET"
 
+// InterfaceEnv is the environment variable that names the interface which a program
+// attaches to if it names none.
+const InterfaceEnv = "GORXE_INTERFACE"
+
+// SharedError means that a gorxe exec has the device from the default daemon, which
+// knows it as Device.
+type SharedError struct{ Device string }
+
+func (e *SharedError) Error() string { return "the device is the default daemon's " + e.Device }
+
 // ErrNotOwned means that the daemon does not have the interface that a call needs.
 var ErrNotOwned = errors.New("not an interface of this daemon")
 
@@ -40,6 +50,8 @@ type Outcome struct {
 	Error string `json:"error,omitzero"`
 	// NotOwned says that Error is [ErrNotOwned].
 	NotOwned bool `json:"not_owned,omitzero"`
+	// Shared is the device of a [SharedError].
+	Shared string `json:"shared,omitzero"`
 }
 
 // OutcomeOf returns err, which may be nil, for a reply.
@@ -47,7 +59,11 @@ func OutcomeOf(err error) Outcome {
 	if err == nil {
 		return Outcome{}
 	}
-	return Outcome{err.Error(), errors.Is(err, ErrNotOwned)}
+	r := Outcome{Error: err.Error(), NotOwned: errors.Is(err, ErrNotOwned)}
+	if shared, ok := errors.AsType[*SharedError](err); ok {
+		r.Shared = shared.Device
+	}
+	return r
 }
 
 // Err returns the error, or nil.
@@ -55,6 +71,8 @@ func (r Outcome) Err() error {
 	switch {
 	case r.NotOwned:
 		return &remoteError{r.Error, ErrNotOwned}
+	case r.Shared != "":
+		return &SharedError{r.Shared}
 	case r.Error != "":
 		return &remoteError{text: r.Error}
 	}

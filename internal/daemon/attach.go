@@ -11,6 +11,7 @@ import (
 	"strings"
 
 	"github.com/gorxe/gorxe/internal/attach"
+	"github.com/gorxe/gorxe/internal/ctlsock"
 	"github.com/gorxe/gorxe/internal/vswitch"
 	"github.com/gorxe/gorxe/rxe/trace"
 )
@@ -24,10 +25,10 @@ func admitProgram(env Env) (serve func(context.Context, *net.UnixConn) error, re
 	s := env.slots[0]
 	st := s.current()
 	switch {
-	case s.shared:
-		return nil, fmt.Errorf("%s is another daemon's; attach to that", s.name)
 	case st.removed:
 		return nil, fmt.Errorf("%s: %s", s.name, s.status().Problem)
+	case s.shared: // with a socket of its own, this daemon shares only the default one's
+		return nil, &ctlsock.SharedError{Device: s.iface}
 	}
 	owner := attach.Owner{PID: env.Client.PID, Process: processName(env.Client.PID)}
 	client := vswitch.Client{Owner: owner, UID: env.Client.UID, Events: func(e trace.Event, lost uint64) {

@@ -6,8 +6,10 @@ import (
 	"context"
 	"crypto/rand"
 	"errors"
+	"fmt"
 	"log/slog"
 	"os"
+	"slices"
 	"strings"
 
 	"github.com/gorxe/gorxe/internal/check"
@@ -49,6 +51,8 @@ type Set struct {
 	Connect uverbs.Connector
 	// Socket is the devices' control socket, or empty for the default one.
 	Socket string
+	// Interface is the first device's, if that may not be the first behind Socket.
+	Interface string
 
 	host      *daemon.Daemon
 	stopTrace func()
@@ -81,12 +85,17 @@ func Open(ctx context.Context, o Options) (*Set, error) {
 				cfg.Interfaces = append(cfg.Interfaces, d.Device)
 			}
 		}
+		if len(cfg.Interfaces) == 0 && len(status.Devices) > 0 {
+			return nil, fmt.Errorf("the daemon has no device now: %s", status.Devices[0].Problem)
+		}
 	}
 	d, err := daemon.StartContext(ctx, cfg)
 	if err != nil {
 		return nil, err
 	}
+	var first string
 	if d.OnlyShares() {
+		first = cfg.Interfaces[0]
 		o.Logger.Debug("sharing the daemon's devices")
 		if cfg.Socket = o.Socket; o.Socket == "" && os.Geteuid() != 0 {
 			// The program may get a user namespace, from which it cannot tell who the daemon is.
@@ -110,7 +119,17 @@ func Open(ctx context.Context, o Options) (*Set, error) {
 			return nil, errors.Join(err, d.Close())
 		}
 	}
-	return &Set{Connect: server.Connect, Socket: cfg.Socket, host: d, stopTrace: stopTrace}, nil
+	return &Set{Connect: server.Connect, Socket: cfg.Socket, Interface: first, host: d, stopTrace: stopTrace}, nil
+}
+
+// Environ returns env with the variables that lead a program's own calls to these devices.
+func (s *Set) Environ(env []string) []string {
+	for _, v := range [][2]string{{ctlsock.Env, s.Socket}, {ctlsock.InterfaceEnv, s.Interface}} {
+		if env = slices.DeleteFunc(env, func(e string) bool { return strings.HasPrefix(e, v[0]+"=") }); v[1] != "" {
+			env = append(env, v[0]+"="+v[1])
+		}
+	}
+	return env
 }
 
 // Close releases the devices. It may be called twice.

@@ -5,6 +5,7 @@ import (
 	"errors"
 	"log/slog"
 	"net/netip"
+	"os"
 	"path/filepath"
 	"slices"
 	"strings"
@@ -12,12 +13,15 @@ import (
 	"sync/atomic"
 	"testing"
 
+	"github.com/vishvananda/netlink"
+
 	"github.com/gorxe/gorxe/gidtable"
 	"github.com/gorxe/gorxe/internal/check"
 	"github.com/gorxe/gorxe/internal/ctlsock"
 	"github.com/gorxe/gorxe/internal/daemon"
 	"github.com/gorxe/gorxe/internal/netns/netnstest"
 	"github.com/gorxe/gorxe/internal/uverbs"
+	"github.com/gorxe/gorxe/rxe"
 	"github.com/gorxe/gorxe/rxe/fault"
 	"github.com/gorxe/gorxe/rxe/link"
 	"github.com/gorxe/gorxe/rxe/trace"
@@ -107,6 +111,40 @@ func TestTraceEndsBeforeTheDeviceIsClosed(t *testing.T) {
 	}
 }
 
+// attachUnder returns the interface that a Go program would get by that name.
+func attachUnder(t *testing.T, set *Set, name string) (string, error) {
+	for _, v := range set.Environ([]string{ctlsock.InterfaceEnv + "=outer"}) {
+		key, value, _ := strings.Cut(v, "=")
+		t.Setenv(key, value)
+		defer os.Unsetenv(key)
+	}
+	dev, err := rxe.Attach(name, rxe.Config{})
+	if err != nil {
+		return "", err
+	}
+	defer dev.Close()
+	return dev.Port().Interface.Name, nil
+}
+
+func TestGoProgramReachesOwnAndSharedDevices(t *testing.T) {
+	netnstest.Must(t, netnstest.Pair(t, 1500).A.Do(func() error {
+		veth := &netlink.Veth{LinkAttrs: netlink.LinkAttrs{Name: "own"}, PeerName: "shared"}
+		if err := errors.Join(netlink.LinkAdd(veth), startDaemon(t, daemon.Config{Socket: ctlsock.Default, Interfaces: []string{"shared"}})); err != nil {
+			return err
+		}
+		set, err := open(t, Options{Interfaces: []string{"own", "shared"}})
+		if err != nil {
+			return err
+		}
+		for name, want := range map[string]string{"": "own", "rxe0": "own", "rxe1": "shared", "shared": "shared"} {
+			if got, err := attachUnder(t, set, name); got != want {
+				t.Errorf("%q gives %q (%v)", name, got, err)
+			}
+		}
+		return nil
+	}))
+}
+
 func TestNamedDaemonIsShared(t *testing.T) {
 	socket := filepath.Join(t.TempDir(), "s")
 	if _, err := open(t, Options{Socket: socket}); !errors.Is(err, ctlsock.ErrNoDaemon) {
@@ -126,6 +164,9 @@ func TestNamedDaemonIsShared(t *testing.T) {
 		if !slices.Equal(got, want) || set.Socket != socket {
 			t.Errorf("interface %q gives %v behind %q", name, got, set.Socket)
 		}
+		if iface, err := attachUnder(t, set, ""); iface != want[0] {
+			t.Errorf("with %q, a Go program attaches to %q (%v)", name, iface, err)
+		}
 	}
 
 	// A program's rules are its own.
@@ -136,6 +177,17 @@ func TestNamedDaemonIsShared(t *testing.T) {
 	status, err := daemon.StatusCall().Ask(t.Context(), daemon.Target{Socket: socket}, daemon.None{}, nil)
 	if err != nil || status.Devices[0].State != "active" || devicesOf(t, set)[0].Active {
 		t.Errorf("with a program's link down, the daemon's is %+v (%v)", status.Devices, err)
+	}
+
+	rule, err = fault.Parse("device-remove")
+	netnstest.Must(t, err)
+	_, err = daemon.FaultAddCall().Ask(t.Context(), daemon.Target{Socket: socket}, rule, nil)
+	netnstest.Must(t, err)
+	for err == nil || !strings.Contains(err.Error(), "no device now: a fault rule") {
+		// The daemon sees each removal a moment later, and until then refuses in other words.
+		if _, err = open(t, Options{Socket: socket}); err != nil && strings.Contains(err.Error(), "needs an interface") {
+			t.Fatalf("without a device: %v", err)
+		}
 	}
 }
 
