@@ -24,10 +24,24 @@ type freedBlock struct {
 	at    time.Time
 }
 
+// tagTimewait outlasts the answers to a client's last requests, which go to whoever has its tag.
+const tagTimewait = 2 * time.Minute
+
+// freedTag says who last had a tag, and until when.
+type freedTag struct {
+	user *user
+	at   time.Time
+}
+
+// newMemberLocked takes a tag that another user has had lately only if there is no other.
 func (s *Switch) newMemberLocked(c *client, u *user) (*member, error) {
-	for range 1 << attach.TagBits {
+	const tags = 1 << attach.TagBits
+	for try := range 2 * tags {
 		// The step is odd, and so visits every tag, but not in an order that shows in the IDs.
 		if s.lastTag = attach.Tag(uint32(s.lastTag) + 2531); s.lastTag == 0 || s.tags[s.lastTag] != nil {
+			continue
+		}
+		if last := s.freedTags[s.lastTag]; try < tags && last.user != u && time.Since(last.at) < tagTimewait {
 			continue
 		}
 		m := &member{
@@ -232,6 +246,7 @@ func (s *Switch) freeNames(m *member) (teardowns []link.Packet) {
 	}
 	s.departed.Add(m.last())
 	delete(s.tags, m.tag)
+	s.freedTags[m.tag] = freedTag{m.user, time.Now()}
 	delete(s.clients, m)
 	s.attached.Add(-1)
 	return teardowns

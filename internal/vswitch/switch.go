@@ -63,6 +63,7 @@ type Switch struct {
 	freed     []freedBlock // oldest first
 	lastBlock uint16
 	tags      map[uint16]*member
+	freedTags map[uint16]freedTag
 	lastTag   uint16
 	ports     map[mad.ServiceID]map[*binding]struct{}
 	groups    map[netip.Addr]map[*member]int
@@ -95,7 +96,7 @@ var (
 func New(l link.Link, users *Users) *Switch {
 	s := &Switch{
 		Link: l, users: users, lastBlock: uint16(rand.Uint32()), lastTag: uint16(rand.Uint32()),
-		clients: map[*member]struct{}{}, blocks: map[uint16]*member{}, tags: map[uint16]*member{},
+		clients: map[*member]struct{}{}, blocks: map[uint16]*member{}, tags: map[uint16]*member{}, freedTags: map[uint16]freedTag{},
 		ports: map[mad.ServiceID]map[*binding]struct{}{}, groups: map[netip.Addr]map[*member]int{}, rows: newRows(),
 	}
 	s.addresses.Store(new(addresses))

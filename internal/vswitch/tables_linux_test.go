@@ -263,6 +263,30 @@ func TestBlocksOfARemovedDeviceComeBackToTheirUser(t *testing.T) {
 	})
 }
 
+func TestADeadClientsTagIsKeptFromOtherUsers(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		b := newBench(t)
+		dead, other := b.program(1), &user{uid: 2}
+		b.freeNames(dead)
+		comesRound := func(u *user) (found bool) {
+			for range 1 << attach.TagBits {
+				m, err := b.newMemberLocked(new(client), u)
+				b.check(err)
+				found = found || m.tag == dead.tag
+				b.freeNames(m)
+			}
+			return found
+		}
+		if comesRound(other) {
+			t.Error("another user gets the tag at once")
+		}
+		b.program(3) // although every tag is in timewait
+		if time.Sleep(tagTimewait); b.tags[dead.tag] == nil && !comesRound(other) {
+			t.Error("the tag never comes back")
+		}
+	})
+}
+
 func TestMovingABindingCountsAgainstItsNewPort(t *testing.T) {
 	b := newBench(t)
 	m := b.program(1)
