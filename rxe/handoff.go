@@ -24,6 +24,8 @@ type pollHandoff struct {
 	waiters   atomic.Int32 // goroutines that are awake in CQ.Wait
 	streaming atomic.Bool
 	handBack  signal
+	// filledAt is when a QP last filled a batch. A post can do that for longer than streamGap.
+	filledAt atomic.Int64
 
 	// Guarded by Device.rx.
 	rounds   int
@@ -34,7 +36,7 @@ type pollHandoff struct {
 
 // note follows a round that ran from start to end, and had work if they differ.
 func (r *pollHandoff) note(start, end transport.Time) {
-	if start-r.lastBusy > streamGap {
+	if start-max(r.lastBusy, transport.Time(r.filledAt.Load())) > streamGap {
 		r.rounds = 0
 	}
 	if end != start {

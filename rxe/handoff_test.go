@@ -31,6 +31,11 @@ func TestDevicePausesOnlyWhileAWaiterCarriesAStream(t *testing.T) {
 		expectPause("with a waiter that goes to sleep", time.Microsecond)
 		expectPause("with no waiter", 0)
 
+		now += 10 * streamGap
+		r.filledAt.Store(int64(now))
+		if work(1); !r.streaming.Load() {
+			t.Error("a long post counts as a gap")
+		}
 		if r.waiters.Add(2); r.takesOver() {
 			t.Error("one of two waiters takes over")
 		}

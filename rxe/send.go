@@ -95,6 +95,7 @@ func (qp *QP) transmitLocked(now transport.Time) {
 		more := qp.proto.Transmit(now, out)
 		if !qp.proto.HasRoom(out) {
 			batches++
+			qp.dev.handoff.filledAt.Store(int64(now))
 		}
 		if out.Len > 0 {
 			qp.proto.Sent(qp.sendLocked(out, now))
