@@ -79,6 +79,7 @@ type Device struct {
 	watchers map[*EventQueue]struct{}
 
 	hops     nextHops
+	ingress  transport.Ingress
 	schedule schedule
 	counters counters
 }

@@ -196,6 +196,21 @@ func TestLoadsThatOnceFailed(t *testing.T) {
 	}
 }
 
+// One packet from each of 64 peers fills 10 Mbit/s for about as long as an ACK timeout.
+func TestCrowdOnASlowLink(t *testing.T) {
+	for _, l := range []load{
+		{op: rxe.OpSend, mtu: 1024, qps: 1, messages: 66, size: 900, remoteBacklog: true},
+		{mtu: 1024, qps: 2, messages: 33, size: 900, mixed: true},
+	} {
+		l.mbit, l.rtt, l.peers = 10, 20*time.Microsecond, 64
+		synctest.Test(t, func(t *testing.T) {
+			if used, sent := l.run(t, l.inMemory()); used < 0.8 || sent() > 1.4 {
+				t.Errorf("%v used %.2f of the link, and sent %.3f times the payload", l, used, sent())
+			}
+		})
+	}
+}
+
 // The fastest and longest pipe needs the largest window, and the largest pieces of a READ.
 func TestLongFatPipe(t *testing.T) {
 	for _, op := range []rxe.Op{rxe.OpRead, rxe.OpWrite} {

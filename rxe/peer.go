@@ -25,6 +25,7 @@ func (qp *QP) joinPeerLocked() {
 	d.mu.Lock()
 	if qp.peer = d.peers[key]; qp.peer == nil {
 		qp.peer = &peer{key: key}
+		qp.peer.Ingress = &d.ingress
 		d.peers[key] = qp.peer
 	}
 	qp.peer.users++

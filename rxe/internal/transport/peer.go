@@ -30,6 +30,9 @@ const (
 //
 // The zero value is ready, and safe for concurrent use.
 type Peer struct {
+	// Ingress, if set, is shared with the other peers of the device.
+	Ingress *Ingress
+
 	gso gsoSupport
 
 	mu       sync.Mutex
@@ -127,7 +130,7 @@ func (s *share) open(now Time, heard *feedback, flight, packet int) allowance {
 	p.learnLocked(now, heard, packet)
 	s.chargeLocked(flight)
 	p.grantLocked(s)
-	a := p.allowanceLocked()
+	a := p.allowanceLocked(now)
 	a.credit, a.alone = s.granted, s.urged
 	switch {
 	case p.dead && flight == 0:
@@ -141,11 +144,12 @@ func (s *share) open(now Time, heard *feedback, flight, packet int) allowance {
 	return a
 }
 
-func (p *Peer) allowanceLocked() allowance {
+func (p *Peer) allowanceLocked(now Time) allowance {
 	w := &p.window
 	return allowance{
 		window: w.size, senders: p.active, lossy: w.threshold != 0,
-		longestRTT: w.longestRTT(), probeTimeout: max(w.probeTimeout(), p.backoffRTT), backoffRTT: p.backoffRTT,
+		longestRTT: w.longestRTT(), probeTimeout: max(w.probeTimeout(), p.backoffRTT),
+		backoffRTT: max(p.backoffRTT, 2*p.Ingress.roundTrip(now)),
 	}
 }
 
@@ -159,7 +163,7 @@ func (s *share) close(now Time, flight, credit int, sent bool, wants demand) (ba
 	kept := 0
 	if wants == wantsLink {
 		kept = max(min(credit, max(s.granted, quantum(p.window.size))), 0)
-		if kept > 0 {
+		if kept > 0 && !sent { // it will use a whole packet
 			kept = max(kept, s.packet)
 		}
 	}
@@ -254,6 +258,7 @@ func (p *Peer) learnLocked(now Time, f *feedback, packet int) {
 	} else {
 		p.backoffRTT = max(p.backoffRTT, 2*f.waited)
 	}
+	p.Ingress.note(now, max(f.rtt, f.waited))
 	if f.flight != 0 {
 		w.sample(f.rtt, f.flight)
 	}
@@ -288,11 +293,11 @@ type batchStatus struct {
 	heardAt   Time
 }
 
-func (s *share) statusOf(batch uint64) batchStatus {
+func (s *share) statusOf(now Time, batch uint64) batchStatus {
 	p := s.peer
 	p.mu.Lock()
 	defer p.mu.Unlock()
-	return batchStatus{p.allowanceLocked(), p.answered > batch, p.heardAt}
+	return batchStatus{p.allowanceLocked(now), p.answered > batch, p.heardAt}
 }
 
 // timedOut follows the ACK timeout of a batch that nothing has overtaken.
@@ -312,7 +317,7 @@ func (s *share) silence(now Time) (probe bool, again Time) {
 	p := s.peer
 	p.mu.Lock()
 	defer p.mu.Unlock()
-	timeout := p.allowanceLocked().probeTimeout
+	timeout := p.allowanceLocked(now).probeTimeout
 	deadAt := p.silentSince + max(deadAfter, 2*timeout)
 	switch {
 	case p.dead || now >= deadAt:

@@ -14,6 +14,7 @@
 //	read.go       asks for long READs in pieces
 //	flight.go     accounts for a QP's packets in flight
 //	peer.go       shares one window among the QPs to an address
+//	ingress.go    tells each peer of the others' round trips
 //	window.go     sizes that window
 //	gso.go        learns whether the address takes super-frames
 //	responder.go  checks and executes the peer's requests

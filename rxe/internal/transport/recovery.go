@@ -95,7 +95,7 @@ func (q *QP) Expire(now Time) {
 		r.rnrUntil = 0
 		return
 	}
-	status := q.share.statusOf(r.flight.oldest())
+	status := q.share.statusOf(now, r.flight.oldest())
 	r.flight.allowed = status.allowance
 	if !status.overtaken && status.heardAt > r.waitingSince {
 		r.startTimers(status.heardAt) // the packets ahead of this QP's are still being answered
