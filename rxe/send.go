@@ -93,12 +93,13 @@ func (qp *QP) transmitLocked(now transport.Time) {
 	for batches := 0; ; now = qp.dev.now() {
 		qp.checkOverflowLocked()
 		more := qp.proto.Transmit(now, out)
-		if !qp.proto.HasRoom(out) {
-			batches++
-			qp.dev.handoff.filledAt.Store(int64(now))
-		}
+		full := !qp.proto.HasRoom(out)
 		if out.Len > 0 {
 			qp.proto.Sent(qp.sendLocked(out, now))
+		}
+		if full {
+			batches++
+			qp.dev.handoff.filledAt.Store(int64(qp.dev.now()))
 		}
 		out.Reset()
 		qp.showUntilLocked(qp.proto.OwesAck)
