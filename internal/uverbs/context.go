@@ -70,33 +70,44 @@ type verb struct {
 	extended bool // the extended form exists too
 }
 
+// decoded gives run the body of its command as a T.
+func decoded[T any](run func(*verbsContext, command, T) (Reply, error)) func(*verbsContext, command) (Reply, error) {
+	return func(c *verbsContext, cmd command) (Reply, error) {
+		r, err := abi.Decode[T](cmd.Body)
+		if err != nil {
+			return Reply{}, err
+		}
+		return run(c, cmd, r)
+	}
+}
+
 var verbs = map[abi.Op]verb{
 	abi.GetContext:  {(*verbsContext).getContext, 8, false},
 	abi.QueryDevice: {(*verbsContext).queryDevice, 176, true},
 	abi.QueryPort:   {(*verbsContext).queryPort, 40, false},
 	abi.AllocPD:     {(*verbsContext).allocPD, 4, false},
 	abi.DeallocPD:   {destroy[*rxe.PD], 0, false},
-	abi.CreateAH:    {(*verbsContext).createAH, 12, false},
+	abi.CreateAH:    {decoded((*verbsContext).createAH), 12, false},
 	abi.DestroyAH:   {destroy[*rxe.AH], 0, false},
-	abi.RegMR:       {(*verbsContext).regMR, 12, false},
-	abi.ReregMR:     {(*verbsContext).reregMR, 8, false},
+	abi.RegMR:       {decoded((*verbsContext).regMR), 12, false},
+	abi.ReregMR:     {decoded((*verbsContext).reregMR), 8, false},
 	abi.DeregMR:     {destroy[*rxe.MR], 0, false},
-	abi.AllocMW:     {(*verbsContext).allocMW, 8, false},
+	abi.AllocMW:     {decoded((*verbsContext).allocMW), 8, false},
 	abi.DeallocMW:   {destroy[*rxe.MW], 0, false},
-	abi.CreateCQ:    {(*verbsContext).createCQ, 24, true},
-	abi.ResizeCQ:    {(*verbsContext).resizeCQ, 24, false},
+	abi.CreateCQ:    {decoded((*verbsContext).createCQ), 24, true},
+	abi.ResizeCQ:    {decoded((*verbsContext).resizeCQ), 24, false},
 	abi.DestroyCQ:   {destroy[*rxe.CQ], 8, false},
-	abi.ReqNotifyCQ: {(*verbsContext).armCQ, 0, false},
+	abi.ReqNotifyCQ: {decoded((*verbsContext).armCQ), 0, false},
 	abi.CreateQP:    {(*verbsContext).createQP, 64, true},
 	abi.QueryQP:     {(*verbsContext).queryQP, 128, false},
-	abi.ModifyQP:    {(*verbsContext).modifyQP, 0, true},
+	abi.ModifyQP:    {decoded((*verbsContext).modifyQP), 0, true},
 	abi.DestroyQP:   {destroy[*rxe.QP], 4, false},
 	abi.PostSend:    {(*verbsContext).doorbell, 0, false},
-	abi.AttachMcast: {(*verbsContext).multicast, 0, false},
-	abi.DetachMcast: {(*verbsContext).multicast, 0, false},
+	abi.AttachMcast: {decoded((*verbsContext).multicast), 0, false},
+	abi.DetachMcast: {decoded((*verbsContext).multicast), 0, false},
 	abi.CreateSRQ:   {(*verbsContext).createSRQ, 40, false},
 	abi.CreateXSRQ:  {(*verbsContext).createSRQ, 40, false},
-	abi.ModifySRQ:   {(*verbsContext).modifySRQ, 0, false},
+	abi.ModifySRQ:   {decoded((*verbsContext).modifySRQ), 0, false},
 	abi.QuerySRQ:    {(*verbsContext).querySRQ, 16, false},
 	abi.DestroySRQ:  {destroy[*rxe.SRQ], 4, false},
 }

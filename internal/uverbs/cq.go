@@ -39,11 +39,7 @@ func checkEntries(what string, n, least uint32) error {
 	return nil
 }
 
-func (c *verbsContext) createCQ(cmd command) (Reply, error) {
-	r, err := abi.Decode[abi.CreateCQRequest](cmd.Body)
-	if err != nil {
-		return Reply{}, err
-	}
+func (c *verbsContext) createCQ(cmd command, r abi.CreateCQRequest) (Reply, error) {
 	const flagsAt = 24
 	if flags, _ := abi.Decode[uint32](cmd.Body[flagsAt:]); cmd.Extended && flags != 0 {
 		return Reply{}, failf(syscall.EOPNOTSUPP, "the device has none of the CQ flags %#x", flags)
@@ -55,6 +51,7 @@ func (c *verbsContext) createCQ(cmd command) (Reply, error) {
 		return Reply{}, err
 	}
 	q := &completionQueue{c: c, user: r.User, channel: cmd.request.Ref, qps: map[*rxe.QP]*queuePair{}, orphans: map[uint64]trace.Event{}}
+	var err error
 	if q.ring, err = c.newRing(r.Entries, abi.CQESize); err != nil {
 		return Reply{}, err
 	}
@@ -63,10 +60,7 @@ func (c *verbsContext) createCQ(cmd command) (Reply, error) {
 		q.free(true)
 		return Reply{}, err
 	}
-	o, err := c.add(cq, q, r.User)
-	if err != nil {
-		return Reply{}, err
-	}
+	o := c.add(cq, q, r.User)
 	return cmd.withProviderPart(abi.Encode([]uint32{o.handle, q.ring.Mask}), abi.Encode(q.ring.Mapping())), nil
 }
 
@@ -86,11 +80,7 @@ func (q *completionQueue) free(erase bool) {
 	q.c.freeRing(q.ring, erase)
 }
 
-func (c *verbsContext) resizeCQ(cmd command) (Reply, error) {
-	r, err := abi.Decode[[2]uint32](cmd.Body)
-	if err != nil {
-		return Reply{}, err
-	}
+func (c *verbsContext) resizeCQ(_ command, r [2]uint32) (Reply, error) {
 	cq, q, err := c.findCQ(r[0])
 	if err != nil {
 		return Reply{}, err
@@ -120,11 +110,7 @@ func (q *completionQueue) resize(entries uint32) error {
 	return nil
 }
 
-func (c *verbsContext) armCQ(cmd command) (Reply, error) {
-	r, err := abi.Decode[[2]uint32](cmd.Body)
-	if err != nil {
-		return Reply{}, err
-	}
+func (c *verbsContext) armCQ(_ command, r [2]uint32) (Reply, error) {
 	_, q, err := c.findCQ(r[0])
 	if err != nil {
 		return Reply{}, err

@@ -98,10 +98,7 @@ func (c *verbsContext) allocPD(command) (Reply, error) {
 	if err != nil {
 		return Reply{}, err
 	}
-	o, err := c.add(pd, nil, 0)
-	if err != nil {
-		return Reply{}, err
-	}
+	o := c.add(pd, nil, 0)
 	return Reply{Data: abi.Encode(o.handle)}, nil
 }
 
@@ -126,11 +123,7 @@ func (c *verbsContext) resolving(f func(context.Context) error) error {
 	return f(ctx)
 }
 
-func (c *verbsContext) createAH(cmd command) (Reply, error) {
-	r, err := abi.Decode[abi.CreateAHRequest](cmd.Body)
-	if err != nil {
-		return Reply{}, err
-	}
+func (c *verbsContext) createAH(_ command, r abi.CreateAHRequest) (Reply, error) {
 	pd, _, err := find[*rxe.PD](c, r.PD)
 	if err != nil {
 		return Reply{}, err
@@ -146,13 +139,12 @@ func (c *verbsContext) createAH(cmd command) (Reply, error) {
 	}); err != nil {
 		return Reply{}, err
 	}
-	o, err := c.add(ah, nil, 0)
-	if err != nil {
-		if c.state == contextClosed { // the handle may have kept close from freeing its PD
-			private.Of(c.dev).Abandon(pd)
-		}
-		return Reply{}, err
+	if c.state == contextClosed { // while the lock was free
+		_ = ah.Close()
+		private.Of(c.dev).Abandon(pd) // the handle may have kept close from freeing it
+		return Reply{}, failf(syscall.EBADF, "the device file was closed")
 	}
+	o := c.add(ah, nil, 0)
 	// The handle is also the number that work requests carry. That is never 0,
 	// with which the provider would put a whole address vector in each of them.
 	return Reply{Data: abi.Encode([]uint32{o.handle, o.handle, 0})}, nil

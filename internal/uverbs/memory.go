@@ -110,11 +110,7 @@ func decodeAccess(flags uint32, m programMemory) (rxe.Access, error) {
 	return rxe.Access(flags &^ accessHints), nil
 }
 
-func (c *verbsContext) regMR(cmd command) (Reply, error) {
-	r, err := abi.Decode[abi.RegMRRequest](cmd.Body)
-	if err != nil {
-		return Reply{}, err
-	}
+func (c *verbsContext) regMR(cmd command, r abi.RegMRRequest) (Reply, error) {
 	pd, _, err := find[*rxe.PD](c, r.PD)
 	if err != nil {
 		return Reply{}, err
@@ -132,27 +128,18 @@ func (c *verbsContext) regMR(cmd command) (Reply, error) {
 		memory.space.release()
 		return Reply{}, err
 	}
-	o, err := c.addRegion(mr, mr.Key(), &region{memory: memory, access: r.Access})
-	if err != nil {
-		return Reply{}, err
-	}
+	o := c.addRegion(mr, mr.Key(), &region{memory: memory, access: r.Access})
 	return Reply{Data: abi.Encode(abi.RegMRReply{Handle: o.handle, LKey: mr.Key(), RKey: mr.Key()})}, nil
 }
 
-func (c *verbsContext) addRegion(engine io.Closer, key uint32, own *region) (*object, error) {
+func (c *verbsContext) addRegion(engine io.Closer, key uint32, own *region) *object {
 	own.c, own.index = c, keyIndex(key)
-	o, err := c.add(engine, own, 0)
-	if err == nil {
-		c.keys[own.index] = o
-	}
-	return o, err
+	o := c.add(engine, own, 0)
+	c.keys[own.index] = o
+	return o
 }
 
-func (c *verbsContext) reregMR(cmd command) (Reply, error) {
-	r, err := abi.Decode[abi.ReregMRRequest](cmd.Body)
-	if err != nil {
-		return Reply{}, err
-	}
+func (c *verbsContext) reregMR(cmd command, r abi.ReregMRRequest) (Reply, error) {
 	mr, o, err := find[*rxe.MR](c, r.Handle)
 	if err != nil {
 		return Reply{}, err
@@ -192,11 +179,7 @@ func (c *verbsContext) reregMR(cmd command) (Reply, error) {
 	return Reply{Data: abi.Encode([]uint32{mr.Key(), mr.Key()})}, err
 }
 
-func (c *verbsContext) allocMW(cmd command) (Reply, error) {
-	r, err := abi.Decode[abi.AllocMWRequest](cmd.Body)
-	if err != nil {
-		return Reply{}, err
-	}
+func (c *verbsContext) allocMW(_ command, r abi.AllocMWRequest) (Reply, error) {
 	pd, _, err := find[*rxe.PD](c, r.PD)
 	if err != nil {
 		return Reply{}, err
@@ -205,9 +188,6 @@ func (c *verbsContext) allocMW(cmd command) (Reply, error) {
 	if err != nil {
 		return Reply{}, err
 	}
-	o, err := c.addRegion(mw, mw.Key(), new(region))
-	if err != nil {
-		return Reply{}, err
-	}
+	o := c.addRegion(mw, mw.Key(), new(region))
 	return Reply{Data: abi.Encode([]uint32{o.handle, mw.Key()})}, nil
 }

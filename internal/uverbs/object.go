@@ -22,18 +22,11 @@ type driverData interface {
 	free(erase bool)
 }
 
-// add enters a new object of the engine, or closes it if the context was closed meanwhile.
-func (c *verbsContext) add(engine io.Closer, own driverData, user uint64) (*object, error) {
-	if c.state == contextClosed {
-		_ = engine.Close()
-		if own != nil {
-			own.free(true)
-		}
-		return nil, failf(syscall.EBADF, "the device file was closed")
-	}
+// add enters a new object of the engine.
+func (c *verbsContext) add(engine io.Closer, own driverData, user uint64) *object {
 	o := &object{user: user, engine: engine, own: own}
 	o.handle, c.owners[engine] = c.objects.add(o), o
-	return o, nil
+	return o
 }
 
 // find returns the object that handle names, if the engine's is a T.

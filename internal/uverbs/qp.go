@@ -78,10 +78,7 @@ func (c *verbsContext) createQP(cmd command) (Reply, error) {
 	}
 	q.sendCQ.attach(q)
 	q.recvCQ.attach(q)
-	o, err := c.add(q.engine, q, r.User)
-	if err != nil {
-		return Reply{}, err
-	}
+	o := c.add(q.engine, q, r.User)
 	rings := []abi.Mapping{1: q.sends.Mapping()}
 	if q.recvs != nil {
 		rings[0] = q.recvs.ring.Mapping()
@@ -159,11 +156,7 @@ func decodeQPAttr(r *abi.ModifyQPRequest, mask rxe.QPAttrMask) (attr rxe.QPAttr,
 	return attr, err
 }
 
-func (c *verbsContext) modifyQP(cmd command) (Reply, error) {
-	r, err := abi.Decode[abi.ModifyQPRequest](cmd.Body)
-	if err != nil {
-		return Reply{}, err
-	}
+func (c *verbsContext) modifyQP(_ command, r abi.ModifyQPRequest) (Reply, error) {
 	q, err := c.findQP(r.Handle)
 	if err != nil {
 		return Reply{}, err
@@ -230,11 +223,7 @@ func (c *verbsContext) queryQP(cmd command) (Reply, error) {
 	})}, nil
 }
 
-func (c *verbsContext) multicast(cmd command) (Reply, error) {
-	r, err := abi.Decode[abi.McastRequest](cmd.Body)
-	if err != nil {
-		return Reply{}, err
-	}
+func (c *verbsContext) multicast(cmd command, r abi.McastRequest) (Reply, error) {
 	q, err := c.findQP(r.QP)
 	if err != nil {
 		return Reply{}, err

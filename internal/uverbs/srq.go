@@ -38,10 +38,7 @@ func (c *verbsContext) createSRQ(cmd command) (Reply, error) {
 		q.free(true)
 		return Reply{}, err
 	}
-	o, err := c.add(srq, q, r.User)
-	if err != nil {
-		return Reply{}, err
-	}
+	o := c.add(srq, q, r.User)
 	return Reply{Data: abi.Encode(abi.CreateSRQReply{
 		Handle: o.handle, MaxWR: q.ring.Mask, MaxSGE: q.maxSGE, Ring: q.ring.Mapping(), Number: o.handle,
 	})}, nil
@@ -57,11 +54,7 @@ func (c *verbsContext) findSRQ(handle uint32) (*rxe.SRQ, *receiveQueue, rxe.SRQI
 	return srq, q, attr, err
 }
 
-func (c *verbsContext) modifySRQ(cmd command) (reply Reply, err error) {
-	r, err := abi.Decode[abi.ModifySRQRequest](cmd.Body)
-	if err != nil {
-		return reply, err
-	}
+func (c *verbsContext) modifySRQ(_ command, r abi.ModifySRQRequest) (reply Reply, err error) {
 	srq, q, attr, err := c.findSRQ(r.Handle)
 	if err != nil {
 		return reply, err
