@@ -106,7 +106,7 @@ linters:
         gidtable:
           files: ["${base-path}/gidtable/**", "!$test"]
           list-mode: lax
-          allow: [github.com/gorxe/gorxe/internal/netdev, github.com/gorxe/gorxe/internal/private]
+          allow: [github.com/gorxe/gorxe/internal/chans, github.com/gorxe/gorxe/internal/netdev, github.com/gorxe/gorxe/internal/private]
           deny:
             - { pkg: github.com/gorxe/gorxe/roce/layers, desc: &tools "gopacket layers are for tools and stay off the data path" }
             - { pkg: github.com/gorxe/gorxe/internal, desc: *order }
@@ -128,7 +128,7 @@ linters:
         rxe-link:
           files: ["${base-path}/rxe/link/**", "!$test"]
           list-mode: lax
-          allow: [github.com/gorxe/gorxe/internal/netdev, github.com/gorxe/gorxe/internal/backlog, github.com/gorxe/gorxe/internal/shaping, github.com/gorxe/gorxe/internal/private, github.com/gorxe/gorxe/internal/ifstate]
+          allow: [github.com/gorxe/gorxe/internal/chans, github.com/gorxe/gorxe/internal/netdev, github.com/gorxe/gorxe/internal/backlog, github.com/gorxe/gorxe/internal/shaping, github.com/gorxe/gorxe/internal/private, github.com/gorxe/gorxe/internal/ifstate]
           deny:
             - { pkg: github.com/gorxe/gorxe/roce/layers, desc: *tools }
             - { pkg: github.com/gorxe/gorxe/rxe/fault, desc: *order }
@@ -141,7 +141,7 @@ linters:
         rxe-fault:
           files: ["${base-path}/rxe/fault/**", "!$test"]
           list-mode: lax
-          allow: [github.com/gorxe/gorxe/internal/private]
+          allow: [github.com/gorxe/gorxe/internal/chans, github.com/gorxe/gorxe/internal/private]
           deny:
             - { pkg: github.com/gorxe/gorxe/roce/layers, desc: *tools }
             - { pkg: github.com/gorxe/gorxe/rxe/internal, desc: *order }
@@ -157,7 +157,7 @@ linters:
         rxe:
           files: ["${base-path}/rxe/*.go", "!$test"]
           list-mode: lax
-          allow: [github.com/gorxe/gorxe/internal/attach, github.com/gorxe/gorxe/internal/ctlsock, github.com/gorxe/gorxe/internal/private, github.com/gorxe/gorxe/internal/ifstate]
+          allow: [github.com/gorxe/gorxe/internal/chans, github.com/gorxe/gorxe/internal/attach, github.com/gorxe/gorxe/internal/ctlsock, github.com/gorxe/gorxe/internal/private, github.com/gorxe/gorxe/internal/ifstate]
           deny:
             - { pkg: github.com/gorxe/gorxe/roce/layers, desc: *tools }
             - { pkg: github.com/gorxe/gorxe/internal, desc: *order }
@@ -166,6 +166,8 @@ linters:
             - { pkg: github.com/gorxe/gorxe/cm, desc: *order }
         cm-internal:
           files: ["${base-path}/cm/internal/**", "!$test"]
+          list-mode: lax
+          allow: [github.com/gorxe/gorxe/internal/chans]
           deny:
             - { pkg: github.com/gorxe/gorxe/roce/layers, desc: *tools }
             - { pkg: github.com/gorxe/gorxe/cm$, desc: *order }
@@ -176,7 +178,7 @@ linters:
         cm:
           files: ["${base-path}/cm/*.go", "!$test"]
           list-mode: lax
-          allow: [github.com/gorxe/gorxe/internal/attach, github.com/gorxe/gorxe/internal/cmports, github.com/gorxe/gorxe/internal/private, github.com/gorxe/gorxe/internal/ifstate]
+          allow: [github.com/gorxe/gorxe/internal/chans, github.com/gorxe/gorxe/internal/attach, github.com/gorxe/gorxe/internal/cmports, github.com/gorxe/gorxe/internal/private, github.com/gorxe/gorxe/internal/ifstate]
           deny:
             - { pkg: github.com/gorxe/gorxe/roce/layers, desc: *tools }
             - { pkg: github.com/gorxe/gorxe/internal, desc: *order }
@@ -197,7 +199,7 @@ linters:
             - "!${base-path}/internal/{attach,check,daemon,dissect,explore,fabric,host,ifstate,netns,supervisor,timeline,tool,uverbs,vswitch}/**"
             - "!$test"
           list-mode: lax
-          allow: [github.com/gorxe/gorxe/roce$, github.com/gorxe/gorxe/roce/mad]
+          allow: [github.com/gorxe/gorxe/roce$, github.com/gorxe/gorxe/roce/mad, github.com/gorxe/gorxe/internal/chans]
           deny: [{ pkg: github.com/gorxe/gorxe, desc: *order }]
         internal-2:
           files: ["${base-path}/internal/attach/**", "${base-path}/internal/ifstate/**", "${base-path}/internal/netns/**", "!$test"]
@@ -205,6 +207,7 @@ linters:
           allow:
             [
               &backlog github.com/gorxe/gorxe/internal/backlog,
+              &chans github.com/gorxe/gorxe/internal/chans,
               &cmports github.com/gorxe/gorxe/internal/cmports,
               &ctlsock github.com/gorxe/gorxe/internal/ctlsock,
               &dscp github.com/gorxe/gorxe/internal/dscp,
@@ -227,7 +230,7 @@ linters:
           list-mode: lax
           allow:
             [
-              *backlog, *cmports, *ctlsock, *dscp, *escape, *netdev, *osmem, *private, *shaping, *attach, *ifstate, *netns,
+              *backlog, *chans, *cmports, *ctlsock, *dscp, *escape, *netdev, *osmem, *private, *shaping, *attach, *ifstate, *netns,
               &check github.com/gorxe/gorxe/internal/check,
               &dissect github.com/gorxe/gorxe/internal/dissect,
               &fabric github.com/gorxe/gorxe/internal/fabric,
@@ -239,7 +242,7 @@ linters:
           list-mode: lax
           allow:
             [
-              *backlog, *cmports, *ctlsock, *dscp, *escape, *netdev, *osmem, *private, *shaping, *attach, *ifstate, *netns, *check, *dissect, *fabric, *vswitch,
+              *backlog, *chans, *cmports, *ctlsock, *dscp, *escape, *netdev, *osmem, *private, *shaping, *attach, *ifstate, *netns, *check, *dissect, *fabric, *vswitch,
               &explore github.com/gorxe/gorxe/internal/explore,
               &host github.com/gorxe/gorxe/internal/host,
               &timeline github.com/gorxe/gorxe/internal/timeline,
@@ -250,7 +253,7 @@ linters:
           list-mode: lax
           allow:
             [
-              *backlog, *cmports, *ctlsock, *dscp, *escape, *netdev, *osmem, *private, *shaping, *attach, *ifstate, *netns, *check, *dissect, *fabric, *vswitch, *explore, *host, *timeline,
+              *backlog, *chans, *cmports, *ctlsock, *dscp, *escape, *netdev, *osmem, *private, *shaping, *attach, *ifstate, *netns, *check, *dissect, *fabric, *vswitch, *explore, *host, *timeline,
               &supervisor github.com/gorxe/gorxe/internal/supervisor$,
               &uverbs github.com/gorxe/gorxe/internal/uverbs,
             ]
@@ -260,7 +263,7 @@ linters:
           list-mode: lax
           allow:
             [
-              *backlog, *cmports, *ctlsock, *dscp, *escape, *netdev, *osmem, *private, *shaping, *attach, *ifstate, *netns, *check, *dissect, *fabric, *vswitch, *explore, *host, *timeline, *supervisor, *uverbs,
+              *backlog, *chans, *cmports, *ctlsock, *dscp, *escape, *netdev, *osmem, *private, *shaping, *attach, *ifstate, *netns, *check, *dissect, *fabric, *vswitch, *explore, *host, *timeline, *supervisor, *uverbs,
               &daemon github.com/gorxe/gorxe/internal/daemon,
               &devices github.com/gorxe/gorxe/internal/supervisor/devices,
             ]

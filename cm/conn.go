@@ -10,6 +10,7 @@ import (
 	"sync"
 
 	"github.com/gorxe/gorxe/cm/internal/ibcm"
+	"github.com/gorxe/gorxe/internal/chans"
 	"github.com/gorxe/gorxe/roce/mad"
 	"github.com/gorxe/gorxe/rxe"
 )
@@ -38,7 +39,7 @@ type Conn struct {
 	established bool
 	err         error // why done is closed
 	parted      error // how the exchange with the peer ended, which is later if the QP failed
-	onParted    signal
+	onParted    chans.Broadcast
 	mrs         []*rxe.MR
 	closing     bool
 	onSettled   func()
@@ -125,9 +126,7 @@ func (c *Conn) handle(e Event) {
 }
 
 func (c *Conn) settle() {
-	select {
-	case <-c.settled:
-	default:
+	if !chans.Poll(c.settled) {
 		close(c.settled)
 		c.id.stale = nil
 		if c.onSettled != nil {
@@ -140,7 +139,7 @@ func (c *Conn) settle() {
 func (c *Conn) end(err error) {
 	c.stop(err)
 	c.parted = cmp.Or(c.parted, err)
-	c.onParted.raise()
+	c.onParted.Raise()
 }
 
 // stop ends the connection as the program sees it. If the QP has failed, that is the reason.
@@ -273,7 +272,7 @@ func (c *Conn) Disconnect(ctx context.Context) error {
 		return cmp.Or(c.err, fmt.Errorf("%w: Disconnect needs an established connection", ErrState))
 	}
 	if c.disconnect(); c.parted == nil {
-		parted := c.onParted.wait()
+		parted := c.onParted.Next()
 		m.unlock()
 		select {
 		case <-parted:

@@ -10,6 +10,7 @@ import (
 
 	"github.com/gorxe/gorxe/cm/internal/gsi"
 	"github.com/gorxe/gorxe/cm/internal/ibcm"
+	"github.com/gorxe/gorxe/internal/chans"
 	"github.com/gorxe/gorxe/roce"
 	"github.com/gorxe/gorxe/roce/mad"
 	"github.com/gorxe/gorxe/rxe"
@@ -88,7 +89,7 @@ type ID struct {
 	listener *ID                 // of a request that is still in its backlog
 	waiting  *list.Element       // in listener.backlog, or in m.halfOpen
 	groups   map[netip.Addr]bool // whether the QP was attached
-	released signal
+	released chans.Broadcast
 
 	tracer *trace.Tracer
 	object trace.Object
@@ -265,15 +266,11 @@ func (id *ID) Close() error {
 		m.unlock()
 		return nil
 	}
-	released := id.released.wait()
+	released := id.released.Next()
 	m.unlock()
 
-	timeout := time.NewTimer(m.cfg.CloseTimeout)
-	defer timeout.Stop()
-	select {
-	case <-released:
+	if chans.Within(released, m.cfg.CloseTimeout) {
 		return nil
-	case <-timeout.C:
 	}
 	m.mu.Lock()
 	defer m.mu.Unlock()

@@ -8,6 +8,7 @@ import (
 	"fmt"
 	"net/netip"
 
+	"github.com/gorxe/gorxe/internal/chans"
 	"github.com/gorxe/gorxe/roce/mad"
 	"github.com/gorxe/gorxe/rxe"
 )
@@ -43,7 +44,7 @@ type Listener struct {
 	// Guarded by id.m.mu.
 	accepting map[*Conn]struct{} // what Accept has begun and not returned
 	settled   []*Conn            // those of them whose handshake is over
-	progress  signal
+	progress  chans.Broadcast
 }
 
 // Listen listens at an address such as "192.0.2.2:7174". With ":7174" it listens
@@ -111,7 +112,7 @@ func (l *Listener) next(ctx context.Context, orSettled bool) (*Request, *Conn, e
 			m.mu.Unlock()
 			return r, nil, err
 		}
-		progress := l.progress.wait()
+		progress := l.progress.Next()
 		m.mu.Unlock()
 		select {
 		case <-l.queue.ready:
@@ -124,7 +125,7 @@ func (l *Listener) next(ctx context.Context, orSettled bool) (*Request, *Conn, e
 
 func (l *Listener) takeRequest() (*Request, error) {
 	if err := cmp.Or(l.queue.err, l.id.usable()); err != nil {
-		l.progress.raise() // other callers must learn of it too
+		l.progress.Raise() // other callers must learn of it too
 		return nil, err
 	}
 	for e, ok := l.queue.take(); ok; e, ok = l.queue.take() {
@@ -185,7 +186,7 @@ func (l *Listener) begin(r *Request) error {
 		l.accepting[c] = struct{}{}
 		c.onSettled = func() {
 			l.settled = append(l.settled, c)
-			l.progress.raise()
+			l.progress.Raise()
 		}
 		if c.established || c.err != nil {
 			c.onSettled()

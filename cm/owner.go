@@ -144,4 +144,4 @@ func (o *owner) TimewaitOver() {
 	}
 }
 
-func (o *owner) Released() { o.released.raise() }
+func (o *owner) Released() { o.released.Raise() }

@@ -6,6 +6,7 @@ import (
 	"sync"
 
 	"github.com/gorxe/gorxe/cm/internal/ibcm"
+	"github.com/gorxe/gorxe/internal/chans"
 	"github.com/gorxe/gorxe/internal/private"
 	"github.com/gorxe/gorxe/rxe"
 	"github.com/gorxe/gorxe/rxe/link"
@@ -23,10 +24,7 @@ func (s *stoppedConns) add(c *Conn) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	s.conns = append(s.conns, c)
-	select {
-	case s.ready <- struct{}{}:
-	default:
-	}
+	chans.Signal(s.ready)
 }
 
 func (s *stoppedConns) take() []*Conn {

@@ -6,6 +6,7 @@ import (
 	"slices"
 	"time"
 
+	"github.com/gorxe/gorxe/internal/chans"
 	"github.com/gorxe/gorxe/internal/private"
 	"github.com/gorxe/gorxe/rxe/trace"
 )
@@ -160,10 +161,7 @@ func (q *Queue) signal() {
 	if q.err != nil {
 		return
 	}
-	select {
-	case <-q.ready:
-	default:
-	}
+	chans.Poll(q.ready)
 	if q.events.Len() > 0 {
 		q.ready <- struct{}{}
 	}

@@ -15,6 +15,8 @@ import (
 	"github.com/vishvananda/netlink/nl"
 	"github.com/vishvananda/netns"
 	"golang.org/x/sys/unix"
+
+	"github.com/gorxe/gorxe/internal/chans"
 )
 
 const (
@@ -146,12 +148,10 @@ func (s *netlinkSource) read() {
 			}
 		}
 		for pause := time.Duration(0); err != nil; pause = retryPause {
-			select {
-			case <-s.closing:
+			if chans.Within(s.closing, pause) {
 				return
-			case <-time.After(pause):
-				err = s.restart()
 			}
+			err = s.restart()
 		}
 	}
 }
@@ -160,20 +160,11 @@ func (s *netlinkSource) read() {
 func (s *netlinkSource) drain() {
 	s.rawMu.Lock()
 	defer s.rawMu.Unlock()
-	for !s.closed() {
+	for !chans.Poll(s.closing) {
 		_, _, err := unix.Recvfrom(s.events.GetFd(), make([]byte, 1), unix.MSG_DONTWAIT)
 		if err != nil && !errors.Is(err, unix.ENOBUFS) && !errors.Is(err, unix.EINTR) {
 			return
 		}
-	}
-}
-
-func (s *netlinkSource) closed() bool {
-	select {
-	case <-s.closing:
-		return true
-	default:
-		return false
 	}
 }
 
@@ -287,7 +278,7 @@ func (s *netlinkSource) sync(ctx context.Context) error {
 		case <-s.closing:
 		}
 	}
-	if s.closed() {
+	if chans.Poll(s.closing) {
 		return net.ErrClosed
 	}
 	return fmt.Errorf("asking netlink: %w", err)
@@ -298,7 +289,7 @@ func (s *netlinkSource) sync(ctx context.Context) error {
 func (s *netlinkSource) ask(req *nl.NetlinkRequest) error {
 	s.rawMu.Lock()
 	defer s.rawMu.Unlock()
-	if s.closed() {
+	if chans.Poll(s.closing) {
 		return net.ErrClosed
 	}
 	return unix.Sendto(s.events.GetFd(), req.Serialize(), 0, &unix.SockaddrNetlink{Family: unix.AF_NETLINK})

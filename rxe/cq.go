@@ -8,6 +8,7 @@ import (
 	"sync"
 	"time"
 
+	"github.com/gorxe/gorxe/internal/chans"
 	"github.com/gorxe/gorxe/internal/private"
 	"github.com/gorxe/gorxe/rxe/internal/ring"
 	"github.com/gorxe/gorxe/rxe/trace"
@@ -56,10 +57,10 @@ type CQ struct {
 	err     error // set by an overflow or by Close
 	closed  bool
 
-	// For a CQ with a handler: the position before which it has returned, and a
-	// channel that is closed when that moves, if anyone is waiting.
+	// For a CQ with a handler: the position before which it has returned, and what is
+	// raised when that moves.
 	handled  uint32
-	progress chan struct{}
+	progress chans.Broadcast
 }
 
 // CreateCQ makes a completion queue that holds depth completions.
@@ -246,7 +247,7 @@ func (cq *CQ) Close() error {
 	cq.closed, cq.err, cq.entries = true, closedError("the CQ"), ring.Ring[WC]{}
 	close(cq.ready)
 	close(cq.notified)
-	cq.reportProgressLocked()
+	cq.progress.Raise()
 	cq.mu.Unlock()
 	cq.obj.traceCall(trace.Event{Name: trace.ObjectDestroy})
 	return nil
@@ -263,16 +264,9 @@ func (cq *CQ) runHandler() {
 			cq.cfg.Handler(wc[0])
 			cq.mu.Lock()
 			cq.handled++
-			cq.reportProgressLocked()
+			cq.progress.Raise()
 			cq.mu.Unlock()
 		}
-	}
-}
-
-func (cq *CQ) reportProgressLocked() {
-	if cq.progress != nil {
-		close(cq.progress)
-		cq.progress = nil
 	}
 }
 
@@ -282,10 +276,7 @@ func (cq *CQ) awaitHandler(ctx context.Context) error {
 	cq.mu.Lock()
 	defer cq.mu.Unlock()
 	for goal := cq.entries.Tail(); cq.cfg.Handler != nil && !cq.closed && int32(goal-cq.handled) > 0; {
-		if cq.progress == nil {
-			cq.progress = make(chan struct{})
-		}
-		progress, left := cq.progress, goal-cq.handled
+		progress, left := cq.progress.Next(), goal-cq.handled
 		cq.mu.Unlock()
 		select {
 		case <-progress:

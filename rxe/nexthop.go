@@ -7,6 +7,7 @@ import (
 	"sync"
 	"time"
 
+	"github.com/gorxe/gorxe/internal/chans"
 	"github.com/gorxe/gorxe/roce"
 	"github.com/gorxe/gorxe/rxe/internal/drop"
 	"github.com/gorxe/gorxe/rxe/internal/ring"
@@ -264,10 +265,7 @@ func (t *nextHops) work() {
 		for i := 0; i < lookUpBatch && t.lookUpNext(); i++ {
 			continue
 		}
-		select {
-		case <-time.After(min(lookUpPause*time.Since(start), maxLookUpPause)):
-		case <-t.dev.ctx.Done():
-		}
+		_ = chans.Sleep(t.dev.ctx, min(lookUpPause*time.Since(start), maxLookUpPause))
 		t.mu.Lock()
 		t.working = !t.closed && (t.sweep || t.queue.Len() > 0)
 		working := t.working

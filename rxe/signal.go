@@ -1,5 +1,7 @@
 package rxe
 
+import "github.com/gorxe/gorxe/internal/chans"
+
 // signal is a channel that holds a token while its queue has something to take.
 type signal chan struct{}
 
@@ -8,14 +10,8 @@ func newSignal() signal { return make(signal, 1) }
 // set puts the token in or takes it out. The channel must be open.
 func (s signal) set(on bool) {
 	if on {
-		select {
-		case s <- struct{}{}:
-		default:
-		}
-		return
-	}
-	select {
-	case <-s:
-	default:
+		chans.Signal(s)
+	} else {
+		chans.Poll(s)
 	}
 }

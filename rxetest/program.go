@@ -14,6 +14,7 @@ import (
 	"time"
 
 	"github.com/gorxe/gorxe/cm"
+	"github.com/gorxe/gorxe/internal/chans"
 	"github.com/gorxe/gorxe/internal/supervisor"
 )
 
@@ -100,7 +101,7 @@ func (p *Program) startLocked(h *Host, args []string) error {
 // kill may be called twice.
 func (p *Program) kill() {
 	p.process.Close()
-	finishes(p.done, time.Second) // a descendant that has left the process group may hold the pipe
+	chans.Within(p.done, time.Second) // a descendant that has left the process group may hold the pipe
 	_ = p.pipe.Close()
 	<-p.done
 }
@@ -129,12 +130,10 @@ func (p *Program) Wait(ctx context.Context) error {
 // ExitCode returns the program's exit status, or -1 if Wait would still wait or a
 // signal has ended it.
 func (p *Program) ExitCode() int {
-	select {
-	case <-p.done:
+	if chans.Poll(p.done) {
 		return p.status.ExitStatus()
-	default:
-		return -1
 	}
+	return -1
 }
 
 // WaitListening waits until the host listens on a port of the RDMA connection manager.

@@ -70,15 +70,3 @@ func skip(t T, err error) {
 
 // inBubble reports whether time is that of testing/synctest, which starts in 2000 by UTC.
 func inBubble() bool { return time.Now().UTC().Year() == 2000 }
-
-// finishes reports whether done is closed within a time.
-func finishes(done <-chan struct{}, within time.Duration) bool {
-	timer := time.NewTimer(within)
-	defer timer.Stop()
-	select {
-	case <-done:
-		return true
-	case <-timer.C:
-		return false
-	}
-}

@@ -5,6 +5,7 @@ import (
 	"slices"
 	"time"
 
+	"github.com/gorxe/gorxe/internal/chans"
 	"github.com/gorxe/gorxe/rxe/trace"
 )
 
@@ -18,14 +19,7 @@ type worker struct {
 	done chan struct{}
 }
 
-func (w worker) finished() bool {
-	select {
-	case <-w.done:
-		return true
-	default:
-		return false
-	}
-}
+func (w worker) finished() bool { return chans.Poll(w.done) }
 
 func (n *Network) spawn(ctx context.Context, f func(context.Context)) <-chan struct{} {
 	w := worker{trace.Site(), make(chan struct{})}
@@ -66,7 +60,7 @@ func (n *Network) awaitWorkers() []worker {
 			return left
 		}
 		for _, w := range left {
-			finishes(w.done, time.Until(deadline))
+			chans.Within(w.done, time.Until(deadline))
 		}
 	}
 }

@@ -7,6 +7,8 @@ import (
 	"sync/atomic"
 	"syscall"
 	"time"
+
+	"github.com/gorxe/gorxe/internal/chans"
 )
 
 const (
@@ -75,10 +77,7 @@ func (b *Bell) Wake() {
 	if !b.woken.Swap(true) && b.parked.Load() {
 		_ = b.conn.SetReadDeadline(time.Unix(1, 0)) // fails only after Close
 	}
-	select {
-	case b.wakes <- struct{}{}:
-	default:
-	}
+	chans.Signal(b.wakes)
 }
 
 // Spin offers the processor to other threads, and reports whether a reader whose try

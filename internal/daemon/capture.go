@@ -10,6 +10,7 @@ import (
 	"syscall"
 	"time"
 
+	"github.com/gorxe/gorxe/internal/chans"
 	"github.com/gorxe/gorxe/rxe/link"
 )
 
@@ -77,10 +78,7 @@ func (r *recorder) record(packet link.Record) {
 		r.lost++
 	}
 	r.mu.Unlock()
-	select {
-	case r.wake <- struct{}{}:
-	default:
-	}
+	chans.Signal(r.wake)
 }
 
 // run reports what is recorded until ctx ends. report must not keep the data.
@@ -164,7 +162,7 @@ func CreateCaptureFile(ctx context.Context, path string) (*os.File, error) {
 	}
 	file, err := os.OpenFile(path, flags, 0o600)
 	for isPipe && errors.Is(err, syscall.ENXIO) {
-		if !pause(ctx, 20*time.Millisecond) {
+		if chans.Sleep(ctx, 20*time.Millisecond) != nil {
 			return nil, fmt.Errorf("nothing reads the pipe %s; start its reader first", path)
 		}
 		file, err = os.OpenFile(path, flags, 0o600)

@@ -9,6 +9,7 @@ import (
 	"slices"
 	"time"
 
+	"github.com/gorxe/gorxe/internal/chans"
 	"github.com/gorxe/gorxe/internal/ctlsock"
 	"github.com/gorxe/gorxe/internal/osmem"
 )
@@ -63,7 +64,7 @@ func (c *control) serve() {
 		}
 		if err != nil {
 			c.log.Warn("cannot accept a client", "error", err)
-			pause(c.ctx, 100*time.Millisecond)
+			_ = chans.Sleep(c.ctx, 100*time.Millisecond)
 			continue
 		}
 		peer, err := ctlsock.PeerOf(conn)

@@ -9,6 +9,7 @@ import (
 
 	"github.com/gorxe/gorxe/cm"
 	"github.com/gorxe/gorxe/internal/attach"
+	"github.com/gorxe/gorxe/internal/chans"
 )
 
 // Responder is a built-in server.
@@ -36,7 +37,7 @@ func (d *Daemon) startResponder(r Responder) error {
 			default:
 			}
 			log.Warn("responder stopped", "error", err)
-			if !pause(d.ctx, reopenInterval) {
+			if chans.Sleep(d.ctx, reopenInterval) != nil {
 				return
 			}
 		}

@@ -10,6 +10,7 @@ import (
 	"time"
 
 	"github.com/gorxe/gorxe/internal/attach"
+	"github.com/gorxe/gorxe/internal/chans"
 	"github.com/gorxe/gorxe/internal/ctlsock"
 	"github.com/gorxe/gorxe/internal/host"
 	"github.com/gorxe/gorxe/internal/vswitch"
@@ -151,7 +152,7 @@ func (d *Daemon) awaitRemoval(s *slot, events *rxe.EventQueue) bool {
 // device's events, or nil when the daemon stops.
 func (d *Daemon) reopen(s *slot) *rxe.EventQueue {
 	old, said := s.current(), ""
-	for pause(d.ctx, reopenInterval) {
+	for chans.Sleep(d.ctx, reopenInterval) == nil {
 		_ = old.Close() // Its users have had a moment to take their last completions.
 		if removedByRule(old.Faults) {
 			continue

@@ -4,6 +4,8 @@ import (
 	"slices"
 	"sync"
 	"time"
+
+	"github.com/gorxe/gorxe/internal/chans"
 )
 
 // maxPoints bounds the packets of one run that are remembered as places for a fault.
@@ -34,10 +36,8 @@ func newPlan(c Case) *Plan { return &Plan{Case: c, pending: slices.Clone(c), cou
 // beyond a storm do not count, so the wait has an end.
 func (p *Plan) Stalls(done <-chan struct{}, patience time.Duration) bool {
 	for before := 0; ; {
-		select {
-		case <-done:
+		if chans.Within(done, patience) {
 			return false
-		case <-time.After(patience):
 		}
 		p.mu.Lock()
 		sent := min(p.total, p.StormSize)

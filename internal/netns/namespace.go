@@ -13,6 +13,7 @@ import (
 	"github.com/vishvananda/netlink"
 	"github.com/vishvananda/netns"
 
+	"github.com/gorxe/gorxe/internal/chans"
 	"github.com/gorxe/gorxe/internal/netdev"
 )
 
@@ -80,12 +81,10 @@ func (n *Namespace) Do(f func() error) error {
 }
 
 func (n *Namespace) checkOpen() error {
-	select {
-	case <-n.closed:
+	if chans.Poll(n.closed) {
 		return fmt.Errorf("network namespace %s: %w", n.name, os.ErrClosed)
-	default:
-		return nil
 	}
+	return nil
 }
 
 // Start starts cmd inside the namespace; the caller waits for it as usual.

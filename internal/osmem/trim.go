@@ -4,6 +4,8 @@ import (
 	"context"
 	"runtime/debug"
 	"time"
+
+	"github.com/gorxe/gorxe/internal/chans"
 )
 
 const (
@@ -18,12 +20,7 @@ const (
 var garbage = make(chan struct{}, 1)
 
 // Trim tells [Run] that some work has ended and left garbage. It does not wait.
-func Trim() {
-	select {
-	case garbage <- struct{}{}:
-	default:
-	}
-}
+func Trim() { chans.Signal(garbage) }
 
 // Run collects the garbage and returns the heap's free pages to the system soon after
 // each call of [Trim], until ctx ends. A process runs it once.
@@ -36,15 +33,10 @@ func run(ctx context.Context, asked <-chan struct{}, trim func()) {
 		case <-ctx.Done():
 			return
 		}
-		select {
-		case <-time.After(max(settle, time.Until(notBefore))):
-		case <-ctx.Done():
+		if chans.Sleep(ctx, max(settle, time.Until(notBefore))) != nil {
 			return
 		}
-		select {
-		case <-asked:
-		default:
-		}
+		chans.Poll(asked)
 		start := time.Now()
 		trim()
 		notBefore = time.Now().Add(min(rest*time.Since(start), longestRest))

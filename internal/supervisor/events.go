@@ -5,6 +5,7 @@ package supervisor
 import (
 	"fmt"
 
+	"github.com/gorxe/gorxe/internal/chans"
 	"github.com/gorxe/gorxe/internal/uverbs"
 	"github.com/gorxe/gorxe/internal/uverbs/abi"
 )
@@ -39,9 +40,4 @@ func (f *file) deliver(n uverbs.Notice) {
 	}
 }
 
-func (f *file) wake() {
-	select {
-	case f.readable <- struct{}{}:
-	default:
-	}
-}
+func (f *file) wake() { chans.Signal(f.readable) }

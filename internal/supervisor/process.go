@@ -16,6 +16,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
+	"github.com/gorxe/gorxe/internal/chans"
 	"github.com/gorxe/gorxe/internal/uverbs"
 	"github.com/gorxe/gorxe/internal/uverbs/abi"
 )
@@ -238,10 +239,8 @@ func (p *Process) Close() {
 func (p *Process) Settle() (survivors bool) {
 	// A descendant that was just told to end gets this long to do so.
 	const grace = 100 * time.Millisecond
-	select {
-	case <-p.done:
+	if chans.Within(p.done, grace) {
 		return false
-	case <-time.After(grace):
 	}
 	if err := unix.Waitid(unix.P_ALL, 0, nil, unix.WEXITED|unix.WNOHANG|unix.WNOWAIT, nil); !errors.Is(err, unix.ECHILD) {
 		return true

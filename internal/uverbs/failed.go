@@ -7,6 +7,7 @@ import (
 	"sync"
 	"time"
 
+	"github.com/gorxe/gorxe/internal/chans"
 	"github.com/gorxe/gorxe/internal/uverbs/abi"
 	"github.com/gorxe/gorxe/rxe"
 )
@@ -31,10 +32,7 @@ func (f *failedQPs) suspect(q *queuePair) {
 	f.mu.Lock()
 	defer f.mu.Unlock()
 	f.qps[q] = false
-	select {
-	case f.added <- struct{}{}:
-	default:
-	}
+	chans.Signal(f.added)
 }
 
 func (f *failedQPs) clear(q *queuePair) {

@@ -9,6 +9,7 @@ import (
 	"time"
 
 	"github.com/gorxe/gorxe/gidtable"
+	"github.com/gorxe/gorxe/internal/chans"
 	"github.com/gorxe/gorxe/internal/private"
 	"github.com/gorxe/gorxe/rxe/link"
 )
@@ -65,8 +66,8 @@ type Link struct {
 	real   gidtable.Model
 	shown  *gidtable.Model
 	events []gidtable.Event
-	// changed, if there is one, is closed when the outage changes or the link closes.
-	changed chan struct{}
+	// changed is raised when the outage changes or the link closes.
+	changed chans.Broadcast
 }
 
 // inner lets a [Link] embed the one that it wraps without exporting the field.
@@ -275,7 +276,7 @@ func (l *Link) Close() error {
 		l.queues[i] = queue{overflows: l.queues[i].overflows}
 	}
 	l.armLocked(time.Now())
-	l.announceLocked()
+	l.changed.Raise()
 	l.mu.Unlock()
 	return l.inner.Close()
 }

@@ -36,7 +36,7 @@ func (l *Link) overlayLocked() {
 	}
 	if o != l.outage {
 		l.outage = o
-		l.announceLocked()
+		l.changed.Raise()
 	}
 	if l.shown == nil && !o.any() {
 		return
@@ -85,13 +85,6 @@ func removeAddr(m *gidtable.Model, addr netip.Addr) {
 				m.RemoveAddr(iface.Index, p)
 			}
 		}
-	}
-}
-
-func (l *Link) announceLocked() {
-	if l.changed != nil {
-		close(l.changed)
-		l.changed = nil
 	}
 }
 
@@ -205,10 +198,7 @@ func (l *Link) awaitCarrier(ctx context.Context, dst netip.Addr) error {
 			l.mu.Unlock()
 			return err
 		}
-		if l.changed == nil {
-			l.changed = make(chan struct{})
-		}
-		changed := l.changed
+		changed := l.changed.Next()
 		silence := l.errorLocked(fmt.Errorf("%w from %v, as there is no carrier", link.ErrNoNeighbor, dst))
 		l.mu.Unlock()
 		if timeout == nil {

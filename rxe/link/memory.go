@@ -7,6 +7,7 @@ import (
 	"time"
 
 	"github.com/gorxe/gorxe/gidtable"
+	"github.com/gorxe/gorxe/internal/chans"
 	"github.com/gorxe/gorxe/internal/private"
 )
 
@@ -83,10 +84,7 @@ func (m *Memory) Wait() error {
 	var arrival <-chan time.Time
 	due, queued := m.wire.nextDue()
 	if m.core.pending() || queued && (due.IsZero() || !due.After(time.Now())) {
-		select {
-		case <-m.woken:
-		default:
-		}
+		chans.Poll(m.woken)
 		return nil
 	}
 	if queued {
@@ -107,12 +105,7 @@ func (m *Memory) Wait() error {
 }
 
 // Wake implements [Link].
-func (m *Memory) Wake() {
-	select {
-	case m.woken <- struct{}{}:
-	default:
-	}
-}
+func (m *Memory) Wake() { chans.Signal(m.woken) }
 
 // Sync implements [Link]. Changes to a host are reported as they are made.
 func (m *Memory) Sync(context.Context) error {

@@ -18,6 +18,7 @@ import (
 	"slices"
 
 	"github.com/gorxe/gorxe/cm/internal/timer"
+	"github.com/gorxe/gorxe/internal/chans"
 	"github.com/gorxe/gorxe/roce"
 	"github.com/gorxe/gorxe/roce/mad"
 	"github.com/gorxe/gorxe/rxe"
@@ -113,7 +114,7 @@ func (a *Agent) Poll(handle func(Origin, mad.MAD)) {
 			handle(d.from, m)
 		}
 	}
-	a.inbox.signal()
+	chans.Signal(a.inbox.ready)
 }
 
 func (a *Agent) completeSends() (found bool) {

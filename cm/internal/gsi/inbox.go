@@ -4,6 +4,7 @@ import (
 	"net/netip"
 	"sync"
 
+	"github.com/gorxe/gorxe/internal/chans"
 	"github.com/gorxe/gorxe/roce"
 	"github.com/gorxe/gorxe/roce/mad"
 	"github.com/gorxe/gorxe/rxe"
@@ -67,7 +68,7 @@ func (in *inbox) Complete(wc rxe.WC) bool {
 	case wc.Status == rxe.StatusSuccess:
 		in.file(&wc)
 	}
-	in.signal()
+	chans.Signal(in.ready)
 	return true
 }
 
@@ -100,13 +101,6 @@ func answerable(h *roce.Header, mac roce.MAC) bool {
 	const groupBit = 1
 	return !h.Src.IsMulticast() && !h.Src.IsUnspecified() && mac[0]&groupBit == 0 &&
 		(mac != roce.MAC{} || h.Src == h.Dst)
-}
-
-func (in *inbox) signal() {
-	select {
-	case in.ready <- struct{}{}:
-	default:
-	}
 }
 
 func (in *inbox) pop(d *datagram) bool {

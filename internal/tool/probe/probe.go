@@ -14,6 +14,7 @@ import (
 	"time"
 
 	"github.com/gorxe/gorxe/cm"
+	"github.com/gorxe/gorxe/internal/chans"
 	"github.com/gorxe/gorxe/internal/tool/probe/ulp"
 	"github.com/gorxe/gorxe/rxe"
 )
@@ -113,7 +114,7 @@ func Run(ctx context.Context, m *cm.Manager, dev *rxe.Device, o Options, report 
 func outlast(ctx context.Context, d time.Duration) (context.Context, context.CancelFunc) {
 	later, cancel := context.WithCancel(context.WithoutCancel(ctx))
 	stop := context.AfterFunc(ctx, func() {
-		_ = ulp.Sleep(later, d) // cut short if later is no longer needed
+		_ = chans.Sleep(later, d) // cut short if later is no longer needed
 		cancel()
 	})
 	return later, func() { stop(); cancel() }
@@ -183,7 +184,7 @@ func (r *run) read(ctx context.Context) error {
 func (r *run) hold(ctx, patient context.Context) error {
 	var outage error
 	for end := time.Now().Add(r.Hold); time.Now().Before(end); {
-		if ulp.Sleep(ctx, min(interval, time.Until(end))) != nil {
+		if chans.Sleep(ctx, min(interval, time.Until(end))) != nil {
 			break
 		}
 		start := time.Now()

@@ -12,6 +12,7 @@ import (
 	"slices"
 	"time"
 
+	"github.com/gorxe/gorxe/internal/chans"
 	"github.com/gorxe/gorxe/internal/tool/probe/ulp"
 )
 
@@ -151,7 +152,7 @@ func (s *session) configure(ctx context.Context, extra uint32, mask, want uint64
 		case status&mask == want:
 			return nil
 		default:
-			if err = ulp.Sleep(ctx, 10*time.Millisecond); err != nil {
+			if err = chans.Sleep(ctx, 10*time.Millisecond); err != nil {
 				return ulp.Stalled(err, fmt.Sprintf("the NVMe controller's status stays at %#x", status))
 			}
 		}

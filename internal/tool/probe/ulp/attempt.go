@@ -124,13 +124,3 @@ func (a *Attempt) Close() error {
 	a.channels = nil
 	return errors.Join(errs...)
 }
-
-// Sleep waits for d, or fails when ctx ends.
-func Sleep(ctx context.Context, d time.Duration) error {
-	select {
-	case <-time.After(d):
-		return nil
-	case <-ctx.Done():
-		return ctx.Err()
-	}
-}

@@ -8,6 +8,7 @@ import (
 	"time"
 
 	"github.com/gorxe/gorxe/cm"
+	"github.com/gorxe/gorxe/internal/chans"
 	"github.com/gorxe/gorxe/roce/mad"
 	"github.com/gorxe/gorxe/rxe"
 )
@@ -54,7 +55,7 @@ func (a *Attempt) Dial(ctx context.Context, t Terms) (*Channel, error) {
 		// A probe that was killed in mid-handshake leaves the target holding our QP
 		// number for longer than the manager keeps asking. The next try has another.
 		var rejected *cm.RejectError
-		if !errors.As(err, &rejected) || rejected.Reason != mad.RejectStaleConnection || Sleep(ctx, 100*time.Millisecond) != nil {
+		if !errors.As(err, &rejected) || rejected.Reason != mad.RejectStaleConnection || chans.Sleep(ctx, 100*time.Millisecond) != nil {
 			return nil, t.explain(err)
 		}
 	}
