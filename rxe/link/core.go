@@ -19,9 +19,10 @@ type core struct {
 	closed atomic.Bool
 	done   chan struct{} // closed by Close
 	groups groups
-	routes routeListener
 	loop   queue
 	batch  []Packet // what Receive last returned
+
+	onRoute atomic.Pointer[func(RouteChange)]
 
 	malformed, foreign, receiveFull, sendFull atomic.Uint64
 
@@ -46,7 +47,8 @@ func (c *core) report(events []gidtable.Event) {
 	}
 }
 
-func (c *core) takeEvents() []gidtable.Event {
+// Events implements [Link].
+func (c *core) Events() []gidtable.Event {
 	if !c.hasEvents.Load() {
 		return nil
 	}
@@ -112,7 +114,8 @@ func (c *core) join(group netip.Addr, iface int, announce func(membership) (io.C
 	return c.groups.join(m, announce)
 }
 
-func (c *core) leave(group netip.Addr, iface int) error {
+// Leave implements [Multicaster].
+func (c *core) Leave(group netip.Addr, iface int) error {
 	m, err := c.view.Load().membership(group, iface)
 	if err != nil {
 		return err
@@ -120,7 +123,8 @@ func (c *core) leave(group netip.Addr, iface int) error {
 	return c.groups.leave(m)
 }
 
-func (c *core) drops() Drops {
+// Drops implements [DropCounter].
+func (c *core) Drops() Drops {
 	return Drops{
 		Malformed:   c.malformed.Load(),
 		Foreign:     c.foreign.Load(),
@@ -131,10 +135,8 @@ func (c *core) drops() Drops {
 
 // awaitNeighbour sleeps for d on behalf of a Resolve, unless ctx ends or the link is closed.
 func (c *core) awaitNeighbour(ctx context.Context, d time.Duration, r Route, q query) error {
-	timer := time.NewTimer(d)
-	defer timer.Stop()
 	select {
-	case <-timer.C:
+	case <-time.After(d):
 		return nil
 	case <-c.done:
 		return net.ErrClosed
@@ -152,12 +154,10 @@ func (c *core) silentNeighbour(r Route, q query, cause error) error {
 	return noNeighbourError(n, r.NextHop, q.dst, cause)
 }
 
-// shut marks the link closed and reports whether it was open.
-func (c *core) shut() bool {
-	if c.closed.Swap(true) {
-		return false
+// shut marks the link closed. It may be called twice.
+func (c *core) shut() {
+	if !c.closed.Swap(true) {
+		close(c.done)
+		c.groups.close()
 	}
-	close(c.done)
-	c.groups.close()
-	return true
 }

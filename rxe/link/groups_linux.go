@@ -31,7 +31,7 @@ func (s *Socket) followMasters(v *view) {
 		return
 	}
 	s.sys.masters = masters
-	if err := s.core.groups.renew(s.announce); err != nil {
+	if err := s.groups.renew(s.announce); err != nil {
 		s.sys.log.Warn("cannot keep a multicast membership", "error", err)
 	}
 }
@@ -40,7 +40,7 @@ func (s *Socket) followMasters(v *view) {
 // NIC's filter and speak IGMP or MLD for as long as the socket is open.
 func (s *Socket) announce(m membership) (io.Closer, error) {
 	var d descriptor
-	m.iface = s.core.view.Load().stackInterface(m.iface)
+	m.iface = s.view.Load().stackInterface(m.iface)
 	err := s.sys.ns.do(func() (err error) {
 		d, err = newSocket(familyOf(m.group), unix.SOCK_DGRAM, func(fd int) error {
 			if m.group.Is4() {
@@ -53,7 +53,7 @@ func (s *Socket) announce(m membership) (io.Closer, error) {
 		return err
 	})
 	if err != nil {
-		return nil, fmt.Errorf("join %v on %s: %w", m.group, s.core.view.Load().base().Name, err)
+		return nil, fmt.Errorf("join %v on %s: %w", m.group, s.view.Load().base().Name, err)
 	}
 	return d, nil
 }

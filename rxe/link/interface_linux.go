@@ -45,7 +45,10 @@ func findInterface(name string, all []netlink.Link) (netlink.Link, error) {
 	return all[i], nil
 }
 
-func interfaceFor(dst netip.Addr, cfg Config) (name string, err error) {
+// InterfaceFor returns the name of the interface to open in order to reach dst: the
+// one that its zone or its route names, or that has it as an address. Any interface
+// reaches a loopback address, so for those it prefers one that a gorxe already owns.
+func InterfaceFor(dst netip.Addr, cfg Config) (name string, err error) {
 	ns, err := openNamespace(cfg.Namespace)
 	if err != nil {
 		return "", err

@@ -151,7 +151,7 @@ func (s *Socket) screenConnected(batch []Packet) {
 // there is one. Beyond limit answers it does not probe, so that forged senders cost little.
 func (s *Socket) refusal(f flow, limit int) error {
 	c := &s.sys.ipsec
-	v := s.core.view.Load()
+	v := s.view.Load()
 	n := v.find(f.iface)
 	if n == nil || f.src.Is4() != f.dst.Is4() || v.loopTarget(n, f.src) != nil {
 		return nil

@@ -20,8 +20,8 @@ import (
 // as [Link] says, and the changes may be made from any goroutine at any time.
 type Memory struct {
 	memoryMethods
+	core
 	host  *host
-	core  core
 	wire  queue
 	woken chan struct{}
 	timer *time.Timer // of Wait; made when first needed
@@ -35,24 +35,24 @@ var (
 func newMemory(h *host, events []gidtable.Event) *Memory {
 	m := &Memory{host: h, woken: make(chan struct{}, 1)}
 	private.Set(m, privateMemory{m})
-	m.core.init(true)
-	m.core.report(events)
+	m.init(true)
+	m.report(events)
 	return m
 }
 
 // Send implements [Link].
 func (m *Memory) Send(packets []Packet) (int, error) {
-	if m.core.closed.Load() {
+	if m.closed.Load() {
 		return 0, net.ErrClosed
 	}
-	v, taken := m.core.view.Load(), 0
+	v, taken := m.view.Load(), 0
 	for taken < len(packets) {
 		n, via, err := v.nextRun(packets[taken:])
 		if err != nil {
 			return taken, err
 		}
 		run := packets[taken : taken+n]
-		looped, onWire := m.core.loopBack(v, via, run)
+		looped, onWire := m.loopBack(v, via, run)
 		if looped {
 			m.Wake()
 		}
@@ -66,24 +66,21 @@ func (m *Memory) Send(packets []Packet) (int, error) {
 
 // Receive implements [Link].
 func (m *Memory) Receive() []Packet {
-	if m.core.closed.Load() {
+	if m.closed.Load() {
 		return nil
 	}
-	m.core.batch = m.wire.take(m.core.loop.take(m.core.batch[:0]))
-	return m.core.batch
+	m.batch = m.wire.take(m.loop.take(m.batch[:0]))
+	return m.batch
 }
-
-// Events implements [Link].
-func (m *Memory) Events() []gidtable.Event { return m.core.takeEvents() }
 
 // Wait implements [Link].
 func (m *Memory) Wait() error {
-	if m.core.closed.Load() {
+	if m.closed.Load() {
 		return net.ErrClosed
 	}
 	var arrival <-chan time.Time
 	due, queued := m.wire.nextDue()
-	if m.core.pending() || queued && (due.IsZero() || !due.After(time.Now())) {
+	if m.pending() || queued && (due.IsZero() || !due.After(time.Now())) {
 		chans.Poll(m.woken)
 		return nil
 	}
@@ -98,7 +95,7 @@ func (m *Memory) Wait() error {
 	select {
 	case <-m.woken:
 	case <-arrival:
-	case <-m.core.done:
+	case <-m.done:
 		return net.ErrClosed
 	}
 	return nil
@@ -109,26 +106,18 @@ func (m *Memory) Wake() { chans.Signal(m.woken) }
 
 // Sync implements [Link]. Changes to a host are reported as they are made.
 func (m *Memory) Sync(context.Context) error {
-	if m.core.closed.Load() {
+	if m.closed.Load() {
 		return net.ErrClosed
 	}
 	return nil
 }
 
 // Join implements [Multicaster].
-func (m *Memory) Join(group netip.Addr, iface int) error { return m.core.join(group, iface, nil) }
-
-// Leave implements [Multicaster].
-func (m *Memory) Leave(group netip.Addr, iface int) error { return m.core.leave(group, iface) }
-
-// Drops implements [DropCounter].
-func (m *Memory) Drops() Drops { return m.core.drops() }
+func (m *Memory) Join(group netip.Addr, iface int) error { return m.join(group, iface, nil) }
 
 // Close implements [Link]. The host stays on the network and still answers
 // neighbour discovery, like a machine whose RoCE process has ended.
 func (m *Memory) Close() error {
-	m.core.shut()
+	m.shut()
 	return nil
 }
-
-func (m *Memory) admit(packets []Packet) int { return m.core.admit(packets) }

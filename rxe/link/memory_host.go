@@ -14,9 +14,9 @@ func (m *Memory) Reopen() *Memory {
 	h := m.host
 	h.network.mu.Lock()
 	defer h.network.mu.Unlock()
-	h.link.core.shut()
+	h.link.shut()
 	events := h.model.Events()
-	if v := h.link.core.view.Load(); v.removed {
+	if v := h.link.view.Load(); v.removed {
 		base := v.base().Interface
 		events = []gidtable.Event{{Kind: gidtable.LinkChanged, Interface: base}, {Kind: gidtable.LinkRemoved, Interface: base}}
 	}
@@ -38,7 +38,7 @@ func (m *Memory) Addrs() []netip.Prefix {
 func (h *host) view() *view {
 	h.network.mu.RLock()
 	defer h.network.mu.RUnlock()
-	return h.link.core.view.Load()
+	return h.link.view.Load()
 }
 
 // Change makes any change to the host's interfaces, such as one to an upper. It calls
@@ -53,14 +53,14 @@ func (m *Memory) Change(change func(*gidtable.Model) []gidtable.Event) {
 		return
 	}
 	h.listLocked(n.byMAC.remove, n.byAddr.remove)
-	h.link.core.report(events)
+	h.link.report(events)
 	h.listLocked(n.byMAC.add, n.byAddr.add)
 	if !h.pluggedLocked() {
 		h.neighbours = nil
 	}
 	h.link.Wake()
 	for _, other := range n.hosts {
-		other.link.core.routes.tell(RouteChange{})
+		other.link.tellRoute(RouteChange{})
 	}
 }
 

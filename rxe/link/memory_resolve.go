@@ -26,7 +26,7 @@ var _ RouteWatcher = (*Memory)(nil)
 // Resolve implements [Link]. A host has a route to the subnet of each of its
 // addresses. A silent neighbour is asked every second, and fails after 3 s.
 func (m *Memory) Resolve(ctx context.Context, src, dst netip.Addr) (Route, error) {
-	v := m.core.view.Load()
+	v := m.view.Load()
 	q, err := v.newQuery(src, dst)
 	r, err := m.findRoute(v, q, err)
 	if err != nil || r.MAC != (roce.MAC{}) {
@@ -37,16 +37,16 @@ func (m *Memory) Resolve(ctx context.Context, src, dst netip.Addr) (Route, error
 		if r.MAC, ok = m.host.findNeighbour(vlanAddr{v.find(r.Interface).VLAN, q.dst}, true); ok {
 			return r, nil
 		}
-		if err := m.core.awaitNeighbour(ctx, time.Second, r, q); err != nil {
+		if err := m.awaitNeighbour(ctx, time.Second, r, q); err != nil {
 			return Route{}, err
 		}
 	}
-	return Route{}, m.core.silentNeighbour(r, q, nil)
+	return Route{}, m.silentNeighbour(r, q, nil)
 }
 
 // LookUp implements [RouteWatcher]. A neighbour that can answer does so at once.
 func (m *Memory) LookUp(src, dst netip.Addr, iface int, inUse bool) (Route, error) {
-	v := m.core.view.Load()
+	v := m.view.Load()
 	q, err := v.newLookUp(src, dst, iface)
 	r, err := m.findRoute(v, q, err)
 	if err != nil || r.MAC != (roce.MAC{}) {
@@ -54,20 +54,16 @@ func (m *Memory) LookUp(src, dst netip.Addr, iface int, inUse bool) (Route, erro
 	}
 	var ok bool
 	if r.MAC, ok = m.host.findNeighbour(vlanAddr{v.find(r.Interface).VLAN, q.dst}, inUse); !ok {
-		return r, m.core.silentNeighbour(r, q, errNotYet)
+		return r, m.silentNeighbour(r, q, errNotYet)
 	}
 	return r, nil
 }
-
-// WatchRoutes implements [RouteWatcher]. Every host hears of a change to any host,
-// as if that announced its addresses.
-func (m *Memory) WatchRoutes(notify func(RouteChange)) { m.core.routes.set(notify) }
 
 // findRoute answers a query, unless making it failed with invalid. The route lacks
 // its MAC if that is a neighbour's.
 func (m *Memory) findRoute(v *view, q query, invalid error) (Route, error) {
 	switch {
-	case m.core.closed.Load():
+	case m.closed.Load():
 		return Route{}, net.ErrClosed
 	case invalid != nil:
 		return Route{}, invalid
@@ -134,7 +130,7 @@ func (h *host) askLocked(key vlanAddr) (roce.MAC, bool) {
 		if !h.reachesLocked(peer) {
 			continue
 		}
-		for _, n := range peer.link.core.view.Load().netifs {
+		for _, n := range peer.link.view.Load().netifs {
 			if n.Up && n.VLAN == key.vlan && slices.ContainsFunc(n.addrs, func(p netip.Prefix) bool { return p.Addr() == key.addr }) {
 				return n.MAC, true
 			}

@@ -107,7 +107,7 @@ func (n *Network) addHost(iface gidtable.Interface, addrs []netip.Prefix, privat
 
 // listLocked calls the functions for each MAC and address that the host has.
 func (h *host) listLocked(mac func(roce.MAC, *host), addr func(vlanAddr, *host)) {
-	for _, n := range h.link.core.view.Load().netifs {
+	for _, n := range h.link.view.Load().netifs {
 		mac(n.MAC, h)
 		for _, p := range n.addrs {
 			addr(vlanAddr{n.VLAN, p.Addr()}, h)
@@ -166,7 +166,7 @@ func (h *host) reachesLocked(peer *host) bool {
 }
 
 func (h *host) pluggedLocked() bool {
-	v := h.link.core.view.Load()
+	v := h.link.view.Load()
 	return !v.removed && v.base().Up && v.base().Carrier
 }
 
@@ -202,14 +202,14 @@ func (n *Network) receiversLocked(header *roce.Header) []*host {
 // deliverLocked queues packets, whose addresses and tag are those of header, for a host.
 func (n *Network) deliverLocked(from, to *host, header *roce.Header, packets []Packet) {
 	m := to.link
-	if !from.reachesLocked(to) || m.core.closed.Load() {
+	if !from.reachesLocked(to) || m.closed.Load() {
 		return
 	}
-	v := m.core.view.Load()
-	in := v.arrival(header, &m.core.groups)
+	v := m.view.Load()
+	in := v.arrival(header, &m.groups)
 	if in == nil {
 		if !header.Dst.IsMulticast() {
-			m.core.foreign.Add(uint64(len(packets)))
+			m.foreign.Add(uint64(len(packets)))
 		}
 		return
 	}
@@ -222,7 +222,7 @@ func (n *Network) deliverLocked(from, to *host, header *roce.Header, packets []P
 			continue
 		}
 		if !m.wire.hasRoom(&packets[i]) {
-			m.core.receiveFull.Add(1)
+			m.receiveFull.Add(1)
 			continue
 		}
 		p := m.wire.putLocked(&packets[i], n.dueLocked(from, to, size))

@@ -21,7 +21,7 @@ const (
 // checkOffload turns super-frames off, unless they are forced on, if an interface that
 // is new to the link sends through a NIC that would segment them.
 func (s *Socket) checkOffload(events []gidtable.Event) {
-	v := s.core.view.Load()
+	v := s.view.Load()
 	var added []int
 	for _, e := range events {
 		if e.Kind == gidtable.LinkChanged && v.find(e.Interface.Index) == nil {

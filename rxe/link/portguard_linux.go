@@ -57,7 +57,7 @@ func (g *portGuard) open(s *Socket, bufferSize int) error {
 	g.link, g.bufferSize, g.epoll, g.waking = s, bufferSize, fd, true
 	g.ports, g.queues = map[int]*port{}, map[int32]*portQueue{}
 	g.rewake = func(gate uintptr) { _ = g.register(gate, unix.EPOLL_CTL_MOD) } // A change cannot fail.
-	s.guard.init(g, s.wake)
+	s.guard.init(g, s.Wake)
 	s.sys.rx.gate.portsReady = &s.guard.due
 	if closed := s.sys.rx.gate.raw.Control(func(gate uintptr) { err = g.register(gate, unix.EPOLL_CTL_ADD) }); closed != nil {
 		return closed
@@ -170,8 +170,11 @@ func (g *portGuard) isWatched(iface int) bool {
 	return p != nil && p.err == nil
 }
 
-func (s *Socket) unfiltered() (gaps []string) {
-	v := s.core.view.Load()
+// Unfiltered says where the host's firewall cannot be asked for its [Verdict], so
+// that packets are admitted without. Each clause follows "the firewall does not
+// apply", and has the remedy.
+func (s *Socket) Unfiltered() (gaps []string) {
+	v := s.view.Load()
 	for _, n := range v.netifs {
 		if err := s.sys.ports.failure(n.Index); err != nil {
 			gaps = append(gaps, fmt.Sprintf("on %s, where gorxe can neither hold UDP port %d nor watch it (%v); "+
@@ -207,7 +210,7 @@ func (g *portGuard) caughtUp() (empty bool) {
 }
 
 func (g *portGuard) routeBack(f flow) returnPath {
-	v := g.link.core.view.Load()
+	v := g.link.view.Load()
 	q := query{dst: f.src, via: v.find(f.iface)}
 	if q.via == nil || v.loopTarget(q.via, f.src) != nil { // The answer would be looped.
 		return returnPath{}

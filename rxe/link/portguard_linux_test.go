@@ -299,7 +299,7 @@ func TestStackThatCannotBeAsked(t *testing.T) {
 	check(t, s.sys.watcher.Close()) // which would try again, with every capability
 	withCapabilities(t, hosts.B, 0, func() {
 		s.sys.ports.follow(&view{removed: true})
-		s.sys.ports.follow(s.core.view.Load())
+		s.sys.ports.follow(s.view.Load())
 	})
 	firewall(t, hosts.B, "inet", "input", "udp dport 4791 drop")
 	p.judge(t, p.a.datagramsTo(t, addrB4, roce.GSIQPN, 1), Admitted)

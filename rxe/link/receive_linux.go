@@ -158,7 +158,7 @@ func (r *packetSocket) close() (err error) {
 func (s *Socket) receive() {
 	r := &s.sys.rx
 	r.each(func(p *packetSocket) { _ = r.gate.raw.Control(p.read) }) // fails only after Close
-	if len(s.core.batch) > 0 {
+	if len(s.batch) > 0 {
 		afterReceive()
 		r.gate.delivered()
 	}
@@ -169,7 +169,7 @@ func (s *Socket) readSocket(r *packetSocket) {
 	if n == 0 {
 		return
 	}
-	v, size := s.core.view.Load(), 0
+	v, size := s.view.Load(), 0
 	for i := range n {
 		size += s.unpackMessage(r, v, i, &r.names[i])
 	}
@@ -188,7 +188,7 @@ func (s *Socket) recvmmsg(fd uintptr, msgs []mmsghdr) int {
 		case unix.EAGAIN:
 			return 0
 		case unix.EINVAL: // a super-frame that this kernel cannot describe, and has discarded
-			s.core.malformed.Add(1)
+			s.malformed.Add(1)
 		}
 	}
 	return 0
@@ -198,7 +198,7 @@ func (s *Socket) recvmmsg(fd uintptr, msgs []mmsghdr) int {
 func (s *Socket) unpackMessage(r *packetSocket, v *view, i int, from *unix.RawSockaddrLinklayer) int {
 	size := int(r.msgs[i].len)
 	r.rewind(i)
-	s.core.unpack(v, r.buffers[i*frameRoom:][:size], int(from.Ifindex), vlanTag(r.aux[i].data.Status, r.aux[i].data.Vlan_tci))
+	s.unpack(v, r.buffers[i*frameRoom:][:size], int(from.Ifindex), vlanTag(r.aux[i].data.Status, r.aux[i].data.Vlan_tci))
 	return size
 }
 
@@ -220,7 +220,7 @@ func (s *Socket) countKernelDrops() {
 	_ = r.gate.raw.Control(func(uintptr) { // fails only after Close
 		r.each(func(p *packetSocket) {
 			if stats, err := unix.GetsockoptTpacketStats(int(p.descriptor), unix.SOL_PACKET, unix.PACKET_STATISTICS); err == nil {
-				s.core.receiveFull.Add(uint64(stats.Drops)) // reading resets them
+				s.receiveFull.Add(uint64(stats.Drops)) // reading resets them
 			}
 		})
 	})

@@ -26,12 +26,14 @@ const (
 	neighbourKnown = neighbourFixed | unix.NUD_REACHABLE | unix.NUD_STALE | unix.NUD_DELAY | unix.NUD_PROBE
 )
 
-func (s *Socket) resolve(ctx context.Context, src, dst netip.Addr) (Route, error) {
+// Resolve implements [Link], from the kernel's routes and neighbours.
+// A silent neighbour fails it after 3 s, and an IPsec policy with [ErrIPsec].
+func (s *Socket) Resolve(ctx context.Context, src, dst netip.Addr) (Route, error) {
 	// The kernel's routes must be read against addresses that are as new.
-	if err := s.sync(ctx); err != nil {
+	if err := s.Sync(ctx); err != nil {
 		return Route{}, err
 	}
-	v := s.core.view.Load()
+	v := s.view.Load()
 	q, err := v.newQuery(src, dst)
 	if err != nil {
 		return Route{}, s.explainExclusion(err, q.src)
@@ -49,8 +51,9 @@ func (s *Socket) resolve(ctx context.Context, src, dst netip.Addr) (Route, error
 	return s.findNeighbour(ctx, r, q)
 }
 
-func (s *Socket) lookUp(src, dst netip.Addr, iface int, inUse bool) (Route, error) {
-	v := s.core.view.Load()
+// LookUp implements [RouteWatcher].
+func (s *Socket) LookUp(src, dst netip.Addr, iface int, inUse bool) (Route, error) {
+	v := s.view.Load()
 	q, err := v.newLookUp(src, dst, iface)
 	if err != nil {
 		return Route{}, err
@@ -63,7 +66,7 @@ func (s *Socket) lookUp(src, dst netip.Addr, iface int, inUse bool) (Route, erro
 		return r, err
 	}
 	if r.MAC, err = s.neighbourMAC(r, inUse); err == nil && r.MAC == (roce.MAC{}) {
-		err = s.core.silentNeighbour(r, q, errNotYet)
+		err = s.silentNeighbour(r, q, errNotYet)
 	}
 	return r, err
 }
@@ -71,7 +74,7 @@ func (s *Socket) lookUp(src, dst netip.Addr, iface int, inUse bool) (Route, erro
 // findRoute answers a query. The route lacks its MAC if that is a neighbour's.
 func (s *Socket) findRoute(v *view, q query) (Route, error) {
 	switch r, done, err := v.resolveDirect(q); {
-	case errors.Is(err, ErrNoAddress) && len(s.excluded()) > 0:
+	case errors.Is(err, ErrNoAddress) && len(s.Excluded()) > 0:
 		// The host may reach the destination from an address of an excluded upper.
 		if _, why := s.route(v, q); errors.Is(why, errExcluded) {
 			err = why
@@ -87,7 +90,7 @@ func (s *Socket) findRoute(v *view, q query) (Route, error) {
 
 // route asks the kernel for the way to the destination through one of the link's interfaces.
 func (s *Socket) route(v *view, q query) (Route, error) {
-	excluded := s.excluded()
+	excluded := s.Excluded()
 	found, err := s.sys.tables.route(q.forKernel(v, excluded))
 	switch {
 	case err != nil:
@@ -127,7 +130,7 @@ func (q query) forKernel(v *view, excluded []gidtable.Exclusion) netdev.Query {
 
 // explainExclusion adds to err why addr is not the link's, if an excluded upper has it.
 func (s *Socket) explainExclusion(err error, addr netip.Addr) error {
-	for _, x := range s.excluded() {
+	for _, x := range s.Excluded() {
 		if !slices.Contains(x.Addrs, addr) {
 			continue
 		}
@@ -148,7 +151,7 @@ func (s *Socket) routeToSibling(q query) (Route, error) {
 		return Route{}, err
 	}
 	excluded := func(x gidtable.Exclusion) bool { return x.Index == sibling.Attrs().Index }
-	if sibling == nil || !netdev.Ethernet(sibling) || slices.ContainsFunc(s.excluded(), excluded) {
+	if sibling == nil || !netdev.Ethernet(sibling) || slices.ContainsFunc(s.Excluded(), excluded) {
 		return Route{}, s.explainExclusion(noRouteError(q.via.Name, q.dst), q.dst)
 	}
 	r, err := q.routeBy(q.via, q.dst)
@@ -169,13 +172,13 @@ func (s *Socket) findNeighbour(ctx context.Context, r Route, q query) (Route, er
 		if r.MAC != (roce.MAC{}) {
 			return r, nil
 		}
-		if _, err := s.core.view.Load().usable(r.Interface); err != nil {
+		if _, err := s.view.Load().usable(r.Interface); err != nil {
 			return Route{}, err
 		}
 		if last {
-			return Route{}, s.core.silentNeighbour(r, q, nil)
+			return Route{}, s.silentNeighbour(r, q, nil)
 		}
-		if err := s.core.awaitNeighbour(ctx, pause, r, q); err != nil {
+		if err := s.awaitNeighbour(ctx, pause, r, q); err != nil {
 			return Route{}, err
 		}
 	}

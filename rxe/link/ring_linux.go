@@ -60,7 +60,7 @@ func (r *ring) advance() {
 // readRing copies frames out of the ring. That frees their slots at once, so the
 // socket polls as readable only for new ones, and a batch outlives Close.
 func (s *Socket) readRing(r *packetSocket) {
-	v, size := s.core.view.Load(), 0
+	v, size := s.view.Load(), 0
 	for i := 0; i < receiveFrames && size < (receiveSuperFrames-1)*frameRoom; i++ {
 		slot := r.ring.slot()
 		h := (*unix.Tpacket2Hdr)(unsafe.Pointer(&slot[0]))
@@ -74,11 +74,11 @@ func (s *Socket) readRing(r *packetSocket) {
 				size += s.unpackMessage(r, v, i, from) // The message itself has no address.
 			}
 		case h.Snaplen < h.Len: // too large for the slot, and the socket's buffer was full
-			s.core.receiveFull.Add(1)
+			s.receiveFull.Add(1)
 		default:
 			frame := r.buffers[i*frameRoom:][:vnetLen+h.Snaplen]
 			copy(frame, slot[h.Mac-vnetLen:])
-			s.core.unpack(v, frame, int(from.Ifindex), vlanTag(status, h.Vlan_tci))
+			s.unpack(v, frame, int(from.Ifindex), vlanTag(status, h.Vlan_tci))
 		}
 		atomic.StoreUint32(&h.Status, unix.TP_STATUS_KERNEL)
 		r.ring.advance()

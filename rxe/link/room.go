@@ -44,7 +44,7 @@ func (c *core) room(h *roce.Header) (bytes int, onWire bool) {
 // Room implements [Pacer]. The switch loses nothing to a host that reads its
 // packets: it stops the senders, as priority flow control does.
 func (m *Memory) Room(h roce.Header) (bytes int, retry time.Duration) {
-	bytes, onWire := m.core.room(&h)
+	bytes, onWire := m.room(&h)
 	if bytes <= 0 || !onWire {
 		return bytes, 0
 	}
@@ -52,7 +52,7 @@ func (m *Memory) Room(h roce.Header) (bytes int, retry time.Duration) {
 	n.mu.RLock()
 	defer n.mu.RUnlock()
 	for _, to := range n.receiversLocked(&h) {
-		if from.reachesLocked(to) && !to.link.core.closed.Load() {
+		if from.reachesLocked(to) && !to.link.closed.Load() {
 			bytes = min(bytes, wireRoom-int(to.link.wire.size.Load()))
 		}
 	}

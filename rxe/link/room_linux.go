@@ -16,7 +16,7 @@ var _ Pacer = (*Socket)(nil)
 
 // Room implements [Pacer], for the loop and for the interface's own queues.
 func (s *Socket) Room(h roce.Header) (bytes int, retry time.Duration) {
-	bytes, onWire := s.core.room(&h)
+	bytes, onWire := s.room(&h)
 	if bytes <= 0 || !onWire {
 		return bytes, 0
 	}

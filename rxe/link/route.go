@@ -2,7 +2,6 @@ package link
 
 import (
 	"net/netip"
-	"sync/atomic"
 
 	"github.com/gorxe/gorxe/gidtable"
 	"github.com/gorxe/gorxe/roce"
@@ -36,15 +35,11 @@ type Excluder interface {
 	Excluded() []gidtable.Exclusion
 }
 
-// routeListener holds the function of [RouteWatcher.WatchRoutes].
-type routeListener struct {
-	notify atomic.Pointer[func(RouteChange)]
-}
+// WatchRoutes implements [RouteWatcher].
+func (c *core) WatchRoutes(notify func(RouteChange)) { c.onRoute.Store(&notify) }
 
-func (l *routeListener) set(notify func(RouteChange)) { l.notify.Store(&notify) }
-
-func (l *routeListener) tell(c RouteChange) {
-	if notify := l.notify.Load(); notify != nil && *notify != nil {
-		(*notify)(c)
+func (c *core) tellRoute(change RouteChange) {
+	if notify := c.onRoute.Load(); notify != nil && *notify != nil {
+		(*notify)(change)
 	}
 }

@@ -22,7 +22,7 @@ func (s *Socket) monitorRoutes() error {
 	}
 	s.sys.routes.start(socket, func(messages []syscall.NetlinkMessage) {
 		if messages == nil {
-			s.core.routes.tell(RouteChange{})
+			s.tellRoute(RouteChange{})
 		}
 		for _, message := range messages {
 			s.routeChanged(message)
@@ -38,11 +38,11 @@ func (s *Socket) routeChanged(m syscall.NetlinkMessage) {
 		if err != nil || entry.Family != unix.AF_INET && entry.Family != unix.AF_INET6 {
 			return
 		}
-		if mac := knownMAC(entry); mac != (roce.MAC{}) && s.core.view.Load().find(entry.LinkIndex) != nil {
-			s.core.routes.tell(RouteChange{Interface: entry.LinkIndex, NextHop: netdev.Addr(entry.IP), MAC: mac})
+		if mac := knownMAC(entry); mac != (roce.MAC{}) && s.view.Load().find(entry.LinkIndex) != nil {
+			s.tellRoute(RouteChange{Interface: entry.LinkIndex, NextHop: netdev.Addr(entry.IP), MAC: mac})
 		}
 	case unix.RTM_DELNEIGH, unix.RTM_GETNEIGH: // the last MAC is the best there is
 	default:
-		s.core.routes.tell(RouteChange{})
+		s.tellRoute(RouteChange{})
 	}
 }

@@ -121,16 +121,16 @@ func (s *Socket) returnSender(w *sender) {
 func (s *Socket) send(packets []Packet) (int, error) {
 	w := s.borrowSender()
 	defer s.returnSender(w)
-	v, taken := s.core.view.Load(), 0
+	v, taken := s.view.Load(), 0
 	for taken < len(packets) {
 		n, via, err := v.nextRun(packets[taken:])
 		if err != nil {
 			return taken, err
 		}
 		run := packets[taken : taken+n]
-		looped, onWire := s.core.loopBack(v, via, run)
+		looped, onWire := s.loopBack(v, via, run)
 		if looped {
-			s.wake()
+			s.Wake()
 		}
 		if onWire {
 			w.run, w.via, w.taken = run, via, 0
@@ -212,7 +212,7 @@ func (w *sender) flush(fd uintptr, frames int) {
 		case errno == unix.EINTR, (errno == unix.EAGAIN || errno == unix.ENOBUFS) && w.awaitRoom(fd):
 			continue
 		case errno == unix.EAGAIN, errno == unix.ENOBUFS, errno == unix.ENOMEM:
-			w.link.core.sendFull.Add(uint64(w.counts[next]))
+			w.link.sendFull.Add(uint64(w.counts[next]))
 			n = 1
 		case errno == unix.EINVAL && w.counts[next] > 1:
 			if w.link.super.Swap(false) {

@@ -1,18 +1,39 @@
 package link
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
 	"io"
 	"log/slog"
 	"net"
+	"net/netip"
 	"os"
 	"sync"
+	"sync/atomic"
 
 	"github.com/vishvananda/netlink"
 
 	"github.com/gorxe/gorxe/gidtable"
+)
+
+// Socket is a link to a real Ethernet interface and its uppers, through AF_PACKET.
+// If the interface is removed the link stays so; open another for its successor.
+// A Socket comes from [Open], and may be used concurrently as [Link] says.
+type Socket struct {
+	core
+	sys   system
+	guard guard
+	super atomic.Bool
+}
+
+var (
+	_ Multicaster  = (*Socket)(nil)
+	_ Spinner      = (*Socket)(nil)
+	_ DropCounter  = (*Socket)(nil)
+	_ RouteWatcher = (*Socket)(nil)
+	_ Excluder     = (*Socket)(nil)
 )
 
 // system is what a [Socket] holds of the kernel.
@@ -36,14 +57,18 @@ type system struct {
 	closing sync.Once
 }
 
-func open(iface string, cfg Config) (*Socket, error) { return openSized(iface, cfg, receiveBuffer) }
+// Open returns a link to the named interface, which may be down and without an
+// address. It needs CAP_NET_RAW, or else fails with [os.ErrPermission]. An
+// interface has one owner at a time; the next gets [ErrInUse]. Except on Linux,
+// Open fails with [errors.ErrUnsupported].
+func Open(iface string, cfg Config) (*Socket, error) { return openSized(iface, cfg, receiveBuffer) }
 
 func openSized(iface string, cfg Config, bufferSize int) (*Socket, error) {
 	if cfg.SuperFrames > SuperFramesOff {
 		return nil, fmt.Errorf("unknown super-frame setting %d; use link.SuperFramesAuto, link.SuperFramesOn or link.SuperFramesOff", cfg.SuperFrames)
 	}
 	s := &Socket{sys: system{log: slog.New(slog.DiscardHandler)}}
-	s.core.init(false)
+	s.init(false)
 	if cfg.Logger != nil {
 		s.sys.log = cfg.Logger.With("interface", iface)
 	}
@@ -60,7 +85,7 @@ func openSized(iface string, cfg Config, bufferSize int) (*Socket, error) {
 		err = s.watch(attrs, cfg.Namespace)
 	}
 	if err != nil {
-		_ = s.close() // the first error is the one that matters
+		_ = s.Close() // the first error is the one that matters
 		return nil, err
 	}
 	s.sys.log.Debug("link open", "super_frames", s.super.Load(), "receive_ring", s.sys.rx.own.ring != nil)
@@ -125,7 +150,7 @@ func (s *Socket) watch(attrs *netlink.LinkAttrs, namespace string) (err error) {
 	if err != nil {
 		return err
 	}
-	if v := s.core.view.Load(); len(v.netifs) == 0 || v.base().Index != attrs.Index {
+	if v := s.view.Load(); len(v.netifs) == 0 || v.base().Index != attrs.Index {
 		return fmt.Errorf("%w while it was being opened; try again", removedError(attrs.Name))
 	}
 	return s.sys.ns.do(func() error {
@@ -138,29 +163,73 @@ func (s *Socket) watch(attrs *netlink.LinkAttrs, namespace string) (err error) {
 func (s *Socket) deliver(events []gidtable.Event) {
 	events = s.claimUppers(events)
 	s.checkOffload(events)
-	s.core.report(events)
-	v := s.core.view.Load()
+	s.report(events)
+	v := s.view.Load()
 	if err := s.followUppers(v); err != nil {
 		s.sys.log.Warn("cannot receive on the interface's uppers", "error", err)
 	}
-	s.wake()
+	s.Wake()
 	s.sys.ports.follow(v)
 	s.followMasters(v)
-	s.core.routes.tell(RouteChange{}) // The kernel removes some routes without a word.
+	s.tellRoute(RouteChange{}) // The kernel removes some routes without a word.
 }
 
-func (s *Socket) sync(ctx context.Context) error {
+// SuperFrames reports whether the link is sending super-frames.
+func (s *Socket) SuperFrames() bool { return s.super.Load() }
+
+// Send implements [Link]. If the socket's buffer or the qdisc is full, it waits up to 10 ms for room.
+// A packet that an IPsec policy covers fails with [ErrIPsec].
+func (s *Socket) Send(packets []Packet) (int, error) {
+	if s.closed.Load() {
+		return 0, net.ErrClosed
+	}
+	bare, refusal := s.bareRun(packets)
+	n, err := s.send(packets[:bare])
+	return n, cmp.Or(err, refusal)
+}
+
+// Receive implements [Link]. A UD packet has the host's [Verdict], for which it may
+// wait up to 200 ms while later packets pass it.
+func (s *Socket) Receive() []Packet {
+	if s.closed.Load() {
+		return nil
+	}
+	s.batch = s.loop.take(s.batch[:0])
+	s.receive()
+	s.screenConnected(s.batch)
+	return s.guard.screen(s.batch)
+}
+
+// Join implements [Multicaster].
+func (s *Socket) Join(group netip.Addr, iface int) error {
+	return s.join(group, iface, s.announce)
+}
+
+// Drops implements [DropCounter]. A super-frame that the kernel had no room for counts once.
+func (s *Socket) Drops() Drops {
+	s.countKernelDrops()
+	return s.core.Drops()
+}
+
+func (s *Socket) admit(packets []Packet) int {
+	bare, _ := s.bareRun(packets) // Send reports it.
+	return s.core.admit(packets[:bare])
+}
+
+// Sync implements [Link].
+func (s *Socket) Sync(ctx context.Context) error {
 	err := s.sys.watcher.Sync(ctx)
-	if s.core.closed.Load() {
+	if s.closed.Load() {
 		return net.ErrClosed
 	}
 	return err
 }
 
-// close also undoes a part of open. The claim goes last, so that the next owner finds the port free.
-func (s *Socket) close() (err error) {
+// Close implements [Link]. The last batch from Receive stays readable.
+func (s *Socket) Close() (err error) {
+	// This also undoes a part of Open. The claim goes last, so that the next owner finds the port free.
 	s.sys.closing.Do(func() {
-		s.core.shut()
+		s.shut()
 		if s.sys.watcher != nil {
 			err = s.sys.watcher.Close()
 		}

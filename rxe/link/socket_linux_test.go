@@ -156,7 +156,7 @@ func TestRefusedSuperFrameFallsBack(t *testing.T) {
 	p := socketPair(t, netnstest.Pair(t, 0), SuperFramesOn, receiveBuffer)
 	s, packets := p.a.socket(), p.a.packetsTo(t, addrB4, 8, 1024, 1024, 1024)
 	w := s.borrowSender()
-	w.run, w.via = packets, s.core.view.Load().base()
+	w.run, w.via = packets, s.view.Load().base()
 	frames, _ := w.build(packets)
 	w.headers[1][1] = 0x7f // a kind of segmentation that this kernel knows as little as Linux 6.1 knows UDP's
 	check(t, s.sys.tx.raw.Control(func(fd uintptr) {

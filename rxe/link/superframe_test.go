@@ -104,8 +104,8 @@ func TestUnpackCountsDrops(t *testing.T) {
 		"unknown VLAN":      {raw: good, tag: 5, want: Drops{Foreign: 2}},
 		"another MAC":       {raw: superFrame(makePackets(h, 1, 64)), want: Drops{Foreign: 1}},
 	} {
-		if got := unpackOnB(c.raw, c.tag); got.drops() != c.want || len(got.batch) != 0 {
-			t.Errorf("%s: %d packets and %+v, want none and %+v", name, len(got.batch), got.drops(), c.want)
+		if got := unpackOnB(c.raw, c.tag); got.Drops() != c.want || len(got.batch) != 0 {
+			t.Errorf("%s: %d packets and %+v, want none and %+v", name, len(got.batch), got.Drops(), c.want)
 		}
 	}
 }

@@ -77,6 +77,8 @@ func (c *upperClaims) close() {
 	}
 }
 
-func (s *Socket) excluded() []gidtable.Exclusion {
+// Excluded implements [Excluder]. It has the uppers that are not of a kind that a
+// [gidtable.Watcher] follows, and those that another gorxe had first.
+func (s *Socket) Excluded() []gidtable.Exclusion {
 	return slices.Concat(s.sys.watcher.Excluded(), *s.sys.uppers.refused.Load())
 }

@@ -161,20 +161,21 @@ func (g *gate) add(socket int) (err error) {
 	return err
 }
 
-// wait parks in Go's poller, from which wake gets it out with a deadline in the past.
-// Each sets its own flag before it reads the other's, so no wake-up is lost.
-func (s *Socket) wait() error {
+// Wait implements [Link].
+func (s *Socket) Wait() error {
+	// This parks in Go's poller, from which Wake gets it out with a deadline in the past.
+	// Each sets its own flag before it reads the other's, so no wake-up is lost.
 	g := &s.sys.rx.gate
 	g.parked.Store(true)
 	defer g.parked.Store(false)
 	g.unwaited.Store(false)
 	g.setMuted(false)
-	for !s.core.closed.Load() {
-		if g.woken.Swap(false) || s.core.pending() {
+	for !s.closed.Load() {
+		if g.woken.Swap(false) || s.pending() {
 			return nil
 		}
 		err := g.raw.Read(g.check)
-		if !errors.Is(err, os.ErrDeadlineExceeded) && !s.core.closed.Load() {
+		if !errors.Is(err, os.ErrDeadlineExceeded) && !s.closed.Load() {
 			return nil
 		}
 		_ = g.file.SetReadDeadline(time.Time{}) // fails only after Close
@@ -182,21 +183,25 @@ func (s *Socket) wait() error {
 	return net.ErrClosed
 }
 
-func (s *Socket) wake() {
+// Wake implements [Link].
+func (s *Socket) Wake() {
 	g := &s.sys.rx.gate
 	if !g.woken.Swap(true) && g.parked.Load() {
 		_ = g.file.SetReadDeadline(time.Unix(1, 0)) // fails only after Close
 	}
 }
 
-// spin shares one starting time among spinners; maxSpinTries bounds each of them.
-func (s *Socket) spin(try int) bool {
+// Spin implements [Spinner]. It allows about 50 µs of tries. Meanwhile arriving
+// packets are left to the spinner and do not end a Wait; if it stops early without
+// having received any, they may wait for another millisecond.
+func (s *Socket) Spin(try int) bool {
+	// Spinners share one starting time; maxSpinTries bounds each of them.
 	g := &s.sys.rx.gate
 	now := int64(time.Since(g.epoch))
 	if try == 0 {
 		g.spinStart.Store(now)
 	}
-	again := try < maxSpinTries && now-g.spinStart.Load() <= int64(spinTime) && !s.core.closed.Load()
+	again := try < maxSpinTries && now-g.spinStart.Load() <= int64(spinTime) && !s.closed.Load()
 	if !again {
 		g.listen()
 		return false
