@@ -319,9 +319,7 @@ func (id *ID) detach(end func(*ibcm.Conn)) {
 	if id.connected() {
 		end(id.conn)
 	}
-	if id.path.GIDRef != nil {
-		id.path.GIDRef.Release()
-	}
+	id.path.GIDRef.Release()
 }
 
 // usable fails if the ID is closed or has lost its device.
@@ -337,10 +335,8 @@ func (id *ID) usable() error {
 
 // expect fails unless the ID is in one of the states. rule says what the call needs.
 func (id *ID) expect(rule string, states ...idState) error {
-	for _, s := range states {
-		if id.state == s {
-			return nil
-		}
+	if slices.Contains(states, id.state) {
+		return nil
 	}
 	if err := id.usable(); err != nil {
 		return err

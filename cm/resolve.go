@@ -44,9 +44,8 @@ func (id *ID) bind(addr netip.AddrPort) error {
 	}
 	id.local = netip.AddrPortFrom(ip, addr.Port())
 	if err := id.m.ports.claim(id, dev); err != nil {
-		if id.local = (netip.AddrPort{}); source != nil {
-			source.Release()
-		}
+		id.local = netip.AddrPort{}
+		source.Release()
 		return err
 	}
 	if id.state = idBound; dev != nil {
@@ -79,9 +78,7 @@ func (m *Manager) whyNoGID(addr netip.Addr) string {
 
 // attach ties the ID to a device and a GID, whose reference it takes over.
 func (id *ID) attach(d *device, source *gidtable.Ref) {
-	if id.path.GIDRef != nil {
-		id.path.GIDRef.Release()
-	}
+	id.path.GIDRef.Release()
 	id.path.GIDRef, id.path.GIDIndex, id.path.HopLimit = source, source.Index(), hopLimit
 	if id.dev == d {
 		return

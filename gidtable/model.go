@@ -1,6 +1,7 @@
 package gidtable
 
 import (
+	"cmp"
 	"net/netip"
 	"slices"
 )
@@ -34,9 +35,7 @@ type modelLink struct {
 // MTU is 1500 if it is 0. Its Carrier says whether the cable is plugged in.
 // [Model.Events] describes the result.
 func NewModel(base Interface) *Model {
-	if base.MTU == 0 {
-		base.MTU = 1500
-	}
+	base.MTU = cmp.Or(base.MTU, 1500)
 	m := &Model{unplugged: !base.Carrier}
 	base.Upper, base.VLAN, base.Carrier = false, 0, base.Up && base.Carrier
 	m.links = []*modelLink{{Interface: base}}

@@ -1,6 +1,7 @@
 package gidtable
 
 import (
+	"cmp"
 	"net/netip"
 	"slices"
 
@@ -192,9 +193,7 @@ func (m *Model) AddUpper(upper Interface) []Event {
 	return m.mutate(base.Index, func(*modelLink) {
 		l := &modelLink{Interface: upper, ownMAC: upper.MAC != roce.MAC{}}
 		l.Upper, l.Up, l.Carrier = true, false, false
-		if l.MTU == 0 {
-			l.MTU = base.MTU
-		}
+		l.MTU = cmp.Or(l.MTU, base.MTU)
 		if l.VLAN != 0 && !l.ownMAC {
 			l.MAC = base.MAC
 		}

@@ -139,11 +139,10 @@ func (p *Program) ExitCode() int {
 // WaitListening waits until the host listens on a port of the RDMA connection manager.
 // It fails if the program ends first.
 func (p *Program) WaitListening(ctx context.Context, port uint16) error {
-	tick := time.NewTicker(2 * time.Millisecond)
-	defer tick.Stop()
+	tick := time.Tick(2 * time.Millisecond)
 	for !slices.ContainsFunc(p.on.CM.IDs(), func(id cm.IDInfo) bool { return id.State == "LISTEN" && id.Local.Port() == port }) {
 		select {
-		case <-tick.C:
+		case <-tick:
 		case <-p.done:
 			return fmt.Errorf("%s never listened on port %d, and %s%s", p.name, port, p.fate(), p.lastWords())
 		case <-ctx.Done():

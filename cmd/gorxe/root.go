@@ -1,6 +1,7 @@
 package main
 
 import (
+	"cmp"
 	"io"
 	"os"
 
@@ -22,12 +23,7 @@ type app struct {
 }
 
 // socket returns the control socket that the user named, or "" for the default.
-func (a *app) socket() string {
-	if a.socketFlag != "" {
-		return a.socketFlag
-	}
-	return os.Getenv(socketEnv)
-}
+func (a *app) socket() string { return cmp.Or(a.socketFlag, os.Getenv(socketEnv)) }
 
 // withResultsOnStderr is for a command whose standard output takes binary data.
 func (a *app) withResultsOnStderr() *app {

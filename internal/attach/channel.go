@@ -145,13 +145,11 @@ func (c *Channel) Call(ctx context.Context, timeout time.Duration, m Message, pa
 	m.Seq, c.calls[c.lastSeq] = c.lastSeq, waiting
 	c.mu.Unlock()
 	c.Send(m)
-	timer := time.NewTimer(timeout)
-	defer timer.Stop()
 	var err error
 	select {
 	case reply := <-waiting.reply:
 		return reply, reply.err()
-	case <-timer.C:
+	case <-time.After(timeout):
 		err = ErrSilent
 	case <-ctx.Done():
 		err = ctx.Err()

@@ -1,6 +1,7 @@
 package attach
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -208,9 +209,7 @@ func (p *Port) lose(err error) {
 	if !ok || p.closed.Load() {
 		return
 	}
-	if err == nil {
-		err = errors.New("the daemon has gone away")
-	}
+	err = cmp.Or(err, errors.New("the daemon has gone away"))
 	err = fmt.Errorf("%s: %w for this program: %w", base.Name, link.ErrRemoved, err)
 	p.lost.Store(&err)
 	p.apply(&Changes{Events: events})

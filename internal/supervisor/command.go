@@ -164,8 +164,7 @@ func (p *Process) getEvent(c *call, f *file, request uverbs.Request) uverbs.Repl
 	if reply.Errno != unix.EAGAIN || t.nonblocking(uint32(c.args[0])) {
 		return reply
 	}
-	tick := time.NewTicker(signalCheck)
-	defer tick.Stop()
+	tick := time.Tick(signalCheck)
 	for reply.Errno == unix.EAGAIN {
 		select {
 		case <-f.readable:
@@ -175,7 +174,7 @@ func (p *Process) getEvent(c *call, f *file, request uverbs.Request) uverbs.Repl
 				f.wake()
 				return uverbs.Reply{Errno: unix.EINTR}
 			}
-		case <-tick.C:
+		case <-tick:
 			if !c.waiting() || t.signalled() {
 				return uverbs.Reply{Errno: restartCall}
 			}

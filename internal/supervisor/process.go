@@ -3,6 +3,7 @@
 package supervisor
 
 import (
+	"cmp"
 	"errors"
 	"fmt"
 	"log/slog"
@@ -96,9 +97,7 @@ func noDevices(notify func(uverbs.Notice)) (uverbs.Backend, error) {
 
 // prepareProcess does everything short of executing the program.
 func prepareProcess(cfg *Config, path string) (_ *Process, _ *launcher, err error) {
-	if cfg.Logger == nil {
-		cfg.Logger = slog.New(slog.DiscardHandler)
-	}
+	cfg.Logger = cmp.Or(cfg.Logger, slog.New(slog.DiscardHandler))
 	p := &Process{
 		dedicated: cfg.Dedicated, log: cfg.Logger, epoll: -1, stop: -1,
 		stopping: make(chan struct{}), exited: make(chan struct{}), done: make(chan struct{}),

@@ -8,6 +8,7 @@ import (
 	"fmt"
 	"io/fs"
 	"net"
+	"net/netip"
 	"os"
 	"path/filepath"
 	"strconv"
@@ -133,15 +134,11 @@ func (t *tree) describe(i int, d uverbs.Device) [][2]string {
 		{port + "state", state}, {port + "phys_state", physical},
 	}
 	for slot, g := range d.GIDs {
-		var groups []string
-		for b := 0; b < len(g.Value); b += 2 {
-			groups = append(groups, fmt.Sprintf("%x", g.Value[b:b+2]))
-		}
 		n := strconv.Itoa(slot)
 		files = append(files,
 			[2]string{port + "gid_attrs/types/" + n, "RoCE v2"},
 			[2]string{port + "gid_attrs/ndevs/" + n, visible(g.Interface)},
-			[2]string{port + "gids/" + n, strings.Join(groups, ":")})
+			[2]string{port + "gids/" + n, netip.AddrFrom16(g.Value).StringExpanded()})
 	}
 	return files
 }

@@ -105,14 +105,13 @@ func (p *port) dispatch(e rxe.Event) {
 // awaitReplacement waits for the host to make the device anew, as it does when
 // the interface returns. Contexts that are opened from then on get the new one.
 func (p *port) awaitReplacement() bool {
-	tick := time.NewTicker(replacementCheck)
-	defer tick.Stop()
+	tick := time.Tick(replacementCheck)
 	old := p.dev.Load()
 	for {
 		select {
 		case <-p.s.ctx.Done():
 			return false
-		case <-tick.C:
+		case <-tick:
 		}
 		all := p.s.server.manager.Devices()
 		if i := slices.IndexFunc(all, func(d *rxe.Device) bool { return d != old && d.Name() == old.Name() }); i >= 0 {

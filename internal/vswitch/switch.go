@@ -15,6 +15,7 @@
 package vswitch
 
 import (
+	"maps"
 	"math/rand/v2"
 	"net/netip"
 	"os"
@@ -134,12 +135,7 @@ func (s *Switch) Close() error {
 func (s *Switch) members() []*member {
 	s.mu.RLock()
 	defer s.mu.RUnlock()
-	all := make([]*member, 0, len(s.clients))
-	for m := range s.clients {
-		all = append(all, m)
-	}
-	slices.SortFunc(all, func(a, b *member) int { return a.PID - b.PID })
-	return all
+	return slices.SortedFunc(maps.Keys(s.clients), func(a, b *member) int { return a.PID - b.PID })
 }
 
 // addresses is what the data path needs of the GID table. It is replaced, never changed.

@@ -1,6 +1,7 @@
 package link
 
 import (
+	"cmp"
 	"net/netip"
 	"slices"
 	"sync"
@@ -75,9 +76,7 @@ func (n *Network) AddHost(name string, addrs ...netip.Prefix) *Memory {
 // default. An IPv4 address is reported first, so that it becomes GID 1: the first in
 // addrs, or else 127.0.0.1.
 func NewLoopback(iface gidtable.Interface, addrs ...netip.Prefix) *Memory {
-	if iface.Name == "" {
-		iface.Name = "lo"
-	}
+	iface.Name = cmp.Or(iface.Name, "lo")
 	if !slices.ContainsFunc(addrs, func(p netip.Prefix) bool { return p.Addr().Is4() }) {
 		addrs = append([]netip.Prefix{netip.MustParsePrefix("127.0.0.1/8")}, addrs...)
 	}
@@ -87,9 +86,7 @@ func NewLoopback(iface gidtable.Interface, addrs ...netip.Prefix) *Memory {
 func (n *Network) addHost(iface gidtable.Interface, addrs []netip.Prefix, private bool) *Memory {
 	n.mu.Lock()
 	defer n.mu.Unlock()
-	if iface.Index == 0 {
-		iface.Index = n.lastIndex + 1
-	}
+	iface.Index = cmp.Or(iface.Index, n.lastIndex+1)
 	n.lastIndex = iface.Index
 	if number := len(n.hosts) + 1; iface.MAC == (roce.MAC{}) {
 		iface.MAC = roce.MAC{0x02, 0, 0, byte(number >> 16), byte(number >> 8), byte(number)}

@@ -96,15 +96,14 @@ func (s *session) serve(ctx context.Context, req *cm.Request) {
 		return
 	}
 	defer conn.Close()
-	tick := time.NewTicker(keepAlive)
-	defer tick.Stop()
+	tick := time.Tick(keepAlive)
 	for {
 		select {
 		case <-ctx.Done():
 			return
 		case <-conn.Done():
 			return
-		case <-tick.C:
+		case <-tick:
 			if conn.QP().PostSend(rxe.SendWR{Op: rxe.OpWrite, Flags: rxe.SendUnsignaled}) != nil {
 				return
 			}

@@ -3,6 +3,7 @@
 package rtrs
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -83,10 +84,7 @@ func (s *session) connect(ctx context.Context) (detail string, err error) {
 
 func (s *session) login(ctx context.Context) (string, error) {
 	// A server keeps the name of a lost session until it misses its heartbeats.
-	name := s.Initiator
-	if name == "" {
-		name = fmt.Sprintf("gorxe-%x-%d", s.ID, s.Number)
-	}
+	name := cmp.Or(s.Initiator, fmt.Sprintf("gorxe-%x-%d", s.ID, s.Number))
 	if err := s.control.Send(encodeInfoRequest(name)); err != nil {
 		return "", err
 	}
