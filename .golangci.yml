@@ -128,7 +128,7 @@ linters:
         rxe-link:
           files: ["${base-path}/rxe/link/**", "!$test"]
           list-mode: lax
-          allow: [github.com/gorxe/gorxe/internal/chans, github.com/gorxe/gorxe/internal/netdev, github.com/gorxe/gorxe/internal/backlog, github.com/gorxe/gorxe/internal/shaping, github.com/gorxe/gorxe/internal/private, github.com/gorxe/gorxe/internal/ifstate]
+          allow: [github.com/gorxe/gorxe/internal/chans, github.com/gorxe/gorxe/internal/checksum, github.com/gorxe/gorxe/internal/netdev, github.com/gorxe/gorxe/internal/backlog, github.com/gorxe/gorxe/internal/shaping, github.com/gorxe/gorxe/internal/private, github.com/gorxe/gorxe/internal/ifstate]
           deny:
             - { pkg: github.com/gorxe/gorxe/roce/layers, desc: *tools }
             - { pkg: github.com/gorxe/gorxe/rxe/fault, desc: *order }
@@ -208,6 +208,7 @@ linters:
             [
               &backlog github.com/gorxe/gorxe/internal/backlog,
               &chans github.com/gorxe/gorxe/internal/chans,
+              &checksum github.com/gorxe/gorxe/internal/checksum,
               &cmports github.com/gorxe/gorxe/internal/cmports,
               &ctlsock github.com/gorxe/gorxe/internal/ctlsock,
               &dscp github.com/gorxe/gorxe/internal/dscp,
@@ -230,7 +231,7 @@ linters:
           list-mode: lax
           allow:
             [
-              *backlog, *chans, *cmports, *ctlsock, *dscp, *escape, *netdev, *osmem, *private, *shaping, *attach, *ifstate, *netns,
+              *backlog, *chans, *checksum, *cmports, *ctlsock, *dscp, *escape, *netdev, *osmem, *private, *shaping, *attach, *ifstate, *netns,
               &check github.com/gorxe/gorxe/internal/check,
               &dissect github.com/gorxe/gorxe/internal/dissect,
               &fabric github.com/gorxe/gorxe/internal/fabric,
@@ -242,7 +243,7 @@ linters:
           list-mode: lax
           allow:
             [
-              *backlog, *chans, *cmports, *ctlsock, *dscp, *escape, *netdev, *osmem, *private, *shaping, *attach, *ifstate, *netns, *check, *dissect, *fabric, *vswitch,
+              *backlog, *chans, *checksum, *cmports, *ctlsock, *dscp, *escape, *netdev, *osmem, *private, *shaping, *attach, *ifstate, *netns, *check, *dissect, *fabric, *vswitch,
               &explore github.com/gorxe/gorxe/internal/explore,
               &host github.com/gorxe/gorxe/internal/host,
               &timeline github.com/gorxe/gorxe/internal/timeline,
@@ -253,7 +254,7 @@ linters:
           list-mode: lax
           allow:
             [
-              *backlog, *chans, *cmports, *ctlsock, *dscp, *escape, *netdev, *osmem, *private, *shaping, *attach, *ifstate, *netns, *check, *dissect, *fabric, *vswitch, *explore, *host, *timeline,
+              *backlog, *chans, *checksum, *cmports, *ctlsock, *dscp, *escape, *netdev, *osmem, *private, *shaping, *attach, *ifstate, *netns, *check, *dissect, *fabric, *vswitch, *explore, *host, *timeline,
               &supervisor github.com/gorxe/gorxe/internal/supervisor$,
               &uverbs github.com/gorxe/gorxe/internal/uverbs,
             ]
@@ -263,7 +264,7 @@ linters:
           list-mode: lax
           allow:
             [
-              *backlog, *chans, *cmports, *ctlsock, *dscp, *escape, *netdev, *osmem, *private, *shaping, *attach, *ifstate, *netns, *check, *dissect, *fabric, *vswitch, *explore, *host, *timeline, *supervisor, *uverbs,
+              *backlog, *chans, *checksum, *cmports, *ctlsock, *dscp, *escape, *netdev, *osmem, *private, *shaping, *attach, *ifstate, *netns, *check, *dissect, *fabric, *vswitch, *explore, *host, *timeline, *supervisor, *uverbs,
               &daemon github.com/gorxe/gorxe/internal/daemon,
               &devices github.com/gorxe/gorxe/internal/supervisor/devices,
             ]

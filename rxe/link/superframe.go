@@ -4,6 +4,7 @@ import (
 	"encoding/binary"
 	"errors"
 
+	"github.com/gorxe/gorxe/internal/checksum"
 	"github.com/gorxe/gorxe/roce"
 )
 
@@ -83,25 +84,16 @@ func appendHeaders(b []byte, h *roce.Header, segment, size int) []byte {
 
 	// The kernel finishes each segment's checksum from the pseudo-header's sum.
 	// Both IP headers end with their two addresses.
-	sum := onesSum(uint32(protocolUDP+udpLen+size), frame[udp-h.Dst.BitLen()/4:udp])
+	sum := checksum.Add(uint32(protocolUDP+udpLen+size), frame[udp-h.Dst.BitLen()/4:udp])
 	binary.BigEndian.PutUint16(frame[udp+udpChecksumOffset:], sum)
 	return b
-}
-
-// onesSum adds the words of a header to sum, in one's complement.
-func onesSum(sum uint32, header []byte) uint16 {
-	for ; len(header) >= 2; header = header[2:] {
-		sum += uint32(binary.BigEndian.Uint16(header))
-	}
-	sum = sum>>16 + sum&0xffff
-	return uint16(sum + sum>>16)
 }
 
 // checksumIsBad checks the IPv4 header that precedes data in a frame. The ICRC leaves
 // its checksum out. Segmentation and receive offload both keep it right.
 func checksumIsBad(h *roce.Header, frame, data []byte) bool {
 	udp := cap(frame) - cap(data) - udpLen
-	return h.Dst.Is4() && onesSum(0, frame[udp+udpLen-h.IPLen():udp]) != 0xffff
+	return h.Dst.Is4() && checksum.Of(frame[udp+udpLen-h.IPLen():udp]) != 0
 }
 
 // unpack appends the packets of a frame, which starts with its virtio_net_hdr, to

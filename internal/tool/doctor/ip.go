@@ -3,6 +3,8 @@ package doctor
 import (
 	"encoding/binary"
 	"net/netip"
+
+	"github.com/gorxe/gorxe/internal/checksum"
 )
 
 const (
@@ -73,7 +75,7 @@ func (d *datagram) marshal() []byte {
 		b := be.AppendUint16([]byte{0x45, d.class}, uint16(ipv4Len+len(d.payload)))
 		b = append(be.AppendUint16(be.AppendUint16(b, d.id), fragment), hopLimit, d.protocol, 0, 0)
 		b = append(append(b, d.src.AsSlice()...), d.dst.AsSlice()...)
-		be.PutUint16(b[10:], checksum(b))
+		be.PutUint16(b[10:], checksum.Of(b))
 		return append(b, d.payload...)
 	}
 	next, extension := d.protocol, []byte(nil)
@@ -95,14 +97,4 @@ func (d *datagram) split(size int) (packets [][]byte) {
 		packets = append(packets, part.marshal())
 	}
 	return packets
-}
-
-// checksum is the Internet checksum of b, whose length is even.
-func checksum(b []byte) uint16 {
-	sum := 0
-	for i := 0; i < len(b); i += 2 {
-		sum += int(binary.BigEndian.Uint16(b[i:]))
-	}
-	sum = sum>>16 + sum&0xffff
-	return ^uint16(sum + sum>>16)
 }

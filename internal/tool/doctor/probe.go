@@ -17,6 +17,7 @@ import (
 	"golang.org/x/net/ipv4"
 	"golang.org/x/net/ipv6"
 
+	"github.com/gorxe/gorxe/internal/checksum"
 	"github.com/gorxe/gorxe/internal/dissect"
 	"github.com/gorxe/gorxe/roce"
 	"github.com/gorxe/gorxe/roce/mad"
@@ -162,7 +163,7 @@ func (p *prober) checksummedDREQ(tag uint16) [][]byte {
 	b := p.dreq(0)(tag)[0]
 	udp := b[ipv6Len:]
 	covered := append(append(p.src.AsSlice(), p.dst.AsSlice()...), udp[4], udp[5], 0, protoUDP)
-	binary.BigEndian.PutUint16(udp[6:], cmp.Or(checksum(append(covered, udp...)), 0xffff))
+	binary.BigEndian.PutUint16(udp[6:], cmp.Or(checksum.Of(append(covered, udp...)), 0xffff))
 	return [][]byte{b}
 }
 

@@ -5,6 +5,7 @@ import (
 	"errors"
 	"net/netip"
 
+	"github.com/gorxe/gorxe/internal/checksum"
 	"github.com/gorxe/gorxe/internal/tool/probe/ulp"
 )
 
@@ -60,7 +61,7 @@ func (h header) encode() []byte {
 	be.PutUint16(b[20:], h.srcPort)
 	be.PutUint16(b[22:], h.dstPort)
 	b[24] = h.flags
-	be.PutUint16(b[30:], checksum(b))
+	be.PutUint16(b[30:], checksum.Of(b))
 	return b
 }
 
@@ -68,18 +69,8 @@ func parseHeader(b []byte) (header, error) {
 	if len(b) < headerSize {
 		return header{}, ulp.Malformed("an RDS message has only %d bytes", len(b))
 	}
-	if be.Uint16(b[30:]) != 0 && checksum(b) != 0 {
+	if be.Uint16(b[30:]) != 0 && checksum.Of(b[:headerSize]) != 0 {
 		return header{}, ulp.Malformed("an RDS header has a bad checksum")
 	}
 	return header{be.Uint64(b), be.Uint64(b[8:]), be.Uint32(b[16:]), be.Uint16(b[20:]), be.Uint16(b[22:]), b[24]}, nil
-}
-
-// checksum is the Internet checksum of a header.
-func checksum(b []byte) uint16 {
-	var sum uint32
-	for i := 0; i < headerSize; i += 2 {
-		sum += uint32(be.Uint16(b[i:]))
-	}
-	sum = sum>>16 + sum&0xffff
-	return ^uint16(sum + sum>>16)
 }
