@@ -276,9 +276,6 @@ type CMEvent struct {
 	ECE      ECE
 }
 
-// EventDeviceRemoval is the [CMEvent.Type] for an ID whose device is gone.
-const EventDeviceRemoval = 11
-
 // SetOptionRequest is the body of SetOption. Value is an address in the program.
 type SetOptionRequest struct {
 	Value                   uint64

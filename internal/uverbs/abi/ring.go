@@ -179,12 +179,6 @@ type CQE struct {
 	SL                 uint8
 }
 
-// Values of a [CQE] that do not come from the engine.
-const (
-	StatusFlushed = 5
-	OpcodeRecv    = 128
-)
-
 // Put writes e into a slot of a completion queue.
 func (e *CQE) Put(slot []byte) {
 	clear(slot[:CQESize])

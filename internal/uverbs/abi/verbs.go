@@ -281,6 +281,3 @@ type AsyncEvent struct {
 	Type    uint32
 	_       uint32
 }
-
-// EventDeviceFatal is the [AsyncEvent.Type] for a device that is gone.
-const EventDeviceFatal = 8
