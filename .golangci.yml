@@ -115,6 +115,8 @@ linters:
             - { pkg: github.com/gorxe/gorxe/cm, desc: *order }
         rxe-trace:
           files: ["${base-path}/rxe/trace/**", "!$test"]
+          list-mode: lax
+          allow: [github.com/gorxe/gorxe/internal/chans]
           deny:
             - { pkg: github.com/gorxe/gorxe/roce/layers, desc: *tools }
             - { pkg: github.com/gorxe/gorxe/rxe/link, desc: *order }

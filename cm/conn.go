@@ -154,10 +154,7 @@ func (c *Conn) stop(err error) {
 
 // await waits for the end of the handshake, and closes the connection if it failed.
 func (c *Conn) await(ctx context.Context) error {
-	select {
-	case <-c.settled:
-	case <-ctx.Done():
-	}
+	chans.Wait(ctx, c.settled)
 	c.id.m.mu.Lock()
 	var err error
 	if !c.established {
@@ -274,10 +271,7 @@ func (c *Conn) Disconnect(ctx context.Context) error {
 	if c.disconnect(); c.parted == nil {
 		parted := c.onParted.Next()
 		m.unlock()
-		select {
-		case <-parted:
-		case <-ctx.Done():
-		}
+		chans.Wait(ctx, parted)
 		m.mu.Lock()
 	}
 	if errors.Is(c.parted, ErrDisconnected) {

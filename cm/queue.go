@@ -53,9 +53,7 @@ func (q *Queue) Get(ctx context.Context) (Event, error) {
 		if e, ok, err := q.Poll(); ok || err != nil {
 			return e, err
 		}
-		select {
-		case <-q.ready:
-		case <-ctx.Done():
+		if !chans.Wait(ctx, q.ready) {
 			return Event{}, ctx.Err()
 		}
 	}

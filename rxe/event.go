@@ -4,6 +4,7 @@ import (
 	"context"
 	"sync"
 
+	"github.com/gorxe/gorxe/internal/chans"
 	"github.com/gorxe/gorxe/rxe/internal/ring"
 	"github.com/gorxe/gorxe/rxe/trace"
 )
@@ -100,9 +101,7 @@ func (q *EventQueue) Get(ctx context.Context) (Event, error) {
 		if e, ok, err := q.Poll(); ok || err != nil {
 			return e, err
 		}
-		select {
-		case <-q.ready:
-		case <-ctx.Done():
+		if !chans.Wait(ctx, q.ready) {
 			return Event{}, ctx.Err()
 		}
 	}

@@ -116,9 +116,7 @@ func (p *Program) fate() string {
 // Wait waits until the program and its descendants have ended. It returns nil if the
 // program's exit status was 0, and otherwise an error with the end of its output.
 func (p *Program) Wait(ctx context.Context) error {
-	select {
-	case <-p.done:
-	case <-ctx.Done():
+	if !chans.Wait(ctx, p.done) {
 		return fmt.Errorf("%s is still running: %w", p.name, ctx.Err())
 	}
 	if p.ExitCode() != 0 {

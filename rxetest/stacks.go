@@ -25,7 +25,7 @@ func isTheirs(function, file string) bool {
 	const module = "github.com/gorxe/gorxe/"
 	ours := []string{
 		module + "rxe.", module + "rxe/", module + "cm.", module + "cm/", module + "rxetest.",
-		module + "internal/explore.", module + "internal/fabric.", module + "internal/host.", module + "internal/timeline.",
+		module + "internal/chans.", module + "internal/explore.", module + "internal/fabric.", module + "internal/host.", module + "internal/timeline.",
 		"runtime.", "sync.", "sync/", "time.", "context.", "testing.", "testing/", "internal/",
 	}
 	return strings.HasSuffix(file, "_test.go") ||

@@ -24,6 +24,16 @@ func Poll(c <-chan struct{}) bool {
 	}
 }
 
+// Wait reports whether c is closed or has a token, which it takes, before ctx ends.
+func Wait(ctx context.Context, c <-chan struct{}) bool {
+	select {
+	case <-c:
+		return true
+	case <-ctx.Done():
+		return false
+	}
+}
+
 // Within reports whether done is closed before the limit has passed.
 func Within(done <-chan struct{}, limit time.Duration) bool {
 	select {

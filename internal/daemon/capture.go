@@ -96,10 +96,7 @@ func (r *recorder) run(ctx context.Context, report func(CaptureChunk)) {
 	}
 	for ctx.Err() == nil {
 		flush()
-		select {
-		case <-r.wake:
-		case <-ctx.Done():
-		}
+		chans.Wait(ctx, r.wake)
 	}
 	for _, detach := range r.detach {
 		detach()

@@ -28,12 +28,7 @@ func Run(ctx context.Context) { run(ctx, garbage, debug.FreeOSMemory) }
 
 func run(ctx context.Context, asked <-chan struct{}, trim func()) {
 	for notBefore := time.Now(); ; {
-		select {
-		case <-asked:
-		case <-ctx.Done():
-			return
-		}
-		if chans.Sleep(ctx, max(settle, time.Until(notBefore))) != nil {
+		if !chans.Wait(ctx, asked) || chans.Sleep(ctx, max(settle, time.Until(notBefore))) != nil {
 			return
 		}
 		chans.Poll(asked)

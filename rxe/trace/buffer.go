@@ -4,6 +4,8 @@ import (
 	"context"
 	"slices"
 	"sync"
+
+	"github.com/gorxe/gorxe/internal/chans"
 )
 
 const defaultBufferSize = 4096
@@ -15,9 +17,9 @@ type Buffer struct {
 	size int
 
 	mu      sync.Mutex
-	ring    []Event       // event number n, counted from 0, is at n % size
-	total   uint64        // events recorded
-	arrival chan struct{} // closed by the next event, if anyone waits
+	ring    []Event         // event number n, counted from 0, is at n % size
+	total   uint64          // events recorded
+	arrival chans.Broadcast // raised by each event
 }
 
 var _ Recorder = (*Buffer)(nil)
@@ -39,10 +41,7 @@ func (b *Buffer) Record(e Event) {
 		b.ring[b.total%uint64(b.size)] = e
 	}
 	b.total++
-	if b.arrival != nil {
-		close(b.arrival)
-		b.arrival = nil
-	}
+	b.arrival.Raise()
 }
 
 // Events returns a copy of the events that are kept, oldest first.
@@ -67,10 +66,7 @@ func (b *Buffer) Wait(ctx context.Context, match func(Event) bool) (Event, error
 		b.mu.Lock()
 		events := b.sinceLocked(seen)
 		seen = b.total
-		if b.arrival == nil {
-			b.arrival = make(chan struct{})
-		}
-		arrival := b.arrival
+		arrival := b.arrival.Next()
 		b.mu.Unlock()
 
 		if i := slices.IndexFunc(events, match); i >= 0 {
@@ -79,10 +75,7 @@ func (b *Buffer) Wait(ctx context.Context, match func(Event) bool) (Event, error
 		if err := ctx.Err(); err != nil {
 			return Event{}, err
 		}
-		select {
-		case <-arrival:
-		case <-ctx.Done():
-		}
+		chans.Wait(ctx, arrival)
 	}
 }
 
