@@ -56,8 +56,8 @@ func TestRefusalNamesTheRemedy(t *testing.T) {
 	if !netnstest.Enter(t) {
 		return
 	}
-	// The limit is the sandbox's own only if it has a user namespace.
-	if ids, _ := os.ReadFile("/proc/self/uid_map"); !strings.HasSuffix(string(ids), " 1\n") {
+	// The limit is the sandbox's own only if it has a user namespace. The first one maps every ID.
+	if ids, _ := os.ReadFile("/proc/self/uid_map"); len(ids) == 0 || strings.HasSuffix(string(ids), " 4294967295\n") {
 		netnstest.Skip(t, "no user namespaces")
 	}
 	if err := os.WriteFile("/proc/sys/user/max_net_namespaces", []byte("0"), 0); err != nil {
