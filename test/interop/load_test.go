@@ -69,7 +69,7 @@ func TestOneReadAtATimeNeedsOneResource(t *testing.T) {
 	bothWays(t, rig.Shared(t), "with loss", lossy(0.5, func(x *exchange) {
 		x.resources = 1
 		x.connect(rxe.RC, false)
-		for range 2 {
+		for range 4 {
 			x.transfer(rxe.OpRead, 1<<20+1)
 		}
 	}))

@@ -109,7 +109,10 @@ func (q *QP) receiveAnswer(now Time, p *roce.Packet) drop.Reason {
 		return drop.LocalError
 	}
 	r.largest = max(r.largest, len(p.Payload))
-	q.advance(now, 1)
+	restLost := r.answersProbe(p)
+	if q.advance(now, 1); restLost {
+		q.retry(now, errAnswerLost)
+	}
 	return drop.None
 }
 

@@ -7,9 +7,11 @@ import "github.com/gorxe/gorxe/roce"
 // trips of silence the requester probes: it sends the oldest and the newest
 // packet in flight again. If nothing was lost they are mere duplicates. Otherwise
 // the oldest fills the gap or draws an ACK, and the newest draws a NAK for the
-// next gap. Of a READ, a probe asks for single packets. Probes touch neither
-// the ACK timeout nor the retry budgets, and one that cannot be made or cannot leave
-// fails nothing.
+// next gap. Probes touch neither the ACK timeout nor the retry budgets, and one that
+// cannot be made or cannot leave fails nothing.
+//
+// Of a READ, a probe asks for the first missing packet and no later one. Once kernel rxe
+// has repeated a part of an answer, it ignores every request for an earlier part.
 
 const (
 	// maxProbes bounds the probes of one silence. Each waits twice as long as the last.
@@ -64,6 +66,16 @@ func (q *QP) noteGap(psn roce.PSN) {
 	r.afterGap = psn
 }
 
+// answersProbe reports whether p, which is at una, ends an answer before its piece
+// ends. It is then a probe's answer, and has passed the rest, which must be lost.
+func (r *requester) answersProbe(p *roce.Packet) bool {
+	if r.probes == 0 && !r.timedOut || p.Opcode != roce.ReadResponseOnly && p.Opcode != roce.ReadResponseLast {
+		return false
+	}
+	next := p.PSN.Add(1)
+	return next != r.psn && next != r.reads.pieces.At(r.reads.pieces.Head()).to
+}
+
 // takeFreeNak reports whether a NAK may be a probe's doing, and so costs no retry.
 func (r *recovery) takeFreeNak() bool {
 	free := r.freeNaks > 0
@@ -90,7 +102,7 @@ func (q *QP) sendProbe(out *Batch) {
 	if r.gsoProbe == gsoProbeSent && r.gsoProbePSN == psn {
 		r.gsoProbe = noGSOProbe // its arrival would no longer prove anything
 	}
-	if w.status != Success {
+	if w.status != Success || psn != r.una && w.Op == OpRead && w.packets > 1 {
 		return
 	}
 	switch err := q.emit(w, psn.Since(w.first), count, true, true, out); {
@@ -105,7 +117,8 @@ func (q *QP) sendProbe(out *Batch) {
 }
 
 // oldestProbe returns how many packets the probe of the oldest request stands for.
-// A READ request that may be lost can only be repeated whole, which is left for last.
+// A READ request that may be lost can only be repeated whole. That is left for last,
+// unless the path is known to lose packets.
 func (q *QP) oldestProbe() int {
 	r := &q.req
 	if !r.queue.At(r.queue.Head()).Op.Answered() {
@@ -115,7 +128,7 @@ func (q *QP) oldestProbe() int {
 	switch n := p.to.Since(p.from); {
 	case n == 1 || r.reads.executed(p):
 		return 1
-	case r.probes >= wholePieceProbe || r.timedOut:
+	case r.probes >= wholePieceProbe || r.timedOut || r.flight.allowed.lossy:
 		return n
 	}
 	return 0

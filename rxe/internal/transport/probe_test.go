@@ -79,15 +79,18 @@ func TestRNRNaksThatProbesDrewAreFree(t *testing.T) {
 	s.expect(2, transport.RNRRetryExceeded)
 }
 
-func TestProbeOfAReadAsksForSinglePackets(t *testing.T) {
+// Kernel rxe would never again send packets 3 to 7 after a request for packet 8.
+func TestProbeOfAReadAsksOnlyForTheFirstMissingPacket(t *testing.T) {
 	s := probing(t)
 	s.post(request(2, transport.OpRead, 8*scriptMTU))
 	s.expectWire("READ_REQUEST 1 for 2048!")
 	s.sleep(time.Millisecond)
-	s.expectWire("READ_REQUEST 8 for 256!")
+	s.expectWire()
 	s.answer(1, 3)
 	s.sleep(2 * time.Millisecond)
-	s.expectWire("READ_REQUEST 3 for 256!", "READ_REQUEST 8 for 256!")
+	s.expectWire("READ_REQUEST 3 for 256!")
+	s.send(roce.Packet{Opcode: roce.ReadResponseLast, PSN: 3, Payload: make([]byte, scriptMTU)})
+	s.expectWire("READ_REQUEST 4 for 1280!")
 }
 
 func TestGapInRepeatedAnswersIsNoticedAtOnce(t *testing.T) {
