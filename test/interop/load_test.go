@@ -74,3 +74,17 @@ func TestOneReadAtATimeNeedsOneResource(t *testing.T) {
 		}
 	}))
 }
+
+// The kernel fails a repeated READ if the latest request that names memory is empty.
+func TestEmptyWriteBehindARead(t *testing.T) {
+	lossy(3, func(x *exchange) {
+		x.connect(rxe.RC, false)
+		for range 60 {
+			read := x.lastID + 1
+			x.post(x.req, workRequest{op: rxe.OpRead, length: 8, remote: x.target(0)})
+			x.post(x.req, workRequest{op: rxe.OpWrite, remote: x.target(0)})
+			x.expect(x.req, read, rxe.StatusSuccess)
+			x.expect(x.req, read+1, rxe.StatusSuccess)
+		}
+	})(newExchange(t, rig.Shared(t)))
+}

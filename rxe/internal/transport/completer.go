@@ -169,6 +169,9 @@ func (q *QP) completeOldest(status Status, cause error) {
 	} else if w.Op.Answered() {
 		r.unanswered--
 	}
+	if started && w.readsBytes() {
+		r.reading--
+	}
 	if w.Signaled || status != Success {
 		q.complete(Completion{ID: w.ID, Status: status, Cause: cause, Op: w.Op, Length: w.Length})
 	}

@@ -12,6 +12,7 @@ import "github.com/gorxe/gorxe/roce"
 //
 // Of a READ, a probe asks for the first missing packet and no later one. Once kernel rxe
 // has repeated a part of an answer, it ignores every request for an earlier part.
+// An empty READ gets no probe, since rxe may refuse its repeat and fail.
 
 const (
 	// maxProbes bounds the probes of one silence. Each waits twice as long as the last.
@@ -89,20 +90,22 @@ func (r *recovery) takeFreeNak() bool {
 func (q *QP) sendProbe(out *Batch) {
 	r := &q.req
 	r.probesDue--
-	psn, count := r.psn.Add(-1), 1
+	psn, count := r.una, 0
 	if r.probesDue > 0 {
-		if psn, count = r.una, q.oldestProbe(); count == 0 {
-			return
-		}
-		if psn.Add(count) == r.psn {
+		if count = q.oldestProbe(); psn.Add(count) == r.psn {
 			r.probesDue = 0 // the oldest is the newest too
 		}
+	} else if psn = q.newestProbe(); psn != r.una {
+		count = 1
+	}
+	if count == 0 {
+		return
 	}
 	w := q.requestAt(psn)
 	if r.gsoProbe == gsoProbeSent && r.gsoProbePSN == psn {
 		r.gsoProbe = noGSOProbe // its arrival would no longer prove anything
 	}
-	if w.status != Success || psn != r.una && w.Op == OpRead && w.packets > 1 {
+	if w.status != Success || w.Op == OpRead && w.Length == 0 && !r.timedOut {
 		return
 	}
 	switch err := q.emit(w, psn.Since(w.first), count, true, true, out); {
@@ -132,6 +135,18 @@ func (q *QP) oldestProbe() int {
 		return n
 	}
 	return 0
+}
+
+// newestProbe returns the last packet in flight that is no part of a longer READ, or una.
+func (q *QP) newestProbe() roce.PSN {
+	r := &q.req
+	for position := min(r.next-r.queue.Head()+1, r.fresh-r.queue.Head()); position > 0; position-- {
+		w := r.queue.At(r.queue.Head() + position - 1)
+		if sent := min(r.psn.Sub(w.first), w.packets); sent > 0 && (w.Op != OpRead || w.packets == 1) {
+			return w.first.Add(sent - 1)
+		}
+	}
+	return r.una
 }
 
 // requestAt returns the request that has a packet in flight.

@@ -113,3 +113,24 @@ func TestAnswerToAProbeDoesNotDelayTheNextProbe(t *testing.T) {
 		s.send(ack(psn))
 	}
 }
+
+func TestProbeBeforeALongReadStillDrawsANak(t *testing.T) {
+	s := probing(t)
+	s.post(request(2, transport.OpWrite, 3*scriptMTU), request(3, transport.OpRead, 2*scriptMTU))
+	s.drain()
+	s.sleep(time.Millisecond)
+	s.expectWire("WRITE_FIRST 1 [256]!", "WRITE_LAST 3 [256]!")
+}
+
+// Kernel rxe could answer a probe of either READ with a fatal NAK.
+func TestEmptyRequestsAreKeptApartFromProbesOfReads(t *testing.T) {
+	s := probing(t)
+	s.post(request(2, transport.OpRead, scriptMTU), request(3, transport.OpRead, 0))
+	s.expectWire("READ_REQUEST 1 for 256!")
+	s.answer(1, 2)
+	if n := len(s.drain()); n != 1 {
+		t.Fatalf("%d packets follow the answer, want the empty READ", n)
+	}
+	s.sleep(ackTimeout - 1)
+	s.expectWire()
+}

@@ -25,6 +25,8 @@ type reads struct {
 // piece is the packets that one request asked for. A repeat must lie within it.
 type piece struct{ from, to roce.PSN }
 
+func (w *Send) readsBytes() bool { return w.Op == OpRead && w.Length > 0 }
+
 func (r *reads) reach(psn roce.PSN) {
 	if psn.Sub(r.reached) > 0 {
 		r.reached = psn

@@ -18,6 +18,7 @@ type requester struct {
 	una, psn, end roce.PSN
 
 	unanswered int  // started READs and atomics that have not completed
+	reading    int  // those of them that are READs of some bytes
 	sinceAck   int  // packets since the last that asked for an acknowledgement
 	sending    bool // the batch holds request packets other than probes
 	sharing    bool // the shared window may still have something of this QP's
@@ -115,6 +116,10 @@ func (q *QP) start(w *Send) bool {
 	if q.state == SQD || w.Fence && r.unanswered > 0 {
 		return false
 	}
+	// Kernel rxe fails if a READ is repeated while the latest request that names memory is empty.
+	if r.reading > 0 && w.Length == 0 && (w.Op == OpWrite || w.Op == OpWriteImm || w.Op == OpRead || w.Op == OpFlush) {
+		return false
+	}
 	if w.Op == OpLocalInvalidate {
 		if q.retire(); r.queue.Len() == 0 || r.queue.Head() != r.next {
 			return false
@@ -124,6 +129,9 @@ func (q *QP) start(w *Send) bool {
 	w.first = r.psn
 	if w.Op.Answered() {
 		r.unanswered++
+	}
+	if w.readsBytes() {
+		r.reading++
 	}
 	w.status, w.cause = q.prepare(w)
 	return true
