@@ -9,11 +9,7 @@ import (
 	"time"
 
 	"github.com/gorxe/gorxe/internal/chans"
-)
-
-const (
-	spinTime     = 50 * time.Microsecond
-	maxSpinTries = 512
+	"github.com/gorxe/gorxe/internal/spin"
 )
 
 // Bell is one end of a socket pair, by which the writer of a ring wakes its reader.
@@ -28,8 +24,7 @@ type Bell struct {
 	wakes         chan struct{}
 	closed        chan struct{}
 
-	epoch     time.Time
-	spinStart atomic.Int64
+	spins spin.Budget
 }
 
 // newBell takes the socket from f, and closes that.
@@ -39,7 +34,7 @@ func newBell(f *os.File) (*Bell, error) {
 	if err != nil {
 		return nil, err
 	}
-	b := &Bell{ring: ringBell, wakes: make(chan struct{}, 1), closed: make(chan struct{}), epoch: time.Now()}
+	b := &Bell{ring: ringBell, wakes: make(chan struct{}, 1), closed: make(chan struct{})}
 	if b.conn, _ = conn.(*net.UnixConn); b.conn == nil {
 		return nil, errors.Join(errors.New("the doorbell is no Unix socket"), conn.Close())
 	}
@@ -83,14 +78,10 @@ func (b *Bell) Wake() {
 // Spin offers the processor to other threads, and reports whether a reader whose try
 // has failed should try again before it waits.
 func (b *Bell) Spin(try int) bool {
-	now := int64(time.Since(b.epoch))
-	if try == 0 {
-		b.spinStart.Store(now)
-	}
-	if try >= maxSpinTries || now-b.spinStart.Load() > int64(spinTime) {
+	if !b.spins.Allows(try) {
 		return false
 	}
-	yield()
+	b.spins.Yield()
 	return true
 }
 

@@ -9,6 +9,8 @@ import (
 	"unsafe"
 
 	"golang.org/x/sys/unix"
+
+	"github.com/gorxe/gorxe/internal/spin"
 )
 
 // Files is the daemon's end of what it shares with one client.
@@ -123,8 +125,6 @@ func ringBell(fd uintptr) {
 	_, _, _ = unix.RawSyscall6(unix.SYS_SENDTO, fd, uintptr(unsafe.Pointer(&b)), 1, unix.MSG_DONTWAIT|unix.MSG_NOSIGNAL, 0, 0)
 }
 
-func yield() { _, _, _ = unix.RawSyscall(unix.SYS_SCHED_YIELD, 0, 0, 0) }
-
 // lockTimeout is how long an atomic waits for one of another engine, which takes microseconds
 // unless that is stopped.
 const lockTimeout = 10 * time.Millisecond
@@ -153,7 +153,7 @@ func (l *WordLocks) set(kind int16, offset int) error {
 
 // LockWord implements [Member].
 func (l *WordLocks) LockWord(offset int) bool {
-	for start := time.Now(); l.set(unix.F_WRLCK, offset) != nil; yield() {
+	for start := time.Now(); l.set(unix.F_WRLCK, offset) != nil; spin.Yield() {
 		if time.Since(start) > lockTimeout {
 			return false
 		}

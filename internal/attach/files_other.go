@@ -29,7 +29,6 @@ func receiveFiles(*net.UnixConn) ([]byte, *Bell, *os.File, error) {
 
 func unmap([]byte)     {}
 func ringBell(uintptr) {}
-func yield()           {}
 
 // WordLocks make atomics exclusive among the engines of one user.
 type WordLocks struct{ file *os.File }

@@ -17,6 +17,7 @@ import (
 
 	"github.com/gorxe/gorxe/internal/netns"
 	"github.com/gorxe/gorxe/internal/netns/netnstest"
+	"github.com/gorxe/gorxe/internal/spin"
 	"github.com/gorxe/gorxe/roce"
 )
 
@@ -333,7 +334,7 @@ func TestSpinIsBounded(t *testing.T) {
 	if !s.Spin(0) {
 		t.Error("the first try was refused")
 	}
-	if time.Sleep(2 * spinTime); s.Spin(1) {
+	if time.Sleep(2 * spin.Time); s.Spin(1) {
 		t.Error("a late try was allowed")
 	}
 }
@@ -353,8 +354,8 @@ func TestSpinningLosesNoWakeUp(t *testing.T) {
 				}
 			}
 		}()
+		giveUp := func() { s.Spin(spin.MaxTries) }
 		spin := func() { s.Spin(0) }
-		giveUp := func() { s.Spin(maxSpinTries) }
 		send := func() { p.a.send(t, packets) }
 		for round := range 200 {
 			for i, steps := range [][]func(){{spin, send}, {send, spin}, {spin, send, giveUp}, {spin, giveUp, send}} {

@@ -11,14 +11,12 @@ import (
 	"unsafe"
 
 	"golang.org/x/sys/unix"
+
+	"github.com/gorxe/gorxe/internal/spin"
 )
 
-const (
-	spinTime     = 50 * time.Microsecond
-	maxSpinTries = 512
-	// maxMute is how long Wait can miss frames because a goroutine stopped calling Spin.
-	maxMute = time.Millisecond
-)
+// maxMute is how long Wait can miss frames because a goroutine stopped calling Spin.
+const maxMute = time.Millisecond
 
 // gate is an epoll instance that stands between the receiving socket and Go's poller.
 // Waking the poller's thread doubles a round trip, and is wasted on a frame that a
@@ -43,8 +41,7 @@ type gate struct {
 	woken, parked atomic.Bool
 	unwaited      atomic.Bool // a batch was read since the last Wait
 
-	epoch     time.Time
-	spinStart atomic.Int64 // since epoch
+	spins spin.Budget
 
 	muted   atomic.Bool // changed under mu
 	mu      sync.Mutex
@@ -60,7 +57,7 @@ func (g *gate) open(socket int) error {
 	err = errors.Join(
 		unix.EpollCtl(fd, unix.EPOLL_CTL_ADD, socket, &unix.EpollEvent{Events: unix.EPOLLIN}),
 		unix.SetNonblock(fd, true)) // which makes NewFile use the poller
-	g.file, g.socket, g.epoch = os.NewFile(uintptr(fd), "epoll"), socket, time.Now()
+	g.file, g.socket = os.NewFile(uintptr(fd), "epoll"), socket
 	g.check, g.apply = g.isReadable, g.applyMute
 	if err != nil {
 		return os.NewSyscallError("epoll_ctl", err)
@@ -195,18 +192,12 @@ func (s *Socket) Wake() {
 // packets are left to the spinner and do not end a Wait; if it stops early without
 // having received any, they may wait for another millisecond.
 func (s *Socket) Spin(try int) bool {
-	// Spinners share one starting time; maxSpinTries bounds each of them.
 	g := &s.sys.rx.gate
-	now := int64(time.Since(g.epoch))
-	if try == 0 {
-		g.spinStart.Store(now)
-	}
-	again := try < maxSpinTries && now-g.spinStart.Load() <= int64(spinTime) && !s.closed.Load()
-	if !again {
+	if !g.spins.Allows(try) || s.closed.Load() {
 		g.listen()
 		return false
 	}
 	g.setMuted(true)
-	_, _, _ = unix.RawSyscall(unix.SYS_SCHED_YIELD, 0, 0, 0)
+	g.spins.Yield()
 	return true
 }

@@ -1,0 +1,48 @@
+// Package spin bounds the time that a reader polls before it sleeps.
+package spin
+
+import (
+	"sync/atomic"
+	"time"
+)
+
+const (
+	// Time and MaxTries bound one spin.
+	Time     = 50 * time.Microsecond
+	MaxTries = 512
+
+	// A yield to a thread that never sleeps lasts its whole time slice, whereas a reader
+	// that sleeps is woken at once. So a yield of more than slowYield stops all spinning
+	// for pauseFactor times as long, up to maxPause.
+	slowYield   = time.Millisecond
+	pauseFactor = 32
+	maxPause    = 250 * time.Millisecond
+)
+
+var epoch = time.Now()
+
+func now() int64 { return int64(time.Since(epoch)) }
+
+// Budget is shared by the readers of one source. They have one starting time, and
+// MaxTries bounds each of them. The zero value is ready, and safe for concurrent use.
+type Budget struct{ start, pausedUntil atomic.Int64 }
+
+// Allows reports whether a reader whose try has failed, counting from 0, may try again.
+func (b *Budget) Allows(try int) bool {
+	t := now()
+	if try == 0 {
+		b.start.Store(t)
+	}
+	return try < MaxTries && t-b.start.Load() <= int64(Time) && t >= b.pausedUntil.Load()
+}
+
+// Yield offers the processor to other threads between two tries.
+func (b *Budget) Yield() { b.timeYield(Yield) }
+
+func (b *Budget) timeYield(yield func()) {
+	start := now()
+	yield()
+	if end := now(); end-start > int64(slowYield) {
+		b.pausedUntil.Store(end + min(pauseFactor*(end-start), int64(maxPause)))
+	}
+}
