@@ -12,9 +12,12 @@ const (
 	MaxTries = 512
 
 	// A yield to a thread that never sleeps lasts its whole time slice, whereas a reader
-	// that sleeps is woken at once. So a yield of more than slowYield stops all spinning
-	// for pauseFactor times as long, up to maxPause.
+	// that sleeps is woken at once. So slowYields yields of more than slowYield stop all
+	// spinning for pauseFactor times as long as the last, up to maxPause. slowWeight quick
+	// ones make up for a slow one.
 	slowYield   = time.Millisecond
+	slowYields  = 3
+	slowWeight  = 8
 	pauseFactor = 32
 	maxPause    = 250 * time.Millisecond
 )
@@ -25,7 +28,7 @@ func now() int64 { return int64(time.Since(epoch)) }
 
 // Budget is shared by the readers of one source. They have one starting time, and
 // MaxTries bounds each of them. The zero value is ready, and safe for concurrent use.
-type Budget struct{ start, pausedUntil atomic.Int64 }
+type Budget struct{ start, pausedUntil, slow atomic.Int64 }
 
 // Allows reports whether a reader whose try has failed, counting from 0, may try again.
 func (b *Budget) Allows(try int) bool {
@@ -42,7 +45,14 @@ func (b *Budget) Yield() { b.timeYield(Yield) }
 func (b *Budget) timeYield(yield func()) {
 	start := now()
 	yield()
-	if end := now(); end-start > int64(slowYield) {
+	switch end := now(); {
+	case end-start <= int64(slowYield):
+		if b.slow.Load() > 0 {
+			b.slow.Add(-1)
+		}
+	case b.slow.Load() < slowWeight*(slowYields-1):
+		b.slow.Add(slowWeight)
+	default:
 		b.pausedUntil.Store(end + min(pauseFactor*(end-start), int64(maxPause)))
 	}
 }
