@@ -6,11 +6,13 @@ import (
 	"time"
 )
 
+// The bounds of one spin.
 const (
-	// Time and MaxTries bound one spin.
 	Time     = 50 * time.Microsecond
 	MaxTries = 512
+)
 
+const (
 	// A yield to a thread that never sleeps lasts its whole time slice, whereas a reader
 	// that sleeps is woken at once. So slowYields yields of more than slowYield stop all
 	// spinning for pauseFactor times as long as the last, up to maxPause. slowWeight quick
