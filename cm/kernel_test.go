@@ -47,10 +47,10 @@ func TestREQIsTheKernels(t *testing.T) {
 func TestREPIsTheKernels(t *testing.T) {
 	req, want := kernelHandshake()
 	inEmptyWorld(t, func(w *world) {
-		first := w.host()
+		wire, addr := w.plug() // the REQ is from the first address, whose owner gets the REP
 		h := w.host()
 		p := w.peer(h)
-		p.header.Src = first.addr
+		p.wire, p.header.Src, p.header.SrcMAC = wire, addr, wire.Interface().MAC
 		listener := h.id()
 		check(listener.Bind(h.at(7471)))
 		check(listener.Listen(0))
