@@ -33,7 +33,7 @@ func TestExecPyverbs(t *testing.T) {
 	}
 	script, err := filepath.Abs("testdata/exec_pyverbs.py")
 	netnstest.Must(t, err)
-	reference := rig.Shared(t).Guest.Start(t, "/usr/bin/python3 %s %s", script, rig.Interface)
+	reference := rig.Shared(t).Guest.Start(t, "/usr/bin/python3 %s --interface %s", script, rig.Interface)
 	ours, passed := pyverbsOutcomes(newExecHost(t).run(t, "gorxe exec -- /usr/bin/python3 "+script))
 	kernel, kernelPassed := pyverbsOutcomes(reference.Succeed(t))
 

@@ -92,6 +92,8 @@ func download() {
 		{kernelPeer(), "-p", "-k", Linux612},
 		{kernelPeer(), "-p", "-k", Linux61},
 		{storagePeers(), "iscsi"},
+		{newerPrograms(), "trixie"},
+		{newerPrograms(), "conda-forge"},
 		{"go", "mod", "download"},
 	} {
 		cmd := exec.Command(args[0], args[1:]...)
@@ -108,18 +110,39 @@ func script(name string) string {
 	return path
 }
 
-func kernelPeer() string   { return script("kernel-peer") }
-func storagePeers() string { return script("storage-peers") }
+func kernelPeer() string    { return script("kernel-peer") }
+func storagePeers() string  { return script("storage-peers") }
+func newerPrograms() string { return script("newer-programs") }
 
 // StoragePeers returns the directory where the script storage-peers keeps "iscsi"
 // or "rtrs". The latter must have been prepared outside the sandbox.
 func StoragePeers(t testing.TB, name string) string {
 	t.Helper()
-	cmd := exec.Command(storagePeers(), name)
+	return prepared(t, storagePeers(), name)
+}
+
+// Trixie returns a command that runs one of Debian 13's programs, such as python3
+// with pyverbs, whose name and arguments follow it.
+func Trixie(t testing.TB) string {
+	t.Helper()
+	return filepath.Join(prepared(t, newerPrograms(), "trixie"), "run")
+}
+
+// CondaForge returns the prefix of conda-forge's rdma-core, UCX, libfabric and Open MPI.
+func CondaForge(t testing.TB) string {
+	t.Helper()
+	netnstest.Tool(t, "micromamba")
+	return prepared(t, newerPrograms(), "conda-forge")
+}
+
+// prepared returns the directory that a script keeps under name.
+func prepared(t testing.TB, script, name string) string {
+	t.Helper()
+	cmd := exec.Command(script, name)
 	cmd.Stderr = os.Stderr
 	dir, err := cmd.Output()
 	if err != nil {
-		netnstest.Skip(t, fmt.Sprintf("`%s %s` needs a run with the network: %v", storagePeers(), name, err))
+		netnstest.Skip(t, fmt.Sprintf("`%s %s` needs a run with the network: %v", script, name, err))
 	}
 	return strings.TrimSpace(string(dir))
 }
