@@ -105,7 +105,8 @@ func (h *qpHost) Raise(e transport.Event, err error) {
 			qp.trace(trace.Event{Name: trace.QPRetry, Detail: err.Error()})
 		}
 	case transport.GSORefused:
-		d.cfg.Logger.Warn("the peer answers single frames but not super-frames, so it gets no more of them", "peer", qp.attr.AH.Dest)
+		d.cfg.Logger.Warn("the peer answers single frames but misses packets of super-frames, so it gets single frames for now; "+
+			"a NIC may be numbering the packets wrongly, which `ethtool -K NIC tx-udp-segmentation off` cures at less cost", "peer", qp.attr.AH.Dest)
 	case transport.Oversized:
 		d.drop(drop.DatagramTooLong, 1, &roce.Header{}, qp.num, d.now())
 	}

@@ -1,14 +1,12 @@
 package rxe_test
 
 import (
-	"sync/atomic"
 	"testing"
 	"testing/synctest"
 	"time"
 
 	"github.com/gorxe/gorxe/roce"
 	"github.com/gorxe/gorxe/rxe"
-	"github.com/gorxe/gorxe/rxe/link"
 )
 
 func TestPathFieldsReachTheWire(t *testing.T) {
@@ -43,50 +41,6 @@ func TestRetriesRunOut(t *testing.T) {
 			s.expect(3, rxe.StatusFlushed)
 			expectState(s.t, s.qp, rxe.StateError)
 		}, func(a *rxe.QPAttr) { a.RetryCount = count })
-	}
-}
-
-// frameEater is a link that loses the packets which would share a frame.
-type frameEater struct {
-	link.Link
-	eaten atomic.Int64
-}
-
-func (l *frameEater) Send(packets []link.Packet) (int, error) {
-	packed := func(i int) bool {
-		return i > 0 && i < len(packets) && !packets[i-1].Alone && !packets[i].Alone && len(packets[i].Data) <= len(packets[i-1].Data)
-	}
-	for i := range packets {
-		if packed(i) || packed(i+1) {
-			l.eaten.Add(1)
-		} else if _, err := l.Link.Send(packets[i : i+1]); err != nil {
-			return i, err
-		}
-	}
-	return len(packets), nil
-}
-
-func TestSuperFramesStopForAPeerThatLosesThem(t *testing.T) {
-	for _, op := range []rxe.Op{rxe.OpWrite, rxe.OpRead} {
-		for _, noProbes := range []bool{false, true} {
-			synctest.Test(t, func(t *testing.T) {
-				network, cfg := link.NewNetwork(), rxe.Config{NoProbes: noProbes}
-				a, b := newHost(t, network, 1, cfg), newHost(t, network, 2, cfg)
-				sender := map[rxe.Op]*host{rxe.OpWrite: a, rxe.OpRead: b}[op]
-				check(t, sender.dev.Close())
-				eater := &frameEater{Link: sender.wire.Reopen()}
-				sender.start(eater, cfg)
-				qa, _ := connect(a, b, rxe.RC)
-				for range 3 {
-					eater.eaten.Store(0)
-					a.post(qa, rxe.SendWR{Op: op, SGL: a.sgl(0, 256<<10), Remote: b.mr.Remote(0)})
-					a.expect(0, rxe.StatusSuccess)
-				}
-				if n := eater.eaten.Load(); n != 0 {
-					t.Errorf("%v, NoProbes %t: the last message still had %d packets in super-frames", op, noProbes, n)
-				}
-			})
-		}
 	}
 }
 

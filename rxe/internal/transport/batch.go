@@ -43,10 +43,9 @@ type Batch struct {
 	Path *Path
 
 	used int
-	// lastLen is the last packet's length, or 0 if it leaves alone. endsInRun says that
-	// a link would put it in one frame with the packet before.
-	lastLen   int
-	endsInRun bool
+	// A link would put the last inFrame packets in one frame, to which it would add
+	// one of up to segment bytes.
+	inFrame, segment int
 	// room is how many bytes the link takes, once asked. held says that it takes none.
 	room        int
 	asked, held bool
@@ -56,9 +55,12 @@ type Batch struct {
 
 // Reset empties the batch.
 func (b *Batch) Reset() {
-	b.Len, b.Path, b.used, b.lastLen = 0, nil, 0, 0
+	b.Len, b.Path, b.used, b.segment = 0, nil, 0, 0
 	b.asked, b.held = false, false
 }
+
+// endsInPair reports whether the last packet is the second of its frame.
+func (b *Batch) endsInPair() bool { return b.inFrame == 2 }
 
 // HasRoom reports whether out takes another of the QP's packets.
 func (q *QP) HasRoom(out *Batch) bool { return q.fits(out.Len, out.used) }
@@ -102,8 +104,11 @@ func (q *QP) add(b *Batch, path *Path, data []byte, alone bool) *roce.Header {
 	alone = alone || q.share != nil && q.share.peer.gso.refused()
 	h := b.List.Set(b.Len, data, path.Interface, alone)
 	b.Len, b.Path, b.used = b.Len+1, path, b.used+len(data)
-	if b.endsInRun, b.lastLen = !alone && len(data) <= b.lastLen, len(data); alone {
-		b.lastLen = 0
+	if alone || len(data) > b.segment {
+		b.inFrame, b.segment = 0, len(data)
+	}
+	if b.inFrame++; alone || len(data) < b.segment {
+		b.segment = 0
 	}
 	*h = path.Header
 	path.Hop.address(h)

@@ -1,39 +1,160 @@
 package transport
 
-import "sync/atomic"
+import (
+	"sync"
+	"sync/atomic"
+	"time"
 
-// gsoSupport learns whether a peer takes super-frames, which some receivers and
-// some NICs on the way silently lose. Until one is known to have arrived,
-// retransmissions go in single frames. If those keep arriving where super-frames
-// did not, the peer gets no more super-frames. It is safe for concurrent use.
+	"github.com/gorxe/gorxe/roce"
+)
+
+// A super-frame may not survive the way to a peer. Some receivers lose it whole. A NIC
+// that segments it and numbers the IPv4 IDs differently from the kernel spoils the ICRC
+// of every packet but the first. Neither can be asked, so each side of an RC QP keeps
+// one probe going: a packet that left as the second of its frame. The probe passes if
+// the peer gets it, and fails if the peer misses that very packet or the one before it.
+
+const (
+	// A peer is refused once so many more probes have failed than passed. Random loss
+	// fails a few, so it takes more after a super-frame has arrived.
+	maxUntriedFailures   = 3
+	maxConfirmedFailures = 12
+	// A refusal ends after a pause, which is four times as long each time.
+	firstGSOPause = time.Second
+	maxGSOPause   = 1024 * time.Second
+)
+
+// The states of a [gsoSupport].
+const (
+	gsoUntried = iota // repeats and acknowledgements leave in single frames
+	gsoConfirmed
+	gsoRefused // everything leaves in single frames
+)
+
+// gsoSupport is what the probes have shown of a peer. It is safe for concurrent use.
 type gsoSupport struct {
-	failures atomic.Int32 // negative once a super-frame has arrived
+	// These change under mu.
+	state  atomic.Int32
+	excess atomic.Int32  // of failures over passes
+	round  atomic.Uint32 // the failures that have counted
+	until  atomic.Int64  // the end of a refusal, or 0 if that is yet to be set
+
+	mu    sync.Mutex
+	pause time.Duration
 }
 
-const maxGSOFailures = 3
+func (g *gsoSupport) confirmed() bool { return g.state.Load() == gsoConfirmed }
+func (g *gsoSupport) refused() bool   { return g.state.Load() == gsoRefused }
 
-func (p *gsoSupport) confirmed() bool { return p.failures.Load() < 0 }
-func (p *gsoSupport) refused() bool   { return p.failures.Load() >= maxGSOFailures }
-
-// recordGSO records whether a super-frame arrived, or only its retransmission in single frames.
-func (q *QP) recordGSO(arrived bool) {
-	p := &q.share.peer.gso
-	n := p.failures.Load()
+// pass records a probe that arrived. A repeated one confirms nothing, as the peer may
+// have had it already.
+func (g *gsoSupport) pass(repeated bool) {
+	if g.confirmed() && g.excess.Load() == 0 {
+		return
+	}
+	g.mu.Lock()
+	defer g.mu.Unlock()
 	switch {
-	case n < 0 || n >= maxGSOFailures:
-	case arrived:
-		p.failures.Store(-1)
-	case p.failures.CompareAndSwap(n, n+1) && n+1 == maxGSOFailures:
-		q.Host.Raise(GSORefused, nil)
+	case g.confirmed():
+		g.excess.Store(max(g.excess.Load()-1, 0))
+	case !g.refused() && !repeated:
+		g.excess.Store(0)
+		g.state.Store(gsoConfirmed)
 	}
 }
 
-// gsoProbe is the state of one request packet that left in a super-frame. If it is
-// acknowledged without having been sent again, the peer takes super-frames.
-type gsoProbe uint8
+// fail records a probe that was lost, and reports whether that caused the first refusal.
+// The probes of one round count once, since one outage loses those of all QPs.
+func (g *gsoSupport) fail(round uint32) (first bool) {
+	g.mu.Lock()
+	defer g.mu.Unlock()
+	if g.refused() || !g.round.CompareAndSwap(round, round+1) {
+		return false
+	}
+	if n := g.excess.Add(1); n < maxUntriedFailures || g.confirmed() && n < maxConfirmedFailures {
+		return false
+	}
+	g.pause = min(max(4*g.pause, firstGSOPause), maxGSOPause)
+	g.until.Store(0)
+	g.state.Store(gsoRefused)
+	return g.pause == firstGSOPause
+}
 
-const (
-	noGSOProbe gsoProbe = iota
-	gsoProbeSent
-	gsoProbeResent
-)
+// expire times a refusal. After it, one more failure starts the next.
+func (g *gsoSupport) expire(now Time) {
+	if !g.refused() || now < Time(g.until.Load()) {
+		return
+	}
+	g.mu.Lock()
+	defer g.mu.Unlock()
+	if g.refused() && !g.until.CompareAndSwap(0, int64(now+g.pause)) && now >= Time(g.until.Load()) {
+		g.excess.Store(maxUntriedFailures - 1)
+		g.state.Store(gsoUntried)
+	}
+}
+
+// gsoProbe is a packet that left as the second of a super-frame.
+type gsoProbe struct {
+	psn      roce.PSN
+	round    uint32
+	active   bool
+	repeated bool // it had been sent before
+	missed   bool // the peer lacked it, and it is being sent again
+}
+
+// start makes a probe of the last packet in out, which is at psn, if that will do.
+func (p *gsoProbe) start(q *QP, psn roce.PSN, repeated bool, out *Batch) {
+	if out.endsInPair() && !p.active {
+		*p = gsoProbe{psn: psn, round: q.share.peer.gso.round.Load(), active: true, repeated: repeated}
+	}
+}
+
+// repeatFrom notes that the peer gets the packets from psn on again. If those begin
+// before the probe's frame, its arrival would no longer prove anything.
+func (p *gsoProbe) repeatFrom(psn roce.PSN) {
+	if p.active && !p.missed {
+		p.missed = p.psn.Since(psn) <= 1
+		p.active = p.missed
+	}
+}
+
+// finish records the probe's outcome.
+func (p *gsoProbe) finish(q *QP) {
+	if g := &q.share.peer.gso; !p.missed {
+		g.pass(p.repeated)
+	} else if g.fail(p.round) {
+		q.Host.Raise(GSORefused, nil)
+	}
+	*p = gsoProbe{}
+}
+
+// acknowledged finishes a requester's probe if it lies before una. A miss counts only
+// then, since a peer that has gone misses everything.
+func (p *gsoProbe) acknowledged(q *QP, una roce.PSN) {
+	if p.active && una.Sub(p.psn) > 0 {
+		p.finish(q)
+	}
+}
+
+// askedAgain settles a responder's probe when the peer wants a from psn on again.
+func (p *gsoProbe) askedAgain(q *QP, a *answer, psn roce.PSN) {
+	switch {
+	case !p.active:
+	case psn.Sub(p.psn) <= 0:
+		if p.repeatFrom(psn); p.missed {
+			p.finish(q)
+		}
+	default:
+		p.received(q, a)
+	}
+}
+
+// received passes a responder's probe if it is in a, which the peer is known to have.
+func (p *gsoProbe) received(q *QP, a *answer) {
+	if p.active && p.psn.Since(a.psn) < a.packets {
+		p.finish(q)
+	}
+}
+
+// gsoInDoubt reports whether packets that recovery depends on must leave in single frames.
+func (q *QP) gsoInDoubt() bool { return !q.share.peer.gso.confirmed() }

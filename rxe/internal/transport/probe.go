@@ -102,8 +102,8 @@ func (q *QP) sendProbe(out *Batch) {
 		return
 	}
 	w := q.requestAt(psn)
-	if r.gsoProbe == gsoProbeSent && r.gsoProbePSN == psn {
-		r.gsoProbe = noGSOProbe // its arrival would no longer prove anything
+	if r.gsoProbe.psn == psn {
+		r.gsoProbe.repeatFrom(r.una)
 	}
 	if w.status != Success || w.Op == OpRead && w.Length == 0 && !r.timedOut {
 		return

@@ -200,7 +200,9 @@ func (q *QP) admit(h *roce.Header, p *roce.Packet, from side) drop.Reason {
 
 // Transmit adds to out what may be sent now, and reports whether to call again.
 func (q *QP) Transmit(now Time, out *Batch) (more bool) {
-	q.commit()
+	if q.commit(); q.share != nil {
+		q.share.peer.gso.expire(now)
+	}
 	// The sides take turns, or a long message of one would stop the other. A side
 	// keeps its turn while the link takes nothing.
 	if q.answersFilled {

@@ -43,8 +43,7 @@ type recovery struct {
 
 	afterGap roce.PSN // of the last answer that came ahead of a missing one
 
-	gsoProbe    gsoProbe
-	gsoProbePSN roce.PSN
+	gsoProbe gsoProbe
 
 	largest     int // the largest payload that is known to have got through
 	retransmits uint64
@@ -123,7 +122,6 @@ func (q *QP) timeOut(now Time, overtaken bool) {
 	r.responses = 0
 	r.startTimers(now)
 	r.markRepeated(now)
-	r.resendAlone()
 }
 
 // noteSent does the bookkeeping for the packet at psn.
@@ -137,11 +135,8 @@ func (q *QP) noteSent(now Time, ackReq bool, out *Batch) {
 	}
 	if r.psn != r.end {
 		q.countRetransmit()
-		return
 	}
-	if r.gsoProbe == noGSOProbe && !q.share.peer.gso.confirmed() && out.endsInRun {
-		r.gsoProbe, r.gsoProbePSN = gsoProbeSent, r.psn
-	}
+	r.gsoProbe.start(q, r.psn, r.psn != r.end, out)
 }
 
 func (q *QP) countRetransmit() {
@@ -158,10 +153,7 @@ func (q *QP) noteProgress(now Time) {
 	if r.timedOut || r.probes > 0 && now-r.repeatedAt > r.flight.allowed.longestRTT {
 		r.flight.heard.waited = now - r.since
 	}
-	if r.gsoProbe != noGSOProbe && r.una.Sub(r.gsoProbePSN) > 0 {
-		q.recordGSO(r.gsoProbe == gsoProbeSent)
-		r.gsoProbe = noGSOProbe
-	}
+	r.gsoProbe.acknowledged(q, r.una)
 	r.since, r.recovering, r.timedOut, r.probes, r.responses = now, false, false, 0, 0
 	r.stopTimers()
 	r.startTimers(now)
@@ -191,14 +183,7 @@ func (q *QP) goBack() {
 	r.responses = 0
 	r.rewind()
 	r.stopTimers()
-	r.resendAlone()
-}
-
-// resendAlone has repeats leave in single frames, if the peer may have lost a super-frame.
-func (r *recovery) resendAlone() {
-	if r.gsoProbe == gsoProbeSent {
-		r.gsoProbe = gsoProbeResent
-	}
+	r.gsoProbe.repeatFrom(r.una)
 }
 
 // spendRetry takes one from the budget, or fails the QP if that is empty.
@@ -237,7 +222,7 @@ func (q *QP) waitForReceiver(now Time, timer roce.RNRTimer) {
 		r.rnrRetries--
 	}
 	q.Host.Raise(Retrying, errNotReady)
-	r.gsoProbe = noGSOProbe
+	r.gsoProbe = gsoProbe{}
 	q.goBack()
 	// The peer is alive, and rxe follows an RNR NAK with a sequence NAK.
 	r.retries, r.recovering, r.timedOut, r.probes = q.RetryCount, true, false, 0

@@ -26,7 +26,8 @@ type replier struct {
 	answers ring.Ring[answer]
 	serve   uint32
 	// told is the latest message that an acknowledgement or an answer has covered.
-	told uint32
+	told     uint32
+	gsoProbe gsoProbe
 
 	cnpDue  bool
 	nextCNP Time
@@ -36,7 +37,6 @@ type acknowledgement struct {
 	due      bool
 	syndrome roce.Syndrome
 	psn      roce.PSN
-	alone    bool
 }
 
 // answer is a READ or atomic that was accepted.
@@ -53,7 +53,6 @@ type answer struct {
 	// This round sends packets [from, to), of which next is the first still to go.
 	from, next, to int
 	repeated       bool // the peer asked again
-	nothingArrived bool // and from the start
 }
 
 func (r *responder) nak(s roce.Syndrome) {
@@ -80,9 +79,7 @@ func (q *QP) freeResource() error {
 		if oldest.next < oldest.to && !oldest.repeated {
 			return fmt.Errorf("more than MaxDestRdAtomic (%d) READs and atomics at once", q.MaxDestRdAtomic)
 		}
-		if oldest.packets > 1 {
-			q.recordGSO(!oldest.nothingArrived)
-		}
+		r.gsoProbe.received(q, oldest)
 		if r.serve == r.answers.Head() {
 			r.serve++
 		}
@@ -96,7 +93,7 @@ func (q *QP) answerAgain(p *roce.Packet, out *Batch) drop.Reason {
 	r := &q.resp
 	if p.Opcode.Traits().Any(roce.IsSend | roce.IsWrite) {
 		if !r.ack.due || r.ack.syndrome.IsAck() {
-			r.ack = acknowledgement{due: true, syndrome: roce.SyndromeAck, psn: r.executed, alone: !q.share.peer.gso.confirmed()}
+			r.ack = acknowledgement{due: true, syndrome: roce.SyndromeAck, psn: r.executed}
 		}
 		return drop.DuplicateRequest
 	}
@@ -117,6 +114,7 @@ func (q *QP) answerAgain(p *roce.Packet, out *Batch) drop.Reason {
 		if p.Opcode == roce.ReadRequest {
 			count = q.packetsFor(int(p.Length))
 		}
+		r.gsoProbe.askedAgain(q, a, p.PSN)
 		r.repeat(position, index, count)
 		if q.commit() {
 			q.sendAnswers(out)
@@ -136,7 +134,7 @@ func (r *replier) repeat(position uint32, index, count int) {
 		return
 	}
 	a.from, a.next, a.to = index, index, index+count
-	a.repeated, a.nothingArrived = true, a.nothingArrived || index == 0
+	a.repeated = true
 	// The requester discards what follows a gap, and asks for it again.
 	for later := position + 1; later != r.answers.Tail(); later++ {
 		r.answers.At(later).next = r.answers.At(later).to
@@ -179,7 +177,7 @@ func (q *QP) sendAck(out *Batch) {
 	r := &q.resp
 	r.ack.due, r.told = false, r.msn
 	data, _ := out.stage(&roce.Packet{Opcode: roce.Ack, DestQP: q.DestQP, PSN: r.ack.psn, Syndrome: r.ack.syndrome, MSN: r.msn}, 0)
-	q.add(out, &q.Path, data, r.ack.alone)
+	q.add(out, &q.Path, data, q.gsoInDoubt())
 }
 
 // sendAnswers adds the packets of READs and atomics to out, and reports whether
@@ -238,6 +236,7 @@ func (q *QP) sendAnswer(a *answer, out *Batch) error {
 	if a.next++; int32(a.msn-q.resp.told) > 0 {
 		q.resp.told = a.msn
 	}
-	q.add(out, &q.Path, data, a.repeated && !q.share.peer.gso.confirmed())
+	q.add(out, &q.Path, data, a.repeated && q.gsoInDoubt())
+	q.resp.gsoProbe.start(q, p.PSN, a.repeated, out)
 	return nil
 }

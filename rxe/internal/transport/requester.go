@@ -165,7 +165,7 @@ func (q *QP) sendNext(now Time, w *Send, out *Batch) (sent bool, wants demand) {
 		ackReq = index+n == w.packets || w.Op.Answered() || cost >= a.credit || q.fillsUp(out) ||
 			r.sinceAck >= framePackets-2 || 2*r.sinceAck*q.packetCost() >= a.window
 	}
-	if err := q.emit(w, index, n, ackReq, r.gsoProbe == gsoProbeResent, out); err != nil {
+	if err := q.emit(w, index, n, ackReq, r.gsoProbe.missed && q.gsoInDoubt(), out); err != nil {
 		w.status, w.cause = LocalProtection, err
 		return false, wantsNothing
 	}
