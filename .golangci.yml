@@ -218,6 +218,7 @@ linters:
               &netdev github.com/gorxe/gorxe/internal/netdev,
               &osmem github.com/gorxe/gorxe/internal/osmem,
               &private github.com/gorxe/gorxe/internal/private,
+              &procmem github.com/gorxe/gorxe/internal/procmem,
               &shaping github.com/gorxe/gorxe/internal/shaping,
               &spin github.com/gorxe/gorxe/internal/spin,
               &attach github.com/gorxe/gorxe/internal/attach,
@@ -234,7 +235,7 @@ linters:
           list-mode: lax
           allow:
             [
-              *backlog, *chans, *checksum, *cmports, *ctlsock, *dscp, *escape, *netdev, *osmem, *private, *shaping, *spin, *attach, *ifstate, *netns,
+              *backlog, *chans, *checksum, *cmports, *ctlsock, *dscp, *escape, *netdev, *osmem, *private, *procmem, *shaping, *spin, *attach, *ifstate, *netns,
               &check github.com/gorxe/gorxe/internal/check,
               &dissect github.com/gorxe/gorxe/internal/dissect,
               &fabric github.com/gorxe/gorxe/internal/fabric,
@@ -246,7 +247,7 @@ linters:
           list-mode: lax
           allow:
             [
-              *backlog, *chans, *checksum, *cmports, *ctlsock, *dscp, *escape, *netdev, *osmem, *private, *shaping, *spin, *attach, *ifstate, *netns, *check, *dissect, *fabric, *vswitch,
+              *backlog, *chans, *checksum, *cmports, *ctlsock, *dscp, *escape, *netdev, *osmem, *private, *procmem, *shaping, *spin, *attach, *ifstate, *netns, *check, *dissect, *fabric, *vswitch,
               &explore github.com/gorxe/gorxe/internal/explore,
               &host github.com/gorxe/gorxe/internal/host,
               &timeline github.com/gorxe/gorxe/internal/timeline,
@@ -257,7 +258,7 @@ linters:
           list-mode: lax
           allow:
             [
-              *backlog, *chans, *checksum, *cmports, *ctlsock, *dscp, *escape, *netdev, *osmem, *private, *shaping, *spin, *attach, *ifstate, *netns, *check, *dissect, *fabric, *vswitch, *explore, *host, *timeline,
+              *backlog, *chans, *checksum, *cmports, *ctlsock, *dscp, *escape, *netdev, *osmem, *private, *procmem, *shaping, *spin, *attach, *ifstate, *netns, *check, *dissect, *fabric, *vswitch, *explore, *host, *timeline,
               &supervisor github.com/gorxe/gorxe/internal/supervisor$,
               &uverbs github.com/gorxe/gorxe/internal/uverbs,
             ]
@@ -267,7 +268,7 @@ linters:
           list-mode: lax
           allow:
             [
-              *backlog, *chans, *checksum, *cmports, *ctlsock, *dscp, *escape, *netdev, *osmem, *private, *shaping, *spin, *attach, *ifstate, *netns, *check, *dissect, *fabric, *vswitch, *explore, *host, *timeline, *supervisor, *uverbs,
+              *backlog, *chans, *checksum, *cmports, *ctlsock, *dscp, *escape, *netdev, *osmem, *private, *procmem, *shaping, *spin, *attach, *ifstate, *netns, *check, *dissect, *fabric, *vswitch, *explore, *host, *timeline, *supervisor, *uverbs,
               &daemon github.com/gorxe/gorxe/internal/daemon,
               &devices github.com/gorxe/gorxe/internal/supervisor/devices,
             ]

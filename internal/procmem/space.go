@@ -1,0 +1,145 @@
+// Package procmem reads and writes the memory that other processes have registered.
+//
+// The kernel pins the pages of a region. Nothing outside a process can do that without
+// privilege, so a [Region] goes by address, and is told through [Space.Begin] when the
+// process gives up its pages. From then on an access to them fails.
+package procmem
+
+import (
+	"errors"
+	"fmt"
+	"os"
+	"strconv"
+	"sync"
+	"sync/atomic"
+	"time"
+)
+
+// ErrGone says that the process has ended, or has executed another program.
+var ErrGone = errors.New("the address space is gone")
+
+// Spaces is the address spaces that are in use. The zero value has none.
+type Spaces struct {
+	mu    sync.RWMutex
+	byPID map[int]*Space
+}
+
+// Space is the memory of one process, until that ends or executes another program.
+type Space struct {
+	all  *Spaces
+	pid  int
+	refs int // guarded by all.mu
+
+	// mem is /proc/PID/mem. Unlike a PID it names this address space and never another.
+	mem  *os.File
+	maps mapsFile
+	// via is the thread whose ID the copies use, and trusted the time, from
+	// epoch, up to which that ID is taken to name this address space.
+	via, trusted atomic.Int64
+	watched      atomic.Bool
+
+	// copying is read-locked through a copy, and guards changes, execs, and
+	// the regions' losses and changes.
+	copying    sync.RWMutex
+	changes    map[uint32]*change
+	lastChange uint32
+	execs      []*change
+
+	indexMu sync.Mutex
+	index   index // the pinned regions
+}
+
+// Open returns the address space of process pid, of which tid is a living thread.
+// The caller releases it.
+func (all *Spaces) Open(pid, tid int) (*Space, error) {
+	all.mu.Lock()
+	defer all.mu.Unlock()
+	if s := all.byPID[pid]; s != nil && s.alive() {
+		s.refs++
+		return s, nil
+	}
+	s := &Space{all: all, pid: pid, refs: 1, changes: map[uint32]*change{}}
+	s.via.Store(int64(tid))
+	var err error
+	if s.mem, err = os.OpenFile(procFile(tid, "mem"), os.O_RDWR, 0); err != nil {
+		return nil, err
+	}
+	if err := s.maps.open(tid); err != nil {
+		return nil, errors.Join(err, s.mem.Close())
+	}
+	if all.byPID == nil {
+		all.byPID = map[int]*Space{}
+	}
+	all.byPID[pid] = s
+	return s, nil
+}
+
+func procFile(tid int, name string) string { return "/proc/" + strconv.Itoa(tid) + "/" + name }
+
+// Hold adds a holder, who releases the space.
+func (s *Space) Hold() {
+	s.all.mu.Lock()
+	defer s.all.mu.Unlock()
+	s.refs++
+}
+
+// Release closes the space once its last holder and its last region have released it.
+func (s *Space) Release() {
+	s.all.mu.Lock()
+	defer s.all.mu.Unlock()
+	if s.refs--; s.refs > 0 {
+		return
+	}
+	if s.all.byPID[s.pid] == s {
+		delete(s.all.byPID, s.pid)
+	}
+	_ = s.mem.Close()
+	s.maps.close()
+}
+
+// Has reports whether tid is a thread that runs in the space.
+func (s *Space) Has(tid int) bool { return isThread(s.pid, tid) && s.alive() }
+
+// SetWatched says that the process announces its changes of mappings. Until then
+// the mappings are looked at before each copy, which is slow, and which cannot
+// tell new anonymous memory from old.
+func (s *Space) SetWatched() { s.watched.Store(true) }
+
+// lease is how long a thread's ID is trusted after a look at the process. Checking
+// before every copy would double the system calls, and leave a gap all the same.
+// No ID comes round again in this time, and a watched process announces an execve.
+const lease = 250 * time.Microsecond
+
+var epoch = time.Now()
+
+// thread returns the ID by which the kernel finds the address space.
+func (s *Space) thread() (int, error) {
+	tid, now := int(s.via.Load()), time.Since(epoch)
+	if now < time.Duration(s.trusted.Load()) {
+		return tid, nil
+	}
+	if !s.alive() || tid != s.pid && !isThread(s.pid, tid) {
+		return s.findThread()
+	}
+	s.trusted.Store(int64(now + lease))
+	return tid, nil
+}
+
+// findThread replaces a thread that has exited. The main thread, too, may do so before the others.
+func (s *Space) findThread() (int, error) {
+	s.trusted.Store(0)
+	if !s.alive() {
+		return 0, ErrGone
+	}
+	threads, err := os.ReadDir(procFile(s.pid, "task"))
+	if err != nil && !errors.Is(err, os.ErrNotExist) && s.alive() {
+		return 0, fmt.Errorf("cannot list the program's threads: %w", err)
+	}
+	for _, t := range threads {
+		if tid, err := strconv.Atoi(t.Name()); err == nil && hasMemory(tid) && s.Has(tid) {
+			s.via.Store(int64(tid))
+			return tid, nil
+		}
+	}
+	return 0, ErrGone
+}
