@@ -22,7 +22,7 @@ import (
 
 const cqUser = 0xc0
 
-// scripted is a back end with one device. A doorbell gives its CQ an event of each
+// scripted is a back end with one device. Arming its CQ gives that an event of each
 // kind, and Listen gives an event channel one. A registration is answered with
 // whether the memory is writable, and its first byte if a descriptor came.
 type scripted struct {
@@ -60,12 +60,12 @@ func (s *scripted) Do(r uverbs.Request) uverbs.Reply {
 }
 
 func (s *scripted) verb(cmd abi.Command, r uverbs.Request) uverbs.Reply {
-	reply := uverbs.Reply{Addr: cmd.Response}
+	reply := uverbs.Reply{}
 	switch cmd.Op {
 	case abi.GetContext:
 		reply.Data = abi.Encode(abi.GetContextReply{CompVectors: 3})
 	case abi.RegMR:
-		region, _ := abi.Decode[abi.Range](cmd.Body)
+		region, _ := cmd.Args.(abi.RegMRRequest)
 		reply.Data = []byte{0, 0}
 		if r.Writable {
 			reply.Data[0] = 1
@@ -73,7 +73,7 @@ func (s *scripted) verb(cmd abi.Command, r uverbs.Request) uverbs.Reply {
 		r.Descriptor.ReadAt(reply.Data[1:], int64(region.Start))
 	case abi.CreateCQ:
 		s.channel = r.Ref
-	case abi.PostSend:
+	case abi.ReqNotifyCQ:
 		s.notify(uverbs.Notice{Kind: uverbs.Completion, File: s.channel, User: cqUser})
 		s.notify(uverbs.Notice{Kind: uverbs.Async, File: r.File, User: cqUser})
 	case abi.DestroyCQ:
@@ -114,22 +114,50 @@ func verbsNode() string {
 
 func addressOf(b []byte) uint64 { return uint64(uintptr(unsafe.Pointer(&b[0]))) }
 
-// replySpace is not on a stack, which could move.
-var replySpace [8]byte
+// These are not on a stack, which could move.
+var (
+	requestSpace [64]byte
+	replySpace   [16]byte
+	ioctlSpace   [72]byte
+)
 
-// verb sends a command that has a reply, and returns the two words of that.
+// verb sends a command that has a reply, and returns the first two words of that.
 func verb(fd int, op abi.Op, body []byte) ([2]uint32, error) {
-	clear(replySpace[:])
-	header := abi.Append(abi.Encode([]uint32{uint32(op), uint32(4+len(body)/4) | 2<<16}), addressOf(replySpace[:]))
-	_, err := unix.Write(fd, append(header, body...))
-	words, _ := abi.Decode[[2]uint32](replySpace[:])
-	return words, err
+	clear(requestSpace[:])
+	copy(requestSpace[8:], body)
+	copy(ioctlSpace[:], abi.Append(abi.Encode(abi.IoctlHeader{Length: uint16(len(ioctlSpace)), Attrs: 3}), []abi.Attr{
+		{ID: 0, Length: uint16(len(requestSpace)), Data: addressOf(requestSpace[:])},
+		{ID: 1, Length: uint16(len(replySpace)), Data: addressOf(replySpace[:])},
+		{ID: 2, Length: 8, Data: uint64(op)},
+	}))
+	if _, _, errno := unix.Syscall(unix.SYS_IOCTL, uintptr(fd), abi.Ioctl, uintptr(addressOf(ioctlSpace[:]))); errno != 0 {
+		return [2]uint32{}, errno
+	}
+	return abi.Decode[[2]uint32](replySpace[:])
+}
+
+func TestLibraryWithoutTheIoctlIsToldSo(t *testing.T) {
+	if warnings := runScenario(t, "write-only", Auto); !strings.Contains(warnings, "IOCTL_MODE=write") {
+		t.Errorf("warnings: %q", warnings)
+	}
+}
+
+func writeCommands() error {
+	old, err := unix.Open(verbsNode(), deviceOpenFlags, 0)
+	if _, refusal := unix.Write(old, abi.Doorbell(1)); err != nil || refusal == nil {
+		return fmt.Errorf("a write before any ioctl succeeds (%w)", err)
+	}
+	unix.Close(old)
+	fd, err := unix.Open(verbsNode(), deviceOpenFlags, 0)
+	_, contextErr := verb(fd, abi.GetContext, nil)
+	_, writeErr := unix.Write(fd, abi.Doorbell(1))
+	return errors.Join(err, contextErr, writeErr)
 }
 
 func TestRegistrationFollowsTheProgramsMappings(t *testing.T) { runScenario(t, "register", Auto) }
 
 func TestUnreadableMappingsAreNotBlamedOnTheRegion(t *testing.T) {
-	cmd := abi.Command{Op: abi.RegMR, Body: abi.Encode(abi.RegMRRequest{Range: abi.Range{Start: 1 << 20, Length: 1}})}
+	cmd := abi.Command{Op: abi.RegMR, Args: abi.RegMRRequest{Range: abi.Range{Start: 1 << 20, Length: 1}}}
 	reply := new(Process).register(&call{listener: -1}, new(file), cmd, uverbs.Request{}) // there is no thread 0
 	if reply.Errno != unix.ENOENT || !strings.Contains(reply.Why, "/proc/0/maps") {
 		t.Errorf("got %+v", reply)
@@ -190,7 +218,7 @@ func readCQEvents() error {
 	}
 	verb(fd, abi.CreateCQ, abi.Encode(abi.CreateCQRequest{Channel: int32(channel)}))
 	for range 3 {
-		verb(fd, abi.PostSend, nil)
+		verb(fd, abi.ReqNotifyCQ, nil)
 	}
 	completions, event := make([]byte, 2*abi.CompletionEventSize), make([]byte, abi.AsyncEventSize)
 	unix.Read(channel, completions)

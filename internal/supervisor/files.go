@@ -14,14 +14,6 @@ import (
 	"github.com/gorxe/gorxe/internal/uverbs"
 )
 
-// ringSpace is the size of a context's memory file. It is sparse, and offsets
-// in it are never used twice.
-const ringSpace = 1 << 40
-
-// maxVerbsFiles bounds the open uverbs nodes. A thread waits for the last close of
-// each, and the runtime ends a process that has 10,000.
-const maxVerbsFiles = 2048
-
 type fileKind uint8
 
 const (
@@ -40,6 +32,8 @@ type file struct {
 	pipe  *pipe // nil for a verbsFile
 	// number is the descriptor at which the program got a verbsFile or a cmFile.
 	number atomic.Uint32
+	// writable says that a verbsFile has had its first ioctl.
+	writable atomic.Bool
 	// async is the async descriptor of a verbsFile, once it has a context.
 	async atomic.Pointer[pipe]
 	// readable wakes a thread that waits for an event of a cmFile.
@@ -126,7 +120,7 @@ func (p *Process) open(c *call, device int) {
 	if device == isCM {
 		f, fd, err = p.openCM()
 	} else {
-		f, fd, err = p.openVerbs(device)
+		f, fd, err = p.openVerbs(thread(c.tid), device)
 	}
 	if err == nil {
 		var number int
@@ -190,61 +184,4 @@ func (p *Process) openCM() (*file, int, error) {
 
 func (p *Process) verbsRdev(device int) uint64 {
 	return unix.Mkdev(verbsMajor, uint32(firstVerbMinor+p.tree.first+device))
-}
-
-func (p *Process) openVerbs(device int) (_ *file, _ int, err error) {
-	defer func() {
-		if err != nil {
-			p.verbsFiles.Add(-1)
-		}
-	}()
-	if p.verbsFiles.Add(1) > maxVerbsFiles {
-		return nil, -1, fmt.Errorf("the programs already have %d contexts open, and must close one first: %w", maxVerbsFiles, unix.ENOMEM)
-	}
-	ours, theirs, err := newRingFile()
-	if err != nil {
-		return nil, -1, fmt.Errorf("cannot make a memory file: %w", err)
-	}
-	f := p.newFile(verbsFile)
-	f.rdev = p.verbsRdev(device)
-	var rings *os.File
-	if f.inode, err = inodeOf(ours); err == nil {
-		rings, err = duplicate(ours, "rings")
-	}
-	if err == nil {
-		err = replyError(p.backend.Do(uverbs.Request{Action: uverbs.OpenVerbs, File: f.id, Device: uint32(device), Descriptor: rings}))
-	}
-	if err != nil {
-		closeFD(ours, theirs)
-		return nil, -1, err
-	}
-	p.add(f)
-	go func() {
-		// The program's lock lasts until its last copy and its last mapping are gone.
-		_, _ = ignoringEINTR(func() (int, error) { return 0, unix.Flock(ours, unix.LOCK_SH) })
-		closeFD(ours)
-		p.verbsFiles.Add(-1)
-		p.release(f)
-	}()
-	return f, theirs, nil
-}
-
-// newRingFile returns two descriptions of a new memory file. The program's is
-// locked, and positioned at the end so that a stray write cannot damage a ring.
-func newRingFile() (ours, theirs int, err error) {
-	if ours, err = unix.MemfdCreate("gorxe-uverbs", unix.MFD_CLOEXEC|unix.MFD_ALLOW_SEALING); err != nil {
-		return -1, -1, err
-	}
-	if theirs, err = reopen(ours, unix.O_RDWR); err != nil {
-		closeFD(ours)
-		return -1, -1, err
-	}
-	sizeErr := unix.Ftruncate(ours, ringSpace)
-	_, sealErr := unix.FcntlInt(uintptr(ours), unix.F_ADD_SEALS, unix.F_SEAL_GROW|unix.F_SEAL_SHRINK|unix.F_SEAL_SEAL)
-	_, seekErr := unix.Seek(theirs, 0, unix.SEEK_END)
-	if err = errors.Join(sizeErr, sealErr, seekErr, unix.Flock(theirs, unix.LOCK_EX|unix.LOCK_NB)); err != nil {
-		closeFD(ours, theirs)
-		return -1, -1, err
-	}
-	return ours, theirs, nil
 }

@@ -7,6 +7,8 @@ import (
 
 	"golang.org/x/net/bpf"
 	"golang.org/x/sys/unix"
+
+	"github.com/gorxe/gorxe/internal/uverbs/abi"
 )
 
 // fdRange is a run of descriptor numbers, from First up to but not including End.
@@ -72,6 +74,7 @@ func filter(mode Mode, ranges []fdRange) []bpf.Instruction {
 			bpf.LoadAbsolute{Off: dataNumber, Size: 4},
 		},
 		onCall(unix.SYS_WRITE, reserved),
+		onCall(unix.SYS_IOCTL, ifArg(1, abi.Ioctl, []bpf.Instruction{notify})),
 		onCall(unix.SYS_FSTAT, reserved),
 		onCall(unix.SYS_NEWFSTATAT, slices.Concat(statAt, reserved)),
 		onCall(unix.SYS_STATX, slices.Concat(statx, reserved)),

@@ -10,6 +10,8 @@ import (
 
 	"golang.org/x/net/bpf"
 	"golang.org/x/sys/unix"
+
+	"github.com/gorxe/gorxe/internal/uverbs/abi"
 )
 
 // intercepts runs a filter on a system call.
@@ -48,6 +50,8 @@ func TestFilterInterceptsOnlyWhatItMust(t *testing.T) {
 		{"write at its end", unix.SYS_WRITE, []uint32{1023}, true, true},
 		{"write between ranges", unix.SYS_WRITE, []uint32{1024}, false, false},
 		{"write in the second range", unix.SYS_WRITE, []uint32{3968}, true, true},
+		{"the uverbs ioctl", unix.SYS_IOCTL, []uint32{3, abi.Ioctl}, true, true},
+		{"another ioctl", unix.SYS_IOCTL, []uint32{896, unix.TIOCINQ}, false, false},
 		{"read in the range", unix.SYS_READ, []uint32{896}, false, false},
 		{"fstat in the range", unix.SYS_FSTAT, []uint32{900}, true, true},
 		{"fstatat in the range", unix.SYS_NEWFSTATAT, []uint32{900, 0, 0, unix.AT_EMPTY_PATH}, true, true},

@@ -55,10 +55,12 @@ func inodeOf(fd int) (inode, error) {
 	return inode{st.Dev, st.Ino}, err
 }
 
+func (t thread) descriptorPath(fd uint32) string { return t.file("fd/" + strconv.Itoa(int(fd))) }
+
 // descriptor returns what the thread has open as fd.
 func (t thread) descriptor(fd uint32) (inode, error) {
 	var st unix.Stat_t
-	err := unix.Stat(t.file("fd/"+strconv.Itoa(int(fd))), &st)
+	err := unix.Stat(t.descriptorPath(fd), &st)
 	return inode{st.Dev, st.Ino}, err
 }
 

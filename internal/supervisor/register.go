@@ -16,15 +16,9 @@ import (
 // register checks a region against the program's mappings, and lends the back
 // end the program's memory.
 func (p *Process) register(c *call, f *file, cmd abi.Command, request uverbs.Request) uverbs.Reply {
-	region := abi.ReregMRRequest{Flags: abi.ReregRange}
-	var err error
-	if cmd.Op == abi.RegMR {
-		region.RegMRRequest, err = abi.Decode[abi.RegMRRequest](cmd.Body)
-	} else {
-		region, err = abi.Decode[abi.ReregMRRequest](cmd.Body)
-	}
-	if err != nil {
-		return refusal(unix.EINVAL, err)
+	region, _ := cmd.Args.(abi.ReregMRRequest)
+	if first, ok := cmd.Args.(abi.RegMRRequest); ok {
+		region = abi.ReregMRRequest{Flags: abi.ReregRange, RegMRRequest: first}
 	}
 	if region.Flags&abi.ReregRange == 0 {
 		return p.backend.Do(request)
@@ -67,7 +61,7 @@ func (f *file) lendMemory(c *call) (*os.File, error) {
 	t := thread(c.tid)
 	process := t.process()
 	if f.memory != nil && f.process == process {
-		if _, err := f.memory.ReadAt(make([]byte, 1), int64(c.args[1])); err == nil {
+		if _, err := f.memory.ReadAt(make([]byte, 1), int64(c.args[2])); err == nil {
 			return nil, nil
 		}
 	}

@@ -3,7 +3,6 @@
 package supervisor
 
 import (
-	"bytes"
 	"fmt"
 	"unsafe"
 
@@ -15,7 +14,7 @@ import (
 
 // serve answers intercepted calls until no process is left under the filter.
 // Until a call is received a signal can fail it with EINTR, so this goroutine
-// never waits for anything else: it rings doorbells itself, and gives other
+// never waits for anything else: it arms CQs itself, and gives other
 // commands a goroutine each.
 func (p *Process) serve() {
 	waits := []unix.PollFd{{Fd: int32(p.listener)}, {Fd: int32(p.epoll)}, {Fd: int32(p.stop)}}
@@ -23,7 +22,6 @@ func (p *Process) serve() {
 		waits[i].Events = unix.POLLIN
 	}
 	c := &call{listener: p.listener}
-	buffer := make([]byte, abi.MaxCommand)
 	for {
 		if _, err := ignoringEINTR(func() (int, error) { return unix.Poll(waits, -1) }); err != nil {
 			p.log.Warn(fmt.Sprintf("cannot wait for the program's calls: %v", err))
@@ -37,7 +35,7 @@ func (p *Process) serve() {
 			return
 		case waits[0].Revents&unix.POLLIN != 0:
 			if c.receive() == nil {
-				p.dispatch(c, buffer)
+				p.dispatch(c)
 			}
 		case waits[0].Revents&unix.POLLHUP != 0:
 			return
@@ -66,10 +64,12 @@ func (p *Process) later(c *call, handle func(*call)) {
 	p.work.Go(func() { handle(&own) })
 }
 
-func (p *Process) dispatch(c *call, buffer []byte) {
+func (p *Process) dispatch(c *call) {
 	switch c.number {
 	case unix.SYS_WRITE:
-		p.write(c, buffer)
+		p.write(c)
+	case unix.SYS_IOCTL:
+		p.ioctl(c)
 	case unix.SYS_OPENAT:
 		p.openPath(c, c.args[1])
 	case sysOpen:
@@ -97,38 +97,30 @@ func (p *Process) deviceAt(c *call, fd uint32) *file {
 	return nil
 }
 
-func (p *Process) write(c *call, buffer []byte) {
+// write answers a command of librdmacm.
+func (p *Process) write(c *call) {
 	f := p.deviceAt(c, uint32(c.args[0]))
-	if f == nil {
+	if f == nil || f.kind != cmFile {
 		c.pass()
 		return
 	}
-	if c.args[2] > uint64(len(buffer)) {
-		p.refuse(c, "a command", refusal(unix.EINVAL, fmt.Errorf("it has %d bytes, and may have %d", c.args[2], len(buffer))))
+	if c.args[2] > abi.MaxCommand {
+		p.refuse(c, "a command", refusal(unix.EINVAL, fmt.Errorf("it has %d bytes, and may have %d", c.args[2], abi.MaxCommand)))
 		return
 	}
-	command := buffer[:c.args[2]]
-	if err := c.read(c.args[1], command); err != nil {
+	written := make([]byte, c.args[2])
+	if err := c.read(c.args[1], written); err != nil {
 		p.refuse(c, "a command", refusal(p.copyFailure(c, err), fmt.Errorf("cannot read it at %#x: %w", c.args[1], err)))
 		return
 	}
-	request := uverbs.Request{Action: uverbs.Write, File: f.id, Caller: thread(c.tid)}
-	var err error
-	if f.kind == cmFile {
-		request.CM, err = abi.ParseCMCommand(command)
-	} else {
-		request.Verbs, err = abi.ParseCommand(command)
+	command, err := abi.ParseCMCommand(written)
+	if err != nil {
+		p.refuse(c, command.Op.String(), refusal(unix.EINVAL, err))
+		return
 	}
-	switch {
-	case err != nil:
-		p.refuse(c, request.Call(f.kind == cmFile), refusal(unix.EINVAL, err))
-	case request.Quick():
-		p.command(c, f, request)
-	default:
-		own := request
-		own.Verbs.Body, own.CM.Body = bytes.Clone(own.Verbs.Body), bytes.Clone(own.CM.Body)
-		p.later(c, func(c *call) { p.command(c, f, own) })
-	}
+	p.later(c, func(c *call) {
+		p.command(c, f, uverbs.Request{Action: uverbs.Write, File: f.id, Caller: thread(c.tid), CM: command})
+	})
 }
 
 func (p *Process) openPath(c *call, addr uint64) {

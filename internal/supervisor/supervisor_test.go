@@ -6,6 +6,7 @@ import (
 	"bytes"
 	"errors"
 	"fmt"
+	"io"
 	"io/fs"
 	"log/slog"
 	"os"
@@ -24,6 +25,7 @@ import (
 	"github.com/gorxe/gorxe/internal/netns/netnstest"
 	"github.com/gorxe/gorxe/internal/uverbs"
 	"github.com/gorxe/gorxe/internal/uverbs/abi"
+	"github.com/gorxe/gorxe/internal/uverbs/shm"
 )
 
 // The test binary is also the supervised program, under the name of a scenario.
@@ -32,7 +34,8 @@ const scenarioVariable = "GORXE_TEST_SCENARIO"
 var scenarios = map[string]func() error{
 	"device": useDevice, "signal": interruptWait, "nested": nest, "exhaust": exhaust, "hoard": hoard,
 	"hideBeforeOpen": hideBeforeOpen, "hideAfterOpen": hideAfterOpen, "hideWithoutRDMA": hideWithoutRDMA,
-	"register": registerMemory, "events": readEvents, "openVerbs": failToOpenVerbs, "command": actAsCommand,
+	"register":   registerMemory,
+	"write-only": writeCommands, "events": readEvents, "openVerbs": failToOpenVerbs, "command": actAsCommand,
 }
 
 func TestMain(m *testing.M) {
@@ -139,28 +142,17 @@ func useDevice() error {
 	if err = errors.Join(err, unix.Fstat(fd, &st)); err != nil || st.Mode&unix.S_IFMT != unix.S_IFCHR || unix.Major(st.Rdev) != verbsMajor {
 		return fmt.Errorf("%s has mode %o and number %#x (%w)", path, st.Mode, st.Rdev, err)
 	}
-	reply, err := unix.Mmap(-1, 0, 8, unix.PROT_READ|unix.PROT_WRITE, unix.MAP_ANON|unix.MAP_PRIVATE)
-	if err != nil {
-		return err
+	context, err := verb(fd, abi.GetContext, nil)
+	if err = errors.Join(err, unix.Fstat(int(context[0]), &st)); err != nil || st.Mode&unix.S_IFMT != unix.S_IFIFO || context[1] != 3 {
+		return fmt.Errorf("GetContext gave %v, of mode %o (%w)", context, st.Mode, err)
 	}
-	command := abi.Append([]byte{0, 0, 0, 0, 4, 0, 2, 0}, uint64(uintptr(unsafe.Pointer(&reply[0]))))
-	if _, err := unix.Write(fd, command); err != nil {
-		return fmt.Errorf("GetContext: %w", err)
+	copied, _ := unix.Dup(fd)
+	if _, _, errno := unix.Syscall(unix.SYS_IOCTL, uintptr(copied), abi.Ioctl, 1); errno != unix.EFAULT {
+		return fmt.Errorf("an ioctl at a bad address, through a copy: %w", errno)
 	}
-	context, _ := abi.Decode[abi.GetContextReply](reply)
-	if err := unix.Fstat(int(context.AsyncFD), &st); err != nil || st.Mode&unix.S_IFMT != unix.S_IFIFO || context.CompVectors != 3 {
-		return fmt.Errorf("GetContext gave %+v, of mode %o (%w)", context, st.Mode, err)
-	}
-	for want, bad := range map[error][]byte{unix.EINVAL: command[:3], unix.EFAULT: abi.Append(command[:8:8], uint64(1))} {
-		if _, err := unix.Write(fd, bad); !errors.Is(err, want) {
-			return fmt.Errorf("command % x: %w", bad, err)
-		}
-	}
-	// A write that escapes the filter must not land in a ring.
-	if low, _ := unix.Dup(fd); low >= 0 {
-		if _, err := unix.Write(low, command); !errors.Is(err, unix.EPERM) {
-			return fmt.Errorf("a write through a copy: %w", err)
-		}
+	_, err = unix.Write(copied, abi.Doorbell(1))
+	if end, _ := unix.Seek(fd, 0, io.SeekCurrent); end != shm.RingSpace+abi.DoorbellSize {
+		return fmt.Errorf("a doorbell ends at %#x, not after the rings (%w)", end, err)
 	}
 	return nil
 }

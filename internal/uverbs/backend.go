@@ -3,7 +3,7 @@
 //
 // It is the back end of package supervisor, and never sees a program: it gets
 // copies of the program's commands and two kinds of descriptor, the memory file
-// that holds a context's rings and the program's /proc/PID/mem. All that passes
+// that holds a context's rings and doorbells, and the program's /proc/PID/mem. All that passes
 // between the two is a [Request], its [Reply], or a [Notice].
 package uverbs
 
@@ -40,7 +40,7 @@ type Action uint8
 const (
 	OpenVerbs Action = iota + 1 // open a device's uverbs node
 	OpenCM                      // open rdma_cm
-	Write                       // a command was written to the file
+	Write                       // a command was sent to the file
 	CloseFile                   // the last copy of the file was closed
 )
 
@@ -63,13 +63,13 @@ type Request struct {
 	// Writable says that the process may write all the memory that it registers.
 	Writable bool
 	// Descriptor becomes the back end's to close. With OpenVerbs it is the memory
-	// file for the rings. With a registration it is the memory of the process that
+	// file, of [shm.RingSpace] bytes. With a registration it is the memory of the process that
 	// registers, unless that process also made the file's last registration.
 	Descriptor *os.File
 }
 
-// Quick reports whether r is a doorbell or the arming of a CQ, which never wait.
-func (r *Request) Quick() bool { return r.Verbs.Op == abi.PostSend || r.Verbs.Op == abi.ReqNotifyCQ }
+// Quick reports whether r is the arming of a CQ, which is frequent and never waits for the network.
+func (r *Request) Quick() bool { return r.Verbs.Op == abi.ReqNotifyCQ }
 
 // Call returns the name of the library call that sent a command to a uverbs node
 // or, with cm, to an event channel.
@@ -85,7 +85,7 @@ type Reply struct {
 	// Errno is the error for the program, and Why its cause in words.
 	Errno syscall.Errno
 	Why   string
-	// Data is to be written at Addr in the program.
+	// Data goes to the room that a uverbs command names, and for a ucma command to Addr.
 	Addr uint64
 	Data []byte
 	// Gone is a CQ, QP or SRQ that the command destroyed. The supervisor

@@ -2,13 +2,13 @@ package uverbs
 
 import (
 	"io"
-	"os"
 	"slices"
 	"sync"
 	"syscall"
 
 	"github.com/gorxe/gorxe/internal/private"
 	"github.com/gorxe/gorxe/internal/uverbs/abi"
+	"github.com/gorxe/gorxe/internal/uverbs/shm"
 	"github.com/gorxe/gorxe/rxe"
 )
 
@@ -27,9 +27,9 @@ type verbsContext struct {
 	space   *addressSpace         // of the last registration
 	fatal   bool                  // DEVICE_FATAL has been raised
 
-	rings              *os.File
-	nextRing, ringsEnd uint64
-	batch              sendBatch
+	rings *shm.File
+	watch int32 // by which doorbells knows the file
+	batch sendBatch
 }
 
 type contextState uint8
@@ -44,14 +44,13 @@ func newContext(s *session, r *Request) (*verbsContext, error) {
 	if uint64(r.Device) >= uint64(len(s.ports)) || r.Descriptor == nil {
 		return nil, failf(syscall.ENODEV, "there is no device %d, or no file for its rings", r.Device)
 	}
-	info, err := r.Descriptor.Stat()
-	if err != nil {
-		return nil, err
-	}
 	p := s.ports[r.Device]
 	c := &verbsContext{
-		s: s, port: p, dev: p.dev.Load(), file: r.File, rings: r.Descriptor, ringsEnd: uint64(info.Size()),
+		s: s, port: p, dev: p.dev.Load(), file: r.File, rings: shm.NewFile(r.Descriptor, &s.server.mappings),
 		owners: map[io.Closer]*object{}, keys: map[uint32]*object{},
+	}
+	if err := s.doorbells.watch(c); err != nil {
+		return nil, err
 	}
 	r.Descriptor = nil
 	return c, nil
@@ -63,53 +62,50 @@ type command struct {
 	request *Request
 }
 
-// verb is the handling of a command. least is the size of its plain reply.
-type verb struct {
-	run      func(*verbsContext, command) (Reply, error)
-	least    int
-	extended bool // the extended form exists too
-}
+// verb is the handling of a command.
+type verb func(*verbsContext, command) (Reply, error)
 
-// decoded gives run the body of its command as a T.
-func decoded[T any](run func(*verbsContext, command, T) (Reply, error)) func(*verbsContext, command) (Reply, error) {
+// typed gives run the body of its command, which is a T.
+func typed[T abi.Args](run func(*verbsContext, command, T) (Reply, error)) verb {
 	return func(c *verbsContext, cmd command) (Reply, error) {
-		r, err := abi.Decode[T](cmd.Body)
-		if err != nil {
-			return Reply{}, err
+		r, ok := cmd.Args.(T)
+		if !ok {
+			return Reply{}, abi.ErrMalformed
 		}
 		return run(c, cmd, r)
 	}
 }
 
 var verbs = map[abi.Op]verb{
-	abi.GetContext:  {(*verbsContext).getContext, 8, false},
-	abi.QueryDevice: {(*verbsContext).queryDevice, 176, true},
-	abi.QueryPort:   {(*verbsContext).queryPort, 40, false},
-	abi.AllocPD:     {(*verbsContext).allocPD, 4, false},
-	abi.DeallocPD:   {destroy[*rxe.PD], 0, false},
-	abi.CreateAH:    {decoded((*verbsContext).createAH), 12, false},
-	abi.DestroyAH:   {destroy[*rxe.AH], 0, false},
-	abi.RegMR:       {decoded((*verbsContext).regMR), 12, false},
-	abi.ReregMR:     {decoded((*verbsContext).reregMR), 8, false},
-	abi.DeregMR:     {destroy[*rxe.MR], 0, false},
-	abi.AllocMW:     {decoded((*verbsContext).allocMW), 8, false},
-	abi.DeallocMW:   {destroy[*rxe.MW], 0, false},
-	abi.CreateCQ:    {decoded((*verbsContext).createCQ), 24, true},
-	abi.ResizeCQ:    {decoded((*verbsContext).resizeCQ), 24, false},
-	abi.DestroyCQ:   {destroy[*rxe.CQ], 8, false},
-	abi.ReqNotifyCQ: {decoded((*verbsContext).armCQ), 0, false},
-	abi.CreateQP:    {(*verbsContext).createQP, 64, true},
-	abi.QueryQP:     {(*verbsContext).queryQP, 128, false},
-	abi.ModifyQP:    {decoded((*verbsContext).modifyQP), 0, true},
-	abi.DestroyQP:   {destroy[*rxe.QP], 4, false},
-	abi.PostSend:    {(*verbsContext).doorbell, 0, false},
-	abi.AttachMcast: {decoded((*verbsContext).multicast), 0, false},
-	abi.DetachMcast: {decoded((*verbsContext).multicast), 0, false},
-	abi.CreateSRQ:   {(*verbsContext).createSRQ, 40, false},
-	abi.CreateXSRQ:  {(*verbsContext).createSRQ, 40, false},
-	abi.ModifySRQ:   {decoded((*verbsContext).modifySRQ), 0, false},
-	abi.QuerySRQ:    {(*verbsContext).querySRQ, 16, false},
-	abi.DestroySRQ:  {destroy[*rxe.SRQ], 4, false},
+	abi.GetContext:    (*verbsContext).getContext,
+	abi.QueryDevice:   (*verbsContext).queryDevice,
+	abi.QueryPort:     typed((*verbsContext).queryPort),
+	abi.QueryGID:      typed((*verbsContext).queryGID),
+	abi.QueryGIDTable: typed((*verbsContext).queryGIDTable),
+	abi.AllocPD:       (*verbsContext).allocPD,
+	abi.DeallocPD:     typed(destroy[*rxe.PD]),
+	abi.CreateAH:      typed((*verbsContext).createAH),
+	abi.DestroyAH:     typed(destroy[*rxe.AH]),
+	abi.RegMR:         typed((*verbsContext).regMR),
+	abi.ReregMR:       typed((*verbsContext).reregMR),
+	abi.DeregMR:       typed(destroy[*rxe.MR]),
+	abi.AllocMW:       typed((*verbsContext).allocMW),
+	abi.DeallocMW:     typed(destroy[*rxe.MW]),
+	abi.CreateCQ:      typed((*verbsContext).createCQ),
+	abi.ResizeCQ:      typed((*verbsContext).resizeCQ),
+	abi.DestroyCQ:     typed(destroy[*rxe.CQ]),
+	abi.ReqNotifyCQ:   typed((*verbsContext).armCQ),
+	abi.CreateQP:      typed((*verbsContext).createQP),
+	abi.QueryQP:       typed((*verbsContext).queryQP),
+	abi.ModifyQP:      typed((*verbsContext).modifyQP),
+	abi.DestroyQP:     typed(destroy[*rxe.QP]),
+	abi.AttachMcast:   typed((*verbsContext).multicast),
+	abi.DetachMcast:   typed((*verbsContext).multicast),
+	abi.CreateSRQ:     typed((*verbsContext).createSRQ),
+	abi.CreateXSRQ:    typed((*verbsContext).createXSRQ),
+	abi.ModifySRQ:     typed((*verbsContext).modifySRQ),
+	abi.QuerySRQ:      typed((*verbsContext).querySRQ),
+	abi.DestroySRQ:    typed(destroy[*rxe.SRQ]),
 }
 
 // creations are the commands that a removed device refuses at once.
@@ -119,40 +115,37 @@ func (c *verbsContext) write(r *Request) (Reply, error) {
 	cmd := r.Verbs
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	v, known := verbs[cmd.Op]
+	c.takeDoorbells()
+	run, known := verbs[cmd.Op]
 	switch {
-	case !known || cmd.Extended && !v.extended:
-		return Reply{}, failf(syscall.EOPNOTSUPP, "the device does not have this command")
+	case !known:
+		return Reply{}, failf(syscall.EOPNOTSUPP, "%v", abi.ErrNoCommand)
 	case c.state == contextClosed || (c.state == contextOpened) != (cmd.Op == abi.GetContext):
 		return Reply{}, failf(syscall.EINVAL, "a device file takes one context, before any other command")
 	case c.fatal && slices.Contains(creations, cmd.Op):
 		return Reply{}, failf(syscall.EIO, "the device was removed; open it again once it is back")
-	case cmd.Room < v.least:
-		return Reply{}, failf(syscall.ENOSPC, "the reply needs %d bytes and has room for %d", v.least, cmd.Room)
-	case cmd.CoreRoom > abi.MaxCommand: // the reply would be padded to it
-		return Reply{}, failf(syscall.EINVAL, "no reply is %d bytes long", cmd.CoreRoom)
 	}
-	reply, err := v.run(c, command{cmd, r})
-	if cmd.Op != abi.ModifySRQ { // its reply has an address of its own
-		reply.Addr, reply.Data = cmd.Response, reply.Data[:min(len(reply.Data), cmd.Room)]
-	}
-	return reply, err
+	return run(c, command{cmd, r})
 }
 
-// withProviderPart joins the two parts of a reply. In an extended command the
-// core part ends with a mask and its own length, and is padded to the room given.
+// withProviderPart joins the two parts of a reply, with the core cut or padded to its
+// room. In an extended command the core ends with a mask and its own length.
 func (cmd command) withProviderPart(core, provider []byte) Reply {
+	room := cmd.Out[0].Size
 	if cmd.Extended {
-		core = abi.Append(core, []uint32{0, uint32(min(len(core)+8, cmd.CoreRoom))})
-		core = append(core, make([]byte, max(cmd.CoreRoom-len(core), 0))...)[:cmd.CoreRoom]
+		core = abi.Append(core, []uint32{0, uint32(min(len(core)+8, room))})
 	}
-	return Reply{Data: append(core, provider...)}
+	data := make([]byte, room, room+len(provider))
+	copy(data, core)
+	return Reply{Data: append(data, provider...)}
 }
 
 // close frees what the program left, as the kernel does at the last close.
 func (c *verbsContext) close() {
+	c.s.doorbells.forget(c)
 	c.mu.Lock()
 	defer c.mu.Unlock()
+	c.takeDoorbells()
 	c.state = contextClosed
 	var left []io.Closer
 	for _, o := range c.objects.all() {
@@ -163,7 +156,7 @@ func (c *verbsContext) close() {
 		c.forget(c.owners[engine], false)
 	}
 	c.space.release()
-	_ = c.rings.Close()
+	c.rings.Close()
 }
 
 // raise passes on an async event, if it concerns the context.
@@ -194,6 +187,7 @@ func (c *verbsContext) raise(e rxe.Event) {
 			return
 		}
 		if q, ok := o.own.(*queuePair); ok && e.Err != nil {
+			q.acceptSends()
 			c.s.failed.suspect(q)
 		}
 		n.User = o.user

@@ -40,9 +40,8 @@ func checkEntries(what string, n, least uint32) error {
 }
 
 func (c *verbsContext) createCQ(cmd command, r abi.CreateCQRequest) (Reply, error) {
-	const flagsAt = 24
-	if flags, _ := abi.Decode[uint32](cmd.Body[flagsAt:]); cmd.Extended && flags != 0 {
-		return Reply{}, failf(syscall.EOPNOTSUPP, "the device has none of the CQ flags %#x", flags)
+	if r.Flags != 0 {
+		return Reply{}, failf(syscall.EOPNOTSUPP, "the device has none of the CQ flags %#x", r.Flags)
 	}
 	if r.Vector >= compVectors {
 		return Reply{}, failf(syscall.EINVAL, "the completion vector is %d, and must be below %d", r.Vector, compVectors)
@@ -52,7 +51,7 @@ func (c *verbsContext) createCQ(cmd command, r abi.CreateCQRequest) (Reply, erro
 	}
 	q := &completionQueue{c: c, user: r.User, channel: cmd.request.Ref, qps: map[*rxe.QP]*queuePair{}, orphans: map[uint64]trace.Event{}}
 	var err error
-	if q.ring, err = c.newRing(r.Entries, abi.CQESize); err != nil {
+	if q.ring, err = c.rings.NewRing(abi.NewGeometry(r.Entries, abi.CQESize)); err != nil {
 		return Reply{}, err
 	}
 	cq, err := c.dev.CreateCQEx(rxe.CQConfig{Depth: int(q.ring.Mask), Sink: q})
@@ -61,7 +60,7 @@ func (c *verbsContext) createCQ(cmd command, r abi.CreateCQRequest) (Reply, erro
 		return Reply{}, err
 	}
 	o := c.add(cq, q, r.User)
-	return cmd.withProviderPart(abi.Encode([]uint32{o.handle, q.ring.Mask}), abi.Encode(q.ring.Mapping())), nil
+	return cmd.withProviderPart(abi.Encode([]uint32{o.handle, q.ring.Mask}), abi.Encode(q.ring.Mapping)), nil
 }
 
 func (c *verbsContext) findCQ(handle uint32) (*rxe.CQ, *completionQueue, error) {
@@ -77,19 +76,19 @@ func (q *completionQueue) free(erase bool) {
 	q.mu.Lock()
 	defer q.mu.Unlock()
 	q.reportOrphansLocked()
-	q.c.freeRing(q.ring, erase)
+	q.c.rings.Free(q.ring, erase)
 }
 
-func (c *verbsContext) resizeCQ(_ command, r [2]uint32) (Reply, error) {
-	cq, q, err := c.findCQ(r[0])
+func (c *verbsContext) resizeCQ(_ command, r abi.ResizeCQRequest) (Reply, error) {
+	cq, q, err := c.findCQ(r.Handle)
 	if err != nil {
 		return Reply{}, err
 	}
-	if err := q.resize(r[1]); err != nil {
+	if err := q.resize(r.Entries); err != nil {
 		return Reply{}, err
 	}
 	_ = cq.Resize(int(q.ring.Mask)) // the engine only quotes the depth, and one that overflowed stays so
-	return Reply{Data: abi.Append(abi.Encode([]uint32{q.ring.Mask, 0}), q.ring.Mapping())}, nil
+	return Reply{Data: abi.Append(abi.Encode([]uint32{q.ring.Mask, 0}), q.ring.Mapping)}, nil
 }
 
 // resize moves the completions to a new ring. The provider does not poll meanwhile.
@@ -100,24 +99,24 @@ func (q *completionQueue) resize(entries uint32) error {
 	if err := checkEntries("cqe", entries, max(waiting, 1)); err != nil {
 		return err
 	}
-	ring, err := q.c.newRing(entries, abi.CQESize)
+	ring, err := q.c.rings.NewRing(abi.NewGeometry(entries, abi.CQESize))
 	if err != nil {
 		return err
 	}
-	moveRing(ring, q.ring, q.producer-waiting, waiting)
-	q.c.freeRing(q.ring, true)
+	ring.Fill(q.ring.Ring, q.producer-waiting, waiting)
+	q.c.rings.Free(q.ring, true)
 	q.ring, q.producer = ring, waiting
 	return nil
 }
 
-func (c *verbsContext) armCQ(_ command, r [2]uint32) (Reply, error) {
-	_, q, err := c.findCQ(r[0])
+func (c *verbsContext) armCQ(_ command, r abi.ArmCQRequest) (Reply, error) {
+	_, q, err := c.findCQ(r.Handle)
 	if err != nil {
 		return Reply{}, err
 	}
 	q.mu.Lock()
 	defer q.mu.Unlock()
-	q.armed.Arm(r[1] != 0)
+	q.armed.Arm(r.SolicitedOnly != 0)
 	return Reply{}, nil
 }
 

@@ -58,7 +58,7 @@ func (c *verbsContext) queryDevice(cmd command) (Reply, error) {
 		return Reply{Data: abi.Encode(attr)}, nil
 	}
 	ex := abi.DeviceAttrEx{DeviceAttr: attr, CapsEx: caps | abi.CapFlushGlobal} // a program's memory is not persistent
-	ex.Length = uint32(min(binary.Size(ex), cmd.CoreRoom))
+	ex.Length = uint32(min(binary.Size(ex), cmd.Out[0].Size))
 	return Reply{Data: abi.Encode(ex)[:ex.Length]}, nil
 }
 
@@ -69,8 +69,8 @@ func checkPort(number uint8) error {
 	return nil
 }
 
-func (c *verbsContext) queryPort(cmd command) (Reply, error) {
-	if err := checkPort(uint8(cmd.Handle())); err != nil {
+func (c *verbsContext) queryPort(_ command, r abi.QueryPortRequest) (Reply, error) {
+	if err := checkPort(r.Port); err != nil {
 		return Reply{}, err
 	}
 	const (

@@ -9,6 +9,7 @@ import (
 	"github.com/gorxe/gorxe/cm"
 	"github.com/gorxe/gorxe/gidtable"
 	"github.com/gorxe/gorxe/internal/uverbs/abi"
+	"github.com/gorxe/gorxe/internal/uverbs/shm"
 	"github.com/gorxe/gorxe/rxe"
 	"github.com/gorxe/gorxe/rxe/link"
 )
@@ -31,6 +32,7 @@ var errnos = [...]struct {
 	errno syscall.Errno
 }{
 	{abi.ErrMalformed, syscall.EINVAL},
+	{shm.ErrFull, syscall.ENOMEM},
 	{rxe.ErrInvalid, syscall.EINVAL},
 	{rxe.ErrBusy, syscall.EBUSY},
 	{rxe.ErrQueueFull, syscall.ENOMEM},

@@ -1,4 +1,4 @@
 package uverbs
 
-// LimitRings lowers the number of rings that the server maps.
-func (s *Server) LimitRings(n int64) { s.maxRings = n }
+// LimitMappings lowers the number of mappings that rings may have.
+func (s *Server) LimitMappings(n int64) { s.mappings.Store(n) }

@@ -2,8 +2,6 @@ package uverbs
 
 import (
 	"context"
-	"maps"
-	"slices"
 	"sync"
 	"time"
 
@@ -12,76 +10,113 @@ import (
 	"github.com/gorxe/gorxe/rxe"
 )
 
-// Posting a receive makes no system call, so the rings of QPs in the error
-// state are searched for ones to flush: often at first, as a program drains a QP
-// right after it fails, and then less so.
+// Posting a receive makes no system call, so the rings of QPs in the error state are
+// searched for ones to flush: often at first, as a program drains a QP right after it
+// fails. Then the pause grows with their number, so that their cost does not.
 const (
-	firstFlushCheck = 500 * time.Microsecond
-	lastFlushCheck  = 50 * time.Millisecond
+	recentPause = 500 * time.Microsecond
+	recentFor   = 50 * time.Millisecond
+	quietPause  = 100 * time.Millisecond
+	pausePerQP  = 100 * time.Microsecond
 )
 
 // failedQPs are a session's QPs that are, or may be, in the error state.
 type failedQPs struct {
 	added chan struct{}
 
-	mu  sync.Mutex
-	qps map[*queuePair]bool // true once the state is known
+	mu       sync.Mutex
+	suspects map[*queuePair]struct{}  // those whose state is not known yet
+	recent   map[*queuePair]time.Time // until when
+	quiet    map[*queuePair]struct{}
 }
 
+func newFailedQPs() *failedQPs {
+	return &failedQPs{
+		added:    make(chan struct{}, 1),
+		suspects: map[*queuePair]struct{}{}, recent: map[*queuePair]time.Time{}, quiet: map[*queuePair]struct{}{},
+	}
+}
+
+// suspect notes that a QP may have failed.
 func (f *failedQPs) suspect(q *queuePair) {
 	f.mu.Lock()
 	defer f.mu.Unlock()
-	f.qps[q] = false
+	f.suspects[q] = struct{}{}
 	chans.Signal(f.added)
 }
 
 func (f *failedQPs) clear(q *queuePair) {
 	f.mu.Lock()
 	defer f.mu.Unlock()
-	delete(f.qps, q)
+	delete(f.suspects, q)
+	delete(f.recent, q)
+	delete(f.quiet, q)
 }
 
 func (f *failedQPs) run(ctx context.Context) {
-	var due <-chan time.Time
-	for wait := firstFlushCheck; ; {
+	var soon, later <-chan time.Time
+	for {
+		var due []*queuePair
 		select {
 		case <-ctx.Done():
 			return
 		case <-f.added:
-			if due == nil || wait > firstFlushCheck {
-				wait, due = firstFlushCheck, time.After(firstFlushCheck)
-			}
-			continue
-		case <-due:
+		case <-soon:
+			soon, due = nil, f.searchRecent()
+		case <-later:
+			later, due = nil, f.searchQuiet()
 		}
-		f.mu.Lock()
-		qps := slices.Collect(maps.Keys(f.qps))
-		f.mu.Unlock()
-		for _, q := range qps {
+		for _, q := range due {
 			f.check(q)
 		}
-		wait, due = min(2*wait, lastFlushCheck), nil
-		if len(qps) > 0 {
-			due = time.After(wait)
+		f.mu.Lock()
+		if soon == nil && len(f.suspects)+len(f.recent) > 0 {
+			soon = time.After(recentPause)
+		}
+		if later == nil && len(f.quiet) > 0 {
+			later = time.After(quietPause + time.Duration(len(f.quiet))*pausePerQP)
+		}
+		f.mu.Unlock()
+	}
+}
+
+// searchRecent returns the suspects, and the recent QPs that have receives.
+func (f *failedQPs) searchRecent() (due []*queuePair) {
+	f.mu.Lock()
+	defer f.mu.Unlock()
+	for q := range f.suspects {
+		due = append(due, q)
+	}
+	now := time.Now()
+	for q, until := range f.recent {
+		if q.recvs.Len() > 0 {
+			due = append(due, q)
+		} else if now.After(until) {
+			delete(f.recent, q)
+			f.quiet[q] = struct{}{}
 		}
 	}
+	return due
+}
+
+func (f *failedQPs) searchQuiet() (due []*queuePair) {
+	f.mu.Lock()
+	defer f.mu.Unlock()
+	for q := range f.quiet {
+		if q.recvs.Len() > 0 {
+			due = append(due, q)
+		}
+	}
+	return due
 }
 
 func (f *failedQPs) check(q *queuePair) {
 	q.c.mu.Lock()
 	defer q.c.mu.Unlock()
-	f.mu.Lock()
-	known, listed := f.qps[q]
-	if !known { // first, so that a failure from now on lists it again
-		delete(f.qps, q)
-	}
-	f.mu.Unlock()
-	if !listed || known && (q.recvs == nil || q.recvs.Len() == 0) {
-		return
-	}
-	if q.flushLate() && q.recvs != nil {
+	f.clear(q) // first, so that a failure from now on lists it again
+	if q.sends != nil && q.flushLate() && q.recvs != nil {
 		f.mu.Lock()
-		f.qps[q] = true
+		f.recent[q] = time.Now().Add(recentFor)
 		f.mu.Unlock()
 	}
 }
@@ -91,11 +126,15 @@ func (f *failedQPs) check(q *queuePair) {
 func (q *queuePair) flushLate() (failed bool) {
 	switch info, err := q.engine.Query(); {
 	case err != nil:
+		q.acceptSends()
 		q.flushAlone()
 	case info.State != rxe.StateError:
 		return false
-	case q.recvs != nil:
-		_ = q.engine.PostRecv()
+	default:
+		q.acceptSends()
+		if q.recvs != nil {
+			_ = q.engine.PostRecv()
+		}
 	}
 	return true
 }

@@ -9,7 +9,6 @@ import (
 
 	"github.com/gorxe/gorxe/internal/uverbs"
 	"github.com/gorxe/gorxe/internal/uverbs/abi"
-	"github.com/gorxe/gorxe/internal/uverbs/shm"
 	"github.com/gorxe/gorxe/rxe"
 )
 
@@ -22,7 +21,7 @@ const (
 	stepSend              // the argument is the opcode, and the body is XORed into a valid request
 	stepRecv              // a valid receive, on each QP
 	stepScribble          // the argument picks a ring, and the body is an offset in it and noise
-	stepDoorbell          // of each QP
+	stepDoorbell          // of each QP, after a stray write of the body
 	stepLoseDevice        // for the bystander too
 	stepCloseFile         // the argument is the file
 	stepKinds
@@ -37,7 +36,7 @@ type victim struct {
 	*program
 	host       *host
 	qps        []*testQP
-	rings      []*shm.Ring
+	rings      []*testRing
 	deviceLost bool
 }
 
@@ -48,19 +47,17 @@ func newVictim(t *testing.T, h *host) *victim {
 	cq := v.newCQ(7)
 	own := v.newQP(cq)
 	sharing, _ := v.newSharingQP(cq, 3)
-	v.qps, v.rings = []*testQP{own, sharing}, []*shm.Ring{cq.ring, own.sends, own.recvs, sharing.sends, sharing.recvs}
+	v.qps, v.rings = []*testQP{own, sharing}, []*testRing{cq.ring, own.sends, own.recvs, sharing.sends, sharing.recvs}
 	v.resolve(v.newID(1))
 	return v
 }
 
 func (v *victim) run(kind, arg byte, body []byte) {
 	switch kind % stepKinds {
-	case stepVerb:
-		v.explained(v.verb(abi.Op(arg), body))
-	case stepExtended:
-		body = body[:len(body)&^7]
-		header := words(1<<31|uint32(arg), uint32(len(body)/8)|32<<16, 0x1000, 0, 8<<16, 0)
-		v.explained(v.backend.Do(uverbs.Request{Action: uverbs.Write, File: verbsFile, Verbs: must(abi.ParseCommand(append(header, body...)))}))
+	case stepVerb, stepExtended:
+		if c, err := command(abi.Op(arg), kind%stepKinds == stepExtended, body); err == nil {
+			v.explained(v.do(c))
+		}
 	case stepCM:
 		v.explained(v.ucma(abi.CMOp(arg), body))
 	case stepSend:
@@ -70,19 +67,19 @@ func (v *victim) run(kind, arg byte, body []byte) {
 				slot[i] ^= body[i]
 			}
 		})
-		v.explained(q.doorbell())
+		q.doorbell()
 	case stepRecv:
 		for _, q := range v.qps {
 			q.recv(2)
 		}
 	case stepScribble:
 		if ring := v.rings[int(arg)%len(v.rings)]; len(body) >= 4 {
-			at := int(le.Uint16(body)) % ring.Size()
-			must(v.program.rings.WriteAt(body[4:min(len(body), 4+ring.Size()-at)], int64(ring.Offset)+int64(at)))
+			copy(ring.mem[int(le.Uint16(body))%ring.Size():], body[4:])
 		}
 	case stepDoorbell:
+		must(v.program.rings.Write(body))
 		for _, q := range v.qps {
-			v.explained(q.doorbell())
+			q.doorbell()
 		}
 	case stepLoseDevice:
 		v.host.dev.Close()

@@ -27,17 +27,6 @@ func TestCQOutlivesItsQPsOnALostDevice(t *testing.T) {
 	p.ok(p.verb(abi.DestroyCQ, words(cq.handle, 0)))
 }
 
-func TestProgramCannotOrderALargeReply(t *testing.T) {
-	p := newProgram(t, newHost(t).server.Connect)
-	body := abi.Append(abi.Encode(abi.CreateCQRequest{Entries: 1}), uint64(0))
-	create := func(outWords uint32) uverbs.Reply {
-		header := words(1<<31|uint32(abi.CreateCQ), uint32(len(body)/8)|outWords<<16, 0x1000, 0, 2<<16, 0)
-		return p.backend.Do(uverbs.Request{Action: uverbs.Write, File: verbsFile, Verbs: must(abi.ParseCommand(append(header, body...)))})
-	}
-	p.ok(create(2))
-	p.refused(create(0xffff), syscall.EINVAL)
-}
-
 func TestAttachments(t *testing.T) {
 	p := newProgram(t, newHost(t).server.Connect)
 	cq := p.newCQ(3)

@@ -4,6 +4,8 @@ import (
 	"io"
 	"reflect"
 	"syscall"
+
+	"github.com/gorxe/gorxe/internal/uverbs/abi"
 )
 
 // object is an entry of a context's table.
@@ -41,9 +43,12 @@ func find[T io.Closer](c *verbsContext, handle uint32) (engine T, o *object, err
 	return engine, o, nil
 }
 
-func destroy[T io.Closer](c *verbsContext, cmd command) (Reply, error) {
-	_, o, err := find[T](c, cmd.Handle())
+func destroy[T io.Closer](c *verbsContext, _ command, handle abi.Handle) (Reply, error) {
+	_, o, err := find[T](c, uint32(handle))
 	if err != nil {
+		if _, taken := c.objects.get(uint32(handle)); !taken {
+			err = failf(syscall.ENOENT, "%v", err)
+		}
 		return Reply{}, err
 	}
 	// Only a busy object survives its Close.

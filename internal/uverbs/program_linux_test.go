@@ -1,11 +1,14 @@
 package uverbs_test
 
 import (
+	"cmp"
 	"crypto/rand"
 	"encoding/binary"
+	"io"
 	"net/netip"
 	"os"
 	"slices"
+	"strconv"
 	"sync"
 	"syscall"
 	"testing"
@@ -104,8 +107,11 @@ type program struct {
 }
 
 func ringFile() *os.File {
-	f := os.NewFile(uintptr(must(unix.MemfdCreate("rings", unix.MFD_CLOEXEC))), "rings")
-	f.Truncate(1 << 34)
+	memory := must(unix.MemfdCreate("rings", unix.MFD_CLOEXEC))
+	defer unix.Close(memory)
+	f := must(os.OpenFile("/proc/self/fd/"+strconv.Itoa(memory), os.O_RDWR, 0)) // inotify does not see the first description
+	f.Truncate(shm.RingSpace)
+	f.Seek(0, io.SeekEnd)
 	return f
 }
 
@@ -142,21 +148,19 @@ func (p *program) refused(r uverbs.Reply, errno syscall.Errno) {
 	}
 }
 
-func plainCommand(op abi.Op, body []byte) abi.Command {
-	build := func(body []byte) []byte {
-		return append(abi.Append(abi.Encode(uint32(op)), []uint16{uint16(2 + len(body)/4), 64}), body...)
-	}
-	withAddress := build(append(abi.Encode(uint64(0x1000)), body...))
-	if c, _ := abi.ParseCommand(withAddress); c.Response != 0 {
-		return c
-	}
-	c, _ := abi.ParseCommand(build(body))
-	return c
+// command decodes a body, with as much room for the reply's core as the library gives.
+func command(op abi.Op, extended bool, body []byte) (abi.Command, error) {
+	core := cmp.Or(map[abi.Op]int{abi.CreateCQ: 8, abi.CreateQP: 32}[op], 256)
+	return abi.NewCommand(op, extended, body, [2]abi.Buffer{{Addr: 0x1000, Size: core}, {Addr: 0x2000, Size: 32}})
 }
 
-func (p *program) verb(op abi.Op, body []byte) uverbs.Reply {
-	return p.backend.Do(uverbs.Request{Action: uverbs.Write, File: verbsFile, Verbs: plainCommand(op, body), Ref: channelFile})
+func plainCommand(op abi.Op, body []byte) abi.Command { return must(command(op, false, body)) }
+
+func (p *program) do(c abi.Command) uverbs.Reply {
+	return p.backend.Do(uverbs.Request{Action: uverbs.Write, File: verbsFile, Verbs: c, Ref: channelFile})
 }
+
+func (p *program) verb(op abi.Op, body []byte) uverbs.Reply { return p.do(plainCommand(op, body)) }
 
 func words(w ...uint32) []byte { return abi.Encode(w) }
 
@@ -202,23 +206,26 @@ func (p *program) awaitAsync(event rxe.EventType, user uint64) {
 }
 
 // mapRing maps a ring, and reads its shape there as the provider does.
-func (p *program) mapRing(m abi.Mapping) *shm.Ring {
-	header := make([]byte, 8)
-	must(p.rings.ReadAt(header, int64(m.Offset)))
-	ring := must(shm.Map(p.rings, m.Offset, must(abi.Decode[abi.Geometry](header))))
-	p.t.Cleanup(ring.Unmap)
-	return ring
+func (p *program) mapRing(m abi.Mapping) *testRing {
+	mem := must(unix.Mmap(int(p.rings.Fd()), int64(m.Offset), int(m.Size), unix.PROT_READ|unix.PROT_WRITE, unix.MAP_SHARED))
+	p.t.Cleanup(func() { unix.Munmap(mem) })
+	return &testRing{abi.OpenRing(mem, must(abi.Decode[abi.Geometry](mem))), mem}
+}
+
+type testRing struct {
+	abi.Ring
+	mem []byte
 }
 
 // ringIn maps the ring that a reply names in its nth mapping from the end.
-func (p *program) ringIn(r uverbs.Reply, n int) *shm.Ring {
+func (p *program) ringIn(r uverbs.Reply, n int) *testRing {
 	return p.mapRing(must(abi.Decode[abi.Mapping](p.ok(r)[len(r.Data)-n*binary.Size(abi.Mapping{}):])))
 }
 
 type testCQ struct {
 	*program
 	handle uint32
-	ring   *shm.Ring
+	ring   *testRing
 }
 
 const (
@@ -248,7 +255,7 @@ func (c *testCQ) expect(id uint64, status rxe.Status) abi.CQE {
 type testQP struct {
 	*program
 	abi.CreateQPReply
-	sends, recvs *shm.Ring
+	sends, recvs *testRing
 }
 
 func (p *program) createQP(cq *testCQ) uverbs.Reply {
@@ -290,10 +297,10 @@ const signaled = 2
 func (q *testQP) send(id uint64, op rxe.Op, flags uint32, edit ...func(slot []byte)) {
 	q.t.Helper()
 	q.stage(id, op, flags, edit...)
-	q.ok(q.doorbell())
+	q.doorbell()
 }
 
-func (q *testQP) doorbell() uverbs.Reply { return q.verb(abi.PostSend, words(q.Handle, 0, 0, 0)) }
+func (q *testQP) doorbell() { must(q.rings.Write(abi.Doorbell(q.Handle))) }
 
 // stage is send without the doorbell.
 func (q *testQP) stage(id uint64, op rxe.Op, flags uint32, edit ...func(slot []byte)) {
@@ -311,7 +318,7 @@ func (q *testQP) stage(id uint64, op rxe.Op, flags uint32, edit ...func(slot []b
 
 func (q *testQP) recv(id uint64) { q.recvIn(q.recvs, id) }
 
-func (p *program) recvIn(ring *shm.Ring, id uint64) {
+func (p *program) recvIn(ring *testRing, id uint64) {
 	slot := ring.Slot(ring.Producer())
 	le.PutUint64(slot, id)
 	le.PutUint32(slot[28:], 1)

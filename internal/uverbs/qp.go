@@ -26,33 +26,24 @@ type queuePair struct {
 	sends    *shm.Ring     // nil once destroyed
 	nextSend uint32        // the first that the engine does not have
 	oldest   atomic.Uint32 // the first that has not completed
+	refusing atomic.Bool   // the ring is shown as full, since the QP may not send
 	recvs    *receiveQueue // nil with an SRQ
 }
 
-func decodeQP(cmd command) (abi.CreateQPRequest, error) {
-	var r abi.CreateQPExRequest
-	var err error
-	if cmd.Extended {
-		r, err = abi.Decode[abi.CreateQPExRequest](cmd.Body)
-	} else {
-		r.CreateQPRequest, err = abi.Decode[abi.CreateQPRequest](cmd.Body)
-	}
+func checkQP(r *abi.CreateQPRequest) error {
 	switch t := rxe.QPType(r.Type); {
-	case err != nil:
 	case t != rxe.RC && t != rxe.UC && t != rxe.UD:
-		err = failf(syscall.EOPNOTSUPP, "the device has RC, UC and UD QPs, not type %d", r.Type)
+		return failf(syscall.EOPNOTSUPP, "the device has RC, UC and UD QPs, not type %d", r.Type)
 	case r.Mask != 0 || r.Flags != 0:
-		err = failf(syscall.EOPNOTSUPP, "the device has no receive hashing, and none of the QP flags %#x", r.Flags)
+		return failf(syscall.EOPNOTSUPP, "the device has no receive hashing, and none of the QP flags %#x", r.Flags)
 	case r.Caps.Inline > rxe.MaxInline:
-		err = failf(syscall.EINVAL, "max_inline_data is %d, and must be at most %d", r.Caps.Inline, rxe.MaxInline)
-	default:
-		err = cmp.Or(checkEntries("max_send_wr", r.Caps.SendWR, 0), checkSGEs(r.Caps.SendSGE))
+		return failf(syscall.EINVAL, "max_inline_data is %d, and must be at most %d", r.Caps.Inline, rxe.MaxInline)
 	}
-	return r.CreateQPRequest, err
+	return cmp.Or(checkEntries("max_send_wr", r.Caps.SendWR, 0), checkSGEs(r.Caps.SendSGE))
 }
 
-func (c *verbsContext) createQP(cmd command) (Reply, error) {
-	r, err := decodeQP(cmd)
+func (c *verbsContext) createQP(cmd command, r abi.CreateQPRequest) (Reply, error) {
+	err := checkQP(&r)
 	if err != nil {
 		return Reply{}, err
 	}
@@ -79,9 +70,9 @@ func (c *verbsContext) createQP(cmd command) (Reply, error) {
 	q.sendCQ.attach(q)
 	q.recvCQ.attach(q)
 	o := c.add(q.engine, q, r.User)
-	rings := []abi.Mapping{1: q.sends.Mapping()}
+	rings := []abi.Mapping{1: q.sends.Mapping}
 	if q.recvs != nil {
-		rings[0] = q.recvs.ring.Mapping()
+		rings[0] = q.recvs.ring.Mapping
 	}
 	return cmd.withProviderPart(abi.Encode(abi.CreateQPReply{Handle: o.handle, QPN: q.engine.Num(), Caps: q.caps}), abi.Encode(rings)), nil
 }
@@ -89,9 +80,10 @@ func (c *verbsContext) createQP(cmd command) (Reply, error) {
 // makeRings settles the capacities. A send slot has the same room for SGEs and for inline data.
 func (q *queuePair) makeRings(want abi.QPCaps, cfg *rxe.QPConfig) (err error) {
 	room := max(want.SendSGE*abi.SGESize, want.Inline)
-	if q.sends, err = q.c.newRing(want.SendWR, abi.SendWQESize+room); err != nil {
+	if q.sends, err = q.c.rings.NewRing(abi.NewGeometry(want.SendWR, abi.SendWQESize+room)); err != nil {
 		return err
 	}
+	q.refuseSends()
 	q.caps = abi.QPCaps{SendWR: q.sends.Mask, SendSGE: room / abi.SGESize, Inline: room}
 	cfg.SendDepth = int(q.sends.Mask)
 	if cfg.SRQ != nil {
@@ -115,7 +107,7 @@ func (q *queuePair) free(erase bool) {
 }
 
 func (q *queuePair) freeRings(erase bool) {
-	q.c.freeRing(q.sends, erase)
+	q.c.rings.Free(q.sends, erase)
 	q.sends = nil
 	if q.recvs != nil {
 		q.recvs.free(erase)
@@ -170,13 +162,17 @@ func (c *verbsContext) modifyQP(_ command, r abi.ModifyQPRequest) (Reply, error)
 	if err != nil {
 		return Reply{}, err
 	}
-	if mask&rxe.AttrAH != 0 { // neither RESET nor the error state takes an address
-		return Reply{}, c.resolving(func(ctx context.Context) error { return q.engine.Modify(ctx, attr, mask) })
+	if mask&rxe.AttrAH != 0 {
+		err = c.resolving(func(ctx context.Context) error { return q.engine.Modify(ctx, attr, mask) })
+	} else {
+		err = q.engine.Modify(c.s.ctx, attr, mask)
 	}
-	if err := q.engine.Modify(c.s.ctx, attr, mask); err != nil || mask&rxe.AttrState == 0 {
+	if err != nil || mask&rxe.AttrState == 0 || q.sends == nil {
 		return Reply{}, err
 	}
 	switch attr.State {
+	case rxe.StateRTS:
+		q.acceptSends()
 	case rxe.StateReset:
 		q.discard()
 	case rxe.StateError:
@@ -190,16 +186,14 @@ func (c *verbsContext) modifyQP(_ command, r abi.ModifyQPRequest) (Reply, error)
 // discard empties the rings of a QP that was reset.
 func (q *queuePair) discard() {
 	q.c.s.failed.clear(q)
-	q.nextSend = q.sends.Producer()
-	q.oldest.Store(q.nextSend)
-	q.sends.SetConsumer(q.nextSend)
+	q.refuseSends()
 	if q.recvs != nil {
 		q.recvs.discard()
 	}
 }
 
-func (c *verbsContext) queryQP(cmd command) (Reply, error) {
-	q, err := c.findQP(cmd.Handle())
+func (c *verbsContext) queryQP(_ command, handle abi.Handle) (Reply, error) {
+	q, err := c.findQP(uint32(handle))
 	if err != nil {
 		return Reply{}, err
 	}

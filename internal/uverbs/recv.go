@@ -39,7 +39,7 @@ func (c *verbsContext) newReceiveQueue(entries, sges uint32, shared bool) (*rece
 	if err := cmp.Or(checkEntries("the number of receives", entries, uint32(flag(shared))), checkSGEs(sges)); err != nil {
 		return nil, err
 	}
-	ring, err := c.newRing(entries, abi.RecvWQESize+sges*abi.SGESize)
+	ring, err := c.rings.NewRing(abi.NewGeometry(entries, abi.RecvWQESize+sges*abi.SGESize))
 	if err != nil {
 		return nil, err
 	}
@@ -115,7 +115,7 @@ func (q *receiveQueue) discard() {
 func (q *receiveQueue) free(erase bool) {
 	q.mu.Lock()
 	defer q.mu.Unlock()
-	q.c.freeRing(q.ring, erase)
+	q.c.rings.Free(q.ring, erase)
 	q.ring = nil
 }
 
@@ -127,12 +127,12 @@ func (q *receiveQueue) resize(entries uint32, limit int) error {
 	if err := checkEntries("max_wr", entries, max(posted, uint32(limit), 1)); err != nil {
 		return err
 	}
-	ring, err := q.c.newRing(entries, 1<<q.ring.SlotShift)
+	ring, err := q.c.rings.NewRing(abi.NewGeometry(entries, 1<<q.ring.SlotShift))
 	if err != nil {
 		return err
 	}
-	moveRing(ring, q.ring, q.next, posted)
-	q.c.freeRing(q.ring, true)
+	ring.Fill(q.ring.Ring, q.next, posted)
+	q.c.rings.Free(q.ring, true)
 	q.ring, q.next, q.head = ring, 0, 0
 	return nil
 }

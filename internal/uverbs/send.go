@@ -3,7 +3,6 @@ package uverbs
 import (
 	"errors"
 	"fmt"
-	"syscall"
 
 	"github.com/gorxe/gorxe/internal/private"
 	"github.com/gorxe/gorxe/internal/uverbs/abi"
@@ -21,34 +20,42 @@ const maxBatch = 64
 
 // sendBatch is the scratch space of a context's doorbells.
 type sendBatch struct {
-	requests []rxe.SendWR
-	sges     []rxe.SGE
+	doorbells [256 * abi.DoorbellSize]byte
+	requests  []rxe.SendWR
+	sges      []rxe.SGE
 }
 
-// doorbell hands the engine the sends that are new in a QP's ring.
-func (c *verbsContext) doorbell(cmd command) (Reply, error) {
-	q, err := c.findQP(cmd.Handle())
-	if err != nil {
-		return Reply{}, err
+// refuseSends empties the ring and shows it as full, so that the provider refuses
+// every post. A doorbell has no answer by which a post could be refused later.
+func (q *queuePair) refuseSends() {
+	q.nextSend = q.sends.Producer()
+	q.oldest.Store(q.nextSend)
+	q.sends.SetConsumer(q.nextSend + 1)
+	q.refusing.Store(true)
+}
+
+// acceptSends opens the ring of a QP that is ready to send, or has failed and flushes sends.
+func (q *queuePair) acceptSends() {
+	if q.refusing.Swap(false) {
+		q.sends.SetConsumer(q.oldest.Load())
 	}
-	if len(cmd.Body) < 8 || [4]byte(cmd.Body[4:]) != [4]byte{} {
-		return Reply{}, failf(syscall.EOPNOTSUPP, "work requests go in the send queue's ring, not in the command")
+}
+
+// takeSends hands the engine the sends that are new in the ring.
+func (q *queuePair) takeSends() {
+	if q.refusing.Load() {
+		q.c.s.explain("QP %d: ibv_post_send was refused as if the queue were full, because the QP is not yet in RTS", q.engine.Num())
+		return
 	}
+	var err error
 	for end := q.sends.Producer(); err == nil && q.sends.Between(q.nextSend, end) > 0; {
 		err = q.postBatch(min(q.sends.Between(q.nextSend, end), maxBatch))
 	}
 	if errors.Is(err, rxe.ErrClosed) {
 		q.flushAlone()
-		return Reply{}, nil
+	} else if err != nil {
+		q.c.s.explain("QP %d: a posted request waits for the next post: %v", q.engine.Num(), err)
 	}
-	// Programs spin on their CQs, so another thread may wait long for a processor.
-	// For a peer on this device, one round delivers and the next completes.
-	for range 2 {
-		if !c.dev.Progress() {
-			break
-		}
-	}
-	return Reply{}, err
 }
 
 // postBatch posts up to n requests. ibv_post_send has already accepted them, so
@@ -158,6 +165,7 @@ func (c *verbsContext) decodeBind(r abi.BindRequest) *rxe.Binding {
 func (q *queuePair) retire(wc *rxe.WC) (show bool) {
 	show = wc.Status != rxe.StatusSuccess
 	if show {
+		q.acceptSends() // before the program can see the failure, and post to drain the QP
 		q.c.s.failed.suspect(q)
 		if wc.Status != rxe.StatusFlushed {
 			q.c.s.explain("QP %d: work request %d failed with %v: %v", wc.QP.Num(), wc.ID, wc.Status, wc.Err)

@@ -14,11 +14,13 @@ import (
 	"github.com/gorxe/gorxe/rxe/trace"
 )
 
+// maxMappings keeps the process below Linux's default of 65,530.
+const maxMappings = 60000
+
 // Server offers a manager, and the devices that it has, to programs.
 type Server struct {
 	manager  *cm.Manager
-	rings    atomic.Int64 // that are mapped
-	maxRings int64
+	mappings atomic.Int64 // how many more the rings may have
 
 	// While naming is set commands run one at a time, and site names the one that runs.
 	naming atomic.Bool
@@ -29,7 +31,9 @@ type Server struct {
 // NewServer returns a server, which needs no closing. The manager and its
 // devices stay the caller's.
 func NewServer(m *cm.Manager) *Server {
-	return &Server{manager: m, maxRings: maxRings}
+	s := &Server{manager: m}
+	s.mappings.Store(maxMappings)
+	return s
 }
 
 // NameCallers returns a recorder that passes events to next with the program and
@@ -66,7 +70,9 @@ type session struct {
 	work   sync.WaitGroup
 	ports  []*port
 	cm     cmTables
-	failed failedQPs
+	failed *failedQPs
+
+	doorbells doorbells
 
 	publishing sync.Mutex // keeps DevicesChanged notices in order
 
@@ -84,10 +90,9 @@ var _ Backend = (*session)(nil)
 
 // Connect is a [Connector].
 func (s *Server) Connect(notify func(Notice)) (Backend, error) {
-	n := &session{server: s, notify: notify, files: map[File]deviceFile{}}
+	n := &session{server: s, notify: notify, failed: newFailedQPs(), files: map[File]deviceFile{}}
 	n.ctx, n.cancel = context.WithCancel(context.Background())
 	n.cm.byID = map[*cm.ID]*endpoint{}
-	n.failed.qps, n.failed.added = map[*queuePair]bool{}, make(chan struct{}, 1)
 	for _, dev := range s.manager.Devices() {
 		n.ports = append(n.ports, newPort(n, dev))
 	}
@@ -122,8 +127,11 @@ func (s *session) do(r *Request) (Reply, error) {
 	s.mu.Unlock()
 	switch {
 	case f != nil && r.Action == Write:
+		_, isCM := f.(*channel)
+		if isCM { // what was posted goes before a message such as a DREQ
+			s.doorbells.take()
+		}
 		if r.Caller != nil && s.server.naming.Load() && !r.Quick() {
-			_, isCM := f.(*channel)
 			defer s.server.setSite(r.Caller.String() + " " + r.Call(isCM))()
 		}
 		return f.write(r)
@@ -172,6 +180,7 @@ func (s *session) Close() {
 		return
 	}
 	s.cancel()
+	s.doorbells.close()
 	s.work.Wait()
 	for _, id := range slices.Sorted(maps.Keys(files)) {
 		files[id].close()

@@ -9,22 +9,14 @@ import (
 	"github.com/gorxe/gorxe/rxe"
 )
 
-func decodeSRQ(cmd command) (abi.CreateSRQRequest, error) {
-	if cmd.Op == abi.CreateSRQ {
-		return abi.Decode[abi.CreateSRQRequest](cmd.Body)
+func (c *verbsContext) createXSRQ(cmd command, r abi.CreateXSRQRequest) (Reply, error) {
+	if r.Type != 0 {
+		return Reply{}, failf(syscall.EOPNOTSUPP, "the device has only basic SRQs, not those for XRC or tag matching")
 	}
-	r, err := abi.Decode[abi.CreateXSRQRequest](cmd.Body)
-	if err == nil && r.Type != 0 {
-		err = failf(syscall.EOPNOTSUPP, "the device has only basic SRQs, not those for XRC or tag matching")
-	}
-	return abi.CreateSRQRequest{User: r.User, PD: r.PD, SRQAttr: r.SRQAttr}, err
+	return c.createSRQ(cmd, abi.CreateSRQRequest{User: r.User, PD: r.PD, SRQAttr: r.SRQAttr})
 }
 
-func (c *verbsContext) createSRQ(cmd command) (Reply, error) {
-	r, err := decodeSRQ(cmd)
-	if err != nil {
-		return Reply{}, err
-	}
+func (c *verbsContext) createSRQ(_ command, r abi.CreateSRQRequest) (Reply, error) {
 	pd, _, err := find[*rxe.PD](c, r.PD)
 	if err != nil {
 		return Reply{}, err
@@ -40,7 +32,7 @@ func (c *verbsContext) createSRQ(cmd command) (Reply, error) {
 	}
 	o := c.add(srq, q, r.User)
 	return Reply{Data: abi.Encode(abi.CreateSRQReply{
-		Handle: o.handle, MaxWR: q.ring.Mask, MaxSGE: q.maxSGE, Ring: q.ring.Mapping(), Number: o.handle,
+		Handle: o.handle, MaxWR: q.ring.Mask, MaxSGE: q.maxSGE, Ring: q.ring.Mapping, Number: o.handle,
 	})}, nil
 }
 
@@ -68,7 +60,7 @@ func (c *verbsContext) modifySRQ(_ command, r abi.ModifySRQRequest) (reply Reply
 		}
 		// From here on the command must succeed, or the provider keeps the old ring.
 		_ = cmp.Or(srq.Arm(0), srq.Resize(int(q.ring.Mask)), srq.Arm(attr.Limit))
-		return Reply{Addr: r.MappingAddr, Data: abi.Encode(q.ring.Mapping())}, nil
+		return Reply{Data: abi.Encode(q.ring.Mapping)}, nil
 	}
 	if r.Mask&abi.SRQLimit != 0 {
 		err = srq.Arm(attr.Limit)
@@ -76,8 +68,8 @@ func (c *verbsContext) modifySRQ(_ command, r abi.ModifySRQRequest) (reply Reply
 	return reply, err
 }
 
-func (c *verbsContext) querySRQ(cmd command) (Reply, error) {
-	_, q, attr, err := c.findSRQ(cmd.Handle())
+func (c *verbsContext) querySRQ(_ command, handle abi.Handle) (Reply, error) {
+	_, q, attr, err := c.findSRQ(uint32(handle))
 	if err != nil {
 		return Reply{}, err
 	}

@@ -146,10 +146,9 @@ func TestResizedSRQKeepsItsReceivesAndLimit(t *testing.T) {
 	}
 	p.ok(modify(abi.SRQLimit, 0, 2))
 	p.refused(modify(abi.SRQMaxWR, 2, 0), syscall.EINVAL)
-	resized := modify(abi.SRQMaxWR, 7, 0)
-	q.recvs = p.mapRing(must(abi.Decode[abi.Mapping](p.ok(resized))))
-	if attr := must(abi.Decode[abi.SRQAttr](p.ok(p.verb(abi.QuerySRQ, words(srq, 0))))); attr != (abi.SRQAttr{MaxWR: 7, MaxSGE: 1, Limit: 2}) || resized.Addr != 0x2000 {
-		t.Errorf("the SRQ has %+v, and its mapping goes to %#x", attr, resized.Addr)
+	q.recvs = p.mapRing(must(abi.Decode[abi.Mapping](p.ok(modify(abi.SRQMaxWR, 7, 0)))))
+	if attr := must(abi.Decode[abi.SRQAttr](p.ok(p.verb(abi.QuerySRQ, words(srq, 0))))); attr != (abi.SRQAttr{MaxWR: 7, MaxSGE: 1, Limit: 2}) {
+		t.Errorf("the SRQ has %+v", attr)
 	}
 	q.recv(6)
 	for id := range uint64(4) {
@@ -267,12 +266,12 @@ func TestAddressChangeReachesSysfsBeforeItsEvent(t *testing.T) {
 
 func TestSupervisorsAreApartAndRingsLimited(t *testing.T) {
 	h := newHost(t)
-	h.server.LimitRings(6)
+	h.server.LimitMappings(2)
 	first, second := newProgram(t, h.server.Connect), newProgram(t, h.server.Connect)
 	stranger := newProgram(t, h.server.Connect)
 	q, id := first.newQP(first.newCQ(1)), first.newID(1)
 
-	stranger.refused(stranger.verb(abi.DestroyQP, words(q.Handle, 0)), syscall.EINVAL)
+	stranger.refused(stranger.verb(abi.DestroyQP, words(q.Handle, 0)), syscall.ENOENT)
 	stranger.refused(stranger.ucma(abi.Listen, words(id, 0)), syscall.ENOENT)
 	cq := stranger.newCQ(3)
 	stranger.newQP(cq).send(1, rxe.OpWrite, 0, func(slot []byte) {

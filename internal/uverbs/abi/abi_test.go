@@ -14,9 +14,9 @@ func TestSizes(t *testing.T) {
 		"PortAttr":         {binary.Size(PortAttr{}), 40},
 		"RegMRRequest":     {binary.Size(RegMRRequest{}), 32},
 		"ReregMRRequest":   {binary.Size(ReregMRRequest{}), 40},
-		"CreateCQRequest":  {binary.Size(CreateCQRequest{}), 24},
+		"CreateCQRequest":  {binary.Size(CreateCQRequest{}), 28},
 		"CreateAHRequest":  {binary.Size(CreateAHRequest{}), 48},
-		"CreateQPRequest":  {binary.Size(CreateQPRequest{}), 48},
+		"CreateQPRequest":  {binary.Size(CreateQPRequest{}), 56},
 		"CreateQPReply":    {binary.Size(CreateQPReply{}), 32},
 		"ModifyQPRequest":  {binary.Size(ModifyQPRequest{}), 112},
 		"QueryQPReply":     {binary.Size(QueryQPReply{}), 128},
@@ -57,11 +57,11 @@ func TestSockAddrRoundTrip(t *testing.T) {
 }
 
 func FuzzParse(f *testing.F) {
-	f.Add([]byte{0, 0, 0, 0, 4, 0, 2, 0, 1, 2, 3, 4, 5, 6, 7, 8})
-	f.Add([]byte{1, 0, 0, 0x80, 1, 0, 38, 0, 31: 0})
+	f.Add(ioctl(0, 0, Attr{ID: 2, Length: 8, Data: uint64(CreateCQ)}, Attr{Length: 32}, Attr{ID: 1, Length: 8, Data: 16}))
+	f.Add(ioctl(7, 2, Attr{ID: 3, Length: 32}))
 	f.Add([]byte{12, 0, 0, 0, 8, 0, 0x50, 1, 15: 0})
 	f.Fuzz(func(t *testing.T, b []byte) {
-		if c, err := ParseCommand(b); err == nil && (len(c.Body) > len(b) || c.CoreRoom > c.Room || c.Op.String() == "") {
+		if c, err := ReadIoctl(0, reader(b)); err == nil && (c.Args == nil || len(c.Answer(b)) > 4) {
 			t.Errorf("parsed %+v", c)
 		}
 		if c, err := ParseCMCommand(b); err == nil && (len(c.Body) > len(b) || c.Op.String() == "") {

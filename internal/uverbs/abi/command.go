@@ -1,6 +1,6 @@
 // Package abi is the memory layout of what rdma-core's libraries exchange with
-// the kernel: uverbs commands in their write() form, ucma commands, and the
-// rings of the rxe provider. It describes 64-bit little-endian programs.
+// the kernel: uverbs commands and the ioctl that carries them, ucma commands, and
+// the rings of the rxe provider. It describes 64-bit little-endian programs.
 //
 // Everything that it decodes comes from a program that may write anything.
 package abi
@@ -21,16 +21,19 @@ const (
 // MaxCommand is the size of the longest command that is accepted.
 const MaxCommand = 4096
 
-const (
-	headerSize   = 8
-	exHeaderSize = 16
-	extendedBit  = 1 << 31
-)
+const headerSize = 8
 
 var le = binary.LittleEndian
 
-// ErrMalformed reports a command whose lengths contradict each other.
-var ErrMalformed = errors.New("malformed command")
+// The ways in which a command can be wrong in itself.
+var (
+	// ErrMalformed reports lengths that contradict each other.
+	ErrMalformed = errors.New("malformed command")
+	// ErrShort reports a request, or the room for a reply, that is too small.
+	ErrShort = errors.New("short command")
+	// ErrNoCommand reports a command that the device does not have.
+	ErrNoCommand = errors.New("the device does not have this command")
+)
 
 // Op is the number of a uverbs command.
 type Op uint32
@@ -58,7 +61,6 @@ const (
 	QueryQP           Op = 25
 	ModifyQP          Op = 26
 	DestroyQP         Op = 27
-	PostSend          Op = 28
 	AttachMcast       Op = 30
 	DetachMcast       Op = 31
 	CreateSRQ         Op = 32
@@ -68,97 +70,120 @@ const (
 	CreateXSRQ        Op = 39
 )
 
+// The commands that exist only as methods of the ioctl. Their numbers are this package's.
+const (
+	QueryGID Op = 1<<31 + iota
+	QueryGIDTable
+	AdviseMR
+)
+
+// Args is the body of a uverbs command: one of this package's requests, or a [Handle].
+type Args interface{ isArgs() }
+
+// Handle is the body of a command that only names an object.
+type Handle uint32
+
+// NoHandle is the handle of no object.
+const NoHandle = ^uint32(0)
+
+// NoArgs is the body of a command that has none.
+type NoArgs struct{}
+
+// opInfo describes a command in its plain form.
 type opInfo struct {
-	name    string
-	replies bool // the plain form's body starts with the address of its reply
+	name   string
+	decode func([]byte) Args
+	// request is the least size of the body, and reply that of the reply's core. The
+	// body of a command that has a reply follows the address of that.
+	request, reply int
+	extended       bool // the extended form exists too
 }
 
-var ops = [...]opInfo{
-	GetContext: {"ibv_open_device", true}, QueryDevice: {"ibv_query_device", true}, QueryPort: {"ibv_query_port", true},
-	AllocPD: {"ibv_alloc_pd", true}, DeallocPD: {"ibv_dealloc_pd", false},
-	CreateAH: {"ibv_create_ah", true}, DestroyAH: {"ibv_destroy_ah", false},
-	RegMR: {"ibv_reg_mr", true}, ReregMR: {"ibv_rereg_mr", true}, DeregMR: {"ibv_dereg_mr", false},
-	AllocMW: {"ibv_alloc_mw", true}, DeallocMW: {"ibv_dealloc_mw", false},
-	CreateCompChannel: {"ibv_create_comp_channel", true},
-	CreateCQ:          {"ibv_create_cq", true}, ResizeCQ: {"ibv_resize_cq", true}, DestroyCQ: {"ibv_destroy_cq", true},
-	ReqNotifyCQ: {"ibv_req_notify_cq", false},
-	CreateQP:    {"ibv_create_qp", true}, QueryQP: {"ibv_query_qp", true},
-	ModifyQP: {"ibv_modify_qp", false}, DestroyQP: {"ibv_destroy_qp", true}, PostSend: {"ibv_post_send", true},
-	AttachMcast: {"ibv_attach_mcast", false}, DetachMcast: {"ibv_detach_mcast", false},
-	CreateSRQ: {"ibv_create_srq", true}, ModifySRQ: {"ibv_modify_srq", false},
-	QuerySRQ: {"ibv_query_srq", true}, DestroySRQ: {"ibv_destroy_srq", true}, CreateXSRQ: {"ibv_create_srq_ex", true},
+var ops = map[Op]opInfo{
+	GetContext:        {"ibv_open_device", args[NoArgs], 0, 8, false},
+	QueryDevice:       {"ibv_query_device", args[NoArgs], 0, 176, true},
+	QueryPort:         {"ibv_query_port", args[QueryPortRequest], 8, 40, false},
+	AllocPD:           {"ibv_alloc_pd", args[NoArgs], 0, 4, false},
+	DeallocPD:         {"ibv_dealloc_pd", args[Handle], 4, 0, false},
+	CreateAH:          {"ibv_create_ah", args[CreateAHRequest], 48, 4, false},
+	DestroyAH:         {"ibv_destroy_ah", args[Handle], 4, 0, false},
+	RegMR:             {"ibv_reg_mr", args[RegMRRequest], 32, 12, false},
+	ReregMR:           {"ibv_rereg_mr", args[ReregMRRequest], 40, 8, false},
+	DeregMR:           {"ibv_dereg_mr", args[Handle], 4, 0, false},
+	AllocMW:           {"ibv_alloc_mw", args[AllocMWRequest], 8, 8, false},
+	DeallocMW:         {"ibv_dealloc_mw", args[Handle], 4, 0, false},
+	CreateCompChannel: {"ibv_create_comp_channel", args[NoArgs], 0, 4, false},
+	CreateCQ:          {"ibv_create_cq", args[CreateCQRequest], 24, 8, true},
+	ResizeCQ:          {"ibv_resize_cq", args[ResizeCQRequest], 8, 8, false},
+	DestroyCQ:         {"ibv_destroy_cq", args[Handle], 4, 8, false},
+	ReqNotifyCQ:       {"ibv_req_notify_cq", args[ArmCQRequest], 8, 0, false},
+	CreateQP:          {"ibv_create_qp", args[CreateQPRequest], 48, 32, true},
+	QueryQP:           {"ibv_query_qp", args[Handle], 4, 128, false},
+	ModifyQP:          {"ibv_modify_qp", args[ModifyQPRequest], 112, 0, true},
+	DestroyQP:         {"ibv_destroy_qp", args[Handle], 4, 4, false},
+	AttachMcast:       {"ibv_attach_mcast", args[McastRequest], 24, 0, false},
+	DetachMcast:       {"ibv_detach_mcast", args[McastRequest], 24, 0, false},
+	CreateSRQ:         {"ibv_create_srq", args[CreateSRQRequest], 24, 16, false},
+	ModifySRQ:         {"ibv_modify_srq", args[ModifySRQRequest], 16, 0, false},
+	QuerySRQ:          {"ibv_query_srq", args[Handle], 4, 16, false},
+	DestroySRQ:        {"ibv_destroy_srq", args[Handle], 4, 4, false},
+	CreateXSRQ:        {"ibv_create_srq_ex", args[CreateXSRQRequest], 40, 16, false},
+	QueryGID:          {name: "ibv_query_gid"},
+	QueryGIDTable:     {name: "ibv_query_gid_table"},
+	AdviseMR:          {name: "ibv_advise_mr"},
 }
 
-func (o Op) info() opInfo {
-	if uint64(o) < uint64(len(ops)) {
-		return ops[o]
-	}
-	return opInfo{}
+// args decodes a body. The fields of the extended form are zero if it ends before them.
+func args[T Args](body []byte) Args {
+	var v T
+	whole := make([]byte, binary.Size(v))
+	copy(whole, body)
+	v, _ = Decode[T](whole)
+	return v
 }
 
 // String returns the name of the library call that sends the command.
 func (o Op) String() string {
-	if name := o.info().name; name != "" {
-		return name
+	if info, ok := ops[o]; ok {
+		return info.name
 	}
 	return fmt.Sprintf("uverbs command %d", uint32(o))
 }
 
-// Command is a uverbs command in either form.
+// Buffer is room in the program for a part of a reply.
+type Buffer struct {
+	Addr uint64
+	Size int
+}
+
+// Command is a decoded uverbs command.
 type Command struct {
 	Op       Op
 	Extended bool
-	// Body is what follows the headers and the address of the reply.
-	Body []byte
-	// Response is the address of the reply, and Room its size with the provider's part.
-	Response uint64
-	Room     int
-	// CoreRoom is where the provider's part of an extended command's reply starts.
-	CoreRoom int
+	Args     Args
+	// Out is the room for the reply, which fills the first and goes on in the second:
+	// for most commands its core and the provider's part.
+	Out [2]Buffer
 }
 
-// ParseCommand splits the bytes of one write to a uverbs descriptor.
-func ParseCommand(b []byte) (Command, error) {
-	if len(b) < headerSize {
-		return Command{}, ErrMalformed
+// NewCommand decodes the body of a command that the ioctl carries whole.
+func NewCommand(op Op, extended bool, body []byte, out [2]Buffer) (Command, error) {
+	c := Command{Op: op, Extended: extended, Out: out}
+	switch info := ops[op]; {
+	case info.decode == nil || extended && !info.extended:
+		return c, ErrNoCommand
+	case len(body) < info.request:
+		return c, fmt.Errorf("%w: the request has %d bytes of %d", ErrShort, len(body), info.request)
+	case out[0].Size < info.reply:
+		return c, fmt.Errorf("%w: the reply needs %d bytes and has room for %d", ErrShort, info.reply, out[0].Size)
+	default:
+		c.Args = info.decode(body)
 	}
-	word, in, out := le.Uint32(b), int(le.Uint16(b[4:])), int(le.Uint16(b[6:]))
-	c := Command{Op: Op(word &^ extendedBit), Extended: word&extendedBit != 0, Body: b[headerSize:]}
-	if c.Extended {
-		if len(c.Body) < exHeaderSize {
-			return c, ErrMalformed
-		}
-		providerIn, providerOut := int(le.Uint16(c.Body[8:])), int(le.Uint16(c.Body[10:]))
-		c.Response, c.Body = le.Uint64(c.Body), c.Body[exHeaderSize:]
-		c.CoreRoom, c.Room = out*8, (out+providerOut)*8
-		if (in+providerIn)*8 != len(c.Body) {
-			return c, ErrMalformed
-		}
-		return c, nil
-	}
-	if in*4 != len(b) {
-		return c, ErrMalformed
-	}
-	if c.Op.info().replies {
-		if len(c.Body) < 8 {
-			return c, ErrMalformed
-		}
-		c.Response, c.Body, c.Room = le.Uint64(c.Body), c.Body[8:], out*4
+	if r, ok := c.Args.(ModifySRQRequest); ok && r.Mask&SRQMaxWR != 0 {
+		c.Out[0] = Buffer{r.MappingAddr, binary.Size(Mapping{})}
 	}
 	return c, nil
 }
-
-// Handle returns the first word of the body, which in most commands names an
-// object. It is never a valid handle if the body is too short.
-func (c Command) Handle() uint32 {
-	if len(c.Body) < 4 {
-		return NoHandle
-	}
-	return le.Uint32(c.Body)
-}
-
-// NoHandle is the handle of no object.
-const NoHandle = ^uint32(0)
 
 // Decode reads one of this package's structures from the start of b.
 func Decode[T any](b []byte) (T, error) {

@@ -65,6 +65,14 @@ func (r Ring) Slot(i uint32) []byte {
 	return r.mem[ringSlots+int(i&r.Mask)<<r.SlotShift:][:1<<r.SlotShift]
 }
 
+// Fill copies n slots of another ring, from index first on, to the start of a new one.
+func (r Ring) Fill(from Ring, first, n uint32) {
+	for i := range n {
+		copy(r.Slot(i), from.Slot(first+i))
+	}
+	r.SetProducer(n)
+}
+
 // The sizes of what rings hold. Requests are followed by their SGEs or inline bytes.
 const (
 	SendWQESize = 208

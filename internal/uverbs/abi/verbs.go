@@ -1,7 +1,7 @@
 package abi
 
 // The structures of uverbs commands. A request leaves out the address of its
-// reply, which [ParseCommand] takes off. Fields of type [N]byte are big-endian.
+// reply, which [ReadIoctl] takes off. Fields of type [N]byte are big-endian.
 
 // GetContextReply answers GetContext.
 type GetContextReply struct {
@@ -60,6 +60,27 @@ const (
 // CapFlushGlobal is a bit of [DeviceAttrEx.CapsEx].
 const CapFlushGlobal = 1 << 38
 
+// QueryPortRequest is the body of QueryPort.
+type QueryPortRequest struct {
+	Port uint8
+}
+
+// QueryGIDRequest is the body of QueryGID.
+type QueryGIDRequest struct {
+	Port, Index, Flags uint64
+}
+
+// QueryGIDTableRequest is the body of QueryGIDTable.
+type QueryGIDTableRequest struct {
+	EntrySize, Flags uint64
+}
+
+// GIDEntry is a slot of the GID table. Interface is an index.
+type GIDEntry struct {
+	GID                          [16]byte
+	Index, Port, Type, Interface uint32
+}
+
 // PortAttr answers QueryPort.
 type PortAttr struct {
 	Caps, MaxMessage, BadPKeys, BadQKeys, GIDs uint32
@@ -103,6 +124,13 @@ const (
 	ReregAccess = 1 << 2
 )
 
+// AdviseMRRequest is the body of AdviseMR.
+type AdviseMRRequest struct {
+	PD            uint32
+	Advice, Flags uint64
+	SGL           []SGE
+}
+
 // AccessWrites are the access flags that need writable memory: local and remote
 // write, atomics, and binding windows.
 const AccessWrites = 1 | 2 | 8 | 16
@@ -114,12 +142,22 @@ type AllocMWRequest struct {
 	_    [3]byte
 }
 
-// CreateCQRequest is the body of CreateCQ, and the start of its extended form's.
+// CreateCQRequest is the body of CreateCQ. Only the extended form has Flags.
 type CreateCQRequest struct {
 	User            uint64
 	Entries, Vector uint32
 	Channel         int32
-	Mask            uint32
+	Mask, Flags     uint32
+}
+
+// ResizeCQRequest is the body of ResizeCQ.
+type ResizeCQRequest struct {
+	Handle, Entries uint32
+}
+
+// ArmCQRequest is the body of ReqNotifyCQ.
+type ArmCQRequest struct {
+	Handle, SolicitedOnly uint32
 }
 
 // Mapping tells the provider which part of the uverbs descriptor holds a ring.
@@ -158,19 +196,14 @@ type QPCaps struct {
 	SendWR, RecvWR, SendSGE, RecvSGE, Inline uint32
 }
 
-// CreateQPRequest is the body of CreateQP, and the start of its extended form's.
+// CreateQPRequest is the body of CreateQP. Only the extended form has Mask and Flags.
 type CreateQPRequest struct {
 	User                    uint64
 	PD, SendCQ, RecvCQ, SRQ uint32
 	Caps                    QPCaps
 	SignalAll, Type, HasSRQ uint8
 	_                       uint8
-}
-
-// CreateQPExRequest is the body of the extended CreateQP.
-type CreateQPExRequest struct {
-	CreateQPRequest
-	Mask, Flags uint32
+	Mask, Flags             uint32
 }
 
 // CreateQPReply is the core of the answer to CreateQP.
@@ -281,3 +314,23 @@ type AsyncEvent struct {
 	Type    uint32
 	_       uint32
 }
+
+func (NoArgs) isArgs()               {}
+func (Handle) isArgs()               {}
+func (QueryPortRequest) isArgs()     {}
+func (QueryGIDRequest) isArgs()      {}
+func (QueryGIDTableRequest) isArgs() {}
+func (RegMRRequest) isArgs()         {}
+func (ReregMRRequest) isArgs()       {}
+func (AdviseMRRequest) isArgs()      {}
+func (AllocMWRequest) isArgs()       {}
+func (CreateCQRequest) isArgs()      {}
+func (ResizeCQRequest) isArgs()      {}
+func (ArmCQRequest) isArgs()         {}
+func (CreateAHRequest) isArgs()      {}
+func (CreateQPRequest) isArgs()      {}
+func (ModifyQPRequest) isArgs()      {}
+func (McastRequest) isArgs()         {}
+func (CreateSRQRequest) isArgs()     {}
+func (CreateXSRQRequest) isArgs()    {}
+func (ModifySRQRequest) isArgs()     {}

@@ -1,29 +1,27 @@
 package shm
 
 import (
-	"fmt"
 	"io"
 	"os"
 
 	"golang.org/x/sys/unix"
-
-	"github.com/gorxe/gorxe/internal/uverbs/abi"
 )
 
-// Map maps the ring at offset, which must lie inside f.
-func Map(f *os.File, offset uint64, g abi.Geometry) (*Ring, error) {
-	mem, err := unix.Mmap(int(f.Fd()), int64(offset), Span(g), unix.PROT_READ|unix.PROT_WRITE, unix.MAP_SHARED)
-	if err != nil {
-		return nil, fmt.Errorf("map a ring: %w", err)
-	}
-	return &Ring{abi.OpenRing(mem, g), offset, mem}, nil
+func mapFile(fd int, offset uint64, size int) ([]byte, error) {
+	return unix.Mmap(fd, int64(offset), size, unix.PROT_READ|unix.PROT_WRITE, unix.MAP_SHARED)
 }
 
-// Erase gives the ring's pages back to the system. They then read as zero.
-func (r *Ring) Erase() { _ = unix.Madvise(r.mem, unix.MADV_REMOVE) }
+func unmap(mem []byte) { _ = unix.Munmap(mem) }
 
-// Unmap ends this process's view of the ring.
-func (r *Ring) Unmap() { _ = unix.Munmap(r.mem) }
+// punch gives a part of a file back to the system. It then reads as zero.
+func punch(fd int, offset, size int64) {
+	_ = unix.Fallocate(fd, unix.FALLOC_FL_PUNCH_HOLE|unix.FALLOC_FL_KEEP_SIZE, offset, size)
+}
+
+func readAt(fd int, b []byte, offset int64) int {
+	n, _ := unix.Pread(fd, b, offset)
+	return max(n, 0)
+}
 
 // WriteOrdered writes b at addr of a process's memory, and its last bytes last:
 // programs poll those to learn that a message has arrived.

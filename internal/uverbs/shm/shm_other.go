@@ -5,18 +5,33 @@ package shm
 import (
 	"errors"
 	"os"
-
-	"github.com/gorxe/gorxe/internal/uverbs/abi"
 )
 
-// Map fails on this system.
-func Map(*os.File, uint64, abi.Geometry) (*Ring, error) { return nil, errors.ErrUnsupported }
+func mapFile(int, uint64, int) ([]byte, error) { return nil, errors.ErrUnsupported }
+func unmap([]byte)                             {}
+func punch(int, int64, int64)                  {}
+func readAt(int, []byte, int64) int            { return 0 }
 
-// Erase does nothing on this system.
-func (r *Ring) Erase() {}
+// Watcher does not exist on this system.
+type Watcher struct{}
 
-// Unmap does nothing on this system.
-func (r *Ring) Unmap() {}
+// NewWatcher fails on this system.
+func NewWatcher() (*Watcher, error) { return nil, errors.ErrUnsupported }
+
+// Add fails on this system.
+func (*Watcher) Add(*File) (int32, error) { return 0, errors.ErrUnsupported }
+
+// Remove does nothing on this system.
+func (*Watcher) Remove(int32) {}
+
+// Written finds nothing on this system.
+func (*Watcher) Written(watches []int32) []int32 { return watches }
+
+// Run returns at once on this system.
+func (*Watcher) Run(func() bool) {}
+
+// Close does nothing on this system.
+func (*Watcher) Close() {}
 
 // WriteOrdered fails on this system.
 func WriteOrdered(*os.File, []byte, int64) (int, error) { return 0, errors.ErrUnsupported }
