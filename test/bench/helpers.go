@@ -38,6 +38,9 @@ func runHelper(name string, args []string) (err error) {
 	if h.time, err = time.ParseDuration(args[1]); err != nil {
 		return err
 	}
+	if other := h.otherHelpers()[name]; other != nil {
+		return other()
+	}
 	return map[string]func() error{
 		"pingpong-client": h.pingpongClient, "pingpong-server": h.pingpongServer,
 		"naive-client": h.naiveClient, "naive-server": h.naiveServer,
@@ -66,20 +69,14 @@ func (h *helper) pingpongClient() error {
 	if err := h.dial(); err != nil {
 		return err
 	}
-	var times []float64
 	message := make([]byte, 64)
-	for end := time.Now().Add(h.time); time.Now().Before(end); {
-		begun := time.Now()
+	return h.printMedian(func() error {
 		if _, err := h.Write(message); err != nil {
 			return err
 		}
-		if _, err := io.ReadFull(h, message); err != nil {
-			return err
-		}
-		times = append(times, time.Since(begun).Seconds()*1e6)
-	}
-	fmt.Println(median(times))
-	return nil
+		_, err := io.ReadFull(h, message)
+		return err
+	})
 }
 
 func (h *helper) pingpongServer() error {

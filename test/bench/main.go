@@ -43,6 +43,8 @@ type benchCase struct {
 	atMost bool
 	// costGoal, if set, bounds the ratio of their CPU costs.
 	costGoal float64
+	// brief cases get at most five rounds, of a quarter of the time.
+	brief bool
 }
 
 func main() {
@@ -71,7 +73,7 @@ func main() {
 	}
 	fmt.Println("| Case | gorxe | Baseline | Ratio (range) | Goal | CPU per byte | Met |")
 	fmt.Println("|---|---|---|---|---|---|---|")
-	for _, c := range cases() {
+	for _, c := range append(cases(), otherCases()...) {
 		if !filter.MatchString(c.name) {
 			continue
 		}
@@ -82,6 +84,9 @@ func main() {
 }
 
 func (c benchCase) run(s settings) error {
+	if c.brief {
+		s.rounds, s.time = min(s.rounds, 5), s.time/4
+	}
 	t, err := newBed(s, c.network)
 	if err != nil {
 		return err

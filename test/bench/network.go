@@ -14,7 +14,8 @@ type network struct {
 	mtu          int
 	singleFrames bool
 	shaped       bool
-	bare         bool // no daemons
+	bare         bool     // no daemons
+	features     []string // for ethtool -K
 }
 
 // bed is the lab of a case. The client runs on A, and the server on B.
@@ -30,6 +31,9 @@ func newBed(s settings, n network) (*bed, error) {
 	}
 	if n.shaped {
 		err = shape(t.A)
+	}
+	if err == nil && n.features != nil {
+		err = setFeatures(t, n.features)
 	}
 	if err == nil && !n.bare {
 		err = t.StartDaemons("--super-frames", map[bool]string{false: "auto", true: "off"}[n.singleFrames])

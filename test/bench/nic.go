@@ -1,0 +1,34 @@
+//go:build linux
+
+package main
+
+import (
+	"os/exec"
+
+	"github.com/gorxe/gorxe/test/testbed"
+)
+
+// nicCases have the frames cut into packets, as they are on a wire.
+func nicCases() []benchCase {
+	bulk, cut := gorxePerf("write", "-s", "1MiB"), []string{"tx-udp-segmentation", "off", "tso", "off"}
+	return []benchCase{
+		{
+			name: "1 MiB WRITE without segmentation offload", unit: gbit, network: network{features: cut},
+			subject: bulk, baseline: iperf, against: "TCP", goal: 0.6,
+		},
+		{
+			name: "1 MiB WRITE without segmentation offload, with GRO", unit: gbit, network: network{features: append(cut, "gro", "on")},
+			subject: bulk, baseline: iperf, against: "TCP", goal: 0.7,
+		},
+	}
+}
+
+// setFeatures gives both interfaces those arguments of ethtool -K.
+func setFeatures(t *testbed.Testbed, features []string) error {
+	for _, h := range t.Hosts() {
+		if _, err := testbed.Run(h, exec.Command("ethtool", append([]string{"-K", h.Link}, features...)...)); err != nil {
+			return err
+		}
+	}
+	return nil
+}
