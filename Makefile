@@ -17,7 +17,7 @@ TESTFLAGS ?=
 DIST ?= dist
 ARCHES ?= amd64 arm64
 
-.PHONY: build test race cover lint interop interop-rtrs exec-latency fuzz bench soak docs dist apicheck vuln
+.PHONY: build test race cover lint interop interop-rtrs exec-latency exec-overhead fuzz bench soak docs dist apicheck vuln
 
 build:
 	CGO_ENABLED=0 go build -trimpath -o gorxe ./cmd/gorxe
@@ -50,7 +50,8 @@ lint:
 	go vet -tags interop,rtrs ./...
 	$(GOLANGCI_LINT) run --allow-parallel-runners ./...
 
-# Needs the Debian packages in .ci/run. The first run downloads three kernels.
+# Needs the Debian packages in .ci/run. The first run downloads three kernels, Debian 13's
+# rdma-core and, with micromamba, programs from conda-forge.
 interop:
 	go test -tags interop -count=1 -timeout 20m -run '$(RUN)' $(TESTFLAGS) ./test/interop/...
 
@@ -63,6 +64,12 @@ interop-rtrs:
 exec-latency:
 	go test -tags interop -run '^$$' -bench ExecLatency -benchtime 7x ./test/interop
 
+# A C build and a Python test suite under gorxe exec, against the same without it. Needs a quiet machine.
+exec-overhead:
+	test/rig/workloads c
+	test/rig/workloads python
+	go test -tags interop -run '^$$' -bench ExecOverhead -benchtime 7x -timeout 20m ./test/interop
+
 fuzz:
 	@tools/fuzz '$(FUZZTIME)' $(FUZZPKGS)
 
@@ -70,6 +77,7 @@ fuzz:
 bench: build
 	go run ./test/bench
 	go test -tags interop -run '^$$' -bench BetweenGuests -benchtime 1x -timeout 20m ./test/interop
+	$(MAKE) exec-overhead
 
 soak: build
 	go run ./test/soak -time $(SOAKTIME)

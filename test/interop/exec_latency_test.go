@@ -27,9 +27,10 @@ func BenchmarkExecLatency(b *testing.B) {
 		tcp = append(tcp, measure(tcpLat))
 		rdma = append(rdma, measure(underExec("", "pair '"+sendLat+" >/dev/null' '"+sendLat+" 127.0.0.1'")+" | awk '$1 == 2 { print $5 }'"))
 	}
-	median := func(values []float64) float64 { return slices.Sorted(slices.Values(values))[len(values)/2] }
 	b.ReportMetric(0, "ns/op")
 	b.ReportMetric(median(rdma), "ib_send_lat-µs")
 	b.ReportMetric(median(tcp), "tcp-µs")
 	b.ReportMetric(median(rdma)/median(tcp), "x-tcp")
 }
+
+func median(values []float64) float64 { return slices.Sorted(slices.Values(values))[len(values)/2] }

@@ -57,7 +57,12 @@ func execPrograms() (all []execProgram) {
 // runChecked runs a script on a private device, and fails on any error of the checker.
 func runChecked(t *testing.T, tool, flags, script string, want ...string) {
 	t.Parallel()
-	output := newExecHost(t, tool).run(t, underExec("--check "+flags, script), want...)
+	rejectInvalidData(t, newExecHost(t, tool).run(t, underExec("--check "+flags, script), want...))
+}
+
+// rejectInvalidData looks for the complaint of the pingpongs, which succeed all the same.
+func rejectInvalidData(t *testing.T, output string) {
+	t.Helper()
 	if strings.Contains(output, "invalid data") {
 		t.Error(output)
 	}

@@ -6,6 +6,7 @@ import (
 	"os"
 	"os/exec"
 	"path/filepath"
+	"strings"
 	"testing"
 
 	"github.com/gorxe/gorxe/internal/netns/netnstest"
@@ -28,12 +29,13 @@ func CompileGo(t testing.TB, pkg string) string {
 }
 
 // CompileC builds a C program once, against libibverbs and librdmacm, and returns
-// its path, which works on every [Machine].
-func CompileC(t testing.TB, source string) string {
+// its path, which works on every [Machine]. Any flags are for gcc.
+func CompileC(t testing.TB, source string, flags ...string) string {
 	t.Helper()
 	gcc := netnstest.Tool(t, "gcc")
-	return build(t, filepath.Base(source)+".out", func(out string) *exec.Cmd {
-		return exec.Command(gcc, "-O2", "-Wall", "-Werror", "-pthread", "-o", out, source, "-libverbs", "-lrdmacm")
+	return build(t, filepath.Base(source)+strings.Join(flags, "")+".out", func(out string) *exec.Cmd {
+		args := []string{"-O2", "-Wall", "-Werror", "-pthread", "-o", out, source, "-libverbs", "-lrdmacm"}
+		return exec.Command(gcc, append(args, flags...)...)
 	})
 }
 

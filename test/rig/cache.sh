@@ -6,7 +6,7 @@ apt=(-o "APT::Sandbox::User=$(id -un)")
 
 die() { echo "${0##*/}: $*" >&2; exit 125; }
 
-# use_suite SUITE DIR points $apt at SUITE on this machine's Debian mirror. The package
+# use_suite SUITE DIR [deb-src] points $apt at SUITE on this machine's Debian mirror. The package
 # lists go to DIR, so the machine's own apt never sees the suite.
 use_suite() {
 	local mirror
@@ -14,7 +14,7 @@ use_suite() {
 	mirror=$(apt-get indextargets --format '$(REPO_URI)' 'Origin: Debian' 'Label: Debian' | sed -n 1p)
 	[[ $mirror ]] || die "apt knows no Debian mirror; run apt-get update"
 	mkdir -p "$2"/{lists/partial,empty}
-	echo "deb [signed-by=/usr/share/keyrings/debian-archive-keyring.gpg] $mirror $1 main" >"$2/sources.list"
+	echo "${3-deb} [signed-by=/usr/share/keyrings/debian-archive-keyring.gpg] $mirror $1 main" >"$2/sources.list"
 	apt+=(-o "Dir::Etc::SourceList=$2/sources.list" -o "Dir::Etc::SourceParts=$2/empty"
 		-o "Dir::State::Lists=$2/lists" -o "Dir::Cache=$2" -o Acquire::Languages=none)
 	apt-get -qq "${apt[@]}" update >&2 || die "cannot read the package list of $1 from $mirror"

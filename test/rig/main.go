@@ -135,6 +135,13 @@ func CondaForge(t testing.TB) string {
 	return prepared(t, newerPrograms(), "conda-forge")
 }
 
+// Workload returns the directory where the script workloads keeps "c" or "python".
+// It must have been prepared outside the sandbox.
+func Workload(t testing.TB, name string) string {
+	t.Helper()
+	return prepared(t, script("workloads"), name)
+}
+
 // prepared returns the directory that a script keeps under name.
 func prepared(t testing.TB, script, name string) string {
 	t.Helper()
