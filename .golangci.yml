@@ -254,11 +254,12 @@ linters:
             ]
           deny: [{ pkg: github.com/gorxe/gorxe/internal, desc: *order }]
         internal-5:
-          files: ["${base-path}/internal/supervisor/*.go", "${base-path}/internal/supervisor/patch/**", "${base-path}/internal/uverbs/**", "!$test"]
+          files: ["${base-path}/internal/supervisor/*.go", "${base-path}/internal/supervisor/{maphook,patch}/**", "${base-path}/internal/uverbs/**", "!$test"]
           list-mode: lax
           allow:
             [
               *backlog, *chans, *checksum, *cmports, *ctlsock, *dscp, *escape, *netdev, *osmem, *private, *procmem, *shaping, *spin, *attach, *ifstate, *netns, *check, *dissect, *fabric, *vswitch, *explore, *host, *timeline,
+              github.com/gorxe/gorxe/internal/supervisor/maphook,
               github.com/gorxe/gorxe/internal/supervisor/patch,
               &supervisor github.com/gorxe/gorxe/internal/supervisor$,
               &uverbs github.com/gorxe/gorxe/internal/uverbs,

@@ -24,6 +24,7 @@ const (
 	CompletionAfterDestroy Rule = "completion-after-destroy"
 	SRQBuffersLost         Rule = "srq-buffers-lost"
 	MRClosedInUse          Rule = "mr-closed-in-use"
+	StaleRegistration      Rule = "stale-registration"
 	CMModifiedDestroyedQP  Rule = "cm-modified-destroyed-qp"
 	EarlyQPNReuse          Rule = "early-qpn-reuse"
 )
@@ -50,6 +51,7 @@ var rules = map[Rule]struct {
 	CompletionAfterDestroy: {Error, drainFirst},
 	SRQBuffersLost:         {Error, "move the QP to the error state, wait for Last WQE Reached (Drain does both), empty the CQ, and only then destroy it"},
 	MRClosedInUse:          {Error, "close an MR only after the requests that name it have completed, or after their QP is drained"},
+	StaleRegistration:      {Error, "deregister memory before it is freed, moved or unmapped, and drop it from any registration cache"},
 	CMModifiedDestroyedQP:  {Error, "destroy the QP through its ID (DestroyQP), which must forget it under the lock that its events take"},
 	EarlyQPNReuse:          {Error, waitTimewait},
 

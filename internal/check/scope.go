@@ -17,6 +17,7 @@ var steps = map[trace.Name]func(*scope, *trace.Event){
 	trace.WCAfterDestroy:     (*scope).lateCompletion,
 	trace.ModifyAfterDestroy: (*scope).lateModify,
 	trace.LocalKeyError:      (*scope).unknownKey,
+	trace.StaleMemory:        (*scope).staleMemory,
 	trace.SRQShort:           (*scope).srqUsed,
 	trace.CMQPCreate:         (*scope).qpAdopted,
 	trace.CMSendREQ:          (*scope).offered,

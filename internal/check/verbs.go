@@ -95,3 +95,7 @@ func (s *scope) unknownKey(e *trace.Event) {
 func (s *scope) usedAfterClose(mr, qp *object, e *trace.Event) {
 	s.report(MRClosedInUse, mr, e, fmt.Sprintf("was closed%s, and then used by a request of %v", at(mr.endSite), qp))
 }
+
+func (s *scope) staleMemory(e *trace.Event) {
+	s.report(StaleRegistration, s.subject(e), e, "was used, but "+e.Detail)
+}

@@ -55,6 +55,7 @@ func (c Call) reach() [2]span {
 // change is a call that has been announced, and whose result is yet to come.
 type change struct {
 	Call
+	tid      int
 	spans    [2]span
 	regions  []*Region // that were registered when it began
 	deadline time.Time
@@ -94,8 +95,8 @@ func (s *Space) eachRegion(spans [2]span, visit func(*Region) bool) bool {
 
 // Begin waits for the copies under way, and holds back later ones that the call may concern.
 // Unless the token is 0, [Spaces.End] must be given it with the call's result.
-func (s *Space) Begin(call Call) (token uint64) {
-	c := &change{Call: call, spans: call.reach(), ended: make(chan struct{})}
+func (s *Space) Begin(tid int, call Call) (token uint64) {
+	c := &change{Call: call, tid: tid, spans: call.reach(), ended: make(chan struct{})}
 	if c.Kind == Shmdt {
 		c.spans[0] = s.segment(c.Args[0])
 	}
@@ -105,6 +106,12 @@ func (s *Space) Begin(call Call) (token uint64) {
 	})
 	s.copying.Lock()
 	defer s.copying.Unlock()
+	for id, o := range s.changes {
+		// A signal can make an older kernel repeat an announcement that was answered.
+		if o.tid == tid && o.Call == call {
+			s.dropLocked(id)
+		}
+	}
 	if len(s.changes) >= maxChanges { // so assume the worst
 		for _, r := range c.regions {
 			r.lose(c.spans[0], string(c.Kind))
@@ -140,21 +147,28 @@ func (all *Spaces) End(token uint64, result int64) {
 	if c == nil {
 		return
 	}
-	delete(s.changes, uint32(token))
-	isThis := func(o *change) bool { return o == c }
-	s.execs = slices.DeleteFunc(s.execs, isThis)
+	s.dropLocked(uint32(token))
 	taken := s.taken(c, result)
 	var now []Mapping
 	if c.Kind == Mmap || c.Kind == Shmat || c.Kind == RemapFilePages {
 		now, _ = s.mappings(taken[0], nil)
 	}
 	for _, r := range c.regions {
-		r.changes = slices.DeleteFunc(r.changes, isThis)
 		for _, old := range r.pinned {
 			for _, where := range taken {
 				c.take(r, old, where.within(old.span()), now)
 			}
 		}
+	}
+}
+
+func (s *Space) dropLocked(id uint32) {
+	c := s.changes[id]
+	delete(s.changes, id)
+	isThis := func(o *change) bool { return o == c }
+	s.execs = slices.DeleteFunc(s.execs, isThis)
+	for _, r := range c.regions {
+		r.changes = slices.DeleteFunc(r.changes, isThis)
 	}
 	close(c.ended)
 }

@@ -2,7 +2,6 @@ package procmem
 
 import (
 	"errors"
-	"fmt"
 	"syscall"
 )
 
@@ -32,6 +31,22 @@ func (s *Space) Read(pieces []Piece) (int, error) { return s.copy(pieces, false)
 // Write is like [Space.Read]. Pieces are written in order, and the last bytes of each
 // last. The one that fails may have been written in part.
 func (s *Space) Write(pieces []Piece) (int, error) { return s.copy(pieces, true) }
+
+// Prefetch faults in the pages of the region's first length bytes. It fails unless
+// they can be read and, with write, written.
+func (r *Region) Prefetch(length uint64, write bool) error {
+	where := span{r.start, r.start + length}
+	err := r.checkMappings(where, write)
+	pieces, discard := make([]Piece, 0, maxPieces), make([]byte, 1)
+	for !where.empty() && err == nil {
+		pieces = append(pieces, Piece{r, where.start - r.start, discard})
+		if where.start = pages(where.start, 1).end; where.empty() || len(pieces) == maxPieces {
+			_, err = r.space.Read(pieces)
+			pieces = pieces[:0]
+		}
+	}
+	return err
+}
 
 func (s *Space) copy(pieces []Piece, write bool) (done int, err error) {
 	for done < len(pieces) && err == nil {
@@ -124,7 +139,7 @@ func (s *Space) force(p Piece, write bool) error {
 		case !s.alive():
 			return ErrGone
 		default:
-			return fmt.Errorf("the memory at %#x is past the end of its file, or is shared and write-protected: %w", where.start, err)
+			return faultAt(where.start, "is past the end of its file, or is shared and write-protected")
 		}
 	}
 	return nil

@@ -153,7 +153,7 @@ func wantError(t testing.TB, err, kind error, text string) {
 
 func TestPiecesOfManyRegions(t *testing.T) {
 	s, memory := open(t, os.Getpid()), newPages(t, 4)
-	s.SetWatched()
+	s.watched.Store(true)
 	regions := []*Region{pin(t, s, addressOf(memory)+1, len(memory)-1), s.Follow(addressOf(memory))}
 	defer regions[1].Release()
 	rapid.Check(t, func(t *rapid.T) {
@@ -182,7 +182,7 @@ func TestPiecesOfManyRegions(t *testing.T) {
 
 func TestProtectionsBindOnlyPagesThatAreNotPinned(t *testing.T) {
 	bothKernels(t, self, func(t *testing.T, s *Space) {
-		s.SetWatched()
+		s.watched.Store(true)
 		memory := newPages(t, 2)
 		pinned, following := pin(t, s, addressOf(memory), 2*page), s.Follow(addressOf(memory))
 		defer following.Release()
@@ -271,7 +271,7 @@ func lostPages(r *Region, n int) (state string) {
 func TestCallsTakeTheirPages(t *testing.T) {
 	const mayMove, dontNeed, elsewhere = 1, 4, 1 << 20
 	bothKernels(t, self, func(t *testing.T, s *Space) {
-		s.SetWatched()
+		s.watched.Store(true)
 		// Three private pages, and three of a file.
 		memory, file := newPages(t, 6), newFile(t, 3*page)
 		at, p := func(n uint64) uint64 { return addressOf(memory) + n*pageSize }, pageSize
@@ -303,7 +303,7 @@ func TestCallsTakeTheirPages(t *testing.T) {
 			if s.all.Affected(unix.Gettid(), c.Call) != s || s.all.Affected(os.Getppid(), c.Call) != nil {
 				t.Errorf("%x is not put down to its process", c.Call)
 			}
-			token := s.Begin(c.Call)
+			token := s.Begin(1, c.Call)
 			if c.effect != nil {
 				c.effect()
 			}
@@ -323,11 +323,11 @@ func TestCallsTakeTheirPages(t *testing.T) {
 
 func TestAccessWaitsForAChangeButNotForEver(t *testing.T) {
 	s, memory := open(t, os.Getpid()), newPages(t, 2)
-	s.SetWatched()
+	s.watched.Store(true)
 	r := pin(t, s, addressOf(memory), 2*page)
 	synctest.Test(t, func(t *testing.T) {
 		grow := Call{Mremap, [5]uint64{addressOf(memory), pageSize, 2 * pageSize}}
-		start, token := time.Now(), s.Begin(grow)
+		start, token := time.Now(), s.Begin(1, grow)
 		time.AfterFunc(patience/2, func() { s.all.End(token, int64(addressOf(memory))) })
 		if err := write(r, page, "beside"); err != nil || time.Since(start) != 0 {
 			t.Errorf("an access beside the change took %v: %v", time.Since(start), err)
@@ -335,7 +335,7 @@ func TestAccessWaitsForAChangeButNotForEver(t *testing.T) {
 		if err := write(r, 0, "inside"); err != nil || time.Since(start) != patience/2 {
 			t.Errorf("an access inside the change took %v: %v", time.Since(start), err)
 		}
-		start, token = time.Now(), s.Begin(grow)
+		start, token = time.Now(), s.Begin(1, grow)
 		for range 2 {
 			if err := write(r, 0, "stuck"); err == nil || !strings.Contains(err.Error(), "mremap") || time.Since(start) != patience {
 				t.Errorf("after %v: %v", time.Since(start), err)
@@ -343,8 +343,11 @@ func TestAccessWaitsForAChangeButNotForEver(t *testing.T) {
 		}
 		s.all.End(token, int64(addressOf(memory)))
 		wantError(t, write(r, 0, "again"), nil, "")
-		for range maxChanges + 1 {
-			token = s.Begin(grow)
+		s.Begin(1, grow)
+		s.all.End(s.Begin(1, grow), int64(addressOf(memory)))
+		wantError(t, write(r, 0, "announced twice"), nil, "")
+		for tid := range maxChanges + 1 {
+			token = s.Begin(tid, grow)
 		}
 		if wantError(t, write(r, 0, "flood"), ErrLost, "mremap"); token != 0 || len(s.changes) > maxChanges {
 			t.Errorf("%d changes are under way", len(s.changes))
@@ -356,7 +359,7 @@ func TestAnotherAddressSpaceIsNeverTouched(t *testing.T) {
 	for name, end := range map[string]func(*child, *Space){
 		"killed":           func(c *child, _ *Space) { c.kill() },
 		"raw execve":       func(c *child, _ *Space) { c.order("exec"); time.Sleep(lease) },
-		"announced execve": func(c *child, s *Space) { s.Begin(Call{Kind: Execve}); s.trusted.Store(1 << 62); c.order("exec") },
+		"announced execve": func(c *child, s *Space) { s.Begin(1, Call{Kind: Execve}); s.trusted.Store(1 << 62); c.order("exec") },
 		"reused PID": func(c *child, s *Space) {
 			c.kill()
 			s.pid = startChild(t).Process.Pid
@@ -366,7 +369,7 @@ func TestAnotherAddressSpaceIsNeverTouched(t *testing.T) {
 	} {
 		c := startChild(t)
 		s := open(t, c.Process.Pid)
-		s.SetWatched()
+		s.watched.Store(true)
 		r := pin(t, s, childAddr, page)
 		wantError(t, write(r, 0, "mine"), nil, "")
 		end(c, s)
@@ -380,7 +383,7 @@ func TestMemoryStaysInReach(t *testing.T) {
 	for _, order := range []string{"leave", "hide"} {
 		var c *child
 		bothKernels(t, func(t *testing.T) int { c = startChild(t); return c.Process.Pid }, func(t *testing.T, s *Space) {
-			s.SetWatched()
+			s.watched.Store(true)
 			r := pin(t, s, childAddr, page)
 			for c.order(order); order == "leave" && hasMemory(s.pid); {
 				time.Sleep(time.Millisecond)
@@ -457,7 +460,7 @@ func FuzzParseMapping(f *testing.F) {
 // BenchmarkWrite compares /proc/PID/mem, one call for each piece, and one call for 64 pieces.
 func BenchmarkWrite(b *testing.B) {
 	s := open(b, os.Getpid())
-	s.SetWatched()
+	s.watched.Store(true)
 	for _, size := range []int{64, 4 << 10, 64 << 10} {
 		memory, pieces := newPages(b, 128*size/page+1), make([]Piece, 64)
 		r := pin(b, s, addressOf(memory), len(memory))

@@ -36,6 +36,7 @@ type Space struct {
 	// via is the thread whose ID the copies use, and trusted the time, from
 	// epoch, up to which that ID is taken to name this address space.
 	via, trusted atomic.Int64
+	watching     sync.Once
 	watched      atomic.Bool
 
 	// copying is read-locked through a copy, and guards changes, execs, and
@@ -100,10 +101,16 @@ func (s *Space) Release() {
 // Has reports whether tid is a thread that runs in the space.
 func (s *Space) Has(tid int) bool { return isThread(s.pid, tid) && s.alive() }
 
-// SetWatched says that the process announces its changes of mappings. Until then
-// the mappings are looked at before each copy, which is slow, and which cannot
-// tell new anonymous memory from old.
-func (s *Space) SetWatched() { s.watched.Store(true) }
+// Watch calls hook, and returns its error, unless it has done so before. hook makes the
+// process announce its changes of mappings. Without that the mappings are looked at
+// before each copy, which is slow, and cannot tell new anonymous memory from old.
+func (s *Space) Watch(hook func() error) (err error) {
+	s.watching.Do(func() {
+		err = hook()
+		s.watched.Store(err == nil)
+	})
+	return err
+}
 
 // lease is how long a thread's ID is trusted after a look at the process. Checking
 // before every copy would double the system calls, and leave a gap all the same.

@@ -16,6 +16,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
+	"github.com/gorxe/gorxe/internal/procmem"
 	"github.com/gorxe/gorxe/internal/uverbs"
 	"github.com/gorxe/gorxe/internal/uverbs/abi"
 )
@@ -24,7 +25,7 @@ const cqUser = 0xc0
 
 // scripted is a back end with one device. Arming its CQ gives that an event of each
 // kind, and Listen gives an event channel one. A registration is answered with
-// whether the memory is writable, and its first byte if a descriptor came.
+// the first byte of its memory.
 type scripted struct {
 	notify func(uverbs.Notice)
 
@@ -66,11 +67,10 @@ func (s *scripted) verb(cmd abi.Command, r uverbs.Request) uverbs.Reply {
 		reply.Data = abi.Encode(abi.GetContextReply{CompVectors: 3})
 	case abi.RegMR:
 		region, _ := cmd.Args.(abi.RegMRRequest)
-		reply.Data = []byte{0, 0}
-		if r.Writable {
-			reply.Data[0] = 1
-		}
-		r.Descriptor.ReadAt(reply.Data[1:], int64(region.Start))
+		reply.Data = make([]byte, 1)
+		memory := r.Memory.Follow(region.Start)
+		defer memory.Release()
+		r.Memory.Read([]procmem.Piece{{Region: memory, Data: reply.Data}})
 	case abi.CreateCQ:
 		s.channel = r.Ref
 	case abi.ReqNotifyCQ:
@@ -154,43 +154,30 @@ func writeCommands() error {
 	return errors.Join(err, contextErr, writeErr)
 }
 
-func TestRegistrationFollowsTheProgramsMappings(t *testing.T) { runScenario(t, "register", Auto) }
+func TestProcessThatCannotBeHookedIsServedWithAWarning(t *testing.T) {
+	if warnings := runScenario(t, "register", Auto); strings.Count(warnings, "can unmap memory unseen, because the Go runtime") != 1 {
+		t.Errorf("the warnings are %q", warnings)
+	}
+}
 
-func TestUnreadableMappingsAreNotBlamedOnTheRegion(t *testing.T) {
-	cmd := abi.Command{Op: abi.RegMR, Args: abi.RegMRRequest{Range: abi.Range{Start: 1 << 20, Length: 1}}}
-	reply := new(Process).register(&call{listener: -1}, new(file), cmd, uverbs.Request{}) // there is no thread 0
-	if reply.Errno != unix.ENOENT || !strings.Contains(reply.Why, "/proc/0/maps") {
+func TestUnreachableMemoryIsNotBlamedOnTheRegion(t *testing.T) {
+	reply := new(Process).register(&call{listener: -1}, new(file), uverbs.Request{}) // there is no thread 0
+	if reply.Errno != unix.ENOENT || !strings.Contains(reply.Why, "/proc/0/mem") {
 		t.Errorf("got %+v", reply)
 	}
 }
+
+var registered = []byte{0x42, 0x43}
 
 func registerMemory() error {
 	fd, err := unix.Open(verbsNode(), deviceOpenFlags, 0)
 	if err != nil {
 		return err
 	}
-	page := os.Getpagesize()
-	memory, err := unix.Mmap(-1, 0, 3*page, unix.PROT_READ|unix.PROT_WRITE, unix.MAP_ANON|unix.MAP_PRIVATE)
-	if err != nil {
-		return err
-	}
-	memory[0] = 0x42
-	unix.Mprotect(memory[page:], unix.PROT_READ)
-	unix.Mprotect(memory[2*page:], unix.PROT_NONE)
-	for _, c := range []struct {
-		length uint64
-		reply  uint32
-		err    error
-	}{
-		{uint64(page), 0x4201, nil},
-		{uint64(page), 0x0001, nil}, // the back end has the descriptor already
-		{uint64(page + 1), 0, nil},
-		{uint64(2*page + 1), 0, unix.EFAULT},
-		{1<<64 - 1, 0, unix.EINVAL},
-	} {
-		reply, err := verb(fd, abi.RegMR, abi.Encode(abi.RegMRRequest{Range: abi.Range{Start: addressOf(memory), Length: c.length}}))
-		if reply[0] != c.reply || !errors.Is(err, c.err) {
-			return fmt.Errorf("registering %d bytes gave %#x (%w)", c.length, reply[0], err)
+	for i, want := range registered {
+		reply, err := verb(fd, abi.RegMR, abi.Encode(abi.RegMRRequest{Range: abi.Range{Start: addressOf(registered[i:]), Length: 1}}))
+		if reply[0] != uint32(want) {
+			return fmt.Errorf("registering byte %d gave %#x (%w)", i, reply[0], err)
 		}
 	}
 	return nil

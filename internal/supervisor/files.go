@@ -11,6 +11,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
+	"github.com/gorxe/gorxe/internal/procmem"
 	"github.com/gorxe/gorxe/internal/uverbs"
 )
 
@@ -39,9 +40,8 @@ type file struct {
 	// readable wakes a thread that waits for an event of a cmFile.
 	readable chan struct{}
 
-	memoryMu sync.Mutex // held through a registration
-	memory   *os.File   // of the process that made the last registration
-	process  string
+	memoryMu sync.Mutex
+	memory   *procmem.Space // of the process that made the last registration
 }
 
 func (p *Process) newFile(kind fileKind) *file {

@@ -79,6 +79,7 @@ func filter(mode Mode, ranges []fdRange) []bpf.Instruction {
 		onCall(unix.SYS_NEWFSTATAT, slices.Concat(statAt, reserved)),
 		onCall(unix.SYS_STATX, slices.Concat(statx, reserved)),
 		onCall(sysStat, stat),
+		onCall(unix.SYS_MADVISE, announcesChange),
 		onCall(unix.SYS_OPENAT, opensDevice(2)),
 		onCall(sysOpen, opensDevice(1)),
 		onCall(unix.SYS_SOCKET, ifArg(0, unix.AF_NETLINK, ifArg(2, unix.NETLINK_RDMA, []bpf.Instruction{notify}))),

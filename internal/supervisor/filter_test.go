@@ -90,27 +90,6 @@ func TestReservedRangesFollowTheLimit(t *testing.T) {
 	}
 }
 
-func TestCheckRange(t *testing.T) {
-	maps := slices.Values([]mapping{{0x1000, 0x2000, "rw-p", ""}, {0x2000, 0x3000, "r--p", ""}, {0x4000, 0x5000, "---p", ""}})
-	for _, c := range []struct {
-		start, end uint64
-		writable   bool
-		want       string
-	}{
-		{0x1000, 0x3000, false, ""},
-		{0x1800, 0x2000, true, ""},
-		{0x1800, 0x2001, false, ""},
-		{0x2fff, 0x3001, false, "no memory is mapped at 0x3000"},
-		{0x4000, 0x4001, false, "cannot be read"},
-		{0x5000, 0x5001, false, "no memory is mapped at 0x5000"},
-	} {
-		writable, err := checkRange(maps, c.start, c.end)
-		if writable != c.writable || (err == nil) != (c.want == "") || err != nil && !strings.Contains(err.Error(), c.want) {
-			t.Errorf("%+v: %v, %v", c, writable, err)
-		}
-	}
-}
-
 func TestRefusalsNameTheirCause(t *testing.T) {
 	for want, err := range map[string]error{
 		"Linux 5.19":                    explainSeccomp(unix.EINVAL),

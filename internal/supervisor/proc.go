@@ -115,25 +115,3 @@ func mappings(maps io.Reader) iter.Seq[mapping] {
 		}
 	}
 }
-
-// checkRange fails unless the process can read the memory from next to end, and
-// reports whether it can write it. /proc/PID/mem ignores page protections.
-func checkRange(maps iter.Seq[mapping], next, end uint64) (writable bool, err error) {
-	writable = true
-	for m := range maps {
-		if next >= end || m.start > next {
-			break
-		}
-		if m.end <= next {
-			continue
-		}
-		if m.perms[0] != 'r' {
-			return false, fmt.Errorf("the memory at %#x cannot be read", next)
-		}
-		writable, next = writable && m.perms[1] == 'w', m.end
-	}
-	if next < end {
-		return false, fmt.Errorf("no memory is mapped at %#x", next)
-	}
-	return writable, nil
-}

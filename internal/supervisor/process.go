@@ -18,6 +18,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/gorxe/gorxe/internal/chans"
+	"github.com/gorxe/gorxe/internal/procmem"
 	"github.com/gorxe/gorxe/internal/uverbs"
 	"github.com/gorxe/gorxe/internal/uverbs/abi"
 )
@@ -30,6 +31,7 @@ type Process struct {
 	log       *slog.Logger
 	tree      *tree
 	backend   uverbs.Backend
+	spaces    procmem.Spaces
 	ranges    []fdRange
 
 	listener, epoll int

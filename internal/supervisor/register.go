@@ -4,86 +4,88 @@ package supervisor
 
 import (
 	"errors"
-	"fmt"
 	"os"
+	"strconv"
 
+	"golang.org/x/net/bpf"
 	"golang.org/x/sys/unix"
 
+	"github.com/gorxe/gorxe/internal/procmem"
+	"github.com/gorxe/gorxe/internal/supervisor/maphook"
 	"github.com/gorxe/gorxe/internal/uverbs"
-	"github.com/gorxe/gorxe/internal/uverbs/abi"
 )
 
-// register checks a region against the program's mappings, and lends the back
-// end the program's memory.
-func (p *Process) register(c *call, f *file, cmd abi.Command, request uverbs.Request) uverbs.Reply {
-	region, _ := cmd.Args.(abi.ReregMRRequest)
-	if first, ok := cmd.Args.(abi.RegMRRequest); ok {
-		region = abi.ReregMRRequest{Flags: abi.ReregRange, RegMRRequest: first}
-	}
-	if region.Flags&abi.ReregRange == 0 {
-		return p.backend.Do(request)
-	}
-	if region.Start+region.Length < region.Start {
-		return refusal(unix.EINVAL, fmt.Errorf("%d bytes at %#x wrap around the address space", region.Length, region.Start))
-	}
-	cannot := func(err error) uverbs.Reply {
+// register lends the back end the address space of a process that registers memory.
+// Before its first registration the process is hooked, so that it announces when it gives up pages.
+func (p *Process) register(c *call, f *file, request uverbs.Request) uverbs.Reply {
+	t := thread(c.tid)
+	space, err := p.spaceOf(c, f)
+	if err != nil {
 		if errors.Is(err, os.ErrPermission) {
 			err = explainAccess(err)
 		}
 		if c.waiting() {
-			p.warn(thread(c.tid), "cannot register memory: %v", explainExhaustion(err))
+			p.warn(t, "cannot register memory: %v", explainExhaustion(err))
 		}
 		return refusal(errnoOf(err), err)
 	}
-	maps, err := os.Open(thread(c.tid).file("maps"))
-	if err != nil {
-		return cannot(err)
+	defer space.Release()
+	if err := space.Watch(func() error { return maphook.Install(int(t)) }); err != nil && c.waiting() {
+		p.warn(t, "can unmap memory unseen, because %v. Its copies are slower, and a key reaches anonymous memory "+
+			"that takes the place of registered memory; deregister memory before freeing it", explainExhaustion(err))
 	}
-	defer maps.Close()
-	if request.Writable, err = checkRange(mappings(maps), region.Start, region.Start+region.Length); err != nil {
-		return refusal(unix.EFAULT, err)
-	}
-	f.memoryMu.Lock()
-	defer f.memoryMu.Unlock()
-	if request.Descriptor, err = f.lendMemory(c); err != nil {
-		return cannot(err)
-	}
-	reply := p.backend.Do(request)
-	if reply.Errno != 0 && request.Descriptor != nil {
-		f.forgetMemory() // the back end may not have kept it
-	}
-	return reply
+	request.Memory = space
+	return p.backend.Do(request)
 }
 
-// lendMemory returns the caller's /proc/PID/mem, or nil if the back end has it.
-// Such a file stays tied to one address space, through exec and the reuse of PIDs.
-func (f *file) lendMemory(c *call) (*os.File, error) {
-	t := thread(c.tid)
-	process := t.process()
-	if f.memory != nil && f.process == process {
-		if _, err := f.memory.ReadAt(make([]byte, 1), int64(c.args[2])); err == nil {
-			return nil, nil
-		}
+// spaceOf returns the caller's address space, which the caller releases. The file
+// keeps it too, so that a process is not hooked anew whenever it has no region left.
+func (p *Process) spaceOf(c *call, f *file) (*procmem.Space, error) {
+	f.memoryMu.Lock()
+	defer f.memoryMu.Unlock()
+	if f.memory != nil && f.memory.Has(int(c.tid)) {
+		f.memory.Hold()
+		return f.memory, nil
 	}
-	f.forgetMemory()
-	memory, err := os.OpenFile(t.file("mem"), os.O_RDWR, 0)
+	pid, _ := strconv.Atoi(thread(c.tid).process())
+	space, err := p.spaces.Open(pid, int(c.tid))
 	if err != nil {
 		return nil, err
 	}
 	if !c.waiting() {
-		return nil, errors.Join(unix.ESRCH, memory.Close())
+		space.Release()
+		return nil, unix.ESRCH
 	}
-	lent, err := duplicate(int(memory.Fd()), memory.Name())
-	if err != nil {
-		return nil, errors.Join(err, memory.Close())
+	if f.forgetMemory(); p.file(f.id) != nil { // unless another thread has closed it
+		space.Hold()
+		f.memory = space
 	}
-	f.memory, f.process = memory, process
-	return lent, nil
+	return space, nil
 }
 
 func (f *file) forgetMemory() {
 	if f.memory != nil {
-		_ = f.memory.Close()
+		f.memory.Release()
 		f.memory = nil
+	}
+}
+
+// announcesChange traps the madvise of a hook.
+var announcesChange = append(
+	[]bpf.Instruction{loadArg(2), bpf.ALUOpConstant{Op: bpf.ALUOpAnd, Val: maphook.AdviceMask}},
+	ifEqual(maphook.Advice, []bpf.Instruction{notify})...)
+
+// mappingChange answers a hook, which tells of a call before it makes it and, if asked to, afterwards.
+func (p *Process) mappingChange(c *call) {
+	announced, before := maphook.Announced(c.args)
+	if !before {
+		p.later(c, func(c *call) {
+			p.spaces.End(c.args[1], int64(c.args[0]))
+			c.succeed(0)
+		})
+	} else if space := p.spaces.Affected(int(c.tid), announced); space != nil {
+		p.later(c, func(c *call) { c.succeed(int(space.Begin(int(c.tid), announced))) })
+	} else {
+		c.succeed(0)
 	}
 }

@@ -70,6 +70,8 @@ func (p *Process) dispatch(c *call) {
 		p.write(c)
 	case unix.SYS_IOCTL:
 		p.ioctl(c)
+	case unix.SYS_MADVISE:
+		p.mappingChange(c)
 	case unix.SYS_OPENAT:
 		p.openPath(c, c.args[1])
 	case sysOpen:

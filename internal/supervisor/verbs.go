@@ -76,7 +76,7 @@ func (p *Process) verbsCommand(c *call, f *file, request uverbs.Request) uverbs.
 		}
 		return uverbs.Reply{Data: abi.Encode(uint32(fd))}
 	case abi.RegMR, abi.ReregMR:
-		return p.register(c, f, cmd, request)
+		return p.register(c, f, request)
 	case abi.CreateCQ:
 		if cq, _ := cmd.Args.(abi.CreateCQRequest); cq.Channel >= 0 {
 			channel := p.fileAt(thread(c.tid), uint32(cq.Channel))

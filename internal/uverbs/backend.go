@@ -2,9 +2,9 @@
 // client of packages rxe and cm.
 //
 // It is the back end of package supervisor, and never sees a program: it gets
-// copies of the program's commands and two kinds of descriptor, the memory file
-// that holds a context's rings and doorbells, and the program's /proc/PID/mem. All that passes
-// between the two is a [Request], its [Reply], or a [Notice].
+// copies of the program's commands, the memory file that holds a context's rings and
+// doorbells, and the address space in which the program registers memory. All that
+// passes between the two is a [Request], its [Reply], or a [Notice].
 package uverbs
 
 import (
@@ -12,6 +12,7 @@ import (
 	"os"
 	"syscall"
 
+	"github.com/gorxe/gorxe/internal/procmem"
 	"github.com/gorxe/gorxe/internal/uverbs/abi"
 )
 
@@ -60,11 +61,9 @@ type Request struct {
 	Ref File
 	// Caller names the thread.
 	Caller fmt.Stringer
-	// Writable says that the process may write all the memory that it registers.
-	Writable bool
-	// Descriptor becomes the back end's to close. With OpenVerbs it is the memory
-	// file, of [shm.RingSpace] bytes. With a registration it is the memory of the process that
-	// registers, unless that process also made the file's last registration.
+	// Memory is the address space of the process that makes a registration.
+	Memory *procmem.Space
+	// Descriptor is the memory file of OpenVerbs, of [shm.RingSpace] bytes. It becomes the back end's to close.
 	Descriptor *os.File
 }
 

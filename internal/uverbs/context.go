@@ -24,7 +24,6 @@ type verbsContext struct {
 	objects table[*object]
 	owners  map[io.Closer]*object // by the engine's object, for events
 	keys    map[uint32]*object    // regions and windows, by the fixed part of their key
-	space   *addressSpace         // of the last registration
 	fatal   bool                  // DEVICE_FATAL has been raised
 
 	rings *shm.File
@@ -89,6 +88,7 @@ var verbs = map[abi.Op]verb{
 	abi.RegMR:         typed((*verbsContext).regMR),
 	abi.ReregMR:       typed((*verbsContext).reregMR),
 	abi.DeregMR:       typed(destroy[*rxe.MR]),
+	abi.AdviseMR:      typed((*verbsContext).adviseMR),
 	abi.AllocMW:       typed((*verbsContext).allocMW),
 	abi.DeallocMW:     typed(destroy[*rxe.MW]),
 	abi.CreateCQ:      typed((*verbsContext).createCQ),
@@ -155,7 +155,6 @@ func (c *verbsContext) close() {
 	for _, engine := range left { // in the order of closing, as a QP's data refers to its CQs'
 		c.forget(c.owners[engine], false)
 	}
-	c.space.release()
 	c.rings.Close()
 }
 

@@ -57,7 +57,9 @@ func (c *verbsContext) queryDevice(cmd command) (Reply, error) {
 	if !cmd.Extended {
 		return Reply{Data: abi.Encode(attr)}, nil
 	}
-	ex := abi.DeviceAttrEx{DeviceAttr: attr, CapsEx: caps | abi.CapFlushGlobal} // a program's memory is not persistent
+	ex := abi.DeviceAttrEx{
+		DeviceAttr: attr, OnDemand: onDemandCaps, CapsEx: caps | abi.CapFlushGlobal | abi.CapFlushPersistent | abi.CapAtomicWrite,
+	}
 	ex.Length = uint32(min(binary.Size(ex), cmd.Out[0].Size))
 	return Reply{Data: abi.Encode(ex)[:ex.Length]}, nil
 }

@@ -22,6 +22,7 @@ import (
 	"github.com/gorxe/gorxe/gidtable"
 	"github.com/gorxe/gorxe/internal/attach"
 	"github.com/gorxe/gorxe/internal/daemon"
+	"github.com/gorxe/gorxe/internal/procmem"
 	"github.com/gorxe/gorxe/internal/uverbs"
 	"github.com/gorxe/gorxe/internal/uverbs/abi"
 	"github.com/gorxe/gorxe/internal/uverbs/shm"
@@ -96,6 +97,7 @@ const (
 type program struct {
 	t       testing.TB
 	backend uverbs.Backend
+	spaces  procmem.Spaces
 	rings   *os.File
 	pd      uint32
 	buf     []byte
@@ -129,7 +131,7 @@ func newProgram(t testing.TB, connect uverbs.Connector) *program {
 	p.ok(p.backend.Do(uverbs.Request{Action: uverbs.OpenCM, File: cmFile}))
 	p.ok(p.verb(abi.GetContext, nil))
 	p.pd = le.Uint32(p.ok(p.verb(abi.AllocPD, nil)))
-	p.mr = must(abi.Decode[abi.RegMRReply](p.ok(p.register(abi.RegMR, abi.Encode(p.region(0, len(p.buf))), true))))
+	p.mr = must(abi.Decode[abi.RegMRReply](p.ok(p.register(abi.RegMR, abi.Encode(p.region(0, len(p.buf)))))))
 	return p
 }
 
@@ -171,11 +173,14 @@ func (p *program) region(offset, length int) abi.RegMRRequest {
 	return abi.RegMRRequest{Range: abi.Range{Start: p.addr(offset), Length: uint64(length), IOVA: p.addr(offset)}, PD: p.pd, Access: access}
 }
 
-func (p *program) register(op abi.Op, body []byte, writable bool) uverbs.Reply {
-	return p.backend.Do(uverbs.Request{
-		Action: uverbs.Write, File: verbsFile, Verbs: plainCommand(op, body),
-		Writable: writable, Descriptor: must(os.OpenFile("/proc/self/mem", os.O_RDWR, 0)),
-	})
+func (p *program) register(op abi.Op, body []byte) uverbs.Reply {
+	return p.registerIn(os.Getpid(), op, body)
+}
+
+func (p *program) registerIn(pid int, op abi.Op, body []byte) uverbs.Reply {
+	space := must(p.spaces.Open(pid, pid))
+	defer space.Release()
+	return p.backend.Do(uverbs.Request{Action: uverbs.Write, File: verbsFile, Verbs: plainCommand(op, body), Memory: space})
 }
 
 func eventually(t testing.TB, what string, done func() bool) {

@@ -1,12 +1,9 @@
 package uverbs_test
 
 import (
-	"fmt"
-	"os"
 	"os/exec"
 	"testing"
 
-	"github.com/gorxe/gorxe/internal/uverbs"
 	"github.com/gorxe/gorxe/internal/uverbs/abi"
 	"github.com/gorxe/gorxe/rxe"
 )
@@ -17,19 +14,14 @@ func TestRequestToAKilledProcessIsNotRefused(t *testing.T) {
 	if err := child.Start(); err != nil {
 		t.Fatal(err)
 	}
-	memory, err := os.OpenFile(fmt.Sprintf("/proc/%d/mem", child.Process.Pid), os.O_RDWR, 0)
-	_, _ = child.Process.Kill(), child.Wait()
-	if err != nil {
-		t.Fatal(err)
-	}
-
 	p := newProgram(t, newHost(t).server.Connect)
 	cq := p.newCQ(15)
 	q := p.newQP(cq)
-	mr := must(abi.Decode[abi.RegMRReply](p.ok(p.backend.Do(uverbs.Request{
-		Action: uverbs.Write, File: verbsFile, Verbs: plainCommand(abi.RegMR, abi.Encode(p.region(0, len(p.buf)))),
-		Writable: true, Descriptor: memory,
-	}))))
+	r := p.region(0, len(p.buf))
+	r.Access |= onDemand
+	reply := p.registerIn(child.Process.Pid, abi.RegMR, abi.Encode(r))
+	_, _ = child.Process.Kill(), child.Wait()
+	mr := must(abi.Decode[abi.RegMRReply](p.ok(reply)))
 	q.send(1, rxe.OpWrite, signaled, func(slot []byte) { le.PutUint32(slot[32:], mr.RKey) })
 	cq.expect(1, rxe.StatusFlushed)
 	p.awaitAsync(rxe.EventQPFatal, qpUser)
@@ -42,7 +34,7 @@ func TestBindNeedsTheWholeKeyOfItsMR(t *testing.T) {
 	q := p.newQP(cq)
 	r := p.region(0, 4096)
 	r.Access |= uint32(rxe.AccessBindMW)
-	mr := must(abi.Decode[abi.RegMRReply](p.ok(p.register(abi.RegMR, abi.Encode(r), true))))
+	mr := must(abi.Decode[abi.RegMRReply](p.ok(p.register(abi.RegMR, abi.Encode(r)))))
 	mwKey := le.Uint32(p.ok(p.verb(abi.AllocMW, abi.Encode(abi.AllocMWRequest{PD: p.pd, Type: 1})))[4:])
 	bind := func(mrKey uint32) func([]byte) {
 		return func(slot []byte) {

@@ -157,42 +157,6 @@ func TestResizedSRQKeepsItsReceivesAndLimit(t *testing.T) {
 	p.awaitAsync(rxe.EventSRQLimitReached, srqUser)
 }
 
-func TestUnmappedMemoryFailsItsRequest(t *testing.T) {
-	p := newProgram(t, newHost(t).server.Connect)
-	cq := p.newCQ(3)
-	q := p.newQP(cq)
-	const nowhere = 8 // nothing is ever mapped in the first page
-	mr := must(abi.Decode[abi.RegMRReply](p.ok(p.register(abi.RegMR,
-		abi.Encode(abi.RegMRRequest{Range: abi.Range{Start: nowhere, Length: 100, IOVA: nowhere}, PD: p.pd}), false))))
-	q.send(1, rxe.OpWrite, 0, func(slot []byte) {
-		copy(slot[abi.SendWQESize:], abi.Encode(abi.SGE{Addr: nowhere, Length: 100, LKey: mr.LKey}))
-	})
-	cq.expect(1, rxe.StatusLocalProtection)
-	if !p.notice(func(n uverbs.Notice) bool { return strings.Contains(n.Text, "the memory at 0x8 was unmapped") }) {
-		t.Error("the failure was not explained")
-	}
-}
-
-func TestRegistration(t *testing.T) {
-	bothWays(t, func(t *testing.T, _ *host, p *program) {
-		p.refused(p.register(abi.RegMR, abi.Encode(p.region(0, 1)), false), syscall.EFAULT)
-		readOnly := p.region(0, 1)
-		readOnly.Access = 0
-		handle := le.Uint32(p.ok(p.register(abi.RegMR, abi.Encode(readOnly), false)))
-		p.refused(p.verb(abi.ReregMR, abi.Encode(abi.ReregMRRequest{Handle: handle, Flags: abi.ReregAccess, RegMRRequest: p.region(0, 1)})), syscall.EFAULT)
-
-		p.refused(p.verb(abi.DeallocPD, words(p.pd)), syscall.EBUSY)
-		p.refused(p.verb(abi.DeregMR, words(p.pd)), syscall.EINVAL)
-
-		cq := p.newCQ(3)
-		q := p.newQP(cq)
-		p.ok(p.register(abi.ReregMR, abi.Encode(abi.ReregMRRequest{Handle: p.mr.Handle, Flags: abi.ReregRange, RegMRRequest: p.region(0, 4096)}), true))
-		q.send(1, rxe.OpWrite, 0)
-		cq.expect(1, rxe.StatusFlushed) // the QP is its own responder, which fails first
-		p.awaitAsync(rxe.EventQPAccessError, qpUser)
-	})
-}
-
 func TestCheckerSeesWhatTheProgramPolls(t *testing.T) {
 	for polled, want := range []int{0, 1} {
 		h := newHost(t)

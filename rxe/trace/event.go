@@ -33,6 +33,9 @@ const (
 	// LocalKeyError is a request that named an unregistered local key.
 	// Object is the QP. It has QPN and Key.
 	LocalKeyError Name = "local_key_error"
+	// StaleMemory is an access to pages that a program has unmapped or discarded since it
+	// registered them. Object is the MR. It has Detail.
+	StaleMemory Name = "stale_memory"
 	// ModifyAfterDestroy is an attempt to modify a destroyed QP. It has QPN and Site.
 	ModifyAfterDestroy Name = "qp_modify_after_destroy"
 	// SRQShort reports that the program goes on using the SRQ in Object after a QP

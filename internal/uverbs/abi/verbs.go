@@ -37,10 +37,11 @@ type DeviceAttr struct {
 // DeviceAttrEx answers the extended QueryDevice.
 type DeviceAttrEx struct {
 	DeviceAttr
-	_      uint32
-	Length uint32
-	_      [40]byte // on-demand paging and clocks
-	CapsEx uint64
+	_        uint32
+	Length   uint32
+	OnDemand OnDemandCaps
+	_        [16]byte // clocks
+	CapsEx   uint64
 }
 
 // Bits of [DeviceAttr.Caps].
@@ -57,8 +58,12 @@ const (
 	CapMemWindow2B    = 1 << 24
 )
 
-// CapFlushGlobal is a bit of [DeviceAttrEx.CapsEx].
-const CapFlushGlobal = 1 << 38
+// Further bits of [DeviceAttrEx.CapsEx].
+const (
+	CapFlushGlobal     = 1 << 38
+	CapFlushPersistent = 1 << 39
+	CapAtomicWrite     = 1 << 40
+)
 
 // QueryPortRequest is the body of QueryPort.
 type QueryPortRequest struct {

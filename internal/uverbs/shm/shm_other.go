@@ -2,10 +2,7 @@
 
 package shm
 
-import (
-	"errors"
-	"os"
-)
+import "errors"
 
 func mapFile(int, uint64, int) ([]byte, error) { return nil, errors.ErrUnsupported }
 func unmap([]byte)                             {}
@@ -32,6 +29,3 @@ func (*Watcher) Run(func() bool) {}
 
 // Close does nothing on this system.
 func (*Watcher) Close() {}
-
-// WriteOrdered fails on this system.
-func WriteOrdered(*os.File, []byte, int64) (int, error) { return 0, errors.ErrUnsupported }
