@@ -8,8 +8,10 @@ import (
 	"sync"
 	"time"
 
+	"github.com/gorxe/gorxe/internal/attach"
 	"github.com/gorxe/gorxe/internal/chans"
 	"github.com/gorxe/gorxe/internal/private"
+	"github.com/gorxe/gorxe/internal/spin"
 	"github.com/gorxe/gorxe/rxe/internal/ring"
 	"github.com/gorxe/gorxe/rxe/trace"
 )
@@ -91,10 +93,27 @@ func checkDepth(field string, depth int) error {
 	return nil
 }
 
-// Poll moves completions into wcs and returns how many. It does not block.
+// Poll moves completions into wcs and returns how many. It does not block, but
+// in a busy loop it offers the processor to others between the calls.
 func (cq *CQ) Poll(wcs []WC) (int, error) {
-	n, _, err := cq.poll(wcs, false)
+	n, helped, err := cq.poll(wcs, false)
+	if d := cq.obj.dev; n == 0 && !helped && err == nil {
+		d.handoff.polling.Idle(d.source())
+	} else {
+		d.handoff.polling.Found()
+	}
 	return n, err
+}
+
+// source says who delivers the device's packets.
+func (d *Device) source() spin.Source {
+	switch _, attached := d.member.(attach.Follower); {
+	case d.spinner == nil:
+		return spin.Goroutine
+	case attached:
+		return spin.Process
+	}
+	return spin.Wire
 }
 
 // poll also reports whether it did any of the device's work.

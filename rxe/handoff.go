@@ -5,6 +5,7 @@ import (
 	"sync/atomic"
 	"time"
 
+	"github.com/gorxe/gorxe/internal/spin"
 	"github.com/gorxe/gorxe/rxe/internal/transport"
 )
 
@@ -26,6 +27,7 @@ type pollHandoff struct {
 	handBack  signal
 	// filledAt is when a QP last filled a batch. A post can do that for longer than streamGap.
 	filledAt atomic.Int64
+	polling  spin.Loop // the callers of CQ.Poll
 
 	// Guarded by Device.rx.
 	rounds   int
