@@ -4,7 +4,7 @@ import (
 	"bytes"
 	"cmp"
 	"fmt"
-	"strings"
+	"strconv"
 
 	"github.com/gorxe/gorxe/internal/escape"
 	"github.com/gorxe/gorxe/roce"
@@ -13,15 +13,18 @@ import (
 
 // String describes the packet in one line of printable text, without its
 // addresses. It mentions the ICRC only if that is bad.
-func (p *Packet) String() string {
-	s := p.content()
+func (p *Packet) String() string { return string(p.AppendLine(make([]byte, 0, 128))) }
+
+// AppendLine appends what String returns.
+func (p *Packet) AppendLine(b []byte) []byte {
+	b = p.appendContent(b)
 	if p.Malformed != "" {
-		s += " [malformed: " + p.Malformed + "]"
+		b = append(b, " [malformed: "+p.Malformed+"]"...)
 	}
 	if p.ICRC == ICRCBad {
-		s += " [" + p.BadICRC() + "]"
+		b = append(b, " ["+p.BadICRC()+"]"...)
 	}
-	return s
+	return b
 }
 
 // BadICRC says what is known of why the ICRC is wrong.
@@ -32,77 +35,82 @@ func (p *Packet) BadICRC() string {
 	return "bad ICRC: " + p.Mistake
 }
 
-func (p *Packet) content() string {
-	switch {
-	case !p.HasBTH:
-		return "no transport header"
-	case p.ECE != mad.ECE{}:
-		return fmt.Sprintf("CM %s ECE %v", describeCM(p.CM), p.ECE)
-	case p.CM != nil:
-		return "CM " + describeCM(p.CM)
-	case p.CutCM != 0:
-		return fmt.Sprintf("CM %v, cut by the snap length", p.CutCM)
-	}
-	var b strings.Builder
-	fmt.Fprintf(&b, "%v qp=%#x psn=%#x", p.Opcode, p.DestQP, p.PSN)
-	if p.HasHeaders {
-		p.describeExtensions(&b)
-	}
-	if p.Opcode.Traits().Any(roce.HasPayload) && p.Opcode != roce.CNP {
-		fmt.Fprintf(&b, " bytes=%d", p.Size)
-	}
-	if p.PKey != roce.DefaultPKey {
-		fmt.Fprintf(&b, " pkey=%#04x", p.PKey)
-	}
-	for _, flag := range [...]struct {
-		set  bool
-		name string
-	}{
-		{p.AckReq, " ackreq"},
-		{p.Solicited, " solicited"},
-		{p.FECN, " fecn"},
-		{p.BECN, " becn"},
-		{p.Header.TrafficClass&roce.ECNMask == roce.ECNCongested, " congested"},
-		{p.Cut && p.Size > roce.MaxPayload, " (a super-frame, cut before its second packet)"},
-	} {
-		if flag.set {
-			b.WriteString(flag.name)
-		}
-	}
-	return b.String()
+// line is text for a data packet. A capture has millions, and fmt would take most of its time.
+type line []byte
+
+func (l line) hex(label string, n uint64) line {
+	return strconv.AppendUint(append(append(l, label...), "0x"...), n, 16)
 }
 
-func (p *Packet) describeExtensions(b *strings.Builder) {
+func (l line) decimal(label string, n int64) line {
+	return strconv.AppendInt(append(l, label...), n, 10)
+}
+
+func (l line) flag(set bool, name string) line {
+	if set {
+		return append(l, name...)
+	}
+	return l
+}
+
+func (p *Packet) appendContent(b line) line {
+	switch {
+	case !p.HasBTH:
+		return append(b, "no transport header"...)
+	case p.ECE != mad.ECE{}:
+		return append(b, fmt.Sprintf("CM %s ECE %v", describeCM(p.CM), p.ECE)...)
+	case p.CM != nil:
+		return append(b, "CM "+describeCM(p.CM)...)
+	case p.CutCM != 0:
+		return append(b, "CM "+p.CutCM.String()+", cut by the snap length"...)
+	}
+	b = append(b, p.Opcode.String()...).hex(" qp=", uint64(p.DestQP)).hex(" psn=", uint64(p.PSN))
+	if p.HasHeaders {
+		b = p.appendExtensions(b)
+	}
+	if p.Opcode.Traits().Any(roce.HasPayload) && p.Opcode != roce.CNP {
+		b = b.decimal(" bytes=", int64(p.Size))
+	}
+	if p.PKey != roce.DefaultPKey {
+		b = append(b, fmt.Sprintf(" pkey=%#04x", p.PKey)...)
+	}
+	return b.flag(p.AckReq, " ackreq").flag(p.Solicited, " solicited").flag(p.FECN, " fecn").flag(p.BECN, " becn").
+		flag(p.Header.TrafficClass&roce.ECNMask == roce.ECNCongested, " congested").
+		flag(p.Cut && p.Size > roce.MaxPayload, " (a super-frame, cut before its second packet)")
+}
+
+func (p *Packet) appendExtensions(b line) line {
 	t := p.Opcode.Traits()
 	if t.Any(roce.HasDETH) {
-		fmt.Fprintf(b, " srcqp=%#x qkey=%#x", p.SrcQP, p.QKey)
+		b = b.hex(" srcqp=", uint64(p.SrcQP)).hex(" qkey=", uint64(p.QKey))
 	}
 	if t.Any(roce.HasRETH | roce.HasAtomicETH) {
-		fmt.Fprintf(b, " addr=%#x rkey=%#x", p.Addr, p.RKey)
+		b = b.hex(" addr=", p.Addr).hex(" rkey=", uint64(p.RKey))
 	}
 	if t.Any(roce.HasRETH) {
-		fmt.Fprintf(b, " length=%d", p.Length)
+		b = b.decimal(" length=", int64(p.Length))
 	}
 	if t.Any(roce.HasAETH) {
 		if !p.Syndrome.IsAck() {
-			b.WriteString(" " + p.Syndrome.String())
+			b = append(b, " "+p.Syndrome.String()...)
 		}
-		fmt.Fprintf(b, " msn=%d", p.MSN)
+		b = b.decimal(" msn=", int64(p.MSN))
 	}
 	switch {
 	case p.Opcode == roce.CompareSwap:
-		fmt.Fprintf(b, " compare=%#x swap=%#x", p.Compare, p.SwapAdd)
+		return b.hex(" compare=", p.Compare).hex(" swap=", p.SwapAdd)
 	case p.Opcode == roce.FetchAdd:
-		fmt.Fprintf(b, " add=%#x", p.SwapAdd)
+		return b.hex(" add=", p.SwapAdd)
 	case t.Any(roce.HasFETH):
-		b.WriteString(describeFlush(p.FlushType))
+		return append(b, describeFlush(p.FlushType)...)
 	case t.Any(roce.HasAtomicAckETH):
-		fmt.Fprintf(b, " original=%#x", p.Original)
+		return b.hex(" original=", p.Original)
 	case t.Any(roce.HasImm):
-		fmt.Fprintf(b, " imm=%#x", p.Imm)
+		return b.hex(" imm=", uint64(p.Imm))
 	case t.Any(roce.HasIETH):
-		fmt.Fprintf(b, " invalidate=%#x", p.RKey)
+		return b.hex(" invalidate=", uint64(p.RKey))
 	}
+	return b
 }
 
 // describeFlush gives the two fields of an FETH, as numbers where they are undefined.

@@ -96,6 +96,7 @@ func Dissect(f Frame, yield func(*Packet)) Kind {
 		p.checkIPChecksum(n.ip, length)
 	}
 	if !truncated && roce.Verify(&p.Header, transport) {
+		p.ICRC = ICRCGood
 		p.dissect(transport, length)
 		yield(&p)
 	} else {
@@ -107,7 +108,7 @@ func Dissect(f Frame, yield func(*Packet)) Kind {
 // checkIPChecksum checks an IPv4 header's checksum, which the ICRC leaves out.
 func (p *Packet) checkIPChecksum(ip []byte, length int) {
 	const at = 10
-	got, want := be.Uint16(ip[at:]), be.Uint16(p.Header.AppendIP(nil, length)[at:])
+	got, want := be.Uint16(ip[at:]), be.Uint16(p.Header.AppendIP(make([]byte, 0, 64), length)[at:])
 	if got%0xffff != want%0xffff { // one's complement has two zeros
 		p.Malformed = fmt.Sprintf("the IPv4 header checksum is %#04x, and should be %#04x", got, want)
 	}
@@ -159,7 +160,7 @@ func (p *Packet) dissect(b []byte, length int) {
 	captured := len(b)
 	if p.Cut = captured < length; p.Cut {
 		b = append(b[:captured:captured], make([]byte, length-captured)...)
-	} else {
+	} else if p.ICRC != ICRCGood {
 		p.checkICRC(b)
 	}
 	err := p.Parse(b)

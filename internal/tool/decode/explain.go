@@ -85,14 +85,9 @@ func (t *Totals) Lines() []string {
 // The totals are nil if in does not start as a capture does.
 func Explain(ctx context.Context, in io.Reader, out io.Writer, opts Options) (*Totals, error) {
 	w := bufio.NewWriterSize(out, 64<<10)
-	pr, pw := io.Pipe()
-	defer pr.Close()
-	defer context.AfterFunc(ctx, func() { pw.CloseWithError(ctx.Err()) })()
-	go func() {
-		_, err := io.Copy(pw, in)
-		pw.CloseWithError(err)
-	}()
-	r, err := NewReader(flushingReader{pr, w})
+	ctx, cancel := context.WithCancel(ctx)
+	defer cancel()
+	r, err := NewReader(readAhead(ctx, in, w))
 	if err != nil {
 		return nil, err
 	}
@@ -132,18 +127,4 @@ func Explain(ctx context.Context, in io.Reader, out io.Writer, opts Options) (*T
 		err = nil
 	}
 	return totals, cmp.Or(w.Flush(), err)
-}
-
-// flushingReader writes pending output before it waits for input. It also ends
-// the reading once the output fails.
-type flushingReader struct {
-	r io.Reader
-	w *bufio.Writer
-}
-
-func (f flushingReader) Read(b []byte) (int, error) {
-	if err := f.w.Flush(); err != nil {
-		return 0, err
-	}
-	return f.r.Read(b)
 }

@@ -21,6 +21,7 @@ type printer struct {
 	ladder *timeline.Ladder
 	start  time.Time // of the first frame
 	wrote  bool
+	line   []byte
 }
 
 func newPrinter(w *bufio.Writer, opts Options) *printer {
@@ -38,22 +39,40 @@ func (pt *printer) packet(p *dissect.Packet) {
 	if pt.SummaryOnly {
 		return
 	}
-	frame := strconv.Itoa(p.Frame)
+	frame := strconv.AppendInt(make([]byte, 0, 32), int64(p.Frame), 10)
 	if p.Segment != 0 {
-		frame += "." + strconv.Itoa(p.Segment)
+		frame = strconv.AppendInt(append(frame, '.'), int64(p.Segment), 10)
 	}
 	switch pt.wrote = true; {
 	case pt.Format == FormatJSON:
 		_ = pt.json.Encode(newPacketJSON(p, pt.start))
 	case pt.ladder != nil:
-		pt.ladder.Arrow(timeline.Arrow{Time: p.Time, From: p.Header.Src.String(), To: p.Header.Dst.String(), Text: "(" + frame + ") " + p.String()})
+		pt.ladder.Arrow(timeline.Arrow{Time: p.Time, From: p.Header.Src.String(), To: p.Header.Dst.String(), Text: "(" + string(frame) + ") " + p.String()})
 	default:
-		fmt.Fprintf(pt.w, "%5s %11.6f %v > %v", frame, p.Time.Sub(pt.start).Seconds(), p.Header.Src, p.Header.Dst)
-		for _, id := range p.VLANs {
-			fmt.Fprintf(pt.w, " vlan=%d", id)
-		}
-		fmt.Fprintf(pt.w, " icrc=%s %v\n", p.ICRC, p)
+		pt.line = pt.appendLine(appendRight(pt.line[:0], frame, 5), p)
+		_, _ = pt.w.Write(pt.line)
 	}
+}
+
+// appendLine appends what follows the frame's number in a packet's line. It does without
+// fmt, which would take most of the time.
+func (pt *printer) appendLine(b []byte, p *dissect.Packet) []byte {
+	seconds := strconv.AppendFloat(make([]byte, 0, 32), p.Time.Sub(pt.start).Seconds(), 'f', 6, 64)
+	b = appendRight(append(b, ' '), seconds, 11)
+	b = p.Header.Dst.AppendTo(append(p.Header.Src.AppendTo(append(b, ' ')), " > "...))
+	for _, id := range p.VLANs {
+		b = strconv.AppendUint(append(b, " vlan="...), uint64(id), 10)
+	}
+	b = append(append(append(b, " icrc="...), p.ICRC...), ' ')
+	return append(p.AppendLine(b), '\n')
+}
+
+// appendRight appends text at the right of a column.
+func appendRight(b, text []byte, width int) []byte {
+	for range width - len(text) {
+		b = append(b, ' ')
+	}
+	return append(b, text...)
 }
 
 func (pt *printer) connection(c connection) {
