@@ -4,6 +4,8 @@ import (
 	"slices"
 
 	"github.com/gorxe/gorxe/cm/internal/gsi"
+	"github.com/gorxe/gorxe/internal/private"
+	"github.com/gorxe/gorxe/rxe"
 )
 
 // Counters count what a manager has done since it was made.
@@ -42,4 +44,26 @@ func (c *Counters) add(g gsi.Counters) {
 	c.Repeated += g.Repeated
 	c.Malformed += g.Malformed
 	c.Shed += g.Shed
+}
+
+type (
+	privateManager Manager
+	managerMethods = private.Methods[*privateManager]
+)
+
+// Messages counts a device's messages by type, from REQ to APR.
+func (m *privateManager) Messages(dev *rxe.Device) (sent, repeated, received, duplicates gsi.PerType) {
+	m.mu.Lock()
+	defer m.mu.Unlock()
+	if d := (*Manager)(m).find(dev); d != nil {
+		return d.agent.Sent, d.agent.Repeated, d.agent.Received, d.engine.Duplicates
+	}
+	return sent, repeated, received, duplicates
+}
+
+// State names the state of an ID as the RDMA CM sees it, without that of its connection.
+func (m *privateManager) State(id *ID) string {
+	m.mu.Lock()
+	defer m.mu.Unlock()
+	return id.state.String()
 }

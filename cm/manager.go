@@ -10,6 +10,7 @@ import (
 	"time"
 
 	"github.com/gorxe/gorxe/cm/internal/ibcm"
+	"github.com/gorxe/gorxe/internal/private"
 	"github.com/gorxe/gorxe/roce/mad"
 	"github.com/gorxe/gorxe/rxe"
 	"github.com/gorxe/gorxe/rxe/trace"
@@ -30,6 +31,7 @@ type Config struct {
 // It comes from [New]; the zero value is not usable. Its methods may be called
 // concurrently. Its devices stay the caller's, who closes them after the manager.
 type Manager struct {
+	managerMethods
 	cfg     Config
 	workers sync.WaitGroup
 
@@ -63,6 +65,7 @@ func New(cfg Config, devices ...*rxe.Device) (*Manager, error) {
 		queues: map[*Queue]struct{}{},
 		dials:  map[netip.Addr]*dialLimiter{},
 	}
+	private.Set(m, (*privateManager)(m))
 	for _, dev := range devices {
 		if err := m.AddDevice(dev); err != nil {
 			_ = m.Close()

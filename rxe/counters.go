@@ -68,9 +68,33 @@ type counters struct {
 	transport.Counters
 	packetsSent, bytesSent         atomic.Uint64
 	packetsReceived, bytesReceived atomic.Uint64
+	// awaited is closed at the next change. It is nil while nobody waits for one.
+	awaited atomic.Pointer[chan struct{}]
 
 	mu    sync.Mutex
 	drops [drop.Count]dropRecord
+}
+
+// changed follows each batch of packets, and whatever else is counted.
+func (c *counters) changed() {
+	if c.awaited.Load() == nil {
+		return
+	}
+	if ch := c.awaited.Swap(nil); ch != nil {
+		close(*ch)
+	}
+}
+
+// NextCount returns a channel that is closed when the counters next change.
+func (d *privateDevice) NextCount() <-chan struct{} {
+	for {
+		if ch := d.counters.awaited.Load(); ch != nil {
+			return *ch
+		}
+		if ch := make(chan struct{}); d.counters.awaited.CompareAndSwap(nil, &ch) {
+			return ch
+		}
+	}
 }
 
 type dropRecord struct {
@@ -114,6 +138,7 @@ func (d *Device) drop(reason drop.Reason, n int, h *roce.Header, qpn uint32, now
 	c.mu.Lock()
 	c.drops[reason] = dropRecord{c.drops[reason].count + uint64(n), now, h.Src, h.Dst, qpn}
 	c.mu.Unlock()
+	c.changed()
 	if d.tracing() {
 		d.trace(trace.Event{
 			Name: trace.PacketDrop, Status: reason.String(), Detail: reason.Meaning(),

@@ -39,6 +39,7 @@ func (qp *QP) fail(cause error) {
 
 // setCauseLocked records why the QP stops, unless that is known already.
 func (qp *QP) setCauseLocked(cause error) {
+	qp.dev.counters.changed() // the last timeout sends nothing
 	if qp.flushErr == nil {
 		qp.flushErr = &CompletionError{StatusFlushed, cause}
 	}

@@ -40,6 +40,20 @@ func (d *privateDevice) Abandon(objects ...io.Closer) {
 	}
 }
 
+// Describe returns the serial number of an object, as in the trace, that of its PD
+// if it has one, and how many objects use it.
+func (d *privateDevice) Describe(c io.Closer) (serial, pd uint64, users int) {
+	o := objectOf(c)
+	d.mu.RLock()
+	defer d.mu.RUnlock()
+	for _, u := range o.uses {
+		if u.id.Kind == trace.KindPD {
+			pd = u.id.Serial
+		}
+	}
+	return o.id.Serial, pd, o.users
+}
+
 func objectOf(c io.Closer) *object {
 	switch v := c.(type) {
 	case *PD:

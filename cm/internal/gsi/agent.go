@@ -51,8 +51,24 @@ type Counters struct {
 	Malformed, Shed uint64
 }
 
+// PerType has a count for each type of message, from [mad.AttrREQ] on.
+type PerType [mad.AttrAPR - mad.AttrREQ + 1]uint64
+
+// Count counts one message.
+func (p *PerType) Count(a mad.Attribute) { p[a-mad.AttrREQ]++ }
+
+func (p *PerType) total() (n uint64) {
+	for _, count := range p {
+		n += count
+	}
+	return n
+}
+
 // Agent owns a device's QP1.
 type Agent struct {
+	// Sent, Repeated and Received divide the [Counters] of those names by type.
+	Sent, Repeated, Received PerType
+
 	pd      *rxe.PD
 	qp      *rxe.QP
 	objects []io.Closer
@@ -62,7 +78,6 @@ type Agent struct {
 	all      list.List // of every *Send that has not been handed back
 	ring     []*Send   // in QP1's send queue, in order
 	overflow []*Send
-	counters Counters
 }
 
 // Open makes the device's QP1. The timers of messages go into timers.
@@ -110,7 +125,7 @@ func (a *Agent) Poll(handle func(Origin, mad.MAD)) {
 			return
 		}
 		if m, err := mad.Parse(d.data[:]); err == nil { // the inbox has checked it
-			a.counters.Received++
+			a.Received.Count(m.Message.Attribute())
 			handle(d.from, m)
 		}
 	}
@@ -131,14 +146,14 @@ func (a *Agent) Waiting() int { return len(a.overflow) }
 // Flush handles the send completions, which lets as many waiting messages go. It
 // returns how many had left, and whether another call would do anything.
 func (a *Agent) Flush() (sent int, more bool) {
-	before := a.counters.Sent
+	before := a.Sent.total()
 	more = a.completeSends()
-	return int(a.counters.Sent - before), more
+	return int(a.Sent.total() - before), more
 }
 
 // Counters returns the counts so far.
 func (a *Agent) Counters() Counters {
-	c := a.counters
+	c := Counters{Sent: a.Sent.total(), Repeated: a.Repeated.total(), Received: a.Received.total()}
 	c.Malformed, c.Shed = a.inbox.losses()
 	return c
 }

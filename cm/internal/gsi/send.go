@@ -152,9 +152,9 @@ func (a *Agent) sent(c completion) {
 	s := a.ring[0]
 	a.ring[0], a.ring, s.queued = nil, a.ring[1:], false
 	if c.status == rxe.StatusSuccess {
-		a.counters.Sent++
+		a.Sent.Count(s.attribute)
 		if s.tries++; s.tries > 1 {
-			a.counters.Repeated++
+			a.Repeated.Count(s.attribute)
 		}
 	}
 	switch {

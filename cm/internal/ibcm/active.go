@@ -88,6 +88,9 @@ func (e *Engine) receiveREP(from gsi.Origin, tid uint64, ece mad.ECE, m *mad.REP
 
 func (e *Engine) repeatedREP(from gsi.Origin, m *mad.REP) {
 	c := e.find(m.RemoteID, m.LocalID)
+	if c != nil {
+		e.Duplicates.Count(mad.AttrREP)
+	}
 	switch {
 	case c == nil:
 	case c.state == Established:
@@ -134,6 +137,9 @@ func (e *Engine) receiveMRA(m *mad.MRA) {
 	switch {
 	case c == nil || m.Subject > mad.SubjectREP:
 	case c.state != want || c.pending == nil:
+		if c.state == next {
+			e.Duplicates.Count(mad.AttrMRA)
+		}
 		c.trace(trace.ICMMRAUnknownErr)
 	default:
 		c.state = next

@@ -64,6 +64,9 @@ type query struct {
 
 // Engine is the connection manager of one port.
 type Engine struct {
+	// Duplicates counts the messages that came again, or after their connection had gone.
+	Duplicates gsi.PerType
+
 	cfg   Config
 	conns map[uint32]*Conn
 	// byID finds repeated messages, and byQPN stale connections. A connection is

@@ -8,6 +8,7 @@ import (
 
 func (e *Engine) receiveREQ(from gsi.Origin, tid uint64, ece mad.ECE, m *mad.REQ) {
 	if c := e.byID[remote{m.GUID, m.LocalID}]; c != nil {
+		e.Duplicates.Count(mad.AttrREQ)
 		if c.state == MRAREQSent {
 			c.trace(trace.ICMSendDupREQ)
 			e.answer(from, c.tid, c.mra(mad.SubjectREQ))
@@ -99,7 +100,11 @@ func (c *Conn) SendREP(o Offer) error {
 }
 
 func (e *Engine) receiveRTU(m *mad.RTU) {
-	if c := e.find(m.RemoteID, m.LocalID); c != nil && c.state.awaitsRTU() {
+	switch c := e.find(m.RemoteID, m.LocalID); {
+	case c == nil:
+	case !c.state.awaitsRTU():
+		e.Duplicates.Count(mad.AttrRTU)
+	default:
 		c.cancel()
 		c.state = Established
 		c.Owner.Received(m)

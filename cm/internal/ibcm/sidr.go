@@ -25,6 +25,7 @@ func (c *Conn) SendSIDRREQ(service mad.ServiceID, private []byte) error {
 func (e *Engine) receiveSIDRREQ(from gsi.Origin, tid uint64, m *mad.SIDRREQ) {
 	key := query{from.Reply.Dest, m.RequestID}
 	if e.queries[key] != nil {
+		e.Duplicates.Count(mad.AttrSIDRREQ)
 		return
 	}
 	c := e.NewConn(from.Reply)

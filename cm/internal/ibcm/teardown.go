@@ -86,6 +86,9 @@ func (c *Conn) SendDREQ() error {
 
 func (e *Engine) receiveDREQ(from gsi.Origin, tid uint64, m *mad.DREQ) {
 	c, reply := e.find(m.RemoteID, m.LocalID), &mad.DREP{LocalID: m.RemoteID, RemoteID: m.LocalID}
+	if c == nil || c.state == Timewait || c.state == DREQRcvd {
+		e.Duplicates.Count(mad.AttrDREQ)
+	}
 	switch {
 	case c == nil:
 		e.trace(trace.ICMIssueDREP, m.LocalID, m.RemoteID)
