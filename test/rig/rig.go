@@ -43,6 +43,9 @@ var (
 type Config struct {
 	Kernel string // Linux612 by default
 	MTU    int    // 1500 by default
+	// NICs are QEMU models, such as e1000e, that the guest gets as nic1, nic2 and so on.
+	// They are down, have their offloads, and are on the same wire as its [Interface].
+	NICs []string
 }
 
 // Rig is a guest, and a host namespace for gorxe to meet it from.
@@ -92,6 +95,9 @@ func boot(t testing.TB, cfg Config) *Rig {
 	cfg.Kernel, cfg.MTU = cmp.Or(cfg.Kernel, Linux612), cmp.Or(cfg.MTU, 1500)
 	r := &Rig{}
 	err := r.buildNetwork(cfg.MTU)
+	for i := 0; i < len(cfg.NICs) && err == nil; i++ {
+		err = r.addTap(fmt.Sprint("tap", i+1))
+	}
 	if err == nil {
 		err = r.startGuest(cfg)
 	}
@@ -149,8 +155,8 @@ func (r *Rig) startGuest(cfg Config) error {
 		return err
 	}
 	r.console = filepath.Join(dir, "console")
-	qemu := r.Wire.start(fmt.Sprintf(`exec %q -k %s -u %d -t tap0 -a %v/24 -a %v/64 -T 3600 -x %q -c %q -l %q - <<<'%s=$CHANNEL exec %q'`,
-		kernelPeer(), cfg.Kernel, cfg.MTU, GuestIPv4, GuestIPv6, exchangeDir(), socket, r.console, agentEnv, self))
+	qemu := r.Wire.start(fmt.Sprintf(`exec %q%s -k %s -u %d -t tap0 -a %v/24 -a %v/64 -T 3600 -x %q -c %q -l %q - <<<'%s=$CHANNEL exec %q'`,
+		kernelPeer(), strings.Join(append([]string{""}, cfg.NICs...), " -n "), cfg.Kernel, cfg.MTU, GuestIPv4, GuestIPv6, exchangeDir(), socket, r.console, agentEnv, self))
 	r.closers = append(r.closers, func() { qemu.stop(syscall.SIGTERM) })
 	go func() {
 		qemu.await(func() bool { return false })

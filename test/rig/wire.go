@@ -52,6 +52,17 @@ func (r *Rig) buildNetwork(mtu int) error {
 	return nil
 }
 
+func (r *Rig) addTap(name string) error {
+	return errors.Join(r.wire.AddTap(name), r.wire.SetMaster(name, "br1"), r.wire.SetUp(name, true))
+}
+
+// CountSegments counts the RoCEv2 packets to the guest's [Interface] that were cut from
+// super-frames, which alone have a UDP checksum, until the test ends.
+func (r *Rig) CountSegments(t testing.TB) *Rule {
+	t.Helper()
+	return r.addRule(t, "oifname tap0 udp dport 4791 udp checksum != 0 counter")
+}
+
 // SetCarrier pulls the host's cable or plugs it back in. The guest's link stays
 // up. The cable is plugged in when the test ends.
 func (r *Rig) SetCarrier(t testing.TB, on bool) {
@@ -64,7 +75,7 @@ func (r *Rig) SetCarrier(t testing.TB, on bool) {
 	}
 }
 
-// Rule drops packets on the wire.
+// Rule drops or counts packets on the wire.
 type Rule struct {
 	wire  *Machine
 	table string
@@ -82,10 +93,15 @@ var lastRule atomic.Int32
 //	... limit rate 1/hour burst 1 packets    only the first
 func (r *Rig) Drop(t testing.TB, match string) *Rule {
 	t.Helper()
+	return r.addRule(t, "iifname { cut1, tap0 } udp dport 4791 "+match+" counter drop")
+}
+
+func (r *Rig) addRule(t testing.TB, text string) *Rule {
+	t.Helper()
 	rule := &Rule{r.Wire, fmt.Sprint("drop", lastRule.Add(1))}
 	r.Wire.Run(t, `nft -f - <<<'table bridge %s {
-		chain forward { type filter hook forward priority 0; iifname { cut1, tap0 } udp dport 4791 %s counter drop; }
-	}'`, rule.table, match)
+		chain forward { type filter hook forward priority 0; %s; }
+	}'`, rule.table, text)
 	t.Cleanup(func() { rule.Remove(t) })
 	return rule
 }
@@ -96,7 +112,7 @@ func (r *Rig) Lose(t testing.TB, percent float64) *Rule {
 	return r.Drop(t, fmt.Sprintf("numgen random mod 10000 <= %d", int(percent*100)-1))
 }
 
-// Dropped returns how many packets the rule has dropped. It must not have been removed.
+// Dropped returns how many packets the rule has dropped or counted. It must not have been removed.
 func (u *Rule) Dropped(t testing.TB) int {
 	t.Helper()
 	out := u.wire.Run(t, "nft list table bridge %s", u.table)

@@ -1,0 +1,68 @@
+//go:build interop && linux
+
+package interop
+
+import (
+	"encoding/json"
+	"fmt"
+	"regexp"
+	"strings"
+	"testing"
+
+	"github.com/gorxe/gorxe/internal/tool/perf"
+	"github.com/gorxe/gorxe/test/rig"
+)
+
+// gorxe runs in the guest, in a namespace for each NIC. Their frames cross the wire to
+// each other, and to kernel rxe on the guest's own interface.
+func TestOnNICs(t *testing.T) {
+	nics := []string{"virtio-net-pci", "e1000e"}
+	r, gorxe := rig.Boot(t, rig.Config{NICs: nics}), rig.Gorxe(t)
+	in := func(n int) string { return fmt.Sprintf("ip netns exec nic%d", n) }
+	address := func(n int) string { return fmt.Sprintf("192.0.2.1%d", n) }
+	for n := 1; n <= len(nics); n++ {
+		r.Guest.Run(t, `ip netns add nic%d; ip link set nic%[1]d netns nic%[1]d
+			ip -n nic%[1]d addr add %s/24 dev nic%[1]d; ip -n nic%[1]d link set nic%[1]d up`, n, address(n))
+		r.Guest.Until(t, "ip -n nic%d link show nic%[1]d | grep 'state UP'", n)
+		r.Guest.Start(t, "GORXE_SOCKET=/run/nic%d exec %s %s daemon -i nic%[1]d", n, in(n), gorxe).WaitFor(t, "msg=ready")
+	}
+	gorxeOn := func(n int) string { return fmt.Sprintf("GORXE_SOCKET=/run/nic%d %s %s", n, in(n), gorxe) }
+	// The IP stack counts a frame once, however many packets GRO has joined in it.
+	arrived := func(n int) (packets, frames int) {
+		out := r.Guest.Run(t, `%s sh -c "cat /sys/class/net/nic%d/statistics/rx_packets; grep -m2 ^Ip: /proc/net/snmp | tail -1 | cut -d' ' -f4"`, in(n), n)
+		_, err := fmt.Sscan(out, &packets, &frames)
+		orFatal(t, err)
+		return packets, frames
+	}
+	for i, model := range nics {
+		n, other := i+1, len(nics)-i
+		t.Run(model, func(t *testing.T) {
+			const pings, size = 4, 60000
+			r.Guest.Run(t, "%s ethtool -k nic%d | grep -q '^tx-checksumming: on'", in(n), n)
+			segments := r.CountSegments(t)
+			out := r.Guest.Run(t, "rping -c -V -v -a %s -C %d -S %d | cut -c -40", address(n), pings, size)
+			if got := strings.Count(out, "ping data: rdma-ping-"); got != pings {
+				t.Errorf("rping verified %d pings, want %d:\n%s", got, pings, out)
+			}
+			r.Guest.Start(t, "rping -s -V -a %v -p 720%d -S %d", rig.GuestIPv4, n, size)
+			r.WaitListening(t, 7200+n)
+			r.Guest.Run(t, "%s ping -c %d -s %d -p 720%d --interval 0 --timeout 60s %v", gorxeOn(n), pings, size, n, rig.GuestIPv4)
+			if packed := segments.Dropped(t); packed < 2*pings*size/1024*3/4 {
+				t.Errorf("only %d packets reached the kernel from super-frames", packed)
+			}
+
+			packetsBefore, framesBefore := arrived(n)
+			var result perf.Result
+			out = r.Guest.Run(t, "%s perf write --verify --json -s 256KiB --duration 300ms --timeout 60s %s", gorxeOn(other), address(n))
+			orFatal(t, json.Unmarshal([]byte(out), &result))
+			packets, frames := arrived(n)
+			packets, frames = packets-packetsBefore, frames-framesBefore
+			if t.Logf("%d packets in %d frames", packets, frames); !result.Verified || frames > packets/2 {
+				t.Errorf("want verified data, and runs from GRO: %s", out)
+			}
+			if out := r.Guest.Run(t, "%s stats --json", gorxeOn(n)); !regexp.MustCompile(`"bad_icrc"[^}]*"count":0}`).MatchString(out) {
+				t.Errorf("packets with a bad ICRC arrived: %s", out)
+			}
+		})
+	}
+}
