@@ -17,7 +17,7 @@ TESTFLAGS ?=
 DIST ?= dist
 ARCHES ?= amd64 arm64
 
-.PHONY: build test race cover lint interop interop-rtrs exec-latency exec-overhead fuzz bench soak docs dist apicheck vuln
+.PHONY: build test race cover lint interop interop-rtrs exec-overhead fuzz bench soak docs dist apicheck vuln
 
 build:
 	CGO_ENABLED=0 go build -trimpath -o gorxe ./cmd/gorxe
@@ -59,10 +59,6 @@ interop:
 interop-rtrs:
 	test/rig/storage-peers rtrs
 	go test -tags interop,rtrs -count=1 -timeout 20m -run TestProbeRTRS $(TESTFLAGS) ./test/interop
-
-# ib_send_lat under gorxe exec against TCP on loopback. Needs two idle cores.
-exec-latency:
-	go test -tags interop -run '^$$' -bench ExecLatency -benchtime 7x ./test/interop
 
 # A C build and a Python test suite under gorxe exec, against the same without it. Needs a quiet machine.
 exec-overhead:

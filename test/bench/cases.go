@@ -58,10 +58,6 @@ func cases() []benchCase {
 		},
 		benchCase{name: "Idle daemon", unit: "MB", subject: daemonMemory, baseline: constant(40), against: "the budget", goal: 1, atMost: true},
 		benchCase{
-			name: "`ib_write_bw` at 1 MiB under `gorxe exec -i`", unit: gbit, network: network{bare: true},
-			subject: perftest, baseline: standalonePerf, against: "`gorxe perf`", goal: 0.4,
-		},
-		benchCase{
 			name: "1 MiB WRITE of a Go program through the daemon", unit: gbit, network: network{bare: true},
 			subject: throughDaemon(attached), baseline: attached, against: "on its own interface", goal: 0.7,
 		},

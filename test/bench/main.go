@@ -73,7 +73,7 @@ func main() {
 	}
 	fmt.Println("| Case | gorxe | Baseline | Ratio (range) | Goal | CPU per byte | Met |")
 	fmt.Println("|---|---|---|---|---|---|---|")
-	for _, c := range append(cases(), otherCases()...) {
+	for _, c := range slices.Concat(cases(), execCases(), otherCases()) {
 		if !filter.MatchString(c.name) {
 			continue
 		}

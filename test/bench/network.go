@@ -15,6 +15,7 @@ type network struct {
 	singleFrames bool
 	shaped       bool
 	bare         bool     // no daemons
+	loopback     bool     // the server runs on A too, at 127.0.0.1
 	features     []string // for ethtool -K
 }
 
@@ -22,6 +23,7 @@ type network struct {
 type bed struct {
 	settings
 	*testbed.Testbed
+	loopback bool
 }
 
 func newBed(s settings, n network) (*bed, error) {
@@ -42,7 +44,7 @@ func newBed(s settings, n network) (*bed, error) {
 		t.Close()
 		return nil, err
 	}
-	return &bed{s, t}, nil
+	return &bed{s, t, n.loopback}, nil
 }
 
 // shape limits what h sends to 1 Gbit/s, with a queue of 64 KiB.
@@ -58,4 +60,16 @@ func shape(h *netns.Host) error {
 	})
 }
 
-func (t *bed) server() string { return t.B.IPv4.Addr().String() }
+func (t *bed) server() string {
+	if t.loopback {
+		return "127.0.0.1"
+	}
+	return t.B.IPv4.Addr().String()
+}
+
+func (t *bed) serverHost() *netns.Host {
+	if t.loopback {
+		return t.A
+	}
+	return t.B
+}

@@ -100,7 +100,7 @@ func daemonMemory(t *bed) (sample, error) {
 
 // clientAndServer runs a client, again until the server is up, and waits for both.
 func (t *bed) clientAndServer(serverCmd *exec.Cmd, clientCmd func() *exec.Cmd) (client, server *testbed.Process, err error) {
-	if server, err = testbed.Start(t.B, serverCmd); err != nil {
+	if server, err = testbed.Start(t.serverHost(), serverCmd); err != nil {
 		return nil, nil, err
 	}
 	err = testbed.Retry(func() error {
@@ -115,30 +115,19 @@ func (t *bed) clientAndServer(serverCmd *exec.Cmd, clientCmd func() *exec.Cmd) (
 }
 
 // iperf measures one TCP stream.
-func iperf(t *bed) (sample, error) {
-	client, server, err := t.clientAndServer(exec.Command("iperf3", "-s", "-1"), func() *exec.Cmd {
-		return exec.Command("iperf3", "-c", t.server(), "-t", strconv.Itoa(int(t.time.Seconds())), "-f", "g")
-	})
-	if err != nil {
-		return sample{}, err
-	}
-	// The receiver's line ends in "RATE Gbits/sec receiver".
-	rate, err := numberNear(client, "receiver", -2)
-	return sample{value: rate, cost: (usedCPU(client) + usedCPU(server)).Seconds() / (rate / 8 * t.time.Seconds())}, err
-}
+func iperf(t *bed) (sample, error) { return t.iperf() }
 
-// perftest measures an unmodified ib_write_bw at both ends.
-func perftest(t *bed) (sample, error) {
-	args := []string{"exec", "-i", t.A.Link, "--", "ib_write_bw", "-F", "-x", "1", "-s", "1048576", "-n", "1000", "--report_gbits"}
-	client, _, err := t.clientAndServer(t.Gorxe(t.B, args...), func() *exec.Cmd {
-		return t.Gorxe(t.A, append(args, t.server())...)
+func (t *bed) iperf(flags ...string) (sample, error) {
+	client, server, err := t.clientAndServer(exec.Command("iperf3", "-s", "-1"), func() *exec.Cmd {
+		return exec.Command("iperf3", append([]string{"-c", t.server(), "-t", strconv.Itoa(int(t.time.Seconds())), "-f", "m"}, flags...)...)
 	})
 	if err != nil {
 		return sample{}, err
 	}
-	// The result's line has the size, the iterations, the peak and the average.
-	rate, err := numberNear(client, "1048576", 3)
-	return sample{value: rate}, err
+	// The receiver's line ends in "RATE Mbits/sec receiver".
+	rate, err := numberNear(client, "receiver", -2)
+	rate /= 1e3
+	return sample{value: rate, cost: (usedCPU(client) + usedCPU(server)).Seconds() / (rate / 8 * t.time.Seconds())}, err
 }
 
 // numberNear returns the number that a program printed offset words after the first mark.

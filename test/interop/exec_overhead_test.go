@@ -60,3 +60,5 @@ func BenchmarkExecOverhead(b *testing.B) {
 		})
 	}
 }
+
+func median(values []float64) float64 { return slices.Sorted(slices.Values(values))[len(values)/2] }
