@@ -2,6 +2,7 @@ package procmem
 
 import (
 	"errors"
+	"fmt"
 	"syscall"
 )
 
@@ -32,11 +33,16 @@ func (s *Space) Read(pieces []Piece) (int, error) { return s.copy(pieces, false)
 // last. The one that fails may have been written in part.
 func (s *Space) Write(pieces []Piece) (int, error) { return s.copy(pieces, true) }
 
-// Prefetch faults in the pages of the region's first length bytes. It fails unless
-// they can be read and, with write, written.
+// Prefetch faults in the pages of the region's first length bytes. It fails with EFAULT
+// unless they can be read and, if write is set, with EPERM unless they can be written.
 func (r *Region) Prefetch(length uint64, write bool) error {
 	where := span{r.start, r.start + length}
-	err := r.checkMappings(where, write)
+	err := r.checkMappings(where, false)
+	if err == nil && write {
+		if refusal, ok := errors.AsType[fault](r.checkMappings(where, true)); ok {
+			return fmt.Errorf("%s: %w", string(refusal), syscall.EPERM)
+		}
+	}
 	pieces, discard := make([]Piece, 0, maxPieces), make([]byte, 1)
 	for !where.empty() && err == nil {
 		pieces = append(pieces, Piece{r, where.start - r.start, discard})

@@ -36,13 +36,14 @@ const (
 	accessHugeTLB  = 1 << 7
 	accessOptional = 0x3ff << 20 // those that a device may ignore, such as relaxed ordering
 
-	accessHints = accessHugeTLB | accessOptional
+	// accessHints mean nothing in the flags of a QP or a window, which may have them all the same.
+	accessHints = accessOnDemand | accessHugeTLB | accessOptional
 )
 
 // decodeAccess returns the engine's flags for those of a registration.
 func decodeAccess(flags uint32) (rxe.Access, error) {
 	const known = 1<<10 - 1 | accessOptional
-	access := rxe.Access(flags &^ (accessOnDemand | accessHints))
+	access := rxe.Access(flags &^ accessHints)
 	switch {
 	case flags&^known != 0:
 		return 0, failf(syscall.EINVAL, "the access flags %#x are unknown", flags&^known)

@@ -79,21 +79,20 @@ func (c *verbsContext) createQP(cmd command, r abi.CreateQPRequest) (Reply, erro
 
 // makeRings settles the capacities. A send slot has the same room for SGEs and for inline data.
 func (q *queuePair) makeRings(want abi.QPCaps, cfg *rxe.QPConfig) (err error) {
+	if cfg.SRQ == nil { // first, as the provider maps it first
+		if q.recvs, err = q.c.newReceiveQueue(want.RecvWR, want.RecvSGE, false); err != nil {
+			return err
+		}
+		q.caps.RecvWR, q.caps.RecvSGE = q.recvs.ring.Mask, want.RecvSGE
+		cfg.RecvDepth, cfg.RecvSource = int(q.caps.RecvWR), q.recvs
+	}
 	room := max(want.SendSGE*abi.SGESize, want.Inline)
 	if q.sends, err = q.c.rings.NewRing(abi.NewGeometry(want.SendWR, abi.SendWQESize+room)); err != nil {
 		return err
 	}
 	q.refuseSends()
-	q.caps = abi.QPCaps{SendWR: q.sends.Mask, SendSGE: room / abi.SGESize, Inline: room}
+	q.caps.SendWR, q.caps.SendSGE, q.caps.Inline = q.sends.Mask, room/abi.SGESize, room
 	cfg.SendDepth = int(q.sends.Mask)
-	if cfg.SRQ != nil {
-		return nil
-	}
-	if q.recvs, err = q.c.newReceiveQueue(want.RecvWR, want.RecvSGE, false); err != nil {
-		return err
-	}
-	q.caps.RecvWR, q.caps.RecvSGE = q.recvs.ring.Mask, want.RecvSGE
-	cfg.RecvDepth, cfg.RecvSource = int(q.caps.RecvWR), q.recvs
 	return nil
 }
 

@@ -316,4 +316,5 @@ func TestVerbsLinux73(t *testing.T) {
 	t.Run("FLUSH to a file", func(t *testing.T) { newExchange(t, r).flushToAFile() })
 	bothWaysUnderExec(t, r, "FLUSH", (*exchange).flushes)
 	bothWaysUnderExec(t, r, "statuses", (*exchange).statuses)
+	t.Run("registration under exec", func(t *testing.T) { registersLikeTheKernel(t, r) })
 }

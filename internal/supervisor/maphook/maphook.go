@@ -19,6 +19,7 @@
 package maphook
 
 import (
+	"cmp"
 	"debug/buildinfo"
 	"errors"
 	"fmt"
@@ -80,7 +81,9 @@ func Install(tid int) error {
 	exe := fmt.Sprintf("/proc/%d/exe", tid)
 	program, _ := os.Readlink(exe)
 	_, err = buildinfo.ReadFile(exe)
-	isGo, libc, covered := err == nil, p.Libc(), false
+	isGo, libc := err == nil, p.Libc()
+	var failure error
+	covered := libc != nil
 	for _, o := range p.Objects {
 		// The program may be static, or have a sanitizer in it, or be valgrind.
 		if o != libc && !ownCalls.MatchString(filepath.Base(o.Path)) && (o.Path != program || isGo) {
@@ -88,18 +91,14 @@ func Install(tid int) error {
 		}
 		sites := findSites(p, o)
 		for _, s := range sites {
-			if s.moved != nil {
-				if err := hook(p, s); err != nil {
-					return fmt.Errorf("%s cannot be hooked: %w", o.Path, err)
-				}
+			if err := hook(p, s); err != nil {
+				failure = fmt.Errorf("%s cannot be hooked: %w", o.Path, err)
 			}
 		}
 		if o == libc {
-			if err := checkWrappers(o, sites); err != nil {
-				return err
-			}
+			failure = cmp.Or(failure, checkWrappers(o, sites))
 		}
-		covered = covered || o == libc || libc == nil && slices.ContainsFunc(sites, site.hooked)
+		covered = covered || slices.ContainsFunc(sites, site.hooked)
 	}
 	switch {
 	case isGo:
@@ -107,7 +106,7 @@ func Install(tid int) error {
 	case !covered:
 		return errors.New("it has no C library that gorxe knows")
 	}
-	return nil
+	return failure
 }
 
 func (s site) hooked() bool { return s.moved != nil || s.diverted }
@@ -142,6 +141,9 @@ func checkWrappers(libc *patch.Object, sites []site) error {
 
 // hook places the code that all sites share and this site's own, and then the jump to that.
 func hook(p *patch.Process, s site) error {
+	if s.moved == nil {
+		return nil
+	}
 	shared, err := p.Place(s.call, func(uint64) []byte { return announce })
 	if err != nil {
 		return err

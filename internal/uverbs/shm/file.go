@@ -26,7 +26,7 @@ type File struct {
 	file     *os.File
 	fd       int
 	mappings *atomic.Int64 // how many more this process may make
-	next     uint64        // the first offset that no ring has had
+	next     uint64        // the lowest offset that a ring has had
 	newest   *window
 
 	read, erased int64 // how far the doorbells have been
@@ -41,7 +41,7 @@ type window struct {
 
 // NewFile takes over f. Each mapping takes one from mappings while it lasts.
 func NewFile(f *os.File, mappings *atomic.Int64) *File {
-	return &File{file: f, fd: int(f.Fd()), mappings: mappings, read: RingSpace, erased: RingSpace}
+	return &File{file: f, fd: int(f.Fd()), mappings: mappings, next: RingSpace, read: RingSpace, erased: RingSpace}
 }
 
 // Close closes the file. Rings stay until they are freed.
@@ -54,38 +54,42 @@ type Ring struct {
 	window  *window
 }
 
-// NewRing makes a ring in a part of the file that was never used.
+// NewRing makes a ring in a part of the file that was never used. Offsets go down, as
+// the addresses from mmap do, so Linux joins the program's mappings of rings into one if
+// it maps them in the order of their making. That keeps /proc/PID/maps short, which
+// each registration has to read before Linux 6.11.
 func (f *File) NewRing(g abi.Geometry) (*Ring, error) {
 	page := os.Getpagesize()
 	span := (g.Size() + page - 1) / page * page
 	w := f.newest
-	if w == nil || f.next+uint64(span) > w.offset+uint64(len(w.mem)) {
+	if w == nil || f.next-w.offset < uint64(span) {
 		var err error
 		if w, err = f.mapWindow(max(span, windowSize)); err != nil {
 			return nil, err
 		}
 	}
+	f.next, f.newest = f.next-uint64(span), w
 	r := &Ring{abi.OpenRing(w.mem[f.next-w.offset:], g), abi.Mapping{Offset: f.next, Size: uint32(span)}, w}
-	f.next, f.newest = f.next+uint64(span), w
 	w.rings++
 	r.Announce()
 	return r, nil
 }
 
 func (f *File) mapWindow(size int) (*window, error) {
-	if uint64(size) > RingSpace-f.next {
+	if uint64(size) > f.next {
 		return nil, fmt.Errorf("%w: the context has used up its file; open the device again", ErrFull)
 	}
 	if f.mappings.Add(-1) < 0 {
 		f.mappings.Add(1)
 		return nil, fmt.Errorf("%w: the queues of all programs together fill the mappings that a process may have; destroy some", ErrFull)
 	}
-	mem, err := mapFile(f.fd, f.next, size)
+	offset := f.next - uint64(size)
+	mem, err := mapFile(f.fd, offset, size)
 	if err != nil {
 		f.mappings.Add(1)
 		return nil, fmt.Errorf("map a queue: %w", err)
 	}
-	return &window{offset: f.next, mem: mem}, nil
+	return &window{offset: offset, mem: mem}, nil
 }
 
 // Free ends a ring, which may be nil. With erase its pages go back to the system at
