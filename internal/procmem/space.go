@@ -36,8 +36,12 @@ type Space struct {
 	// via is the thread whose ID the copies use, and trusted the time, from
 	// epoch, up to which that ID is taken to name this address space.
 	via, trusted atomic.Int64
-	watching     sync.Once
-	watched      atomic.Bool
+
+	watched  atomic.Bool
+	hookMu   sync.Mutex
+	hooked   bool
+	codeAddr uint64 // of the code that tells whether hooks must be placed again
+	code     [8]byte
 
 	// copying is read-locked through a copy, and guards changes, execs, and
 	// the regions' losses and changes.
@@ -101,14 +105,29 @@ func (s *Space) Release() {
 // Has reports whether tid is a thread that runs in the space.
 func (s *Space) Has(tid int) bool { return isThread(s.pid, tid) && s.alive() }
 
-// Watch calls hook, and returns its error, unless it has done so before. hook makes the
-// process announce its changes of mappings. Without that the mappings are looked at
-// before each copy, which is slow, and cannot tell new anonymous memory from old.
-func (s *Space) Watch(hook func() error) (err error) {
-	s.watching.Do(func() {
-		err = hook()
-		s.watched.Store(err == nil)
-	})
+// Watch calls hook the first time, and returns its error. hook makes the process
+// announce its changes of mappings. Without that the mappings are looked at before each
+// copy, which is slow, and cannot tell new anonymous memory from old.
+//
+// Later it calls hook only if the code at the address that this returned has changed, as
+// when a library has taken a hook of its own away and put the original code back.
+func (s *Space) Watch(hook func() (codeAddr uint64, err error)) error {
+	s.hookMu.Lock()
+	defer s.hookMu.Unlock()
+	code := func() (b [8]byte) {
+		_, _ = s.mem.ReadAt(b[:], int64(s.codeAddr))
+		return b
+	}
+	if s.hooked && code() == s.code {
+		return nil
+	}
+	var err error
+	s.codeAddr, err = hook()
+	if s.code = code(); s.hooked {
+		return nil
+	}
+	s.hooked = true
+	s.watched.Store(err == nil)
 	return err
 }
 

@@ -30,7 +30,7 @@ func (p *Process) register(c *call, f *file, request uverbs.Request) uverbs.Repl
 		return refusal(errnoOf(err), err)
 	}
 	defer space.Release()
-	if err := space.Watch(func() error { return maphook.Install(int(t)) }); err != nil && c.waiting() {
+	if err := space.Watch(func() (uint64, error) { return maphook.Install(int(t)) }); err != nil && c.waiting() {
 		p.warn(t, "can unmap memory unseen, because %v. Its copies are slower, and a key reaches anonymous memory "+
 			"that takes the place of registered memory; deregister memory before freeing it", explainExhaustion(err))
 	}

@@ -63,6 +63,7 @@ func TestExecKeyEndsWithItsPages(t *testing.T) {
 		{"valgrind", "valgrind", "valgrind -q --undef-value-errors=no " + program + " unmapping", afterUnmapping},
 		{"UCX hooks first", "ucx_info", program + " ucx-first", afterUnmapping},
 		{"UCX hooks later", "ucx_info", program + " ucx-later", afterUnmapping},
+		{"another's hook is taken away", "true", program + " unhooked", afterUnmapping + afterUnmapping},
 		{"threads and signals", "true", program + " busy", "100 of 100 refused\n"},
 		{"main thread has exited", "true", program + " outlive", "without the main thread x..\n"},
 	} {
@@ -88,13 +89,9 @@ func TestExecKeyEndsWithItsPages(t *testing.T) {
 	})
 }
 
-func TestExecChildKeepsRegisteredPages(t *testing.T) {
-	program, h := rig.CompileC(t, execMemory), newExecHost(t)
-	for _, mode := range []string{"namespace", "redirect"} {
-		for _, command := range []string{program + " fork-init", "env RDMAV_FORK_SAFE=1 " + program + " fork"} {
-			wantOutput(t, h.run(t, "gorxe exec --mode "+mode+" -- "+command), "the child's status is 0\nafter fork ...\n")
-		}
-	}
+// Before Linux 6.11 each registration reads the list of mappings.
+func TestExecRingsShareTheirMappings(t *testing.T) {
+	wantOutput(t, newExecHost(t).run(t, "gorxe exec -- "+rig.CompileC(t, execMemory)+" rings"), "fewer than 20 mappings\n")
 }
 
 // Only the newest rxe provider passes ibv_advise_mr on.

@@ -70,17 +70,25 @@ type site struct {
 // loader, and the sanitizers' allocators.
 var ownCalls = regexp.MustCompile(`^(ld-|lib[a-z]+san\.so|libclang_rt\.)`)
 
-// Install hooks the process of a thread, whose other threads may run meanwhile. An error
-// says why some of its calls will go unannounced.
-func Install(tid int) error {
+// Install hooks the process of a thread, whose other threads may run meanwhile, and returns
+// the address of its munmap. An error says why some of its calls will go unannounced.
+func Install(tid int) (munmap uint64, err error) {
 	p, err := patch.Open(tid)
 	if err != nil {
-		return err
+		return 0, err
 	}
 	defer p.Close()
+	if libc := p.Libc(); libc != nil {
+		function, _ := libc.Symbol("munmap")
+		munmap = function.Start
+	}
+	return munmap, install(p, tid)
+}
+
+func install(p *patch.Process, tid int) error {
 	exe := fmt.Sprintf("/proc/%d/exe", tid)
 	program, _ := os.Readlink(exe)
-	_, err = buildinfo.ReadFile(exe)
+	_, err := buildinfo.ReadFile(exe)
 	isGo, libc := err == nil, p.Libc()
 	var failure error
 	covered := libc != nil

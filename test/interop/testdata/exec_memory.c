@@ -208,6 +208,39 @@ static void start_ucx(void)
 	MUST(library && set_handler && !set_handler(unmapped, 0, count_ucx_event, NULL));
 }
 
+static int own_munmap(void *addr, size_t length) { return syscall(SYS_munmap, addr, length); }
+
+// unhooked does to munmap what Open MPI and libfabric do: they overwrite it, and restore it when they finish.
+static void unhooked(void)
+{
+	char *entry = (char *)munmap, original[12], jump[12] = "\x48\xb8        \xff\xe0"; // mov rax, address; jmp rax
+	void *address = own_munmap;
+
+	MUST(!mprotect(entry - (uintptr_t)entry % page, 2 * page, RW | PROT_EXEC));
+	memcpy(jump + 2, &address, sizeof(address));
+	memcpy(original, entry, sizeof(original));
+	memcpy(entry, jump, sizeof(jump));
+	open_device();
+	unmapping();
+	memcpy(entry, original, sizeof(original));
+	unmapping();
+}
+
+// rings prints how many mappings 200 QPs add.
+static void rings(void)
+{
+	int lines[2] = { 0 };
+
+	for (int i = 0; i < 2; i++) {
+		FILE *maps = fopen("/proc/self/maps", "r");
+		for (int c; (c = getc(maps)) != EOF;)
+			lines[i] += c == '\n';
+		for (int n = 0; n < 200; n++)
+			new_qp();
+	}
+	printf("%s than 20 mappings\n", lines[1] - lines[0] < 20 ? "fewer" : "no fewer");
+}
+
 static atomic_int stop, unmaps;
 
 static void ignore(int sig) {}
@@ -414,6 +447,8 @@ int main(int argc, char **argv)
 	setvbuf(stdout, NULL, _IOLBF, 0);
 	if (!strcmp(part, "busy"))
 		return busy(), 0;
+	if (!strcmp(part, "unhooked"))
+		return unhooked(), 0;
 	if (!strcmp(part, "ucx-first"))
 		start_ucx();
 	if (!strcmp(part, "fork-init"))
@@ -436,6 +471,8 @@ int main(int argc, char **argv)
 		pthread_exit(NULL);
 	} else if (!strcmp(part, "orphaned")) {
 		orphaned();
+	} else if (!strcmp(part, "rings")) {
+		rings();
 	} else if (!strcmp(part, "rules")) {
 		rules();
 	} else {
