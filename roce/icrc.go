@@ -16,27 +16,78 @@ var le = binary.LittleEndian
 // the padding, with all ones in the fields that a router may change: the traffic
 // class, flow label, hop limit, both checksums and the BTH's congestion byte.
 func ICRC(h *Header, transport []byte) uint32 {
-	// hash/crc32 would move a masked copy of the headers to the heap, so they go
-	// through the register as big-endian words and only the rest goes to it.
-	udpLength := uint64(udpLen + len(transport))
+	_ = transport[bthLen+ICRCLen-1]
+	crc := [1]uint64{uint64(headerCRC(h, len(transport)) ^ idCRC(h, 0))}
+	transportCRCs(crc[:], transport, len(transport))
+	return ^uint32(crc[0])
+}
+
+// headerCRC returns the CRC register after all that precedes size transport bytes, with an
+// IPv4 ID of 0. hash/crc32 would move a masked copy of the headers to the heap, so they go
+// through the register as big-endian words.
+func headerCRC(h *Header, size int) uint32 {
+	udpLength := uint64(udpLen + size)
 	ipPayload := udpLength + uint64(h.Surplus)
-	udp := uint64(h.SrcPort)<<48 | Port<<32 | udpLength&0xffff<<16 | 0xffff
-	bth, psn := be.Uint64(transport)|0xff<<24, be.Uint32(transport[8:])
 	src, dst := h.Src.As16(), h.Dst.As16()
 	crc := crcAfterOnes
-	if h.Dst.Is4() { // 40 bytes in all, so the UDP header and the BTH straddle words
-		crc = crc64bits(crc, 0x45ff<<48|(ipv4Len+ipPayload)&0xffff<<32|uint64(h.ID)<<16|uint64(h.IPFlags&7)<<13)
+	if h.Dst.Is4() {
+		crc = crc64bits(crc, 0x45ff<<48|(ipv4Len+ipPayload)&0xffff<<32|uint64(h.IPFlags&7)<<13)
 		crc = crc64bits(crc, (0xff<<24|protocolUDP<<16|0xffff)<<32|uint64(be.Uint32(src[12:])))
-		crc = crc64bits(crc, uint64(be.Uint32(dst[12:]))<<32|udp>>32)
-		crc = crc64bits(crc64bits(crc, udp<<32|bth>>32), bth<<32|uint64(psn))
+		crc = crc32bits(crc, be.Uint32(dst[12:]))
 	} else {
 		crc = crc64bits(crc, 0x6fffffff<<32|ipPayload&0xffff<<16|protocolUDP<<8|0xff)
 		crc = crc64bits(crc64bits(crc, be.Uint64(src[:])), be.Uint64(src[8:]))
 		crc = crc64bits(crc64bits(crc, be.Uint64(dst[:])), be.Uint64(dst[8:]))
-		crc = crc32bits(crc64bits(crc64bits(crc, udp), bth), psn)
 	}
-	return crc32.Update(^crc, crc32.IEEETable, transport[bthLen:len(transport)-ICRCLen])
+	return crc64bits(crc, uint64(h.SrcPort)<<48|Port<<32|udpLength&0xffff<<16|0xffff)
 }
+
+// idCRC returns what the IPv4 ID adds to [headerCRC], for packet n of a run that starts with h.
+func idCRC(h *Header, n int) uint32 {
+	if !h.Dst.Is4() {
+		return 0
+	}
+	id := h.ID + uint16(n)
+	return idShift[0][id>>8] ^ idShift[1][byte(id)]
+}
+
+// idShift[i][b] is what b adds to the register as byte i of the IPv4 ID.
+var idShift = func() *[2][256]uint32 {
+	var t [2][256]uint32
+	for b := range uint64(256) {
+		for i := range t {
+			t[i][b] = crc64bits(crc32bits(crc64bits(crc64bits(0, b<<(24-8*i)), 0), 0), 0)
+		}
+	}
+	return &t
+}()
+
+// transportCRCs takes each CRC register through one packet of size bytes, up to its ICRC.
+// The packets lie back to back at the front of data.
+func transportCRCs(crcs []uint64, data []byte, size int) {
+	done := foldBlocks(crcs, data, size)
+	if done == size-ICRCLen {
+		return
+	}
+	for i := range crcs {
+		crc, b := uint32(crcs[i]), data[i*size:][done:size-ICRCLen]
+		if done == 0 {
+			crc, b = crc32bits(crc64bits(crc, be.Uint64(b)|0xff<<24), be.Uint32(b[8:])), b[bthLen:]
+		}
+		if len(b) < crcBlock { // too short for the call of hash/crc32 to pay
+			for ; len(b) >= 8; b = b[8:] {
+				crc = crc64bits(crc, be.Uint64(b))
+			}
+		}
+		if len(b) > 0 {
+			crc = ^crc32.Update(^crc, crc32.IEEETable, b)
+		}
+		crcs[i] = uint64(crc)
+	}
+}
+
+// crcBlock is the unit in which vector instructions take bytes.
+const crcBlock = 64
 
 // Seal writes the [ICRC] into the last four transport bytes.
 func Seal(h *Header, transport []byte) {

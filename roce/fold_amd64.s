@@ -1,0 +1,69 @@
+//go:build !purego
+
+#include "go_asm.h"
+#include "textflag.h"
+
+// FOLD sets sum to next plus the halves of sum times those of k.
+#define FOLD(k, next, sum, scratch) \
+	VPCLMULQDQ $0x11, k, sum, scratch; \
+	VPCLMULQDQ $0x00, k, sum, sum;     \
+	VPTERNLOGD $0x96, next, scratch, sum
+
+// func foldAVX512(crcs *uint64, count int, data *byte, size, blocks int, k *factors)
+TEXT ·foldAVX512(SB), NOSPLIT, $0-48
+	MOVQ crcs+0(FP), DI
+	MOVQ count+8(FP), R8
+	MOVQ data+16(FP), SI
+	MOVQ size+24(FP), R9
+	MOVQ blocks+32(FP), R10
+	MOVQ k+40(FP), AX
+
+	VMOVDQU64       factors_toEnd(AX), Z8
+	VBROADCASTI32X4 factors_byBlock(AX), Z9
+	VMOVDQU         factors_by128(AX), X10
+	VMOVDQU         factors_by64(AX), X11
+	VMOVDQU         factors_bthMask(AX), X12
+
+packet:
+	// Four zeros, and the BTH with the register added to its first word.
+	VMOVD   (DI), X0
+	VPXOR   (SI), X0, X0
+	VPSLLDQ $4, X0, X0
+	VPOR    X12, X0, X0
+
+	// It moves onto the first quarter of the first block. The other quarters of Z0 and Z1 are zero.
+	VPCLMULQDQ $0x11, X10, X0, X1
+	VPCLMULQDQ $0x00, X10, X0, X0
+	VPTERNLOGD $0x96, 12(SI), Z1, Z0
+
+	LEAQ 76(SI), BX
+	MOVQ R10, CX
+	DECQ CX
+	JZ   reduce
+
+block:
+	FOLD(Z9, (BX), Z0, Z1)
+	ADDQ $64, BX
+	DECQ CX
+	JNZ  block
+
+reduce:
+	// The quarters become 96 bits each, then their sum, and then 64 bits.
+	VPCLMULQDQ    $0x11, Z8, Z0, Z1
+	VPCLMULQDQ    $0x00, Z8, Z0, Z0
+	VPXORQ        Z1, Z0, Z0
+	VEXTRACTI64X4 $1, Z0, Y1
+	VPXOR         Y1, Y0, Y0
+	VEXTRACTI128  $1, Y0, X1
+	VPXOR         X1, X0, X0
+	VPCLMULQDQ    $0x10, X11, X0, X1
+	VPXOR         X1, X0, X0
+	VPEXTRQ       $1, X0, (DI)
+
+	ADDQ $8, DI
+	ADDQ R9, SI
+	DECQ R8
+	JNZ  packet
+
+	VZEROUPPER
+	RET
