@@ -14,6 +14,7 @@ import (
 	"github.com/gorxe/gorxe/gidtable"
 	"github.com/gorxe/gorxe/internal/attach"
 	"github.com/gorxe/gorxe/internal/private"
+	"github.com/gorxe/gorxe/roce"
 	"github.com/gorxe/gorxe/rxe/internal/transport"
 	"github.com/gorxe/gorxe/rxe/link"
 	"github.com/gorxe/gorxe/rxe/trace"
@@ -50,9 +51,10 @@ type Device struct {
 	deviceMethods
 	cfg     Config
 	link    link.Link
-	spinner link.Spinner  // nil where waiting is better than asking again
-	pacer   link.Pacer    // nil if the link holds nothing back
-	member  attach.Member // nil unless the interface is shared through a daemon
+	runs    link.RunCarrier // link, for packets
+	spinner link.Spinner    // nil where waiting is better than asking again
+	pacer   link.Pacer      // nil if the link holds nothing back
+	member  attach.Member   // nil unless the interface is shared through a daemon
 	gids    *gidtable.Table
 	epoch   time.Time
 
@@ -64,6 +66,7 @@ type Device struct {
 	// rx is held while packets, timers and waiting QPs are handled.
 	rx      sync.Mutex
 	handoff pollHandoff
+	parsed  roce.Packet // the one being received
 	// changes is held while interface events are applied.
 	changes sync.Mutex
 	wasUp   bool
@@ -109,7 +112,7 @@ func New(l link.Link, cfg Config) (*Device, error) {
 	cfg.Tracer = cmp.Or(cfg.Tracer, new(trace.Tracer))
 	cfg.Logger = cmp.Or(cfg.Logger, slog.New(slog.DiscardHandler)).With("device", cfg.Name)
 	d := &Device{
-		cfg: cfg, link: l, gids: gidtable.New(), epoch: time.Now(),
+		cfg: cfg, link: l, runs: link.Runs(l), gids: gidtable.New(), epoch: time.Now(),
 		objects:  map[trace.Kind]map[*object]struct{}{},
 		qps:      map[uint32]*QP{},
 		regions:  map[uint32]*region{},

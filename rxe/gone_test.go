@@ -29,12 +29,7 @@ func TestMemoryOfAnEndedProgramFailsItsQPWithoutANAK(t *testing.T) {
 				s.postRecv(s.qp, 1, 0, 4096)
 				s.sendRaw(delivered, s.encode(s.at(data(op, 1, sizes.payload), 0, sizes.length)))
 
-				// A first packet's bytes are staged, so it passes for stored until the batch ends.
-				want := "ACK 0"
-				if !op.Traits().Any(roce.IsLast) {
-					want = "ACK 1"
-				}
-				s.expectWire(want)
+				s.expectWire("ACK 0")
 				wantError(t, s.next().Err, rxe.ErrOwnerGone)
 				wantError(t, expectState(t, s.qp, rxe.StateError).Err, rxe.ErrOwnerGone)
 				s.expectDrops("access_denied", 0)

@@ -25,7 +25,10 @@ func (m *qpMemory) find(key uint32) *region {
 
 // lock checks an access, and returns the MR, locked, and the offset in it.
 func (m *qpMemory) lock(key uint32, addr uint64, n int, access transport.Access, write bool) (*region, uint64, error) {
-	m.burst.locked.release()
+	return m.lockRange(key, addr, uint64(n), access, write)
+}
+
+func (m *qpMemory) lockRange(key uint32, addr, n uint64, access transport.Access, write bool) (*region, uint64, error) {
 	r := m.find(key)
 	if r == nil {
 		return nil, 0, m.unknownKey(key, access)
@@ -37,9 +40,9 @@ func (m *qpMemory) lock(key uint32, addr uint64, n int, access transport.Access,
 		if m.lastRegion = nil; m.find(key) == r {
 			return nil, 0, m.unknownKey(key, access)
 		}
-		return m.lock(key, addr, n, access, write)
+		return m.lockRange(key, addr, n, access, write)
 	}
-	if err := m.permitLocked(r, key, addr, uint64(n), access); err != nil {
+	if err := m.permitLocked(r, key, addr, n, access); err != nil {
 		r.unlock(exclusive)
 		return nil, 0, err
 	}
@@ -105,9 +108,7 @@ func (m *qpMemory) Check(key uint32, addr uint64, length int, access transport.A
 }
 
 func (m *qpMemory) Invalidate(key uint32) error {
-	m.burst.locked.release()
 	m.lastRegion = nil
-	m.burst.read.data = m.burst.read.data[:0]
 	r := m.find(key)
 	if r == nil {
 		return fmt.Errorf("cannot invalidate key %#x: it is not registered", key)

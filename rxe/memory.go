@@ -6,142 +6,94 @@ import (
 	"github.com/gorxe/gorxe/rxe/internal/transport"
 )
 
-// bounceSize is the most that one call copies to or from a [Memory]. Such a call
-// is a system call, which costs about as much as copying 16 KiB.
-const bounceSize = 64 << 10
-
-// bounceBuffer holds bytes on their way to or from a [Memory].
-type bounceBuffer struct {
+// queuedCopy is a call of Copy that waits for Commit. Its parts end at end in the queue's
+// list, and their offsets are still addresses.
+type queuedCopy struct {
 	key    uint32
+	access transport.Access
 	addr   uint64
-	access transport.Access
-	data   []byte
+	length int
+	end    int
 }
 
-func (s *bounceBuffer) restart(key uint32, addr uint64, access transport.Access) {
-	if s.data == nil {
-		s.data = make([]byte, 0, bounceSize)
-	}
-	s.key, s.addr, s.access, s.data = key, addr, access, s.data[:0]
+// copyQueue collects the copies to or from a [Memory], whose every call may be a system call.
+type copyQueue struct {
+	copies []queuedCopy
+	parts  []MemoryPart
+	store  bool
+	bounce []byte
 }
 
-// lockedMR keeps a region of Go memory locked from one packet of a message to the
-// next, which then needs only its range checked. It is unlocked before any other
-// region is locked, before packets are sent, and at the end of the burst.
-type lockedMR struct {
-	region *region
-	key    uint32
-	access transport.Access
-	write  bool
-}
-
-// bytes returns the locked memory that an access names, or nil.
-func (g *lockedMR) bytes(key uint32, addr uint64, n int, access transport.Access) []byte {
-	r := g.region
-	if r == nil || key != g.key || access != g.access || !r.contains(addr, uint64(n)) {
-		return nil
+func (m *qpMemory) Copy(parts [][]byte, key uint32, addr uint64, access transport.Access, store bool) (queued bool, err error) {
+	length := 0
+	for _, part := range parts {
+		length += len(part)
 	}
-	return r.bytes[addr-r.addr:][:n]
-}
-
-func (g *lockedMR) release() {
-	if g.region != nil {
-		g.region.unlock(g.write)
-		g.region = nil
-	}
-}
-
-// keep holds on to a region from lock, unless that came through a window, whose range is narrower.
-func (m *qpMemory) keep(g lockedMR) {
-	if m.burst.locked = g; g.region != m.lastRegion {
-		m.burst.locked.release()
-	}
-}
-
-func (m *qpMemory) Read(dst []byte, key uint32, addr uint64, ahead int, access transport.Access) error {
-	if src := m.burst.locked.bytes(key, addr, len(dst), access); src != nil {
-		copy(dst, src)
-		return nil
-	}
-	s := &m.burst.read
-	if at := addr - s.addr; at < uint64(len(s.data)) && len(dst) <= len(s.data[at:]) && key == s.key && access == s.access {
-		copy(dst, s.data[at:])
-		return nil
-	}
-	ahead = min(ahead, bounceSize)
-	r, offset, err := m.lock(key, addr, ahead, access, false)
+	r, offset, err := m.lock(key, addr, length, access, store)
 	if err != nil {
-		return err
+		return false, err
 	}
-	if r.mem == nil {
-		defer m.keep(lockedMR{r, key, access, false})
-		return r.copyLocked(dst, offset, false)
-	}
-	defer r.unlock(false)
-	if ahead == len(dst) {
-		return r.copyLocked(dst, offset, false)
-	}
-	s.restart(key, addr, access)
-	if err := r.copyLocked(s.data[:ahead], offset, false); err != nil {
-		return err
-	}
-	s.data = s.data[:ahead]
-	copy(dst, s.data)
-	return nil
-}
-
-func (m *qpMemory) Write(src []byte, key uint32, addr uint64, access transport.Access) error {
-	t := m.burst
-	if dst := t.locked.bytes(key, addr, len(src), access); dst != nil {
-		copy(dst, src)
-		return nil
-	}
-	t.read.data = t.read.data[:0]
-	s := &t.write
-	if n := len(s.data); n > 0 {
-		if key == s.key && access == s.access && addr == s.addr+uint64(n) && n+len(src) <= bounceSize {
-			s.data = append(s.data, src...)
-			return nil
+	defer r.unlock(store)
+	q := &m.burst.queue
+	if r.mem == nil && len(q.copies) == 0 { // so it passes no other
+		bytes := r.bytes[offset:]
+		for _, part := range parts {
+			bytes = bytes[copyBytes(bytes, part, store):]
 		}
-		if err := m.Commit(); err != nil {
-			return err
-		}
+		return false, nil
 	}
-	r, offset, err := m.lock(key, addr, len(src), access, true)
-	if err != nil {
-		return err
+	at := addr
+	for _, part := range parts {
+		q.parts = append(q.parts, MemoryPart{Offset: int64(at), Data: part})
+		at += uint64(len(part))
 	}
-	if r.mem == nil {
-		defer m.keep(lockedMR{r, key, access, true})
-		return r.copyLocked(src, offset, true)
-	}
-	defer r.unlock(true)
-	s.restart(key, addr, access)
-	s.data = append(s.data, src...)
-	return nil
+	q.copies, q.store = append(q.copies, queuedCopy{key, access, addr, length, len(q.parts)}), store
+	return true, nil
 }
 
-func (m *qpMemory) Commit() error {
-	m.burst.locked.release()
-	s := &m.burst.write
-	data := s.data
-	if len(data) == 0 {
-		return nil
+func (m *qpMemory) Commit() (done int, err error) {
+	q := &m.burst.queue
+	for start := 0; done < len(q.copies) && err == nil; {
+		same := q.copies[done:]
+		n := 1
+		for n < len(same) && same[n].key == same[0].key && same[n].access == same[0].access {
+			n++
+		}
+		end := same[n-1].end
+		n, err = m.runCopies(same[:n], q.parts[start:end])
+		done, start = done+n, end
 	}
-	s.data = data[:0]
-	r, offset, err := m.lock(s.key, s.addr, len(data), s.access, true)
+	q.copies, q.parts = q.copies[:0], q.parts[:0]
+	return done, err
+}
+
+// runCopies runs copies with one key, and returns how many succeeded. It checks the key
+// again, as the MR may have been closed since.
+func (m *qpMemory) runCopies(copies []queuedCopy, parts []MemoryPart) (done int, err error) {
+	q, first := &m.burst.queue, &copies[0]
+	low, last := first.addr, first.addr
+	for _, c := range copies {
+		low, last = min(low, c.addr), max(last, c.addr+uint64(c.length)-1)
+	}
+	r, offset, err := m.lockRange(first.key, low, last-low+1, first.access, q.store)
 	if err != nil {
-		return err
+		return 0, err
 	}
-	defer r.unlock(true)
-	return r.copyLocked(data, offset, true)
+	defer r.unlock(q.store)
+	for i := range parts {
+		parts[i].Offset += int64(offset - low)
+	}
+	n, err := r.copyPartsLocked(parts, q.store, &q.bounce)
+	for ; done < len(copies) && n >= copies[done].length; done++ {
+		n -= copies[done].length
+	}
+	return done, err
 }
 
 // Atomic is atomic among the device's QPs because they all respond under Device.rx,
 // and among the engines on a daemon's device by a lock.
 func (m *qpMemory) Atomic(op transport.Op, key uint32, addr, compare, swapAdd uint64) (uint64, error) {
 	word := m.word[:]
-	m.burst.read.data = m.burst.read.data[:0]
 	r, offset, err := m.lock(key, addr, len(word), transport.RemoteAtomic, true)
 	if err != nil {
 		return 0, err

@@ -77,6 +77,11 @@ func (qp *QP) failureLocked(c *transport.Completion) error {
 	return err
 }
 
+func (h *qpHost) Dropped(reason drop.Reason, n int) {
+	path := &h.proto.Path.Header
+	h.dev.drop(reason, n, &roce.Header{Src: path.Dst, Dst: path.Src}, h.num, h.dev.now())
+}
+
 func (h *qpHost) StateChanged(from transport.State) { (*QP)(h).stateChangedLocked(State(from)) }
 
 func (h *qpHost) Raise(e transport.Event, err error) {

@@ -1,6 +1,7 @@
 package rxe
 
 import (
+	"math"
 	"net/netip"
 
 	"github.com/gorxe/gorxe/roce"
@@ -66,10 +67,10 @@ func (d *Device) serveLocked() (received int, busy bool) {
 	if d.ctx.Err() != nil {
 		return 0, false
 	}
-	packets := d.link.Receive()
+	runs := d.runs.ReceiveRuns()
 	now := d.now()
-	if len(packets) > 0 {
-		d.receive(packets, now)
+	if len(runs) > 0 {
+		received = d.receive(runs, now)
 	}
 	for range servedPerRound {
 		qp := d.schedule.next(now)
@@ -80,11 +81,11 @@ func (d *Device) serveLocked() (received int, busy bool) {
 		busy = true
 	}
 	end := now
-	if busy = busy || len(packets) > 0; busy {
+	if busy = busy || received > 0; busy {
 		end = d.now()
 	}
 	d.handoff.note(now, end)
-	return len(packets), busy
+	return received, busy
 }
 
 // receiver hands the packets of a batch to their QPs. It keeps a QP locked for
@@ -100,24 +101,67 @@ type receiver struct {
 	gidIndex int
 }
 
-func (d *Device) receive(packets []link.Packet, now transport.Time) {
+// receive returns the number of packets in the runs.
+func (d *Device) receive(runs []link.Packet, now transport.Time) int {
 	r := receiver{dev: d, now: now}
-	var p roce.Packet
-	bytes := 0
-	for i := range packets {
-		packet := &packets[i]
-		bytes += len(packet.Data)
-		if reason := r.handle(packet, &p); reason != drop.None {
-			d.drop(reason, 1, &packet.Header, p.DestQP, now)
-		}
+	packets, bytes := link.Measure(runs, math.MaxInt)
+	for i := range runs {
+		r.handleRun(&runs[i])
 	}
 	r.switchTo(nil)
-	d.counters.packetsReceived.Add(uint64(len(packets)))
+	d.counters.packetsReceived.Add(uint64(packets))
 	d.counters.bytesReceived.Add(uint64(bytes))
+	return packets
 }
 
-func (r *receiver) handle(packet *link.Packet, p *roce.Packet) drop.Reason {
-	switch err := p.Parse(packet.Data); {
+// handleRun handles a packet or a run. From a wrong ICRC on it goes packet by packet, as
+// that may be right for another IPv4 ID.
+func (r *receiver) handleRun(from *link.Packet) {
+	if from.Unsealed || from.Segment == 0 {
+		r.handleAll(from, from.Run(), from.Unsealed || verify(from))
+		return
+	}
+	if good := from.Run().Verify(&from.Header); good > 0 {
+		r.handleAll(from, roce.Run{Segment: from.Segment, Data: from.Take(good).Data}, true)
+	}
+	for len(from.Data) > 0 {
+		single := from.Take(1)
+		intact := verify(&single)
+		r.handleAll(from, single.Run(), intact)
+	}
+}
+
+// handleAll handles packets that have the addresses of from. intact says that their ICRCs are good.
+func (r *receiver) handleAll(from *link.Packet, run roce.Run, intact bool) {
+	p := &r.dev.parsed
+	for more := true; more; more = len(run.Data) > 0 {
+		taken, reason := r.handle(from, p, run, intact)
+		if reason != drop.None {
+			r.dev.drop(reason, taken, &from.Header, p.DestQP, r.now)
+		}
+		_, run = run.Cut(taken)
+	}
+}
+
+// handle parses the first packet of run into p, and returns how many packets shared its fate.
+func (r *receiver) handle(from *link.Packet, p *roce.Packet, run roce.Run, intact bool) (int, drop.Reason) {
+	if reason := r.check(from, p, run.First(), intact); reason != drop.None {
+		return 1, reason
+	}
+	if from.Header.Dst.IsMulticast() {
+		return 1, r.multicast(from, p)
+	}
+	if r.qp == nil || r.qp.num != p.DestQP {
+		r.switchTo(r.dev.findQP(p.DestQP))
+	}
+	if r.qp == nil {
+		return 1, drop.UnknownQP
+	}
+	return r.qp.receiveLocked(r.now, from, p, run, r.gidIndex)
+}
+
+func (r *receiver) check(packet *link.Packet, p *roce.Packet, data []byte, intact bool) drop.Reason {
+	switch err := p.Parse(data); {
 	case !r.isOurs(packet):
 		return drop.UnknownGID
 	case err == roce.ErrOpcode: //nolint:errorlint // never wrapped
@@ -126,20 +170,12 @@ func (r *receiver) handle(packet *link.Packet, p *roce.Packet) drop.Reason {
 		return drop.Truncated
 	case p.Version != 0:
 		return drop.BadVersion
-	case !verify(packet):
+	case !intact:
 		return drop.BadICRC
 	case packet.Verdict != link.Admitted:
 		return refusedByHost(packet.Verdict)
-	case packet.Header.Dst.IsMulticast():
-		return r.multicast(packet, p)
 	}
-	if r.qp == nil || r.qp.num != p.DestQP {
-		r.switchTo(r.dev.findQP(p.DestQP))
-	}
-	if r.qp == nil {
-		return drop.UnknownQP
-	}
-	return r.qp.receiveLocked(r.now, packet, p, r.gidIndex)
+	return drop.None
 }
 
 func (r *receiver) isOurs(packet *link.Packet) bool {
@@ -185,7 +221,7 @@ func (r *receiver) multicast(packet *link.Packet, p *roce.Packet) drop.Reason {
 	reason := drop.NoMembers
 	for _, qp := range r.dev.members(packet.Header.Dst) {
 		r.switchTo(qp)
-		if got := qp.receiveLocked(r.now, packet, p, r.gidIndex); reason != drop.None {
+		if _, got := qp.receiveLocked(r.now, packet, p, roce.Run{}, r.gidIndex); reason != drop.None {
 			reason = got
 		}
 	}

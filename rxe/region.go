@@ -164,25 +164,3 @@ func (r *region) currentKey() uint32 {
 	defer r.mu.RUnlock()
 	return r.key
 }
-
-// copyLocked moves bytes between p and an MR's storage.
-func (r *region) copyLocked(p []byte, offset uint64, write bool) (err error) {
-	n := len(p)
-	switch {
-	case r.mem == nil && write:
-		copy(r.bytes[offset:], p)
-	case r.mem == nil:
-		copy(p, r.bytes[offset:])
-	case write:
-		n, err = r.mem.WriteAt(p, int64(offset))
-	default:
-		n, err = r.mem.ReadAt(p, int64(offset))
-	}
-	if n == len(p) {
-		return nil
-	}
-	if err == nil {
-		err = io.ErrUnexpectedEOF
-	}
-	return fmt.Errorf("registered memory at %#x is not accessible: %w", r.addr+offset+uint64(max(n, 0)), err)
-}

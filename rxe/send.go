@@ -17,8 +17,8 @@ const batchesPerBurst = 4
 
 // burst is the scratch space of a QP from one locking to receive or send until the unlocking.
 type burst struct {
-	out     transport.Batch
-	packets [transport.BatchPackets]link.Packet // those of out
+	out  transport.Batch
+	runs []link.Packet // the frames of out
 	// The packet being received, and the index of its destination GID.
 	packet   *link.Packet
 	gidIndex int
@@ -26,15 +26,7 @@ type burst struct {
 	// firstIn is the queue for the link whose first place the QP has, until it uses that.
 	firstIn *heldQueue
 
-	read, write bounceBuffer
-	locked      lockedMR
-}
-
-// Set implements [transport.PacketList].
-func (t *burst) Set(i int, data []byte, iface int, alone bool) *roce.Header {
-	p := &t.packets[i]
-	p.Data, p.Interface, p.Alone = data, iface, alone
-	return &p.Header
+	queue copyQueue
 }
 
 // bursts holds only plain buffers, so it is safe to share among synctest bubbles.
@@ -42,7 +34,6 @@ var bursts = sync.Pool{New: func() any { return new(burst) }}
 
 func (qp *QP) beginBurstLocked() {
 	qp.burst, _ = bursts.Get().(*burst)
-	qp.burst.out.List = qp.burst
 	qp.burst.out.Reset()
 }
 
@@ -56,8 +47,7 @@ func (qp *QP) finishBurst(now transport.Time) {
 		qp.dev.schedule.release(qp, h)
 	}
 	qp.burst.firstIn = nil
-	qp.burst.packet, qp.burst.read.data = nil, qp.burst.read.data[:0]
-	qp.burst.locked.release()
+	qp.burst.packet = nil
 	bursts.Put(qp.burst)
 	qp.burst = nil
 	qp.mu.Unlock()
@@ -74,17 +64,18 @@ func (qp *QP) serve(now transport.Time) {
 	qp.finishBurst(now)
 }
 
-func (qp *QP) receiveLocked(now transport.Time, packet *link.Packet, p *roce.Packet, gidIndex int) drop.Reason {
+// receiveLocked handles p, which is at the front of run, and returns how many packets it took with it.
+func (qp *QP) receiveLocked(now transport.Time, from *link.Packet, p *roce.Packet, run roce.Run, gidIndex int) (int, drop.Reason) {
 	if qp.closed.Load() {
-		return drop.UnknownQP
+		return 1, drop.UnknownQP
 	}
 	t := qp.burst
-	t.packet, t.gidIndex = packet, gidIndex
-	reason := qp.proto.Receive(now, &packet.Header, p, &t.out)
+	t.packet, t.gidIndex = from, gidIndex
+	taken, reason := qp.proto.Receive(now, &from.Header, p, run, &t.out)
 	if qp.overflowed != nil || !qp.proto.HasRoom(&t.out) {
 		qp.transmitLocked(now)
 	}
-	return reason
+	return taken, reason
 }
 
 // transmitLocked runs the protocol's output into the link.
@@ -114,20 +105,26 @@ func (qp *QP) transmitLocked(now transport.Time) {
 }
 
 func (qp *QP) sendLocked(out *transport.Batch, now transport.Time) (err error) {
-	qp.burst.locked.release()
-	d, packets, n := qp.dev, qp.burst.packets[:out.Len], 0
+	d, runs, n := qp.dev, qp.burst.runs[:0], 0
+	for i := range out.Frames {
+		f := &out.Frames[i]
+		runs = append(runs, link.Packet{
+			Header: out.Header, Data: f.Data, Segment: f.Segment, Interface: out.Path.Interface, Unsealed: !f.Sealed, Alone: f.Alone,
+		})
+		if out.Header.Dst.Is4() {
+			runs[i].Header.ID = f.ID
+		}
+	}
+	qp.burst.runs = runs
 	if source := sourceOf(out.Path); source.Valid() {
 		if d.dropUnroutable(out, qp.proto.DestQP, now) {
 			return nil
 		}
-		n, err = d.link.Send(packets)
+		n, err = d.runs.Send(runs)
 	} else {
 		err = deletedGID(source)
 	}
-	bytes := 0
-	for i := range packets[:n] {
-		bytes += len(packets[i].Data)
-	}
+	_, bytes := link.Measure(runs, n)
 	d.counters.packetsSent.Add(uint64(n))
 	d.counters.bytesSent.Add(uint64(bytes))
 	if err != nil {

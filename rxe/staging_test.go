@@ -44,8 +44,12 @@ func TestFailedReadLeavesNoWriteBehind(t *testing.T) {
 				s.open(rxe.QPConfig{SendCQ: must(s.dev.CreateCQEx(rxe.CQConfig{Sink: m}))})
 				s.post(s.qp, s.request(0, rxe.OpRead, 512))
 				s.sendRaw(s.encode(data(roce.ReadResponseFirst, 0, 256)), s.encode(c.ending))
-				if len(m.statuses) != 1 || m.statuses[0] != c.status || m.late != 0 {
-					t.Errorf("%s: completions %v and %d writes after them, want %v and none", name, m.statuses, m.late, c.status)
+				want := c.status
+				if accessible == 0 { // which is the earlier failure
+					want = rxe.StatusLocalProtection
+				}
+				if len(m.statuses) != 1 || m.statuses[0] != want || m.late != 0 {
+					t.Errorf("%s: completions %v and %d writes after them, want %v and none", name, m.statuses, m.late, want)
 				}
 			})
 		}

@@ -32,6 +32,7 @@ const (
 
 	maxDaemonMessage = 16 << 20
 	receiveBatch     = 128
+	receiveBytes     = 128 << 10
 )
 
 // Port is a link through the daemon that owns an interface. If the daemon goes away,
@@ -56,9 +57,10 @@ type Port struct {
 	backlog  backlog.Limit
 	sendFull atomic.Uint64
 
-	in    *Ring
-	read  atomic.Uint32 // in's position, for Wait
-	batch []link.Packet
+	in   *Ring
+	read atomic.Uint32 // in's position, for Wait
+	// What ReceiveRuns and Receive last returned.
+	batch, single []link.Packet
 
 	interfaces atomic.Pointer[[]gidtable.Interface] // the device's own first
 	onRoute    atomic.Pointer[func(link.RouteChange)]
@@ -76,6 +78,7 @@ type portMethods = private.Methods[func([]link.Packet) int]
 var (
 	_ Follower          = (*Port)(nil)
 	_ link.Multicaster  = (*Port)(nil)
+	_ link.RunCarrier   = (*Port)(nil)
 	_ link.Spinner      = (*Port)(nil)
 	_ link.Pacer        = (*Port)(nil)
 	_ link.RouteWatcher = (*Port)(nil)
@@ -264,19 +267,25 @@ func (p *Port) Send(packets []link.Packet) (int, error) {
 		return 0, net.ErrClosed
 	}
 	count, bytes, err := p.admit(packets)
+	packets = packets[:count]
+	for i := range packets { // here, so that the daemon has less to do for each program
+		if h := &packets[i].Header; h.DstMAC != h.SrcMAC {
+			packets[i].Seal()
+		}
+	}
 	p.sending.Lock()
-	n, wake := p.out.Write(packets[:count])
+	n, wake := p.out.Write(packets)
 	p.sending.Unlock()
 	if p.backlog.Add(bytes); wake {
 		p.bell.Ring()
 	}
 	if n < count {
-		p.sendFull.Add(uint64(count - n))
+		p.sendFull.Add(uint64(link.Count(packets[n:])))
 	}
-	return count, err
+	return link.Count(packets), err
 }
 
-// admit returns how many packets the daemon's link would take, since its refusal would
+// admit returns how many packets or runs the daemon's link would take, since its refusal would
 // come too late for their requests.
 func (p *Port) admit(packets []link.Packet) (count, bytes int, err error) {
 	interfaces := *p.interfaces.Load()
@@ -290,7 +299,7 @@ func (p *Port) admit(packets []link.Packet) (count, bytes int, err error) {
 			}
 			via = &interfaces[i]
 		}
-		if err := ifstate.Check(&interfaces[0], via, packet.Header.IPLen()+len(packet.Data), false); err != nil {
+		if err := ifstate.Check(&interfaces[0], via, packet.Header.IPLen()+len(packet.Run().First()), false); err != nil {
 			return count, bytes, err
 		}
 		bytes += len(packet.Data) + entryLen
@@ -315,15 +324,25 @@ func (p *Port) Room(roce.Header) (int, time.Duration) {
 
 // Receive implements [link.Link].
 func (p *Port) Receive() []link.Packet {
+	p.single = link.Split(p.single[:0], p.ReceiveRuns())
+	return p.single
+}
+
+// Self implements [link.RunCarrier].
+func (p *Port) Self() link.Link { return p }
+
+// ReceiveRuns implements [link.RunCarrier].
+func (p *Port) ReceiveRuns() []link.Packet {
 	if p.closed.Load() {
 		return nil
 	}
 	p.in.Release()
 	p.batch = p.batch[:0]
-	for len(p.batch) < receiveBatch {
+	for bytes := 0; len(p.batch) < receiveBatch && bytes < receiveBytes; {
 		record, err := p.in.Next()
 		if record != nil {
 			p.batch, err = Decode(p.batch, record)
+			bytes += len(record)
 		}
 		if err != nil {
 			p.channel.Close()

@@ -39,8 +39,8 @@ type positions struct {
 	_      [124]byte
 }
 
-// A record is a run of packets with the same headers: a runHeader, an entry for each
-// packet, and their bytes back to back. A length of 0 says that the ring starts over.
+// A record is packets with the same headers: a runHeader, an entry for each packet or
+// run, and their bytes back to back. A length of 0 says that the ring starts over.
 type runHeader struct {
 	length, iface, flowLabel    uint32
 	src, dst                    [16]byte
@@ -49,13 +49,14 @@ type runHeader struct {
 	is4, class, hops, ipFlags   uint8
 }
 
-type entry struct{ length, id, altID, checksum, flags, mark uint16 }
+type entry struct{ length, segment, id, altID, checksum, flags, mark uint16 }
 
 const (
 	flagAlone = 1 << iota
 	flagLoopOnly
 	flagLooped
 	flagAltID
+	flagUnsealed
 
 	runHeaderLen = int(unsafe.Sizeof(runHeader{}))
 	entryLen     = int(unsafe.Sizeof(entry{}))
@@ -88,7 +89,7 @@ func (r *Ring) Full() bool { return r.Queued() > len(r.data)-2*MaxRecord }
 
 func (r *Ring) offset() int { return int(r.position) & (len(r.data) - 1) }
 
-// Write adds packets for as long as they fit. It returns how many did, and whether
+// Write adds packets and runs for as long as they fit. It returns how many did, and whether
 // the reader needs waking.
 func (r *Ring) Write(packets []link.Packet) (n int, wake bool) {
 	for n < len(packets) {
@@ -150,8 +151,9 @@ func encode(record []byte, run []link.Packet) {
 	for i := range run {
 		p := &run[i]
 		entries[i] = entry{
-			length: uint16(len(p.Data)), id: p.Header.ID, altID: p.AltID, checksum: p.Header.Checksum, mark: p.Mark,
-			flags: flagIf(p.Alone, flagAlone) | flagIf(p.LoopOnly, flagLoopOnly) | flagIf(p.Looped, flagLooped) | flagIf(p.HasAltID, flagAltID),
+			length: uint16(len(p.Data)), segment: uint16(p.Segment), id: p.Header.ID, altID: p.AltID, checksum: p.Header.Checksum, mark: p.Mark,
+			flags: flagIf(p.Alone, flagAlone) | flagIf(p.LoopOnly, flagLoopOnly) | flagIf(p.Looped, flagLooped) |
+				flagIf(p.HasAltID, flagAltID) | flagIf(p.Unsealed, flagUnsealed),
 		}
 		data = data[copy(data, p.Data):]
 	}
@@ -197,7 +199,7 @@ func (r *Ring) Sleep(upTo uint32) bool {
 // Position returns how far Next has read.
 func (r *Ring) Position() uint32 { return r.position }
 
-// Decode appends the packets of a record, which must be aligned to 4 bytes. Their
+// Decode appends the packets and runs of a record, which must be aligned to 4 bytes. Their
 // data lies in the record.
 func Decode(packets []link.Packet, record []byte) ([]link.Packet, error) {
 	if len(record) <= runHeaderLen {
@@ -221,6 +223,7 @@ func Decode(packets []link.Packet, record []byte) ([]link.Packet, error) {
 			return packets, ErrCorrupt
 		}
 		p.Data, data = data[:e.length:e.length], data[e.length:]
+		p.Segment, p.Unsealed = int(e.segment), e.flags&flagUnsealed != 0
 		p.Header.ID, p.AltID, p.Header.Checksum, p.Mark = e.id, e.altID, e.checksum, e.mark
 		p.Alone, p.LoopOnly = e.flags&flagAlone != 0, e.flags&flagLoopOnly != 0
 		p.Looped, p.HasAltID = e.flags&flagLooped != 0, e.flags&flagAltID != 0

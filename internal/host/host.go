@@ -138,22 +138,26 @@ func (h *Host) Close() error {
 
 // gate loses every packet of a host that has crashed.
 type gate struct {
-	link.Link
+	link.RunCarrier
 	host *Host
 }
 
-func (g gate) Unwrap() link.Link { return g.Link }
+func (g gate) Unwrap() link.Link { return g.RunCarrier }
+func (g gate) Self() link.Link   { return g }
 
 func (g gate) Send(packets []link.Packet) (int, error) {
 	if g.host.Crashed() {
-		return len(packets), nil
+		return link.Count(packets), nil
 	}
-	return g.Link.Send(packets)
+	return g.RunCarrier.Send(packets)
 }
 
-func (g gate) Receive() []link.Packet {
-	if packets := g.Link.Receive(); !g.host.Crashed() {
-		return packets
+func (g gate) Receive() []link.Packet     { return g.pass(g.RunCarrier.Receive()) }
+func (g gate) ReceiveRuns() []link.Packet { return g.pass(g.RunCarrier.ReceiveRuns()) }
+
+func (g gate) pass(received []link.Packet) []link.Packet {
+	if g.host.Crashed() {
+		return nil
 	}
-	return nil
+	return received
 }

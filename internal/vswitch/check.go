@@ -14,14 +14,14 @@ func (s *Switch) admit(m *member, run []link.Packet) []link.Packet {
 	h := &run[0].Header
 	iface, ours := s.addresses.Load().interfaces[source{h.Src, run[0].Interface}]
 	if !ours || h.Src.Is4() != h.Dst.Is4() || h.Dst.IsUnspecified() || h.IPFlags&^roce.DontFragment != 0 || h.Surplus != 0 {
-		s.traffic.forbidden.add(len(run), &run[0])
+		s.traffic.forbidden.add(link.Count(run), &run[0])
 		return nil
 	}
 	kept, reached := 0, uint32(noQP)
 	for i := range run {
 		p := &run[i]
 		if !s.admitPacket(m, p, &reached) {
-			s.traffic.forbidden.add(1, p)
+			s.traffic.forbidden.add(p.Run().Len(), p)
 			continue
 		}
 		p.Header.SrcMAC, p.Header.VLAN, p.Header.Checksum, p.Mark = iface.MAC, iface.VLAN, 0, m.tag
@@ -33,17 +33,14 @@ func (s *Switch) admit(m *member, run []link.Packet) []link.Packet {
 	return run[:kept]
 }
 
-// admitPacket checks the names in a packet. reached is the last connected QP that the
+// admitPacket checks the names in a packet or run. reached is the last connected QP that the
 // client was found to have a right to, among packets with that header.
 func (s *Switch) admitPacket(m *member, p *link.Packet, reached *uint32) bool {
 	const srcQPOffset = 16 // in the datagram header, which follows the BTH
-	if len(p.Data) == 0 || len(p.Data) > roce.MaxTransportLen {
+	if !p.IsRun() || !wellFormed(p.Run()) {
 		return false
 	}
 	op, dest := roce.Opcode(p.Data[0]), destQP(p)
-	if !op.Valid() || len(p.Data) < op.HeaderLen()+roce.ICRCLen {
-		return false
-	}
 	if op.Service() != roce.ServiceUD {
 		if dest != *reached && (dest == roce.GSIQPN || !s.mayReach(m, p, dest)) {
 			return false
@@ -60,6 +57,21 @@ func (s *Switch) admitPacket(m *member, p *link.Packet, reached *uint32) bool {
 	// A QP's last datagrams may still be in the ring when its number comes back.
 	_, ours := m.blocks[attach.Block(src)]
 	return ours
+}
+
+// wellFormed reports whether each packet has a RoCE opcode, and a length that suits it.
+func wellFormed(run roce.Run) bool {
+	for more := true; more; more = len(run.Data) > 0 {
+		data := run.First()
+		if len(data) == 0 || len(data) > roce.MaxTransportLen {
+			return false
+		}
+		if op := roce.Opcode(data[0]); !op.Valid() || len(data) < op.HeaderLen()+roce.ICRCLen {
+			return false
+		}
+		run.Data = run.Data[len(data):]
+	}
+	return true
 }
 
 // mayReach reports whether a client may send to a connected QP, which cannot tell who does:

@@ -66,7 +66,7 @@ func (s *Switch) routeMAD(packet *link.Packet) (*member, link.Packet) {
 func intact(p *link.Packet) bool {
 	alt := p.Header
 	alt.ID = p.AltID
-	return roce.Verify(&p.Header, p.Data) || p.HasAltID && roce.Verify(&alt, p.Data)
+	return p.Unsealed || roce.Verify(&p.Header, p.Data) || p.HasAltID && roce.Verify(&alt, p.Data)
 }
 
 func (s *Switch) routeLocked(packet *link.Packet, m mad.MAD) (*member, mad.Message) {

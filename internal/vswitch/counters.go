@@ -32,21 +32,17 @@ type traffic struct {
 	ringFull, forbidden, failed drops
 }
 
-func bytesOf(packets []link.Packet) (n uint64) {
-	for i := range packets {
-		n += uint64(len(packets[i].Data))
-	}
-	return n
+// sent counts the first n packets of the runs.
+func (t *traffic) sent(runs []link.Packet, n int) {
+	packets, bytes := link.Measure(runs, n)
+	t.packetsSent.Add(uint64(packets))
+	t.bytesSent.Add(uint64(bytes))
 }
 
-func (t *traffic) sent(packets []link.Packet) {
-	t.packetsSent.Add(uint64(len(packets)))
-	t.bytesSent.Add(bytesOf(packets))
-}
-
-func (t *traffic) received(packets []link.Packet) {
-	t.packetsReceived.Add(uint64(len(packets)))
-	t.bytesReceived.Add(bytesOf(packets))
+func (t *traffic) received(runs []link.Packet) {
+	packets, bytes := link.Measure(runs, math.MaxInt)
+	t.packetsReceived.Add(uint64(packets))
+	t.bytesReceived.Add(uint64(bytes))
 }
 
 type drops struct {

@@ -24,9 +24,17 @@ func destQP(p *link.Packet) uint32 {
 }
 
 // Receive implements [link.Link]. It puts the clients' packets in their rings, and returns the rest.
-func (s *Switch) Receive() []link.Packet {
+func (s *Switch) Receive() []link.Packet { return s.receive(s.Link.Receive) }
+
+// ReceiveRuns implements [link.RunCarrier].
+func (s *Switch) ReceiveRuns() []link.Packet { return s.receive(s.runs.ReceiveRuns) }
+
+// Self implements [link.RunCarrier].
+func (s *Switch) Self() link.Link { return s }
+
+func (s *Switch) receive(next func() []link.Packet) []link.Packet {
 	for range maxForeignBatches {
-		packets := s.Link.Receive()
+		packets := next()
 		own := s.dispatch(packets)
 		if len(own) < len(packets) && s.spinner != nil {
 			s.spins.Store(0)
@@ -126,5 +134,5 @@ func (s *Switch) deliverLocked(to *member, packets []link.Packet) {
 		to.files.Bell.Ring()
 	}
 	s.traffic.received(packets[:n])
-	s.traffic.ringFull.add(len(packets)-n, &packets[len(packets)-1])
+	s.traffic.ringFull.add(link.Count(packets[n:]), &packets[len(packets)-1])
 }

@@ -2,6 +2,7 @@ package vswitch
 
 import (
 	"cmp"
+	"math"
 	"net/netip"
 	"sync"
 	"sync/atomic"
@@ -76,7 +77,7 @@ func (s *Switch) Send(packets []link.Packet) (int, error) {
 	if len(packets) > 0 && s.attached.Load() > 0 && roce.Opcode(packets[0].Data[0]).Service() != roce.ServiceRC {
 		s.awaitReceiver(packets)
 	}
-	return s.Link.Send(packets)
+	return s.runs.Send(packets)
 }
 
 // pump sends what a client puts in its ring, until that is empty and the client gone.
@@ -119,18 +120,27 @@ func (s *Switch) forward(packets []link.Packet) {
 	}
 	for len(packets) > 0 {
 		n, room := 0, s.awaitRoom(&packets[0].Header)
-		for ; n < len(packets) && room > 0; n++ {
+		for ; n < len(packets) && room > len(packets[n].Data)-len(packets[n].Run().First()); n++ {
 			room -= len(packets[n].Data)
 		}
-		s.transmit(packets[:n])
-		packets = packets[n:]
+		if n > 0 {
+			s.transmit(packets[:n])
+			packets = packets[n:]
+			continue
+		}
+		rest := packets[0] // a run, of which the link takes a part
+		packets[0] = rest.Take((room + rest.Segment - 1) / rest.Segment)
+		s.transmit(packets[:1])
+		if packets[0] = rest; len(rest.Data) == 0 {
+			packets = packets[1:]
+		}
 	}
 }
 
 func (s *Switch) transmit(packets []link.Packet) {
-	n, _ := s.Link.Send(packets) // the client hears of the cause as an interface event
-	s.traffic.sent(packets[:n])
-	s.traffic.failed.add(len(packets)-n, &packets[len(packets)-1])
+	n, _ := s.runs.Send(packets) // the client hears of the cause as an interface event
+	s.traffic.sent(packets, n)
+	s.traffic.failed.add(link.Count(packets)-n, &packets[len(packets)-1])
 }
 
 // awaitRoom returns how many bytes may be sent, which is at least one.
@@ -165,7 +175,10 @@ func (s *Switch) awaitReceiver(packets []link.Packet) {
 		return
 	}
 	to := s.behind(destQP(p))
-	if to == nil || to.sentBehind.Add(bytesOf(packets)) < receiverQuantum {
+	if to == nil {
+		return
+	}
+	if _, bytes := link.Measure(packets, math.MaxInt); to.sentBehind.Add(uint64(bytes)) < receiverQuantum {
 		return
 	}
 	to.sentBehind.Store(0)

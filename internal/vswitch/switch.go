@@ -35,6 +35,7 @@ type Switch struct {
 	link.Link
 	attach.Numbers
 	users *Users
+	runs  link.RunCarrier // of the inner link
 
 	// Of the inner link; each may be nil.
 	pacer   link.Pacer
@@ -87,6 +88,7 @@ type member struct {
 
 var (
 	_ attach.Leader     = (*Switch)(nil)
+	_ link.RunCarrier   = (*Switch)(nil)
 	_ link.Wrapper      = (*Switch)(nil)
 	_ link.Multicaster  = (*Switch)(nil)
 	_ link.Pacer        = (*Switch)(nil)
@@ -96,7 +98,7 @@ var (
 // New returns a switch that owns l. It takes clients once a device runs on it.
 func New(l link.Link, users *Users) *Switch {
 	s := &Switch{
-		Link: l, users: users, lastBlock: uint16(rand.Uint32()), lastTag: uint16(rand.Uint32()),
+		Link: l, runs: link.Runs(l), users: users, lastBlock: uint16(rand.Uint32()), lastTag: uint16(rand.Uint32()),
 		clients: map[*member]struct{}{}, blocks: map[uint16]*member{}, tags: map[uint16]*member{}, freedTags: map[uint16]freedTag{},
 		ports: map[mad.ServiceID]map[*binding]struct{}{}, groups: map[netip.Addr]map[*member]int{}, rows: newRows(),
 	}

@@ -45,10 +45,12 @@ const maxRules = 4096
 type Link struct {
 	inner
 	linkMethods
+	runs link.RunCarrier // of inner
 
 	busy      atomic.Bool // packets need more than passing on; changed under mu
 	hasEvents atomic.Bool // changed under mu
-	batch     []link.Packet
+	// batch is what was last received, and single the same before the rules.
+	batch, single []link.Packet
 
 	// mu is never held during a call of the inner link, other than Wake, or of a hook.
 	mu     sync.Mutex
@@ -78,6 +80,7 @@ type linkMethods = private.Methods[func([]link.Packet, func([]link.Packet)) (int
 
 var (
 	_ link.Link        = (*Link)(nil)
+	_ link.RunCarrier  = (*Link)(nil)
 	_ link.Wrapper     = (*Link)(nil)
 	_ link.DropCounter = (*Link)(nil)
 	_ link.Multicaster = (*Link)(nil)
@@ -86,7 +89,7 @@ var (
 // Wrap returns l with no rules. The result owns l, whose Events must not have
 // been read yet.
 func Wrap(l link.Link) *Link {
-	wrapped := &Link{inner: l}
+	wrapped := &Link{inner: l, runs: link.Runs(l)}
 	private.Set(wrapped, wrapped.sendShowing)
 	return wrapped
 }

@@ -10,10 +10,15 @@ import (
 
 // Send implements [link.Link]. A packet that a rule drops or delays counts as taken.
 func (l *Link) Send(packets []link.Packet) (int, error) {
-	return l.sendShowing(packets, func([]link.Packet) {})
+	if !l.busy.Load() {
+		return l.runs.Send(packets)
+	}
+	return link.SendSplit(packets, func(single []link.Packet) (int, error) {
+		return l.sendShowing(single, func([]link.Packet) {})
+	})
 }
 
-// sendShowing is Send, but first passes to show the packets that it does not refuse.
+// sendShowing is Send for single packets, but first passes to show those that it does not refuse.
 func (l *Link) sendShowing(packets []link.Packet, show func([]link.Packet)) (int, error) {
 	if !l.busy.Load() {
 		show(packets)
@@ -143,18 +148,27 @@ func (l *Link) sendReady() {
 }
 
 // Receive implements [link.Link].
-func (l *Link) Receive() []link.Packet {
-	packets := l.inner.Receive()
+func (l *Link) Receive() []link.Packet { return l.receive(l.inner.Receive) }
+
+// ReceiveRuns implements [link.RunCarrier]. Rules see single packets with their ICRCs.
+func (l *Link) ReceiveRuns() []link.Packet { return l.receive(l.runs.ReceiveRuns) }
+
+// Self implements [link.RunCarrier].
+func (l *Link) Self() link.Link { return l }
+
+func (l *Link) receive(next func() []link.Packet) []link.Packet {
+	packets := next()
 	// It must not seem that nothing has arrived while the inner link has more.
 	for tries := 1; l.busy.Load(); tries++ {
-		if l.filter(packets); len(l.batch) > 0 || len(packets) == 0 {
+		l.single = link.Split(l.single[:0], packets)
+		if l.filter(l.single); len(l.batch) > 0 || len(packets) == 0 {
 			return l.batch
 		}
 		if tries == maxEmptyBatches {
 			l.Wake()
 			return nil
 		}
-		packets = l.inner.Receive()
+		packets = next()
 	}
 	return packets
 }

@@ -47,6 +47,8 @@ type Tap func(Record)
 // A Capture comes from [NewCapture], and may be used concurrently as [Link] says.
 type Capture struct {
 	inner
+	runs    RunCarrier         // of inner
+	single  []Packet           // what was last received, if that was split
 	admit   func([]Packet) int // nil if the innermost link cannot say
 	leaving func([]Packet)     // showLeaving, bound once so as not to allocate
 
@@ -74,12 +76,15 @@ type daemonPort interface {
 // does not refuse, in order and in any number of parts.
 type sendShowing = func(packets []Packet, show func([]Packet)) (int, error)
 
-var _ Wrapper = (*Capture)(nil)
+var (
+	_ Wrapper    = (*Capture)(nil)
+	_ RunCarrier = (*Capture)(nil)
+)
 
 // NewCapture wraps l, which closing the result closes. Without taps the wrapper costs
 // nothing per packet.
 func NewCapture(l Link) *Capture {
-	c := &Capture{inner: l}
+	c := &Capture{inner: l, runs: Runs(l)}
 	if base, ok := Find[admitter](l); ok {
 		c.admit = base.admit
 	} else if port, ok := Find[daemonPort](l); ok {
@@ -112,8 +117,12 @@ func (c *Capture) Attach(tap Tap) (detach func()) {
 // takes and then loses.
 func (c *Capture) Send(packets []Packet) (int, error) {
 	if !c.active.Load() {
-		return c.inner.Send(packets)
+		return c.runs.Send(packets)
 	}
+	return SendSplit(packets, c.sendShown)
+}
+
+func (c *Capture) sendShown(packets []Packet) (int, error) {
 	if refuser, ok := c.inner.(private.Holder[sendShowing]); ok {
 		return private.Of(refuser)(packets, c.leaving)
 	}
@@ -129,9 +138,16 @@ func (c *Capture) showLeaving(packets []Packet) {
 }
 
 // Receive implements [Link].
-func (c *Capture) Receive() []Packet {
-	packets := c.inner.Receive()
+func (c *Capture) Receive() []Packet { return split(&c.single, c.ReceiveRuns()) }
+
+// Self implements [RunCarrier].
+func (c *Capture) Self() Link { return c }
+
+// ReceiveRuns implements [RunCarrier]. Taps see single packets with their ICRCs.
+func (c *Capture) ReceiveRuns() []Packet {
+	packets := c.runs.ReceiveRuns()
 	if len(packets) > 0 && c.active.Load() {
+		packets = split(&c.single, packets)
 		c.show(Received, packets)
 	}
 	return packets

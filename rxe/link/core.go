@@ -20,7 +20,8 @@ type core struct {
 	done   chan struct{} // closed by Close
 	groups groups
 	loop   queue
-	batch  []Packet // what Receive last returned
+	batch  []Packet // what ReceiveRuns last returned
+	single []Packet // and Receive
 
 	onRoute atomic.Pointer[func(RouteChange)]
 
@@ -77,7 +78,7 @@ func (c *core) loopBack(v *view, via *netif, run []Packet) (looped, onWire bool)
 	defer c.loop.mu.Unlock()
 	for i := range run {
 		if !c.loop.hasRoom(&run[i]) {
-			c.receiveFull.Add(1)
+			c.receiveFull.Add(uint64(run[i].Run().Len()))
 			continue
 		}
 		p := c.loop.putLocked(&run[i], time.Time{})

@@ -37,9 +37,15 @@ type Packet struct {
 	Header roce.Header
 	// Data runs from the BTH to the ICRC.
 	Data []byte
+	// Segment, if not 0, makes Data a [roce.Run] of several packets of that length, all
+	// RC or all UC, and for one QP. Only a [RunCarrier] takes or gives one.
+	Segment int
 	// Interface is the index of the interface that the packet leaves by or
 	// arrived on: the link's own, or an upper of it.
 	Interface int
+	// Unsealed says that the ICRC has yet to be computed, so nothing may have damaged the
+	// packet. Only a [RunCarrier] takes or gives such a packet.
+	Unsealed bool
 	// Alone asks that the packet leave in a frame of its own.
 	Alone bool
 	// LoopOnly keeps the packet off the wire, as lost carrier would. It is still

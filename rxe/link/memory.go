@@ -30,6 +30,7 @@ type Memory struct {
 var (
 	_ Multicaster = (*Memory)(nil)
 	_ DropCounter = (*Memory)(nil)
+	_ RunCarrier  = (*Memory)(nil)
 )
 
 func newMemory(h *host, events []gidtable.Event) *Memory {
@@ -46,12 +47,12 @@ func (m *Memory) Send(packets []Packet) (int, error) {
 		return 0, net.ErrClosed
 	}
 	v, taken := m.view.Load(), 0
-	for taken < len(packets) {
-		n, via, err := v.nextRun(packets[taken:])
+	for len(packets) > 0 {
+		n, via, err := v.nextRun(packets)
 		if err != nil {
 			return taken, err
 		}
-		run := packets[taken : taken+n]
+		run := packets[:n]
 		looped, onWire := m.loopBack(v, via, run)
 		if looped {
 			m.Wake()
@@ -59,13 +60,19 @@ func (m *Memory) Send(packets []Packet) (int, error) {
 		if onWire {
 			m.host.network.forward(m.host, via, run)
 		}
-		taken += n
+		packets, taken = packets[n:], taken+Count(run)
 	}
 	return taken, nil
 }
 
 // Receive implements [Link].
-func (m *Memory) Receive() []Packet {
+func (m *Memory) Receive() []Packet { return split(&m.single, m.ReceiveRuns()) }
+
+// Self implements [RunCarrier].
+func (m *Memory) Self() Link { return m }
+
+// ReceiveRuns implements [RunCarrier].
+func (m *Memory) ReceiveRuns() []Packet {
 	if m.closed.Load() {
 		return nil
 	}

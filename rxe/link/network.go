@@ -206,24 +206,32 @@ func (n *Network) deliverLocked(from, to *host, header *roce.Header, packets []P
 	in := v.arrival(header, &m.groups)
 	if in == nil {
 		if !header.Dst.IsMulticast() {
-			m.foreign.Add(uint64(len(packets)))
+			m.foreign.Add(uint64(Count(packets)))
 		}
 		return
 	}
+	passes := func(size int) bool { return size <= v.base().MTU && n.shape.Passes(size) }
 	defer m.Wake()
 	m.wire.mu.Lock()
 	defer m.wire.mu.Unlock()
-	for i := range packets {
-		size := header.IPLen() + len(packets[i].Data)
-		if size > v.base().MTU || !n.shape.Passes(size) {
-			continue
+	for _, run := range packets {
+		// Each packet of a run has its own time on a cable, and the last may be the only one that fits.
+		count := run.Run().Len()
+		if n.shape.Bandwidth != 0 || !passes(header.IPLen()+run.Segment) {
+			count = 1
 		}
-		if !m.wire.hasRoom(&packets[i]) {
-			m.receiveFull.Add(1)
-			continue
+		for more := true; more; more = len(run.Data) > 0 {
+			part := run.Take(count)
+			size := header.IPLen() + len(part.Run().First())
+			switch {
+			case !passes(size):
+			case !m.wire.hasRoom(&part):
+				m.receiveFull.Add(uint64(count))
+			default:
+				p := m.wire.putLocked(&part, n.dueLocked(from, to, size))
+				p.Header.VLAN, p.Interface = header.VLAN, in.Index
+			}
 		}
-		p := m.wire.putLocked(&packets[i], n.dueLocked(from, to, size))
-		p.Header.VLAN, p.Interface = header.VLAN, in.Index
 	}
 }
 

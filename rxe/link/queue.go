@@ -11,12 +11,12 @@ const (
 	queueLimit     = 16 << 20
 	packetOverhead = 160
 
-	chunkBytes   = 64 << 10
+	chunkBytes   = 128 << 10
 	chunkPackets = 128
 	minChunk     = 512
 )
 
-// queue is a bounded first-in, first-out queue of packets with many writers and one
+// queue is a bounded first-in, first-out queue of packets and runs with many writers and one
 // reader. The zero value is empty and holds no memory; what it allocates, it reuses.
 type queue struct {
 	size atomic.Int64 // changed under mu
@@ -40,8 +40,10 @@ type entry struct {
 	due    time.Time // zero for at once
 }
 
+func queuedSize(p *Packet) int { return len(p.Data) + p.Run().Len()*packetOverhead }
+
 func (q *queue) hasRoom(p *Packet) bool {
-	return q.size.Load()+int64(len(p.Data)+packetOverhead) <= queueLimit
+	return q.size.Load()+int64(queuedSize(p)) <= queueLimit
 }
 
 // putLocked copies in a packet that there is room for, and returns the copy for
@@ -51,8 +53,9 @@ func (q *queue) putLocked(p *Packet, due time.Time) *Packet {
 	c := q.roomLocked(n)
 	start := len(c.data)
 	c.data = append(c.data, p.Data...)
-	c.entries = append(c.entries, entry{Packet{Header: p.Header, Mark: p.Mark, Data: c.data[start : start+n : start+n]}, due})
-	q.size.Add(int64(n + packetOverhead))
+	data := c.data[start : start+n : start+n]
+	c.entries = append(c.entries, entry{Packet{Header: p.Header, Mark: p.Mark, Data: data, Segment: p.Segment, Unsealed: p.Unsealed}, due})
+	q.size.Add(int64(queuedSize(p)))
 	return &c.entries[len(c.entries)-1].packet
 }
 
@@ -101,7 +104,7 @@ func (q *queue) take(batch []Packet) []Packet {
 			}
 		}
 		batch = append(batch, e.packet)
-		size += len(e.packet.Data) + packetOverhead
+		size += queuedSize(&e.packet)
 	}
 	if c.taken == len(c.entries) {
 		if q.lent, q.head = c, c.next; q.head == nil {

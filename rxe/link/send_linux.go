@@ -87,7 +87,8 @@ type sender struct {
 
 	// The arguments and results of transmit, which is bound once so as not to allocate.
 	transmit func(fd uintptr)
-	run      []Packet
+	run      []Packet // what is left to send
+	skip     int      // packets of run[0] that have been sent
 	via      *netif
 	taken    int
 	err      error
@@ -122,18 +123,23 @@ func (s *Socket) send(packets []Packet) (int, error) {
 	w := s.borrowSender()
 	defer s.returnSender(w)
 	v, taken := s.view.Load(), 0
-	for taken < len(packets) {
-		n, via, err := v.nextRun(packets[taken:])
+	for len(packets) > 0 {
+		n, via, err := v.nextRun(packets)
 		if err != nil {
 			return taken, err
 		}
-		run := packets[taken : taken+n]
+		run := packets[:n]
 		looped, onWire := s.loopBack(v, via, run)
 		if looped {
 			s.Wake()
 		}
 		if onWire {
-			w.run, w.via, w.taken = run, via, 0
+			for i := range run {
+				if p := &run[i]; p.Unsealed {
+					p.Run().Seal(&p.Header)
+				}
+			}
+			w.run, w.skip, w.via, w.taken = run, 0, via, 0
 			beforeSend()
 			if s.sys.tx.raw.Control(w.transmit) != nil {
 				return taken, net.ErrClosed
@@ -142,47 +148,68 @@ func (s *Socket) send(packets []Packet) (int, error) {
 				return taken + w.taken, w.err
 			}
 		}
-		taken += n
+		packets, taken = packets[n:], taken+Count(run)
 	}
 	return taken, nil
 }
 
 // transmitRun sends w.run, and sets w.taken and w.err.
 func (w *sender) transmitRun(fd uintptr) {
-	for w.taken < len(w.run) && w.err == nil {
-		frames, iovecs := w.build(w.run[w.taken:])
+	for len(w.run) > 0 && w.err == nil {
+		frames, iovecs := w.build(w.run, w.skip)
 		w.flush(fd, frames)
 		clear(w.iovecs[:iovecs]) // they would keep the caller's memory alive
 	}
 }
 
-// build fills the messages from the front of packets, and returns how many
-// messages and iovecs that took. They leave by their own interface, so the kernel
+// build fills the messages from the front of packets, less the first skip, and returns
+// how many messages and iovecs that took. They leave by their own interface, so the kernel
 // adds an upper's tags and priority, and picks the port of a bridge or bond.
-func (w *sender) build(packets []Packet) (frames, iovecs int) {
+func (w *sender) build(packets []Packet, skip int) (frames, iovecs int) {
 	super, bytes := w.link.super.Load(), 0
 	w.to = unix.RawSockaddrLinklayer{Family: unix.AF_PACKET, Ifindex: int32(w.via.Index)}
 	for ; len(packets) > 0 && frames < sendFrames && iovecs+1+maxSegments <= sendIovecs; frames++ {
-		count, size := 1, len(packets[0].Data)
-		if super {
+		p := &packets[0]
+		h, run := p.Header, p.Run()
+		count, joined, size := 1, 1, len(p.Data)
+		switch {
+		case p.Segment != 0:
+			_, run = run.Cut(skip)
+			run = frameOf(run, super && packable(p))
+			count, size = run.Len(), len(run.Data)
+			h.ID += uint16(skip)
+		case super:
 			count, size = pack(packets)
+			joined = count
 		}
-		h := packets[0].Header
 		if w.via.VLAN != 0 {
 			h.VLAN = 0
 		}
-		iov := appendIovec(w.iovecs[iovecs:iovecs], appendHeaders(w.headers[frames][:0], &h, len(packets[0].Data), size))
-		for i := range count {
+		iov := appendIovec(w.iovecs[iovecs:iovecs], appendHeaders(w.headers[frames][:0], &h, len(run.First()), size))
+		iov = appendIovec(iov, run.Data)
+		for i := 1; i < joined; i++ {
 			iov = appendIovec(iov, packets[i].Data)
-			bytes += len(packets[i].Data)
 		}
 		w.msgs[frames].hdr.Iov = &iov[0]
 		w.msgs[frames].hdr.SetIovlen(len(iov))
 		w.counts[frames] = count
-		packets, iovecs = packets[count:], iovecs+len(iov)
+		packets, skip = after(packets, skip+count)
+		iovecs, bytes = iovecs+len(iov), bytes+size
 	}
 	w.link.sys.tx.backlog.Add(bytes + frames*frameOverhead)
 	return frames, iovecs
+}
+
+// after returns the runs without their first n packets, of which skip are still in the first.
+func after(runs []Packet, n int) (rest []Packet, skip int) {
+	for n > 0 {
+		count := runs[0].Run().Len()
+		if count > n {
+			break
+		}
+		runs, n = runs[1:], n-count
+	}
+	return runs, n
 }
 
 // appendIovec adds b to iov, by extending the last element if b follows it in memory.
@@ -225,6 +252,7 @@ func (w *sender) flush(fd uintptr, frames int) {
 		}
 		for ; n > 0; n, next = n-1, next+1 {
 			w.taken += w.counts[next]
+			w.run, w.skip = after(w.run, w.skip+w.counts[next])
 		}
 	}
 }

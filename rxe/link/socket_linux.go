@@ -30,6 +30,7 @@ type Socket struct {
 
 var (
 	_ Multicaster  = (*Socket)(nil)
+	_ RunCarrier   = (*Socket)(nil)
 	_ Spinner      = (*Socket)(nil)
 	_ DropCounter  = (*Socket)(nil)
 	_ RouteWatcher = (*Socket)(nil)
@@ -190,7 +191,13 @@ func (s *Socket) Send(packets []Packet) (int, error) {
 
 // Receive implements [Link]. A UD packet has the host's [Verdict], for which it may
 // wait up to 200 ms while later packets pass it.
-func (s *Socket) Receive() []Packet {
+func (s *Socket) Receive() []Packet { return split(&s.single, s.ReceiveRuns()) }
+
+// Self implements [RunCarrier].
+func (s *Socket) Self() Link { return s }
+
+// ReceiveRuns implements [RunCarrier].
+func (s *Socket) ReceiveRuns() []Packet {
 	if s.closed.Load() {
 		return nil
 	}

@@ -16,6 +16,7 @@ type Socket struct{ socketMethods }
 // socketMethods lets a program that uses a Socket build here.
 type socketMethods interface {
 	Multicaster
+	RunCarrier
 	Spinner
 	DropCounter
 	RouteWatcher

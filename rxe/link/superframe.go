@@ -38,7 +38,7 @@ func packable(p *Packet) bool {
 	return !p.Alone && len(p.Data) >= minSegment && roce.Opcode(p.Data[0]).Service() == roce.ServiceRC
 }
 
-// pack returns how many packets at the front make one frame, and their size.
+// pack returns how many single packets at the front make one frame, and their size.
 // The first sets the segment size; one shorter packet may end the frame.
 func pack(packets []Packet) (count, size int) {
 	segment := len(packets[0].Data)
@@ -47,7 +47,7 @@ func pack(packets []Packet) (count, size int) {
 	}
 	for count, size = 1, segment; count < min(len(packets), maxSegments); {
 		p := &packets[count]
-		if len(p.Data) > segment || size+len(p.Data) > maxSuperData || !packable(p) || !follows(&p.Header, &packets[0].Header, count) {
+		if p.Segment != 0 || len(p.Data) > segment || size+len(p.Data) > maxSuperData || !packable(p) || !follows(&p.Header, &packets[0].Header, count) {
 			break
 		}
 		count, size = count+1, size+len(p.Data)
@@ -56,6 +56,18 @@ func pack(packets []Packet) (count, size int) {
 		}
 	}
 	return count, size
+}
+
+// frameOf returns the packets at the front of a run that make one frame.
+func frameOf(run roce.Run, super bool) roce.Run {
+	count := 1
+	if super {
+		if count = maxSegments; len(run.Data) > maxSuperData {
+			count = min(count, maxSuperData/run.Segment)
+		}
+	}
+	frame, _ := run.Cut(count)
+	return frame
 }
 
 // follows reports whether segmenting a frame with the header first gives h to
@@ -137,20 +149,18 @@ func (c *core) unpack(v *view, raw []byte, iface int, tag uint16) {
 	c.batch = appendSegments(c.batch, p, data, segment)
 }
 
-// appendSegments appends a copy of p for each segment of data. Segmentation counts
-// the IPv4 ID up, but receive offload also merges packets that all have the first's.
+// appendSegments appends p with the segments of data: as a run, or else one by one, so that
+// no datagram hides behind another packet. Segmentation counts the IPv4 ID up, but
+// receive offload also merges packets that all have the first's.
 func appendSegments(batch []Packet, p Packet, data []byte, segment int) []Packet {
-	firstID := p.Header.ID
-	for {
-		n := min(segment, len(data))
-		p.Data, data = data[:n:n], data[n:]
-		batch = append(batch, p)
-		if len(data) == 0 {
-			return batch
-		}
-		if p.Header.Dst.Is4() {
-			p.Header.ID++
-			p.HasAltID, p.AltID = true, firstID
-		}
+	if p.Data = data[:len(data):len(data)]; segment >= len(data) {
+		return append(batch, p)
 	}
+	if p.Segment = segment; p.Header.Dst.Is4() {
+		p.HasAltID, p.AltID = true, p.Header.ID
+	}
+	if p.IsRun() {
+		return append(batch, p)
+	}
+	return Split(batch, []Packet{p})
 }

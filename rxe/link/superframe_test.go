@@ -69,14 +69,35 @@ func unpackOnB(raw []byte, tag uint16) *core {
 
 func TestUnpackOffersBothIDs(t *testing.T) {
 	packets := makePackets(roce.Header{Src: addrA4, Dst: addrB4, DstMAC: macB}, 1, 64, 64, 8)
-	got := unpackOnB(superFrame(packets), 0).batch
-	if len(got) != len(packets) {
-		t.Fatalf("got %d packets", len(got))
+	runs := unpackOnB(superFrame(packets), 0).batch
+	got := Split(nil, runs)
+	if len(runs) != 1 || len(got) != len(packets) {
+		t.Fatalf("got %d packets in %d runs", len(got), len(runs))
 	}
 	for i, p := range got {
 		if p.Header != packets[i].Header || !bytes.Equal(p.Data, packets[i].Data) ||
 			p.HasAltID != (i > 0) || i > 0 && p.AltID != packets[0].Header.ID {
 			t.Errorf("packet %d is %+v", i, p)
+		}
+	}
+}
+
+// The firewall's guard and a daemon's switch look only at the first packet of a run.
+func TestUnpackKeepsOnlyLikePacketsTogether(t *testing.T) {
+	for name, change := range map[string]func(packets []Packet){
+		"a datagram behind RC": func(p []Packet) { p[2].Data[0] |= byte(roce.ServiceUD) },
+		"another QP":           func(p []Packet) { p[1].Data[7]++ },
+		"a fragment":           func(p []Packet) { p[2].Data = p[2].Data[:5] },
+		"only datagrams": func(packets []Packet) {
+			for _, p := range packets {
+				p.Data[0] |= byte(roce.ServiceUD)
+			}
+		},
+	} {
+		packets := makePackets(roce.Header{Src: addrA4, Dst: addrB4, DstMAC: macB}, 1, 64, 64, 64)
+		change(packets)
+		if got := unpackOnB(superFrame(packets), 0).batch; len(got) != 3 || Count(got) != 3 {
+			t.Errorf("%s: %d packets in %d runs, want 3 single ones", name, Count(got), len(got))
 		}
 	}
 }
@@ -114,7 +135,7 @@ func FuzzUnpack(f *testing.F) {
 	f.Add(superFrame(makePackets(roce.Header{Src: addrA4, Dst: addrB4, DstMAC: macB}, 1, 64, 64, 4)), uint16(0))
 	f.Add(superFrame(makePackets(roce.Header{Src: addrA6, Dst: addrB6, DstMAC: macB}, 1, 8)), uint16(3<<13))
 	f.Fuzz(func(t *testing.T, raw []byte, tag uint16) {
-		batch, size := unpackOnB(raw, tag).batch, 0
+		batch, size := Split(nil, unpackOnB(raw, tag).batch), 0
 		for _, p := range batch {
 			size += cap(p.Data)
 		}

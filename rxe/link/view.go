@@ -117,7 +117,7 @@ func (v *view) loopTarget(via *netif, dst netip.Addr) *netif {
 	return nil
 }
 
-// nextRun returns how many packets at the front can leave and share their
+// nextRun returns how many packets or runs at the front can leave and share their
 // interface, destination and LoopOnly. If none, the error says why.
 func (v *view) nextRun(packets []Packet) (count int, via *netif, err error) {
 	first := &packets[0]
@@ -128,13 +128,13 @@ func (v *view) nextRun(packets []Packet) (count int, via *netif, err error) {
 	room := min(via.MTU, ifstate.MaxIPLen) - ipLen
 	for count < len(packets) {
 		p := &packets[count]
-		if len(p.Data) > room || p.Interface != first.Interface || p.Header.Dst != first.Header.Dst || p.LoopOnly != first.LoopOnly {
+		if len(p.Run().First()) > room || p.Interface != first.Interface || p.Header.Dst != first.Header.Dst || p.LoopOnly != first.LoopOnly {
 			break
 		}
 		count++
 	}
 	if count == 0 {
-		return 0, nil, ifstate.Check(&v.base().Interface, &via.Interface, ipLen+len(first.Data), v.simulated)
+		return 0, nil, ifstate.Check(&v.base().Interface, &via.Interface, ipLen+len(first.Run().First()), v.simulated)
 	}
 	return count, via, nil
 }

@@ -23,47 +23,75 @@ const (
 	// A batch holds what fills two super-frames.
 	frameBytes   = 65400
 	framePackets = 64
-	plainLen     = 12 + roce.ICRCLen // what a middle packet adds to its payload
+	bthLen       = 12
+	plainLen     = bthLen + roce.ICRCLen // what a middle packet adds to its payload
 	// BatchPackets is the most packets that a [Batch] holds.
 	BatchPackets = 2 * framePackets
 )
 
-// PacketList is the driver's list of a batch's packets, in the form that its link takes.
-type PacketList interface {
-	// Set makes data packet i, and returns that one's header for the caller to fill in.
-	// alone asks for a frame of its own.
-	Set(i int, data []byte, iface int, alone bool) *roce.Header
+// Frame is packets that may leave as one super-frame. Its Segment is 0 if there is only one.
+type Frame struct {
+	roce.Run
+	ID uint16 // of the first packet, with IPv4
+	// Alone says that the packet must share its frame with no other.
+	Alone bool
+	// Sealed says that the packet has an ICRC. The others' is left to the link.
+	Sealed bool
 }
 
 // Batch collects packets on their way to the link, back to back in one buffer.
 // All of them take the same path.
 type Batch struct {
-	List PacketList
-	Len  int
-	Path *Path
+	Frames []Frame
+	Len    int // in packets
+	Path   *Path
+	Header roce.Header // except for the ID
 
 	used int
-	// A link would put the last inFrame packets in one frame, to which it would add
-	// one of up to segment bytes.
+	// The last frame has inFrame packets, and takes more of up to segment bytes.
 	inFrame, segment int
+	// second is the place, among the packets that were last added, of the first that is the
+	// second of its frame, or -1.
+	second int
 	// room is how many bytes the link takes, once asked. held says that it takes none.
 	room        int
 	asked, held bool
 
+	// The number of the staged packets, and the length of each.
+	staged, stagedLen int
+
+	copyQueue
 	buf [2*frameBytes + 2*roce.MaxTransportLen]byte
 }
 
 // Reset empties the batch.
 func (b *Batch) Reset() {
-	b.Len, b.Path, b.used, b.segment = 0, nil, 0, 0
+	b.Frames, b.Len, b.Path, b.used, b.segment = b.Frames[:0], 0, nil, 0, 0
 	b.asked, b.held = false, false
 }
 
-// endsInPair reports whether the last packet is the second of its frame.
-func (b *Batch) endsInPair() bool { return b.inFrame == 2 }
+// truncate keeps the packets in the first used bytes.
+func (b *Batch) truncate(used int) {
+	b.Len, b.used, b.segment = 0, used, 0
+	kept := 0
+	for ; used > 0; kept++ {
+		f := &b.Frames[kept]
+		if f.Data = f.Data[:min(len(f.Data), used)]; len(f.Data) <= f.Segment {
+			f.Segment = 0
+		}
+		b.Len, used = b.Len+f.Len(), used-len(f.Data)
+	}
+	b.Frames = b.Frames[:kept]
+}
 
 // HasRoom reports whether out takes another of the QP's packets.
-func (q *QP) HasRoom(out *Batch) bool { return q.fits(out.Len, out.used) }
+func (q *QP) HasRoom(out *Batch) bool { return out.Len < BatchPackets && out.used <= q.lastStart() }
+
+// lastStart returns the last place in a batch where a packet may start.
+func (q *QP) lastStart() int {
+	size := q.MTU + plainLen
+	return (2*(frameBytes/size)-1)*size + size/2
+}
 
 // linkTakes reports whether out and the link take another packet of data. If not,
 // and the link is not holding the QP back, they will once out has left.
@@ -71,52 +99,65 @@ func (q *QP) HasRoom(out *Batch) bool { return q.fits(out.Len, out.used) }
 func (q *QP) linkTakes(out *Batch, path *Path) bool {
 	if !out.asked {
 		room := q.Driver.LinkRoom(path)
-		out.room, out.asked, out.held = out.used+room, true, room <= 0
+		out.room, out.asked, out.held = out.used+min(room, len(out.buf)), true, room <= 0
 	}
 	return out.used < out.room && q.HasRoom(out)
 }
 
-// fillsUp reports whether the next packet may be the last that out takes.
-func (q *QP) fillsUp(out *Batch) bool {
+// packetsTaken follows linkTakes, and returns how many packets out is sure to take. The last
+// of them may fill it.
+func (q *QP) packetsTaken(out *Batch) int {
 	const longest = roce.MaxTransportLen - roce.MaxPayload
-	used := out.used + q.MTU + longest
-	return used >= out.room || !q.fits(out.Len+1, used)
+	spare := min(out.room-1, q.lastStart()) - out.used - (longest - plainLen)
+	return min(max(spare, 0)/(q.MTU+plainLen)+1, BatchPackets-out.Len)
 }
 
-func (q *QP) fits(packets, used int) bool {
-	size := q.MTU + plainLen
-	return packets < BatchPackets && used+size <= 2*(frameBytes/size)*size+size/2
-}
-
-// stage writes p's headers into the batch, and returns the packet's bytes and
-// the part of them that the caller fills with n bytes of payload.
-func (b *Batch) stage(p *roce.Packet, n int) (data, payload []byte) {
+// stage writes the headers of count packets with n bytes of payload each into the batch,
+// and returns the payloads for the caller to fill. Several must be middle packets. Their
+// PSNs count up from p's, and only the last has its AckReq.
+func (b *Batch) stage(p *roce.Packet, count, n int) (payloads [][]byte) {
 	p.PKey = roce.DefaultPKey
-	data = p.AppendHeaders(b.buf[b.used:b.used], n)
-	start := len(data)
-	data = data[:start+n+roce.PadLen(n)+roce.ICRCLen]
-	clear(data[start+n:])
-	return data, data[start : start+n]
+	buf := b.buf[b.used:]
+	start := len(p.AppendHeaders(buf[:0], n))
+	size := start + n + roce.PadLen(n) + roce.ICRCLen
+	b.staged, b.stagedLen, payloads = count, size, b.parts[:count]
+	same, ackReq := be.Uint64(buf), buf[8]
+	for i := range payloads {
+		data := buf[i*size:][:size]
+		be.PutUint64(data, same)
+		be.PutUint32(data[8:], uint32(p.PSN.Add(i)))
+		be.PutUint64(data[size-8:], be.Uint64(data[size-8:])&^(1<<(8*(size-start-n))-1)) // the padding and the ICRC
+		payloads[i] = data[start : start+n]
+	}
+	buf[(count-1)*size+8] = ackReq
+	return payloads
 }
 
-// add seals the staged packet, makes it part of the batch and returns its header.
-func (q *QP) add(b *Batch, path *Path, data []byte, alone bool) *roce.Header {
-	alone = alone || q.share != nil && q.share.peer.gso.refused()
-	h := b.List.Set(b.Len, data, path.Interface, alone)
-	b.Len, b.Path, b.used = b.Len+1, path, b.used+len(data)
-	if alone || len(data) > b.segment {
-		b.inFrame, b.segment = 0, len(data)
+// add makes the staged packets part of the batch.
+func (q *QP) add(b *Batch, path *Path, alone bool) {
+	if b.Len == 0 {
+		b.Path, b.Header = path, path.Addressed()
+		b.Header.SrcPort = q.Path.Header.SrcPort // a datagram's too, whatever its path
 	}
-	if b.inFrame++; alone || len(data) < b.segment {
-		b.segment = 0
+	alone = alone || q.Service == roce.ServiceUD || q.share != nil && q.share.peer.gso.refused()
+	b.second = -1
+	for added, size := 0, b.stagedLen; added < b.staged; {
+		n := 1
+		if alone || size > b.segment {
+			b.Frames = append(b.Frames, Frame{Run: roce.Run{Data: b.buf[b.used:b.used]}, ID: q.ipID, Alone: alone})
+			b.inFrame, b.segment = 0, size
+		} else if left := b.staged - added; left > 1 && size == b.segment {
+			n = min(left, min(framePackets, frameBytes/size)-b.inFrame)
+		}
+		f := &b.Frames[len(b.Frames)-1]
+		if f.Data = f.Data[:len(f.Data)+n*size]; b.inFrame == 1 {
+			if f.Segment = b.segment; b.second < 0 {
+				b.second = added
+			}
+		}
+		if b.inFrame += n; alone || size < b.segment || b.inFrame == framePackets || len(f.Data)+size > frameBytes {
+			b.segment = 0
+		}
+		added, b.Len, b.used, q.ipID = added+n, b.Len+n, b.used+n*size, q.ipID+uint16(n)
 	}
-	*h = path.Header
-	path.Hop.address(h)
-	h.SrcPort = q.Path.Header.SrcPort // a datagram's too, whatever its path
-	if h.Dst.Is4() {
-		h.ID = q.ipID
-		q.ipID++
-	}
-	roce.Seal(h, data)
-	return h
 }

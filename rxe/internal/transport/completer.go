@@ -9,7 +9,7 @@ import (
 )
 
 // receiveResponse handles an acknowledgement or an answer on an RC QP.
-func (q *QP) receiveResponse(now Time, p *roce.Packet) drop.Reason {
+func (q *QP) receiveResponse(now Time, p *arrival, out *Batch) drop.Reason {
 	r := &q.req
 	ahead, outstanding := p.PSN.Sub(r.una), r.end.Since(r.una)
 	if p.Opcode == roce.Ack && p.Syndrome == roce.NakSequence {
@@ -32,7 +32,7 @@ func (q *QP) receiveResponse(now Time, p *roce.Packet) drop.Reason {
 	}
 	switch {
 	case p.Opcode != roce.Ack:
-		return q.receiveAnswer(now, p)
+		return q.receiveAnswer(now, p, out)
 	case p.Syndrome.IsAck():
 		if !q.acknowledge(now, p.PSN.Add(1)) {
 			q.retry(now, errAnswerLost)
@@ -47,7 +47,7 @@ func (q *QP) receiveResponse(now Time, p *roce.Packet) drop.Reason {
 		q.retry(now, errSequenceNak)
 	case p.Syndrome.IsNak():
 		q.acknowledge(now, p.PSN)
-		q.refused(p)
+		q.refused(p.Packet)
 	default:
 		return drop.UnexpectedResponse
 	}
@@ -84,7 +84,7 @@ func (q *QP) advance(now Time, n int) {
 }
 
 // receiveAnswer handles READ data or an atomic's result.
-func (q *QP) receiveAnswer(now Time, p *roce.Packet) drop.Reason {
+func (q *QP) receiveAnswer(now Time, p *arrival, out *Batch) drop.Reason {
 	r := &q.req
 	if !q.acknowledge(now, p.PSN) {
 		q.noteGap(p.PSN)
@@ -96,24 +96,43 @@ func (q *QP) receiveAnswer(now Time, p *roce.Packet) drop.Reason {
 	}
 	w := r.queue.At(r.queue.Head())
 	index := r.una.Since(w.first)
-	data, err := q.answerData(w, index, p)
+	data, err := q.answerData(w, index, p.Packet)
 	if err != nil {
 		q.failOldest(BadResponse, err)
 		return drop.UnexpectedResponse
 	}
-	if err := q.scatter(requesterSide, data, w.SGL, index*q.MTU); err != nil {
+	// The last packet of a piece ends it whatever it calls itself, and the last of all may be short.
+	payloads := p.extend(r.reads.pieces.At(r.reads.pieces.Head()).to.Since(r.una)-1, out)
+	payloads[0] = data
+	if err := q.copyList(purpose{kind: storeAnswer}, payloads, w.SGL, index*q.MTU, out); err != nil {
 		q.failOldest(LocalProtection, err)
 		return drop.LocalError
 	}
-	if index+1 == w.packets && !q.commit() {
-		return drop.LocalError
+	if p.Opcode == roce.AtomicAck && !q.commit() { // its data is in the scratch space
+		return drop.None
 	}
+	r.reads.reach(p.PSN.Add(p.taken))
 	r.largest = max(r.largest, len(p.Payload))
-	restLost := r.answersProbe(p)
-	if q.advance(now, 1); restLost {
+	restLost := r.answersProbe(p.Packet)
+	if q.advance(now, p.taken); restLost {
 		q.retry(now, errAnswerLost)
 	}
 	return drop.None
+}
+
+// answerNotStored fails the request whose answer the memory would not take. That is the
+// first of those that seemed to be over, if there are any, and otherwise the oldest.
+func (q *QP) answerNotStored(over []withheld, err error) {
+	q.Host.Dropped(drop.LocalError, 1)
+	if len(over) == 0 {
+		q.failOldest(LocalProtection, err)
+		return
+	}
+	c := over[0].Completion
+	c.Status, c.Cause = LocalProtection, err
+	q.complete(c)
+	q.flushWithheld(over[1:])
+	q.enter(Error)
 }
 
 // answerData returns what p brings for packet index of w. It ignores whether a
@@ -153,7 +172,7 @@ func (q *QP) retire() {
 		}
 		q.completeOldest(Success, nil)
 	}
-	if r.draining {
+	if r.draining && q.commit() {
 		r.draining = false
 		q.Host.Raise(SendDrained, nil)
 	}
@@ -172,8 +191,9 @@ func (q *QP) completeOldest(status Status, cause error) {
 	if started && w.readsBytes() {
 		r.reading--
 	}
-	if w.Signaled || status != Success {
-		q.complete(Completion{ID: w.ID, Status: status, Cause: cause, Op: w.Op, Length: w.Length})
+	c, silent := Completion{ID: w.ID, Status: status, Cause: cause, Op: w.Op, Length: w.Length}, !w.Signaled && status == Success
+	if !q.withhold(c, silent) && !silent {
+		q.complete(c)
 	}
 	w.Local, w.cause = nil, nil
 }
@@ -182,6 +202,9 @@ func (q *QP) completeOldest(status Status, cause error) {
 // queue: an RC QP altogether, the others until they are moved back to RTS.
 func (q *QP) failOldest(status Status, cause error) {
 	r := &q.req
+	if !q.commit() && q.state > SQD {
+		return // for an earlier cause
+	}
 	failed := r.queue.Head()
 	r.queue.At(failed).status = status
 	r.next = failed + 1

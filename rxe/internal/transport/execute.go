@@ -1,7 +1,7 @@
 package transport
 
 import (
-	"errors"
+	"cmp"
 	"fmt"
 
 	"github.com/gorxe/gorxe/roce"
@@ -39,7 +39,9 @@ func (q *QP) answer(p *roce.Packet, out *Batch) *violation {
 	case len(p.Payload) != atomicLen:
 		return invalid(fmt.Errorf("%v carries %d bytes, not 8", p.Opcode, len(p.Payload)))
 	default:
-		err = errors.Join(q.Memory.Write(p.Payload, a.rkey, a.addr, RemoteWrite), q.Memory.Commit())
+		err = q.copyParts(purpose{kind: storeRequest}, append(out.parts[:0], p.Payload), a.rkey, a.addr, RemoteWrite, out)
+		_, _, queuedErr := q.runCopies()
+		err = cmp.Or(err, queuedErr)
 	}
 	if err != nil {
 		return denied(err)

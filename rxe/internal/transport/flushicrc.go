@@ -48,6 +48,9 @@ func (q *QP) copyForKernel(w *Send, p *roce.Packet, out *Batch) {
 	if !q.flushICRC.wantsCopy(w, q.Timeout == 0 || q.RetryCount == 0) || !q.HasRoom(out) {
 		return
 	}
-	data, _ := out.stage(p, 0)
-	roce.SealRxeFlush(q.add(out, &q.Path, data, true), data)
+	out.stage(p, 1, 0)
+	q.add(out, &q.Path, true)
+	f, h := &out.Frames[len(out.Frames)-1], out.Header
+	h.ID, f.Sealed = f.ID, true
+	roce.SealRxeFlush(&h, f.Data)
 }

@@ -102,10 +102,10 @@ type gsoProbe struct {
 	missed   bool // the peer lacked it, and it is being sent again
 }
 
-// start makes a probe of the last packet in out, which is at psn, if that will do.
+// start makes a probe of one of the packets that were last added to out, from psn on, if any will do.
 func (p *gsoProbe) start(q *QP, psn roce.PSN, repeated bool, out *Batch) {
-	if out.endsInPair() && !p.active {
-		*p = gsoProbe{psn: psn, round: q.share.peer.gso.round.Load(), active: true, repeated: repeated}
+	if out.second >= 0 && !p.active {
+		*p = gsoProbe{psn: psn.Add(out.second), round: q.share.peer.gso.round.Load(), active: true, repeated: repeated}
 	}
 }
 

@@ -17,7 +17,7 @@ type HopState struct {
 	MAC roce.MAC
 	// Unroutable says that the host's route is gone, so that packets must not leave.
 	Unroutable bool
-	// OnUse, if set, is called for each packet.
+	// OnUse, if set, is called for each batch.
 	OnUse func()
 }
 

@@ -1,6 +1,10 @@
 package transport
 
-import "github.com/gorxe/gorxe/roce"
+import (
+	"cmp"
+
+	"github.com/gorxe/gorxe/roce"
+)
 
 // A lost tail, a lost NAK or a lost retransmission leaves both ends silent until
 // the ACK timeout, which is thousands of round trips away. So after a few round
@@ -101,16 +105,18 @@ func (q *QP) sendProbe(out *Batch) {
 	if count == 0 {
 		return
 	}
-	w := q.requestAt(psn)
+	w := r.queue.At(q.positionOf(psn))
 	if r.gsoProbe.psn == psn {
 		r.gsoProbe.repeatFrom(r.una)
 	}
 	if w.status != Success || w.Op == OpRead && w.Length == 0 && !r.timedOut {
 		return
 	}
-	switch err := q.emit(w, psn.Since(w.first), count, true, true, out); {
+	err := q.emit(w, psn.Since(w.first), count, true, true, out)
+	_, _, queuedErr := q.runCopies() // a probe comes first in its batch, so they are its own
+	switch err = cmp.Or(err, queuedErr); {
 	case err == nil && r.timedOut:
-		q.countRetransmit()
+		q.countRetransmits(1)
 		r.sending = true
 	case err == nil:
 		q.Counters.Probes.Add(1)
@@ -149,11 +155,11 @@ func (q *QP) newestProbe() roce.PSN {
 	return r.una
 }
 
-// requestAt returns the request that has a packet in flight.
-func (q *QP) requestAt(psn roce.PSN) *Send {
+// positionOf returns the position of the request that has a packet in flight.
+func (q *QP) positionOf(psn roce.PSN) uint32 {
 	for position := q.req.queue.Head(); ; position++ {
 		if w := q.req.queue.At(position); psn.Since(w.first) < w.packets {
-			return w
+			return position
 		}
 	}
 }

@@ -6,6 +6,9 @@
 //
 //	requester.go  posts requests and cuts them into packets
 //	request.go    checks one, and builds its packets
+//	batch.go      lays those out as runs, of which each fits a super-frame
+//	stretch.go    finds the packets of a received run that can be handled as one
+//	copy.go       lets the memory copy the payloads of a whole batch at once
 //	flushicrc.go  repeats a FLUSH with the ICRC that kernel rxe wants
 //	completer.go  matches responses to them and completes them
 //	refusal.go    explains a fatal NAK
@@ -78,8 +81,8 @@ type QP struct {
 	req   requester
 	resp  responder
 	ipID  uint16 // consecutive IDs let the link pack packets into super-frames
-	// writer is the side whose writes to memory await a Commit.
-	writer side
+	// queue is the batch that has the QP's queued copies, or nil if there are none.
+	queue *Batch
 	// answersFilled says that the last batch had no room left for requests.
 	answersFilled bool
 	flushICRC     flushICRC
@@ -87,14 +90,6 @@ type QP struct {
 	wc      Completion
 	scratch [roce.GRHLen]byte
 }
-
-type side uint8
-
-const (
-	neither side = iota
-	requesterSide
-	responderSide
-)
 
 // State returns the QP's state.
 func (q *QP) State() State { return q.state }
@@ -140,17 +135,21 @@ func (q *QP) Progress() Progress {
 	return Progress{q.req.end, q.resp.psn, q.resp.hasRecv, q.req.draining, q.req.retransmits}
 }
 
-// Receive handles a packet that is addressed to the QP and whose ICRC is good.
-// out must have room, and the payload is not kept.
-func (q *QP) Receive(now Time, h *roce.Header, p *roce.Packet, out *Batch) drop.Reason {
-	from := responderSide
-	if p.Opcode.Traits().Any(roce.IsResponse) {
-		from = requesterSide
-	}
-	if q.writer != from {
+// Receive handles packet p, which is addressed to the QP and is the first of a run with
+// good ICRCs. It returns how many of the run's packets it has handled, and why if it
+// dropped them. out must have room. The run must stay as it is until the next Transmit.
+func (q *QP) Receive(now Time, h *roce.Header, p *roce.Packet, run roce.Run, out *Batch) (taken int, reason drop.Reason) {
+	if q.queue != nil && q.copying() != copyFor(p.Opcode) {
 		q.commit()
 	}
-	if reason := q.admit(h, p, from); reason != drop.None {
+	a := arrival{p, run, 1}
+	reason = q.receive(now, h, &a, out)
+	return a.taken, reason
+}
+
+func (q *QP) receive(now Time, h *roce.Header, p *arrival, out *Batch) drop.Reason {
+	response := p.Opcode.Traits().Any(roce.IsResponse)
+	if reason := q.admit(h, p.Packet, response); reason != drop.None {
 		return reason
 	}
 	switch {
@@ -159,20 +158,20 @@ func (q *QP) Receive(now Time, h *roce.Header, p *roce.Packet, out *Batch) drop.
 		q.share.congested(q.req.flight.oldest())
 		return drop.None
 	case q.Service == roce.ServiceUD:
-		return q.receiveDatagram(h, p)
-	case from == responderSide && q.state == RTR && !q.resp.established:
+		return q.receiveDatagram(h, p.Packet, out)
+	case !response && q.state == RTR && !q.resp.established:
 		q.resp.established = true
 		q.Host.Raise(Established, nil)
 	}
 	if q.Service == roce.ServiceUC {
-		return q.receiveUnreliable(p)
+		return q.receiveUnreliable(p, out)
 	}
 	if h.TrafficClass&roce.ECNMask == roce.ECNCongested {
 		q.resp.noteCongestion(now)
 	}
-	if from == requesterSide {
-		q.flushICRC.noteResponse(p)
-		return q.receiveResponse(now, p)
+	if response {
+		q.flushICRC.noteResponse(p.Packet)
+		return q.receiveResponse(now, p, out)
 	}
 	// A message that the program will see is acknowledged even unasked, as it may then exit.
 	if t := p.Opcode.Traits(); t.Any(roce.IsLast) && t.Any(roce.IsSend|roce.HasImm) {
@@ -181,12 +180,12 @@ func (q *QP) Receive(now Time, h *roce.Header, p *roce.Packet, out *Batch) drop.
 	return q.receiveRequest(p, out)
 }
 
-func (q *QP) admit(h *roce.Header, p *roce.Packet, from side) drop.Reason {
+func (q *QP) admit(h *roce.Header, p *roce.Packet, response bool) drop.Reason {
 	connected := q.Service != roce.ServiceUD
 	switch {
 	case p.Opcode.Service() != q.Service && (p.Opcode != roce.CNP || q.Service != roce.ServiceRC):
 		return drop.WrongService
-	case q.state < RTR || q.state == Error || from == requesterSide && q.state == RTR:
+	case q.state < RTR || q.state == Error || response && q.state == RTR:
 		return drop.WrongState
 	case connected && (h.Src != q.Path.Header.Dst || h.Dst != q.Path.Header.Src):
 		return drop.WrongAddress
@@ -211,34 +210,19 @@ func (q *QP) Transmit(now Time, out *Batch) (more bool) {
 			return true
 		}
 	}
-	if q.reply(out) && !out.held {
+	// A failed copy leaves a NAK to send.
+	if left := q.reply(out); (!q.commit() || left) && !out.held {
 		q.answersFilled = true
 		return true
 	}
 	return q.request(now, out)
 }
 
-// commit finishes the writes of the packets so far. It reports whether they
-// succeeded, having failed the side that made them if not.
-func (q *QP) commit() bool {
-	writer := q.writer
-	if writer == neither {
-		return true
-	}
-	q.writer = neither
-	err := q.Memory.Commit()
-	switch {
-	case err == nil:
-	case writer == requesterSide:
-		q.failOldest(LocalProtection, err)
-	default:
-		q.storeFailed(err)
-	}
-	return err == nil
-}
-
 // Fail moves the QP to the error state, because of something outside it.
-func (q *QP) Fail() { q.enter(Error) }
+func (q *QP) Fail() {
+	q.commit()
+	q.enter(Error)
+}
 
 // enter moves to SQE or Error after a failure.
 func (q *QP) enter(s State) {
@@ -262,19 +246,7 @@ func (q *QP) flush() {
 	}
 }
 
-// abandonWrites ends the writes of a message that has failed. Its buffers go
-// back to the program, so none may come later, and their outcome does not matter.
-func (q *QP) abandonWrites() {
-	if q.writer != neither {
-		q.writer = neither
-		_ = q.Memory.Commit()
-	}
-}
-
 func (q *QP) complete(c Completion) {
-	if c.Status != Success {
-		q.abandonWrites()
-	}
 	q.wc = c
 	q.Host.Complete(&q.wc)
 }

@@ -124,24 +124,24 @@ func (q *QP) timeOut(now Time, overtaken bool) {
 	r.markRepeated(now)
 }
 
-// noteSent does the bookkeeping for the packet at psn.
-func (q *QP) noteSent(now Time, ackReq bool, out *Batch) {
+// noteSent does the bookkeeping for n packets from psn on.
+func (q *QP) noteSent(now Time, n int, ackReq bool, out *Batch) {
 	r := &q.req
 	if r.una == r.end {
 		r.since = now
 	}
-	if ackReq {
+	if r.sinceAck += n; ackReq {
 		r.sinceAck = 0
 	}
 	if r.psn != r.end {
-		q.countRetransmit()
+		q.countRetransmits(n)
 	}
 	r.gsoProbe.start(q, r.psn, r.psn != r.end, out)
 }
 
-func (q *QP) countRetransmit() {
-	q.req.retransmits++
-	q.Counters.Retransmits.Add(1)
+func (q *QP) countRetransmits(n int) {
+	q.req.retransmits += uint64(n)
+	q.Counters.Retransmits.Add(uint64(n))
 }
 
 // noteProgress follows a move of una.

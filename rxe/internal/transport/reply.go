@@ -116,9 +116,7 @@ func (q *QP) answerAgain(p *roce.Packet, out *Batch) drop.Reason {
 		}
 		r.gsoProbe.askedAgain(q, a, p.PSN)
 		r.repeat(position, index, count)
-		if q.commit() {
-			q.sendAnswers(out)
-		}
+		q.sendAnswers(out)
 		break
 	}
 	return drop.DuplicateRequest
@@ -166,9 +164,8 @@ func (q *QP) reply(out *Batch) (more bool) {
 	if r.cnpDue {
 		r.cnpDue = false
 		q.Counters.CNPsSent.Add(1)
-		data, payload := out.stage(&roce.Packet{Opcode: roce.CNP, BECN: true, DestQP: q.DestQP}, cnpPayload)
-		clear(payload)
-		q.add(out, &q.Path, data, true)
+		clear(out.stage(&roce.Packet{Opcode: roce.CNP, BECN: true, DestQP: q.DestQP}, 1, cnpPayload)[0])
+		q.add(out, &q.Path, true)
 	}
 	return false
 }
@@ -176,8 +173,8 @@ func (q *QP) reply(out *Batch) (more bool) {
 func (q *QP) sendAck(out *Batch) {
 	r := &q.resp
 	r.ack.due, r.told = false, r.msn
-	data, _ := out.stage(&roce.Packet{Opcode: roce.Ack, DestQP: q.DestQP, PSN: r.ack.psn, Syndrome: r.ack.syndrome, MSN: r.msn}, 0)
-	q.add(out, &q.Path, data, q.gsoInDoubt())
+	out.stage(&roce.Packet{Opcode: roce.Ack, DestQP: q.DestQP, PSN: r.ack.psn, Syndrome: r.ack.syndrome, MSN: r.msn}, 1, 0)
+	q.add(out, &q.Path, q.gsoInDoubt())
 }
 
 // sendAnswers adds the packets of READs and atomics to out, and reports whether
@@ -194,9 +191,7 @@ func (q *QP) sendAnswers(out *Batch) (more bool) {
 		case !q.linkTakes(out, &q.Path):
 			return true
 		default:
-			if err := q.sendAnswer(a, out); err != nil {
-				q.refuseAnswer(a, err, out)
-			}
+			q.sendAnswer(a, out)
 		}
 	}
 	return false
@@ -205,38 +200,42 @@ func (q *QP) sendAnswers(out *Batch) (more bool) {
 // refuseAnswer gives up a READ whose memory has gone. A repeat may be a mere
 // straggler from before the program took its memory back, so the QP lives on:
 // the NAK is stale for a requester that has its data, and fatal for any other.
-func (q *QP) refuseAnswer(a *answer, err error, out *Batch) {
-	psn := a.psn.Add(a.next)
-	if !a.repeated || errors.Is(err, ErrOwnerGone) {
-		q.resp.psn = psn
+func (q *QP) refuseAnswer(why purpose, err error, out *Batch) {
+	if !why.repeated || errors.Is(err, ErrOwnerGone) {
+		q.resp.psn = why.psn
 		q.refuse(denied(err))
 		return
 	}
-	a.next = a.to
-	data, _ := out.stage(&roce.Packet{Opcode: roce.Ack, DestQP: q.DestQP, PSN: psn, Syndrome: roce.NakRemoteAccess, MSN: a.msn}, 0)
-	q.add(out, &q.Path, data, true)
+	out.stage(&roce.Packet{Opcode: roce.Ack, DestQP: q.DestQP, PSN: why.psn, Syndrome: roce.NakRemoteAccess, MSN: why.msn}, 1, 0)
+	q.add(out, &q.Path, true)
 }
 
-func (q *QP) sendAnswer(a *answer, out *Batch) error {
+// sendAnswer adds the next packet of a to out, and any middle packets that can go with it.
+func (q *QP) sendAnswer(a *answer, out *Batch) {
 	p := roce.Packet{
 		Opcode: segment(a.next == a.from, a.next+1 == a.to,
 			roce.ReadResponseFirst, roce.ReadResponseMiddle, roce.ReadResponseLast, roce.ReadResponseOnly),
 		DestQP: q.DestQP, PSN: a.psn.Add(a.next), Syndrome: roce.SyndromeAck, MSN: a.msn, Original: a.original,
 	}
-	if a.request.Traits().Any(roce.IsAtomic) {
+	count, offset := 1, a.next*q.MTU
+	switch {
+	case a.request.Traits().Any(roce.IsAtomic):
 		p.Opcode = roce.AtomicAck
+	case p.Opcode == roce.ReadResponseMiddle:
+		count = min(a.to-1-a.next, q.packetsTaken(out))
 	}
-	offset := a.next * q.MTU
-	data, payload := out.stage(&p, min(q.MTU, a.length-offset))
-	if len(payload) > 0 {
-		if err := q.Memory.Read(payload, a.rkey, a.addr+uint64(offset), a.length-offset, RemoteRead); err != nil {
-			return err
+	if payloads := out.stage(&p, count, min(q.MTU, a.length-offset)); len(payloads[0]) > 0 {
+		why := purpose{kind: loadAnswer, psn: p.PSN, msn: a.msn, repeated: a.repeated}
+		if err := q.copyParts(why, payloads, a.rkey, a.addr+uint64(offset), RemoteRead, out); err != nil {
+			if a.next = a.to; q.commit() {
+				q.refuseAnswer(why, err, out)
+			}
+			return
 		}
 	}
-	if a.next++; int32(a.msn-q.resp.told) > 0 {
+	if a.next += count; int32(a.msn-q.resp.told) > 0 {
 		q.resp.told = a.msn
 	}
-	q.add(out, &q.Path, data, a.repeated && q.gsoInDoubt())
+	q.add(out, &q.Path, a.repeated && q.gsoInDoubt())
 	q.resp.gsoProbe.start(q, p.PSN, a.repeated, out)
-	return nil
 }

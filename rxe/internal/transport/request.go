@@ -9,9 +9,6 @@ import (
 // prepare checks a request and counts its packets, or runs it if it is local.
 func (q *QP) prepare(w *Send) (Status, error) {
 	failure, err := LocalProtection, error(nil)
-	if w.Op.Local() {
-		_ = q.Memory.Commit() // no write is pending, but a region may be locked
-	}
 	switch {
 	case w.Op == OpLocalInvalidate:
 		failure, err = LocalQPOperation, q.Memory.Invalidate(w.RKey)
@@ -33,8 +30,8 @@ func (q *QP) prepare(w *Send) (Status, error) {
 	return Success, nil
 }
 
-// emit adds packet index of w to out, unless its data cannot be read. For a READ,
-// that is a request for count packets from there on.
+// emit adds count packets of w from index on to out, unless their data cannot be read.
+// Several are middle packets or, for a READ, one request.
 func (q *QP) emit(w *Send, index, count int, ackReq, alone bool, out *Batch) error {
 	offset, last := index*q.MTU, index == w.packets-1
 	p := roce.Packet{
@@ -48,7 +45,7 @@ func (q *QP) emit(w *Send, index, count int, ackReq, alone bool, out *Batch) err
 	switch {
 	case w.Op == OpRead:
 		p.Addr += uint64(offset)
-		p.Length, n = uint32(min((index+count)*q.MTU, w.Length)-offset), 0
+		p.Length, n, count = uint32(min((index+count)*q.MTU, w.Length)-offset), 0, 1
 	case w.Op == OpFlush:
 		p.FlushType, p.Length = w.FlushType, w.FlushLength
 	case w.Op.Fills():
@@ -59,17 +56,28 @@ func (q *QP) emit(w *Send, index, count int, ackReq, alone bool, out *Batch) err
 			p.QKey = q.QKey
 		}
 	}
-	data, payload := out.stage(&p, n)
+	payloads := out.stage(&p, count, n)
 	if w.IsInline {
-		copy(payload, w.Inline[offset:])
-	} else if err := q.gather(payload, w.SGL, offset); err != nil {
+		for _, payload := range payloads {
+			offset += copy(payload, w.Inline[offset:])
+		}
+	} else if err := q.copyList(purpose{kind: loadRequest, psn: p.PSN}, payloads, w.SGL, offset, out); err != nil {
 		return err
 	}
-	q.add(out, path, data, alone)
+	q.add(out, path, alone)
 	if w.Op == OpFlush {
 		q.copyForKernel(w, &p, out)
 	}
 	return nil
+}
+
+// loadFailed stops the send queue at the packet at psn, whose data could not be read.
+// Its request fails once those before it are over.
+func (q *QP) loadFailed(psn roce.PSN, err error, out *Batch) {
+	r := &q.req
+	r.next, r.psn, r.sending = q.positionOf(psn), psn, r.sending && out.Len > 0
+	w := r.queue.At(r.next)
+	w.status, w.cause = LocalProtection, err
 }
 
 func opcodeFor(op Op, first, last bool) roce.Opcode {

@@ -89,6 +89,7 @@ func (q *QP) sendRequests(now Time, out *Batch) (more bool, wants demand) {
 			more = q.endsBatch(w, out)
 		}
 	}
+	q.commit()
 	q.retire()
 	if more || wants == wantsLink && !out.held {
 		return true, wantsLink
@@ -106,14 +107,14 @@ func (q *QP) endsBatch(w *Send, out *Batch) bool {
 	}
 	// A window that loss keeps small goes in halves, so that both ends work at once.
 	a := &r.flight.allowed
-	return a.lossy && r.sinceAck == 0 && (2*out.Len+1)*q.packetCost() >= a.window
+	return a.lossy && r.sinceAck == 0 && 2*(out.used+out.Len*(packetOverhead-plainLen))+q.packetCost() >= a.window
 }
 
 // start numbers and checks the request at fresh, or runs it if it is local.
 // It reports false if the request has to wait.
 func (q *QP) start(w *Send) bool {
 	r := &q.req
-	if q.state == SQD || w.Fence && r.unanswered > 0 {
+	if q.state == SQD || w.Fence && r.unanswered > 0 || w.Op.Local() && !q.commit() {
 		return false
 	}
 	// Kernel rxe fails if a READ is repeated while the latest request that names memory is empty.
@@ -137,7 +138,8 @@ func (q *QP) start(w *Send) bool {
 	return true
 }
 
-// sendNext sends the packet at psn, which belongs to w, or says what that waits for.
+// sendNext sends the packet at psn, which belongs to w, and any middle packets that
+// can go with it. Otherwise it says what that waits for.
 func (q *QP) sendNext(now Time, w *Send, out *Batch) (sent bool, wants demand) {
 	r := &q.req
 	index, n, path := r.psn.Since(w.first), 1, &q.Path
@@ -158,15 +160,15 @@ func (q *QP) sendNext(now Time, w *Send, out *Batch) (sent bool, wants demand) {
 	case !q.linkTakes(out, path):
 		return false, wantsLink
 	}
-	ackReq, cost := false, q.cost(w, index, n)
-	if reliable {
-		// The packet before any pause must ask, or nothing would end the pause.
-		r.sinceAck++
-		ackReq = index+n == w.packets || w.Op.Answered() || cost >= a.credit || q.fillsUp(out) ||
-			r.sinceAck >= framePackets-2 || 2*r.sinceAck*q.packetCost() >= a.window
+	packets, ackReq := 1, true
+	if !w.Op.Answered() {
+		n, ackReq = q.nextStretch(w, index, out)
+		packets = n
 	}
 	if err := q.emit(w, index, n, ackReq, r.gsoProbe.missed && q.gsoInDoubt(), out); err != nil {
-		w.status, w.cause = LocalProtection, err
+		if q.commit() { // now, since a copy may be queued for the place that the packets leave free
+			q.loadFailed(r.psn, err, out)
+		}
 		return false, wantsNothing
 	}
 	r.sending = true
@@ -174,9 +176,10 @@ func (q *QP) sendNext(now Time, w *Send, out *Batch) (sent bool, wants demand) {
 		r.reads.sent(r.psn, r.psn.Add(n))
 	}
 	if reliable {
+		cost := q.cost(w, index, n)
 		r.flight.bytes += cost
 		a.credit, a.alone = a.credit-cost, false
-		q.noteSent(now, ackReq, out)
+		q.noteSent(now, packets, ackReq, out)
 	}
 	if r.psn = r.psn.Add(n); r.psn.Sub(r.end) > 0 {
 		r.end = r.psn
@@ -185,6 +188,30 @@ func (q *QP) sendNext(now Time, w *Send, out *Batch) (sent bool, wants demand) {
 		r.next++
 	}
 	return true, wantsNothing
+}
+
+// nextStretch returns how many packets of a SEND or WRITE to send from index on, and whether
+// the last asks for an acknowledgement. It must before any pause, or nothing would end that.
+func (q *QP) nextStretch(w *Send, index int, out *Batch) (n int, ackReq bool) {
+	r, reliable := &q.req, q.Service == roce.ServiceRC
+	if index == w.packets-1 {
+		return 1, reliable
+	}
+	most := w.packets - 1 - index
+	if index == 0 {
+		most = 1
+	}
+	pause := q.packetsTaken(out)
+	if !reliable {
+		return min(most, pause), false
+	}
+	if r.psn != r.end {
+		most = min(most, r.end.Since(r.psn))
+	}
+	a, cost := &r.flight.allowed, q.packetCost()
+	between := min(framePackets-2, (a.window+2*cost-1)/(2*cost)) // two requests for an acknowledgement
+	pause = max(min(pause, (a.credit+cost-1)/cost, between-r.sinceAck), 1)
+	return min(most, pause), pause <= most
 }
 
 // Sent reports what became of the batch: err says why it could not leave.

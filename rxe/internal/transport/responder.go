@@ -57,8 +57,13 @@ func denied(err error) *violation {
 	return &violation{roce.NakRemoteAccess, LocalAccess, err}
 }
 
+// settled stands for a violation that a commit has found, counted and acted on.
+var settled = &violation{status: Success}
+
 func (v *violation) reason() drop.Reason {
 	switch v.status {
+	case Success:
+		return drop.None
 	case RemoteInvalid:
 		return drop.InvalidRequest
 	case LocalAccess:
@@ -69,11 +74,11 @@ func (v *violation) reason() drop.Reason {
 }
 
 // receiveRequest handles a request packet on an RC QP.
-func (q *QP) receiveRequest(p *roce.Packet, out *Batch) drop.Reason {
+func (q *QP) receiveRequest(p *arrival, out *Batch) drop.Reason {
 	r := &q.resp
 	switch ahead := p.PSN.Sub(r.psn); {
 	case ahead < 0:
-		return q.answerAgain(p, out)
+		return q.answerAgain(p.Packet, out)
 	case ahead > 0:
 		if !r.nakSent {
 			q.Counters.SeqNaksSent.Add(1)
@@ -89,18 +94,18 @@ func (q *QP) receiveRequest(p *roce.Packet, out *Batch) drop.Reason {
 	if !r.ack.syndrome.IsAck() {
 		r.ack = acknowledgement{due: r.ack.due, syndrome: roce.SyndromeAck, psn: r.executed}
 	}
-	v := q.validate(p)
+	v := q.validate(p.Packet)
 	switch {
 	case v != nil:
 	case !p.Opcode.Traits().Any(roce.IsSend | roce.IsWrite):
-		v = q.answer(p, out)
-	case !q.takeRecvFor(p):
+		v = q.answer(p.Packet, out)
+	case !q.takeRecvFor(p.Packet):
 		q.Counters.RNRNaksSent.Add(1)
 		r.nak(roce.RNRNak(q.MinRNRTimer))
 		return drop.NoReceive
 	default:
-		if v = q.store(p); v == nil {
-			r.executed, r.psn = r.psn, r.psn.Add(1)
+		if v = q.store(p, out); v == nil {
+			r.executed, r.psn = r.psn.Add(p.taken-1), r.psn.Add(p.taken)
 			r.ack = acknowledgement{due: r.ack.due || p.AckReq, syndrome: roce.SyndromeAck, psn: r.executed}
 		}
 	}
@@ -183,37 +188,36 @@ func (q *QP) takeRecvFor(p *roce.Packet) bool {
 	return true
 }
 
-// store executes a valid SEND or WRITE packet.
-func (q *QP) store(p *roce.Packet) *violation {
-	r, t := &q.resp, p.Opcode.Traits()
+// store executes a valid SEND or WRITE packet, and those after it that are valid too.
+func (q *QP) store(p *arrival, out *Batch) *violation {
+	r, t, n := &q.resp, p.Opcode.Traits(), len(p.Payload)
 	if t.Any(roce.IsFirst) {
-		if v := q.beginMessage(p); v != nil {
+		if v := q.beginMessage(p.Packet); v != nil {
 			return v
 		}
 	}
+	why := purpose{kind: storeRequest, psn: p.PSN, msn: r.msn, write: t.Any(roce.IsWrite)}
 	var err error
-	switch n := len(p.Payload); {
+	switch {
 	case n == 0:
-	case t.Any(roce.IsWrite):
-		q.writer = responderSide
-		err = q.Memory.Write(p.Payload, r.rkey, r.addr+uint64(r.offset), RemoteWrite)
+	case why.write: // whose last byte must come in a last packet
+		err = q.copyParts(why, p.extend((r.length-r.offset-1)/n, out), r.rkey, r.addr+uint64(r.offset), RemoteWrite, out)
 	case r.offset+n > r.length:
 		return &violation{roce.NakInvalidRequest, LocalLength,
 			fmt.Errorf("a message of at least %d bytes does not fit the receive's %d", r.offset+n, r.length)}
 	default:
-		err = q.scatter(responderSide, p.Payload, r.recv.SGL, r.offset)
+		err = q.copyList(why, p.extend((r.length-r.offset)/n, out), r.recv.SGL, r.offset, out)
 	}
-	r.offset += len(p.Payload)
-	if err == nil && t.Any(roce.IsLast) {
-		q.writer, err = neither, q.Memory.Commit()
-	}
+	r.offset += p.taken * n
 	switch {
 	case err != nil:
-		return r.storeViolation(err)
-	case t.Any(roce.IsLast):
-		return q.endMessage(p)
+		return why.violation(err)
+	case !t.Any(roce.IsLast):
+		return nil
+	case (q.Service != roce.ServiceRC || t.Any(roce.HasIETH)) && !q.commit():
+		return settled // UC goes on after a failure, so its messages cannot share one
 	}
-	return nil
+	return q.endMessage(p.Packet)
 }
 
 func (q *QP) beginMessage(p *roce.Packet) *violation {
@@ -224,8 +228,8 @@ func (q *QP) beginMessage(p *roce.Packet) *violation {
 		return nil
 	}
 	r.addr, r.rkey, r.length = p.Addr, p.RKey, int(p.Length)
-	if r.length == 0 {
-		return nil // an empty WRITE needs no key
+	if p.Opcode.Traits().Any(roce.IsLast) {
+		return nil // its one copy is checked, and an empty WRITE needs no key
 	}
 	if err := q.Memory.Check(r.rkey, r.addr, r.length, RemoteWrite); err != nil {
 		return denied(err)
@@ -255,29 +259,38 @@ func (q *QP) endMessage(p *roce.Packet) *violation {
 	return nil
 }
 
-// storeViolation is the violation for memory that would not take the current message.
-func (r *responder) storeViolation(err error) *violation {
-	if r.message == roce.IsWrite {
+// violation is that of memory which would not take a message.
+func (why purpose) violation(err error) *violation {
+	if why.write {
 		return denied(err)
 	}
 	return failed(err)
 }
 
-// storeFailed handles a delayed write that failed inside a message.
-func (q *QP) storeFailed(err error) {
-	v := q.resp.storeViolation(err)
-	if q.Service != roce.ServiceRC {
+// storeFailed handles a queued copy that failed. An RC responder goes back to its packet.
+// later is the receives that seemed to be over since.
+func (q *QP) storeFailed(why purpose, later []withheld, err error) {
+	r, v := &q.resp, why.violation(err)
+	if q.Host.Dropped(v.reason(), 1); q.Service != roce.ServiceRC {
 		q.discard(v)
 		return
 	}
-	q.resp.psn = q.resp.executed // the NAK must name a packet that was sent
-	q.refuse(v)
+	if r.hasRecv {
+		later = append(later, withheld{Completion: Completion{ID: r.recv.ID, IsRecv: true}, msn: r.msn})
+	}
+	if r.hasRecv = len(later) > 0 && later[0].msn == why.msn; r.hasRecv {
+		r.recv.ID, later = later[0].ID, later[1:]
+	}
+	r.psn, r.msn, r.executed, r.ack.psn = why.psn, why.msn, why.psn.Add(-1), why.psn.Add(-1)
+	q.refuse(v, later...)
 }
 
-// refuse ends the connection over the packet at psn.
-func (q *QP) refuse(v *violation) {
+// refuse ends the connection over the packet at psn, and flushes the receives of later ones.
+func (q *QP) refuse(v *violation, later ...withheld) {
 	r := &q.resp
-	q.abandonWrites()
+	if q.commit(); q.state == Error {
+		return // for an earlier cause
+	}
 	cause := fmt.Errorf("request from %v: %w", q.Path.Header.Dst, v.err)
 	switch {
 	case v.status == RemoteInvalid:
@@ -290,6 +303,7 @@ func (q *QP) refuse(v *violation) {
 	if r.hasRecv {
 		q.completeRecv(Completion{Status: v.status, Cause: cause})
 	}
+	q.flushWithheld(later)
 	// The QP of a program that has ended is as good as destroyed, and so is silent.
 	// A NAK would blame the peer's request.
 	if q.Service == roce.ServiceRC && !errors.Is(v.err, ErrOwnerGone) {
@@ -300,5 +314,7 @@ func (q *QP) refuse(v *violation) {
 
 func (q *QP) completeRecv(c Completion) {
 	c.ID, c.IsRecv, q.resp.hasRecv = q.resp.recv.ID, true, false
-	q.complete(c)
+	if !q.withhold(c, false) {
+		q.complete(c)
+	}
 }

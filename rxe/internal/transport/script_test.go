@@ -38,17 +38,16 @@ type script struct {
 	now    transport.Time
 	header roce.Header // of the packets to the QP
 
-	buf      []byte // registered as bufKey, at address 0
-	revoked  bool
-	linkErr  error
-	recvs    []transport.Recv
-	done     []transport.Completion
-	dropped  [drop.Count]int
-	woken    bool
-	out      transport.Batch
-	outgoing [transport.BatchPackets]packet
-	wire     []packet // sent since the last drain
-	got      []packet // from the last drain
+	buf     []byte // registered as bufKey, at address 0
+	revoked bool
+	linkErr error
+	recvs   []transport.Recv
+	done    []transport.Completion
+	dropped [drop.Count]int
+	woken   bool
+	out     transport.Batch
+	wire    []packet // sent since the last drain
+	got     []packet // from the last drain
 }
 
 type packet struct {
@@ -61,7 +60,6 @@ func newScript(t *testing.T, adjust ...func(*transport.QP)) *script {
 	local, peer := netip.MustParseAddr("192.0.2.1"), netip.MustParseAddr("192.0.2.2")
 	s := &script{t: t, now: time.Hour, header: roce.Header{Src: peer, Dst: local}, buf: make([]byte, 1<<20)}
 	rand.NewChaCha8([32]byte{}).Read(s.buf)
-	s.out.List = s
 	s.qp = &transport.QP{
 		Config: transport.Config{Service: roce.ServiceRC, QPN: 17, Host: s, Driver: s, Memory: s, Counters: new(transport.Counters)},
 		Params: transport.Params{
@@ -80,17 +78,13 @@ func newScript(t *testing.T, adjust ...func(*transport.QP)) *script {
 	return s
 }
 
-func (s *script) Set(i int, data []byte, _ int, alone bool) *roce.Header {
-	s.outgoing[i] = packet{data: data, alone: alone}
-	return &s.outgoing[i].header
-}
-
 func (s *script) LinkRoom(*transport.Path) int     { return math.MaxInt32 }
 func (s *script) Wake()                            { s.woken = true }
 func (s *script) Complete(c *transport.Completion) { s.done = append(s.done, *c) }
 func (s *script) StateChanged(transport.State)     {}
 func (s *script) Raise(transport.Event, error)     {}
-func (s *script) Commit() error                    { return nil }
+func (s *script) Commit() (int, error)             { return 0, nil }
+func (s *script) Dropped(r drop.Reason, n int)     { s.dropped[r] += n }
 func (s *script) Invalidate(uint32) error          { return errors.ErrUnsupported }
 
 func (s *script) TakeRecv(r *transport.Recv) bool {
@@ -112,20 +106,19 @@ func (s *script) Flush(key uint32, addr uint64, length int, access transport.Acc
 	return s.Check(key, addr, length, access)
 }
 
-func (s *script) Read(dst []byte, key uint32, addr uint64, _ int, access transport.Access) error {
-	err := s.Check(key, addr, len(dst), access)
-	if err == nil && key == bufKey {
-		copy(dst, s.buf[addr:])
+func (s *script) Copy(parts [][]byte, key uint32, addr uint64, access transport.Access, store bool) (queued bool, err error) {
+	if err := s.Check(key, addr, len(slices.Concat(parts...)), access); err != nil || key != bufKey {
+		return false, err
 	}
-	return err
-}
-
-func (s *script) Write(src []byte, key uint32, addr uint64, access transport.Access) error {
-	err := s.Check(key, addr, len(src), access)
-	if err == nil && key == bufKey {
-		copy(s.buf[addr:], src)
+	for _, part := range parts {
+		if store {
+			copy(s.buf[addr:], part)
+		} else {
+			copy(part, s.buf[addr:])
+		}
+		addr += uint64(len(part))
 	}
-	return err
+	return false, nil
 }
 
 func (s *script) Atomic(op transport.Op, key uint32, addr, _, add uint64) (uint64, error) {
@@ -141,9 +134,14 @@ func (s *script) Atomic(op transport.Op, key uint32, addr, _, add uint64) (uint6
 func (s *script) transmit() bool {
 	s.woken = false
 	more := s.qp.Transmit(s.now, &s.out)
-	for _, p := range s.outgoing[:s.out.Len] {
-		if p.data = slices.Clone(p.data); s.linkErr == nil {
-			s.wire = append(s.wire, p)
+	for _, f := range s.out.Frames {
+		h := s.out.Header
+		if h.ID = f.ID; !f.Sealed {
+			f.Seal(&h)
+		}
+		for run := f.Run; len(run.Data) > 0 && s.linkErr == nil; h.ID++ {
+			s.wire = append(s.wire, packet{h, slices.Clone(run.First()), f.Alone})
+			_, run = run.Cut(1)
 		}
 	}
 	if s.out.Len > 0 {
@@ -187,20 +185,33 @@ func (s *script) send(packets ...roce.Packet) {
 	}
 }
 
-// sendBatch delivers the packets together, so that the QP answers only if its batch fills up.
+// sendBatch delivers the packets together, in runs where their lengths allow, so that the
+// QP answers only if its batch fills up.
 func (s *script) sendBatch(packets ...roce.Packet) {
+	var runs []roce.Run
 	for _, p := range packets {
 		first := inPSN
 		if p.Opcode.Traits().Any(roce.IsResponse) {
 			first = outPSN
 		}
 		p.PSN, p.PKey = first.Add(int(p.PSN)), roce.DefaultPKey
-		var parsed roce.Packet // without the fields that the opcode does not carry
-		if err := parsed.Parse(p.Append(nil, &s.header)); err != nil {
-			s.t.Fatal(err)
+		data := p.Append(nil, &s.header)
+		if n := len(runs); n == 0 || runs[n-1].Segment != len(data) {
+			runs = append(runs, roce.Run{Segment: len(data)})
 		}
-		if s.dropped[s.qp.Receive(s.now, &s.header, &parsed, &s.out)]++; !s.qp.HasRoom(&s.out) {
-			s.transmit()
+		runs[len(runs)-1].Data = append(runs[len(runs)-1].Data, data...)
+	}
+	for _, run := range runs {
+		for len(run.Data) > 0 {
+			var parsed roce.Packet // without the fields that the opcode does not carry
+			if err := parsed.Parse(run.First()); err != nil {
+				s.t.Fatal(err)
+			}
+			taken, reason := s.qp.Receive(s.now, &s.header, &parsed, run, &s.out)
+			if s.dropped[reason] += taken; !s.qp.HasRoom(&s.out) {
+				s.transmit()
+			}
+			_, run = run.Cut(taken)
 		}
 	}
 	s.transmitAll()

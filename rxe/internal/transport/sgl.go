@@ -22,43 +22,33 @@ func (q *QP) checkLocal(sgl []SGE, access Access) error {
 	return nil
 }
 
-// gather fills dst from offset on in a list that is long enough.
-func (q *QP) gather(dst []byte, sgl []SGE, offset int) error {
-	for i := 0; len(dst) > 0; i++ {
+// copyList copies between the parts, which it may change, and a list from offset on.
+// The list is long enough.
+func (q *QP) copyList(why purpose, parts [][]byte, sgl []SGE, offset int, out *Batch) error {
+	access := [...]Access{storeRequest: LocalWrite | ForRecv, storeAnswer: LocalWrite}[why.kind]
+	for i := 0; len(parts) > 0 && len(parts[0]) > 0; i++ {
 		s := sgl[i]
 		left := int(min(s.Length, MaxMessage)) - offset
 		if left <= 0 {
 			offset = -left
 			continue
 		}
-		n := min(left, len(dst))
-		if err := q.Memory.Read(dst[:n], s.LKey, s.Addr+uint64(offset), left, 0); err != nil {
+		n := 0
+		for ; n < len(parts) && left > 0; n++ {
+			left -= len(parts[n])
+		}
+		var beyond []byte // of a part that the entry ends in
+		if last := parts[n-1]; left < 0 {
+			parts[n-1], beyond = last[:len(last)+left], last[len(last)+left:]
+		}
+		if err := q.copyParts(why, parts[:n], s.LKey, s.Addr+uint64(offset), access, out); err != nil {
 			return err
 		}
-		dst, offset = dst[n:], 0
-	}
-	return nil
-}
-
-// scatter stores src from offset on in a list that is long enough.
-func (q *QP) scatter(by side, src []byte, sgl []SGE, offset int) error {
-	q.writer = by
-	access := LocalWrite
-	if by != requesterSide {
-		access |= ForRecv
-	}
-	for i := 0; len(src) > 0; i++ {
-		s := sgl[i]
-		left := int(min(s.Length, MaxMessage)) - offset
-		if left <= 0 {
-			offset = -left
-			continue
+		if beyond != nil {
+			n--
+			parts[n] = beyond
 		}
-		n := min(left, len(src))
-		if err := q.Memory.Write(src[:n], s.LKey, s.Addr+uint64(offset), access); err != nil {
-			return err
-		}
-		src, offset = src[n:], 0
+		parts, offset = parts[n:], 0
 	}
 	return nil
 }

@@ -6,6 +6,7 @@ import (
 	"time"
 
 	"github.com/gorxe/gorxe/roce"
+	"github.com/gorxe/gorxe/rxe/internal/drop"
 )
 
 // Time is a reading of the device's monotonic clock. As a deadline, 0 means none.
@@ -192,12 +193,12 @@ var ErrNotPersisted = errors.New("the memory could not be made persistent")
 type Memory interface {
 	// Check reports whether the key grants access to the range.
 	Check(key uint32, addr uint64, length int, access Access) error
-	// Read fills dst. The caller expects to read up to ahead bytes from addr on.
-	Read(dst []byte, key uint32, addr uint64, ahead int, access Access) error
-	// Write stores src, perhaps not until Commit.
-	Write(src []byte, key uint32, addr uint64, access Access) error
-	// Commit finishes earlier writes, and unlocks any region that a Read or Write left locked.
-	Commit() error
+	// Copy fills the parts from the bytes at addr or, with store, the reverse. It may
+	// check the access and queue the copy, and then keeps the parts' bytes but not the list.
+	Copy(parts [][]byte, key uint32, addr uint64, access Access, store bool) (queued bool, err error)
+	// Commit runs the queued copies in order. If one fails, it discards the rest and returns
+	// how many came before that. The methods below need an empty queue.
+	Commit() (done int, err error)
 	// Atomic performs OpCompareSwap or OpFetchAdd and returns the earlier value.
 	Atomic(op Op, key uint32, addr, compare, swapAdd uint64) (uint64, error)
 	// Flush gives committed writes to the range the placement that access names.
@@ -216,6 +217,8 @@ type Host interface {
 	StateChanged(from State)
 	// Raise reports an event. detail is nil or explains it.
 	Raise(e Event, detail error)
+	// Dropped counts packets that Receive had accepted, and that were discarded later.
+	Dropped(reason drop.Reason, n int)
 }
 
 // Counters count the rare events of all the QPs of a device.

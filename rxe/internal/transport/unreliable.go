@@ -1,7 +1,7 @@
 package transport
 
 import (
-	"errors"
+	"cmp"
 
 	"github.com/gorxe/gorxe/roce"
 	"github.com/gorxe/gorxe/rxe/internal/drop"
@@ -10,28 +10,27 @@ import (
 // receiveUnreliable handles a packet on a UC QP. Nothing is sent again there,
 // so a gap loses its message, and the next first packet starts afresh with the
 // same receive.
-func (q *QP) receiveUnreliable(p *roce.Packet) drop.Reason {
+func (q *QP) receiveUnreliable(p *arrival, out *Batch) drop.Reason {
 	r := &q.resp
 	first := p.Opcode.Traits().Any(roce.IsFirst)
 	if first || p.PSN != r.psn {
-		if !q.commit() {
-			return drop.LocalError
+		if q.commit(); q.state == Error {
+			return drop.WrongState
 		}
 		r.message = 0
 	}
 	if r.message == 0 && !first {
 		return drop.OutOfSequence
 	}
-	r.psn = p.PSN.Add(1)
-	v := q.validate(p)
-	if v == nil && !q.takeRecvFor(p) {
+	v := q.validate(p.Packet)
+	if v == nil && !q.takeRecvFor(p.Packet) {
 		r.message = 0
 		return drop.NoReceive
 	}
 	if v == nil {
-		v = q.store(p)
+		v = q.store(p, out)
 	}
-	if v != nil {
+	if r.psn = p.PSN.Add(p.taken); v != nil {
 		q.discard(v)
 		return v.reason()
 	}
@@ -48,7 +47,7 @@ func (q *QP) discard(v *violation) {
 }
 
 // receiveDatagram handles a packet on a UD QP.
-func (q *QP) receiveDatagram(h *roce.Header, p *roce.Packet) drop.Reason {
+func (q *QP) receiveDatagram(h *roce.Header, p *roce.Packet, out *Batch) drop.Reason {
 	r, length := &q.resp, roce.GRHLen+len(p.Payload)
 	switch {
 	case len(p.Payload) > roce.MaxPayload:
@@ -59,11 +58,13 @@ func (q *QP) receiveDatagram(h *roce.Header, p *roce.Packet) drop.Reason {
 		return drop.ReceiveTooSmall // the receive waits for a shorter one
 	}
 	grh := h.AppendGRH(q.scratch[:0], p.Opcode.HeaderLen()+len(p.Payload)+roce.PadLen(len(p.Payload))+roce.ICRCLen)
-	err := q.scatter(neither, grh, r.recv.SGL, 0)
-	if err == nil {
-		err = q.scatter(neither, p.Payload, r.recv.SGL, roce.GRHLen)
+	parts := append(out.parts[:0], grh)
+	if len(p.Payload) > 0 {
+		parts = append(parts, p.Payload)
 	}
-	if err = errors.Join(err, q.Memory.Commit()); err != nil {
+	err := q.copyList(purpose{kind: storeRequest}, parts, r.recv.SGL, 0, out)
+	_, _, queuedErr := q.runCopies()
+	if err = cmp.Or(err, queuedErr); err != nil {
 		q.completeRecv(Completion{Status: LocalProtection, Cause: err})
 		q.enter(Error)
 		return drop.LocalError
