@@ -111,6 +111,7 @@ func (d *Device) receive(runs []link.Packet, now transport.Time) int {
 	r.switchTo(nil)
 	d.counters.packetsReceived.Add(uint64(packets))
 	d.counters.bytesReceived.Add(uint64(bytes))
+	d.counters.changed()
 	return packets
 }
 

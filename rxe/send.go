@@ -127,6 +127,7 @@ func (qp *QP) sendLocked(out *transport.Batch, now transport.Time) (err error) {
 	_, bytes := link.Measure(runs, n)
 	d.counters.packetsSent.Add(uint64(n))
 	d.counters.bytesSent.Add(uint64(bytes))
+	d.counters.changed()
 	if err != nil {
 		reason := drop.SendFailed
 		if errors.Is(err, link.ErrIPsec) {
