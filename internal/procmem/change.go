@@ -80,11 +80,16 @@ func (all *Spaces) Affected(tid int, c Call) *Space {
 	defer all.mu.RUnlock()
 	for _, s := range all.byPID {
 		if (c.Kind == Execve || !s.eachRegion(c.reach(), func(*Region) bool { return false })) && s.Has(tid) {
+			all.unsettled.Store(int64(time.Since(epoch) + 2*patience))
 			return s
 		}
 	}
 	return nil
 }
+
+// CopiesMayWait reports whether a copy may be waiting for [Spaces.End], or begin to
+// before the next call of [Spaces.Affected].
+func (all *Spaces) CopiesMayWait() bool { return int64(time.Since(epoch)) < all.unsettled.Load() }
 
 func (s *Space) eachRegion(spans [2]span, visit func(*Region) bool) bool {
 	s.indexMu.Lock()

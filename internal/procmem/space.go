@@ -22,6 +22,8 @@ var ErrGone = errors.New("the address space is gone")
 type Spaces struct {
 	mu    sync.RWMutex
 	byPID map[int]*Space
+	// unsettled is the time, from epoch, up to which a copy may be waiting for a change.
+	unsettled atomic.Int64
 }
 
 // Space is the memory of one process, until that ends or executes another program.

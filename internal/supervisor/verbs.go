@@ -39,7 +39,8 @@ func (p *Process) ioctl(c *call) {
 			c.succeed(0)
 		}
 	}
-	if request.Quick() {
+	// A copy may be holding the context while it waits for a hook's call, which this goroutine must receive.
+	if request.Quick() && !p.spaces.CopiesMayWait() {
 		answer(c)
 	} else {
 		p.later(c, answer)

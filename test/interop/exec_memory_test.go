@@ -65,6 +65,7 @@ func TestExecKeyEndsWithItsPages(t *testing.T) {
 		{"UCX hooks later", "ucx_info", program + " ucx-later", afterUnmapping},
 		{"another's hook is taken away", "true", program + " unhooked", afterUnmapping + afterUnmapping},
 		{"threads and signals", "true", program + " busy", "100 of 100 refused\n"},
+		{"traffic during harmless calls", "true", program + " harmless", "success\n"},
 		{"main thread has exited", "true", program + " outlive", "without the main thread x..\n"},
 	} {
 		t.Run(c.name, func(t *testing.T) {

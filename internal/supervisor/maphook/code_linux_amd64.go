@@ -1,6 +1,7 @@
 package maphook
 
 import (
+	"bytes"
 	"encoding/binary"
 	"slices"
 
@@ -25,7 +26,7 @@ var movable = []x86asm.Op{x86asm.MOV, x86asm.MOVSXD, x86asm.MOVZX, x86asm.LEA, x
 // they are an instruction. The jump will replace the instruction that sets the call's number.
 func examine(before []byte, call uint64, text patch.Range) (site, bool) {
 	var instructions []x86asm.Inst
-	code, next := append(before, callInstruction+"\x90\x90\x90\x90\x90\x90\x90\x90"...), 0
+	code, next := slices.Concat(before, []byte(callInstruction), make([]byte, 16)), 0
 	for next < len(before) {
 		inst, err := x86asm.Decode(code[next:], 64)
 		if err != nil {
@@ -54,6 +55,16 @@ func examine(before []byte, call uint64, text patch.Range) (site, bool) {
 		}
 	}
 	return s, true
+}
+
+// jumpsAway reports whether a function starts with a jump, which may first load its target.
+func jumpsAway(code []byte) bool {
+	code = bytes.TrimPrefix(code, []byte("\xf3\x0f\x1e\xfa")) // endbr64
+	inst, _ := x86asm.Decode(code, 64)
+	if inst.Op == x86asm.MOV {
+		inst, _ = x86asm.Decode(code[inst.Len:], 64)
+	}
+	return inst.Op == x86asm.JMP
 }
 
 func jump(from, to uint64) []byte {

@@ -2,6 +2,7 @@ package maphook
 
 import (
 	"encoding/binary"
+	"slices"
 
 	"github.com/gorxe/gorxe/internal/supervisor/patch"
 )
@@ -29,6 +30,17 @@ func examine(before []byte, call uint64, _ patch.Range) (site, bool) {
 		}
 	}
 	return s, call%4 == 0
+}
+
+// jumpsAway reports whether a function starts with a jump through a register.
+func jumpsAway(code []byte) bool {
+	const register, br = 0x1f << 5, 0xd61f0000
+	for inst := range slices.Chunk(code, 4) {
+		if binary.LittleEndian.Uint32(inst)&^register == br {
+			return true
+		}
+	}
+	return false
 }
 
 func words(instructions ...uint32) (code []byte) {

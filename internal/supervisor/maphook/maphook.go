@@ -104,7 +104,7 @@ func install(p *patch.Process, tid int) error {
 			}
 		}
 		if o == libc {
-			failure = cmp.Or(failure, checkWrappers(o, sites))
+			failure = cmp.Or(failure, checkWrappers(p, o, sites))
 		}
 		covered = covered || slices.ContainsFunc(sites, site.hooked)
 	}
@@ -136,10 +136,14 @@ func findSites(p *patch.Process, o *patch.Object) (sites []site) {
 	return sites
 }
 
-// checkWrappers fails if one of the C library's main mapping functions has a call that is not hooked.
-func checkWrappers(libc *patch.Object, sites []site) error {
+// checkWrappers fails if one of the C library's main mapping functions has a call that is
+// not hooked, unless another library has overwritten its start and so left that call dead.
+func checkWrappers(p *patch.Process, libc *patch.Object, sites []site) error {
 	for _, name := range []string{"munmap", "mremap", "mmap", "shmdt"} {
 		function, _ := libc.Symbol(name)
+		if start := make([]byte, 32); p.Read(function.Start, start) == nil && jumpsAway(start) {
+			continue
+		}
 		if slices.ContainsFunc(sites, func(s site) bool { return function.Start <= s.call && s.call < function.End && !s.hooked() }) {
 			return fmt.Errorf("%s in %s has a breakpoint, or code that gorxe does not know", name, libc.Path)
 		}

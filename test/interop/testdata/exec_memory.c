@@ -210,19 +210,27 @@ static void start_ucx(void)
 
 static int own_munmap(void *addr, size_t length) { return syscall(SYS_munmap, addr, length); }
 
-// unhooked does to munmap what Open MPI and libfabric do: they overwrite it, and restore it when they finish.
+static long own_mmap(void *addr, size_t length, int prot, int flags, int fd, off_t offset)
+{
+	return syscall(SYS_mmap, addr, length, prot, flags, fd, offset);
+}
+
+// unhooked does what Open MPI and libfabric do: they overwrite functions, and may restore them when they finish.
 static void unhooked(void)
 {
-	char *entry = (char *)munmap, original[12], jump[12] = "\x48\xb8        \xff\xe0"; // mov rax, address; jmp rax
-	void *address = own_munmap;
+	char *entries[] = { (char *)munmap, (char *)mmap }, originals[2][13];
+	void *replacements[] = { own_munmap, own_mmap };
 
-	MUST(!mprotect(entry - (uintptr_t)entry % page, 2 * page, RW | PROT_EXEC));
-	memcpy(jump + 2, &address, sizeof(address));
-	memcpy(original, entry, sizeof(original));
-	memcpy(entry, jump, sizeof(jump));
+	for (int i = 0; i < 2; i++) {
+		MUST(!mprotect(entries[i] - (uintptr_t)entries[i] % page, 2 * page, RW | PROT_EXEC));
+		memcpy(originals[i], entries[i], 13);
+		memcpy(entries[i], "\x49\xbb        \x41\xff\xe3", 13); // mov r11, replacement; jmp r11
+		memcpy(entries[i] + 2, &replacements[i], 8);
+	}
 	open_device();
 	unmapping();
-	memcpy(entry, original, sizeof(original));
+	for (int i = 0; i < 2; i++)
+		memcpy(entries[i], originals[i], 13);
 	unmapping();
 }
 
@@ -284,6 +292,35 @@ static void busy(void)
 		MUST(moved(IBV_WR_RDMA_WRITE, mr, p + page) && !ibv_dereg_mr(mr));
 	}
 	printf("%d of 100 refused\n", refused);
+}
+
+static void *discard(void *p)
+{
+	for (; !stop; unmaps++)
+		MUST(!madvise(p, 3 * page, MADV_DONTNEED));
+	return NULL;
+}
+
+// harmless writes to shared pages, and arms its CQ, while a thread makes calls that leave those in place.
+static void harmless(void)
+{
+	char *p = map(NULL, 3, MAP_SHARED, new_file(3 * page));
+	struct ibv_qp *qp = new_qp();
+	struct ibv_mr *mr = reg(p, WRITES);
+	struct ibv_sge sge = { (uintptr_t)p + page, 1, mr->lkey };
+	struct ibv_send_wr wr = { .opcode = IBV_WR_RDMA_WRITE, .sg_list = &sge, .num_sge = 1, .wr.rdma = { (uintptr_t)p, mr->rkey } }, *bad;
+	struct ibv_wc wc = { 0 };
+	pthread_t thread;
+
+	connect_qp(qp, qp);
+	MUST(!pthread_create(&thread, NULL, discard, p));
+	for (int i = 0; (i < 300 || unmaps < 300) && wc.status == IBV_WC_SUCCESS; i++) {
+		MUST(!ibv_post_send(qp, &wr, &bad));
+		do
+			MUST(!ibv_req_notify_cq(cq, 1));
+		while (!ibv_poll_cq(cq, 1, &wc));
+	}
+	puts(ibv_wc_status_str(wc.status));
 }
 
 static void *outlive(void *main_thread)
@@ -471,6 +508,8 @@ int main(int argc, char **argv)
 		pthread_exit(NULL);
 	} else if (!strcmp(part, "orphaned")) {
 		orphaned();
+	} else if (!strcmp(part, "harmless")) {
+		harmless();
 	} else if (!strcmp(part, "rings")) {
 		rings();
 	} else if (!strcmp(part, "rules")) {
