@@ -205,6 +205,12 @@ func newGorxeEnd(t *testing.T, r *rig.Rig, adjust ...func(*rxe.Config)) *gorxeEn
 	}
 	dev, err := rxe.Open(rig.Interface, cfg)
 	orFatal(t, err)
+	return gorxeEndOn(t, dev)
+}
+
+// gorxeEndOn closes dev when the test ends.
+func gorxeEndOn(t *testing.T, dev *rxe.Device) *gorxeEnd {
+	var err error
 	t.Cleanup(func() {
 		if t.Failed() {
 			c := dev.Counters()

@@ -5,13 +5,57 @@ package interop
 import (
 	"encoding/json"
 	"fmt"
+	"log/slog"
 	"regexp"
 	"strings"
+	"sync/atomic"
 	"testing"
 
 	"github.com/gorxe/gorxe/internal/tool/perf"
+	"github.com/gorxe/gorxe/rxe"
+	"github.com/gorxe/gorxe/rxe/link"
+	"github.com/gorxe/gorxe/test/nic"
 	"github.com/gorxe/gorxe/test/rig"
 )
+
+// refusals counts the log lines that say that a peer gets single frames.
+type refusals struct{ atomic.Int32 }
+
+func (n *refusals) Write(line []byte) (int, error) {
+	n.Add(int32(strings.Count(string(line), "tx-udp-segmentation off")))
+	return len(line), nil
+}
+
+// The kernel checks each ICRC, and so takes only the first packet of a frame from a NIC that repeats the ID.
+func TestOffloadIsUsedUnlessItNumbersWrongly(t *testing.T) {
+	r := rig.Shared(t)
+	for _, wrong := range []bool{false, true} {
+		for _, op := range []rxe.Op{rxe.OpWrite, rxe.OpRead} {
+			t.Run(fmt.Sprintf("%v/wrong=%t", op, wrong), func(t *testing.T) {
+				var refused refusals
+				socket, err := link.Open(rig.Interface, link.Config{Namespace: r.Net.Path()})
+				orFatal(t, err)
+				l := map[bool]link.Link{false: socket, true: nic.New(socket, nic.RepeatsID)}[wrong]
+				dev, err := rxe.New(l, rxe.Config{Logger: slog.New(slog.NewTextHandler(&refused, nil))})
+				orFatal(t, err)
+				x := exchangeWith(t, r, gorxeEndOn(t, dev))
+				if op == rxe.OpRead { // so that gorxe sends the data
+					x.req, x.resp = x.resp, x.req
+					x.timeout = 16
+				}
+				segments := r.CountSegments(t)
+				x.connect(rxe.RC, false)
+				const messages, size = 6, 64 << 10
+				for range messages {
+					x.transfer(op, size)
+				}
+				if packed := segments.Dropped(t); wrong != (refused.Load() == 1) || !wrong && packed < messages*size/1024/2 {
+					t.Errorf("%d packets left in super-frames, and the peer was refused %d times", packed, refused.Load())
+				}
+			})
+		}
+	}
+}
 
 // gorxe runs in the guest, in a namespace for each NIC. Their frames cross the wire to
 // each other, and to kernel rxe on the guest's own interface.
