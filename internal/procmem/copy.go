@@ -77,11 +77,15 @@ func (s *Space) admit(pieces []Piece, write bool) (n int, busy *change, err erro
 	if len(s.execs) > 0 {
 		return 0, s.execs[0], nil
 	}
-	watched := s.watched.Load()
+	checked := 0 // how many pieces have the mappings that they need
+	if s.watched.Load() {
+		checked = len(pieces)
+	}
 	for i, p := range pieces {
 		r, where := p.Region, p.span()
-		if err = r.checkLosses(where); err == nil && !watched {
-			err = r.checkMappings(where, write)
+		if err = r.checkLosses(where); err == nil && i >= checked {
+			n, err = checkFirst(pieces[i:], write)
+			checked = i + n
 		}
 		for _, c := range r.changes {
 			if err == nil && c.overlaps(where) {
@@ -100,6 +104,19 @@ func (s *Space) admit(pieces []Piece, write bool) (n int, busy *change, err erro
 		return 0, busy, err
 	}
 	return len(pieces), nil, nil
+}
+
+// checkFirst checks the mappings of the first piece and, with the same look if they
+// are sound too, those of the pieces that continue it. It returns how many it has checked.
+func checkFirst(pieces []Piece, write bool) (int, error) {
+	r, run, n := pieces[0].Region, pieces[0].span(), 1
+	for ; n < len(pieces) && pieces[n].Region == r && pieces[n].span().start == run.end; n++ {
+		run.end = pieces[n].span().end
+	}
+	if n > 1 && r.checkMappings(run, write) == nil {
+		return n, nil
+	}
+	return 1, r.checkMappings(pieces[0].span(), write)
 }
 
 // transfer copies some of the first pieces, and returns how many.

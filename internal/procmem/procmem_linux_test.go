@@ -244,7 +244,10 @@ func TestUnwatchedProcessIsCheckedBeforeEachCopy(t *testing.T) {
 		r := pin(t, s, addressOf(memory), len(memory))
 		wantError(t, write(r, 2*page, "old"), nil, "")
 		replace(memory[page:], file, 0)
-		wantError(t, write(r, 0, "kept"), nil, "")
+		adjacent := []Piece{{r, pageSize - 8, []byte("kept")}, {r, pageSize - 4, []byte("kept")}, {r, pageSize, []byte("new")}}
+		if n, err := s.Write(adjacent); n != 2 || string(memory[page-8:page]) != "keptkept" {
+			t.Errorf("%d pieces were written: %v", n, err)
+		}
 		wantError(t, write(r, page, "new"), ErrLost, "replaced by another mapping")
 		wantError(t, write(r, 2*page, "new"), ErrLost, "replaced by another mapping")
 		if string(memory[page:][:3]) != "old" || memory[2*page] != 0 {

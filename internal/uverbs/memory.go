@@ -3,6 +3,7 @@ package uverbs
 import (
 	"errors"
 	"fmt"
+	"sync"
 	"sync/atomic"
 
 	"github.com/gorxe/gorxe/internal/private"
@@ -17,16 +18,39 @@ type programMemory struct {
 	mr  atomic.Pointer[rxe.MR] // once it is registered
 }
 
-var _ rxe.Memory = (*programMemory)(nil)
+var _ rxe.VectorMemory = (*programMemory)(nil)
 
 func (m *programMemory) ReadAt(b []byte, offset int64) (int, error) {
-	n, err := m.Space().Read([]procmem.Piece{{Region: m.Region, Offset: uint64(offset), Data: b}})
-	return n * len(b), m.explain(err)
+	return m.ReadParts([]rxe.MemoryPart{{Offset: offset, Data: b}})
 }
 
 func (m *programMemory) WriteAt(b []byte, offset int64) (int, error) {
-	n, err := m.Space().Write([]procmem.Piece{{Region: m.Region, Offset: uint64(offset), Data: b}})
-	return n * len(b), m.explain(err)
+	return m.WriteParts([]rxe.MemoryPart{{Offset: offset, Data: b}})
+}
+
+func (m *programMemory) ReadParts(parts []rxe.MemoryPart) (int, error) {
+	return m.copyParts(parts, (*procmem.Space).Read)
+}
+
+func (m *programMemory) WriteParts(parts []rxe.MemoryPart) (int, error) {
+	return m.copyParts(parts, (*procmem.Space).Write)
+}
+
+var sparePieces = sync.Pool{New: func() any { return new([]procmem.Piece) }}
+
+func (m *programMemory) copyParts(parts []rxe.MemoryPart, move func(*procmem.Space, []procmem.Piece) (int, error)) (n int, err error) {
+	pieces, _ := sparePieces.Get().(*[]procmem.Piece)
+	for _, part := range parts {
+		*pieces = append(*pieces, procmem.Piece{Region: m.Region, Offset: uint64(part.Offset), Data: part.Data})
+	}
+	done, err := move(m.Space(), *pieces)
+	clear(*pieces)
+	*pieces = (*pieces)[:0]
+	sparePieces.Put(pieces)
+	for _, part := range parts[:done] {
+		n += len(part.Data)
+	}
+	return n, m.explain(err)
 }
 
 // explain turns the failure of a copy into the engine's terms, and tells the checker of a stale key.
