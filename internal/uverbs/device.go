@@ -3,6 +3,7 @@ package uverbs
 import (
 	"context"
 	"encoding/binary"
+	"errors"
 	"math"
 	"net/netip"
 	"syscall"
@@ -12,6 +13,7 @@ import (
 	"github.com/gorxe/gorxe/internal/uverbs/abi"
 	"github.com/gorxe/gorxe/roce"
 	"github.com/gorxe/gorxe/rxe"
+	"github.com/gorxe/gorxe/rxe/link"
 )
 
 const (
@@ -116,13 +118,17 @@ func decodeAH(a abi.AHAttr) (rxe.AHAttr, error) {
 	}, checkPort(a.Port)
 }
 
-// resolving runs f, which may wait for a neighbour, without the context's lock.
-func (c *verbsContext) resolving(f func(context.Context) error) error {
+// resolving runs f, which may wait for the next hop of a path, without the context's lock.
+func (c *verbsContext) resolving(path rxe.AHAttr, f func(context.Context) error) error {
 	ctx, cancel := context.WithTimeout(c.s.ctx, neighbourTimeout)
 	defer cancel()
 	c.mu.Unlock()
 	defer c.mu.Lock()
-	return f(ctx)
+	err := f(ctx)
+	if errors.Is(err, link.ErrNoRoute) && path.Dest.Is4() { // Linux asks for such a peer on the source's link, in vain
+		return failf(syscall.ETIMEDOUT, "%v", err)
+	}
+	return err
 }
 
 func (c *verbsContext) createAH(_ command, r abi.CreateAHRequest) (Reply, error) {
@@ -135,7 +141,7 @@ func (c *verbsContext) createAH(_ command, r abi.CreateAHRequest) (Reply, error)
 		return Reply{}, err
 	}
 	var ah *rxe.AH
-	if err := c.resolving(func(ctx context.Context) (err error) {
+	if err := c.resolving(attr, func(ctx context.Context) (err error) {
 		ah, err = pd.CreateAH(ctx, attr)
 		return err
 	}); err != nil {

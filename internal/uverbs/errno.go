@@ -33,6 +33,7 @@ var errnos = [...]struct {
 }{
 	{abi.ErrMalformed, syscall.EINVAL},
 	{shm.ErrFull, syscall.ENOMEM},
+	{gidtable.ErrNoGID, syscall.ENODATA},
 	{rxe.ErrInvalid, syscall.EINVAL},
 	{rxe.ErrBusy, syscall.EBUSY},
 	{rxe.ErrQueueFull, syscall.ENOMEM},
@@ -50,7 +51,6 @@ var errnos = [...]struct {
 	{link.ErrDown, syscall.ENETUNREACH},
 	{link.ErrNoAddress, syscall.EADDRNOTAVAIL},
 	{link.ErrRemoved, syscall.ENODEV},
-	{gidtable.ErrNoGID, syscall.ENODATA},
 	{context.DeadlineExceeded, syscall.ETIMEDOUT},
 }
 

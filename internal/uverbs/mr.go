@@ -1,6 +1,7 @@
 package uverbs
 
 import (
+	"cmp"
 	"io"
 	"math"
 	"os"
@@ -65,6 +66,13 @@ func checkPlacement(access rxe.Access) error {
 	return nil
 }
 
+func checkIOVA(e abi.Range) error {
+	if page := uint64(os.Getpagesize()); e.Start%page != e.IOVA%page {
+		return failf(syscall.EINVAL, "the address %#x and the IOVA %#x differ within a page", e.Start, e.IOVA)
+	}
+	return nil
+}
+
 // takeMemory gives the region the memory of an extent, which the caller releases.
 func (r *region) takeMemory(space *procmem.Space, e abi.Range) (err error) {
 	page, onDemand := uint64(os.Getpagesize()), r.access&accessOnDemand != 0
@@ -75,8 +83,6 @@ func (r *region) takeMemory(space *procmem.Space, e abi.Range) (err error) {
 	switch end := e.Start + e.Length; {
 	case space == nil:
 		return failf(syscall.EINVAL, "the registration came without the program's memory")
-	case e.Start%page != e.IOVA%page:
-		return failf(syscall.EINVAL, "the address %#x and the IOVA %#x differ within a page", e.Start, e.IOVA)
 	case end < e.Start || end+page-1 < end:
 		errno := syscall.EINVAL
 		if onDemand {
@@ -99,12 +105,9 @@ func (r *region) takeMemory(space *procmem.Space, e abi.Range) (err error) {
 }
 
 func (c *verbsContext) regMR(cmd command, r abi.RegMRRequest) (Reply, error) {
-	pd, _, err := find[*rxe.PD](c, r.PD)
-	if err != nil {
-		return Reply{}, err
-	}
+	pd, _, pdErr := find[*rxe.PD](c, r.PD)
 	access, err := decodeAccess(r.Access)
-	if err != nil {
+	if err = cmp.Or(checkIOVA(r.Range), pdErr, err); err != nil {
 		return Reply{}, err
 	}
 	own := &region{c: c, pd: pd, access: r.Access}
@@ -158,6 +161,9 @@ func (c *verbsContext) reregMR(cmd command, r abi.ReregMRRequest) (Reply, error)
 	case err != nil:
 		return Reply{}, err
 	case r.Flags&abi.ReregRange != 0:
+		if err := checkIOVA(r.Range); err != nil {
+			return Reply{}, err
+		}
 		if err := next.takeMemory(cmd.request.Memory, r.Range); err != nil {
 			return Reply{}, err
 		}

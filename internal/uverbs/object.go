@@ -34,11 +34,13 @@ func (c *verbsContext) add(engine io.Closer, own driverData, user uint64) *objec
 // find returns the object that handle names, if the engine's is a T.
 func find[T io.Closer](c *verbsContext, handle uint32) (engine T, o *object, err error) {
 	o, ok := c.objects.get(handle)
+	errno := syscall.ENOENT
 	if ok {
 		engine, ok = o.engine.(T)
+		errno = syscall.EINVAL
 	}
 	if !ok {
-		return engine, nil, failf(syscall.EINVAL, "handle %d names no %s of this context", handle, reflect.TypeFor[T]().Elem().Name())
+		return engine, nil, failf(errno, "handle %d names no %s of this context", handle, reflect.TypeFor[T]().Elem().Name())
 	}
 	return engine, o, nil
 }
@@ -46,10 +48,10 @@ func find[T io.Closer](c *verbsContext, handle uint32) (engine T, o *object, err
 func destroy[T io.Closer](c *verbsContext, _ command, handle abi.Handle) (Reply, error) {
 	_, o, err := find[T](c, uint32(handle))
 	if err != nil {
-		if _, taken := c.objects.get(uint32(handle)); !taken {
-			err = failf(syscall.ENOENT, "%v", err)
-		}
 		return Reply{}, err
+	}
+	if q, ok := o.own.(*queuePair); ok && len(q.groups) > 0 {
+		return Reply{}, failf(syscall.EBUSY, "QP %d is attached to a multicast group: detach it first", q.engine.Num())
 	}
 	// Only a busy object survives its Close.
 	if err := o.engine.Close(); err != nil && refusal(err).Errno == syscall.EBUSY {

@@ -2,14 +2,12 @@ package uverbs
 
 import (
 	"cmp"
-	"context"
 	"net/netip"
 	"sync/atomic"
 	"syscall"
 
 	"github.com/gorxe/gorxe/internal/uverbs/abi"
 	"github.com/gorxe/gorxe/internal/uverbs/shm"
-	"github.com/gorxe/gorxe/roce"
 	"github.com/gorxe/gorxe/rxe"
 )
 
@@ -20,6 +18,8 @@ type queuePair struct {
 	engine    *rxe.QP
 	caps      abi.QPCaps
 	signalAll bool
+	given     givenAttrs
+	groups    map[netip.Addr]bool // that it is attached to
 
 	sendCQ, recvCQ *completionQueue
 
@@ -30,8 +30,11 @@ type queuePair struct {
 	recvs    *receiveQueue // nil with an SRQ
 }
 
-func checkQP(r *abi.CreateQPRequest) error {
+func checkQP(cmd command, r *abi.CreateQPRequest) error {
+	const rawPacket = 8
 	switch t := rxe.QPType(r.Type); {
+	case t == rawPacket && !cmd.request.capable(CapNetRaw):
+		return failf(syscall.EPERM, "a raw packet QP needs CAP_NET_RAW, and the device has none anyway")
 	case t != rxe.RC && t != rxe.UC && t != rxe.UD:
 		return failf(syscall.EOPNOTSUPP, "the device has RC, UC and UD QPs, not type %d", r.Type)
 	case r.Mask != 0 || r.Flags != 0:
@@ -43,11 +46,7 @@ func checkQP(r *abi.CreateQPRequest) error {
 }
 
 func (c *verbsContext) createQP(cmd command, r abi.CreateQPRequest) (Reply, error) {
-	err := checkQP(&r)
-	if err != nil {
-		return Reply{}, err
-	}
-	q := &queuePair{c: c, signalAll: r.SignalAll != 0}
+	q := &queuePair{c: c, signalAll: r.SignalAll != 0, groups: map[netip.Addr]bool{}}
 	cfg := rxe.QPConfig{Type: rxe.QPType(r.Type)}
 	var errs [4]error
 	var pd *rxe.PD
@@ -57,7 +56,8 @@ func (c *verbsContext) createQP(cmd command, r abi.CreateQPRequest) (Reply, erro
 	if r.HasSRQ != 0 {
 		cfg.SRQ, _, errs[3] = find[*rxe.SRQ](c, r.SRQ)
 	}
-	if err = cmp.Or(errs[:]...); err == nil {
+	err := cmp.Or(cmp.Or(errs[:]...), checkQP(cmd, &r))
+	if err == nil {
 		err = q.makeRings(r.Caps, &cfg)
 	}
 	if err == nil {
@@ -71,10 +71,13 @@ func (c *verbsContext) createQP(cmd command, r abi.CreateQPRequest) (Reply, erro
 	q.recvCQ.attach(q)
 	o := c.add(q.engine, q, r.User)
 	rings := []abi.Mapping{1: q.sends.Mapping}
+	caps := q.caps
 	if q.recvs != nil {
 		rings[0] = q.recvs.ring.Mapping
+	} else {
+		caps.RecvWR, caps.RecvSGE = r.Caps.RecvWR, r.Caps.RecvSGE // they are ignored, so they stay
 	}
-	return cmd.withProviderPart(abi.Encode(abi.CreateQPReply{Handle: o.handle, QPN: q.engine.Num(), Caps: q.caps}), abi.Encode(rings)), nil
+	return cmd.withProviderPart(abi.Encode(abi.CreateQPReply{Handle: o.handle, QPN: q.engine.Num(), Caps: caps}), abi.Encode(rings)), nil
 }
 
 // makeRings settles the capacities. A send slot has the same room for SGEs and for inline data.
@@ -122,64 +125,18 @@ func (c *verbsContext) findQP(handle uint32) (*queuePair, error) {
 	return q, nil
 }
 
-// attrMigrationState is accepted and ignored, as there is no alternate path to migrate to.
-const attrMigrationState = 1 << 18
-
-// qpnBits are the bits of a peer's QP number that count. Linux ignores the others.
-const qpnBits = 1<<24 - 1
-
-func decodeQPAttr(r *abi.ModifyQPRequest, mask rxe.QPAttrMask) (attr rxe.QPAttr, err error) {
-	attr = rxe.QPAttr{
-		State: rxe.State(r.State), CurState: rxe.State(r.CurState), NotifyDrained: r.Drain != 0,
-		Access: rxe.Access(r.Access &^ accessHints), PKeyIndex: int(r.PKeyIndex), Port: int(r.Port), QKey: r.QKey,
-		PathMTU: roce.MTUFromCode(r.PathMTU), DestQP: r.DestQPN & qpnBits, SQPSN: roce.PSN(r.SQPSN), RQPSN: roce.PSN(r.RQPSN),
-		Timeout: roce.Timeout(r.Timeout), RetryCount: int(r.RetryCount), RNRRetry: int(r.RNRRetry),
-		MinRNRTimer: roce.RNRTimer(r.MinRNRTimer), MaxRdAtomic: int(r.MaxRdAtomic), MaxDestRdAtomic: int(r.MaxDestRdAtomic),
-	}
-	if d := r.Dest; mask&rxe.AttrAH != 0 {
-		attr.AH, err = decodeAH(abi.AHAttr{IsGlobal: d.IsGlobal, Port: d.Port, GlobalRoute: abi.GlobalRoute{
-			DGID: d.DGID, FlowLabel: d.FlowLabel, SGIDIndex: d.SGIDIndex, HopLimit: d.HopLimit, TrafficClass: d.TrafficClass,
-		}})
-	}
-	if mask&rxe.AttrPort != 0 {
-		err = cmp.Or(err, checkPort(r.Port))
-	}
-	return attr, err
-}
-
-func (c *verbsContext) modifyQP(_ command, r abi.ModifyQPRequest) (Reply, error) {
-	q, err := c.findQP(r.Handle)
-	if err != nil {
-		return Reply{}, err
-	}
-	const rateLimit = 1 << 25
-	if r.Mask&rateLimit != 0 {
-		return Reply{}, failf(syscall.EOPNOTSUPP, "the device has no rate limits")
-	}
-	mask := rxe.QPAttrMask(r.Mask &^ attrMigrationState)
-	attr, err := decodeQPAttr(&r, mask)
-	if err != nil {
-		return Reply{}, err
-	}
-	if mask&rxe.AttrAH != 0 {
-		err = c.resolving(func(ctx context.Context) error { return q.engine.Modify(ctx, attr, mask) })
-	} else {
-		err = q.engine.Modify(c.s.ctx, attr, mask)
-	}
-	if err != nil || mask&rxe.AttrState == 0 || q.sends == nil {
-		return Reply{}, err
-	}
-	switch attr.State {
+// moved follows the program's change of the QP's state.
+func (q *queuePair) moved(to rxe.State) {
+	switch to {
 	case rxe.StateRTS:
 		q.acceptSends()
 	case rxe.StateReset:
 		q.discard()
 	case rxe.StateError:
-		c.s.failed.suspect(q)
+		q.c.s.failed.suspect(q)
 		q.flushLate()
 	default:
 	}
-	return Reply{}, nil
 }
 
 // discard empties the rings of a QP that was reset.
@@ -191,31 +148,6 @@ func (q *queuePair) discard() {
 	}
 }
 
-func (c *verbsContext) queryQP(_ command, handle abi.Handle) (Reply, error) {
-	q, err := c.findQP(uint32(handle))
-	if err != nil {
-		return Reply{}, err
-	}
-	a, err := q.engine.Query()
-	if err != nil {
-		return Reply{}, err
-	}
-	ah := encodeAH(a.AH)
-	return Reply{Data: abi.Encode(abi.QueryQPReply{
-		Dest: abi.Destination{
-			DGID: ah.DGID, FlowLabel: ah.FlowLabel, SGIDIndex: ah.SGIDIndex, HopLimit: ah.HopLimit,
-			TrafficClass: ah.TrafficClass, IsGlobal: ah.IsGlobal, Port: ah.Port,
-		},
-		Caps: q.caps, SignalAll: flag(q.signalAll),
-		QPValues: abi.QPValues{
-			QKey: a.QKey, RQPSN: uint32(a.RQPSN), SQPSN: uint32(a.SQPSN), DestQPN: a.DestQP, Access: uint32(a.Access),
-			State: uint8(a.State), CurState: uint8(a.CurState), PathMTU: a.PathMTU.Code(), Drain: flag(a.Draining),
-			MaxRdAtomic: uint8(a.MaxRdAtomic), MaxDestRdAtomic: uint8(a.MaxDestRdAtomic), MinRNRTimer: uint8(a.MinRNRTimer),
-			Port: portNumber, Timeout: uint8(a.Timeout), RetryCount: uint8(a.RetryCount), RNRRetry: uint8(a.RNRRetry),
-		},
-	})}, nil
-}
-
 func (c *verbsContext) multicast(cmd command, r abi.McastRequest) (Reply, error) {
 	q, err := c.findQP(r.QP)
 	if err != nil {
@@ -223,7 +155,11 @@ func (c *verbsContext) multicast(cmd command, r abi.McastRequest) (Reply, error)
 	}
 	group := netip.AddrFrom16(r.GID).Unmap()
 	if cmd.Op == abi.DetachMcast {
+		delete(q.groups, group)
 		return Reply{}, q.engine.DetachMulticast(group)
 	}
-	return Reply{}, q.engine.AttachMulticast(group, 0)
+	if err = q.engine.AttachMulticast(group, 0); err == nil {
+		q.groups[group] = true
+	}
+	return Reply{}, err
 }

@@ -2,6 +2,7 @@ package link
 
 import (
 	"context"
+	"errors"
 	"fmt"
 	"net"
 	"net/netip"
@@ -14,6 +15,8 @@ import (
 // neighbourGrace is how long Linux goes on using a neighbour that has stopped
 // answering: a delay of five seconds, and three probes.
 const neighbourGrace = 5*time.Second + neighbourTimeout
+
+const privateAdvice = "this device is private and reaches only its own host; open it on an interface instead"
 
 // neighbour is an entry of a host's ARP or neighbour discovery cache.
 type neighbour struct {
@@ -38,10 +41,18 @@ func (m *Memory) Resolve(ctx context.Context, src, dst netip.Addr) (Route, error
 			return r, nil
 		}
 		if err := m.awaitNeighbour(ctx, time.Second, r, q); err != nil {
-			return Route{}, err
+			return Route{}, m.explainSilence(err, q)
 		}
 	}
-	return Route{}, m.silentNeighbour(r, q, nil)
+	return Route{}, m.explainSilence(m.silentNeighbour(r, q, nil), q)
+}
+
+// explainSilence replaces the advice for a neighbour that a private host cannot have.
+func (m *Memory) explainSilence(err error, q query) error {
+	if m.host.private && errors.Is(err, ErrNoNeighbor) {
+		return fmt.Errorf("%w from %v: %s", ErrNoNeighbor, q.dst, privateAdvice)
+	}
+	return err
 }
 
 // LookUp implements [RouteWatcher]. A neighbour that can answer does so at once.
@@ -73,9 +84,8 @@ func (m *Memory) findRoute(v *view, q query, invalid error) (Route, error) {
 	}
 	via := v.connected(q)
 	switch {
-	case m.host.private:
-		return Route{}, fmt.Errorf("%w to %v: this device is private and reaches only its own host; open it on an interface instead",
-			ErrNoRoute, q.dst)
+	case via == nil && m.host.private:
+		return Route{}, fmt.Errorf("%w to %v: %s", ErrNoRoute, q.dst, privateAdvice)
 	case via == nil:
 		return Route{}, noSubnetError(q.via.Name, q.dst)
 	}

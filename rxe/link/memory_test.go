@@ -208,9 +208,20 @@ func TestLoopback(t *testing.T) {
 		packets := e.packetsTo(t, want, 4096)
 		e.send(t, packets)
 		e.expect(t, packets)
-		_, err := l.Resolve(t.Context(), netip.Addr{}, addrB4)
+		_, err := l.Resolve(t.Context(), netip.Addr{}, addr("198.51.100.1"))
 		wantError(t, err, ErrNoRoute, "private")
 	}
+}
+
+func TestLoopbackWaitsForAnAbsentNeighbour(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		start := time.Now()
+		_, err := NewLoopback(gidtable.Interface{}, prefixesA...).Resolve(t.Context(), netip.Addr{}, addrB4)
+		wantError(t, err, ErrNoNeighbor, "private")
+		if took := time.Since(start); took != neighbourTimeout {
+			t.Errorf("it gave up after %v", took)
+		}
+	})
 }
 
 func TestHostsAreCheap(t *testing.T) {
