@@ -62,7 +62,7 @@ func (d *Device) reportToDaemon() {
 		return
 	}
 	d.member.ServeDevice(attach.Device{
-		Identity: attach.Identity{Name: d.Name(), GUID: d.GUID(), Quirks: uint32(d.Quirks())},
+		Identity: attach.Identity{Name: d.Name(), GUID: d.GUID(), Quirks: uint32(d.Quirks()), NICSegments: d.nicSegments},
 		Tracer:   d.Tracer(), Sync: d.Sync, QPs: d.describeQPs,
 		Counters: func() json.RawMessage {
 			text, _ := json.Marshal(d.Counters()) // it has only numbers and text

@@ -53,10 +53,12 @@ type Device struct {
 	link    link.Link
 	runs    link.RunCarrier // link, for packets
 	spinner link.Spinner    // nil where waiting is better than asking again
-	pacer   link.Pacer      // nil if the link holds nothing back
-	member  attach.Member   // nil unless the interface is shared through a daemon
-	gids    *gidtable.Table
-	epoch   time.Time
+	// nicSegments is what the [link.Offloader] said at first.
+	nicSegments bool
+	pacer       link.Pacer    // nil if the link holds nothing back
+	member      attach.Member // nil unless the interface is shared through a daemon
+	gids        *gidtable.Table
+	epoch       time.Time
 
 	ctx     context.Context // ends with the device
 	cancel  context.CancelFunc
@@ -123,6 +125,11 @@ func New(l link.Link, cfg Config) (*Device, error) {
 	private.Set(d, (*privateDevice)(d))
 	if d.member, _ = link.Find[attach.Member](l); follows {
 		private.Of(d.gids).Follow(follower.GIDIndex)
+	}
+	if o, ok := link.Find[link.Offloader](l); ok {
+		d.nicSegments = o.NICSegments()
+	} else if follows {
+		d.nicSegments = follower.Identity().NICSegments
 	}
 	d.lastQPN = startingQPN(l) - 1
 	d.pacer, _ = link.Find[link.Pacer](l)

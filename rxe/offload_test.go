@@ -25,6 +25,18 @@ type offloadBed struct {
 	chunks int
 }
 
+func newOffloadBed(t *testing.T, op rxe.Op, segment nic.Segmenter, noProbes bool) *offloadBed {
+	o, network := &offloadBed{op: op}, link.NewNetwork()
+	cfg := rxe.Config{NoProbes: noProbes, Logger: slog.New(slog.NewTextHandler(&o.log, &slog.HandlerOptions{Level: slog.LevelWarn}))}
+	o.a, o.b = newHost(t, network, 1, cfg), newHost(t, network, 2, cfg)
+	sender := map[rxe.Op]*host{rxe.OpWrite: o.a, rxe.OpRead: o.b}[op]
+	check(t, sender.dev.Close())
+	o.nic = nic.New(sender.wire.Reopen(), segment)
+	sender.start(o.nic, cfg)
+	o.qp, _ = connect(o.a, o.b, rxe.RC)
+	return o
+}
+
 // forEachLoad runs a test with every kind of traffic that shares frames.
 func forEachLoad(t *testing.T, first nic.Segmenter, test func(*testing.T, *offloadBed)) {
 	for _, load := range []struct {
@@ -37,15 +49,8 @@ func forEachLoad(t *testing.T, first nic.Segmenter, test func(*testing.T, *offlo
 		for _, noProbes := range []bool{false, true} {
 			t.Run(fmt.Sprintf("%d %v of %d, NoProbes %t", load.chunks, load.op, load.size, noProbes), func(t *testing.T) {
 				synctest.Test(t, func(t *testing.T) {
-					o := &offloadBed{op: load.op, size: load.size, chunks: load.chunks}
-					network := link.NewNetwork()
-					cfg := rxe.Config{NoProbes: noProbes, Logger: slog.New(slog.NewTextHandler(&o.log, &slog.HandlerOptions{Level: slog.LevelWarn}))}
-					o.a, o.b = newHost(t, network, 1, cfg), newHost(t, network, 2, cfg)
-					sender := map[rxe.Op]*host{rxe.OpWrite: o.a, rxe.OpRead: o.b}[o.op]
-					check(t, sender.dev.Close())
-					o.nic = nic.New(sender.wire.Reopen(), first)
-					sender.start(o.nic, cfg)
-					o.qp, _ = connect(o.a, o.b, rxe.RC)
+					o := newOffloadBed(t, load.op, first, noProbes)
+					o.size, o.chunks = load.size, load.chunks
 					test(t, o)
 				})
 			})
@@ -126,4 +131,24 @@ func TestSuperFramesGoOnUnderRandomLoss(t *testing.T) {
 			t.Errorf("super-frames stopped:\n%s", &o.log)
 		}
 	})
+}
+
+func TestQPWithoutRetriesLeavesTheTrialToOthers(t *testing.T) {
+	for _, adjust := range []func(*rxe.QPAttr){func(a *rxe.QPAttr) { a.RetryCount = 0 }, func(a *rxe.QPAttr) { a.Timeout = 0 }} {
+		synctest.Test(t, func(t *testing.T) {
+			o := newOffloadBed(t, rxe.OpWrite, nic.RepeatsID, false)
+			o.size, o.chunks = 64<<10, 1
+			patient := o.qp
+			strict, _ := connect(o.a, o.b, rxe.RC, adjust)
+			if o.qp = strict; o.packs(3) > 0 {
+				t.Error("super-frames before any had arrived")
+			}
+			o.nic.Change(nic.CountsIDs, 0)
+			o.qp = patient
+			o.packs(1)
+			if o.qp = strict; o.packs(3) < 3 {
+				t.Error("single frames after a super-frame had arrived")
+			}
+		})
+	}
 }

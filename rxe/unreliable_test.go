@@ -26,6 +26,18 @@ func TestUCCompletesWhenSent(t *testing.T) {
 	})
 }
 
+func TestBadRequestInAUCListFailsInItsTurn(t *testing.T) {
+	scripted(t, rxe.UC, func(s *script) {
+		bad := s.request(3, rxe.OpSend, 8)
+		bad.SGL[0].LKey++
+		s.post(s.qp, s.request(1, rxe.OpSend, 8), s.request(2, rxe.OpSend, 8), bad, s.request(4, rxe.OpSend, 8))
+		s.expectWire("UC_SEND_ONLY 0 [8]", "UC_SEND_ONLY 1 [8]")
+		for i, status := range []rxe.Status{rxe.StatusSuccess, rxe.StatusSuccess, rxe.StatusLocalProtection, rxe.StatusFlushed} {
+			s.expect(uint64(i+1), status)
+		}
+	})
+}
+
 func TestUCLosesOnlyTheDamagedMessage(t *testing.T) {
 	scripted(t, rxe.UC, func(s *script) {
 		s.send(uc(roce.SendOnly, 0, 8))

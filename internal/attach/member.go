@@ -66,6 +66,8 @@ type Identity struct {
 	Name   string
 	GUID   uint64
 	Quirks uint32
+	// NICSegments is what the daemon's [link.Offloader] says.
+	NICSegments bool
 }
 
 // Device is an engine's device, as the daemon sees it.

@@ -11,7 +11,7 @@ type Config struct {
 	// Namespace is the path of a network namespace, such as /run/netns/blue, that
 	// holds the interface and every socket of the link. Empty means the caller's.
 	Namespace string
-	// SuperFrames says whether runs of RC packets are handed to the kernel as one frame.
+	// SuperFrames says whether runs of packets are handed to the kernel as one frame.
 	SuperFrames SuperFrames
 	// Logger is told which paths the link takes and when it falls back. Nil is silent.
 	Logger *slog.Logger
@@ -22,9 +22,10 @@ type SuperFrames uint8
 
 // The choices.
 const (
-	// SuperFramesAuto sends them, except where a physical NIC would cut them apart itself.
+	// SuperFramesAuto sends them for RC, whose acknowledgements show whether they arrive,
+	// and for UC and UD where the kernel cuts them apart.
 	SuperFramesAuto SuperFrames = iota
-	// SuperFramesOn sends super-frames if the kernel takes them.
+	// SuperFramesOn sends them for UC and UD everywhere too.
 	SuperFramesOn
 	// SuperFramesOff sends each packet in a frame of its own.
 	SuperFramesOff

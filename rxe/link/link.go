@@ -147,6 +147,14 @@ type Spinner interface {
 	Spin(try int) bool
 }
 
+// Offloader is a [Link] whose super-frames a NIC may cut apart. If that numbers the IPv4
+// IDs differently from the kernel, packets are lost until the device has noticed.
+type Offloader interface {
+	Link
+	// NICSegments reports whether a NIC does so now. It may make system calls.
+	NICSegments() bool
+}
+
 // Drops counts, since a link was made, the packets that it lost by itself.
 type Drops struct {
 	Malformed   uint64 // frames for the RoCE port with bad IP or UDP headers

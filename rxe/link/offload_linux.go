@@ -3,13 +3,16 @@ package link
 import (
 	"encoding/binary"
 	"slices"
+	"sync"
+	"sync/atomic"
+	"time"
 	"unsafe"
 
 	"github.com/vishvananda/netlink"
 	"golang.org/x/sys/unix"
 
-	"github.com/gorxe/gorxe/gidtable"
 	"github.com/gorxe/gorxe/internal/netdev"
+	"github.com/gorxe/gorxe/roce"
 )
 
 const (
@@ -18,56 +21,107 @@ const (
 	maxStackDepth     = 8  // the kernel's limit on nested interfaces
 )
 
-// checkOffload turns super-frames off, unless they are forced on, if an interface that
-// is new to the link sends through a NIC that would segment them.
-func (s *Socket) checkOffload(events []gidtable.Event) {
-	v := s.view.Load()
-	var added []int
-	for _, e := range events {
-		if e.Kind == gidtable.LinkChanged && v.find(e.Interface.Index) == nil {
-			added = append(added, e.Interface.Index)
-		}
+// cutter is what cuts the super-frames that leave by an interface. Of several, the greatest counts.
+type cutter int32
+
+const (
+	byKernel cutter = iota
+	byFarEnd        // of a veth or tap, which may also pass them on whole
+	byNIC           // whose IPv4 IDs, on which every ICRC depends, may differ from the kernel's
+)
+
+// offloadAge is how long a look at the interfaces' offloads counts. Changing them raises no event.
+const offloadAge = time.Second
+
+// offloads knows whether UC and UD packets may share frames. Nothing would tell of a loss
+// of those, so they do only where they reach the wire as the kernel cuts them.
+type offloads struct {
+	safe atomic.Bool
+	// fresh says that safe is recent, or is being brought up to date. Only sending asks
+	// for that, so an idle link does nothing.
+	fresh atomic.Bool
+
+	mu     sync.Mutex
+	timer  *time.Timer
+	closed bool
+}
+
+// packs reports whether p may leave in a super-frame now.
+func (s *Socket) packs(p *Packet) bool {
+	if !s.super.Load() || !packable(p) {
+		return false
 	}
-	if len(added) == 0 || !s.sys.autoSuper || !s.super.Load() {
+	if !s.sys.autoSuper || serviceOf(p) == roce.ServiceRC {
+		return true
+	}
+	o := &s.sys.offloads
+	if !o.fresh.Load() && !o.fresh.Swap(true) {
+		go s.checkOffloads()
+	}
+	return o.safe.Load()
+}
+
+func (s *Socket) checkOffloads() {
+	o := &s.sys.offloads
+	o.mu.Lock()
+	defer o.mu.Unlock()
+	if o.closed {
 		return
 	}
-	var nic string
+	o.safe.Store(s.cutter() == byKernel)
+	o.timer = time.AfterFunc(offloadAge, func() {
+		o.safe.Store(false)
+		o.fresh.Store(false)
+	})
+}
+
+func (o *offloads) close() {
+	o.mu.Lock()
+	defer o.mu.Unlock()
+	if o.closed = true; o.timer != nil {
+		o.timer.Stop()
+	}
+}
+
+// NICSegments implements [Offloader].
+func (s *Socket) NICSegments() bool { return s.super.Load() && s.cutter() == byNIC }
+
+// cutter looks at all the link's interfaces. What it cannot find out counts as a NIC.
+func (s *Socket) cutter() (worst cutter) {
+	v := s.view.Load()
 	err := s.sys.ns.do(func() error {
 		all, err := s.sys.tables.links()
+		index := netdev.Index(all)
 		for _, l := range all {
-			if nic == "" && slices.Contains(added, l.Attrs().Index) {
-				nic = segmentingNIC(l, all, segmentsUDP, 0)
+			if v.find(l.Attrs().Index) != nil {
+				worst = max(worst, cutterOf(l, index, segmentsUDP, 0))
 			}
 		}
 		return err
 	})
-	if nic != "" || err != nil {
-		s.super.Store(false)
-		s.sys.log.Info("super-frames are off because the NIC would segment them itself; "+
-			"turn its tx-udp-segmentation off with ethtool, or force them on", "nic", nic, "error", err)
+	if err != nil {
+		return byNIC
 	}
+	return worst
 }
 
-// segmentingNIC returns the name of a physical NIC at or below l that would cut
-// super-frames apart itself, or "". Whether a NIC then numbers the IPv4 IDs as the
-// kernel does, on which every ICRC depends, cannot be asked.
-func segmentingNIC(l netlink.Link, all []netlink.Link, offloads func(name string) bool, depth int) string {
-	attrs := l.Attrs()
-	switch {
-	case l.Type() == "veth", l.Type() == "tuntap", attrs.RawFlags&unix.IFF_LOOPBACK != 0, depth > maxStackDepth:
-		return ""
+func cutterOf(l netlink.Link, all netdev.Links, offloads func(name string) bool, depth int) (worst cutter) {
+	switch attrs := l.Attrs(); {
+	case !offloads(attrs.Name):
+		return byKernel
+	case l.Type() == "veth", l.Type() == "tuntap", depth > maxStackDepth:
+		return byFarEnd
 	case l.Type() == "device", attrs.NetNsID >= 0: // what lies in another namespace may be physical
-		if offloads(attrs.Name) {
-			return attrs.Name
-		}
-		return ""
+		return byNIC
 	}
-	for _, lower := range netdev.Index(all).Below(l) {
-		if name := segmentingNIC(lower, all, offloads, depth+1); name != "" {
-			return name
-		}
+	below := all.Below(l)
+	if len(below) == 0 {
+		return byFarEnd
 	}
-	return ""
+	for _, lower := range below {
+		worst = max(worst, cutterOf(lower, all, offloads, depth+1))
+	}
+	return worst
 }
 
 // segmentsUDP reports whether an interface has tx-udp-segmentation on, or will not say.

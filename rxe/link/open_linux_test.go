@@ -14,6 +14,7 @@ import (
 	"github.com/vishvananda/netlink"
 	"golang.org/x/sys/unix"
 
+	"github.com/gorxe/gorxe/internal/netdev"
 	"github.com/gorxe/gorxe/internal/netns"
 	"github.com/gorxe/gorxe/internal/netns/netnstest"
 	"github.com/gorxe/gorxe/roce"
@@ -143,7 +144,7 @@ func TestKernelRxeIsAnOwner(t *testing.T) {
 	check(t, checkKernelRxe(sys, &netlink.LinkAttrs{Name: "eth0", HardwareAddr: macB[:]}))
 }
 
-func TestSegmentingNIC(t *testing.T) {
+func TestWhatCutsSuperFrames(t *testing.T) {
 	attrs := func(index int, name string, parent, master int) netlink.LinkAttrs {
 		return netlink.LinkAttrs{Index: index, Name: name, ParentIndex: parent, MasterIndex: master, NetNsID: -1}
 	}
@@ -156,9 +157,9 @@ func TestSegmentingNIC(t *testing.T) {
 		&netlink.Veth{LinkAttrs: attrs(6, "veth", 2, 7)},
 		&netlink.Bridge{LinkAttrs: attrs(7, "bridge", 0, 0)},
 	}
-	for i, want := range []string{"", "clever", "clever", "clever", "", "", ""} {
-		if got := segmentingNIC(all[i], all, func(name string) bool { return name != "plain" }, 0); got != want {
-			t.Errorf("%s: got %q, want %q", all[i].Attrs().Name, got, want)
+	for i, want := range []cutter{byKernel, byNIC, byNIC, byNIC, byKernel, byFarEnd, byFarEnd} {
+		if got := cutterOf(all[i], netdev.Index(all), func(name string) bool { return name != "plain" }, 0); got != want {
+			t.Errorf("%s: got %d, want %d", all[i].Attrs().Name, got, want)
 		}
 	}
 }

@@ -282,6 +282,9 @@ func (c *copyScratch) read(q *portQueue, each func(src netip.AddrPort, dst netip
 		}
 		if q.raw != 0 && len(data) >= udpLen {
 			src, data = netip.AddrPortFrom(src.Addr(), binary.BigEndian.Uint16(data)), data[udpLen:]
+			if segment = guessSegment(data); segment > 0 {
+				each(src, dst, data) // in case it is one datagram after all
+			}
 		}
 		for ; segment > 0 && len(data) > segment; data = data[segment:] {
 			each(src, dst, data[:segment])
@@ -289,6 +292,20 @@ func (c *copyScratch) read(q *portQueue, each func(src netip.AddrPort, dst netip
 		each(src, dst, data)
 	}
 	return n
+}
+
+// guessSegment returns where a second UD packet of the same QP seems to start, or 0. A raw
+// socket does not say whether it has got a super-frame.
+func guessSegment(data []byte) int {
+	const pkeyAt, srcQPAt, shortest = 2, 16, 24
+	be := binary.BigEndian
+	for n := shortest; n+shortest <= len(data) && n <= roce.MaxTransportLen; n += 4 {
+		if next := data[n:]; roce.Opcode(next[0]).Service() == roce.ServiceUD &&
+			be.Uint16(next[pkeyAt:]) == be.Uint16(data[pkeyAt:]) && be.Uint32(next[srcQPAt:]) == be.Uint32(data[srcQPAt:]) {
+			return n
+		}
+	}
+	return 0
 }
 
 func senderOf(name *unix.RawSockaddrInet6) netip.AddrPort {

@@ -218,8 +218,10 @@ func TestFirewallOnUppers(t *testing.T) {
 // Receive offload merges datagrams that have a UDP checksum, as this sender does.
 func TestDatagramsInASuperFrame(t *testing.T) {
 	needSuperFrames(t)
-	hosts := netnstest.Pair(t, 0)
-	p := socketPair(t, hosts, SuperFramesAuto, receiveBuffer)
+	forEachPort(t, testDatagramsInASuperFrame)
+}
+
+func testDatagramsInASuperFrame(t *testing.T, hosts *netns.Pair, p pair) {
 	var frame []byte
 	packets := p.a.datagramsTo(t, addrB4, 17, 5)
 	for _, packet := range packets {

@@ -166,7 +166,7 @@ func (w *sender) transmitRun(fd uintptr) {
 // how many messages and iovecs that took. They leave by their own interface, so the kernel
 // adds an upper's tags and priority, and picks the port of a bridge or bond.
 func (w *sender) build(packets []Packet, skip int) (frames, iovecs int) {
-	super, bytes := w.link.super.Load(), 0
+	bytes := 0
 	w.to = unix.RawSockaddrLinklayer{Family: unix.AF_PACKET, Ifindex: int32(w.via.Index)}
 	for ; len(packets) > 0 && frames < sendFrames && iovecs+1+maxSegments <= sendIovecs; frames++ {
 		p := &packets[0]
@@ -175,10 +175,10 @@ func (w *sender) build(packets []Packet, skip int) (frames, iovecs int) {
 		switch {
 		case p.Segment != 0:
 			_, run = run.Cut(skip)
-			run = frameOf(run, super && packable(p))
+			run = frameOf(run, w.link.packs(p))
 			count, size = run.Len(), len(run.Data)
 			h.ID += uint16(skip)
-		case super:
+		case len(packets) > 1 && w.link.packs(p):
 			count, size = pack(packets)
 			joined = count
 		}

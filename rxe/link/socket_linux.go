@@ -31,6 +31,7 @@ type Socket struct {
 var (
 	_ Multicaster  = (*Socket)(nil)
 	_ RunCarrier   = (*Socket)(nil)
+	_ Offloader    = (*Socket)(nil)
 	_ Spinner      = (*Socket)(nil)
 	_ DropCounter  = (*Socket)(nil)
 	_ RouteWatcher = (*Socket)(nil)
@@ -52,8 +53,9 @@ type system struct {
 	ipsec   ipsecCheck
 	// masters has the stackInterface of each port. Only deliver uses it.
 	masters map[int]int
-	// autoSuper says that super-frames depend on the NICs.
+	// autoSuper says that super-frames of UC and UD depend on the offloads.
 	autoSuper bool
+	offloads  offloads
 
 	closing sync.Once
 }
@@ -163,7 +165,6 @@ func (s *Socket) watch(attrs *netlink.LinkAttrs, namespace string) (err error) {
 // deliver takes the watcher's events.
 func (s *Socket) deliver(events []gidtable.Event) {
 	events = s.claimUppers(events)
-	s.checkOffload(events)
 	s.report(events)
 	v := s.view.Load()
 	if err := s.followUppers(v); err != nil {
@@ -240,6 +241,7 @@ func (s *Socket) Close() (err error) {
 		if s.sys.watcher != nil {
 			err = s.sys.watcher.Close()
 		}
+		s.sys.offloads.close()
 		s.sys.routes.close()
 		s.sys.ipsec.close()
 		s.sys.tables.close()

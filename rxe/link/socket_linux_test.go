@@ -2,11 +2,13 @@ package link
 
 import (
 	"bytes"
+	"cmp"
 	"encoding/binary"
 	"fmt"
 	"net"
 	"net/netip"
 	"os"
+	"os/exec"
 	"slices"
 	"testing"
 	"time"
@@ -150,6 +152,42 @@ func TestKernelSegmentationKeepsChecksums(t *testing.T) {
 				t.Fatalf("packet %d to %v: merged %v, UDP checksum %#x", i, dst, got.HasAltID, got.Header.Checksum)
 			}
 		}
+	}
+}
+
+func TestUnreliableServicesShareFramesOnlyWhereTheKernelCutsThem(t *testing.T) {
+	needSuperFrames(t)
+	ethtool := netnstest.Tool(t, "ethtool")
+	for name, service := range map[string]roce.Service{"UC": roce.ServiceUC, "UD": roce.ServiceUD} {
+		t.Run(name, func(t *testing.T) {
+			t.Parallel() // it mostly waits for the link to look again
+			hosts := netnstest.Pair(t, 0)
+			p := socketPair(t, hosts, SuperFramesAuto, receiveBuffer)
+			packets := p.a.packetsTo(t, addrB4, repeat(1024, 8)...)
+			for i := range packets {
+				packets[i].Data[0] = byte(roce.SendOnly.In(service))
+				roce.Seal(&packets[i].Header, packets[i].Data)
+			}
+			packed := func() bool { // the kernel gives what it cuts a checksum
+				before := framesSent(t, hosts.A)
+				p.a.send(t, packets)
+				got := p.b.receive(t, len(packets))
+				wantVerdict(t, got, Admitted)
+				return framesSent(t, hosts.A)-before < uint64(len(packets)) || got[1].Header.Checksum != 0
+			}
+			for _, offload := range []string{"on", "off", "on"} {
+				cmd := exec.Command(ethtool, "-K", hosts.A.Link, "tx-udp-segmentation", offload, "tx", offload)
+				check(t, cmp.Or(hosts.A.Start(cmd), cmd.Wait()))
+				for same, deadline := 0, time.Now().Add(patience); same < 20; time.Sleep(time.Millisecond) {
+					if same++; packed() != (offload == "off") {
+						same = 0
+					}
+					if time.Now().After(deadline) {
+						t.Fatalf("with tx-udp-segmentation %s, super-frames: %t", offload, packed())
+					}
+				}
+			}
+		})
 	}
 }
 

@@ -17,6 +17,7 @@ type Socket struct{ socketMethods }
 type socketMethods interface {
 	Multicaster
 	RunCarrier
+	Offloader
 	Spinner
 	DropCounter
 	RouteWatcher

@@ -32,11 +32,12 @@ const (
 	minSegment = 12 + roce.ICRCLen
 )
 
-// packable reports whether p may share a frame. Only RC recovers from a NIC that
-// segments differently from the kernel, so the other services stay out.
+// packable reports whether p may share a frame, with packets of its own service.
 func packable(p *Packet) bool {
-	return !p.Alone && len(p.Data) >= minSegment && roce.Opcode(p.Data[0]).Service() == roce.ServiceRC
+	return !p.Alone && len(p.Data) >= minSegment && serviceOf(p) != roce.ServiceCNP
 }
+
+func serviceOf(p *Packet) roce.Service { return roce.Opcode(p.Data[0]).Service() }
 
 // pack returns how many single packets at the front make one frame, and their size.
 // The first sets the segment size; one shorter packet may end the frame.
@@ -47,7 +48,8 @@ func pack(packets []Packet) (count, size int) {
 	}
 	for count, size = 1, segment; count < min(len(packets), maxSegments); {
 		p := &packets[count]
-		if p.Segment != 0 || len(p.Data) > segment || size+len(p.Data) > maxSuperData || !packable(p) || !follows(&p.Header, &packets[0].Header, count) {
+		if p.Segment != 0 || len(p.Data) > segment || size+len(p.Data) > maxSuperData || !packable(p) ||
+			serviceOf(p) != serviceOf(&packets[0]) || !follows(&p.Header, &packets[0].Header, count) {
 			break
 		}
 		count, size = count+1, size+len(p.Data)

@@ -28,7 +28,7 @@ func TestPack(t *testing.T) {
 		"gap in the IDs":                  {sizes: repeat(64, 5), change: func(p *Packet) { p.Header.ID = 77 }, want: []int{2, 1, 2}},
 		"another flow":                    {sizes: repeat(64, 5), change: func(p *Packet) { p.Header.SrcPort++ }, want: []int{2, 1, 2}},
 		"alone":                           {sizes: repeat(64, 5), change: func(p *Packet) { p.Alone = true }, want: []int{2, 1, 2}},
-		"not RC":                          {sizes: repeat(64, 5), change: func(p *Packet) { p.Data[0] |= byte(roce.ServiceUC) }, want: []int{2, 1, 2}},
+		"another service":                 {sizes: repeat(64, 5), change: func(p *Packet) { p.Data[0] |= byte(roce.ServiceUC) }, want: []int{2, 1, 2}},
 		"empty":                           {sizes: repeat(64, 5), change: func(p *Packet) { p.Data = nil }, want: []int{2, 1, 2}},
 	} {
 		h := roce.Header{Src: addrA4, Dst: addrB4}

@@ -8,16 +8,21 @@ import (
 	"github.com/gorxe/gorxe/test/testbed"
 )
 
-// nicCases have the frames cut into packets, as they are on a wire.
+// The features of a veth pair that cuts frames into packets as a wire needs, and of one that joins them again.
+var (
+	cut    = []string{"tx-udp-segmentation", "off", "tso", "off"}
+	joined = append([]string{"gro", "on"}, cut...)
+)
+
 func nicCases() []benchCase {
-	bulk, cut := gorxePerf("write", "-s", "1MiB"), []string{"tx-udp-segmentation", "off", "tso", "off"}
+	bulk := gorxePerf("write", "-s", "1MiB")
 	return []benchCase{
 		{
 			name: "1 MiB WRITE without segmentation offload", unit: gbit, network: network{features: cut},
 			subject: bulk, baseline: iperf, against: "TCP", goal: 0.6,
 		},
 		{
-			name: "1 MiB WRITE without segmentation offload, with GRO", unit: gbit, network: network{features: append(cut, "gro", "on")},
+			name: "1 MiB WRITE without segmentation offload, with GRO", unit: gbit, network: network{features: joined},
 			subject: bulk, baseline: iperf, against: "TCP", goal: 0.7,
 		},
 	}

@@ -7,15 +7,19 @@ import "slices"
 // otherCases are all that users call besides bulk transfers on RC. There are many, so they are brief.
 func otherCases() []benchCase {
 	const million, micro, milli = "million/s", "µs", "ms"
-	bare := network{bare: true}
+	bare, wire := network{bare: true}, network{bare: true, features: joined}
 	all := []benchCase{
 		{
-			name: "1 MiB SEND on UC", unit: gbit, network: bare,
+			name: "1 MiB SEND on UC without segmentation offload, with GRO", unit: gbit, network: wire,
 			subject: helperPair("stream", "UC", "1048576"), baseline: helperPair("stream", "RC", "1048576"), against: "on RC", goal: 0.7,
 		},
 		{
-			name: "1 KiB SEND on UD", unit: gbit, network: bare,
+			name: "1 KiB SEND on UD without segmentation offload, with GRO", unit: gbit, network: wire,
 			subject: helperPair("stream", "UD", "1024"), baseline: helperPair("udp", "1024"), against: "UDP", goal: 1,
+		},
+		{
+			name: "1 KiB SEND on UD", unit: gbit, network: bare,
+			subject: helperPair("stream", "UD", "1024"), baseline: helperPair("udp", "1024"), against: "UDP", goal: 0.7,
 		},
 		{
 			name: "64-byte round trip on UD, median", unit: micro, network: bare,

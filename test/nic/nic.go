@@ -42,6 +42,9 @@ func New(l link.Link, segment Segmenter) *Link {
 // Unwrap implements [link.Wrapper].
 func (l *Link) Unwrap() link.Link { return l.Link }
 
+// NICSegments implements [link.Offloader].
+func (l *Link) NICSegments() bool { return true }
+
 // Change replaces the segmenter, and has that share of all packets lost.
 func (l *Link) Change(segment Segmenter, loss float64) {
 	l.mu.Lock()

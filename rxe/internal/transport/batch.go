@@ -139,11 +139,11 @@ func (q *QP) add(b *Batch, path *Path, alone bool) {
 		b.Path, b.Header = path, path.Addressed()
 		b.Header.SrcPort = q.Path.Header.SrcPort // a datagram's too, whatever its path
 	}
-	alone = alone || q.Service == roce.ServiceUD || q.share != nil && q.share.peer.gso.refused()
+	alone = alone || q.avoidsGSO()
 	b.second = -1
 	for added, size := 0, b.stagedLen; added < b.staged; {
 		n := 1
-		if alone || size > b.segment {
+		if alone || size > b.segment || q.Service == roce.ServiceUD { // datagrams are no run, but a link may join them
 			b.Frames = append(b.Frames, Frame{Run: roce.Run{Data: b.buf[b.used:b.used]}, ID: q.ipID, Alone: alone})
 			b.inFrame, b.segment = 0, size
 		} else if left := b.staged - added; left > 1 && size == b.segment {

@@ -156,5 +156,14 @@ func (p *gsoProbe) received(q *QP, a *answer) {
 	}
 }
 
+// avoidsGSO reports whether all the QP's packets must leave in single frames. A QP that
+// has no retry to spend leaves it to others to try a NIC.
+func (q *QP) avoidsGSO() bool {
+	if q.share == nil {
+		return q.QPN == roce.GSIQPN
+	}
+	return q.share.peer.gso.refused() || q.NICSegments && (q.RetryCount == 0 || q.Timeout == 0) && q.gsoInDoubt()
+}
+
 // gsoInDoubt reports whether packets that recovery depends on must leave in single frames.
 func (q *QP) gsoInDoubt() bool { return !q.share.peer.gso.confirmed() }

@@ -66,6 +66,8 @@ type Config struct {
 	Counters *Counters
 	// Probes allows early retransmission of a lost tail.
 	Probes bool
+	// NICSegments says that super-frames are cut apart by a NIC, which may spoil them.
+	NICSegments bool
 	// StuckCursor leaves the transmit cursor on a request that failed.
 	StuckCursor bool
 }

@@ -101,13 +101,23 @@ func (q *QP) sendRequests(now Time, out *Batch) (more bool, wants demand) {
 func (q *QP) endsBatch(w *Send, out *Batch) bool {
 	r := &q.req
 	if q.Service != roce.ServiceRC {
-		// Without acknowledgements a message completes when it has left, so each
-		// gets a batch to itself and an error has one owner.
-		return r.psn.Since(w.first) == w.packets
+		return r.psn.Since(w.first) == w.packets && !q.sharesBatch(w)
 	}
 	// A window that loss keeps small goes in halves, so that both ends work at once.
 	a := &r.flight.allowed
 	return a.lossy && r.sinceAck == 0 && 2*(out.used+out.Len*(packetOverhead-plainLen))+q.packetCost() >= a.window
+}
+
+// sharesBatch reports whether the UC or UD request after w may leave with it. Such a message
+// completes when it has left, and if the link refuses a batch, the oldest request fails. So
+// only those share one that the link would refuse alike.
+func (q *QP) sharesBatch(w *Send) bool {
+	r := &q.req
+	if r.next == r.queue.Tail() || q.QPN == roce.GSIQPN {
+		return false
+	}
+	next := r.queue.At(r.next)
+	return next.Op == w.Op && next.Length == w.Length && next.Path == w.Path && next.DestQP == w.DestQP
 }
 
 // start numbers and checks the request at fresh, or runs it if it is local.
