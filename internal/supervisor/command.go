@@ -7,20 +7,12 @@ import (
 	"fmt"
 	"log/slog"
 	"syscall"
-	"time"
 
 	"golang.org/x/sys/unix"
 
 	"github.com/gorxe/gorxe/internal/uverbs"
 	"github.com/gorxe/gorxe/internal/uverbs/abi"
 )
-
-// restartCall is the kernel's ERESTARTSYS. A thread with a pending signal turns
-// it into EINTR or a fresh call, as the signal's handler asks.
-const restartCall = syscall.Errno(512)
-
-// signalCheck is how often a thread that waits for an event is checked for signals.
-const signalCheck = 20 * time.Millisecond
 
 func refusal(errno syscall.Errno, err error) uverbs.Reply {
 	return uverbs.Reply{Errno: errno, Why: err.Error()}
@@ -83,34 +75,4 @@ func (p *Process) cmCommand(c *call, f *file, request uverbs.Request) uverbs.Rep
 		}
 	}
 	return p.backend.Do(request)
-}
-
-// getEvent keeps the thread waiting, as the kernel would, until its channel has
-// an event or the thread has a signal.
-func (p *Process) getEvent(c *call, f *file, request uverbs.Request) uverbs.Reply {
-	t := thread(c.tid)
-	reply := p.backend.Do(request)
-	if reply.Errno != unix.EAGAIN || t.nonblocking(uint32(c.args[0])) {
-		return reply
-	}
-	tick := time.Tick(signalCheck)
-	for reply.Errno == unix.EAGAIN {
-		select {
-		case <-f.readable:
-			if c.waiting() {
-				reply = p.backend.Do(request)
-			} else {
-				f.wake()
-				return uverbs.Reply{Errno: unix.EINTR}
-			}
-		case <-tick:
-			if !c.waiting() || t.signalled() {
-				return uverbs.Reply{Errno: restartCall}
-			}
-		case <-p.stopping:
-			return uverbs.Reply{Errno: unix.ENODEV}
-		}
-	}
-	f.wake() // another thread may be waiting for the next event
-	return reply
 }

@@ -25,6 +25,7 @@ func (p *Process) discover(c *call) {
 		return
 	}
 	p.noteLister(t)
+	_ = p.markDeviceCalls(t) // if that fails, opening a device says why
 	text, err := os.ReadFile(t.file("maps"))
 	if err != nil && c.waiting() {
 		p.warn(t, "may find no device: %v", explainExhaustion(err))

@@ -95,7 +95,7 @@ func hideWithoutRDMA() error {
 	hide()
 	var limit unix.Rlimit
 	unix.Getrlimit(unix.RLIMIT_NOFILE, &limit)
-	reserved := int(reservedRanges(limit)[0].First)
+	reserved := int(chooseNumbers(limit.Max, false).Channels.First)
 	fd, err := unix.Open(os.DevNull, deviceOpenFlags, 0)
 	if err = errors.Join(err, unix.Dup3(fd, reserved, 0)); err == nil {
 		_, err = unix.Write(reserved, listen)

@@ -3,9 +3,7 @@
 package supervisor
 
 import (
-	"errors"
 	"fmt"
-	"os"
 	"sync"
 	"sync/atomic"
 
@@ -124,7 +122,7 @@ func (p *Process) open(c *call, device int) {
 	}
 	if err == nil {
 		var number int
-		number, err = p.place(c, fd)
+		number, err = p.giveDevice(c, f, fd)
 		closeFD(fd)
 		if err == nil {
 			f.number.Store(uint32(number))
@@ -136,31 +134,6 @@ func (p *Process) open(c *call, device int) {
 		p.warn(thread(c.tid), "cannot open the device: %v", explainExhaustion(err))
 		c.fail(errnoOf(err))
 	}
-}
-
-// place gives the program fd at the lowest free number of the reserved ranges.
-func (p *Process) place(c *call, fd int) (int, error) {
-	p.placing.Lock()
-	defer p.placing.Unlock()
-	for _, r := range p.ranges {
-		for n := r.First; n < r.End; n++ {
-			// The kernel would silently replace an occupant.
-			if _, err := thread(c.tid).descriptor(n); errors.Is(err, os.ErrPermission) {
-				return -1, explainAccess(err)
-			} else if !errors.Is(err, unix.ENOENT) {
-				continue
-			}
-			number, err := c.give(fd, int(n))
-			if errors.Is(err, unix.EBUSY) { // another thread is opening a file there
-				continue
-			}
-			if errors.Is(err, unix.EBADF) {
-				return -1, fmt.Errorf("the next free descriptor for devices, %d, is beyond its limit: %w", n, unix.EMFILE)
-			}
-			return number, err
-		}
-	}
-	return -1, fmt.Errorf("all descriptors for devices, from %d, are in use: %w", p.ranges[0].First, unix.EMFILE)
 }
 
 func replyError(r uverbs.Reply) error {

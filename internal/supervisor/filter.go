@@ -11,33 +11,12 @@ import (
 	"github.com/gorxe/gorxe/internal/uverbs/abi"
 )
 
-// fdRange is a run of descriptor numbers, from First up to but not including End.
-type fdRange struct{ First, End uint32 }
-
-// reservedRanges returns the numbers that device descriptors get, lowest first.
-// Only these have their writes intercepted. The first range is within reach of
-// select; the others serve programs that have filled it.
-func reservedRanges(limit unix.Rlimit) []fdRange {
-	const size = 128
-	ends := []uint64{1024, 4096, limit.Cur, limit.Max}
-	slices.Sort(ends)
-	var ranges []fdRange
-	var floor uint64
-	for _, end := range ends {
-		end = min(end, limit.Max, 1<<20)
-		if first := max(end-min(size, end/2), floor); first < end {
-			ranges = append(ranges, fdRange{uint32(first), uint32(end)})
-			floor = end
-		}
-	}
-	return ranges
-}
-
 // Offsets in struct seccomp_data.
 const (
-	dataNumber = 0
-	dataArch   = 4
-	dataArgs   = 16
+	dataNumber  = 0
+	dataArch    = 4
+	dataAddress = 8 // of the instruction
+	dataArgs    = 16
 )
 
 const (
@@ -52,14 +31,7 @@ var (
 
 // filter returns the seccomp program for a mode. The kernel skips it for calls
 // that it allows whatever their arguments.
-func filter(mode Mode, ranges []fdRange) []bpf.Instruction {
-	reserved := []bpf.Instruction{loadArg(0)}
-	for _, r := range ranges {
-		reserved = append(reserved,
-			bpf.JumpIf{Cond: bpf.JumpLessThan, Val: r.First, SkipTrue: 2},
-			bpf.JumpIf{Cond: bpf.JumpGreaterOrEqual, Val: r.End, SkipTrue: 1},
-			notify)
-	}
+func filter(mode Mode, n numbers) []bpf.Instruction {
 	var stat, statAt, statx []bpf.Instruction
 	if mode == Trap {
 		stat = []bpf.Instruction{notify}
@@ -73,11 +45,11 @@ func filter(mode Mode, ranges []fdRange) []bpf.Instruction {
 			allow,
 			bpf.LoadAbsolute{Off: dataNumber, Size: 4},
 		},
-		onCall(unix.SYS_WRITE, reserved),
+		onCall(unix.SYS_WRITE, n.onChannels()),
 		onCall(unix.SYS_IOCTL, ifArg(1, abi.Ioctl, []bpf.Instruction{notify})),
-		onCall(unix.SYS_FSTAT, reserved),
-		onCall(unix.SYS_NEWFSTATAT, slices.Concat(statAt, reserved)),
-		onCall(unix.SYS_STATX, slices.Concat(statx, reserved)),
+		onCall(unix.SYS_FSTAT, n.onAll()),
+		onCall(unix.SYS_NEWFSTATAT, slices.Concat(statAt, n.onAll())),
+		onCall(unix.SYS_STATX, slices.Concat(statx, n.onAll())),
 		onCall(sysStat, stat),
 		onCall(unix.SYS_MADVISE, announcesChange),
 		onCall(unix.SYS_OPENAT, opensDevice(2)),

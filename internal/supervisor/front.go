@@ -126,7 +126,7 @@ func relayUntilGone(pid int, set unix.Sigset_t, relay func(sig syscall.Signal, f
 			if status.Exited() { // it has said why
 				os.Exit(status.ExitStatus())
 			}
-			return fmt.Errorf("the supervisor (process %d) was ended by %s, and the program has lost its device",
+			return fmt.Errorf("the supervisor (process %d) was ended by %s, and with it every process that had a device open",
 				pid, unix.SignalName(status.Signal()))
 		}
 	}

@@ -38,7 +38,7 @@ type launchReport struct {
 	// ModeError is a failure that another mode may avoid, and Error one that none can.
 	ModeError, Error string
 	Errno            syscall.Errno // from executing the program
-	Ranges           []fdRange
+	Numbers          numbers
 	ProbeAddr        uint64
 }
 
@@ -93,22 +93,27 @@ func prepare(plan launchPlan) (int, launchReport) {
 			return -1, launchReport{Error: err.Error()}
 		}
 	}
-	limit, err := inheritedFileLimit()
-	if err != nil {
+	var limit unix.Rlimit
+	if err := unix.Getrlimit(unix.RLIMIT_NOFILE, &limit); err != nil {
 		return -1, launchReport{Error: fmt.Sprintf("cannot read the limit on open files: %v", err)}
 	}
-	ranges := reservedRanges(limit)
-	listener, err := installFilter(filter(plan.Mode, ranges))
+	n := chooseNumbers(limit.Max, plan.Mode == Trap || isStaticPIE(plan.Path) || !allowsForcedWrites())
+	listener, err := installFilter(filter(plan.Mode, n))
 	if err != nil {
 		return -1, launchReport{Error: err.Error()}
 	}
-	return listener, launchReport{Ranges: ranges, ProbeAddr: uint64(uintptr(unsafe.Pointer(unsafe.StringData(probeText))))}
+	return listener, launchReport{Numbers: n, ProbeAddr: probeAddr()}
 }
 
-// inheritedFileLimit returns the limit that the program will have. The runtime
-// raised it at start and puts it back only in Exec, even in one that fails.
-func inheritedFileLimit() (limit unix.Rlimit, err error) {
-	_ = syscall.Exec("", nil, nil)
-	err = unix.Getrlimit(unix.RLIMIT_NOFILE, &limit)
-	return limit, err
+func probeAddr() uint64 { return uint64(uintptr(unsafe.Pointer(unsafe.StringData(probeText)))) }
+
+// allowsForcedWrites reports whether the kernel lets read-only memory be edited through /proc.
+func allowsForcedWrites() bool {
+	mem, err := os.OpenFile("/proc/self/mem", os.O_WRONLY, 0)
+	if err != nil {
+		return false
+	}
+	defer mem.Close()
+	_, err = mem.WriteAt([]byte(probeText), int64(probeAddr()))
+	return err == nil
 }

@@ -32,7 +32,7 @@ type Process struct {
 	tree      *tree
 	backend   uverbs.Backend
 	spaces    procmem.Spaces
-	ranges    []fdRange
+	numbers   numbers
 
 	listener, epoll int
 	stop            int           // an eventfd that ends serve
@@ -43,14 +43,16 @@ type Process struct {
 	lastFile        atomic.Uint32
 	verbsFiles      atomic.Int32 // those that are open
 	placing         sync.Mutex   // makes finding a free descriptor and filling it one step
+	placed          uint32       // counts the numbers tried; guarded by placing
 
 	mu       sync.Mutex
 	files    map[uverbs.File]*file
 	inodes   map[inode]*file
 	warned   map[string]bool
-	listers  map[string]bool // processes that have listed the devices
-	reaped   bool            // pid may name another process
-	finished bool            // stop is closed
+	listers  map[string]bool    // processes that have listed the devices
+	openers  map[objectKey]bool // whether an object can open a device
+	reaped   bool               // pid may name another process
+	finished bool               // stop is closed
 }
 
 // Start runs a program with the back end's devices. If the program itself
@@ -104,6 +106,7 @@ func prepareProcess(cfg *Config, path string) (_ *Process, _ *launcher, err erro
 		dedicated: cfg.Dedicated, log: cfg.Logger, epoll: -1, stop: -1,
 		stopping: make(chan struct{}), exited: make(chan struct{}), done: make(chan struct{}),
 		files: map[uverbs.File]*file{}, inodes: map[inode]*file{}, warned: map[string]bool{}, listers: map[string]bool{},
+		openers: map[objectKey]bool{},
 	}
 	if p.tree, err = newTree(); err != nil {
 		return nil, nil, err
@@ -133,7 +136,7 @@ func prepareProcess(cfg *Config, path string) (_ *Process, _ *launcher, err erro
 	if err != nil {
 		return nil, nil, err
 	}
-	p.pid, p.mode, p.listener, p.ranges = l.pid, mode, l.listener, l.report.Ranges
+	p.pid, p.mode, p.listener, p.numbers = l.pid, mode, l.listener, l.report.Numbers
 	return p, l, nil
 }
 

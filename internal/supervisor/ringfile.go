@@ -38,6 +38,11 @@ func (p *Process) openVerbs(t thread, device int) (_ *file, _ int, err error) {
 	if err != nil {
 		return nil, -1, fmt.Errorf("cannot make a memory file: %w", err)
 	}
+	line, err := newLifeline(t)
+	if err != nil {
+		closeFD(ours, theirs)
+		return nil, -1, err
+	}
 	f := p.newFile(verbsFile)
 	f.rdev = p.verbsRdev(device)
 	var rings *os.File
@@ -49,6 +54,7 @@ func (p *Process) openVerbs(t thread, device int) (_ *file, _ int, err error) {
 	}
 	if err != nil {
 		closeFD(ours, theirs)
+		line.close()
 		return nil, -1, err
 	}
 	p.add(f)
@@ -56,6 +62,7 @@ func (p *Process) openVerbs(t thread, device int) (_ *file, _ int, err error) {
 		// The program's lock lasts until its last copy and its last mapping are gone.
 		_, _ = ignoringEINTR(func() (int, error) { return 0, unix.Flock(ours, unix.LOCK_EX) })
 		closeFD(ours)
+		line.close()
 		if !f.writable.Load() {
 			p.warn(t, "closed a device without one ioctl, and gorxe takes commands in no other way: "+
 				"use a libibverbs of rdma-core 22 or later that was not built with IOCTL_MODE=write")

@@ -65,13 +65,13 @@ type call struct {
 
 // notification is struct seccomp_notif.
 type notification struct {
-	id     uint64
-	tid    uint32
-	_      uint32
-	number int32
-	_      uint32
-	_      uint64
-	args   [6]uint64
+	id      uint64
+	tid     uint32
+	_       uint32
+	number  int32
+	_       uint32
+	address uint64 // of the instruction
+	args    [6]uint64
 }
 
 func (c *call) ioctl(request uintptr, arg unsafe.Pointer) (int, error) {

@@ -103,7 +103,7 @@ func (p *Process) deviceAt(c *call, fd uint32) *file {
 func (p *Process) write(c *call) {
 	f := p.deviceAt(c, uint32(c.args[0]))
 	if f == nil || f.kind != cmFile {
-		c.pass()
+		c.decline()
 		return
 	}
 	if c.args[2] > abi.MaxCommand {
@@ -130,7 +130,7 @@ func (p *Process) openPath(c *call, addr uint64) {
 	device, ours := p.tree.lookup(path)
 	if err != nil || !ours {
 		p.explainUnreadPath(thread(c.tid), err)
-		c.pass()
+		c.decline()
 		return
 	}
 	p.later(c, func(c *call) { p.open(c, device) })
@@ -148,7 +148,10 @@ func (p *Process) stat(c *call, fd uint32, pathAddr, result uint64) {
 		rdev = p.verbsRdev(device)
 	} else if f := p.deviceAt(c, fd); err == nil && path == "" && f != nil {
 		rdev = f.rdev
-	} else {
+	} else if pathAddr == 0 {
+		c.decline()
+		return
+	} else { // the function would be intercepted too
 		c.pass()
 		return
 	}
