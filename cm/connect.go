@@ -156,6 +156,7 @@ func (id *ID) Accept(p *ConnParam) error {
 	if err != nil {
 		return err
 	}
+	id.taken = true
 	if id.qpType == rxe.UD {
 		return id.answerLookup(mad.SIDRREP{QPN: offer.QPN, QKey: DatagramQKey}, p.ECE, p.PrivateData)
 	}

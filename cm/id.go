@@ -85,6 +85,7 @@ type ID struct {
 	qpErr   error   // why it stopped, unless the manager stopped it
 
 	passive  bool
+	taken    bool                // Accept has been called with sound parameters
 	backlog  *backlog            // of a listener
 	listener *ID                 // of a request that is still in its backlog
 	waiting  *list.Element       // in listener.backlog, or in m.halfOpen
@@ -354,7 +355,7 @@ func (id *ID) deliver(e Event) {
 	}
 	if id.handler != nil {
 		id.handler(e)
-	} else {
+	} else if !id.queue.isChannel() || !id.passive || id.taken || e.Type == EventConnectRequest {
 		id.queue.push(&e)
 	}
 	if on {

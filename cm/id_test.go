@@ -218,7 +218,7 @@ func TestQueue(t *testing.T) {
 
 		old, gained := b.queue, 0
 		b.queue = b.NewQueue()
-		private.Of(b.queue).SetNotify(func() { gained++ })
+		private.Of(b.queue).ActAsChannel(func(waiting int, _ bool) { gained = waiting })
 		check(listener.Migrate(b.queue))
 		equal(w.t, "the lengths and notifications", [3]int{old.Len(), b.queue.Len(), gained}, [3]int{0, 1, 1})
 		b.accepting()

@@ -20,7 +20,7 @@ var _ ibcm.Owner = (*owner)(nil)
 
 func (o *owner) Received(m mad.Message) {
 	id := (*ID)(o)
-	if id.listener != nil {
+	if id.listener != nil && !id.queue.isChannel() {
 		id.destroy() // the peer withdrew a request that nobody has seen
 		return
 	}

@@ -27,10 +27,10 @@ type Queue struct {
 	ready chan struct{}
 
 	// Guarded by m.mu.
-	events    list.List // of *Event
-	notify    func()
-	err       error // why the queue is closed
-	abandoned bool  // it was closed by Abandon
+	events    list.List                      // of *Event
+	notify    func(waiting int, gained bool) // set if the queue is an event channel
+	err       error                          // why the queue is closed
+	abandoned bool                           // it was closed by Abandon
 }
 
 // NewQueue returns an empty queue for the manager's IDs. It is closed with the manager.
@@ -86,13 +86,30 @@ type (
 	queueMethods = private.Methods[*privateQueue]
 )
 
-// SetNotify has f called whenever the queue gains an event, or nothing if f is
-// nil. It lets one goroutine serve many queues. The manager is locked
-// meanwhile, so f must be quick and must not call this package.
-func (q *privateQueue) SetNotify(f func()) {
+// ActAsChannel makes the queue behave as Linux's event channel does. A request stays
+// in it although its sender gives up, and an ID has no events until it is accepted.
+//
+// notify is called whenever the queue gains or loses an event. The manager is locked
+// meanwhile, so notify must be quick and must not call this package.
+func (q *privateQueue) ActAsChannel(notify func(waiting int, gained bool)) {
 	q.m.mu.Lock()
 	defer q.m.mu.Unlock()
-	q.notify = f
+	q.notify = notify
+}
+
+func (q *Queue) isChannel() bool { return q.notify != nil }
+
+// Post adds an event of the caller's own making for e.ID, unless that has too many
+// waiting. It reports whether it did.
+func (q *privateQueue) Post(e Event) bool {
+	const most = 1 << 16
+	q.m.mu.Lock()
+	defer q.m.mu.Unlock()
+	if e.ID.state == idClosed || len(e.ID.queued) >= most {
+		return false
+	}
+	e.ID.queue.push(&e)
+	return true
 }
 
 // Close ends every Get and closes the queue's IDs, without waiting for their last
@@ -168,8 +185,8 @@ func (q *Queue) signal() {
 func (q *Queue) push(e *Event) {
 	e.ID.queued = append(e.ID.queued, q.events.PushBack(e))
 	q.signal()
-	if q.notify != nil {
-		q.notify()
+	if q.isChannel() {
+		q.notify(q.events.Len(), true)
 	}
 }
 
@@ -187,7 +204,14 @@ func (q *Queue) take() (Event, bool) {
 
 func (q *Queue) remove(at *list.Element) *Event {
 	e := q.events.Remove(at).(*Event)
-	e.ID.queued = slices.DeleteFunc(e.ID.queued, func(x *list.Element) bool { return x == at })
+	if e.ID.queued[0] == at {
+		e.ID.queued = e.ID.queued[1:]
+	} else {
+		e.ID.queued = slices.DeleteFunc(e.ID.queued, func(x *list.Element) bool { return x == at })
+	}
 	q.signal()
+	if q.isChannel() {
+		q.notify(q.events.Len(), false)
+	}
 	return e
 }

@@ -86,10 +86,10 @@ func (s *scripted) cmCommand(r uverbs.Request) uverbs.Reply {
 	switch {
 	case r.CM.Op == abi.Listen:
 		s.cmEvent = true
-		s.notify(uverbs.Notice{Kind: uverbs.Readable, File: r.File})
+		s.notify(uverbs.Notice{Kind: uverbs.EventQueued, File: r.File, Waiting: 1})
 	case s.cmEvent:
 		s.cmEvent = false
-		s.notify(uverbs.Notice{Kind: uverbs.Drained, File: r.File})
+		s.notify(uverbs.Notice{Kind: uverbs.EventLeft, File: r.File})
 	default:
 		return uverbs.Reply{Errno: unix.EAGAIN}
 	}

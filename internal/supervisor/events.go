@@ -32,10 +32,10 @@ func (f *file) deliver(n uverbs.Notice) {
 		f.pipe.send(abi.Encode(n.User))
 	case n.Kind == uverbs.Async && f.async.Load() != nil:
 		f.async.Load().send(abi.Encode(abi.AsyncEvent{Element: n.User, Type: n.Type}))
-	case n.Kind == uverbs.Drained && f.kind == cmFile:
-		f.pipe.setReadable(false)
-	case n.Kind == uverbs.Readable && f.kind == cmFile:
-		f.pipe.setReadable(true)
+	case n.Kind == uverbs.EventLeft && f.kind == cmFile:
+		f.pipe.show(n.Waiting, false)
+	case n.Kind == uverbs.EventQueued && f.kind == cmFile:
+		f.pipe.show(n.Waiting, true)
 		f.wake()
 	}
 }

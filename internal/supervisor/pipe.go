@@ -43,6 +43,9 @@ func newPipe(epoll int, token int32, recordSize int) (*pipe, int, error) {
 		closeFD(ends[:]...)
 		return nil, -1, err
 	}
+	if recordSize == 1 { // a user's pipes shrink once they have too many pages in all
+		_, _ = unix.FcntlInt(uintptr(ends[1]), unix.F_SETPIPE_SZ, pipeAtomic)
+	}
 	return &pipe{epoll: epoll, token: token, recordSize: recordSize, fd: ends[1], sent: map[uint64]uint32{}}, ends[0], nil
 }
 
@@ -137,13 +140,19 @@ func (p *pipe) retire(user uint64) uint32 {
 	return read
 }
 
-// setReadable keeps a byte in the pipe, or none.
-func (p *pipe) setReadable(readable bool) {
+// show keeps the pipe of an event channel readable exactly while events wait. Each
+// that is gained adds a byte, which gives EPOLLET an edge and wakes one thread.
+func (p *pipe) show(waiting int, gained bool) {
 	p.mu.Lock()
 	defer p.mu.Unlock()
-	if readable {
-		_, _ = unix.Write(p.fd, []byte{1})
-	} else {
-		p.takeBackLocked()
+	if gained {
+		if _, err := unix.Write(p.fd, []byte{0}); err == nil {
+			return
+		}
+	} else if n, _ := unix.IoctlGetInt(p.fd, unix.TIOCINQ); (n > 0) == (waiting > 0) {
+		return
 	}
+	// Only a thread that waits reads a byte, so the pipe can fill up.
+	p.takeBackLocked()
+	_, _ = unix.Write(p.fd, make([]byte, min(waiting, pipeAtomic/4)))
 }

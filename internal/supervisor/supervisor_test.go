@@ -229,7 +229,7 @@ func TestUnwritableTreeIsOneError(t *testing.T) {
 
 func TestContextsAreLimited(t *testing.T) {
 	var limit unix.Rlimit
-	if unix.Getrlimit(unix.RLIMIT_NOFILE, &limit); limit.Max < 2*maxVerbsFiles {
+	if unix.Getrlimit(unix.RLIMIT_NOFILE, &limit); limit.Max < 5*maxVerbsFiles {
 		netnstest.Skip(t, "the hard limit on open files is too low")
 	}
 	if warnings := runScenario(t, "hoard", Trap); !strings.Contains(warnings, "contexts open") {

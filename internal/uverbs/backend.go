@@ -112,9 +112,10 @@ const (
 	Completion
 	// Async is the event Type of the object or port User. File is the context.
 	Async
-	// Readable says that the event channel File has events, and Drained that it has none.
-	Readable
-	Drained
+	// EventQueued and EventLeft say that the event channel File has gained or lost
+	// an event, and now has Waiting.
+	EventQueued
+	EventLeft
 	// Failure has in Text why a work request or a connection failed.
 	Failure
 )
@@ -125,6 +126,7 @@ type Notice struct {
 	File    File
 	User    uint64
 	Type    uint32
+	Waiting int
 	Text    string
 	Devices []Device
 }

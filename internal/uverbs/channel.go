@@ -19,10 +19,6 @@ type channel struct {
 	s     *session
 	file  File
 	queue *cm.Queue
-
-	mu       sync.Mutex
-	arrivals uint64
-	readable bool
 }
 
 // cmTables are a session's IDs and multicast memberships. They span its
@@ -55,36 +51,14 @@ type membership struct {
 
 func newChannel(s *session, file File) *channel {
 	c := &channel{s: s, file: file, queue: s.server.manager.NewQueue()}
-	private.Of(c.queue).SetNotify(func() {
-		c.mu.Lock()
-		defer c.mu.Unlock()
-		c.arrivals++
-		if !c.readable {
-			c.readable = true
-			s.notify(Notice{Kind: Readable, File: file})
+	private.Of(c.queue).ActAsChannel(func(waiting int, gained bool) {
+		kind := EventLeft
+		if gained {
+			kind = EventQueued
 		}
+		s.notify(Notice{Kind: kind, File: file, Waiting: waiting})
 	})
 	return c
-}
-
-// settle reports whether the queue is empty, and if so tells the supervisor.
-func (c *channel) settle() (empty bool) {
-	c.mu.Lock()
-	before := c.arrivals
-	c.mu.Unlock()
-	if c.queue.Len() > 0 {
-		return false
-	}
-	c.mu.Lock()
-	defer c.mu.Unlock()
-	if c.arrivals != before {
-		return false
-	}
-	if c.readable {
-		c.readable = false
-		c.s.notify(Notice{Kind: Drained, File: c.file})
-	}
-	return true
 }
 
 func (c *channel) close() {
@@ -137,16 +111,33 @@ func (c *channel) getEvent(response uint64) (Reply, error) {
 		if err != nil {
 			return Reply{}, err
 		}
-		if ok {
-			if reply, ok := c.reportLocked(e); ok {
-				c.settle()
-				reply.Addr = response
-				return reply, nil
-			}
-		} else if c.settle() {
+		if !ok {
 			return Reply{Errno: syscall.EAGAIN}, nil
 		}
+		if reply, ok := c.reportLocked(e); ok {
+			reply.Addr = response
+			return reply, nil
+		}
 	}
+}
+
+// writeEvent queues an event that the program or its library has made up.
+func (c *channel) writeEvent(r abi.WriteEventRequest) (Reply, error) {
+	if r.Type != abi.UserEvent && r.Type != abi.InternalEvent {
+		return Reply{}, failf(syscall.EINVAL, "a program writes event %d or %d, not %d", abi.UserEvent, abi.InternalEvent, r.Type)
+	}
+	e, err := c.endpointLocked(r.ID)
+	if err != nil {
+		return Reply{}, err
+	}
+	if e.user == 0 {
+		return Reply{}, failf(syscall.EINVAL, "a request has no events until it is accepted")
+	}
+	event := cm.Event{Type: cm.EventType(r.Type), ID: e.id, Status: int(r.Status), Param: cm.ConnParam{PrivateData: r.Arg[:]}}
+	if !private.Of(c.queue).Post(event) {
+		return Reply{}, failf(syscall.ENOMEM, "the ID has too many events waiting; take some with rdma_get_cm_event")
+	}
+	return Reply{}, nil
 }
 
 // reportLocked turns an event into the answer to GetEvent, unless the program
@@ -190,6 +181,9 @@ func (c *channel) reportLocked(event cm.Event) (reply Reply, ok bool) {
 }
 
 func eventParam(e cm.Event, datagram bool) []byte {
+	if e.Type == abi.UserEvent || e.Type == abi.InternalEvent {
+		return e.Param.PrivateData
+	}
 	if datagram {
 		ud := abi.UDParam{QPN: e.UD.QPN, QKey: e.UD.QKey, AH: encodeAH(e.UD.AH)}
 		ud.PrivateLen = uint8(copy(ud.Private[:], e.Param.PrivateData))

@@ -92,6 +92,8 @@ func (c *channel) commandLocked(cmd abi.CMCommand, request *Request) (Reply, err
 		return with(cmd, c.join)
 	case abi.LeaveMcast:
 		return with(cmd, c.leave)
+	case abi.WriteEvent:
+		return with(cmd, c.writeEvent)
 	case abi.Bind: // librdmacm's probe for AF_IB, whose failure keeps it to the commands above
 		return Reply{Errno: syscall.EAFNOSUPPORT}, nil
 	}
@@ -130,7 +132,6 @@ func (c *channel) destroyID(r abi.IDQuery) (Reply, error) {
 	if err := e.id.Close(); err != nil {
 		c.s.explain("rdma_destroy_id: %v", err)
 	}
-	c.settle()
 	return Reply{Addr: r.Response, Data: abi.Encode(e.reported)}, nil
 }
 
@@ -143,7 +144,6 @@ func (c *channel) migrate(r abi.IDQuery, from File) (Reply, error) {
 	if err := e.id.Migrate(c.queue); err != nil {
 		return Reply{}, err
 	}
-	e.channel.settle()
 	e.channel = c
 	return Reply{Addr: r.Response, Data: abi.Encode(e.reported)}, nil
 }
@@ -336,6 +336,5 @@ func (c *channel) leave(r abi.IDQuery) (Reply, error) {
 	}
 	_ = m.endpoint.id.LeaveMulticast(m.group) // its device may be gone, and the membership with it
 	c.leaveLocked(m)
-	c.settle()
 	return Reply{Addr: r.Response, Data: abi.Encode(m.reported)}, nil
 }

@@ -47,10 +47,10 @@ func TestConnectionManager(t *testing.T) {
 		}
 		p.event(cm.EventDisconnected, passiveUser)
 		readable := 0
-		for p.notice(func(n uverbs.Notice) bool { return n.Kind == uverbs.Readable }) {
+		for p.notice(func(n uverbs.Notice) bool { return n.Kind == uverbs.EventQueued }) {
 			readable++
 		}
-		for p.notice(func(n uverbs.Notice) bool { return n.Kind == uverbs.Drained }) {
+		for p.notice(func(n uverbs.Notice) bool { return n.Kind == uverbs.EventLeft }) {
 			readable--
 		}
 		p.ok(p.backend.Do(uverbs.Request{Action: uverbs.CloseFile, File: cmFile}))
@@ -70,13 +70,13 @@ func TestMigrationTakesUnreadEventsAlong(t *testing.T) {
 		told := func(kind uverbs.NoticeKind) bool {
 			return p.notice(func(n uverbs.Notice) bool { return n.Kind == kind && n.File == old })
 		}
-		eventually(t, "the event", func() bool { return told(uverbs.Readable) })
+		eventually(t, "the event", func() bool { return told(uverbs.EventQueued) })
 
 		migrate := cmRequest(cmFile, abi.MigrateID, abi.Encode(abi.IDQuery{ID: id}))
 		p.refused(p.backend.Do(migrate), syscall.ENOENT)
 		migrate.Ref = old
 		p.ok(p.backend.Do(migrate))
-		if !told(uverbs.Drained) {
+		if !told(uverbs.EventLeft) {
 			t.Error("the old channel stays readable")
 		}
 		p.refused(on(abi.ResolveRoute, words(id, 0)), syscall.ENOENT)

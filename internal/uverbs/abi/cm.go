@@ -36,6 +36,8 @@ const (
 	Bind
 	resolveAddr
 	JoinMcast
+	resolveService
+	WriteEvent
 )
 
 var cmNames = [...]string{
@@ -45,6 +47,7 @@ var cmNames = [...]string{
 	GetEvent: "rdma_get_cm_event", getOption: "the option query", SetOption: "rdma_set_option", Notify: "rdma_notify",
 	JoinIPMcast: "rdma_join_multicast", LeaveMcast: "rdma_leave_multicast", MigrateID: "rdma_migrate_id",
 	query: "the AF_IB query", Bind: "the AF_IB bind", resolveAddr: "AF_IB resolution", JoinMcast: "rdma_join_multicast_ex",
+	resolveService: "the InfiniBand service query", WriteEvent: "rdma_write_cm_event",
 }
 
 // String returns the name of the library call that sends the command.
@@ -274,6 +277,21 @@ type CMEvent struct {
 	Param    [304]byte
 	_        uint32
 	ECE      ECE
+}
+
+// The events that a program may write. librdmacm keeps the second for itself.
+const (
+	UserEvent     = 18
+	InternalEvent = 19
+)
+
+// WriteEventRequest is the body of WriteEvent. Arg comes back at the start of the event's parameters.
+type WriteEventRequest struct {
+	ID     uint32
+	_      uint32
+	Type   uint32
+	Status int32
+	Arg    [8]byte
 }
 
 // SetOptionRequest is the body of SetOption. Value is an address in the program.
