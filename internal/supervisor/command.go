@@ -59,20 +59,19 @@ func (p *Process) cmCommand(c *call, f *file, request uverbs.Request) uverbs.Rep
 		return p.getEvent(c, f, request)
 	case abi.SetOption:
 		const longest = 8
-		if option, err := abi.Decode[abi.SetOptionRequest](cmd.Body); err == nil && option.Length <= longest {
+		if option, _ := cmd.Args.(abi.SetOptionRequest); option.Length <= longest {
 			request.Value = make([]byte, option.Length)
 			if err := c.read(option.Value, request.Value); err != nil {
 				return refusal(p.copyFailure(c, err), fmt.Errorf("cannot read the option's value: %w", err))
 			}
 		}
 	case abi.MigrateID:
-		if migrate, err := abi.Decode[abi.IDQuery](cmd.Body); err == nil {
-			old := p.fileAt(thread(c.tid), migrate.Arg)
-			if old == nil || old.kind != cmFile {
-				return refusal(unix.EINVAL, fmt.Errorf("descriptor %d is no event channel", migrate.Arg))
-			}
-			request.Ref = old.id
+		migrate, _ := cmd.Args.(abi.IDQuery)
+		old := p.fileAt(thread(c.tid), migrate.Arg)
+		if old == nil || old.kind != cmFile {
+			return refusal(unix.EINVAL, fmt.Errorf("descriptor %d is no event channel", migrate.Arg))
 		}
+		request.Ref = old.id
 	}
 	return p.backend.Do(request)
 }

@@ -52,7 +52,7 @@ func (s *scripted) Do(r uverbs.Request) uverbs.Reply {
 	case uverbs.CloseFile:
 		s.closed++
 	case uverbs.Write:
-		if r.CM.Body == nil {
+		if r.CM.Args == nil {
 			return s.verb(r.Verbs, r)
 		}
 		return s.cmCommand(r)

@@ -8,6 +8,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
+	"github.com/gorxe/gorxe/internal/netns/netnstest"
 	"github.com/gorxe/gorxe/internal/uverbs/abi"
 )
 
@@ -65,5 +66,29 @@ func TestFullPipeLosesNoEvent(t *testing.T) {
 	}
 	if !bytes.Equal(got, want) {
 		t.Errorf("read %d bytes of events, want %d in order", len(got), len(want))
+	}
+}
+
+// Events that are taken without a wait leave their bytes behind, until the pipe is full.
+func TestBusyChannelKeepsGivingEdges(t *testing.T) {
+	epoll, err := unix.EpollCreate1(unix.EPOLL_CLOEXEC)
+	netnstest.Must(t, err)
+	p, fd, err := newPipe(epoll, 1, 1)
+	netnstest.Must(t, err)
+	defer closeFD(fd, epoll)
+	defer p.close()
+	netnstest.Must(t, unix.EpollCtl(epoll, unix.EPOLL_CTL_ADD, fd, &unix.EpollEvent{Events: unix.EPOLLIN | unix.EPOLLET}))
+	p.show(1, true)
+	for i := range 3 * pipeAtomic {
+		p.show(2, true)
+		if n, _ := unix.EpollWait(epoll, make([]unix.EpollEvent, 1), 0); n != 1 {
+			t.Fatalf("event %d gives no edge", i)
+		}
+		if p.show(1, false); !readable(fd) {
+			t.Fatalf("after event %d the channel is not readable", i)
+		}
+	}
+	if p.show(0, false); readable(fd) {
+		t.Error("the empty channel is readable")
 	}
 }

@@ -105,7 +105,7 @@ func (c *channel) endpointLocked(handle uint32) (*endpoint, error) {
 	return e, nil
 }
 
-func (c *channel) getEvent(response uint64) (Reply, error) {
+func (c *channel) getEvent(r abi.GetEventRequest) (Reply, error) {
 	for {
 		e, ok, err := c.queue.Poll()
 		if err != nil {
@@ -115,7 +115,7 @@ func (c *channel) getEvent(response uint64) (Reply, error) {
 			return Reply{Errno: syscall.EAGAIN}, nil
 		}
 		if reply, ok := c.reportLocked(e); ok {
-			reply.Addr = response
+			reply.Addr = r.Response
 			return reply, nil
 		}
 	}

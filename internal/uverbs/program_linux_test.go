@@ -344,12 +344,18 @@ func (p *program) newSharingQP(cq *testCQ, receives uint32) (q *testQP, srq uint
 	return q, made.Handle
 }
 
+func parseCM(op abi.CMOp, body []byte) (abi.CMCommand, error) {
+	return abi.ParseCMCommand(append(abi.Append(abi.Encode(uint32(op)), []uint16{uint16(len(body)), 512}), body...))
+}
+
 func cmRequest(file uverbs.File, op abi.CMOp, body []byte) uverbs.Request {
-	command := append(abi.Append(abi.Encode(uint32(op)), []uint16{uint16(len(body)), 512}), body...)
-	return uverbs.Request{Action: uverbs.Write, File: file, CM: must(abi.ParseCMCommand(command))}
+	return uverbs.Request{Action: uverbs.Write, File: file, CM: must(parseCM(op, body))}
 }
 
 func (p *program) ucma(op abi.CMOp, body []byte) uverbs.Reply {
+	if _, err := parseCM(op, body); err != nil { // as the supervisor does
+		return uverbs.Reply{Errno: syscall.EINVAL, Why: err.Error()}
+	}
 	return p.backend.Do(cmRequest(cmFile, op, body))
 }
 

@@ -26,13 +26,9 @@ func (c *channel) write(r *Request) (Reply, error) {
 	return reply, err
 }
 
-// with decodes the body of a command for f.
-func with[T any](cmd abi.CMCommand, f func(T) (Reply, error)) (Reply, error) {
-	r, err := abi.Decode[T](cmd.Body)
-	if err != nil {
-		return Reply{}, err
-	}
-	return f(r)
+// with passes the body of a command to f.
+func with[T abi.Args](cmd abi.CMCommand, f func(T) (Reply, error)) (Reply, error) {
+	return f(cmd.Args.(T))
 }
 
 // onID runs f on the ID that handle names, for a command without a reply.
@@ -59,7 +55,7 @@ func (c *channel) commandLocked(cmd abi.CMCommand, request *Request) (Reply, err
 	case abi.ResolveIP:
 		return with(cmd, c.resolve)
 	case abi.ResolveRoute:
-		return with(cmd, func(handle uint32) (Reply, error) { return c.onID(handle, (*cm.ID).ResolveRoute) })
+		return with(cmd, func(id abi.Handle) (Reply, error) { return c.onID(uint32(id), (*cm.ID).ResolveRoute) })
 	case abi.QueryRoute:
 		return with(cmd, c.queryRoute)
 	case abi.Listen:
@@ -67,15 +63,15 @@ func (c *channel) commandLocked(cmd abi.CMCommand, request *Request) (Reply, err
 			return c.onID(r.ID, func(id *cm.ID) error { return id.Listen(int(int32(r.Arg))) })
 		})
 	case abi.Connect:
-		return with(cmd.PadECE(), func(r abi.ConnectRequest) (Reply, error) {
+		return with(cmd, func(r abi.ConnectRequest) (Reply, error) {
 			return c.onID(r.ID, func(id *cm.ID) error { return id.Connect(decodeParam(&r)) })
 		})
 	case abi.Accept:
-		return with(cmd.PadECE(), c.accept)
+		return with(cmd, c.accept)
 	case abi.Reject:
 		return with(cmd, c.reject)
 	case abi.Disconnect:
-		return with(cmd, func(handle uint32) (Reply, error) { return c.onID(handle, c.disconnect) })
+		return with(cmd, func(id abi.Handle) (Reply, error) { return c.onID(uint32(id), c.disconnect) })
 	case abi.InitQPAttr:
 		return with(cmd, c.initQPAttr)
 	case abi.SetOption:

@@ -133,3 +133,30 @@ func TestMembershipsHaveTheirOwnEvents(t *testing.T) {
 	p.ok(join("239.0.0.2"))
 	p.ok(p.ucma(abi.DestroyID, abi.Encode(abi.IDQuery{ID: id})))
 }
+
+func TestWrittenEventsComeBackInOrder(t *testing.T) {
+	p := newProgram(t, newHost(t).server.Connect)
+	const user = 5
+	id := p.newIDIn(mad.PortSpaceUDP, user)
+	write := func(id, event uint32) uverbs.Reply {
+		return p.ucma(abi.WriteEvent, abi.Encode(abi.WriteEventRequest{ID: id, Type: event, Status: -7, Arg: [8]byte{1, 7: byte(event)}}))
+	}
+	p.refused(write(id, uint32(cm.EventEstablished)), syscall.EINVAL)
+	p.refused(write(id+1, abi.UserEvent), syscall.ENOENT)
+	events := []uint32{abi.UserEvent, abi.InternalEvent}
+	for _, event := range events {
+		p.ok(write(id, event))
+	}
+	for _, event := range events {
+		if e := p.event(cm.EventType(event), user); e.ID != id || e.Status != -7 || e.Param != [len(e.Param)]byte{1, 7: byte(event)} {
+			t.Errorf("event %d comes back as %+v", event, e)
+		}
+	}
+	for range 1 << 16 {
+		p.ok(write(id, abi.UserEvent))
+	}
+	p.refused(write(id, abi.UserEvent), syscall.ENOMEM)
+	if read := le.Uint32(p.ok(p.ucma(abi.DestroyID, abi.Encode(abi.IDQuery{ID: id})))); read != 2 {
+		t.Errorf("%d events count as read, want 2", read)
+	}
+}

@@ -64,7 +64,7 @@ func FuzzParse(f *testing.F) {
 		if c, err := ReadIoctl(0, reader(b)); err == nil && (c.Args == nil || len(c.Answer(b)) > 4) {
 			t.Errorf("parsed %+v", c)
 		}
-		if c, err := ParseCMCommand(b); err == nil && (len(c.Body) > len(b) || c.Op.String() == "") {
+		if c, err := ParseCMCommand(b); err == nil && ((c.Args == nil) != (cmOps[c.Op].decode == nil) || c.Op.String() == "") {
 			t.Errorf("parsed %+v", c)
 		}
 		slot := make([]byte, 256)

@@ -40,43 +40,75 @@ const (
 	WriteEvent
 )
 
-var cmNames = [...]string{
-	CreateID: "rdma_create_id", DestroyID: "rdma_destroy_id", BindIP: "rdma_bind_addr", ResolveIP: "rdma_resolve_addr",
-	ResolveRoute: "rdma_resolve_route", QueryRoute: "the route query", Connect: "rdma_connect", Listen: "rdma_listen",
-	Accept: "rdma_accept", Reject: "rdma_reject", Disconnect: "rdma_disconnect", InitQPAttr: "rdma_init_qp_attr",
-	GetEvent: "rdma_get_cm_event", getOption: "the option query", SetOption: "rdma_set_option", Notify: "rdma_notify",
-	JoinIPMcast: "rdma_join_multicast", LeaveMcast: "rdma_leave_multicast", MigrateID: "rdma_migrate_id",
-	query: "the AF_IB query", Bind: "the AF_IB bind", resolveAddr: "AF_IB resolution", JoinMcast: "rdma_join_multicast_ex",
-	resolveService: "the InfiniBand service query", WriteEvent: "rdma_write_cm_event",
+// cmOps names each command, and has a decoder for those that are served.
+var cmOps = [...]struct {
+	name   string
+	decode func([]byte) (Args, error)
+}{
+	CreateID:       {"rdma_create_id", complete[CreateIDRequest]},
+	DestroyID:      {"rdma_destroy_id", complete[IDQuery]},
+	BindIP:         {"rdma_bind_addr", complete[BindIPRequest]},
+	ResolveIP:      {"rdma_resolve_addr", complete[ResolveIPRequest]},
+	ResolveRoute:   {"rdma_resolve_route", complete[Handle]},
+	QueryRoute:     {"the route query", complete[IDQuery]},
+	Connect:        {"rdma_connect", withECE[ConnectRequest]},
+	Listen:         {"rdma_listen", complete[IDRequest]},
+	Accept:         {"rdma_accept", withECE[AcceptRequest]},
+	Reject:         {"rdma_reject", complete[RejectRequest]},
+	Disconnect:     {"rdma_disconnect", complete[Handle]},
+	InitQPAttr:     {"rdma_init_qp_attr", complete[IDQuery]},
+	GetEvent:       {"rdma_get_cm_event", complete[GetEventRequest]},
+	getOption:      {name: "the option query"},
+	SetOption:      {"rdma_set_option", complete[SetOptionRequest]},
+	Notify:         {"rdma_notify", complete[IDRequest]},
+	JoinIPMcast:    {"rdma_join_multicast", complete[JoinIPRequest]},
+	LeaveMcast:     {"rdma_leave_multicast", complete[IDQuery]},
+	MigrateID:      {"rdma_migrate_id", complete[IDQuery]},
+	query:          {name: "the AF_IB query"},
+	Bind:           {name: "the AF_IB bind"},
+	resolveAddr:    {name: "AF_IB resolution"},
+	JoinMcast:      {"rdma_join_multicast_ex", complete[JoinRequest]},
+	resolveService: {name: "the InfiniBand service query"},
+	WriteEvent:     {"rdma_write_cm_event", complete[WriteEventRequest]},
+}
+
+func complete[T Args](body []byte) (Args, error) { return Decode[T](body) }
+
+// withECE takes an [ECE] that is left out as zero.
+func withECE[T Args](body []byte) (Args, error) {
+	return Decode[T](append(slices.Clip(body), make([]byte, binary.Size(ECE{}))...))
 }
 
 // String returns the name of the library call that sends the command.
 func (o CMOp) String() string {
-	if uint64(o) < uint64(len(cmNames)) {
-		return cmNames[o]
+	if uint64(o) < uint64(len(cmOps)) {
+		return cmOps[o].name
 	}
 	return fmt.Sprintf("ucma command %d", uint32(o))
 }
 
-// CMCommand is a ucma command. Room is the most that may be written in reply.
+// CMCommand is a decoded ucma command. Args is nil for one that is not served. Room
+// is the most that may be written in reply.
 type CMCommand struct {
 	Op   CMOp
-	Body []byte
+	Args Args
 	Room int
 }
 
-// ParseCMCommand splits the bytes of one write to an event channel.
-func ParseCMCommand(b []byte) (CMCommand, error) {
+// ParseCMCommand decodes the bytes of one write to an event channel.
+func ParseCMCommand(b []byte) (c CMCommand, err error) {
 	if len(b) < headerSize {
-		return CMCommand{}, ErrMalformed
-	}
-	c := CMCommand{Op: CMOp(le.Uint32(b)), Room: int(le.Uint16(b[6:]))}
-	in := int(le.Uint16(b[4:]))
-	if in > len(b)-headerSize {
 		return c, ErrMalformed
 	}
-	c.Body = b[headerSize:][:in]
-	return c, nil
+	c = CMCommand{Op: CMOp(le.Uint32(b)), Room: int(le.Uint16(b[6:]))}
+	in := int(le.Uint16(b[4:]))
+	if in > len(b)-headerSize || uint64(c.Op) >= uint64(len(cmOps)) {
+		return c, ErrMalformed
+	}
+	if decode := cmOps[c.Op].decode; decode != nil {
+		c.Args, err = decode(b[headerSize:][:in])
+	}
+	return c, err
 }
 
 // SockAddr is a sockaddr_in or a sockaddr_in6.
@@ -142,7 +174,7 @@ type IDQuery struct {
 }
 
 // IDRequest is the body of the commands that name an ID and give a number: the
-// timeout of ResolveRoute, the backlog of Listen, or the event of Notify.
+// backlog of Listen, or the event of Notify.
 type IDRequest struct {
 	ID, Arg uint32
 }
@@ -219,12 +251,6 @@ type ConnectRequest struct {
 	ECE   ECE
 }
 
-// PadECE returns the body of Connect or Accept, with zeros for an [ECE] that is left out.
-func (c CMCommand) PadECE() CMCommand {
-	c.Body = append(slices.Clip(c.Body), make([]byte, binary.Size(ECE{}))...)
-	return c
-}
-
 // AcceptRequest is the body of Accept.
 type AcceptRequest struct {
 	User uint64
@@ -269,6 +295,11 @@ type JoinRequest struct {
 	Addr           SockAddr
 }
 
+// GetEventRequest is the body of GetEvent.
+type GetEventRequest struct {
+	Response uint64
+}
+
 // CMEvent answers GetEvent. Param holds a [ConnParam] or a [UDParam].
 type CMEvent struct {
 	User     uint64
@@ -307,3 +338,16 @@ const (
 	OptionAFOnly
 	OptionAckTimeout
 )
+
+func (CreateIDRequest) isArgs()   {}
+func (IDQuery) isArgs()           {}
+func (IDRequest) isArgs()         {}
+func (BindIPRequest) isArgs()     {}
+func (ResolveIPRequest) isArgs()  {}
+func (ConnectRequest) isArgs()    {}
+func (RejectRequest) isArgs()     {}
+func (JoinIPRequest) isArgs()     {}
+func (JoinRequest) isArgs()       {}
+func (GetEventRequest) isArgs()   {}
+func (WriteEventRequest) isArgs() {}
+func (SetOptionRequest) isArgs()  {}
