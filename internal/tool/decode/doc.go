@@ -4,7 +4,7 @@
 //
 //	Reader            a capture file  → Frames
 //	dissect.Dissect   a Frame         → Packets, each with an ICRC verdict and a description
-//	tracker           Packets         → a connection for each pair of QPs, with its first fault
+//	conntrack.Tracker Packets         → a connection for each pair of QPs, with its first fault
 //	timeline.Ladder   Packets, notes  → a sequence diagram, as text or Mermaid
 //
 // Every stage streams, and none uses more memory for a longer capture.

@@ -9,7 +9,9 @@ import (
 	"io"
 	"strings"
 
+	"github.com/gorxe/gorxe/internal/conntrack"
 	"github.com/gorxe/gorxe/internal/dissect"
+	"github.com/gorxe/gorxe/internal/plural"
 )
 
 // Format is a way to show a capture.
@@ -55,16 +57,16 @@ func (t *Totals) Lines() []string {
 			verdicts = append(verdicts, fmt.Sprintf("%d %s", n, v))
 		}
 	}
-	lines := []string{count(frames, "frame") + ", " + count(packets, "RoCEv2 packet")}
+	lines := []string{plural.Count(frames, "frame") + ", " + plural.Count(packets, "RoCEv2 packet")}
 	if packets > 0 {
 		lines[0] += "; ICRC: " + strings.Join(verdicts, ", ")
 	}
 	if t.Obscured > 0 {
-		lines = append(lines, count(t.Obscured, "packet")+" cut inside a header or CM message, so the summaries may miss faults; "+
+		lines = append(lines, plural.Count(t.Obscured, "packet")+" cut inside a header or CM message, so the summaries may miss faults; "+
 			"capture with a larger snap length, such as tcpdump -s 400")
 	}
 	if t.Copies > 0 {
-		lines = append(lines, count(t.Copies, "packet")+" captured on another interface before, which the summaries count once")
+		lines = append(lines, plural.Count(t.Copies, "packet")+" captured on another interface before, which the summaries count once")
 	}
 	for kind, what := range [dissect.Kinds]string{
 		dissect.KindRoCEv1:      "RoCEv1 (EtherType 0x8915), which has no IP header and does not work with RoCEv2",
@@ -73,7 +75,7 @@ func (t *Totals) Lines() []string {
 		dissect.KindUnknownLink: fmt.Sprintf("link type %d, which is not supported", t.UnknownLink),
 	} {
 		if n := t.Frames[kind]; n > 0 && what != "" {
-			lines = append(lines, count(n, "frame")+" not decoded: "+what)
+			lines = append(lines, plural.Count(n, "frame")+" not decoded: "+what)
 		}
 	}
 	return lines
@@ -93,7 +95,7 @@ func Explain(ctx context.Context, in io.Reader, out io.Writer, opts Options) (*T
 	}
 	pt := newPrinter(w, opts)
 	totals := &Totals{Verdicts: map[dissect.Verdict]int{}}
-	seen := &tracker{evicted: pt.connection}
+	seen := &conntrack.Tracker{Evicted: pt.connection}
 	var earlier copies
 	for {
 		var f dissect.Frame
@@ -113,14 +115,14 @@ func Explain(ctx context.Context, in io.Reader, out io.Writer, opts Options) (*T
 			if pt.packet(p); mayRepeat && earlier.isCopy(p, at) {
 				totals.Copies++
 			} else {
-				seen.add(p)
+				seen.Add(p)
 			}
 		})
 		if totals.Frames[kind]++; kind == dissect.KindUnknownLink {
 			totals.UnknownLink = f.Link
 		}
 	}
-	for _, c := range seen.connections() {
+	for _, c := range seen.Connections() {
 		pt.connection(c)
 	}
 	if errors.Is(err, io.EOF) {

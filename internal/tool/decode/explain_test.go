@@ -13,6 +13,7 @@ import (
 
 	"github.com/google/go-cmp/cmp"
 
+	"github.com/gorxe/gorxe/internal/conntrack"
 	"github.com/gorxe/gorxe/internal/dissect"
 	"github.com/gorxe/gorxe/roce"
 )
@@ -48,7 +49,7 @@ func TestJSON(t *testing.T) {
 		t.Error(diff)
 	}
 	out, _ = explain(t, capture(t, "cm-req-timeout"), Options{Format: FormatJSON, SummaryOnly: true})
-	var c connection
+	var c conntrack.Connection
 	if err := json.Unmarshal([]byte(out), &c); err != nil || c.Retransmits != 15 || c.FaultFrame != 2 {
 		t.Error(err, out)
 	}

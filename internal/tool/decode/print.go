@@ -8,6 +8,7 @@ import (
 	"strconv"
 	"time"
 
+	"github.com/gorxe/gorxe/internal/conntrack"
 	"github.com/gorxe/gorxe/internal/dissect"
 	"github.com/gorxe/gorxe/internal/timeline"
 	"github.com/gorxe/gorxe/roce"
@@ -75,7 +76,7 @@ func appendRight(b, text []byte, width int) []byte {
 	return append(b, text...)
 }
 
-func (pt *printer) connection(c connection) {
+func (pt *printer) connection(c conntrack.Connection) {
 	switch pt.Format {
 	case FormatJSON:
 		if pt.SummaryOnly {
@@ -84,7 +85,7 @@ func (pt *printer) connection(c connection) {
 	case FormatMermaid:
 		pt.ladder.Host(c.From.Addr.String())
 		pt.ladder.Host(c.To.Addr.String())
-		for _, line := range c.lines() {
+		for _, line := range c.Lines() {
 			pt.ladder.Note(time.Time{}, "", line)
 		}
 	default:
@@ -92,7 +93,7 @@ func (pt *printer) connection(c connection) {
 			fmt.Fprintln(pt.w)
 		}
 		indent := ""
-		for _, line := range c.lines() {
+		for _, line := range c.Lines() {
 			fmt.Fprintln(pt.w, indent+line)
 			indent, pt.wrote = "  ", true
 		}

@@ -5,17 +5,18 @@ import (
 	"strings"
 	"testing"
 
+	"github.com/gorxe/gorxe/internal/conntrack"
 	"github.com/gorxe/gorxe/internal/dissect"
 	"github.com/gorxe/gorxe/roce"
 )
 
-func track(frames ...dissect.Frame) []connection {
-	var t tracker
+func track(frames ...dissect.Frame) []conntrack.Connection {
+	var t conntrack.Tracker
 	for i, f := range frames {
 		f.Number = i + 1
-		dissect.Dissect(f, t.add)
+		dissect.Dissect(f, func(p *dissect.Packet) { t.Add(p) })
 	}
-	return t.connections()
+	return t.Connections()
 }
 
 // Each capture's fault is the one that was provoked to make it. The rest have none.
@@ -64,7 +65,7 @@ func TestSummariesOfCaptures(t *testing.T) {
 			}
 			if (c.Fault != "") != faulty || !strings.Contains(c.Fault, w.fault) || !strings.Contains(c.Outcome, w.outcome) ||
 				w.outcome == "" && strings.Contains(c.Outcome, "never") || c.BadICRCs != 0 {
-				t.Errorf("%s: got %q, want %+v", name, c.lines(), w)
+				t.Errorf("%s: got %q, want %+v", name, c.Lines(), w)
 			}
 		}
 	}
@@ -125,19 +126,6 @@ func TestPairingWithoutCM(t *testing.T) {
 		if c.From.QP+c.To.QP != uint32(41+4*i) || c.Packets != 4 || c.Fault != "" {
 			t.Errorf("got %+v", c)
 		}
-	}
-}
-
-func TestTrackerIsBounded(t *testing.T) {
-	evicted := 0
-	tr := tracker{evicted: func(connection) { evicted++ }}
-	for qp := range uint32(3 * maxConnections) {
-		p := packet(roce.SendOnly, 1, 0)
-		p.DestQP = qp + 2
-		dissect.Dissect(sealed(v4, p), tr.add)
-	}
-	if kept := len(tr.connections()); kept != maxConnections || len(tr.bindings) != kept || evicted != 2*kept {
-		t.Errorf("%d kept, %d keys, %d evicted", kept, len(tr.bindings), evicted)
 	}
 }
 

@@ -1,10 +1,11 @@
-package decode
+package conntrack
 
 import (
 	"fmt"
 	"time"
 
 	"github.com/gorxe/gorxe/internal/dissect"
+	"github.com/gorxe/gorxe/internal/plural"
 	"github.com/gorxe/gorxe/roce/mad"
 )
 
@@ -50,7 +51,7 @@ func commIDs(m mad.Message) (kind keyKind, local, remote uint32) {
 	return byCommID, 0, 0
 }
 
-func (t *tracker) findByMessage(p *dissect.Packet) binding {
+func (t *Tracker) findByMessage(p *dissect.Packet) binding {
 	kind, local, remote := commIDs(p.CM)
 	own := key{src: p.Header.Src, dst: p.Header.Dst, kind: kind, id: local}
 	peer := key{src: p.Header.Dst, dst: p.Header.Src, kind: kind, id: remote}
@@ -67,6 +68,7 @@ func (t *tracker) findByMessage(p *dissect.Packet) binding {
 	}
 	if local != 0 {
 		t.bind(own, b)
+		b.conn.CommIDs[b.side] = local
 	}
 	if remote != 0 {
 		t.bind(peer, binding{b.conn, 1 - b.side})
@@ -74,12 +76,13 @@ func (t *tracker) findByMessage(p *dissect.Packet) binding {
 	return b
 }
 
-func (t *tracker) addMessage(b binding, p *dissect.Packet) {
+func (t *Tracker) addMessage(b binding, p *dissect.Packet) {
 	c, h, attr := b.conn, &b.conn.handshake, p.CM.Attribute()
 	sent := &h.sent[b.side][attr-mad.AttrREQ]
 	since := p.Time.Sub(sent.last)
 	if sent.times, sent.last = sent.times+1, p.Time; sent.times > 1 {
 		c.Retransmits++
+		c.latest.Repeat = true
 		why := "its answer was lost or late"
 		if h.pending == attr {
 			why = "no answer came in time"
@@ -110,20 +113,21 @@ func (t *tracker) addMessage(b binding, p *dissect.Packet) {
 	case *mad.DREP:
 		h.finish(h.state)
 	case *mad.REJ:
+		c.latest.Fatal = true
 		c.fault(p, "%v rejected the connection: %v (reason %d)%s", p.Header.Src, m.Reason, m.Reason, dissect.QuotePrivateData(m.PrivateData[:]))
 		h.finish(fmt.Sprintf("rejected by %v: %v", p.Header.Src, m.Reason))
 	case *mad.SIDRREP:
 		if h.finish("resolved"); m.Status != mad.SIDRSuccess {
 			c.fault(p, "%v refused the SIDR request: %v (status %d)", p.Header.Src, m.Status, m.Status)
-			h.state = "refused"
+			h.state, c.latest.Fatal = "refused", true
 		}
-		c.end(b.side).QP = m.QPN
+		c.End(b.side).QP = m.QPN
 	}
 }
 
 // bindQP records the QP of b's side.
-func (t *tracker) bindQP(b binding, qpn uint32) {
-	own, peer := b.conn.end(b.side), b.conn.end(1-b.side)
+func (t *Tracker) bindQP(b binding, qpn uint32) {
+	own, peer := b.conn.End(b.side), b.conn.End(1-b.side)
 	own.QP = qpn
 	// A request that is refused must not take a live connection's packets.
 	if peer.QP != 0 {
@@ -140,9 +144,14 @@ func (h *handshake) await(attr mad.Attribute, side int) {
 
 func (h *handshake) finish(state string) { h.pending, h.state, h.ended = 0, state, true }
 
+// stuck reports whether a message has been repeated and is still unanswered.
+func (h *handshake) stuck() bool {
+	return h.pending != 0 && h.sent[h.pendingSide][h.pending-mad.AttrREQ].times > 1
+}
+
 func (h *handshake) outcome() string {
 	if h.pending == 0 {
 		return h.state
 	}
-	return "no answer to " + count(h.sent[h.pendingSide][h.pending-mad.AttrREQ].times, h.pending.String())
+	return "no answer to " + plural.Count(h.sent[h.pendingSide][h.pending-mad.AttrREQ].times, h.pending.String())
 }

@@ -1,31 +1,33 @@
-package decode
+package conntrack
 
 import (
 	"fmt"
 	"net/netip"
 	"strings"
+
+	"github.com/gorxe/gorxe/internal/plural"
 )
 
-// endpoint is one end of a connection. QP is 0 if no packet has named it.
-type endpoint struct {
+// Endpoint is one end of a connection. QP is 0 if no packet has named it.
+type Endpoint struct {
 	Addr netip.Addr `json:"addr"`
 	QP   uint32     `json:"qp,omitempty"`
 }
 
-func (e endpoint) String() string {
+func (e Endpoint) String() string {
 	if e.QP == 0 {
 		return e.Addr.String()
 	}
 	return fmt.Sprintf("%v qp %#x", e.Addr, e.QP)
 }
 
-// connection sums up the traffic between two QPs, with the CM messages about them.
-type connection struct {
+// Connection sums up the traffic between two QPs, with the CM messages about them.
+type Connection struct {
 	// Transport is "RC", "UC", "UD" or "SIDR", or the service of a stray packet.
 	Transport string `json:"transport"`
 	// From sent the first packet.
-	From endpoint `json:"from"`
-	To   endpoint `json:"to"`
+	From Endpoint `json:"from"`
+	To   Endpoint `json:"to"`
 	// Service is what the CM's request asked for, such as "tcp/7174".
 	Service string `json:"service,omitempty"`
 
@@ -43,18 +45,20 @@ type connection struct {
 	FaultFrame int    `json:"fault_frame,omitempty"`
 	// Outcome is how things stood after the last packet, if there is something to say.
 	Outcome string `json:"outcome,omitempty"`
+	// Failed means that it was refused, ended in an error, or was left repeating a packet.
+	Failed bool `json:"failed,omitempty"`
 }
 
-// lines describes the connection: a heading, then details.
-func (c *connection) lines() []string {
+// Lines describes the connection: a heading, then details.
+func (c *Connection) Lines() []string {
 	head := fmt.Sprintf("%s %v to %v", c.Transport, c.From, c.To)
 	if c.Service != "" {
 		head += ", service " + c.Service
 	}
-	counts := []string{fmt.Sprintf("frames %d-%d: %s, %s", c.FirstFrame, c.LastFrame, count(c.Packets, "packet"), count(c.Bytes, "byte"))}
+	counts := []string{fmt.Sprintf("frames %d-%d: %s, %s", c.FirstFrame, c.LastFrame, plural.Count(c.Packets, "packet"), plural.Count(c.Bytes, "byte"))}
 	for i, n := range []int{c.Retransmits, c.NAKs, c.BadICRCs, c.CNPs} {
 		if n > 0 {
-			counts = append(counts, count(n, []string{"retransmission", "NAK", "bad ICRC", "congestion notification"}[i]))
+			counts = append(counts, plural.Count(n, []string{"retransmission", "NAK", "bad ICRC", "congestion notification"}[i]))
 		}
 	}
 	lines := []string{head, strings.Join(counts, ", ")}
@@ -65,11 +69,4 @@ func (c *connection) lines() []string {
 		lines = append(lines, "at the end: "+c.Outcome)
 	}
 	return lines
-}
-
-func count(n int, noun string) string {
-	if n == 1 {
-		return "1 " + noun
-	}
-	return fmt.Sprintf("%d %ss", n, noun)
 }

@@ -1,4 +1,4 @@
-package decode
+package conntrack
 
 import (
 	"fmt"
@@ -34,7 +34,7 @@ type requests struct {
 // findByQP finds the connection of an RC or UC packet. Packets name only their
 // destination, so without the CM's help the two directions are paired when one
 // answers a PSN of the other.
-func (t *tracker) findByQP(p *dissect.Packet) binding {
+func (t *Tracker) findByQP(p *dissect.Packet) binding {
 	k := key{src: p.Header.Src, dst: p.Header.Dst, id: p.DestQP}
 	own, known := t.bindings[k]
 	if !p.Opcode.Traits().Any(roce.IsResponse) || known && !own.conn.unpaired() {
@@ -54,15 +54,15 @@ func (t *tracker) findByQP(p *dissect.Packet) binding {
 	return b
 }
 
-func (c *tracked) unpaired() bool { return c.From.QP == 0 && c.Transport == "RC" }
+func (c *Flow) unpaired() bool { return c.From.QP == 0 && c.Transport == "RC" }
 
 // requester returns the unpaired connection that response p most likely answers:
 // one with the same UDP source port, as Linux uses, and else the nearest PSN.
-func (t *tracker) requester(p *dissect.Packet, not *tracked) (best *tracked) {
+func (t *Tracker) requester(p *dissect.Packet, not *Flow) (best *Flow) {
 	const searched, otherPort = 1024, 1 << 24
 	bestDistance := 0
 	for e, n := t.recent.Back(), 0; e != nil && n < searched; e, n = e.Prev(), n+1 {
-		c := e.Value.(*tracked)
+		c := e.Value.(*Flow)
 		r := &c.requests[0]
 		if c == not || !c.unpaired() || !r.started || c.From.Addr != p.Header.Dst || c.To.Addr != p.Header.Src {
 			continue
@@ -82,8 +82,9 @@ func (t *tracker) requester(p *dissect.Packet, not *tracked) (best *tracked) {
 }
 
 // absorb makes o, which so far was a connection of its own, c's other direction.
-func (c *tracked) absorb(o *tracked) {
+func (c *Flow) absorb(o *Flow) {
 	c.requests[1], c.mtu = o.requests[0], max(c.mtu, o.mtu)
+	o.partOf, c.Failed = c, c.Failed || o.Failed
 	c.FirstFrame = min(c.FirstFrame, o.FirstFrame)
 	c.Packets += o.Packets
 	c.Bytes += o.Bytes
@@ -96,7 +97,7 @@ func (c *tracked) absorb(o *tracked) {
 	}
 }
 
-func (c *tracked) addData(side int, p *dissect.Packet) {
+func (c *Flow) addData(side int, p *dissect.Packet) {
 	switch {
 	case !p.HasBTH || !p.Opcode.Valid():
 		return
@@ -120,7 +121,7 @@ func (c *tracked) addData(side int, p *dissect.Packet) {
 }
 
 // checkMTU uses the rule that every packet but a message's last is one MTU long.
-func (c *tracked) checkMTU(p *dissect.Packet) {
+func (c *Flow) checkMTU(p *dissect.Packet) {
 	full := !p.Opcode.Traits().Any(roce.IsLast)
 	switch size := roce.MTU(p.Size); {
 	case p.Cut && (c.mtu == 0 || size > c.mtu) && !size.Valid(): // perhaps a super-frame
@@ -133,7 +134,7 @@ func (c *tracked) checkMTU(p *dissect.Packet) {
 	}
 }
 
-func (c *tracked) addRequest(r *requests, p *dissect.Packet) {
+func (c *Flow) addRequest(r *requests, p *dissect.Packet) {
 	if !r.started {
 		*r = requests{started: true, srcPort: p.Header.SrcPort, first: p.PSN, next: p.PSN, answered: p.PSN, awaited: p.PSN}
 	}
@@ -156,7 +157,7 @@ func (c *tracked) addRequest(r *requests, p *dissect.Packet) {
 }
 
 // span returns the PSN that follows request p, and how much later it may be.
-func (c *tracked) span(p *dissect.Packet) (next roce.PSN, slack int) {
+func (c *Flow) span(p *dissect.Packet) (next roce.PSN, slack int) {
 	const most = 1<<23 - 1
 	packets := func(mtu roce.MTU) int { return int(min(max(1, (int64(p.Length)+int64(mtu)-1)/int64(mtu)), most)) }
 	switch {
@@ -172,8 +173,9 @@ func (c *tracked) span(p *dissect.Packet) (next roce.PSN, slack int) {
 	return p.PSN.Add(1), 0
 }
 
-func (c *tracked) addRepeat(r *requests, p *dissect.Packet) {
+func (c *Flow) addRepeat(r *requests, p *dissect.Packet) {
 	c.Retransmits++
+	c.latest.Repeat = true
 	if p.PSN.Sub(r.lastPSN) <= 0 || p.Opcode == roce.ReadRequest {
 		if r.tries == 0 || r.retried != p.PSN {
 			r.retried, r.tries = p.PSN, 1
@@ -192,13 +194,14 @@ func (c *tracked) addRepeat(r *requests, p *dissect.Packet) {
 	c.fault(p, "%v sent PSN %#x again after %v: %s", p.Header.Src, p.PSN, rounded(p.Time.Sub(r.last)), why)
 }
 
-func (c *tracked) addResponse(r *requests, p *dissect.Packet) {
+func (c *Flow) addResponse(r *requests, p *dissect.Packet) {
 	if p.HasHeaders && p.Opcode.Traits().Any(roce.HasAETH) && !p.Syndrome.IsAck() {
 		c.NAKs++
 		c.fault(p, "%v answered PSN %#x with %v: %s", p.Header.Src, p.PSN, p.Syndrome, nakMeaning(p.Syndrome))
 		r.answered = later(r.answered, p.PSN)
 		if !r.fatal {
 			r.refusal, r.fatal = p.Syndrome.String(), p.Syndrome.IsNak() && p.Syndrome != roce.NakSequence
+			c.latest.Fatal = r.fatal
 		}
 		return
 	}
@@ -229,7 +232,12 @@ func nakMeaning(s roce.Syndrome) string {
 	return "the specification does not define it"
 }
 
-func (r *requests) outcome(sender endpoint) string {
+// stuck reports whether a request has been repeated and is still unanswered.
+func (r *requests) stuck() bool {
+	return r.started && r.awaited.Sub(r.answered) > 0 && r.tries > 0 && r.retried == r.answered
+}
+
+func (r *requests) outcome(sender Endpoint) string {
 	if r.fatal {
 		return fmt.Sprintf("both QPs failed with %s", r.refusal)
 	}
@@ -237,7 +245,7 @@ func (r *requests) outcome(sender endpoint) string {
 		return ""
 	}
 	s := fmt.Sprintf("PSN %#x of %v was never acknowledged", r.answered, sender.Addr)
-	if r.tries > 0 && r.retried == r.answered {
+	if r.stuck() {
 		s += fmt.Sprintf(" in %d tries", r.tries)
 	}
 	if r.refusal != "" {

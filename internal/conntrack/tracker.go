@@ -1,4 +1,6 @@
-package decode
+// Package conntrack sorts RoCEv2 packets into connections, and finds what went wrong
+// in each from the packets alone.
+package conntrack
 
 import (
 	"cmp"
@@ -34,10 +36,15 @@ const (
 	bySIDRID
 )
 
-// tracked is a connection and the state that it is worked out from. Side 0 is
+// Flow is a connection and the state that it is worked out from. Side 0 is
 // From, and side 1 is To.
-type tracked struct {
-	connection
+type Flow struct {
+	Connection
+	// CommIDs are the communication IDs that the sides chose, or 0.
+	CommIDs [2]uint32
+
+	latest    Sighting // what is known of the packet that is being added
+	partOf    *Flow
 	keys      []key
 	place     *list.Element
 	mtu       roce.MTU
@@ -47,22 +54,32 @@ type tracked struct {
 
 // binding says which connection a key belongs to, and which side its src is.
 type binding struct {
-	conn *tracked
+	conn *Flow
 	side int
 }
 
-// tracker sorts packets into connections. The zero value is ready for use.
-type tracker struct {
-	// evicted, if set, receives the longest idle connection whenever there are
+// Tracker sorts packets into connections. The zero value is ready for use.
+type Tracker struct {
+	// Evicted, if set, receives the longest idle connection whenever there are
 	// too many to follow.
-	evicted func(connection)
+	Evicted func(Connection)
 
 	bindings map[key]binding
-	recent   list.List // of *tracked, the longest idle first
+	recent   list.List // of *Flow, the longest idle first
 }
 
-// add takes the next packet.
-func (t *tracker) add(p *dissect.Packet) {
+// Sighting is what a packet means for its connection.
+type Sighting struct {
+	Flow *Flow
+	Side int // the sender's
+	// Fault says what the packet shows to be wrong, if anything.
+	Fault string
+	// Repeat marks a retransmission, and Fatal a refusal that ends the connection.
+	Repeat, Fatal bool
+}
+
+// Add takes the next packet.
+func (t *Tracker) Add(p *dissect.Packet) Sighting {
 	var b binding
 	switch {
 	case p.CM != nil:
@@ -74,6 +91,7 @@ func (t *tracker) add(p *dissect.Packet) {
 	}
 	c := b.conn
 	t.recent.MoveToBack(c.place)
+	c.latest = Sighting{Flow: c, Side: b.side}
 	c.LastFrame = p.Frame
 	c.Packets++
 	if p.ICRC == dissect.ICRCBad {
@@ -84,6 +102,7 @@ func (t *tracker) add(p *dissect.Packet) {
 		c.fault(p, "%v sent a malformed packet: %s", p.Header.Src, p.Malformed)
 	}
 	if p.CutCM == mad.AttrREJ {
+		c.latest.Fatal = true
 		c.fault(p, "%v rejected a connection, for a reason that the snap length has cut off", p.Header.Src)
 	}
 	if p.CM != nil {
@@ -91,32 +110,34 @@ func (t *tracker) add(p *dissect.Packet) {
 	} else {
 		c.addData(b.side, p)
 	}
+	c.Failed = c.Failed || c.latest.Fatal
+	return c.latest
 }
 
-// connections returns those that have not been evicted, in order of appearance.
-func (t *tracker) connections() []connection {
-	var all []connection
+// Connections returns those that have not been evicted, in order of appearance.
+func (t *Tracker) Connections() []Connection {
+	var all []Connection
 	for e := t.recent.Front(); e != nil; e = e.Next() {
-		all = append(all, e.Value.(*tracked).summary())
+		all = append(all, e.Value.(*Flow).Summary())
 	}
-	slices.SortStableFunc(all, func(a, b connection) int { return cmp.Compare(a.FirstFrame, b.FirstFrame) })
+	slices.SortStableFunc(all, func(a, b Connection) int { return cmp.Compare(a.FirstFrame, b.FirstFrame) })
 	return all
 }
 
 // find returns the connection with a key, which p starts if there is none.
-func (t *tracker) find(p *dissect.Packet, k key) binding {
+func (t *Tracker) find(p *dissect.Packet, k key) binding {
 	if b, ok := t.bindings[k]; ok {
 		return b
 	}
 	if t.recent.Len() == maxConnections {
-		idle := t.recent.Front().Value.(*tracked)
-		if t.remove(idle); t.evicted != nil {
-			t.evicted(idle.summary())
+		idle := t.recent.Front().Value.(*Flow)
+		if t.remove(idle); t.Evicted != nil {
+			t.Evicted(idle.Summary())
 		}
 	}
-	c := &tracked{connection: connection{
+	c := &Flow{Connection: Connection{
 		Transport: p.Opcode.Service().String(), FirstFrame: p.Frame,
-		From: endpoint{p.Header.Src, p.SrcQP}, To: endpoint{p.Header.Dst, p.DestQP},
+		From: Endpoint{p.Header.Src, p.SrcQP}, To: Endpoint{p.Header.Dst, p.DestQP},
 	}}
 	if !p.HasBTH {
 		c.Transport = "UDP"
@@ -126,7 +147,7 @@ func (t *tracker) find(p *dissect.Packet, k key) binding {
 	return binding{c, 0}
 }
 
-func (t *tracker) bind(k key, b binding) {
+func (t *Tracker) bind(k key, b binding) {
 	const maxKeys = 8 // two IDs and two QPs, unless a peer changes its mind
 	if t.bindings == nil {
 		t.bindings = map[key]binding{}
@@ -136,7 +157,7 @@ func (t *tracker) bind(k key, b binding) {
 	}
 }
 
-func (t *tracker) remove(c *tracked) {
+func (t *Tracker) remove(c *Flow) {
 	t.recent.Remove(c.place)
 	for _, k := range c.keys {
 		if t.bindings[k].conn == c {
@@ -145,22 +166,31 @@ func (t *tracker) remove(c *tracked) {
 	}
 }
 
-func (c *tracked) fault(p *dissect.Packet, format string, args ...any) {
+func (c *Flow) fault(p *dissect.Packet, format string, args ...any) {
+	if c.latest.Fault == "" {
+		c.latest.Fault = fmt.Sprintf(format, args...)
+	}
 	if c.Fault == "" {
-		c.Fault, c.FaultFrame = fmt.Sprintf(format, args...), p.Frame
+		c.Fault, c.FaultFrame = c.latest.Fault, p.Frame
 	}
 }
 
-func (c *tracked) end(side int) *endpoint {
+// PartOf returns the flow whose side 1 this one has turned out to be, or nil.
+func (c *Flow) PartOf() *Flow { return c.partOf }
+
+// End returns From for side 0, and To for side 1.
+func (c *Flow) End(side int) *Endpoint {
 	if side == 0 {
 		return &c.From
 	}
 	return &c.To
 }
 
-func (c *tracked) summary() connection {
-	s := c.connection
+// Summary returns the connection as it stands.
+func (c *Flow) Summary() Connection {
+	s := c.Connection
 	parts := []string{c.requests[0].outcome(c.From), c.requests[1].outcome(c.To), c.handshake.outcome()}
 	s.Outcome = strings.Join(slices.DeleteFunc(parts, func(s string) bool { return s == "" }), "; ")
+	s.Failed = s.Failed || c.requests[0].stuck() || c.requests[1].stuck() || c.handshake.stuck()
 	return s
 }
