@@ -198,7 +198,7 @@ linters:
         internal-1:
           files:
             - "${base-path}/internal/**"
-            - "!${base-path}/internal/{attach,check,daemon,dissect,explore,fabric,host,ifstate,netns,supervisor,timeline,tool,uverbs,vswitch}/**"
+            - "!${base-path}/internal/{attach,check,conntrack,daemon,dissect,explore,fabric,host,ifstate,netns,report,supervisor,timeline,tool,uverbs,vswitch}/**"
             - "!$test"
           list-mode: lax
           allow: [github.com/gorxe/gorxe/roce$, github.com/gorxe/gorxe/roce/mad, github.com/gorxe/gorxe/internal/chans]
@@ -217,8 +217,10 @@ linters:
               &escape github.com/gorxe/gorxe/internal/escape,
               &netdev github.com/gorxe/gorxe/internal/netdev,
               &osmem github.com/gorxe/gorxe/internal/osmem,
+              &plural github.com/gorxe/gorxe/internal/plural,
               &private github.com/gorxe/gorxe/internal/private,
               &procmem github.com/gorxe/gorxe/internal/procmem,
+              &recent github.com/gorxe/gorxe/internal/recent,
               &shaping github.com/gorxe/gorxe/internal/shaping,
               &spin github.com/gorxe/gorxe/internal/spin,
               &attach github.com/gorxe/gorxe/internal/attach,
@@ -231,25 +233,27 @@ linters:
             - { pkg: github.com/gorxe/gorxe/rxe/fault, desc: *order }
             - { pkg: github.com/gorxe/gorxe/cm, desc: *order }
         internal-3:
-          files: ["${base-path}/internal/check/**", "${base-path}/internal/dissect/**", "${base-path}/internal/fabric/**", "${base-path}/internal/vswitch/**", "!$test"]
+          files: ["${base-path}/internal/check/**", "${base-path}/internal/conntrack/**", "${base-path}/internal/dissect/**", "${base-path}/internal/fabric/**", "${base-path}/internal/vswitch/**", "!$test"]
           list-mode: lax
           allow:
             [
-              *backlog, *chans, *checksum, *cmports, *ctlsock, *dscp, *escape, *netdev, *osmem, *private, *procmem, *shaping, *spin, *attach, *ifstate, *netns,
+              *backlog, *chans, *checksum, *cmports, *ctlsock, *dscp, *escape, *netdev, *osmem, *plural, *private, *procmem, *recent, *shaping, *spin, *attach, *ifstate, *netns,
               &check github.com/gorxe/gorxe/internal/check,
+              &conntrack github.com/gorxe/gorxe/internal/conntrack,
               &dissect github.com/gorxe/gorxe/internal/dissect,
               &fabric github.com/gorxe/gorxe/internal/fabric,
               &vswitch github.com/gorxe/gorxe/internal/vswitch,
             ]
           deny: [{ pkg: github.com/gorxe/gorxe/internal, desc: *order }]
         internal-4:
-          files: ["${base-path}/internal/explore/**", "${base-path}/internal/host/**", "${base-path}/internal/timeline/**", "!$test"]
+          files: ["${base-path}/internal/explore/**", "${base-path}/internal/host/**", "${base-path}/internal/report/**", "${base-path}/internal/timeline/**", "!$test"]
           list-mode: lax
           allow:
             [
-              *backlog, *chans, *checksum, *cmports, *ctlsock, *dscp, *escape, *netdev, *osmem, *private, *procmem, *shaping, *spin, *attach, *ifstate, *netns, *check, *dissect, *fabric, *vswitch,
+              *backlog, *chans, *checksum, *cmports, *ctlsock, *dscp, *escape, *netdev, *osmem, *plural, *private, *procmem, *recent, *shaping, *spin, *attach, *ifstate, *netns, *check, *conntrack, *dissect, *fabric, *vswitch,
               &explore github.com/gorxe/gorxe/internal/explore,
               &host github.com/gorxe/gorxe/internal/host,
+              &report github.com/gorxe/gorxe/internal/report,
               &timeline github.com/gorxe/gorxe/internal/timeline,
             ]
           deny: [{ pkg: github.com/gorxe/gorxe/internal, desc: *order }]
@@ -258,7 +262,7 @@ linters:
           list-mode: lax
           allow:
             [
-              *backlog, *chans, *checksum, *cmports, *ctlsock, *dscp, *escape, *netdev, *osmem, *private, *procmem, *shaping, *spin, *attach, *ifstate, *netns, *check, *dissect, *fabric, *vswitch, *explore, *host, *timeline,
+              *backlog, *chans, *checksum, *cmports, *ctlsock, *dscp, *escape, *netdev, *osmem, *plural, *private, *procmem, *recent, *shaping, *spin, *attach, *ifstate, *netns, *check, *conntrack, *dissect, *fabric, *vswitch, *explore, *host, *report, *timeline,
               github.com/gorxe/gorxe/internal/supervisor/maphook,
               github.com/gorxe/gorxe/internal/supervisor/patch,
               &supervisor github.com/gorxe/gorxe/internal/supervisor$,
@@ -270,7 +274,7 @@ linters:
           list-mode: lax
           allow:
             [
-              *backlog, *chans, *checksum, *cmports, *ctlsock, *dscp, *escape, *netdev, *osmem, *private, *procmem, *shaping, *spin, *attach, *ifstate, *netns, *check, *dissect, *fabric, *vswitch, *explore, *host, *timeline, *supervisor, *uverbs,
+              *backlog, *chans, *checksum, *cmports, *ctlsock, *dscp, *escape, *netdev, *osmem, *plural, *private, *procmem, *recent, *shaping, *spin, *attach, *ifstate, *netns, *check, *conntrack, *dissect, *fabric, *vswitch, *explore, *host, *report, *timeline, *supervisor, *uverbs,
               &daemon github.com/gorxe/gorxe/internal/daemon,
               &devices github.com/gorxe/gorxe/internal/supervisor/devices,
             ]

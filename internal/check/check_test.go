@@ -9,6 +9,7 @@ import (
 	"sync"
 	"testing"
 
+	"github.com/gorxe/gorxe/internal/recent"
 	"github.com/gorxe/gorxe/rxe/trace"
 )
 
@@ -147,15 +148,15 @@ func TestMemoryIsBoundedUnderChurn(t *testing.T) {
 		runtime.ReadMemStats(&m)
 		return int64(m.HeapAlloc)
 	}
-	const total = 16 * historySize
-	if early, late := heapAfter(4*historySize), heapAfter(total); late-early > 256<<10 {
+	const total = 16 * recent.Size
+	if early, late := heapAfter(4*recent.Size), heapAfter(total); late-early > 256<<10 {
 		t.Errorf("the heap grew from %d to %d bytes", early, late)
 	}
 
 	// A flood of warnings hides no error, and recent objects are still known.
-	c.Record(trace.Event{Name: trace.WCAfterDestroy, Object: obj(trace.KindQP, 3*(total-historySize))})
+	c.Record(trace.Event{Name: trace.WCAfterDestroy, Object: obj(trace.KindQP, 3*(total-recent.Size))})
 	findings := c.Findings()
-	if f := findings[0]; len(findings) != maxFindings+1 || f.Rule != CompletionAfterDestroy || f.Site != fmt.Sprint("churn.go:", total-historySize) {
+	if f := findings[0]; len(findings) != maxFindings+1 || f.Rule != CompletionAfterDestroy || f.Site != fmt.Sprint("churn.go:", total-recent.Size) {
 		t.Errorf("%d findings, the first %+v", len(findings), f)
 	}
 	if want := fmt.Sprintf("1 error, %d warnings (%d not listed)\n", total, total-maxFindings); !strings.HasSuffix(report(&c), want) {

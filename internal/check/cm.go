@@ -8,7 +8,7 @@ import (
 )
 
 func (s *scope) qpAdopted(e *trace.Event) {
-	if qp, ok := s.numbered.get(number{e.Device, e.QPN}); ok {
+	if qp, ok := s.numbered.Get(number{e.Device, e.QPN}); ok {
 		qp.managed = true
 	}
 }
@@ -21,12 +21,12 @@ func (s *scope) cmEvent(e *trace.Event) {
 		return // not a connection, or not yet
 	}
 	conn := connection{number{id.device, id.qpn}, id.dst.Addr()}
-	old, known := s.unsettled.get(conn)
+	old, known := s.unsettled.Get(conn)
 	switch {
 	case e.Status == "ESTABLISHED" || e.Status == "CONNECT_RESPONSE":
-		s.unsettled.put(conn, id)
+		s.unsettled.Put(conn, id)
 	case e.Status == "TIMEWAIT_EXIT" && old == id:
-		s.unsettled.remove(conn)
+		s.unsettled.Remove(conn)
 	case e.Status != "REJECTED" || e.Code != int(mad.RejectStaleConnection):
 	case known && old != id:
 		fate := "is still open"

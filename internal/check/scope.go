@@ -4,6 +4,7 @@ import (
 	"fmt"
 	"net/netip"
 
+	"github.com/gorxe/gorxe/internal/recent"
 	"github.com/gorxe/gorxe/roce"
 	"github.com/gorxe/gorxe/rxe/trace"
 )
@@ -32,14 +33,14 @@ type scope struct {
 	event trace.Event
 
 	open      map[trace.Object]*object
-	closedQPs recent[trace.Object, *object]
-	numbered  recent[number, *object] // the latest QP with each number
-	closedMRs recent[number, *object] // by key
+	closedQPs recent.Map[trace.Object, *object]
+	numbered  recent.Map[number, *object] // the latest QP with each number
+	closedMRs recent.Map[number, *object] // by key
 	// keyErrors has the QPs that named a key that no closed MR had. Such an MR
 	// may be in the middle of closing.
-	keyErrors recent[number, *object]
+	keyErrors recent.Map[number, *object]
 	// unsettled has the IDs whose connection the peer may still hold.
-	unsettled recent[connection, *object]
+	unsettled recent.Map[connection, *object]
 }
 
 // number is a key or a QP number of a device.
@@ -108,7 +109,7 @@ func (o *object) blameless() bool {
 func (s *scope) subject(e *trace.Event) *object {
 	o := s.open[e.Object]
 	if o == nil {
-		o, _ = s.closedQPs.get(e.Object)
+		o, _ = s.closedQPs.Get(e.Object)
 	}
 	if o == nil { // made before the checker was attached, or closed long ago
 		o = &object{id: e.Object, qpn: e.QPN}
@@ -134,7 +135,7 @@ func (s *scope) created(e *trace.Event) {
 	o := &object{id: e.Object, device: e.Device, site: e.Site, qpn: e.QPN, key: e.Key}
 	s.open[o.id] = o
 	if o.id.Kind == trace.KindQP {
-		s.numbered.put(number{o.device, o.qpn}, o)
+		s.numbered.Put(number{o.device, o.qpn}, o)
 		s.runsShort(s.open[e.Other], e)
 	}
 }
@@ -151,7 +152,7 @@ func (s *scope) destroyed(e *trace.Event) {
 	o.endSite, o.endState = e.Site, e.State
 	switch o.id.Kind {
 	case trace.KindQP:
-		s.closedQPs.put(o.id, o)
+		s.closedQPs.Put(o.id, o)
 		s.discarded(o, e, "destroyed")
 	case trace.KindMR:
 		s.mrClosed(o, e)

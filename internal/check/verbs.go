@@ -73,9 +73,9 @@ func (s *scope) mrClosed(mr *object, e *trace.Event) {
 		return
 	}
 	key := number{e.Device, e.Key}
-	s.closedMRs.put(key, mr)
-	if qp, ok := s.keyErrors.get(key); ok {
-		s.keyErrors.remove(key)
+	s.closedMRs.Put(key, mr)
+	if qp, ok := s.keyErrors.Get(key); ok {
+		s.keyErrors.Remove(key)
 		s.usedAfterClose(mr, qp, e)
 	}
 }
@@ -85,10 +85,10 @@ func (s *scope) unknownKey(e *trace.Event) {
 	if qp.blameless() {
 		return
 	}
-	if mr, ok := s.closedMRs.get(key); ok {
+	if mr, ok := s.closedMRs.Get(key); ok {
 		s.usedAfterClose(mr, qp, e)
 	} else {
-		s.keyErrors.put(key, qp)
+		s.keyErrors.Put(key, qp)
 	}
 }
 

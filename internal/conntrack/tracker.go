@@ -44,7 +44,6 @@ type Flow struct {
 	CommIDs [2]uint32
 
 	latest    Sighting // what is known of the packet that is being added
-	partOf    *Flow
 	keys      []key
 	place     *list.Element
 	mtu       roce.MTU
@@ -62,7 +61,7 @@ type binding struct {
 type Tracker struct {
 	// Evicted, if set, receives the longest idle connection whenever there are
 	// too many to follow.
-	Evicted func(Connection)
+	Evicted func(*Flow)
 
 	bindings map[key]binding
 	recent   list.List // of *Flow, the longest idle first
@@ -72,6 +71,8 @@ type Tracker struct {
 type Sighting struct {
 	Flow *Flow
 	Side int // the sender's
+	// Absorbed is a flow that the packet has shown to be side 1 of Flow, and that is gone now.
+	Absorbed *Flow
 	// Fault says what the packet shows to be wrong, if anything.
 	Fault string
 	// Repeat marks a retransmission, and Fatal a refusal that ends the connection.
@@ -81,17 +82,18 @@ type Sighting struct {
 // Add takes the next packet.
 func (t *Tracker) Add(p *dissect.Packet) Sighting {
 	var b binding
+	var absorbed *Flow
 	switch {
 	case p.CM != nil:
 		b = t.findByMessage(p)
 	case p.Opcode.Service() == roce.ServiceUD:
 		b = t.find(p, key{p.Header.Src, p.Header.Dst, byDatagram, p.DestQP, p.SrcQP})
 	default:
-		b = t.findByQP(p)
+		b, absorbed = t.findByQP(p)
 	}
 	c := b.conn
 	t.recent.MoveToBack(c.place)
-	c.latest = Sighting{Flow: c, Side: b.side}
+	c.latest = Sighting{Flow: c, Side: b.side, Absorbed: absorbed}
 	c.LastFrame = p.Frame
 	c.Packets++
 	if p.ICRC == dissect.ICRCBad {
@@ -111,7 +113,9 @@ func (t *Tracker) Add(p *dissect.Packet) Sighting {
 		c.addData(b.side, p)
 	}
 	c.Failed = c.Failed || c.latest.Fatal
-	return c.latest
+	seen := c.latest
+	c.latest = Sighting{}
+	return seen
 }
 
 // Connections returns those that have not been evicted, in order of appearance.
@@ -132,7 +136,7 @@ func (t *Tracker) find(p *dissect.Packet, k key) binding {
 	if t.recent.Len() == maxConnections {
 		idle := t.recent.Front().Value.(*Flow)
 		if t.remove(idle); t.Evicted != nil {
-			t.Evicted(idle.Summary())
+			t.Evicted(idle)
 		}
 	}
 	c := &Flow{Connection: Connection{
@@ -174,9 +178,6 @@ func (c *Flow) fault(p *dissect.Packet, format string, args ...any) {
 		c.Fault, c.FaultFrame = c.latest.Fault, p.Frame
 	}
 }
-
-// PartOf returns the flow whose side 1 this one has turned out to be, or nil.
-func (c *Flow) PartOf() *Flow { return c.partOf }
 
 // End returns From for side 0, and To for side 1.
 func (c *Flow) End(side int) *Endpoint {

@@ -11,7 +11,7 @@ import (
 
 func TestTrackerIsBounded(t *testing.T) {
 	evicted := 0
-	tr := Tracker{Evicted: func(Connection) { evicted++ }}
+	tr := Tracker{Evicted: func(*Flow) { evicted++ }}
 	for qp := range uint32(3 * maxConnections) {
 		tr.Add(&dissect.Packet{Packet: roce.Packet{Opcode: roce.SendOnly, DestQP: qp + 2}, HasBTH: true})
 	}

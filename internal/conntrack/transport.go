@@ -34,24 +34,24 @@ type requests struct {
 // findByQP finds the connection of an RC or UC packet. Packets name only their
 // destination, so without the CM's help the two directions are paired when one
 // answers a PSN of the other.
-func (t *Tracker) findByQP(p *dissect.Packet) binding {
+func (t *Tracker) findByQP(p *dissect.Packet) (b binding, absorbed *Flow) {
 	k := key{src: p.Header.Src, dst: p.Header.Dst, id: p.DestQP}
 	own, known := t.bindings[k]
 	if !p.Opcode.Traits().Any(roce.IsResponse) || known && !own.conn.unpaired() {
-		return t.find(p, k)
+		return t.find(p, k), nil
 	}
 	other := t.requester(p, own.conn)
 	if other == nil {
-		return t.find(p, k)
+		return t.find(p, k), nil
 	}
-	b := binding{other, 1}
+	b = binding{other, 1}
 	other.From.QP = p.DestQP
 	if known {
 		t.remove(own.conn)
 		other.absorb(own.conn)
 	}
 	t.bind(k, b)
-	return b
+	return b, own.conn
 }
 
 func (c *Flow) unpaired() bool { return c.From.QP == 0 && c.Transport == "RC" }
@@ -84,7 +84,7 @@ func (t *Tracker) requester(p *dissect.Packet, not *Flow) (best *Flow) {
 // absorb makes o, which so far was a connection of its own, c's other direction.
 func (c *Flow) absorb(o *Flow) {
 	c.requests[1], c.mtu = o.requests[0], max(c.mtu, o.mtu)
-	o.partOf, c.Failed = c, c.Failed || o.Failed
+	c.Failed = c.Failed || o.Failed
 	c.FirstFrame = min(c.FirstFrame, o.FirstFrame)
 	c.Packets += o.Packets
 	c.Bytes += o.Bytes

@@ -19,3 +19,17 @@ func Line(s string) string {
 	}
 	return b.String()
 }
+
+// Lines is Line for text that keeps its newlines and tabs.
+func Lines(s string) string {
+	var b strings.Builder
+	for s != "" {
+		end := strings.IndexAny(s, "\n\t")
+		if end < 0 {
+			return b.String() + Line(s)
+		}
+		b.WriteString(Line(s[:end]) + s[end:end+1])
+		s = s[end+1:]
+	}
+	return b.String()
+}

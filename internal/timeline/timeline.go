@@ -1,5 +1,10 @@
 // Package timeline keeps the packets, trace events and notes of several hosts in one
-// order, knows which packets arrived, and writes them as a ladder or a pcap file.
+// order, and knows which packets arrived.
+//
+//	taps, tracers, other processes → ring of the latest entries → folder → Record
+//
+// The ring is written as a ladder in text or as a pcap file. The [Record] covers the
+// whole run, and package report makes a page of it.
 package timeline
 
 import (
@@ -16,90 +21,112 @@ import (
 	"github.com/gorxe/gorxe/rxe/trace"
 )
 
-// Entry is a note, a trace event, or a packet that a host has sent.
-type Entry struct {
-	Time time.Time
-	// Host is empty for a note about the whole network.
-	Host  string
-	Note  string
-	Event *trace.Event
-
-	Packet link.Packet
-	// To is the host with the packet's destination MAC, if there is one.
-	To string
-	// Lost says that To is another host, whose device has not received the packet.
-	Lost bool
-}
-
-// IsPacket reports whether the entry is a packet.
-func (e *Entry) IsPacket() bool { return len(e.Packet.Data) > 0 }
-
 // packetKey recognises a packet at its receiver.
 type packetKey struct {
 	src  netip.Addr
+	psn  [3]byte
 	icrc [roce.ICRCLen]byte
 }
 
 func keyOf(p *link.Packet) packetKey {
+	const psnAt = 9
 	k := packetKey{src: p.Header.Src}
+	copy(k.psn[:], p.Data[min(psnAt, len(p.Data)):])
 	copy(k.icrc[:], p.Data[max(len(p.Data)-roce.ICRCLen, 0):])
 	return k
 }
 
-// Timeline keeps the latest entries. It is safe for concurrent use.
+// Timeline keeps the latest entries whole, and a folded record of those before them.
+// Its memory is bounded however long it records. It is safe for concurrent use.
 type Timeline struct {
 	limit int
 
-	mu    sync.Mutex
-	hosts []string
-	byMAC map[roce.MAC]string
+	mu      sync.Mutex
+	hosts   []string
+	byMAC   map[roce.MAC]string
+	streams int
 	// entries is a ring once it has limit. A new entry reuses the buffer of the one that it replaces.
 	entries  []Entry
 	total    int
-	inFlight map[packetKey]int // the place of each packet that has yet to arrive
+	inFlight map[packetKey]int // the number of each packet in the ring that has yet to arrive
+	folder   folder            // has the entries that have left the ring
+	record   *Record
 	stopped  bool
 }
 
-// New returns a timeline that keeps limit entries.
+// New returns a timeline that keeps limit entries whole.
 func New(limit int) *Timeline {
 	return &Timeline{limit: limit, byMAC: map[roce.MAC]string{}, inFlight: map[packetKey]int{}}
 }
 
 // Tap returns the tap for a host's interface. Lifelines are in the order of these calls.
-func (t *Timeline) Tap(host string, mac roce.MAC) link.Tap {
+// A packet for the host itself counts as having arrived.
+func (t *Timeline) Tap(host string, mac roce.MAC) link.Tap { return t.tap(host, mac, false) }
+
+// LoopTap is Tap for a link that shows it the arrival of looped packets too.
+func (t *Timeline) LoopTap(host string, mac roce.MAC) link.Tap { return t.tap(host, mac, true) }
+
+func (t *Timeline) tap(host string, mac roce.MAC, seesLooped bool) link.Tap {
 	t.mu.Lock()
 	defer t.mu.Unlock()
-	if t.byMAC[mac] != host {
-		t.hosts, t.byMAC[mac] = append(t.hosts, host), host
+	if t.byMAC[mac] = host; !slices.Contains(t.hosts, host) {
+		t.hosts = append(t.hosts, host)
 	}
 	return func(r link.Record) {
-		key := keyOf(&r.Packet)
+		key, h := keyOf(&r.Packet), &r.Packet.Header
 		t.mu.Lock()
 		defer t.mu.Unlock()
-		// Once an equal packet has been sent, an arrival is taken for that one's.
-		if i, ok := t.inFlight[key]; ok {
-			t.entries[i].Lost = r.Direction == link.Sent
-			delete(t.inFlight, key)
-		}
 		if r.Direction == link.Sent {
-			to := t.byMAC[r.Packet.Header.DstMAC]
-			t.addLocked(Entry{Time: r.Time, Host: host, Packet: r.Packet, To: to, Lost: to != "" && to != host})
+			if t.stopped { // an arrival will be that of this packet, and not of an equal one before it
+				delete(t.inFlight, key)
+			}
+			to := t.byMAC[h.DstMAC]
+			t.addLocked(Entry{Time: r.Time, Host: host, Packet: r.Packet, To: to, Lost: to != "" && (to != host || seesLooped)})
+		} else if from := t.byMAC[h.SrcMAC]; !t.arriveLocked(key) && !r.Packet.Looped && (from == "" || from == host) {
+			t.addLocked(Entry{Time: r.Time, Packet: r.Packet, To: host})
 		}
 	}
 }
 
-// Note adds text about a host, or about the network if host is "".
-func (t *Timeline) Note(host, text string) { t.add(Entry{Time: time.Now(), Host: host, Note: text}) }
+// arriveLocked reports whether a packet was in flight. Of equal ones the latest arrives first.
+func (t *Timeline) arriveLocked(key packetKey) bool {
+	n, ok := t.inFlight[key]
+	if !ok {
+		return t.folder.arrive(key)
+	}
+	e := &t.entries[n%t.limit]
+	if e.Lost = false; e.twin > max(t.total-t.limit, 0) {
+		t.inFlight[key] = e.twin - 1
+	} else {
+		delete(t.inFlight, key)
+	}
+	return true
+}
+
+// Note adds a step on a host, or on the network if host is "".
+func (t *Timeline) Note(host, text string) { t.Add(Entry{Time: time.Now(), Host: host, Note: text}) }
 
 // Event adds an event of a host's trace.
 func (t *Timeline) Event(host string, e trace.Event) {
-	t.add(Entry{Time: e.Time, Host: host, Event: &e})
+	t.Add(Entry{Time: e.Time, Host: host, Event: &e})
 }
 
-func (t *Timeline) add(e Entry) {
+// Add adds an entry that is no packet. It may be older than those before it.
+func (t *Timeline) Add(e Entry) {
 	t.mu.Lock()
 	defer t.mu.Unlock()
 	t.addLocked(e)
+}
+
+// AddCaptured adds a packet of a capture, between hosts that go by their addresses.
+// origin says where it was first seen, if there are several. A timeline that takes captured
+// packets must take no others.
+func (t *Timeline) AddCaptured(p *dissect.Packet, origin string, lost bool) {
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	if !t.stopped {
+		t.folder.addPacket(&Entry{Time: p.Time, Lost: lost, Note: origin}, p)
+	}
 }
 
 func (t *Timeline) addLocked(e Entry) {
@@ -109,13 +136,22 @@ func (t *Timeline) addLocked(e Entry) {
 	i := t.total % t.limit
 	if i == len(t.entries) {
 		t.entries = slices.Grow(t.entries, 1)[:i+1]
-	} else if old := keyOf(&t.entries[i].Packet); t.inFlight[old] == i {
-		delete(t.inFlight, old)
+	} else {
+		old := &t.entries[i]
+		if key := keyOf(&old.Packet); old.Lost && t.inFlight[key] == t.total-t.limit {
+			delete(t.inFlight, key)
+		}
+		t.folder.add(old)
+	}
+	if e.Lost {
+		key := keyOf(&e.Packet)
+		if n, ok := t.inFlight[key]; ok {
+			e.twin = n + 1
+		}
+		t.inFlight[key] = t.total
 	}
 	e.Packet.Data = append(t.entries[i].Packet.Data[:0], e.Packet.Data...)
-	if t.entries[i] = e; e.Lost {
-		t.inFlight[keyOf(&e.Packet)] = i
-	}
+	t.entries[i] = e
 	t.total++
 }
 
@@ -130,11 +166,28 @@ func (t *Timeline) Stop() {
 func (t *Timeline) Restart() {
 	t.mu.Lock()
 	defer t.mu.Unlock()
-	t.entries, t.total, t.stopped = t.entries[:0], 0, false
+	t.entries, t.total, t.stopped, t.folder, t.record = t.entries[:0], 0, false, folder{}, nil
 	clear(t.inFlight)
 }
 
-// Entries stops the record and returns it, oldest first. It is valid until Restart.
+// Record stops the timeline and returns all of it, folded. closing is what has become
+// known only at the end, such as findings; each takes its place by its time. Later
+// calls return the same record.
+func (t *Timeline) Record(closing ...Entry) *Record {
+	entries := append(t.Entries(), closing...)
+	slices.SortStableFunc(entries, func(a, b Entry) int { return a.Time.Compare(b.Time) })
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	if t.record == nil {
+		for i := range entries {
+			t.folder.add(&entries[i])
+		}
+		t.record = t.folder.record(t.hosts)
+	}
+	return t.record
+}
+
+// Entries stops the timeline and returns its latest entries, oldest first. They are valid until Restart.
 func (t *Timeline) Entries() []Entry {
 	t.Stop()
 	t.mu.Lock()
@@ -173,11 +226,10 @@ func (t *Timeline) Draw(l *Ladder, entries []Entry, text func(*Entry, *dissect.P
 			}
 			continue
 		}
-		frame := append(e.Packet.Header.AppendFrame(nil, len(e.Packet.Data)), e.Packet.Data...)
-		dissect.Dissect(dissect.Frame{Link: dissect.LinkEthernet, Data: frame}, func(p *dissect.Packet) {
-			if words := text(&e, p); words != "" {
-				l.Arrow(Arrow{Time: e.Time, From: e.Host, To: cmp.Or(e.To, p.Header.Dst.String()), Text: words, Lost: e.Lost})
-			}
-		})
+		p := new(dissect.Packet)
+		p.Set(e.Time, &e.Packet.Header, e.Packet.Data)
+		if words := text(&e, p); words != "" {
+			l.Arrow(Arrow{Time: e.Time, From: cmp.Or(e.Host, p.Header.Src.String()), To: cmp.Or(e.To, p.Header.Dst.String()), Text: words, Lost: e.Lost})
+		}
 	}
 }

@@ -16,6 +16,7 @@ func TestWhichPacketsWereLost(t *testing.T) {
 		">p <p >q":             "p Q",
 		">p >q <q <p":          "p q",
 		">p >p <p":             "P p",
+		">p >p <p <p":          "p p",
 		">p <p <p >p":          "p P",
 		"?p":                   "p",
 		">p . <p":              "p",
@@ -27,7 +28,7 @@ func TestWhichPacketsWereLost(t *testing.T) {
 		record, atB := New(3), roce.MAC{2}
 		a, b := record.Tap("a", roce.MAC{1}), record.Tap("b", atB)
 		for word := range strings.FieldsSeq(script) {
-			p := link.Packet{Header: roce.Header{DstMAC: atB}, Data: []byte(word[1:])}
+			p := link.Packet{Header: roce.Header{SrcMAC: roce.MAC{1}, DstMAC: atB}, Data: []byte(word[1:])}
 			switch word[0] {
 			case '?':
 				p.Header.DstMAC = roce.MAC{3}

@@ -38,6 +38,10 @@ type identity struct {
 	psn         roce.PSN
 }
 
+func identityOf(p *dissect.Packet) identity {
+	return identity{p.Header.Src, p.Header.Dst, p.Header.ID, p.Header.SrcPort, p.Opcode, p.Syndrome, p.DestQP, p.SrcQP, p.PSN}
+}
+
 // sighting is a packet at one place.
 type sighting struct {
 	identity
@@ -61,7 +65,7 @@ func (c *copies) isCopy(p *dissect.Packet, at place) bool {
 	if c.current.at == nil || len(c.current.at) >= maxRemembered {
 		c.previous, c.current = c.current, sightings{map[identity]int{}, map[sighting]int{}}
 	}
-	id := identity{p.Header.Src, p.Header.Dst, p.Header.ID, p.Header.SrcPort, p.Opcode, p.Syndrome, p.DestQP, p.SrcQP, p.PSN}
+	id := identityOf(p)
 	here := sighting{id, at}
 	times, most := max(c.current.at[here], c.previous.at[here])+1, max(c.current.most[id], c.previous.most[id])
 	c.current.at[here], c.current.most[id] = times, max(times, most)

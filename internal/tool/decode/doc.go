@@ -1,6 +1,6 @@
 // Package decode explains RoCEv2 traffic.
 //
-// [Explain] is the whole of "gorxe decode". Its stages are these:
+// [Explain], or [Merge] for several captures, is the whole of "gorxe decode". The stages are these:
 //
 //	Reader            a capture file  → Frames
 //	dissect.Dissect   a Frame         → Packets, each with an ICRC verdict and a description

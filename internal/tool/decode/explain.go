@@ -12,6 +12,7 @@ import (
 	"github.com/gorxe/gorxe/internal/conntrack"
 	"github.com/gorxe/gorxe/internal/dissect"
 	"github.com/gorxe/gorxe/internal/plural"
+	"github.com/gorxe/gorxe/internal/timeline"
 )
 
 // Format is a way to show a capture.
@@ -30,6 +31,8 @@ type Options struct {
 	Format Format
 	// SummaryOnly leaves the packets out. In JSON it gives an object per connection.
 	SummaryOnly bool
+	// Timeline, if set, gets every packet.
+	Timeline *timeline.Timeline
 }
 
 // Totals counts what a capture held.
@@ -40,8 +43,15 @@ type Totals struct {
 	Obscured int
 	// Copies counts the packets that had already been captured on another interface.
 	Copies int
+	// Shared counts the packets that another of several captures had shown already, and
+	// Lost those that did not reach the capture at their receiver.
+	Shared, Lost int
+	// Clocks says how the times of several captures were corrected.
+	Clocks []string
 	// UnknownLink is the last link type that was not understood.
 	UnknownLink dissect.LinkType
+
+	merged bool
 }
 
 // Lines describes the totals, and names the traffic that was not decoded.
@@ -68,6 +78,12 @@ func (t *Totals) Lines() []string {
 	if t.Copies > 0 {
 		lines = append(lines, plural.Count(t.Copies, "packet")+" captured on another interface before, which the summaries count once")
 	}
+	if t.Shared+t.Lost > 0 {
+		lines = append(lines, fmt.Sprintf("%s seen again in another capture, and shown once; %d lost on the way", plural.Count(t.Shared, "packet"), t.Lost))
+	} else if t.merged {
+		lines = append(lines, "the captures have no packet in common, so none is marked as lost")
+	}
+	lines = append(lines, t.Clocks...)
 	for kind, what := range [dissect.Kinds]string{
 		dissect.KindRoCEv1:      "RoCEv1 (EtherType 0x8915), which has no IP header and does not work with RoCEv2",
 		dissect.KindInfiniBand:  "native InfiniBand, not RoCEv2; tshark reads it",
@@ -86,16 +102,13 @@ func (t *Totals) Lines() []string {
 // read and then returns the error. A Read of in may outlast a cancelled call.
 // The totals are nil if in does not start as a capture does.
 func Explain(ctx context.Context, in io.Reader, out io.Writer, opts Options) (*Totals, error) {
-	w := bufio.NewWriterSize(out, 64<<10)
+	e, totals := newExplainer(out, opts), newTotals()
 	ctx, cancel := context.WithCancel(ctx)
 	defer cancel()
-	r, err := NewReader(readAhead(ctx, in, w))
+	r, err := NewReader(readAhead(ctx, in, e.w))
 	if err != nil {
 		return nil, err
 	}
-	pt := newPrinter(w, opts)
-	totals := &Totals{Verdicts: map[dissect.Verdict]int{}}
-	seen := &conntrack.Tracker{Evicted: pt.connection}
 	var earlier copies
 	for {
 		var f dissect.Frame
@@ -103,30 +116,69 @@ func Explain(ctx context.Context, in io.Reader, out io.Writer, opts Options) (*T
 			break
 		}
 		if f.Number == 1 {
-			pt.start = f.Time
+			e.start = f.Time
 		}
-		at := placeOf(f)
-		mayRepeat := f.Link == dissect.LinkCooked || f.Link == dissect.LinkCooked2 || len(r.interfaces) > 1
-		kind := dissect.Dissect(f, func(p *dissect.Packet) {
-			totals.Verdicts[p.ICRC]++
-			if p.Obscured() {
-				totals.Obscured++
-			}
-			if pt.packet(p); mayRepeat && earlier.isCopy(p, at) {
-				totals.Copies++
-			} else {
-				seen.Add(p)
+		totals.dissect(f, r, &earlier, func(p *dissect.Packet, isCopy bool) {
+			if e.packet(p, false); !isCopy {
+				e.track(p, "", false)
 			}
 		})
-		if totals.Frames[kind]++; kind == dissect.KindUnknownLink {
-			totals.UnknownLink = f.Link
-		}
-	}
-	for _, c := range seen.Connections() {
-		pt.connection(c)
 	}
 	if errors.Is(err, io.EOF) {
 		err = nil
 	}
-	return totals, cmp.Or(w.Flush(), err)
+	return totals, cmp.Or(e.finish(), err)
+}
+
+func newTotals() *Totals { return &Totals{Verdicts: map[dissect.Verdict]int{}} }
+
+// dissect counts a frame of r and its packets, and yields those.
+func (t *Totals) dissect(f dissect.Frame, r *Reader, earlier *copies, yield func(p *dissect.Packet, isCopy bool)) {
+	at := placeOf(f)
+	mayRepeat := f.Link == dissect.LinkCooked || f.Link == dissect.LinkCooked2 || len(r.interfaces) > 1
+	kind := dissect.Dissect(f, func(p *dissect.Packet) {
+		t.Verdicts[p.ICRC]++
+		if p.Obscured() {
+			t.Obscured++
+		}
+		isCopy := mayRepeat && earlier.isCopy(p, at)
+		if isCopy {
+			t.Copies++
+		}
+		yield(p, isCopy)
+	})
+	if t.Frames[kind]++; kind == dissect.KindUnknownLink {
+		t.UnknownLink = f.Link
+	}
+}
+
+// explainer prints packets, and the connections that they make up.
+type explainer struct {
+	*printer
+	tracker conntrack.Tracker
+}
+
+func newExplainer(out io.Writer, opts Options) *explainer {
+	e := &explainer{printer: newPrinter(bufio.NewWriterSize(out, 64<<10), opts)}
+	e.tracker.Evicted = func(f *conntrack.Flow) { e.connection(f.Summary()) }
+	return e
+}
+
+func (e *explainer) track(p *dissect.Packet, origin string, lost bool) {
+	if e.tracker.Add(p); e.Timeline != nil {
+		e.Timeline.AddCaptured(p, origin, lost)
+	}
+}
+
+// failed returns the output's error, if there has been one.
+func (e *explainer) failed() error {
+	_, err := e.w.Write(nil)
+	return err
+}
+
+func (e *explainer) finish() error {
+	for _, c := range e.tracker.Connections() {
+		e.connection(c)
+	}
+	return e.w.Flush()
 }

@@ -36,7 +36,7 @@ func newPrinter(w *bufio.Writer, opts Options) *printer {
 	return pt
 }
 
-func (pt *printer) packet(p *dissect.Packet) {
+func (pt *printer) packet(p *dissect.Packet, lost bool) {
 	if pt.SummaryOnly {
 		return
 	}
@@ -46,11 +46,15 @@ func (pt *printer) packet(p *dissect.Packet) {
 	}
 	switch pt.wrote = true; {
 	case pt.Format == FormatJSON:
-		_ = pt.json.Encode(newPacketJSON(p, pt.start))
+		_ = pt.json.Encode(newPacketJSON(p, pt.start, lost))
 	case pt.ladder != nil:
-		pt.ladder.Arrow(timeline.Arrow{Time: p.Time, From: p.Header.Src.String(), To: p.Header.Dst.String(), Text: "(" + string(frame) + ") " + p.String()})
+		pt.ladder.Arrow(timeline.Arrow{Time: p.Time, From: p.Header.Src.String(), To: p.Header.Dst.String(), Text: "(" + string(frame) + ") " + p.String(), Lost: lost})
 	default:
 		pt.line = pt.appendLine(appendRight(pt.line[:0], frame, 5), p)
+		if lost {
+			pt.line = append(pt.line, " [lost]"...)
+		}
+		pt.line = append(pt.line, '\n')
 		_, _ = pt.w.Write(pt.line)
 	}
 }
@@ -65,7 +69,7 @@ func (pt *printer) appendLine(b []byte, p *dissect.Packet) []byte {
 		b = strconv.AppendUint(append(b, " vlan="...), uint64(id), 10)
 	}
 	b = append(append(append(b, " icrc="...), p.ICRC...), ' ')
-	return append(p.AppendLine(b), '\n')
+	return p.AppendLine(b)
 }
 
 // appendRight appends text at the right of a column.
@@ -119,14 +123,15 @@ type packetJSON struct {
 	ICRC        dissect.Verdict `json:"icrc"`
 	ICRCMistake string          `json:"icrc_mistake,omitempty"`
 	Malformed   string          `json:"malformed,omitempty"`
+	Lost        bool            `json:"lost,omitempty"`
 	Text        string          `json:"text"`
 }
 
-func newPacketJSON(p *dissect.Packet, start time.Time) packetJSON {
+func newPacketJSON(p *dissect.Packet, start time.Time, lost bool) packetJSON {
 	j := packetJSON{
 		Frame: p.Frame, Segment: p.Segment, Time: p.Time.Sub(start).Seconds(),
 		Src: p.Header.Src, Dst: p.Header.Dst, VLANs: p.VLANs, Bytes: p.Size,
-		ICRC: p.ICRC, ICRCMistake: p.Mistake, Malformed: p.Malformed, Text: p.String(),
+		ICRC: p.ICRC, ICRCMistake: p.Mistake, Malformed: p.Malformed, Lost: lost, Text: p.String(),
 	}
 	if p.HasBTH {
 		j.Opcode, j.Name, j.DestQP, j.PSN = &p.Opcode, p.Opcode.String(), &p.DestQP, &p.PSN

@@ -1,0 +1,217 @@
+package report
+
+import (
+	"bufio"
+	"cmp"
+	"crypto/sha256"
+	_ "embed"
+	"encoding/base64"
+	"fmt"
+	"html/template"
+	"io"
+	"slices"
+	"strings"
+	"sync"
+
+	"github.com/gorxe/gorxe/internal/check"
+	"github.com/gorxe/gorxe/internal/conntrack"
+	"github.com/gorxe/gorxe/internal/timeline"
+	"github.com/gorxe/gorxe/rxe/trace"
+)
+
+// maxRows bounds the rows of all ladders on a page. The first ladder always fits.
+const maxRows = 3000
+
+var (
+	//go:embed page.html
+	pageHTML string
+	//go:embed page.css
+	pageCSS string
+	//go:embed page.js
+	pageJS string
+
+	pageTemplate = sync.OnceValue(func() *template.Template { return template.Must(template.New("page").Parse(pageHTML)) })
+)
+
+type page struct {
+	Title, Command, Version, Summary string
+	Outcome, Class                   string
+	Sections                         []section
+	// Single says that the page is about one case, which needs no heading of its own.
+	Single bool
+	// First is the first case that failed.
+	First *section
+
+	CSS    template.CSS
+	JS     template.JS
+	Policy string
+}
+
+// section is a case as the template shows it.
+type section struct {
+	ID, Name, Outcome, Class, Summary, Command string
+
+	Facts       []fact
+	Failure     *pointer
+	Before      *pointer // the last fault or change of the link before Failure
+	Waiting     []pointer
+	Notes       []Note
+	Findings    []check.Finding
+	Connections []connection
+	Unlisted    int
+	Ladder      *ladder
+	// LeftOut says that the case has a ladder for which the page has no room.
+	LeftOut bool
+}
+
+type fact struct {
+	Value, Name string
+	Bad         bool
+}
+
+// pointer leads to a row.
+type pointer struct{ Heading, ID, Time, Who, Text string }
+
+type connection struct {
+	Name, From, To, Service, Traffic, Trouble, Outcome string
+	Failed                                             bool
+}
+
+// WriteHTML writes the page, which loads nothing and runs no script but its own.
+func (r *Report) WriteHTML(w io.Writer) error {
+	outcome, summary := r.verdict()
+	hash := sha256.Sum256([]byte(pageJS))
+	p := page{
+		Title: line(r.Title, maxText), Command: paragraph(r.Command), Version: line(r.Version, maxName), Summary: line(summary, maxText),
+		Outcome: line(string(outcome), maxName), Class: outcomeClass(outcome), Single: len(r.Cases) == 1,
+		Sections: make([]section, len(r.Cases)),
+		CSS:      template.CSS(pageCSS), JS: template.JS(pageJS),
+		Policy: "default-src 'none'; style-src 'unsafe-inline'; script-src 'sha256-" + base64.StdEncoding.EncodeToString(hash[:]) + "'",
+	}
+	rows := 0
+	for _, failed := range []bool{true, false} { // failures get the room first
+		for i := range r.Cases {
+			c := &r.Cases[i]
+			if c.failed() != failed {
+				continue
+			}
+			fits := c.Record != nil && (rows == 0 || rows+len(c.Record.Rows) <= maxRows)
+			if p.Sections[i] = newSection(c, fmt.Sprint("case", i), fits); fits {
+				rows += len(c.Record.Rows)
+			}
+			if failed && p.First == nil {
+				p.First = &p.Sections[i]
+			}
+		}
+	}
+	out := bufio.NewWriter(w)
+	if err := pageTemplate().Execute(out, p); err != nil {
+		return err
+	}
+	return out.Flush()
+}
+
+func outcomeClass(o Outcome) string {
+	if o == Passed || o == Unreached {
+		return string(o)
+	}
+	return string(Failed)
+}
+
+func newSection(c *Case, id string, withLadder bool) section {
+	s := section{
+		ID: id, Name: line(c.Name, maxText), Outcome: line(string(c.Outcome), maxName), Class: outcomeClass(c.Outcome),
+		Summary: line(c.Summary, maxText), Command: paragraph(c.Command), LeftOut: c.Record != nil && !withLadder,
+	}
+	for _, n := range c.Notes {
+		if n.Text != "" {
+			s.Notes = append(s.Notes, Note{line(n.Label, maxName), paragraph(n.Text), n.Verbatim})
+		}
+	}
+	for _, f := range c.Findings {
+		f.Rule, f.Severity = check.Rule(line(string(f.Rule), maxName)), check.Severity(line(string(f.Severity), maxName))
+		f.Message, f.Fix = line(f.Message, maxText)+times(f.Count), line(f.Fix, maxText)
+		s.Findings = append(s.Findings, f)
+	}
+	if withLadder {
+		s.addRecord(c)
+	}
+	return s
+}
+
+func (s *section) addRecord(c *Case) {
+	record, t := c.Record, c.Record.Totals
+	s.Ladder = newLadder(record, s.ID)
+	duration := c.Duration
+	if n := len(record.Rows); duration == 0 && n > 0 {
+		duration = offset(record, endOf(&record.Rows[n-1]))
+	}
+	s.Facts = []fact{
+		{span(duration), "duration", false}, {number(t.Connections), noun(t.Connections, "connection"), false},
+		{number(t.Packets), noun(t.Packets, "packet"), false}, {size(t.Bytes), "payload", false},
+		{number(t.Lost), "lost", t.Lost > 0}, {number(t.Repeats), "sent again", t.Repeats > 0},
+	}
+	point := func(heading string, i int) *pointer {
+		r := &record.Rows[i]
+		return &pointer{heading, s.Ladder.rowID(i), s.Ladder.time(r), line(partyName(r.From), maxName), account(r)}
+	}
+	first := c.firstFailure()
+	if first < 0 {
+		first = slices.IndexFunc(record.Rows, func(r timeline.Row) bool { return r.Level == timeline.Trouble && r.Dissected != nil })
+	}
+	if first >= 0 {
+		if s.Failure = point("First failure", first); record.Rows[first].Level != timeline.Failure {
+			s.Failure.Heading = "First sign of trouble"
+		}
+		if i := causeAmong(record.Rows[:first]); i >= 0 {
+			s.Before = point("Before it", i)
+		}
+	}
+	for i, r := range record.Rows {
+		if r.Kind == timeline.KindWaiting {
+			s.Waiting = append(s.Waiting, *point("At the end", i))
+		}
+	}
+	for _, c := range record.Connections {
+		s.Connections = append(s.Connections, newConnection(c))
+	}
+	s.Unlisted = t.Connections - len(s.Connections)
+}
+
+// causeAmong returns the place of the last injected fault or loss of a link, or else of
+// the last step, or -1.
+func causeAmong(rows []timeline.Row) int {
+	step := -1
+	for i, r := range slices.Backward(rows) {
+		switch e := r.Event; {
+		case r.Level != timeline.Milestone:
+		case r.Kind == timeline.KindFault, e != nil && (e.State == "DOWN" || e.Name == trace.GIDDelete || e.Name == trace.DeviceRemoval):
+			return i
+		case e == nil && r.Kind == timeline.KindStep:
+			step = max(step, i)
+		}
+	}
+	return step
+}
+
+func newConnection(c timeline.Connection) connection {
+	end := func(e conntrack.Endpoint, p timeline.Party) string {
+		if name := cmp.Or(p.Process, p.Host); name != e.Addr.String() {
+			return line(name, maxName) + " " + e.String()
+		}
+		return e.String()
+	}
+	out := connection{
+		From: end(c.From, c.Ends[0]), To: end(c.To, c.Ends[1]), Service: strings.TrimSpace(c.Transport + " " + c.Service),
+		Traffic: count(c.Packets, "packet") + ", " + size(c.Bytes), Outcome: line(c.Outcome, maxText), Failed: c.Failed,
+	}
+	out.Name = out.From + " → " + out.To
+	var trouble []string
+	for i, n := range []int{c.Lost, c.Retransmits, c.NAKs, c.BadICRCs} {
+		if n > 0 {
+			trouble = append(trouble, []string{number(n) + " lost", number(n) + " sent again", count(n, "NAK"), count(n, "bad ICRC")}[i])
+		}
+	}
+	out.Trouble = strings.Join(trouble, ", ")
+	return out
+}

@@ -1,0 +1,184 @@
+package decode
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"io"
+	"slices"
+	"time"
+
+	"github.com/gorxe/gorxe/internal/dissect"
+)
+
+const (
+	// MaxCaptures is how many captures can be merged.
+	MaxCaptures = 16
+	// mergeWindow is how many packets may pass between two sightings of one.
+	mergeWindow = 1 << 15
+)
+
+// Capture is one of several to merge. It is read twice.
+type Capture struct {
+	Name string
+	Data io.ReadSeeker
+}
+
+// source reads the packets of one capture, without the copies that it has itself.
+type source struct {
+	name    string
+	reader  *Reader
+	totals  *Totals
+	earlier copies
+	ahead   []dissect.Packet // of the latest frame
+	err     error
+}
+
+func openSource(c Capture, totals *Totals) (*source, error) {
+	if _, err := c.Data.Seek(0, io.SeekStart); err != nil {
+		return nil, fmt.Errorf("%s cannot be read twice, as merging needs; save it to a file first", c.Name)
+	}
+	r, err := NewReader(c.Data)
+	if err != nil {
+		return nil, fmt.Errorf("%s: %w", c.Name, err)
+	}
+	return &source{name: c.Name, reader: r, totals: totals}, nil
+}
+
+// peek returns the next packet, which lacks its payload, or nil at the end.
+func (s *source) peek(ctx context.Context) *dissect.Packet {
+	for len(s.ahead) == 0 && s.err == nil {
+		var f dissect.Frame
+		if f, s.err = s.reader.Next(); cmp.Or(s.err, ctx.Err()) != nil {
+			s.err = cmp.Or(s.err, ctx.Err())
+			break
+		}
+		s.totals.dissect(f, s.reader, &s.earlier, func(p *dissect.Packet, isCopy bool) {
+			if p.Payload = nil; !isCopy {
+				s.ahead = append(s.ahead, *p)
+			}
+		})
+	}
+	if len(s.ahead) == 0 {
+		return nil
+	}
+	return &s.ahead[0]
+}
+
+func (s *source) advance() { s.ahead = s.ahead[1:] }
+
+// merged is a packet that waits for its other sightings.
+type merged struct {
+	dissect.Packet
+	first  int    // the capture that saw it first
+	seenBy uint16 // a bit for each capture
+	twin   int    // the number of the latest equal packet before it, or 0
+}
+
+// Merge is [Explain] for captures of one network, such as those at both ends of a
+// connection. It corrects their clocks, shows each packet once, and numbers them anew.
+// A packet is lost if the capture nearest to its receiver was running and lacks it.
+func Merge(ctx context.Context, captures []Capture, out io.Writer, opts Options) (*Totals, error) {
+	if len(captures) > MaxCaptures {
+		return nil, fmt.Errorf("at most %d captures can be merged; join those of one host with \"mergecap -w NEW FILE...\"", MaxCaptures)
+	}
+	layout, err := survey(ctx, captures)
+	if err != nil {
+		return nil, err
+	}
+	totals := newTotals()
+	totals.merged, totals.Clocks = true, layout.describeClocks(captures)
+	sources := make([]*source, len(captures))
+	for i, c := range captures {
+		if sources[i], err = openSource(c, totals); err != nil {
+			return nil, err
+		}
+	}
+	e := newExplainer(out, opts)
+	w := window{latest: map[identity]int{}, emit: func(m *merged, number int) {
+		lost := layout.isLost(m)
+		if lost {
+			totals.Lost++
+		}
+		origin := ""
+		if opts.Timeline != nil {
+			origin = fmt.Sprintf("%s, frame %d", captures[m.first].Name, m.Frame)
+		}
+		if m.Frame, m.Segment = number, 0; number == 1 {
+			e.start = m.Time
+		}
+		e.packet(&m.Packet, lost)
+		e.track(&m.Packet, origin, lost)
+	}}
+	for e.failed() == nil {
+		next, at := -1, time.Time{}
+		for i, s := range sources {
+			if p := s.peek(ctx); p != nil && (next < 0 || layout.correct(i, p.Time).Before(at)) {
+				next, at = i, layout.correct(i, p.Time)
+			}
+		}
+		if next < 0 {
+			break
+		}
+		p := sources[next].peek(ctx)
+		if p.Time = at; w.add(p, next) {
+			totals.Shared++
+		}
+		sources[next].advance()
+	}
+	w.flush()
+	if i := slices.IndexFunc(sources, func(s *source) bool { return s.err != nil && !errors.Is(s.err, io.EOF) }); i >= 0 {
+		err = fmt.Errorf("%s: %w", sources[i].name, sources[i].err)
+	}
+	return totals, cmp.Or(e.finish(), err)
+}
+
+// window holds the latest packets, which are numbered from 1, until they leave by emit.
+type window struct {
+	ring   []merged
+	total  int
+	latest map[identity]int
+	emit   func(m *merged, number int)
+}
+
+func (w *window) at(number int) *merged { return &w.ring[(number-1)%mergeWindow] }
+
+// add reports whether p is a packet that another capture has shown already.
+func (w *window) add(p *dissect.Packet, capture int) bool {
+	const maxTwins = 64
+	id, bit := identityOf(p), uint16(1)<<capture
+	n := w.latest[id]
+	for range maxTwins {
+		if n <= max(w.total-mergeWindow, 0) || !p.HasBTH {
+			break
+		}
+		m := w.at(n)
+		if n = m.twin; m.seenBy&bit == 0 {
+			m.seenBy |= bit
+			return true
+		}
+	}
+	if w.total++; w.total > mergeWindow {
+		w.release(w.total - mergeWindow)
+	} else {
+		w.ring = append(w.ring, merged{})
+	}
+	*w.at(w.total) = merged{*p, capture, bit, w.latest[id]}
+	w.latest[id] = w.total
+	return false
+}
+
+func (w *window) release(number int) {
+	m := w.at(number)
+	if id := identityOf(&m.Packet); w.latest[id] == number {
+		delete(w.latest, id)
+	}
+	w.emit(m, number)
+}
+
+func (w *window) flush() {
+	for n := max(w.total-mergeWindow, 0) + 1; n <= w.total; n++ {
+		w.release(n)
+	}
+}
