@@ -52,7 +52,7 @@ func (s *search) try(plan *explore.Plan) (passed, frozen bool) {
 	}
 	outcome, log := a.trial.seal()
 	if s.log = strings.Join(log, "\n"); outcome != "" {
-		s.fail(Failure{Name: plan.Case.String(), Outcome: outcome, Log: s.log})
+		s.fail(Failure{Name: plan.Case.String(), Outcome: outcome, Log: s.log}, a.trial.findings)
 	}
 	return outcome == "", frozen
 }

@@ -5,6 +5,7 @@ import (
 	"time"
 
 	"github.com/gorxe/gorxe/internal/check"
+	"github.com/gorxe/gorxe/internal/report"
 	"github.com/gorxe/gorxe/rxe/trace"
 )
 
@@ -33,14 +34,16 @@ func (n *Network) cleanup() {
 	if len(stuck) > 0 {
 		n.awaitWorkers() // their calls have failed now, and they may want to report that
 	}
-	var warnings []check.Finding
+	var findings, warnings []check.Finding
 	for _, f := range n.checker.Findings() {
 		_, excused := n.excused.Load(leak{f.Time, f.Object})
 		if n.strict || f.Severity == check.Error || f.Rule == check.LeftOpen && !excused {
+			f.Severity = check.Error
 			n.fail(f)
 		} else {
 			warnings = append(warnings, f)
 		}
+		findings = append(findings, f)
 	}
 	if !t.Failed() {
 		return
@@ -48,17 +51,25 @@ func (n *Network) cleanup() {
 	for _, f := range warnings {
 		t.Logf("rxetest: %v", f)
 	}
+	failed := failure{timeline: n.timeline, Case: report.Case{
+		Name: "a test", Outcome: report.Failed, Summary: "The test failed. Its own messages are in the output of go test.", Findings: findings,
+	}}
 	for _, p := range n.programs {
 		t.Logf("rxetest: %s %s%s", p.name, p.fate(), p.lastWords())
+		failed.Notes = append(failed.Notes, report.Note{Label: "Output of " + p.name, Text: p.output.last(shownOutput), Verbatim: true})
 	}
-	if n.plan == nil {
-		explain(t, n.timeline)
+	if named, ok := t.(interface{ Name() string }); ok {
+		failed.Name, failed.pattern = named.Name(), runPattern(named.Name())
+	}
+	if run, ok := t.(*trial); ok {
+		run.keepFindings(findings)
+	} else {
+		failed.explain(t)
 	}
 }
 
 func (n *Network) fail(f check.Finding) {
 	n.t.Helper()
-	f.Severity = check.Error
 	if run, ok := n.t.(*trial); ok && (f.Rule == check.LeftOpen || f.Rule == check.SRQBuffersLost) {
 		run.record(Leaked, "rxetest: "+f.String())
 	} else {

@@ -7,6 +7,7 @@ import (
 
 	"github.com/gorxe/gorxe/internal/explore"
 	"github.com/gorxe/gorxe/internal/host"
+	"github.com/gorxe/gorxe/internal/timeline"
 	"github.com/gorxe/gorxe/internal/uverbs"
 	"github.com/gorxe/gorxe/roce"
 	"github.com/gorxe/gorxe/rxe"
@@ -78,7 +79,7 @@ func (h *Host) configure() host.Config {
 // beforeFault is called on the packet path, where the network's mu must not be taken.
 func (h *Host) beforeFault(s explore.Step, to roce.MAC) {
 	n := h.net
-	n.note(h, s.String())
+	n.note(h, timeline.KindFault, s.String())
 	if s.Fault != explore.Crash {
 		if s.Fault.IsOutage() {
 			n.disrupted.Store(true)

@@ -182,12 +182,12 @@ func (n *Network) checkOwn(hosts ...*Host) error {
 }
 
 // note puts text on the timeline, about a host or about the network if h is nil.
-func (n *Network) note(h *Host, text string) {
-	name := ""
+func (n *Network) note(h *Host, kind timeline.Kind, text string) {
+	e := timeline.Entry{Time: time.Now(), Kind: kind, Note: text}
 	if h != nil {
-		name = h.name
+		e.Host = h.name
 	}
-	n.timeline.Note(name, "== "+text)
+	n.timeline.Add(e)
 }
 
 var errClosed = errors.New("the network has closed")
@@ -214,7 +214,7 @@ func (n *Network) must(call string, f func() error) {
 func (n *Network) change(h *Host, what string, f func() error) {
 	n.t.Helper()
 	err := n.locked(func() error {
-		n.note(h, what)
+		n.note(h, timeline.KindStep, what)
 		return f()
 	})
 	if err == nil || errors.Is(err, errClosed) {

@@ -16,6 +16,7 @@ import (
 	"github.com/gorxe/gorxe/cm"
 	"github.com/gorxe/gorxe/internal/chans"
 	"github.com/gorxe/gorxe/internal/supervisor"
+	"github.com/gorxe/gorxe/internal/timeline"
 )
 
 const (
@@ -57,7 +58,7 @@ func (h *Host) Start(name string, args ...string) *Program {
 			return errors.New("the host has crashed; call Restart first")
 		}
 		args = append([]string{name}, args...)
-		n.note(h, "start "+strings.Join(args, " "))
+		n.note(h, timeline.KindStep, "start "+strings.Join(args, " "))
 		return p.startLocked(h, args)
 	})
 	if errors.Is(err, errors.ErrUnsupported) {
@@ -93,7 +94,7 @@ func (p *Program) startLocked(h *Host, args []string) error {
 		_, _ = io.Copy(&p.output, pipe)
 		<-p.process.Done()
 		p.status = p.process.Wait()
-		n.note(h, args[0]+" "+p.fate())
+		n.timeline.Add(timeline.Exit(h.name, "", args[0], p.status))
 	}()
 	return nil
 }
@@ -106,12 +107,7 @@ func (p *Program) kill() {
 	<-p.done
 }
 
-func (p *Program) fate() string {
-	if p.status.Signaled() {
-		return fmt.Sprintf("was ended by a signal: %v", p.status.Signal())
-	}
-	return fmt.Sprintf("exited with status %d", p.status.ExitStatus())
-}
+func (p *Program) fate() string { return timeline.Fate(p.status) }
 
 // Wait waits until the program and its descendants have ended. It returns nil if the
 // program's exit status was 0, and otherwise an error with the end of its output.

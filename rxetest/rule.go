@@ -6,6 +6,7 @@ import (
 	"slices"
 	"sync/atomic"
 
+	"github.com/gorxe/gorxe/internal/timeline"
 	"github.com/gorxe/gorxe/rxe/fault"
 	"github.com/gorxe/gorxe/rxe/link"
 )
@@ -51,7 +52,7 @@ func (n *Network) addFault(only *Host, text string) *Rule {
 		if r.rule, err = fault.Parse(text); err != nil {
 			return err
 		}
-		n.note(only, "add fault "+r.rule.String())
+		n.note(only, timeline.KindFault, "add fault "+r.rule.String())
 		n.rules = append(n.rules, r)
 		for _, h := range n.hosts {
 			err = errors.Join(err, r.installLocked(h))
@@ -75,7 +76,9 @@ func (r *Rule) installLocked(h *Host) error {
 	if r.host == nil && (rule.Rate != 0 || rule.Action == fault.Corrupt) {
 		rule.Seed += uint64(h.number) << 32
 	}
+	noteHit := r.net.timeline.OnHit(h.name, r.rule)
 	id, err := in.dev.Faults.AddFunc(rule, func() {
+		noteHit()
 		r.hits.Add(1)
 		if r.isOutage() {
 			r.net.disrupted.Store(true)

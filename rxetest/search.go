@@ -1,12 +1,13 @@
 package rxetest
 
 import (
-	"regexp"
 	"strings"
 	"testing"
 	"time"
 
+	"github.com/gorxe/gorxe/internal/check"
 	"github.com/gorxe/gorxe/internal/explore"
+	"github.com/gorxe/gorxe/internal/report"
 	"github.com/gorxe/gorxe/internal/timeline"
 )
 
@@ -25,9 +26,9 @@ type search struct {
 	body func(T, *Network)
 
 	report    Report
-	timelines []*timeline.Timeline // of the first failures
-	spare     *timeline.Timeline   // of the latest case unless that failed, for the next to reuse
-	log       string               // of the latest case
+	explained []failure          // the first failures
+	spare     *timeline.Timeline // of the latest case unless that failed, for the next to reuse
+	log       string             // of the latest case
 }
 
 func newSearch(t *testing.T, body func(T, *Network), opts []Option) *search {
@@ -52,16 +53,20 @@ func (s *search) run() {
 			s.t.Fatal("rxetest: the body sent no packet on the network that it was given, so there is nothing to explore")
 		}
 	} else if e.Only(s.only); e.Unreached > 0 && len(r.Failures) == 0 {
-		s.fail(Failure{Name: s.only.String(), Outcome: Failed, Log: "rxetest: the body never sent the packet that the case names"})
+		s.fail(Failure{Name: s.only.String(), Outcome: Failed, Log: "rxetest: the body never sent the packet that the case names"}, nil)
 	}
 	r.Packets, r.Cases, r.Pairs, r.Unreached, r.Omitted = e.Packets, e.Cases, e.Pairs, e.Unreached, e.Omitted
 }
 
 // fail reports the latest case.
-func (s *search) fail(f Failure) {
+func (s *search) fail(f Failure, findings []check.Finding) {
 	s.report.Failures = append(s.report.Failures, f)
-	if s.spare.Stop(); len(s.timelines) < maxExplained {
-		s.timelines = append(s.timelines, s.spare)
+	if s.spare.Stop(); len(s.explained) < maxExplained {
+		summary, _, _ := strings.Cut(f.Log, "\n")
+		s.explained = append(s.explained, failure{timeline: s.spare, pattern: runPattern(s.t.Name()) + "/" + f.Name, Case: report.Case{
+			Name: s.t.Name() + "/" + f.Name, Outcome: report.Outcome(f.Outcome), Summary: summary,
+			Findings: findings, Notes: []report.Note{{Label: "Log", Text: f.Log, Verbatim: true}},
+		}})
 	}
 	s.spare = nil
 }
@@ -73,13 +78,13 @@ func (s *search) show(i int, f Failure) {
 	report := func(t *testing.T) {
 		t.Helper()
 		shown = true
-		if i >= len(s.timelines) {
+		if i >= len(s.explained) {
 			t.Errorf("%s; run the case alone for more", f.Outcome)
 			return
 		}
 		t.Errorf("%s:\n%s", f.Outcome, f.Log)
-		explain(t, s.timelines[i])
-		t.Logf("rxetest: to run this case alone: go test -run '^%s$/%s'", strings.ReplaceAll(regexp.QuoteMeta(s.t.Name()), "/", "$/^"), f.Name)
+		s.explained[i].explain(t)
+		t.Logf("rxetest: to run this case alone: go test -run '%s'", s.explained[i].pattern)
 	}
 	if s.t.Run(f.Name, report); !shown { // a pattern or -failfast has kept the subtest from running
 		s.t.Errorf("%s %s", f.Name, f.Outcome)

@@ -13,7 +13,7 @@ import (
 // [Explore] reports through. The methods mean what they do there, and must be safe
 // for concurrent use as those are.
 //
-// A T that also has ArtifactDir() string gets a pcap file when it fails.
+// A T that also has ArtifactDir() string gets a pcap file and an HTML report when it fails.
 type T interface {
 	Cleanup(func())
 	Context() context.Context

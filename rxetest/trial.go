@@ -9,6 +9,8 @@ import (
 	"slices"
 	"strings"
 	"sync"
+
+	"github.com/gorxe/gorxe/internal/check"
 )
 
 // maxLog bounds the lines that one case keeps.
@@ -22,6 +24,7 @@ type trial struct {
 	mu       sync.Mutex
 	outcome  Outcome // of the first thing that went wrong
 	log      []string
+	findings []check.Finding
 	sealed   bool // the verdict is final
 	cleanups []func()
 	helpers  map[uintptr]bool // the places that called Helper
@@ -102,6 +105,15 @@ func (t *trial) record(o Outcome, text string) {
 	}
 	if first || len(t.log) < maxLog {
 		t.log = append(t.log, text)
+	}
+}
+
+// keepFindings keeps the checker's findings, unless the verdict is final.
+func (t *trial) keepFindings(findings []check.Finding) {
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	if !t.sealed {
+		t.findings = findings
 	}
 }
 

@@ -10,6 +10,7 @@ import (
 
 	"github.com/spf13/cobra"
 
+	"github.com/gorxe/gorxe/internal/timeline"
 	"github.com/gorxe/gorxe/internal/tool/decode"
 )
 
@@ -17,22 +18,33 @@ func newDecodeCommand(a *app) *cobra.Command {
 	var (
 		opts   decode.Options
 		ladder string
+		files  reportFiles
 	)
 	cmd := &cobra.Command{
-		Use:   "decode FILE",
+		Use:   "decode FILE...",
 		Short: "Explain a capture",
 		Long: `Decode prints a line for each RoCEv2 packet of a capture, with a verdict on its
 ICRC, and then sums up each connection and the first thing that went wrong in it.
 
-FILE is pcap or pcapng, plain or gzip; '-' is standard input.`,
+FILE is pcap or pcapng, plain or gzip; '-' is standard input.
+
+Several files, such as captures from both ends, are merged: their clocks are
+corrected, each packet is shown once, and one that left its sender and never
+reached the capture at its receiver is marked as lost.
+
+With --report the packets go to the page, and only the summary is printed.`,
 		Example: `  gorxe decode --summary roce.pcap
   gorxe decode --ladder=mermaid roce.pcap
+  gorxe decode --report run.html client.pcap server.pcap
   tcpdump -i eth0 -U -w - udp port 4791 | gorxe decode -`,
 		Args: func(cmd *cobra.Command, args []string) error {
-			if ladder != "" && len(args) == 2 && slices.Contains(args, "mermaid") {
+			if ladder != "" && len(args) >= 2 && slices.Contains(args, "mermaid") {
 				return usageError("write --ladder=mermaid, with the equals sign")
 			}
-			return wantArgs("FILE")(cmd, args)
+			if len(args) > 1 && slices.Contains(args, "-") {
+				return usageError("standard input cannot be merged with other captures; save it to a file first")
+			}
+			return wantArgs("FILE")(cmd, args[:min(len(args), 1)])
 		},
 		RunE: func(cmd *cobra.Command, args []string) error {
 			switch {
@@ -44,45 +56,67 @@ FILE is pcap or pcapng, plain or gzip; '-' is standard input.`,
 				opts.Format = decode.FormatLadder
 			case ladder == "mermaid":
 				opts.Format = decode.FormatMermaid
+			case files.wanted():
+				opts.SummaryOnly = true
 			}
-			return runDecode(cmd.Context(), a, args[0], opts)
+			return runDecode(cmd.Context(), a, args, opts, &files)
 		},
 	}
 	choiceFlag(cmd, &ladder, "ladder", "draw a sequence diagram", "text", "mermaid")
 	cmd.Flags().Lookup("ladder").NoOptDefVal = "text"
 	cmd.Flags().BoolVar(&opts.SummaryOnly, "summary", false, "leave the packets out, and only sum up the connections")
+	files.pageFlag(cmd)
 	return cmd
 }
 
-func runDecode(ctx context.Context, a *app, name string, opts decode.Options) error {
-	in := a.stdin
-	if name == "-" {
-		name = "standard input"
-	} else {
-		file, err := os.Open(name)
+func runDecode(ctx context.Context, a *app, names []string, opts decode.Options, files *reportFiles) error {
+	in, name := a.stdin, "standard input"
+	var captures []decode.Capture
+	for _, path := range names {
+		if path == "-" {
+			continue
+		}
+		file, err := os.Open(path)
 		if err != nil {
 			return err
 		}
 		defer file.Close()
-		in = file
+		in, name, captures = file, strings.Join(names, ", "), append(captures, decode.Capture{Name: path, Data: file})
 	}
-	totals, err := decode.Explain(ctx, in, a.stdout, opts)
-	if totals != nil {
-		text := strings.Join(totals.Lines(), "\n")
-		switch {
-		case opts.Format == decode.FormatJSON || opts.Format == decode.FormatMermaid:
-			fmt.Fprintln(a.stderr, text)
-		case len(totals.Verdicts) > 0:
-			fmt.Fprintln(a.stdout, "\n"+text)
-		default:
-			fmt.Fprintln(a.stdout, text)
-		}
-	}
-	switch {
-	case err == nil || errors.Is(err, context.Canceled):
-		return nil
-	case errors.As(err, new(*os.PathError)):
+	if err := files.create(); err != nil {
 		return err
 	}
-	return fmt.Errorf("%s: %w", name, err)
+	defer files.discard()
+	if files.wanted() {
+		opts.Timeline = timeline.New(1)
+	}
+	var totals *decode.Totals
+	var err error
+	if len(names) > 1 {
+		totals, err = decode.Merge(ctx, captures, a.stdout, opts)
+	} else if totals, err = decode.Explain(ctx, in, a.stdout, opts); err != nil && !errors.As(err, new(*os.PathError)) {
+		err = fmt.Errorf("%s: %w", name, err)
+	}
+	if errors.Is(err, context.Canceled) {
+		err = nil
+	}
+	if totals == nil {
+		return err
+	}
+	printTotals(a, totals, opts.Format)
+	if files.wanted() {
+		err = errors.Join(err, files.write(a.newReport(name, totals.Case(name, opts.Timeline.Record(), err))))
+	}
+	return err
+}
+
+func printTotals(a *app, totals *decode.Totals, format decode.Format) {
+	switch text := strings.Join(totals.Lines(), "\n"); {
+	case format == decode.FormatJSON || format == decode.FormatMermaid:
+		fmt.Fprintln(a.stderr, text)
+	case len(totals.Verdicts) > 0:
+		fmt.Fprintln(a.stdout, "\n"+text)
+	default:
+		fmt.Fprintln(a.stdout, text)
+	}
 }

@@ -15,6 +15,7 @@ type execOptions struct {
 	check, trace, verbose bool
 	faults                []fault.Rule
 	quirks                rxe.Quirks
+	files                 reportFiles
 }
 
 func newExecCommand(a *app) *cobra.Command {
@@ -30,9 +31,11 @@ addresses, and GID 1 is IPv4. Each -i is a device on the wire. If a daemon owns
 that interface, or --socket or GORXE_SOCKET names one, PROG shares its devices.
 
 Streams, signals and the exit status pass through, as with env. PROG needs
-libibverbs' rxe provider (the Debian package ibverbs-providers).`,
+libibverbs' rxe provider (the Debian package ibverbs-providers).
+
+With --json the verdict goes to standard error, as its last two lines.`,
 		Example: `  gorxe exec -- ibv_devinfo
-  gorxe exec --check -- make test
+  gorxe exec --check --report run.html --junit run.xml -- make test
   gorxe exec --fault 'drop rate=1%' -- sh -c 'rping -s -C 9 & sleep 1; rping -c -a 127.0.0.1 -C 9 -v'
   sudo gorxe exec -i eth0 -- ib_write_bw -x 1 192.0.2.2`,
 		Args: func(_ *cobra.Command, args []string) error {
@@ -48,6 +51,7 @@ libibverbs' rxe provider (the Debian package ibverbs-providers).`,
 	flags.StringArrayVarP(&o.interfaces, "interface", "i", nil, "put a device on this Ethernet `interface`; may be repeated")
 	flags.BoolVar(&o.check, "check", false, "print the lifecycle checker's findings, and fail if any is an error")
 	pcapFlag(cmd, &o.pcap)
+	o.files.flags(cmd)
 	flags.BoolVar(&o.trace, "trace", false, "print the device's events")
 	flags.BoolVarP(&o.verbose, "verbose", "v", false, "say which mode is used, and why requests fail and packets are dropped")
 	flags.Func("fault", "apply a fault `rule`, such as 'link-down after=1s'; may be repeated", func(text string) error {

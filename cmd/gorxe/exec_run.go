@@ -13,10 +13,12 @@ import (
 	"runtime"
 	"slices"
 	"syscall"
+	"time"
 
 	"github.com/gorxe/gorxe/internal/check"
 	"github.com/gorxe/gorxe/internal/supervisor"
 	"github.com/gorxe/gorxe/internal/supervisor/devices"
+	"github.com/gorxe/gorxe/internal/timeline"
 	"github.com/gorxe/gorxe/rxe/trace"
 )
 
@@ -40,28 +42,47 @@ func runExec(ctx context.Context, a *app, o *execOptions, args []string) error {
 		return supervisor.RunFront()
 	}
 	log := slog.New(execLog{a.stderr, o.verbose})
-	opts := o.deviceOptions(a, log)
-	set, err := devices.Open(ctx, opts)
-	if err != nil {
+	if err := o.files.create(); err != nil {
 		return err
 	}
-	defer set.Close()
-	p, err := startProgram(set, o, args, log)
+	opts := o.deviceOptions(a, log)
+	run := &execRun{args: args, started: time.Now(), timeline: opts.Timeline, checker: opts.Checker}
+	notStarted := func(err error) error {
+		run.fail(err)
+		if err := run.report(a, &o.files); err != nil {
+			log.Error(oneLine(err))
+		}
+		return startStatus(err, log)
+	}
+	set, err := devices.Open(ctx, opts)
 	if err != nil {
-		return err
+		return notStarted(err)
+	}
+	defer set.Close()
+	p, err := supervisor.Start(supervisor.Config{
+		Args: args, Env: set.Environ(os.Environ()), Stdin: os.Stdin, Stdout: os.Stdout, Stderr: os.Stderr,
+		Backend: set.Connect, Mode: supervisor.Mode(o.mode), Logger: log, Dedicated: true,
+	})
+	if err != nil {
+		return notStarted(err)
 	}
 	front.Detach(p)
 
 	status, failed := p.Wait(), false
-	if survivors := p.Settle(); !survivors {
-		// The interface must be free, and the capture whole, when the command returns.
-		if err := set.Close(); err != nil {
-			log.Error(oneLine(err))
-			failed = true
-		}
+	run.ended(status)
+	if survivors := p.Settle(); survivors {
+		run.remarks = append(run.remarks, "some of its descendants are still running")
+	} else if err := set.Close(); err != nil { // the interface must be free, and the capture whole, when the command returns
+		log.Error(oneLine(err))
+		run.fail(err)
+		failed = true
 	}
 	if c := opts.Checker; c != nil {
 		failed = c.Report(a.stderr) != nil || c.Count(check.Error) > 0 || failed
+	}
+	if err := run.report(a, &o.files); err != nil {
+		log.Error(oneLine(err))
+		failed = true
 	}
 	if failed && status == 0 {
 		status = syscall.WaitStatus(exitFailure << 8)
@@ -79,25 +100,25 @@ func (o *execOptions) deviceOptions(a *app, log *slog.Logger) devices.Options {
 	if o.check {
 		opts.Checker = new(check.Checker)
 	}
+	if o.files.wanted() || a.json {
+		opts.Timeline, opts.Host = timeline.New(execWindow), execHost
+	}
 	if o.trace {
 		opts.Trace = trace.RecorderFunc(func(e trace.Event) { a.printEvent(a.stderr, e) })
 	}
 	return opts
 }
 
-func startProgram(set *devices.Set, o *execOptions, args []string, log *slog.Logger) (*supervisor.Process, error) {
-	p, err := supervisor.Start(supervisor.Config{
-		Args: args, Env: set.Environ(os.Environ()), Stdin: os.Stdin, Stdout: os.Stdout, Stderr: os.Stderr,
-		Backend: set.Connect, Mode: supervisor.Mode(o.mode), Logger: log, Dedicated: true,
-	})
+// startStatus gives the error of a program that cannot be executed its exit status.
+func startStatus(err error, log *slog.Logger) error {
 	if _, ok := errors.AsType[*supervisor.ExecError](err); !ok {
-		return p, err
+		return err
 	}
 	log.Error(err.Error())
 	if errors.Is(err, fs.ErrNotExist) {
-		return nil, exitStatus(exitNotFound)
+		return exitStatus(exitNotFound)
 	}
-	return nil, exitStatus(exitCannotRun)
+	return exitStatus(exitCannotRun)
 }
 
 // execLog prints each message as a line of its own, among the program's.

@@ -16,6 +16,7 @@ import (
 type reproFlags struct {
 	fixed, trace bool
 	lab          string
+	files        reportFiles
 }
 
 func newReproCommand(a *app) *cobra.Command {
@@ -37,7 +38,7 @@ The hosts are network namespaces on a bridge, or are in memory where the system
 allows none. Neither needs privileges or touches a real interface.`,
 		Example: `  gorxe repro list
   gorxe repro link-down-hang
-  gorxe repro link-down-hang --fixed
+  gorxe repro link-down-hang --fixed --report run.html
   gorxe repro all --json`,
 		Args:      wantArgs("list, all or a scenario's NAME"),
 		ValidArgs: words,
@@ -48,6 +49,7 @@ allows none. Neither needs privileges or touches a real interface.`,
 	cmd.Flags().BoolVar(&flags.fixed, "fixed", false, "run with the fix in place of the fault")
 	cmd.Flags().BoolVar(&flags.trace, "trace", false, "print the affected host's trace, in the kernel's format, in place of the ladder")
 	labFlag(cmd, &flags.lab)
+	flags.files.flags(cmd)
 	return cmd
 }
 
@@ -57,6 +59,9 @@ func (a *app) repro(ctx context.Context, name string, flags reproFlags) error {
 		return usageError("--trace needs the name of one scenario, and no --json")
 	}
 	if name == "list" {
+		if flags.files.wanted() {
+			return usageError("--report and --junit need a run: all, or the name of a scenario")
+		}
 		return a.listScenarios(scenarios)
 	}
 	if name != "all" {
@@ -73,11 +78,28 @@ func (a *app) repro(ctx context.Context, name string, flags reproFlags) error {
 	if err != nil {
 		return err
 	}
+	if err := flags.files.create(); err != nil {
+		return err
+	}
 	results := repro.RunAll(ctx, scenarios, variants, where)
-	if err := a.printRuns(results, flags); err != nil {
+	if err := errors.Join(a.printRuns(results, flags), a.reportRuns(results, &flags.files)); err != nil {
 		return err
 	}
 	return unexpected(results)
+}
+
+func (a *app) reportRuns(results []*repro.Result, files *reportFiles) error {
+	if !files.wanted() {
+		return nil
+	}
+	r := a.newReport("repro all")
+	for _, result := range results {
+		r.Cases = append(r.Cases, result.Case())
+	}
+	if len(results) == 1 {
+		r.Title = "repro " + r.Cases[0].Name
+	}
+	return files.write(r)
 }
 
 func (a *app) listScenarios(scenarios []repro.Scenario) error {

@@ -15,6 +15,7 @@ const socketEnv = ctlsock.Env
 
 // app is what every command shares: the standard streams and the global flags.
 type app struct {
+	args           []string // the command line, without the program
 	stdin          io.Reader
 	stdout, stderr io.Writer
 

@@ -54,7 +54,8 @@ type Config struct {
 
 	Responders []Responder
 	// Pcap is a file to write every packet to.
-	Pcap string
+	Pcap      string
+	Recording Recording
 	// Metrics is a TCP address on which to serve /metrics.
 	Metrics string
 	// Version is shown by [StatusCall].

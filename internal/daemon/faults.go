@@ -31,7 +31,7 @@ func addFault(ctx context.Context, env Env, rule fault.Rule, _ func(None)) ([]Fa
 		if len(faults.List()) >= maxRules {
 			return added, fmt.Errorf("%s has %d fault rules, which is the limit; remove them with `gorxe fault clear`", s.name, maxRules)
 		}
-		id, err := faults.Add(rule)
+		id, err := env.daemon.cfg.Recording.addFault(faults, rule)
 		if err != nil {
 			return added, fmt.Errorf("%s: %w", s.name, err)
 		}

@@ -115,6 +115,7 @@ func (d *Daemon) plug(s *slot, l link.Link) (*rxe.EventQueue, error) {
 	dev, err := d.host.Plug(s.name, l, func(dev *host.Device) {
 		events = dev.NewEventQueue()
 		d.clientTraces.follow(dev.Switch)
+		d.cfg.Recording.tap(dev)
 	})
 	if err != nil {
 		return nil, err

@@ -25,7 +25,7 @@ type Server struct {
 	// While naming is set commands run one at a time, and site names the one that runs.
 	naming atomic.Bool
 	siteMu sync.Mutex
-	site   atomic.Pointer[string]
+	site   atomic.Pointer[callSite]
 }
 
 // NewServer returns a server, which needs no closing. The manager and its
@@ -44,14 +44,33 @@ func (s *Server) NameCallers(next trace.Recorder) trace.Recorder {
 		if strings.HasPrefix(e.Site, "uverbs/") {
 			e.Site = ""
 			if site := s.site.Load(); site != nil {
-				e.Site = *site
+				e.Site = site.text
 			}
 		}
 		next.Record(e)
 	})
 }
 
-func (s *Server) setSite(site string) (done func()) {
+// callSite is the command that runs.
+type callSite struct {
+	text   string
+	caller fmt.Stringer
+}
+
+// NameProcesses is NameCallers that also gives those events the caller's PID and Process.
+func (s *Server) NameProcesses(next trace.Recorder) trace.Recorder {
+	type inProcess interface{ Process() (name string, pid int) }
+	return s.NameCallers(trace.RecorderFunc(func(e trace.Event) {
+		if site := s.site.Load(); site != nil && site.text == e.Site {
+			if caller, ok := site.caller.(inProcess); ok {
+				e.Process, e.PID = caller.Process()
+			}
+		}
+		next.Record(e)
+	}))
+}
+
+func (s *Server) setSite(site callSite) (done func()) {
 	s.siteMu.Lock()
 	s.site.Store(&site)
 	return func() {
@@ -132,7 +151,7 @@ func (s *session) do(r *Request) (Reply, error) {
 			s.doorbells.take()
 		}
 		if r.Caller != nil && s.server.naming.Load() && !r.Quick() {
-			defer s.server.setSite(r.Caller.String() + " " + r.Call(isCM))()
+			defer s.server.setSite(callSite{r.Caller.String() + " " + r.Call(isCM), r.Caller})()
 		}
 		return f.write(r)
 	case f != nil && r.Action == CloseFile:

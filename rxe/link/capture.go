@@ -47,6 +47,7 @@ type Tap func(Record)
 // A Capture comes from [NewCapture], and may be used concurrently as [Link] says.
 type Capture struct {
 	inner
+	captureMethods
 	runs    RunCarrier         // of inner
 	single  []Packet           // what was last received, if that was split
 	admit   func([]Packet) int // nil if the innermost link cannot say
@@ -54,8 +55,17 @@ type Capture struct {
 
 	active atomic.Bool // changed under mu
 	mu     sync.RWMutex
-	taps   []*Tap
+	taps   []*attachedTap
 }
+
+type attachedTap struct {
+	show Tap
+	// looped says that it sees looped packets a second time, as they come back.
+	looped bool
+}
+
+// captureMethods is Attach for a tap that sees looped packets come back.
+type captureMethods = private.Methods[func(Tap) func()]
 
 // inner lets a wrapper embed its link without exporting the field.
 type inner = Link
@@ -91,6 +101,7 @@ func NewCapture(l Link) *Capture {
 		c.admit = private.Of(port)
 	}
 	c.leaving = c.showLeaving
+	private.Set(c, func(tap Tap) func() { return c.attach(&attachedTap{tap, true}) })
 	return c
 }
 
@@ -99,15 +110,17 @@ func (c *Capture) Unwrap() Link { return c.inner }
 
 // Attach adds a tap, at any time. Once detach has returned, the tap is not
 // running and is never called again. A tap must not call Attach or detach.
-func (c *Capture) Attach(tap Tap) (detach func()) {
+func (c *Capture) Attach(tap Tap) (detach func()) { return c.attach(&attachedTap{show: tap}) }
+
+func (c *Capture) attach(tap *attachedTap) (detach func()) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	c.taps = append(c.taps, &tap)
+	c.taps = append(c.taps, tap)
 	c.active.Store(true)
 	return func() {
 		c.mu.Lock()
 		defer c.mu.Unlock()
-		c.taps = slices.DeleteFunc(c.taps, func(t *Tap) bool { return t == &tap })
+		c.taps = slices.DeleteFunc(c.taps, func(t *attachedTap) bool { return t == tap })
 		c.active.Store(len(c.taps) > 0)
 	}
 }
@@ -158,11 +171,10 @@ func (c *Capture) show(d Direction, packets []Packet) {
 	defer c.mu.RUnlock()
 	now := time.Now()
 	for i := range packets {
-		if d == Received && packets[i].Looped {
-			continue
-		}
 		for _, tap := range c.taps {
-			(*tap)(Record{Time: now, Direction: d, Packet: packets[i]})
+			if d == Sent || !packets[i].Looped || tap.looped {
+				tap.show(Record{Time: now, Direction: d, Packet: packets[i]})
+			}
 		}
 	}
 }

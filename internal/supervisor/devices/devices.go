@@ -15,6 +15,7 @@ import (
 	"github.com/gorxe/gorxe/internal/check"
 	"github.com/gorxe/gorxe/internal/ctlsock"
 	"github.com/gorxe/gorxe/internal/daemon"
+	"github.com/gorxe/gorxe/internal/timeline"
 	"github.com/gorxe/gorxe/internal/uverbs"
 	"github.com/gorxe/gorxe/rxe"
 	"github.com/gorxe/gorxe/rxe/fault"
@@ -37,6 +38,9 @@ type Options struct {
 	// Checker and Trace, if set, get the device's events.
 	Checker *check.Checker
 	Trace   trace.Recorder
+	// Timeline, if set, gets the packets, events and fault rules as those of Host, until Close.
+	Timeline *timeline.Timeline
+	Host     string
 
 	// Handlers and Version are for the control socket of a device of the program's own.
 	Handlers []daemon.Handler
@@ -56,6 +60,7 @@ type Set struct {
 
 	host      *daemon.Daemon
 	stopTrace func()
+	timeline  *timeline.Timeline
 }
 
 // Open uses the daemon that the options name or that owns an interface, and otherwise
@@ -70,11 +75,12 @@ func Open(ctx context.Context, o Options) (*Set, error) {
 		Interfaces: o.Interfaces, Share: true, SharedSocket: o.Socket,
 		Device: rxe.Config{Quirks: o.Quirks, Tracer: tracer}, Socket: ownSocketPrefix + rand.Text()[:12],
 		Pcap: o.Pcap, Handlers: o.Handlers, Version: o.Version, Logger: o.Logger,
+		Recording: daemon.Recording{Timeline: o.Timeline, Host: o.Host},
 	}
 	switch {
 	case len(o.Interfaces) > 0:
 	case o.Socket == "":
-		cfg.Links = []link.Link{privateLink()}
+		cfg.Links, cfg.Recording.Private = []link.Link{privateLink()}, true
 	default:
 		status, err := daemon.StatusCall().Ask(ctx, daemon.Target{Socket: o.Socket}, daemon.None{}, nil)
 		if err != nil {
@@ -111,6 +117,9 @@ func Open(ctx context.Context, o Options) (*Set, error) {
 	if o.Trace != nil {
 		stopTrace = tracer.Attach(server.NameCallers(o.Trace))
 	}
+	if o.Timeline != nil {
+		tracer.Attach(server.NameProcesses(trace.RecorderFunc(func(e trace.Event) { o.Timeline.Event(o.Host, e) })))
+	}
 	if o.Logger.Enabled(context.Background(), slog.LevelDebug) {
 		tracer.Attach(&dropReporter{log: o.Logger, counts: map[string]int{}})
 	}
@@ -119,7 +128,7 @@ func Open(ctx context.Context, o Options) (*Set, error) {
 			return nil, errors.Join(err, d.Close())
 		}
 	}
-	return &Set{Connect: server.Connect, Socket: cfg.Socket, Interface: first, host: d, stopTrace: stopTrace}, nil
+	return &Set{Connect: server.Connect, Socket: cfg.Socket, Interface: first, host: d, stopTrace: stopTrace, timeline: o.Timeline}, nil
 }
 
 // Environ returns env with the variables that lead a program's own calls to these devices.
@@ -135,5 +144,8 @@ func (s *Set) Environ(env []string) []string {
 // Close releases the devices. It may be called twice.
 func (s *Set) Close() error {
 	s.stopTrace() // closing the devices is no call of the program's
+	if s.timeline != nil {
+		s.timeline.Stop()
+	}
 	return s.host.Close()
 }

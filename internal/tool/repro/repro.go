@@ -106,6 +106,7 @@ type Result struct {
 
 	scenario Scenario
 	stage    *stage
+	duration time.Duration
 }
 
 // Run runs the scenario on two new hosts. Runs are independent, and may be concurrent.
@@ -113,12 +114,13 @@ func (s Scenario) Run(ctx context.Context, variant Variant, lab fabric.Kind) *Re
 	ctx, cancel := context.WithTimeoutCause(ctx, runLimit, fmt.Errorf("it did not happen within %v", runLimit))
 	defer cancel()
 	st := &stage{ctx: ctx, fixed: variant == Fixed, timeline: timeline.New(1 << 16), labels: map[netip.AddrPort]string{}}
+	started := time.Now()
 	out, err := st.play(s, lab)
 
 	r := &Result{
 		Name: s.Name, Variant: variant, Lab: lab, SymptomSeen: out.symptom, Observed: out.observed,
 		Events: []trace.Name{}, Findings: append([]check.Finding{}, st.findings...),
-		scenario: s, stage: st,
+		scenario: s, stage: st, duration: time.Since(started),
 	}
 	for _, e := range st.timeline.Entries() {
 		if e.Event != nil && e.Host == s.affected {

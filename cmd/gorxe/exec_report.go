@@ -1,0 +1,82 @@
+//go:build linux && (amd64 || arm64)
+
+package main
+
+import (
+	"path/filepath"
+	"strings"
+	"syscall"
+	"time"
+
+	"github.com/gorxe/gorxe/internal/check"
+	"github.com/gorxe/gorxe/internal/plural"
+	"github.com/gorxe/gorxe/internal/report"
+	"github.com/gorxe/gorxe/internal/timeline"
+)
+
+const (
+	// execHost is what a timeline calls the host of gorxe exec.
+	execHost = "localhost"
+	// execWindow is how many packets and events may pass while one packet is on its way.
+	execWindow = 4096
+)
+
+// execRun collects what one gorxe exec has to report.
+type execRun struct {
+	args     []string
+	started  time.Time
+	timeline *timeline.Timeline // nil unless a report is wanted
+	checker  *check.Checker     // nil without --check
+
+	closing  []timeline.Entry
+	problems []string // why it has failed
+	remarks  []string
+}
+
+// ended records how the program has ended.
+func (r *execRun) ended(status syscall.WaitStatus) {
+	exit := timeline.Exit(execHost, "", filepath.Base(r.args[0]), status)
+	if r.closing = append(r.closing, exit); exit.Kind == timeline.KindBadExit {
+		r.problems = append(r.problems, exit.Note)
+	} else {
+		r.remarks = append(r.remarks, exit.Note)
+	}
+}
+
+// fail records an error of gorxe's own.
+func (r *execRun) fail(err error) {
+	r.problems = append(r.problems, oneLine(err))
+	r.closing = append(r.closing, timeline.Entry{Time: time.Now(), Host: execHost, Kind: timeline.KindFailure, Note: oneLine(err)})
+}
+
+func (r *execRun) result() report.Case {
+	c := report.Case{Name: report.Command(r.args...), Outcome: report.Passed, Duration: time.Since(r.started)}
+	if r.checker != nil {
+		c.Findings = r.checker.Findings()
+		if n := r.checker.Count(check.Error); n > 0 {
+			r.problems = append(r.problems, "the checker found "+plural.Count(n, "error"))
+		} else {
+			r.remarks = append(r.remarks, "the checker found no error")
+		}
+	}
+	if len(r.problems) > 0 {
+		c.Outcome = report.Failed
+	}
+	c.Summary = strings.Join(append(r.problems, r.remarks...), "; ") + "."
+	c.Record = r.timeline.Record(append(r.closing, timeline.Findings(execHost, c.Findings)...)...)
+	return c
+}
+
+// report writes the files, and the JSON for --json. That goes to standard error, since
+// standard output is the program's.
+func (r *execRun) report(a *app, files *reportFiles) error {
+	if r.timeline == nil {
+		return nil
+	}
+	c := r.result()
+	result := a.newReport(c.Name, c)
+	if err := files.write(result); err != nil || !a.json {
+		return err
+	}
+	return printReportJSON(a.stderr, result)
+}
