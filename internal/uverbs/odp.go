@@ -28,9 +28,7 @@ const (
 // request that waits does anything: it faults the pages in, and reports those that it cannot.
 func (c *verbsContext) adviseMR(_ command, r abi.AdviseMRRequest) (Reply, error) {
 	pd, _, err := find[*rxe.PD](c, r.PD)
-	switch _, taken := c.objects.get(r.PD); {
-	case !taken:
-		return Reply{}, failf(syscall.ENOENT, "%v", err)
+	switch {
 	case err != nil:
 		return Reply{}, err
 	case r.Flags&^adviseFlush != 0:
