@@ -85,6 +85,7 @@ type Device struct {
 
 	hops     nextHops
 	ingress  transport.Ingress
+	reorder  transport.ReorderBudget
 	schedule schedule
 	counters counters
 }

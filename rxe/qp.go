@@ -105,7 +105,7 @@ func (pd *PD) CreateQP(cfg QPConfig) (*QP, error) {
 	qp.proto.Config = transport.Config{
 		Service: map[QPType]roce.Service{RC: roce.ServiceRC, UC: roce.ServiceUC, UD: roce.ServiceUD, GSI: roce.ServiceUD}[cfg.Type],
 		QPN:     qp.num, Host: (*qpHost)(qp), Driver: (*qpHost)(qp), Memory: (*qpMemory)(qp), Counters: &d.counters.Counters,
-		Probes: !d.cfg.NoProbes, NICSegments: d.nicSegments, StuckCursor: d.cfg.Quirks&QuirkStuckCursor != 0,
+		Reorder: &d.reorder, Probes: !d.cfg.NoProbes, NICSegments: d.nicSegments, StuckCursor: d.cfg.Quirks&QuirkStuckCursor != 0,
 	}
 	qp.resetLocked()
 	qp.obj.traceCall(trace.Event{Name: trace.ObjectCreate, QPN: qp.num, Other: qp.srqID(), Detail: cfg.Type.String()})

@@ -40,7 +40,7 @@ func TestEachFaultDoesWhatItSays(t *testing.T) {
 	for fault, want := range map[rxetest.Fault]state{
 		rxetest.Drop:         {rxe.StatusSuccess, 3, 2, true, true, true, true, false},
 		rxetest.Duplicate:    {rxe.StatusSuccess, 3, 0, true, true, true, true, false},
-		rxetest.Delay:        {rxe.StatusSuccess, 3, 1, true, true, true, true, false},
+		rxetest.Delay:        {rxe.StatusSuccess, 2, 0, true, true, true, true, false},
 		rxetest.LinkDown:     {rxe.StatusLocalQPOperation, 0, 0, false, false, true, true, true},
 		rxetest.IfDown:       {rxe.StatusLocalQPOperation, 0, 0, false, false, false, true, true},
 		rxetest.RemoveDevice: {rxe.StatusLocalQPOperation, 0, 0, false, false, false, true, true},

@@ -58,12 +58,22 @@ func TestNobodySendsInAnothersName(t *testing.T) {
 	}
 	timeout := &mad.REJ{LocalID: id.LocalID, Reason: mad.RejectTimeout, InfoLen: 8}
 	binary.BigEndian.PutUint64(timeout.Info[:], guid)
+	// behind returns a run of a packet that is allowed, and p.
+	behind := func(p roce.Packet) link.Packet {
+		run := w.packet(ownAddr, remoteAddr, roce.Packet{Opcode: roce.SendOnly, DestQP: 99, Payload: make([]byte, 64)})
+		run.Segment, run.Data = len(run.Data), p.Append(run.Data, &run.Header)
+		return run
+	}
 	for what, c := range map[string]struct {
 		link.Packet
 		allowed bool
 	}{
 		"its own request":             {request(func(*mad.REQ) {}, 9000), true},
 		"its own datagram":            {w.packet(ownAddr, remoteAddr, datagram(myQP, 99, nil)), true},
+		"its own run":                 {behind(roce.Packet{Opcode: roce.SendOnly, DestQP: 99}), true},
+		"a datagram in a run":         {behind(datagram(id.QPN, 99, nil)), false},
+		"another QP in a run":         {behind(roce.Packet{Opcode: roce.SendOnly, DestQP: id.RemoteQPN}), false},
+		"no opcode in a run":          {behind(roce.Packet{Opcode: 0x1f, DestQP: 99}), false},
 		"a request from its port":     {request(func(*mad.REQ) {}, id.Local.Port()), false},
 		"a request with its ID":       {request(func(m *mad.REQ) { m.LocalID = id.LocalID }, 9000), false},
 		"a request with its QP":       {request(func(m *mad.REQ) { m.QPN = id.QPN }, 9000), false},

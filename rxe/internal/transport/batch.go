@@ -60,6 +60,7 @@ type Batch struct {
 	// The number of the staged packets, and the length of each.
 	staged, stagedLen int
 
+	unkept roce.Packet // the one that executeKept is at
 	copyQueue
 	buf [2*frameBytes + 2*roce.MaxTransportLen]byte
 }

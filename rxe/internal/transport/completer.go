@@ -27,15 +27,20 @@ func (q *QP) receiveResponse(now Time, p *arrival, out *Batch) drop.Reason {
 		r.responses++
 		r.flight.heard.batch = max(r.flight.heard.batch, r.flight.oldest(), 1)
 	}
-	if r.reads.reach(p.PSN); p.Opcode != roce.Ack || p.Syndrome.IsAck() {
-		r.reads.reach(p.PSN.Add(1))
+	executed := p.PSN // all before it
+	if p.Opcode != roce.Ack || p.Syndrome.IsAck() {
+		executed = p.PSN.Add(1)
 	}
+	r.reads.reach(executed)
+	short := q.judgeRepair(executed, p.Opcode == roce.Ack)
 	switch {
 	case p.Opcode != roce.Ack:
 		return q.receiveAnswer(now, p, out)
 	case p.Syndrome.IsAck():
-		if !q.acknowledge(now, p.PSN.Add(1)) {
+		if !q.acknowledge(now, executed) {
 			q.retry(now, errAnswerLost)
+		} else if short {
+			q.retry(now, errShortRepair)
 		}
 	case p.Syndrome.IsRNR():
 		q.Counters.RNRNaksReceived.Add(1)
@@ -43,8 +48,11 @@ func (q *QP) receiveResponse(now Time, p *arrival, out *Batch) drop.Reason {
 		q.waitForReceiver(now, p.Syndrome.RNRTimer())
 	case p.Syndrome == roce.NakSequence:
 		q.Counters.SeqNaksReceived.Add(1)
-		q.acknowledge(now, p.PSN)
-		q.retry(now, errSequenceNak)
+		if q.acknowledge(now, p.PSN); short {
+			q.retry(now, errShortRepair)
+		} else {
+			q.retry(now, errSequenceNak)
+		}
 	case p.Syndrome.IsNak():
 		q.acknowledge(now, p.PSN)
 		q.refused(p.Packet)

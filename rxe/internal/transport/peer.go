@@ -33,7 +33,8 @@ type Peer struct {
 	// Ingress, if set, is shared with the other peers of the device.
 	Ingress *Ingress
 
-	gso gsoSupport
+	gso     gsoSupport
+	repairs repairSupport
 
 	mu       sync.Mutex
 	window   window
@@ -147,7 +148,7 @@ func (s *share) open(now Time, heard *feedback, flight, packet int) allowance {
 func (p *Peer) allowanceLocked(now Time) allowance {
 	w := &p.window
 	return allowance{
-		window: w.size, senders: p.active, lossy: w.threshold != 0,
+		window: w.size, senders: p.active, lossy: w.lossy(),
 		longestRTT: w.longestRTT(), probeTimeout: max(w.probeTimeout(), p.backoffRTT),
 		backoffRTT: max(p.backoffRTT, 2*p.Ingress.roundTrip(now)),
 	}

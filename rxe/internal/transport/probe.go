@@ -1,10 +1,6 @@
 package transport
 
-import (
-	"cmp"
-
-	"github.com/gorxe/gorxe/roce"
-)
+import "github.com/gorxe/gorxe/roce"
 
 // A lost tail, a lost NAK or a lost retransmission leaves both ends silent until
 // the ACK timeout, which is thousands of round trips away. So after a few round
@@ -112,9 +108,7 @@ func (q *QP) sendProbe(out *Batch) {
 	if w.status != Success || w.Op == OpRead && w.Length == 0 && !r.timedOut {
 		return
 	}
-	err := q.emit(w, psn.Since(w.first), count, true, true, out)
-	_, _, queuedErr := q.runCopies() // a probe comes first in its batch, so they are its own
-	switch err = cmp.Or(err, queuedErr); {
+	switch err := q.resend(w, psn, count, true, out); {
 	case err == nil && r.timedOut:
 		q.countRetransmits(1)
 		r.sending = true

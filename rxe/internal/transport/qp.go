@@ -13,6 +13,7 @@
 //	completer.go  matches responses to them and completes them
 //	refusal.go    explains a fatal NAK
 //	recovery.go   sends them again after a NAK or a timeout
+//	repair.go     sends only the missing one, to a peer that keeps the rest
 //	probe.go      repeats a tail that may be lost
 //	read.go       asks for long READs in pieces
 //	flight.go     accounts for a QP's packets in flight
@@ -21,6 +22,7 @@
 //	window.go     sizes that window
 //	gso.go        learns whether the address takes super-frames
 //	responder.go  checks and executes the peer's requests
+//	reorder.go    keeps those that come after a gap
 //	execute.go    executes those that need an answer
 //	reply.go      acknowledges and answers those
 //	unreliable.go receives on UC and UD
@@ -64,6 +66,8 @@ type Config struct {
 	Driver   Driver
 	Memory   Memory
 	Counters *Counters
+	// Reorder lets an RC responder keep packets that come after a gap.
+	Reorder *ReorderBudget
 	// Probes allows early retransmission of a lost tail.
 	Probes bool
 	// NICSegments says that super-frames are cut apart by a NIC, which may spoil them.
@@ -104,6 +108,7 @@ func (q *QP) SetState(s State) {
 	switch {
 	case s == Reset:
 		q.SetPeer(nil)
+		q.discardKept()
 		*q = QP{Config: q.Config, ipID: q.ipID}
 	case s == Error:
 		q.flush()
@@ -118,7 +123,7 @@ func (q *QP) SetState(s State) {
 // SetSendPSN sets the first sequence number to send.
 func (q *QP) SetSendPSN(psn roce.PSN) {
 	r := &q.req
-	r.una, r.psn, r.end, r.reads.reached = psn, psn, psn, psn
+	r.una, r.psn, r.end, r.reads.reached, r.repair.psn = psn, psn, psn, psn, psn
 }
 
 // SetRecvPSN sets the first sequence number to expect.
@@ -179,7 +184,7 @@ func (q *QP) receive(now Time, h *roce.Header, p *arrival, out *Batch) drop.Reas
 	if t := p.Opcode.Traits(); t.Any(roce.IsLast) && t.Any(roce.IsSend|roce.HasImm) {
 		p.AckReq = true
 	}
-	return q.receiveRequest(p, out)
+	return q.receiveRequest(now, p, out)
 }
 
 func (q *QP) admit(h *roce.Header, p *roce.Packet, response bool) drop.Reason {
@@ -242,6 +247,7 @@ func (q *QP) flush() {
 	q.flushSends()
 	if q.state == Error {
 		q.resp.abandonReplies()
+		q.discardKept()
 		if q.resp.hasRecv {
 			q.completeRecv(Completion{Status: Flushed})
 		}

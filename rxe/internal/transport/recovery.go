@@ -18,13 +18,15 @@ const (
 
 var (
 	errSequenceNak = errors.New("the peer reported a missing packet")
+	errShortRepair = errors.New("the peer lacks more than the packet that it reported missing")
 	errAnswerLost  = errors.New("the answer to a READ or atomic is missing")
 	errTimeout     = errors.New("no acknowledgement within the timeout")
 	errNotReady    = errors.New("the peer has no receive posted")
 )
 
 // recovery is the requester's timers and retry budgets. RC recovers from a gap
-// by going back to the oldest unacknowledged packet and sending all again.
+// by going back to the oldest unacknowledged packet and sending all again,
+// or by a [repair].
 type recovery struct {
 	// The timers run while a batch is in flight, and count from waitingSince.
 	waitingSince Time
@@ -43,6 +45,7 @@ type recovery struct {
 
 	afterGap roce.PSN // of the last answer that came ahead of a missing one
 
+	repair   repair
 	gsoProbe gsoProbe
 
 	largest     int // the largest payload that is known to have got through
@@ -53,7 +56,7 @@ func (r *recovery) refill(p *Params) { r.retries, r.rnrRetries = p.RetryCount, p
 
 func (r *recovery) startTimers(now Time) { r.waitingSince, r.probeAt = now, 0 }
 
-func (r *recovery) stopTimers() { r.rnrUntil, r.probesDue = 0, 0 }
+func (r *recovery) stopTimers() { r.rnrUntil, r.probesDue, r.repair.due = 0, 0, 0 }
 
 // rewind makes una the next packet to send.
 func (r *requester) rewind() {
@@ -62,15 +65,20 @@ func (r *requester) rewind() {
 }
 
 // Deadline returns when Expire must be called, or 0.
-func (q *QP) Deadline() Time {
+func (q *QP) Deadline() Time { return earlier(q.sendDeadline(), q.resp.kept.until) }
+
+func earlier(a, b Time) Time {
+	if a == 0 || b != 0 && b < a {
+		return b
+	}
+	return a
+}
+
+func (q *QP) sendDeadline() Time {
 	if r := &q.req; r.rnrUntil != 0 || r.flight.batches.Len() == 0 {
 		return r.rnrUntil
 	}
-	ack, probe := q.ackDeadline(), q.probeDeadline()
-	if ack == 0 || probe != 0 && probe < ack {
-		return probe
-	}
-	return ack
+	return earlier(q.ackDeadline(), q.probeDeadline())
 }
 
 // ackDeadline returns when the ACK timeout expires, or 0. The timeout stretches to
@@ -87,7 +95,10 @@ func (q *QP) ackDeadline() Time {
 // Expire acts on a deadline that has passed. Calling it early does no harm.
 func (q *QP) Expire(now Time) {
 	r := &q.req
-	if deadline := q.Deadline(); deadline == 0 || now < deadline {
+	if until := q.resp.kept.until; until != 0 && now >= until {
+		q.discardKept()
+	}
+	if deadline := q.sendDeadline(); deadline == 0 || now < deadline {
 		return
 	}
 	if r.rnrUntil != 0 {
@@ -162,7 +173,7 @@ func (q *QP) noteProgress(now Time) {
 	}
 }
 
-// retry goes back after a sign that a packet was lost.
+// retry repairs or goes back after a sign that a packet was lost.
 func (q *QP) retry(now Time, why error) {
 	r := &q.req
 	if q.state > SQD || r.recovering || r.una == r.end {
@@ -173,14 +184,22 @@ func (q *QP) retry(now Time, why error) {
 	}
 	q.Host.Raise(Retrying, why)
 	r.flight.heard.waited = 0 // it was loss, not delay
-	q.share.congested(r.flight.oldest())
-	q.goBack()
+	repairing, congested := false, true
+	if errors.Is(why, errSequenceNak) {
+		repairing, congested = q.startRepair()
+	}
+	if congested {
+		q.share.congested(r.flight.oldest())
+	}
+	if !repairing {
+		q.goBack()
+	}
 	r.recovering = true
 }
 
 func (q *QP) goBack() {
 	r := &q.req
-	r.responses = 0
+	r.responses, r.repair.open = 0, false
 	r.rewind()
 	r.stopTimers()
 	r.gsoProbe.repeatFrom(r.una)

@@ -56,7 +56,7 @@ type answer struct {
 }
 
 func (r *responder) nak(s roce.Syndrome) {
-	r.nakSent, r.ack = true, acknowledgement{due: true, syndrome: s, psn: r.psn}
+	r.nakSent, r.inGap, r.ack = true, s == roce.NakSequence, acknowledgement{due: true, syndrome: s, psn: r.psn}
 }
 
 func (r *replier) abandonReplies() { r.serve, r.cnpDue = r.answers.Tail(), false }
@@ -115,6 +115,13 @@ func (q *QP) answerAgain(p *roce.Packet, out *Batch) drop.Reason {
 			count = q.packetsFor(int(p.Length))
 		}
 		r.gsoProbe.askedAgain(q, a, p.PSN)
+		if count == 1 && index < a.next && int32(position-r.serve) <= 0 {
+			// It may be a probe that has crossed the answer, so what is under way goes on.
+			one := *a
+			one.from, one.next, one.to, one.repeated = index, index, index+1, true
+			q.sendAnswer(&one, out)
+			break
+		}
 		r.repeat(position, index, count)
 		q.sendAnswers(out)
 		break
@@ -173,8 +180,14 @@ func (q *QP) reply(out *Batch) (more bool) {
 func (q *QP) sendAck(out *Batch) {
 	r := &q.resp
 	r.ack.due, r.told = false, r.msn
-	out.stage(&roce.Packet{Opcode: roce.Ack, DestQP: q.DestQP, PSN: r.ack.psn, Syndrome: r.ack.syndrome, MSN: r.msn}, 1, 0)
-	q.add(out, &q.Path, q.gsoInDoubt())
+	copies := 1
+	if r.repaired && r.ack.syndrome == roce.NakSequence {
+		copies = repairCopies
+	}
+	for ; copies > 0 && q.HasRoom(out); copies-- {
+		out.stage(&roce.Packet{Opcode: roce.Ack, DestQP: q.DestQP, PSN: r.ack.psn, Syndrome: r.ack.syndrome, MSN: r.msn}, 1, 0)
+		q.add(out, &q.Path, q.gsoInDoubt())
+	}
 }
 
 // sendAnswers adds the packets of READs and atomics to out, and reports whether

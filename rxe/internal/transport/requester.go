@@ -70,11 +70,15 @@ func (q *QP) request(now Time, out *Batch) (more bool) {
 
 func (q *QP) sendRequests(now Time, out *Batch) (more bool, wants demand) {
 	r := &q.req
-	for r.probesDue > 0 {
+	for r.probesDue > 0 || r.repair.due > 0 {
 		if !q.HasRoom(out) {
 			return true, wantsLink
 		}
-		q.sendProbe(out)
+		if r.repair.due > 0 {
+			q.sendRepair(out)
+		} else {
+			q.sendProbe(out)
+		}
 	}
 	for sent := true; sent && !more && r.next != r.queue.Tail(); {
 		w := r.queue.At(r.next)

@@ -19,10 +19,16 @@ const MaxMessage = min(1<<31, math.MaxInt-roce.MaxPayload)
 type responder struct {
 	psn         roce.PSN // the one expected
 	executed    roce.PSN // of the last SEND or WRITE packet
-	furthest    roce.PSN // of the packets that were discarded for the latest gap
+	furthest    roce.PSN // of the packets that came after the latest gap
 	msn         uint32
 	nakSent     bool // for psn; the peer is told of a gap once
+	inGap       bool // that NAK was for a gap
 	established bool
+	kept        kept
+	// filled is the packet that last filled a gap. repaired says that the peer sends
+	// such a packet twice, and not those after it.
+	filled   roce.PSN
+	repaired bool
 
 	message roce.Traits // IsSend or IsWrite inside a message, otherwise 0
 	offset  int         // bytes of it so far
@@ -74,23 +80,48 @@ func (v *violation) reason() drop.Reason {
 }
 
 // receiveRequest handles a request packet on an RC QP.
-func (q *QP) receiveRequest(p *arrival, out *Batch) drop.Reason {
+func (q *QP) receiveRequest(now Time, p *arrival, out *Batch) drop.Reason {
 	r := &q.resp
 	switch ahead := p.PSN.Sub(r.psn); {
 	case ahead < 0:
+		if n := p.PSN.Since(r.filled); n <= 1 && q.Reorder != nil {
+			r.repaired = n == 0 && r.filled != r.executed
+		}
 		return q.answerAgain(p.Packet, out)
 	case ahead > 0:
 		if !r.nakSent {
 			q.Counters.SeqNaksSent.Add(1)
 			r.nak(roce.NakSequence)
 			r.furthest = p.PSN
-		} else if p.PSN.Sub(r.furthest) > 0 {
-			r.furthest = p.PSN
 		}
-		return drop.OutOfSequence
+		reason := drop.OutOfSequence
+		if r.inGap && q.keep(now, p, out) {
+			reason = drop.None
+		}
+		if last := p.PSN.Add(p.taken - 1); last.Sub(r.furthest) > 0 {
+			r.furthest = last
+		}
+		return reason
 	}
-	untold := r.ack.due && r.ack.syndrome == roce.NakSequence
-	r.nakSent = false
+	untold, keeps := r.ack.due && r.ack.syndrome == roce.NakSequence, r.kept.head != nil
+	reason := q.execute(p, out)
+	if reason == drop.None && keeps {
+		r.filled = p.PSN
+		q.executeKept(now, out)
+	}
+	// The packet was only late, or those after it were kept, but others are gone all the same.
+	if (untold || keeps) && !r.nakSent && q.state != Error && r.furthest.Sub(r.psn) >= 0 {
+		if r.nak(roce.NakSequence); !untold {
+			q.Counters.SeqNaksSent.Add(1)
+		}
+	}
+	return reason
+}
+
+// execute handles the packet that an RC responder expects.
+func (q *QP) execute(p *arrival, out *Batch) drop.Reason {
+	r := &q.resp
+	r.nakSent, r.inGap = false, false
 	if !r.ack.syndrome.IsAck() {
 		r.ack = acknowledgement{due: r.ack.due, syndrome: roce.SyndromeAck, psn: r.executed}
 	}
@@ -102,6 +133,8 @@ func (q *QP) receiveRequest(p *arrival, out *Batch) drop.Reason {
 	case !q.takeRecvFor(p.Packet):
 		q.Counters.RNRNaksSent.Add(1)
 		r.nak(roce.RNRNak(q.MinRNRTimer))
+		q.commit()
+		q.discardKept()
 		return drop.NoReceive
 	default:
 		if v = q.store(p, out); v == nil {
@@ -116,10 +149,6 @@ func (q *QP) receiveRequest(p *arrival, out *Batch) drop.Reason {
 	if v != nil {
 		q.refuse(v)
 		return v.reason()
-	}
-	if untold && q.state != Error && r.furthest.Sub(r.psn) >= 0 {
-		// The packet was only late, but those that overtook it are gone all the same.
-		r.nak(roce.NakSequence)
 	}
 	return drop.None
 }

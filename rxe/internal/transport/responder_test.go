@@ -134,7 +134,7 @@ func TestRepeatedAtomicIsNotMistakenForOneALapAgo(t *testing.T) {
 	for psn := 1; psn < 1<<24; psn += 1 << 22 {
 		read := roce.Packet{Opcode: roce.ReadRequest, PSN: roce.PSN(psn), RKey: endlessKey, Length: uint32(min(1<<22, 1<<24-psn) * scriptMTU)}
 		short := read
-		short.Length = 1
+		short.Length = 2 * scriptMTU
 		s.sendBatch(read, short)
 		s.drain()
 	}

@@ -34,6 +34,8 @@ const (
 	growthTime     = 800 * time.Microsecond
 	maxGrowth      = 8
 	lossFreeRounds = 16
+	// A path counts as lossy for so many rounds after a loss.
+	lossyRounds = 4 * lossFreeRounds
 
 	// Timers of the Go runtime fire about a millisecond late on an idle process.
 	minProbeTimeout     = time.Millisecond
@@ -155,6 +157,9 @@ func (w *window) collapse() {
 	w.threshold = max(w.size/2, w.threshold, initialWindow)
 	w.size, w.sinceLoss = minWindow, 0
 }
+
+// lossy reports whether the path has lost packets of late.
+func (w *window) lossy() bool { return w.threshold != 0 && w.sinceLoss < lossyRounds }
 
 // longestRTT returns a time that few round trips exceed, or 0 if none was measured.
 func (w *window) longestRTT() time.Duration { return 2*w.rtt + 4*w.rttVar }
