@@ -159,7 +159,7 @@ linters:
         rxe:
           files: ["${base-path}/rxe/*.go", "!$test"]
           list-mode: lax
-          allow: [github.com/gorxe/gorxe/internal/chans, github.com/gorxe/gorxe/internal/attach, github.com/gorxe/gorxe/internal/ctlsock, github.com/gorxe/gorxe/internal/private, github.com/gorxe/gorxe/internal/ifstate]
+          allow: [github.com/gorxe/gorxe/internal/chans, github.com/gorxe/gorxe/internal/attach, github.com/gorxe/gorxe/internal/ctlsock, github.com/gorxe/gorxe/internal/private, github.com/gorxe/gorxe/internal/spin, github.com/gorxe/gorxe/internal/ifstate]
           deny:
             - { pkg: github.com/gorxe/gorxe/roce/layers, desc: *tools }
             - { pkg: github.com/gorxe/gorxe/internal, desc: *order }

@@ -60,8 +60,10 @@ func (h *helper) udpServer() error {
 		_ = conn.SetReadDeadline(time.Now()) // it is open
 	}()
 	total, message := 0, make([]byte, 64<<10)
-	for n := 0; err == nil; total += n {
+	for err == nil {
+		var n int
 		n, err = udp.Read(message)
+		total += n
 	}
 	if !errors.Is(err, os.ErrDeadlineExceeded) {
 		return err

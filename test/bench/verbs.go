@@ -248,7 +248,8 @@ func gbitPerS(bytes int, d time.Duration) float64 { return float64(bytes) * 8 / 
 func (e *end) trips() error {
 	err := e.connect(e.args[0], 1, 64)
 	e.polls = e.args[1] == "poll"
-	for n := 0; err == nil && !e.client; {
+	for err == nil && !e.client {
+		var n int
 		if n, err = e.received(e.ctx); n == 0 {
 			return err
 		}
