@@ -20,7 +20,7 @@ const bulkBatch = 16
 // pace, pays for waking it.
 func (d *Device) run() {
 	for try, bulk := 0, false; d.ctx.Err() == nil; try++ {
-		if d.applyChanges(); d.spinner != nil && d.handoff.pause(d.ctx) {
+		if d.applyChanges(); (d.spinner != nil || d.schedule.polled.Load()) && d.handoff.pause(d.ctx) {
 			continue
 		}
 		d.rx.Lock()

@@ -21,6 +21,8 @@ type schedule struct {
 	wake func()
 	// due is 0 if nothing is scheduled, and otherwise when to look next.
 	due atomic.Int64
+	// polled is set while a poller will find a ready QP without being woken.
+	polled atomic.Bool
 
 	// serving is the queue for the link, if any, in which next found its QP. It is
 	// guarded by Device.rx.
@@ -55,7 +57,7 @@ func (s *schedule) soon(qp *QP) {
 		s.due.Store(1)
 	}
 	s.mu.Unlock()
-	if first {
+	if first && !s.polled.Load() {
 		s.wake()
 	}
 }

@@ -1,13 +1,16 @@
 package uverbs
 
 import (
+	"context"
 	"maps"
 	"slices"
 	"sync"
 	"syscall"
 
+	"github.com/gorxe/gorxe/internal/private"
 	"github.com/gorxe/gorxe/internal/uverbs/abi"
 	"github.com/gorxe/gorxe/internal/uverbs/shm"
+	"github.com/gorxe/gorxe/rxe"
 )
 
 // doorbells watches the memory files of a session's contexts. After a post, the
@@ -35,7 +38,7 @@ func (d *doorbells) watch(c *verbsContext) (err error) {
 			return err
 		}
 		d.watcher, d.contexts = w, map[int32]*verbsContext{}
-		c.s.work.Go(func() { w.Run(d.take) })
+		c.s.work.Go(func() { d.run(c.s.ctx) })
 	}
 	if c.watch, err = d.watcher.Add(c.rings); err == nil {
 		d.contexts[c.watch] = c
@@ -54,16 +57,46 @@ func (d *doorbells) forget(c *verbsContext) {
 
 func (d *doorbells) close() {
 	d.mu.Lock()
-	w := d.watcher
-	d.closed = true
-	d.mu.Unlock()
-	if w != nil {
-		w.Close()
+	defer d.mu.Unlock()
+	if d.closed = true; d.watcher != nil {
+		d.watcher.Interrupt()
+	}
+}
+
+// run takes doorbells and does the work that follows from them on one thread, since
+// programs spin on their CQs and a second one may wait long for a processor.
+func (d *doorbells) run(ctx context.Context) {
+	defer d.watcher.Close()
+	shm.RunPromptly()
+	var polled []*rxe.Device
+	poll := func(dev *rxe.Device) {
+		if !slices.Contains(polled, dev) {
+			polled = append(polled, dev)
+			private.Of(dev).StartPolling()
+		}
+	}
+	for d.watcher.Wait() {
+		for try := 0; ctx.Err() == nil; try++ {
+			busy := d.take(poll)
+			for _, dev := range polled {
+				busy = private.Of(dev).Poll() || busy
+			}
+			if busy {
+				try = -1
+			} else if !slices.ContainsFunc(polled, func(dev *rxe.Device) bool { return private.Of(dev).Spin(try) }) {
+				break
+			}
+		}
+		for _, dev := range polled {
+			private.Of(dev).StopPolling()
+		}
+		polled = slices.Delete(polled, 0, len(polled))
 	}
 }
 
 // take hands the engine what has been posted, and reports whether there was anything.
-func (d *doorbells) take() bool {
+// It calls before with each device that is about to get requests.
+func (d *doorbells) take(before func(*rxe.Device)) bool {
 	d.mu.Lock()
 	defer d.mu.Unlock()
 	if d.watcher == nil || d.closed {
@@ -76,24 +109,13 @@ func (d *doorbells) take() bool {
 	slices.Sort(d.written)
 	for _, watch := range slices.Compact(d.written) {
 		if c := d.contexts[watch]; c != nil {
+			before(c.dev)
 			c.mu.Lock()
 			c.takeDoorbells()
 			c.mu.Unlock()
-			c.progress()
 		}
 	}
 	return len(d.written) > 0
-}
-
-// progress does the device's work on this thread. Programs spin on their CQs, so
-// another may wait long for a processor. For a peer on this device, one round
-// delivers and the next completes.
-func (c *verbsContext) progress() {
-	for range 2 {
-		if !c.dev.Progress() {
-			return
-		}
-	}
 }
 
 // takeDoorbells hands the engine the sends of each QP whose doorbell has rung.

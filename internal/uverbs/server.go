@@ -11,6 +11,7 @@ import (
 	"syscall"
 
 	"github.com/gorxe/gorxe/cm"
+	"github.com/gorxe/gorxe/rxe"
 	"github.com/gorxe/gorxe/rxe/trace"
 )
 
@@ -148,7 +149,7 @@ func (s *session) do(r *Request) (Reply, error) {
 	case f != nil && r.Action == Write:
 		_, isCM := f.(*channel)
 		if isCM { // what was posted goes before a message such as a DREQ
-			s.doorbells.take()
+			s.doorbells.take(func(*rxe.Device) {})
 		}
 		if r.Caller != nil && s.server.naming.Load() && !r.Quick() {
 			defer s.server.setSite(callSite{r.Caller.String() + " " + r.Call(isCM), r.Caller})()

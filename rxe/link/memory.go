@@ -4,6 +4,7 @@ import (
 	"context"
 	"net"
 	"net/netip"
+	"sync/atomic"
 	"time"
 
 	"github.com/gorxe/gorxe/gidtable"
@@ -21,10 +22,11 @@ import (
 type Memory struct {
 	memoryMethods
 	core
-	host  *host
-	wire  queue
-	woken chan struct{}
-	timer *time.Timer // of Wait; made when first needed
+	host   *host
+	wire   queue
+	woken  chan struct{}
+	timer  *time.Timer // of Wait; made when first needed
+	polled atomic.Bool
 }
 
 var (
@@ -54,7 +56,7 @@ func (m *Memory) Send(packets []Packet) (int, error) {
 		}
 		run := packets[:n]
 		looped, onWire := m.loopBack(v, via, run)
-		if looped {
+		if looped && !m.polled.Load() {
 			m.Wake()
 		}
 		if onWire {
@@ -110,6 +112,14 @@ func (m *Memory) Wait() error {
 
 // Wake implements [Link].
 func (m *Memory) Wake() { chans.Signal(m.woken) }
+
+// SetPolled says whether a goroutine is calling Receive in a loop. Meanwhile packets
+// that the link sends to itself do not end a Wait.
+func (m privateMemory) SetPolled(polled bool) {
+	if m.polled.Store(polled); !polled && m.pending() {
+		m.Wake()
+	}
+}
 
 // Sync implements [Link]. Changes to a host are reported as they are made.
 func (m *Memory) Sync(context.Context) error {

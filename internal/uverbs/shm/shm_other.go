@@ -24,8 +24,14 @@ func (*Watcher) Remove(int32) {}
 // Written finds nothing on this system.
 func (*Watcher) Written(watches []int32) []int32 { return watches }
 
-// Run returns at once on this system.
-func (*Watcher) Run(func() bool) {}
+// Wait returns false on this system.
+func (*Watcher) Wait() bool { return false }
+
+// Interrupt does nothing on this system.
+func (*Watcher) Interrupt() {}
+
+// RunPromptly does nothing on this system.
+func RunPromptly() {}
 
 // Close does nothing on this system.
 func (*Watcher) Close() {}

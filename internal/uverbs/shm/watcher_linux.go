@@ -5,16 +5,19 @@ import (
 	"errors"
 	"fmt"
 	"os"
+	"runtime"
 	"strconv"
+	"time"
 
 	"golang.org/x/sys/unix"
+
+	"github.com/gorxe/gorxe/internal/uverbs/abi"
 )
 
 // Watcher tells which memory files have been written to.
 type Watcher struct {
-	file   *os.File
-	fd     int
-	events [256 * unix.SizeofInotifyEvent]byte
+	fd, stop int
+	events   [256 * unix.SizeofInotifyEvent]byte
 }
 
 // NewWatcher returns a watcher of no file.
@@ -25,7 +28,11 @@ func NewWatcher() (*Watcher, error) {
 	} else if err != nil {
 		return nil, fmt.Errorf("doorbells need inotify, which is refused: %w", err)
 	}
-	return &Watcher{file: os.NewFile(uintptr(fd), "inotify"), fd: fd}, nil
+	stop, err := unix.Eventfd(0, unix.EFD_CLOEXEC)
+	if err != nil {
+		return nil, errors.Join(os.NewSyscallError("eventfd", err), unix.Close(fd))
+	}
+	return &Watcher{fd: fd, stop: stop}, nil
 }
 
 // Add watches f, and returns the number by which [Watcher.Written] names it.
@@ -50,14 +57,26 @@ func (w *Watcher) Written(watches []int32) []int32 {
 	return watches
 }
 
-// Run calls take whenever a file may have been written to, and again for as long as
-// it reports that one was. It returns once the watcher is closed.
-func (w *Watcher) Run(take func() bool) {
-	if conn, err := w.file.SyscallConn(); err == nil {
-		for conn.Read(func(uintptr) bool { return take() }) == nil {
-		}
-	}
+// Wait returns once a file may have been written to, or false after [Watcher.Interrupt].
+// It blocks its thread, as Go's poller would wake a second one for each doorbell.
+func (w *Watcher) Wait() bool {
+	fds := [...]unix.PollFd{{Fd: int32(w.fd), Events: unix.POLLIN}, {Fd: int32(w.stop), Events: unix.POLLIN}}
+	_, _ = unix.Poll(fds[:], -1)
+	return fds[1].Revents == 0
 }
 
+// Interrupt ends this and every later Wait.
+func (w *Watcher) Interrupt() { _, _ = unix.Write(w.stop, abi.Encode(uint64(1))) }
+
 // Close ends all watches.
-func (w *Watcher) Close() { _ = w.file.Close() }
+func (w *Watcher) Close() { _, _ = unix.Close(w.fd), unix.Close(w.stop) }
+
+// RunPromptly gives the goroutine a thread of its own, with the shortest time slice. From
+// Linux 6.12 on, such a thread takes the processor from a spinning one as soon as it wakes.
+func RunPromptly() {
+	runtime.LockOSThread()
+	if attr, err := unix.SchedGetAttr(0, 0); err == nil && attr.Policy == unix.SCHED_NORMAL {
+		attr.Runtime = uint64(100 * time.Microsecond)
+		_ = unix.SchedSetAttr(0, attr, 0)
+	}
+}
