@@ -8,6 +8,7 @@ import (
 	"fmt"
 	"os"
 	"slices"
+	"sync"
 
 	"golang.org/x/net/bpf"
 	"golang.org/x/sys/unix"
@@ -77,15 +78,10 @@ func (n numbers) onAll() []bpf.Instruction {
 // cover reports whether the code that made a call has its calls intercepted by number.
 func (n numbers) cover(c *call) bool { return n.Everywhere || c.address>>32 == 0 }
 
-// place gives the program fd at a free number of r. Its soft limit is lifted meanwhile.
+// place gives the program fd at a free number of r.
 func (p *Process) place(c *call, fd int, r fdRange) (int, error) {
 	p.placing.Lock()
 	defer p.placing.Unlock()
-	var limit unix.Rlimit
-	if unix.Prlimit(int(c.tid), unix.RLIMIT_NOFILE, nil, &limit) == nil && limit.Cur < uint64(r.End) &&
-		unix.Prlimit(int(c.tid), unix.RLIMIT_NOFILE, &unix.Rlimit{Cur: limit.Max, Max: limit.Max}, nil) == nil {
-		defer unix.Prlimit(int(c.tid), unix.RLIMIT_NOFILE, &limit, nil) //nolint:errcheck // it fails only if the thread is gone
-	}
 	for range r.End - r.First {
 		p.placed++ // so that a program's many channels are not passed each time
 		n := r.First + p.placed%(r.End-r.First)
@@ -95,7 +91,7 @@ func (p *Process) place(c *call, fd int, r fdRange) (int, error) {
 		} else if !errors.Is(err, unix.ENOENT) {
 			continue
 		}
-		number, err := c.give(fd, int(n))
+		number, err := c.giveAt(fd, n)
 		if errors.Is(err, unix.EBADF) {
 			return -1, fmt.Errorf("the next free descriptor for devices, %d, is beyond its limit: %w", n, unix.EMFILE)
 		}
@@ -104,4 +100,24 @@ func (p *Process) place(c *call, fd int, r fdRange) (int, error) {
 		}
 	}
 	return -1, fmt.Errorf("all %d descriptors for its devices are in use: %w", r.End-r.First, unix.EMFILE)
+}
+
+// lifting keeps a limit that is lifted from being taken for the program's own.
+var lifting sync.Mutex
+
+// giveAt gives the program fd at a number, which may be beyond its soft limit.
+func (c *call) giveAt(fd int, number uint32) (int, error) {
+	n, err := c.give(fd, int(number))
+	if !errors.Is(err, unix.EBADF) {
+		return n, err
+	}
+	lifting.Lock()
+	defer lifting.Unlock()
+	var limit unix.Rlimit
+	if unix.Prlimit(int(c.tid), unix.RLIMIT_NOFILE, nil, &limit) != nil ||
+		unix.Prlimit(int(c.tid), unix.RLIMIT_NOFILE, &unix.Rlimit{Cur: limit.Max, Max: limit.Max}, nil) != nil {
+		return n, err
+	}
+	n, err = c.give(fd, int(number))
+	return n, errors.Join(err, unix.Prlimit(int(c.tid), unix.RLIMIT_NOFILE, &limit, nil))
 }

@@ -117,6 +117,6 @@ func (f *file) makeWritable(c *call, number uint32) error {
 	if now, err := inodeOf(fd); err != nil || now != f.inode {
 		return errors.Join(unix.EBADF, err)
 	}
-	_, err = c.give(fd, int(number))
+	_, err = c.giveAt(fd, number)
 	return err
 }

@@ -6,6 +6,7 @@ import (
 	"encoding/binary"
 	"fmt"
 	"slices"
+	"strings"
 	"syscall"
 )
 
@@ -78,6 +79,34 @@ func SocketProtocol(protocol uint32) Condition {
 type stub struct {
 	Call
 	original, errnoLocation, read uint64
+	// cleanup is nil where cancellation does not unwind the stack, as with musl.
+	cleanup *cleanup
+}
+
+// cleanup has the functions behind glibc's pthread_cleanup_push. The unwinding of a
+// cancelled thread stops at a stub, which has no unwind table, and would skip the
+// destructors of its callers. So the stub catches it, and starts it anew from its caller.
+type cleanup struct{ setjmp, register, unregister, exit uint64 }
+
+// findCleanup also looks in libpthread, which was a library of its own before glibc 2.34.
+func (p *Process) findCleanup() *cleanup {
+	libc, complete := p.Libc(), true
+	find := func(name string) uint64 {
+		for _, o := range p.Objects {
+			if o == libc || strings.HasPrefix(o.soname, "libpthread.") {
+				if r, ok := o.Symbol(name); ok {
+					return r.Start
+				}
+			}
+		}
+		complete = false
+		return 0
+	}
+	c := &cleanup{find("__sigsetjmp"), find("__pthread_register_cancel"), find("__pthread_unregister_cancel"), find("pthread_exit")}
+	if !complete {
+		return nil
+	}
+	return c
 }
 
 // Hook points the object's import of a function, if it has that, at a stub that
@@ -130,6 +159,9 @@ func (p *Process) newStub(name string, call Call) (stub, error) {
 			return s, fmt.Errorf("%s does not have %s", libc.Path, f.name)
 		}
 		*f.addr = r.Start
+	}
+	if call.Waits {
+		s.cleanup = p.findCleanup()
 	}
 	return s, nil
 }

@@ -34,10 +34,14 @@ var native = map[string]architecture{
 // maxErrno is the largest error that a system call can return.
 const maxErrno = 4095
 
+// cleanupSpace holds a __pthread_unwind_buf_t on either architecture.
+const cleanupSpace = 256
+
 type label uint8
 
 const (
 	again label = iota
+	notCancelled
 	notWaiting
 	done
 	original

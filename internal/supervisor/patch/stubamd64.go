@@ -45,6 +45,11 @@ func (a amd64) call(addr uint64) {
 	a.bytes(0x41, 0xff, 0xd3) // call r11
 }
 
+func (a amd64) tailCall(addr uint64) {
+	a.setR11(addr)
+	a.bytes(0x41, 0xff, 0xe3) // jmp r11
+}
+
 // load sets the registers of a system call's arguments.
 func (a amd64) load(args ...Arg) {
 	registers := []byte{7, 6, 2, 10, 8, 9} // rdi, rsi, rdx, r10, r8, r9
@@ -89,6 +94,56 @@ func (a amd64) test(c Condition) {
 	a.jump(jumpNotEqual, original)
 }
 
+// wait leaves in rax the result of reading a byte from the first parameter.
+func (a amd64) wait(s stub) {
+	onBuffer := func(function uint64) {
+		a.bytes(0x48, 0x8d, 0xbd) // lea rdi, [scratch-cleanupSpace]
+		a.word(1<<32 - 64 - cleanupSpace)
+		a.call(function)
+	}
+	if c := s.cleanup; c != nil {
+		a.bytes(0x48, 0x81, 0xec) // sub rsp, cleanupSpace
+		a.word(cleanupSpace)
+		a.bytes(0x31, 0xf6) // xor esi, esi
+		onBuffer(c.setjmp)
+		a.bytes(0x85, 0xc0) // test eax, eax
+		a.jump(jumpEqual, notCancelled)
+		onBuffer(c.unregister)
+		a.bytes(0xc9)     // leave
+		a.load(Const(-1)) // PTHREAD_CANCELED
+		a.tailCall(c.exit)
+		a.define(notCancelled)
+		onBuffer(c.register)
+	}
+	a.describeCaller()
+	a.load(Param(0))
+	a.bytes(0x48, 0x8d, 0x75, scratch) // lea rsi, [scratch]
+	a.bytes(0x6a, 1, 0x5a)             // push 1; pop rdx
+	a.call(s.read)
+	if c := s.cleanup; c != nil {
+		a.bytes(0x48, 0x89, 0x45, scratch) // mov [scratch], rax
+		onBuffer(c.unregister)
+		a.bytes(0x48, 0x8b, 0x45, scratch) // mov rax, [scratch]
+	}
+	a.bytes(0x48, 0x8d, 0x65, scratch) // lea rsp, [scratch]
+}
+
+// describeCaller lets gdb show the callers of a thread that waits. Where there is no
+// unwind table gdb takes the top of the stack for a return address, and the only
+// frame that it knows by its code alone is that of a signal. So this pushes one,
+// which is never returned to.
+func (a amd64) describeCaller() {
+	a.bytes(0x50, 0xff, 0x75, 8)                            // push padding, and the caller's rip
+	a.bytes(0x48, 0x8d, 0x45, 16, 0x50)                     // push its rsp
+	a.bytes(0x50, 0x50, 0x50, 0x53, 0xff, 0x75, 0)          // push three that are dead, rbx and its rbp
+	a.bytes(0x50, 0x50)                                     // push two more
+	a.bytes(0x41, 0x57, 0x41, 0x56, 0x41, 0x55, 0x41, 0x54) // push r15, r14, r13, r12
+	a.bytes(0x48, 0x83, 0xec, 4*8+40)                       // sub rsp: r11 to r8, and the head of a ucontext_t
+	a.bytes(0x48, 0x8d, 0x05, 3, 0, 0, 0, 0x50)             // push the address after the next jump
+	a.bytes(0xeb, 9)                                        // jmp over what follows
+	a.bytes(0x48, 0xc7, 0xc0, 15, 0, 0, 0, 0x0f, 0x05)      // mov rax, SYS_rt_sigreturn; syscall
+}
+
 func assembleAMD64(s stub) []byte {
 	return inTwoPasses(func(code *assembler) {
 		a := amd64{code}
@@ -110,10 +165,7 @@ func assembleAMD64(s stub) []byte {
 		if s.Waits {
 			a.compareResult(Wait)
 			a.jump(jumpNotEqual, notWaiting)
-			a.load(Param(0))
-			a.bytes(0x48, 0x8d, 0x75, scratch) // lea rsi, [scratch]
-			a.bytes(0x6a, 1, 0x5a)             // push 1; pop rdx
-			a.call(s.read)
+			a.wait(s)
 			a.bytes(0x48, 0x85, 0xc0) // test rax, rax
 			a.jump(jumpNotSign, again)
 			a.jump(jumpSign, done)
@@ -131,7 +183,6 @@ func assembleAMD64(s stub) []byte {
 		a.define(original)
 		a.bytes(0x58, 0x58)                                           // pop scratch, rax
 		a.bytes(0x41, 0x59, 0x41, 0x58, 0x59, 0x5a, 0x5e, 0x5f, 0x5d) // pop r9, r8, rcx, rdx, rsi, rdi, rbp
-		a.setR11(s.original)
-		a.bytes(0x41, 0xff, 0xe3) // jmp r11
+		a.tailCall(s.original)
 	})
 }

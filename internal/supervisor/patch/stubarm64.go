@@ -8,8 +8,8 @@ import (
 	"golang.org/x/sys/unix"
 )
 
-// arm64 writes a stub's instructions. Parameter i is saved at sp+16+8i, and
-// sp+64 has 8 free bytes.
+// arm64 writes a stub's instructions. Parameter i is saved at x29+16+8i, and
+// x29+64 has 8 free bytes.
 type arm64 struct{ *assembler }
 
 // The condition codes of a branch.
@@ -47,11 +47,16 @@ func (a arm64) call(addr uint64) {
 	a.word(0xd63f0200) // blr x16
 }
 
+func (a arm64) tailCall(addr uint64) {
+	a.set(x16, addr)
+	a.word(0xd61f0200) // br x16
+}
+
 func (a arm64) loadOne(register uint32, arg Arg) {
 	if arg.constant {
 		a.set(register, uint64(int64(arg.value)))
 	} else {
-		a.word(0xf94003e0 | uint32(2+arg.value)<<10 | register) // ldr register, [saved]
+		a.word(0xf94003a0 | uint32(2+arg.value)<<10 | register) // ldr register, [saved]
 	}
 }
 
@@ -94,8 +99,42 @@ func (a arm64) test(c Condition) {
 	a.branch(branchNotEqual, original)
 }
 
+const leave = 0xa8c57bfd // ldp x29, x30, [sp], 80
+
+// wait leaves in x0 the result of reading a byte from the first parameter.
+func (a arm64) wait(s stub) {
+	const dropBuffer = 0x910003bf // mov sp, x29
+	onBuffer := func(function uint64) {
+		a.word(0x910003e0) // mov x0, sp
+		a.call(function)
+	}
+	if c := s.cleanup; c != nil {
+		a.word(0xd10003ff | cleanupSpace<<10) // sub sp, sp, cleanupSpace
+		a.set(1, 0)
+		onBuffer(c.setjmp)
+		a.word(0x7100001f) // cmp w0, 0
+		a.branch(branchEqual, notCancelled)
+		onBuffer(c.unregister)
+		a.word(dropBuffer)
+		a.word(leave)
+		a.load(Const(-1)) // PTHREAD_CANCELED
+		a.tailCall(c.exit)
+		a.define(notCancelled)
+		onBuffer(c.register)
+	}
+	a.load(Param(0))
+	a.word(0x910103a1) // add x1, x29, 64
+	a.set(2, 1)
+	a.call(s.read)
+	if c := s.cleanup; c != nil {
+		a.word(0xf90023a0) // str x0, [x29+64]
+		onBuffer(c.unregister)
+		a.word(0xf94023a0) // ldr x0, [x29+64]
+		a.word(dropBuffer)
+	}
+}
+
 func assembleARM64(s stub) []byte {
-	const leave = 0xa8c57bfd // ldp x29, x30, [sp], 80
 	return inTwoPasses(func(code *assembler) {
 		a := arm64{code}
 		a.word(0xd503245f) // bti c
@@ -118,10 +157,7 @@ func assembleARM64(s stub) []byte {
 		if s.Waits {
 			a.compareResult(Wait)
 			a.branch(branchNotEqual, notWaiting)
-			a.load(Param(0))
-			a.word(0x910103e1) // add x1, sp, 64
-			a.set(2, 1)
-			a.call(s.read)
+			a.wait(s)
 			a.word(0xf100001f) // cmp x0, 0
 			a.branch(branchPlus, again)
 			a.branch(branchMinus, done)
@@ -144,7 +180,6 @@ func assembleARM64(s stub) []byte {
 		a.word(0xa9420fe2) // ldp x2, x3, [sp+32]
 		a.word(0xa94317e4) // ldp x4, x5, [sp+48]
 		a.word(leave)
-		a.set(x16, s.original)
-		a.word(0xd61f0200) // br x16
+		a.tailCall(s.original)
 	})
 }
