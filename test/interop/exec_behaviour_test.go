@@ -66,7 +66,7 @@ func TestExecNamesWhatIsWrong(t *testing.T) {
 	h.expect(t, 1, "gorxe exec -i eth0 -- true", "CAP_NET_RAW")
 	h.run(t, underExec("--mode redirect", "! env -i /usr/bin/ibv_devinfo"), "has lost SYSFS_PATH")
 	h.run(t, "gorxe exec -- env -i /usr/bin/ibv_devinfo", "rxe0")
-	h.run(t, underExec("", "ulimit -n 100; ! ibv_devinfo"), "ulimit -n")
+	h.run(t, underExec("", "ulimit -n 100; ibv_devinfo"), "rxe0")
 	h.run(t, "ulimit -n 200; gorxe exec -- ibv_devinfo", "rxe0")
 	h.root = true
 	h.run(t, `unshare -m bash -c 'mount -t tmpfs none /usr/lib/*/libibverbs/ && ! gorxe exec -- ibv_devinfo'`, "ibverbs-providers")
