@@ -151,6 +151,8 @@ func (qp *QP) moveLocked(to State) {
 			qp.traceDiscard(e)
 		}
 		return
+	case to == StateError:
+		qp.sendLateAckLocked()
 	case to == StateRTS && from != StateRTS:
 		qp.flushErr, qp.attr.NotifyDrained = nil, false
 	}

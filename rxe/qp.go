@@ -104,7 +104,7 @@ func (pd *PD) CreateQP(cfg QPConfig) (*QP, error) {
 	}
 	qp.proto.Config = transport.Config{
 		Service: map[QPType]roce.Service{RC: roce.ServiceRC, UC: roce.ServiceUC, UD: roce.ServiceUD, GSI: roce.ServiceUD}[cfg.Type],
-		QPN:     qp.num, Host: (*qpHost)(qp), Driver: (*qpHost)(qp), Memory: (*qpMemory)(qp), Counters: &d.counters.Counters,
+		QPN:     qp.num, SendDepth: cfg.SendDepth, Host: (*qpHost)(qp), Driver: (*qpHost)(qp), Memory: (*qpMemory)(qp), Counters: &d.counters.Counters,
 		Reorder: &d.reorder, Probes: !d.cfg.NoProbes, NICSegments: d.nicSegments, StuckCursor: d.cfg.Quirks&QuirkStuckCursor != 0,
 	}
 	qp.resetLocked()
@@ -283,6 +283,7 @@ func (qp *QP) discardEventLocked(name trace.Name) trace.Event {
 
 // resetLocked returns the QP to how it was made.
 func (qp *QP) resetLocked() {
+	qp.sendLateAckLocked()
 	qp.showDeferredLocked()
 	qp.notifyStopLocked()
 	qp.leavePathLocked()

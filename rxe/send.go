@@ -53,6 +53,21 @@ func (qp *QP) finishBurst(now transport.Time) {
 	qp.mu.Unlock()
 }
 
+// sendLateAckLocked acknowledges what the program has seen, before the QP stops.
+func (qp *QP) sendLateAckLocked() {
+	if !qp.proto.OwesLateAck() {
+		return
+	}
+	outer := qp.burst
+	qp.beginBurstLocked()
+	out := &qp.burst.out
+	if qp.proto.SendLateAck(out); out.Len > 0 {
+		_ = qp.sendLocked(out, qp.dev.now()) // it is counted, and the QP has nothing left to fail
+	}
+	bursts.Put(qp.burst)
+	qp.burst = outer
+}
+
 // serve runs the burst that the QP asked the schedule for.
 func (qp *QP) serve(now transport.Time) {
 	qp.mu.Lock()

@@ -63,7 +63,7 @@ It needs CAP_NET_RAW, unless a daemon owns the interface: then it runs in the da
 		Args: func(cmd *cobra.Command, args []string) error {
 			switch {
 			case f.listen:
-				return cmp.Or(wantArgs()(cmd, args), refuseFlags(cmd, "--listen", "size", "qps", "duration", "latency", "verify", "sweep", "timeout"))
+				return cmp.Or(wantArgs()(cmd, args), refuseFlags(cmd, "--listen", "size", "qps", "duration", "latency", "signalled", "verify", "sweep", "timeout"))
 			case len(args) > 0 && !slices.Contains(perf.Ops, perf.Op(strings.ToLower(args[0]))):
 				return usageError(fmt.Sprintf("%q is not an operation: start with write, read, send or atomic", args[0]))
 			case sweep && len(args) > 0 && strings.EqualFold(args[0], string(perf.Atomic)):
@@ -96,6 +96,7 @@ It needs CAP_NET_RAW, unless a daemon owns the interface: then it runs in the da
 	flags.IntVar(&o.QPs, "qps", 1, "use `n` connections at once")
 	flags.DurationVar(&o.Duration, "duration", 0, "how long to measure (default 3s, or 500ms for each size of a sweep)")
 	flags.BoolVar(&o.Latency, "latency", false, "measure the round trip")
+	flags.BoolVar(&o.Signalled, "signalled", false, "in round trips of send, ask for a completion of each message at both ends")
 	flags.BoolVar(&o.Verify, "verify", false, "check every byte")
 	flags.BoolVar(&sweep, "sweep", false, "measure each size from 64 bytes to 1MiB, and draw bars")
 	flags.DurationVar(&o.Timeout, "timeout", 5*time.Second, "give up when a connection takes this long to make")

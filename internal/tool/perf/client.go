@@ -6,7 +6,9 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"math"
 	"math/rand/v2"
+	"slices"
 	"time"
 
 	"github.com/gorxe/gorxe/cm"
@@ -121,6 +123,9 @@ func explain(err error) error {
 	return err
 }
 
+// noRound is the ID of a request whose completion ends no round.
+const noRound = math.MaxUint64
+
 // measure runs the workload for the duration, and then until its rounds are over.
 func (c *client) measure(ctx context.Context, w workload, report func(Progress)) (Result, error) {
 	rounds, perRound := w.depth()
@@ -143,6 +148,7 @@ func (c *client) measure(ctx context.Context, w workload, report func(Progress))
 		if err != nil && ctx.Err() == nil {
 			return c.result(&m), errors.Join(context.Cause(waiting), ignore(err, context.Canceled))
 		}
+		n = len(slices.DeleteFunc(wcs[:n], func(wc rxe.WC) bool { return wc.ID == noRound && wc.Err == nil }))
 		if p, due := m.add(n * perRound); due {
 			watchdog.Stop() // A reader that is slow is not the server's fault.
 			report(p)

@@ -58,6 +58,8 @@ type Options struct {
 	// Latency keeps one message in flight on each QP and times its round trip: to
 	// the completion or, for Send, to the server's echo.
 	Latency bool `json:"latency"`
+	// Signalled has both ends ask for a completion of each SEND of a round trip.
+	Signalled bool `json:"signalled,omitempty"`
 	// Verify compares every message with what it should be, after reading it back
 	// or having it echoed. It too keeps one message in flight on each QP.
 	Verify bool `json:"verify"`
@@ -101,7 +103,8 @@ func (o Options) Memory() int {
 }
 
 func (o Options) request(session uint64) request {
-	return request{Session: session, Op: o.Op, Size: o.Size, QPs: o.QPs, RoundTrips: o.Latency || o.Verify}
+	trips := o.Latency || o.Verify
+	return request{Session: session, Op: o.Op, Size: o.Size, QPs: o.QPs, RoundTrips: trips, Unsignalled: trips && !o.Signalled}
 }
 
 func (r request) check() error {

@@ -69,7 +69,9 @@ func (r *roundTrips) start(i int, l *lane) error {
 		if err := l.qp.PostRecv(rxe.RecvWR{ID: id, SGL: in.SGL}); err != nil {
 			return err
 		}
-		out.Op = rxe.OpSend
+		if out.Op = rxe.OpSend; r.Signalled {
+			out.ID, out.Flags = noRound, 0
+		}
 		return l.qp.PostSend(out)
 	case fresh:
 		in.Op = rxe.OpRead

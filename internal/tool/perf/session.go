@@ -3,6 +3,7 @@ package perf
 import (
 	"context"
 	"errors"
+	"math"
 	"net/netip"
 	"time"
 
@@ -74,16 +75,28 @@ func (s *session) run() {
 		}
 		for i := range wcs[:n] {
 			wc := &wcs[i]
-			if wc.Op == rxe.WCWrite { // a keep-alive that failed
+			if wc.Op == rxe.WCWrite || wc.ID == inlineEcho { // a keep-alive or an echo that failed
 				continue
 			}
 			echo := s.key.RoundTrips && wc.Op.IsRecv() && wc.Err == nil
-			if !echo || wc.QP.PostSend(rxe.SendWR{ID: wc.ID, Op: rxe.OpSend, SGL: s.slots[wc.ID : wc.ID+1]}) != nil {
+			if !echo || !s.echo(wc) {
 				_ = s.repost(wc.ID) // it fails only once the session is over
 			}
 		}
 	}
 }
+
+// echo sends a message back, and reports whether a completion will free its slot.
+func (s *session) echo(wc *rxe.WC) bool {
+	wr := rxe.SendWR{ID: wc.ID, Op: rxe.OpSend, SGL: s.slots[wc.ID : wc.ID+1]}
+	if s.key.Unsignalled && s.key.Size <= rxe.MaxInline {
+		wr = rxe.SendWR{ID: inlineEcho, Op: rxe.OpSend, Flags: rxe.SendUnsignaled, Inline: s.buf[wr.SGL[0].Addr-s.mr.Addr():][:s.key.Size]}
+	}
+	return wc.QP.PostSend(wr) == nil && wr.ID != inlineEcho
+}
+
+// inlineEcho is the ID of an echo that holds no slot.
+const inlineEcho = math.MaxUint64
 
 // serve keeps one connection for as long as its client is there.
 func (s *session) serve(ctx context.Context, req *cm.Request) {

@@ -11,7 +11,8 @@ import (
 
 // A run is agreed in the private data of its connections, all big-endian:
 //
-//	request     "gorxeperf1", session (8), size (4), QPs (4), index in Ops (1), round trips (1)
+//	request     "gorxeperf1", session (8), size (4), QPs (4), index in Ops (1), round trips (1):
+//	            0 for none, 1 with signalled echoes, 2 with unsignalled ones
 //	acceptance  "gorxeperf1", the address (8) and key (4) of the server's buffer
 //	rejection   the reason as text
 const (
@@ -30,6 +31,8 @@ type request struct {
 	QPs     int
 	// RoundTrips gives each QP its own part of the buffer, and has SENDs echoed.
 	RoundTrips bool
+	// Unsignalled asks for echoes without completions, where they are short enough to be inline.
+	Unsignalled bool
 }
 
 // memory returns the size of the buffer at each end: two messages for each QP
@@ -44,7 +47,9 @@ func (r request) memory() int {
 func (r request) encode() []byte {
 	b := be.AppendUint32(be.AppendUint32(be.AppendUint64([]byte(magic), r.Session), uint32(r.Size)), uint32(r.QPs))
 	b = append(b, byte(slices.Index(Ops, r.Op)), 0)
-	if r.RoundTrips {
+	if r.Unsignalled {
+		b[len(b)-1] = 2
+	} else if r.RoundTrips {
 		b[len(b)-1] = 1
 	}
 	return b
@@ -55,7 +60,7 @@ func parseRequest(b []byte) (request, error) {
 		return request{}, errors.New("this port serves gorxe perf")
 	}
 	b = b[len(magic):]
-	r := request{Session: be.Uint64(b), Size: int(be.Uint32(b[8:])), QPs: int(be.Uint32(b[12:])), Op: Ops[b[16]], RoundTrips: b[17] != 0}
+	r := request{Session: be.Uint64(b), Size: int(be.Uint32(b[8:])), QPs: int(be.Uint32(b[12:])), Op: Ops[b[16]], RoundTrips: b[17] != 0, Unsignalled: b[17] == 2}
 	return r, r.check()
 }
 

@@ -32,6 +32,7 @@ func (q *QP) receiveResponse(now Time, p *arrival, out *Batch) drop.Reason {
 		executed = p.PSN.Add(1)
 	}
 	r.reads.reach(executed)
+	q.judgeTrial(executed)
 	short := q.judgeRepair(executed, p.Opcode == roce.Ack)
 	switch {
 	case p.Opcode != roce.Ack:

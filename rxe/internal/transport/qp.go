@@ -25,6 +25,7 @@
 //	reorder.go    keeps those that come after a gap
 //	execute.go    executes those that need an answer
 //	reply.go      acknowledges and answers those
+//	exchange.go   saves acknowledgements in a quick exchange of messages
 //	unreliable.go receives on UC and UD
 package transport
 
@@ -60,12 +61,13 @@ type Driver interface {
 
 // Config is what a QP keeps for life.
 type Config struct {
-	Service  roce.Service
-	QPN      uint32
-	Host     Host
-	Driver   Driver
-	Memory   Memory
-	Counters *Counters
+	Service   roce.Service
+	QPN       uint32
+	SendDepth int
+	Host      Host
+	Driver    Driver
+	Memory    Memory
+	Counters  *Counters
 	// Reorder lets an RC responder keep packets that come after a gap.
 	Reorder *ReorderBudget
 	// Probes allows early retransmission of a lost tail.
@@ -82,11 +84,12 @@ type QP struct {
 	Config
 	Params
 
-	state State
-	share *share // of a connected RC QP
-	req   requester
-	resp  responder
-	ipID  uint16 // consecutive IDs let the link pack packets into super-frames
+	state    State
+	share    *share // of a connected RC QP
+	req      requester
+	resp     responder
+	exchange exchange
+	ipID     uint16 // consecutive IDs let the link pack packets into super-frames
 	// queue is the batch that has the QP's queued copies, or nil if there are none.
 	queue *Batch
 	// answersFilled says that the last batch had no room left for requests.
@@ -180,9 +183,8 @@ func (q *QP) receive(now Time, h *roce.Header, p *arrival, out *Batch) drop.Reas
 		q.flushICRC.noteResponse(p.Packet)
 		return q.receiveResponse(now, p, out)
 	}
-	// A message that the program will see is acknowledged even unasked, as it may then exit.
-	if t := p.Opcode.Traits(); t.Any(roce.IsLast) && t.Any(roce.IsSend|roce.HasImm) {
-		p.AckReq = true
+	if t := p.Opcode.Traits(); t.Any(roce.IsLast) && t.Any(roce.IsSend|roce.HasImm) && p.PSN == q.resp.psn {
+		p.AckReq = q.owesAckFor(now, p.Packet)
 	}
 	return q.receiveRequest(now, p, out)
 }
@@ -222,7 +224,10 @@ func (q *QP) Transmit(now Time, out *Batch) (more bool) {
 		q.answersFilled = true
 		return true
 	}
-	return q.request(now, out)
+	if more = q.request(now, out); out.Len > 0 {
+		q.SendLateAck(out)
+	}
+	return more
 }
 
 // Fail moves the QP to the error state, because of something outside it.
@@ -248,6 +253,7 @@ func (q *QP) flush() {
 	if q.state == Error {
 		q.resp.abandonReplies()
 		q.discardKept()
+		q.hastenAck()
 		if q.resp.hasRecv {
 			q.completeRecv(Completion{Status: Flushed})
 		}

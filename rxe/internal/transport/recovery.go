@@ -65,7 +65,9 @@ func (r *requester) rewind() {
 }
 
 // Deadline returns when Expire must be called, or 0.
-func (q *QP) Deadline() Time { return earlier(q.sendDeadline(), q.resp.kept.until) }
+func (q *QP) Deadline() Time {
+	return earlier(q.sendDeadline(), earlier(q.resp.kept.until, q.exchange.ackAt))
+}
 
 func earlier(a, b Time) Time {
 	if a == 0 || b != 0 && b < a {
@@ -97,6 +99,9 @@ func (q *QP) Expire(now Time) {
 	r := &q.req
 	if until := q.resp.kept.until; until != 0 && now >= until {
 		q.discardKept()
+	}
+	if now >= q.exchange.ackAt {
+		q.hastenAck()
 	}
 	if deadline := q.sendDeadline(); deadline == 0 || now < deadline {
 		return

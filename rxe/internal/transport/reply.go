@@ -179,7 +179,7 @@ func (q *QP) reply(out *Batch) (more bool) {
 
 func (q *QP) sendAck(out *Batch) {
 	r := &q.resp
-	r.ack.due, r.told = false, r.msn
+	r.ack.due, r.told, q.exchange.ackAt = false, r.msn, 0
 	copies := 1
 	if r.repaired && r.ack.syndrome == roce.NakSequence {
 		copies = repairCopies

@@ -176,7 +176,7 @@ func (q *QP) sendNext(now Time, w *Send, out *Batch) (sent bool, wants demand) {
 	}
 	packets, ackReq := 1, true
 	if !w.Op.Answered() {
-		n, ackReq = q.nextStretch(w, index, out)
+		n, ackReq = q.nextStretch(now, w, index, out)
 		packets = n
 	}
 	if err := q.emit(w, index, n, ackReq, r.gsoProbe.missed && q.gsoInDoubt(), out); err != nil {
@@ -206,10 +206,10 @@ func (q *QP) sendNext(now Time, w *Send, out *Batch) (sent bool, wants demand) {
 
 // nextStretch returns how many packets of a SEND or WRITE to send from index on, and whether
 // the last asks for an acknowledgement. It must before any pause, or nothing would end that.
-func (q *QP) nextStretch(w *Send, index int, out *Batch) (n int, ackReq bool) {
+func (q *QP) nextStretch(now Time, w *Send, index int, out *Batch) (n int, ackReq bool) {
 	r, reliable := &q.req, q.Service == roce.ServiceRC
 	if index == w.packets-1 {
-		return 1, reliable
+		return 1, reliable && q.asksForAck(now, w)
 	}
 	most := w.packets - 1 - index
 	if index == 0 {
