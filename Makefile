@@ -13,6 +13,8 @@ RUNS ?= 1
 SOAKTIME ?= 20m
 # More flags for go test, such as -v.
 TESTFLAGS ?=
+# The commit that `make bench` compares with: the latest release.
+RELEASE ?= 81add39
 # Where `make dist` writes, and for which architectures.
 DIST ?= dist
 ARCHES ?= amd64 arm64
@@ -70,10 +72,15 @@ fuzz:
 	@tools/fuzz '$(FUZZTIME)' $(FUZZPKGS)
 
 # Needs iperf3, the interop packages and a quiet machine.
-bench: build
-	go run ./test/bench
+bench: build $(CACHE)/gorxe-$(RELEASE)
+	go run ./test/bench -release '$(CACHE)/gorxe-$(RELEASE)'
 	go test -tags interop -run '^$$' -bench BetweenGuests -benchtime 1x -timeout 20m ./test/interop
 	$(MAKE) exec-overhead
+
+$(CACHE)/gorxe-$(RELEASE):
+	@set -e; tree=$$(mktemp -d); trap 'rm -r "$$tree"' EXIT; \
+	git archive -o "$$tree/source.tar" '$(RELEASE)'; tar -C "$$tree" -xf "$$tree/source.tar"; \
+	CGO_ENABLED=0 go build -C "$$tree" -trimpath -o '$@' ./cmd/gorxe
 
 soak: build
 	go run ./test/soak -time $(SOAKTIME)

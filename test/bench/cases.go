@@ -14,14 +14,17 @@ func cases() []benchCase {
 	bulk := gorxePerf("write", "-s", "1MiB")
 	for _, mtu := range []int{1500, 9000} {
 		for _, op := range []string{"write", "read", "send"} {
-			all = append(all, benchCase{
+			c := benchCase{
 				name: fmt.Sprintf("1 MiB %s, MTU %d", strings.ToUpper(op), mtu), unit: gbit, network: network{mtu: mtu},
-				subject: gorxePerf(op, "-s", "1MiB"), baseline: iperf, against: "TCP", goal: 0.5, costGoal: 2.5,
-			})
+				subject: gorxePerf(op, "-s", "1MiB"), baseline: iperf, against: "TCP", goal: 1, costGoal: 2.5,
+			}
+			all = append(all, c)
+			c.baseline, c.against, c.ofRelease, c.goal, c.costGoal = c.subject, "the release", true, 1.5, 1
+			all = append(all, c)
 		}
 	}
 	return append(all,
-		benchCase{name: "64 KiB WRITE", unit: gbit, subject: gorxePerf("write", "-s", "64KiB"), baseline: iperf, against: "TCP", goal: 0.4},
+		benchCase{name: "64 KiB WRITE", unit: gbit, subject: gorxePerf("write", "-s", "64KiB"), baseline: iperf, against: "TCP", goal: 0.8},
 		benchCase{
 			name: "1 MiB WRITE without super-frames", unit: gbit, network: network{singleFrames: true},
 			subject: bulk, baseline: scaled(helperPair("naive"), naivePayload*8/1e3), against: "naive loop", goal: 1.5,
@@ -31,11 +34,15 @@ func cases() []benchCase {
 			subject: scaled(gorxePerf("write", "-s", "64"), 1e3/(64*8)), baseline: helperPair("naive"), against: "naive loop", goal: 5,
 		},
 		benchCase{
-			name: "64-byte SEND round trip, median", unit: "µs",
+			name: "64-byte SEND round trip, unsignalled", unit: "µs",
 			subject: gorxePerf("send", "--latency", "-s", "64"), baseline: helperPair("pingpong"), against: "TCP", goal: 1, atMost: true,
 		},
+		benchCase{
+			name: "64-byte SEND round trip, signalled", unit: "µs",
+			subject: gorxePerf("send", "--latency", "--signalled", "-s", "64"), baseline: helperPair("pingpong"), against: "TCP", goal: 1.5, atMost: true,
+		},
 		benchCase{name: "1 MiB WRITE, 0.1% loss each way", unit: gbit, subject: lossy("0.1%", bulk), baseline: bulk, against: "no loss", goal: 0.5},
-		benchCase{name: "1 MiB WRITE, 1% loss each way", unit: gbit, subject: lossy("1%", bulk), baseline: bulk, against: "no loss", goal: 0.1},
+		benchCase{name: "1 MiB WRITE, 1% loss each way", unit: gbit, subject: lossy("1%", bulk), baseline: bulk, against: "no loss", goal: 0.4},
 		benchCase{
 			name: "1 MiB WRITE through a 1 Gbit/s tbf with a 64 KiB queue", unit: gbit, network: network{shaped: true},
 			subject: bulk, baseline: constant(1), against: "the link", goal: 0.8,

@@ -20,9 +20,9 @@ import (
 )
 
 type settings struct {
-	gorxe  string
-	rounds int
-	time   time.Duration
+	gorxe, release string
+	rounds         int
+	time           time.Duration
 }
 
 // sample is one run of one program.
@@ -43,6 +43,8 @@ type benchCase struct {
 	atMost bool
 	// costGoal, if set, bounds the ratio of their CPU costs.
 	costGoal float64
+	// ofRelease runs the baseline with the binary of the release, in a lab of its own.
+	ofRelease bool
 	// brief cases get at most five rounds, of a quarter of the time.
 	brief bool
 }
@@ -57,6 +59,7 @@ func main() {
 	}
 	var s settings
 	flag.StringVar(&s.gorxe, "gorxe", "./gorxe", "the binary to measure")
+	flag.StringVar(&s.release, "release", "", "the binary of the latest release; without one, its rows are left out")
 	flag.IntVar(&s.rounds, "rounds", 7, "runs of each program in each case")
 	flag.DurationVar(&s.time, "time", time.Second, "length of a run, in whole seconds")
 	only := flag.String("run", "", "measure only the cases that match this regular expression")
@@ -74,7 +77,7 @@ func main() {
 	fmt.Println("| Case | gorxe | Baseline | Ratio (range) | Goal | CPU per byte | Met |")
 	fmt.Println("|---|---|---|---|---|---|---|")
 	for _, c := range slices.Concat(cases(), execCases(), otherCases()) {
-		if !filter.MatchString(c.name) {
+		if !filter.MatchString(c.name) || c.ofRelease && s.release == "" {
 			continue
 		}
 		if err := c.run(s); err != nil {
@@ -92,6 +95,14 @@ func (c benchCase) run(s settings) error {
 		return err
 	}
 	defer t.Close()
+	other := t
+	if c.ofRelease {
+		s.gorxe = s.release
+		if other, err = newBed(s, c.network); err != nil {
+			return err
+		}
+		defer other.Close()
+	}
 	var ours, theirs, ratios, costs []float64
 	var note string
 	for range s.rounds {
@@ -99,7 +110,7 @@ func (c benchCase) run(s settings) error {
 		if err != nil {
 			return err
 		}
-		b, err := c.baseline(t)
+		b, err := c.baseline(other)
 		if err != nil {
 			return err
 		}

@@ -15,11 +15,13 @@ import (
 	"github.com/gorxe/gorxe/test/rig"
 )
 
-// BenchmarkBetweenGuests compares gorxe perf with kernel rxe's ib_write_bw between
-// the same two emulated guests, in turns, and reports the medians in Mbit/s.
+// BenchmarkBetweenGuests compares gorxe perf with perftest on Linux 7.3's rxe between
+// the same two emulated guests, in turns, and reports the medians in Mbit/s. The goal
+// without loss is twice the kernel's rate.
 func BenchmarkBetweenGuests(b *testing.B) {
-	const rounds, size = 3, 64 << 10
-	server, client, gorxe := rig.Boot(b, rig.Config{}), rig.Boot(b, rig.Config{}), rig.Gorxe(b)
+	const rounds = 3
+	cfg := rig.Config{Kernel: rig.Linux73}
+	server, client, gorxe := rig.Boot(b, cfg), rig.Boot(b, cfg), rig.Gorxe(b)
 	// The client's guest takes the place of the server's host, on the far side of its loss rules.
 	server.Host.Run(b, "ip link set eth0 down")
 	client.Host.Run(b, "ip link set eth0 down")
@@ -33,10 +35,10 @@ func BenchmarkBetweenGuests(b *testing.B) {
 	}
 	both("rdma link del rxe0")
 
-	kernel := func() float64 {
+	kernel := func(b *testing.B, op string, size int) float64 {
 		both("rdma link add rxe0 type rxe netdev eth0")
 		defer both("rdma link del rxe0")
-		command := fmt.Sprintf("ib_write_bw -F -x 1 -s %d -n 200 -t 16 --report_gbits", size)
+		command := fmt.Sprintf("ib_%s_bw -F -x 1 -s %d -n %d -t 16 --report_gbits", op, size, min(max(32<<20/size, 32), 4000))
 		listener := server.Guest.Start(b, "%s", command)
 		server.Guest.Until(b, "ss -ltn | grep -q 18515")
 		words := strings.Fields(client.Guest.Run(b, "%s %v", command, rig.GuestIPv4))
@@ -46,31 +48,40 @@ func BenchmarkBetweenGuests(b *testing.B) {
 		if err != nil {
 			b.Fatal(err)
 		}
-		return rate * size * 8
+		return rate * float64(size) * 8
 	}
-	ours := func() float64 {
+	ours := func(b *testing.B, op string, size int) float64 {
 		listener := server.Guest.Start(b, "exec %s perf --listen -i eth0", gorxe)
 		defer listener.Wait(b)
 		defer listener.Signal(syscall.SIGINT)
 		listener.WaitFor(b, "listening")
 		var r perf.Result
-		out := client.Guest.Run(b, "%s perf write --json --timeout 30s -s %d %v", gorxe, size, rig.GuestIPv4)
+		out := client.Guest.Run(b, "%s perf %s --json --timeout 30s -s %d %v", gorxe, op, size, rig.GuestIPv4)
 		if err := json.Unmarshal([]byte(out), &r); err != nil {
 			b.Fatal(err)
 		}
 		return r.GbitPerS * 1e3
 	}
-	for _, loss := range []float64{0, 1} {
-		if loss > 0 {
-			server.Lose(b, loss)
-		}
-		var k, g []float64
-		for range rounds {
-			k, g = append(k, kernel()), append(g, ours())
-		}
-		slices.Sort(k)
-		slices.Sort(g)
-		b.Logf("%g%% loss: kernel rxe %.1f, gorxe %.1f Mbit/s", loss, k, g)
-		b.ReportMetric(g[rounds/2]/k[rounds/2], fmt.Sprintf("gorxe/kernel-at-%g%%-loss", loss))
+	compare := func(op string, size int, loss float64) {
+		b.Run(fmt.Sprintf("%s/%dKiB/%g%%-loss", op, size>>10, loss), func(b *testing.B) {
+			if loss > 0 {
+				server.Lose(b, loss)
+			}
+			var k, g, ratios []float64
+			for i := range rounds {
+				k, g = append(k, kernel(b, op, size)), append(g, ours(b, op, size))
+				ratios = append(ratios, g[i]/k[i])
+			}
+			for unit, values := range map[string][]float64{"kernel-Mbit/s": k, "gorxe-Mbit/s": g, "gorxe/kernel": ratios} {
+				slices.Sort(values)
+				b.ReportMetric(values[rounds/2], unit)
+			}
+		})
 	}
+	for _, size := range []int{4 << 10, 1 << 20} {
+		for _, op := range []string{"write", "read", "send"} {
+			compare(op, size, 0)
+		}
+	}
+	compare("write", 64<<10, 1)
 }
