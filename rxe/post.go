@@ -13,7 +13,7 @@ import (
 //
 //	post.go          checks the request and queues it in the QP's transport.QP
 //	send.go          runs a burst: locks the QP, has the transport fill batches, sends them
-//	keys.go          checks each access to memory, and memory.go copies the bytes
+//	keys.go          checks each access to memory, and memory.go and storage.go copy the bytes
 //	backpressure.go  holds the QP back while the link is full, and peer.go shares a window
 //	schedule.go      starts a later burst: at a deadline, or when there is room
 //	receive.go       is the device's goroutine, and gives each packet to its QP in a burst

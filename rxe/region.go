@@ -52,7 +52,7 @@ func (a Access) String() string {
 // Offsets count from the start of the registration. The device copies up to
 // 64 KiB at a time, under its locks, so the methods must not call it or keep the
 // slice. Reads may overlap each other, and a write overlaps no other call for the same
-// MR. An error fails the request that needed the bytes.
+// MR. An error fails the request that needed the bytes. See also [VectorMemory].
 type Memory interface {
 	io.ReaderAt
 	io.WriterAt
