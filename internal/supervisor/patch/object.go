@@ -168,7 +168,7 @@ func (o *Object) slots(name string) []uint64 {
 	skip := min(o.tags[elf.DT_RELACOUNT], o.tags[elf.DT_RELASZ]/size)
 	relocations := slices.Concat(
 		readArray[elf.Rela64](o.process, o.table(elf.DT_JMPREL), o.tags[elf.DT_PLTRELSZ]/size),
-		readArray[elf.Rela64](o.process, o.table(elf.DT_RELA)+skip*size, o.tags[elf.DT_RELASZ]/size-skip))
+		readArray[elf.Rela64](o.process, o.table(elf.DT_RELA)+skip*size, o.tags[elf.DT_RELASZ]/size-skip)) //nolint:misspell // ELF's name
 	relocations = slices.DeleteFunc(relocations, func(r elf.Rela64) bool { return !slices.Contains(native.slotTypes, elf.R_TYPE64(r.Info)) })
 	var count uint64
 	for _, r := range relocations {

@@ -11,22 +11,13 @@ import (
 // amd64 writes a stub's instructions. Parameter i is saved at rbp-8(i+1).
 type amd64 struct{ *assembler }
 
-// The condition codes of a jump.
-const (
-	jumpBelow    = 0x82
-	jumpEqual    = 0x84
-	jumpNotEqual = 0x85
-	jumpSign     = 0x88
-	jumpNotSign  = 0x89
-)
-
 // scratch is the offset from rbp, -64, of 8 free bytes.
 const scratch = 0xc0
 
 func saved(param int16) byte { return byte(-8 * (param + 1)) }
 
-func (a amd64) jump(condition byte, to label) {
-	a.bytes(0x0f, condition)
+func (a amd64) jump(on outcome, to label) {
+	a.bytes(0x0f, [...]byte{equal: 0x84, notEqual: 0x85, noError: 0x82, negative: 0x88, notNegative: 0x89}[on])
 	a.word(uint32(a.distance(to) - 4))
 }
 
@@ -72,8 +63,6 @@ func (a amd64) syscall(number uint32) {
 
 func (a amd64) test(c Condition) {
 	switch c.kind {
-	case always:
-		return
 	case equals:
 		a.bytes(0x81, 0x7d, saved(c.param)) // cmp dword [saved], value
 		a.word(c.value)
@@ -91,10 +80,8 @@ func (a amd64) test(c Condition) {
 		a.bytes(0x81, 0x7d, scratch) // cmp dword [scratch], value
 		a.word(c.value)
 	}
-	a.jump(jumpNotEqual, original)
 }
 
-// wait leaves in rax the result of reading a byte from the first parameter.
 func (a amd64) wait(s stub) {
 	onBuffer := func(function uint64) {
 		a.bytes(0x48, 0x8d, 0xbd) // lea rdi, [scratch-cleanupSpace]
@@ -107,7 +94,7 @@ func (a amd64) wait(s stub) {
 		a.bytes(0x31, 0xf6) // xor esi, esi
 		onBuffer(c.setjmp)
 		a.bytes(0x85, 0xc0) // test eax, eax
-		a.jump(jumpEqual, notCancelled)
+		a.jump(equal, notCancelled)
 		onBuffer(c.unregister)
 		a.bytes(0xc9)     // leave
 		a.load(Const(-1)) // PTHREAD_CANCELED
@@ -126,6 +113,7 @@ func (a amd64) wait(s stub) {
 		a.bytes(0x48, 0x8b, 0x45, scratch) // mov rax, [scratch]
 	}
 	a.bytes(0x48, 0x8d, 0x65, scratch) // lea rsp, [scratch]
+	a.bytes(0x48, 0x85, 0xc0)          // test rax, rax
 }
 
 // describeCaller lets gdb show the callers of a thread that waits. Where there is no
@@ -144,45 +132,31 @@ func (a amd64) describeCaller() {
 	a.bytes(0x48, 0xc7, 0xc0, 15, 0, 0, 0, 0x0f, 0x05)      // mov rax, SYS_rt_sigreturn; syscall
 }
 
-func assembleAMD64(s stub) []byte {
-	return inTwoPasses(func(code *assembler) {
-		a := amd64{code}
-		a.bytes(0xf3, 0x0f, 0x1e, 0xfa)                         // endbr64
-		a.bytes(0x55, 0x48, 0x89, 0xe5)                         // push rbp; mov rbp, rsp
-		a.bytes(0x57, 0x56, 0x52, 0x51, 0x41, 0x50, 0x41, 0x51) // push rdi, rsi, rdx, rcx, r8, r9
-		a.bytes(0x50, 0x50)                                     // push rax, which a variadic function reads; scratch
-		a.test(s.If)
+func (a amd64) enter() {
+	a.bytes(0xf3, 0x0f, 0x1e, 0xfa)                         // endbr64
+	a.bytes(0x55, 0x48, 0x89, 0xe5)                         // push rbp; mov rbp, rsp
+	a.bytes(0x57, 0x56, 0x52, 0x51, 0x41, 0x50, 0x41, 0x51) // push rdi, rsi, rdx, rcx, r8, r9
+	a.bytes(0x50, 0x50)                                     // push rax, which a variadic function reads; scratch
+}
 
-		a.define(again)
-		a.load(s.Args...)
-		a.setR11(Mark << 32)
-		a.bytes(0x89, 0xff, 0x4c, 0x09, 0xdf) // mov edi, edi; or rdi, r11
-		a.syscall(s.Number)
-		a.compareResult(unix.EINTR)
-		a.jump(jumpEqual, again)
-		a.compareResult(Decline)
-		a.jump(jumpEqual, original)
-		if s.Waits {
-			a.compareResult(Wait)
-			a.jump(jumpNotEqual, notWaiting)
-			a.wait(s)
-			a.bytes(0x48, 0x85, 0xc0) // test rax, rax
-			a.jump(jumpNotSign, again)
-			a.jump(jumpSign, done)
-		}
-		a.define(notWaiting)
-		a.compareResult(maxErrno)
-		a.jump(jumpBelow, done)
-		a.bytes(0xf7, 0xd8, 0x89, 0x45, scratch) // neg eax; mov [scratch], eax
-		a.call(s.errnoLocation)
-		a.bytes(0x8b, 0x4d, scratch, 0x89, 0x08) // mov ecx, [scratch]; mov [rax], ecx
-		a.bytes(0x48, 0x83, 0xc8, 0xff)          // or rax, -1
-		a.define(done)
-		a.bytes(0xc9, 0xc3) // leave; ret
+func (a amd64) leave() { a.bytes(0xc9, 0xc3) } // leave; ret
 
-		a.define(original)
-		a.bytes(0x58, 0x58)                                           // pop scratch, rax
-		a.bytes(0x41, 0x59, 0x41, 0x58, 0x59, 0x5a, 0x5e, 0x5f, 0x5d) // pop r9, r8, rcx, rdx, rsi, rdi, rbp
-		a.tailCall(s.original)
-	})
+func (a amd64) markedCall(c Call) {
+	a.load(c.Args...)
+	a.setR11(Mark << 32)
+	a.bytes(0x89, 0xff, 0x4c, 0x09, 0xdf) // mov edi, edi; or rdi, r11
+	a.syscall(c.Number)
+}
+
+func (a amd64) fail(errnoLocation uint64) {
+	a.bytes(0xf7, 0xd8, 0x89, 0x45, scratch) // neg eax; mov [scratch], eax
+	a.call(errnoLocation)
+	a.bytes(0x8b, 0x4d, scratch, 0x89, 0x08) // mov ecx, [scratch]; mov [rax], ecx
+	a.bytes(0x48, 0x83, 0xc8, 0xff)          // or rax, -1
+}
+
+func (a amd64) passOn(function uint64) {
+	a.bytes(0x58, 0x58)                                           // pop scratch, rax
+	a.bytes(0x41, 0x59, 0x41, 0x58, 0x59, 0x5a, 0x5e, 0x5f, 0x5d) // pop r9, r8, rcx, rdx, rsi, rdi, rbp
+	a.tailCall(function)
 }

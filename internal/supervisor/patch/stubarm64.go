@@ -12,21 +12,13 @@ import (
 // x29+64 has 8 free bytes.
 type arm64 struct{ *assembler }
 
-// The condition codes of a branch.
-const (
-	branchEqual    = 0x0
-	branchNotEqual = 0x1
-	branchLower    = 0x3
-	branchMinus    = 0x4
-	branchPlus     = 0x5
-)
-
 // The register that holds addresses and constants. A function that a branch
 // through it enters is taken as called.
 const x16 = 16
 
-func (a arm64) branch(condition uint32, to label) {
-	a.word(0x54000000 | uint32(a.distance(to)/4)&0x7ffff<<5 | condition)
+func (a arm64) jump(on outcome, to label) {
+	code := [...]uint32{equal: 0, notEqual: 1, noError: 3, negative: 4, notNegative: 5}[on]
+	a.word(0x54000000 | uint32(a.distance(to)/4)&0x7ffff<<5 | code)
 }
 
 func (a arm64) compareResult(errno syscall.Errno) {
@@ -75,8 +67,6 @@ func (a arm64) syscall(number uint32) {
 func (a arm64) test(c Condition) {
 	const compare = 0x6b10001f // cmp w0, w16
 	switch c.kind {
-	case always:
-		return
 	case equals:
 		a.loadOne(0, Param(c.param))
 		a.set(x16, uint64(c.value))
@@ -96,12 +86,10 @@ func (a arm64) test(c Condition) {
 		a.set(x16, uint64(c.value))
 		a.word(compare)
 	}
-	a.branch(branchNotEqual, original)
 }
 
-const leave = 0xa8c57bfd // ldp x29, x30, [sp], 80
+const dropFrame = 0xa8c57bfd // ldp x29, x30, [sp], 80
 
-// wait leaves in x0 the result of reading a byte from the first parameter.
 func (a arm64) wait(s stub) {
 	const dropBuffer = 0x910003bf // mov sp, x29
 	onBuffer := func(function uint64) {
@@ -113,10 +101,10 @@ func (a arm64) wait(s stub) {
 		a.set(1, 0)
 		onBuffer(c.setjmp)
 		a.word(0x7100001f) // cmp w0, 0
-		a.branch(branchEqual, notCancelled)
+		a.jump(equal, notCancelled)
 		onBuffer(c.unregister)
 		a.word(dropBuffer)
-		a.word(leave)
+		a.word(dropFrame)
 		a.load(Const(-1)) // PTHREAD_CANCELED
 		a.tailCall(c.exit)
 		a.define(notCancelled)
@@ -132,54 +120,43 @@ func (a arm64) wait(s stub) {
 		a.word(0xf94023a0) // ldr x0, [x29+64]
 		a.word(dropBuffer)
 	}
+	a.word(0xf100001f) // cmp x0, 0
 }
 
-func assembleARM64(s stub) []byte {
-	return inTwoPasses(func(code *assembler) {
-		a := arm64{code}
-		a.word(0xd503245f) // bti c
-		a.word(0xa9bb7bfd) // stp x29, x30, [sp-80]!
-		a.word(0x910003fd) // mov x29, sp
-		a.word(0xa90107e0) // stp x0, x1, [sp+16]
-		a.word(0xa9020fe2) // stp x2, x3, [sp+32]
-		a.word(0xa90317e4) // stp x4, x5, [sp+48]
-		a.test(s.If)
+func (a arm64) enter() {
+	a.word(0xd503245f) // bti c
+	a.word(0xa9bb7bfd) // stp x29, x30, [sp-80]!
+	a.word(0x910003fd) // mov x29, sp
+	a.word(0xa90107e0) // stp x0, x1, [sp+16]
+	a.word(0xa9020fe2) // stp x2, x3, [sp+32]
+	a.word(0xa90317e4) // stp x4, x5, [sp+48]
+}
 
-		a.define(again)
-		a.load(s.Args...)
-		a.word(0xf2c00000 | Mark&0xffff<<5) // movk x0, lsl 32
-		a.word(0xf2e00000 | Mark>>16<<5)    // movk x0, lsl 48
-		a.syscall(s.Number)
-		a.compareResult(unix.EINTR)
-		a.branch(branchEqual, again)
-		a.compareResult(Decline)
-		a.branch(branchEqual, original)
-		if s.Waits {
-			a.compareResult(Wait)
-			a.branch(branchNotEqual, notWaiting)
-			a.wait(s)
-			a.word(0xf100001f) // cmp x0, 0
-			a.branch(branchPlus, again)
-			a.branch(branchMinus, done)
-		}
-		a.define(notWaiting)
-		a.compareResult(maxErrno)
-		a.branch(branchLower, done)
-		a.word(0x4b0003e0) // neg w0, w0
-		a.word(0xb90043e0) // str w0, [sp+64]
-		a.call(s.errnoLocation)
-		a.word(0xb94043e1) // ldr w1, [sp+64]
-		a.word(0xb9000001) // str w1, [x0]
-		a.word(0x92800000) // mov x0, -1
-		a.define(done)
-		a.word(leave)
-		a.word(0xd65f03c0) // ret
+func (a arm64) leave() {
+	a.word(dropFrame)
+	a.word(0xd65f03c0) // ret
+}
 
-		a.define(original)
-		a.word(0xa94107e0) // ldp x0, x1, [sp+16]
-		a.word(0xa9420fe2) // ldp x2, x3, [sp+32]
-		a.word(0xa94317e4) // ldp x4, x5, [sp+48]
-		a.word(leave)
-		a.tailCall(s.original)
-	})
+func (a arm64) markedCall(c Call) {
+	a.load(c.Args...)
+	a.word(0xf2c00000 | Mark&0xffff<<5) // movk x0, lsl 32
+	a.word(0xf2e00000 | Mark>>16<<5)    // movk x0, lsl 48
+	a.syscall(c.Number)
+}
+
+func (a arm64) fail(errnoLocation uint64) {
+	a.word(0x4b0003e0) // neg w0, w0
+	a.word(0xb90043e0) // str w0, [sp+64]
+	a.call(errnoLocation)
+	a.word(0xb94043e1) // ldr w1, [sp+64]
+	a.word(0xb9000001) // str w1, [x0]
+	a.word(0x92800000) // mov x0, -1
+}
+
+func (a arm64) passOn(function uint64) {
+	a.word(0xa94107e0) // ldp x0, x1, [sp+16]
+	a.word(0xa9420fe2) // ldp x2, x3, [sp+32]
+	a.word(0xa94317e4) // ldp x4, x5, [sp+48]
+	a.word(dropFrame)
+	a.tailCall(function)
 }
