@@ -99,7 +99,7 @@ func TestVirtualTimeIsKnownInEveryZone(t *testing.T) {
 	}
 }
 
-func TestAFailureLeavesALadderAndAPcap(t *testing.T) {
+func TestAFailureLeavesALadderAPcapAndAPage(t *testing.T) {
 	if isChild() {
 		virtual(t, func(t rxetest.T, net *rxetest.Network) {
 			a, b := net.AddHost("a"), net.AddHost("b")
@@ -122,16 +122,21 @@ func TestAFailureLeavesALadderAndAPcap(t *testing.T) {
 	contains(t, out, "left-open: PD", "|-------------->|", "|<--------------|", "== link down", "|--------------x|", "RETRY_EXC_ERR")
 
 	var files []string
+	var page string
 	filepath.WalkDir(dir, func(path string, _ os.DirEntry, _ error) error {
 		if filepath.Ext(path) == ".pcap" {
 			files = append(files, path)
+		} else if filepath.Ext(path) == ".html" {
+			page = path
 		}
 		return nil
 	})
 	if len(files) != 1 {
 		t.Fatalf("the artifacts are %v", files)
 	}
-	contains(t, out, files[0])
+	contains(t, out, files[0], page)
+	contains(t, string(must(os.ReadFile(page))), "<b>WRITE</b>", "not kept", "<b>port DOWN</b>", "lost on the way", "retry count exceeded", "<b>left-open</b>",
+		"go test -run &#39;^"+t.Name()+"$&#39; github.com/gorxe/gorxe/rxetest</pre>")
 	file := must(os.Open(files[0]))
 	defer file.Close()
 	reader := must(decode.NewReader(file))

@@ -161,7 +161,7 @@ func TestThePrintedCommandReplaysOneCase(t *testing.T) {
 	}
 	t.Parallel()
 	out, passed := child(t, "-test.run=^"+t.Name()+"$")
-	contains(t, out, " 11 runs", "8 went wrong", "/inner/crash:b:ack:1 (", "== drop:a:rc_write_only:1", "-x|", ".pcap", "run the case alone")
+	contains(t, out, " 11 runs", "8 went wrong", "/inner/crash:b:ack:1 (", "== drop:a:rc_write_only:1", "-x|", ".pcap", ".html", "run the case alone")
 	command := regexp.MustCompile(`go test -run '(.*)'`).FindStringSubmatch(out)
 	if passed || command == nil {
 		t.Fatal(out)

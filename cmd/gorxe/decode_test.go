@@ -28,6 +28,10 @@ func TestDecode(t *testing.T) {
 		{"decode.go", nil, 1, "", "decode.go: not a pcap or pcapng capture"},
 		{"missing.pcap", nil, 1, "", "open missing.pcap"},
 		{"--ladder mermaid " + file, nil, 2, "", "--ladder=mermaid"},
+		{file + " " + file, nil, 0, "2 packets seen again in another capture, and shown once; 0 lost", ""},
+		{file + " decode.go", nil, 1, "", "decode.go: not a pcap or pcapng capture"},
+		{file + " -", nil, 2, "", "standard input cannot be merged"},
+		{strings.Repeat(file+" ", 17), nil, 1, "", "at most 16 captures"},
 		{"", nil, 2, "", "FILE is missing"},
 		{"--json --ladder " + file, nil, 2, "", "cannot be combined"},
 	}

@@ -45,7 +45,7 @@ type Connection struct {
 	FaultFrame int    `json:"fault_frame,omitempty"`
 	// Outcome is how things stood after the last packet, if there is something to say.
 	Outcome string `json:"outcome,omitempty"`
-	// Failed means that it was refused, ended in an error, or was left repeating a packet.
+	// Failed means that it was refused, ended in an error, or was left repeating a packet in vain.
 	Failed bool `json:"failed,omitempty"`
 }
 

@@ -144,14 +144,17 @@ func (h *handshake) await(attr mad.Attribute, side int) {
 
 func (h *handshake) finish(state string) { h.pending, h.state, h.ended = 0, state, true }
 
-// stuck reports whether a message has been repeated and is still unanswered.
-func (h *handshake) stuck() bool {
-	return h.pending != 0 && h.sent[h.pendingSide][h.pending-mad.AttrREQ].times > 1
+// vainTries returns how often the message that is unanswered has been sent.
+func (h *handshake) vainTries() int {
+	if h.pending == 0 {
+		return 0
+	}
+	return h.sent[h.pendingSide][h.pending-mad.AttrREQ].times
 }
 
 func (h *handshake) outcome() string {
 	if h.pending == 0 {
 		return h.state
 	}
-	return "no answer to " + plural.Count(h.sent[h.pendingSide][h.pending-mad.AttrREQ].times, h.pending.String())
+	return "no answer to " + plural.Count(h.vainTries(), h.pending.String())
 }

@@ -18,6 +18,10 @@ import (
 // maxConnections is how many connections a tracker follows at once.
 const maxConnections = 8192
 
+// hopeless is the number of tries without an answer at which a connection counts as failed.
+// A capture may well end between one retransmission and its answer.
+const hopeless = 3
+
 // key finds a connection: by a direction's destination QP, or by the
 // communication ID that src chose.
 type key struct {
@@ -192,6 +196,6 @@ func (c *Flow) Summary() Connection {
 	s := c.Connection
 	parts := []string{c.requests[0].outcome(c.From), c.requests[1].outcome(c.To), c.handshake.outcome()}
 	s.Outcome = strings.Join(slices.DeleteFunc(parts, func(s string) bool { return s == "" }), "; ")
-	s.Failed = s.Failed || c.requests[0].stuck() || c.requests[1].stuck() || c.handshake.stuck()
+	s.Failed = s.Failed || max(c.requests[0].vainTries(), c.requests[1].vainTries(), c.handshake.vainTries()) >= hopeless
 	return s
 }

@@ -232,9 +232,12 @@ func nakMeaning(s roce.Syndrome) string {
 	return "the specification does not define it"
 }
 
-// stuck reports whether a request has been repeated and is still unanswered.
-func (r *requests) stuck() bool {
-	return r.started && r.awaited.Sub(r.answered) > 0 && r.tries > 0 && r.retried == r.answered
+// vainTries returns how often the first unanswered request has been sent, if it has been repeated.
+func (r *requests) vainTries() int {
+	if !r.started || r.awaited.Sub(r.answered) <= 0 || r.retried != r.answered {
+		return 0
+	}
+	return r.tries
 }
 
 func (r *requests) outcome(sender Endpoint) string {
@@ -245,7 +248,7 @@ func (r *requests) outcome(sender Endpoint) string {
 		return ""
 	}
 	s := fmt.Sprintf("PSN %#x of %v was never acknowledged", r.answered, sender.Addr)
-	if r.stuck() {
+	if r.vainTries() > 0 {
 		s += fmt.Sprintf(" in %d tries", r.tries)
 	}
 	if r.refusal != "" {

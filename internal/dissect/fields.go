@@ -148,8 +148,10 @@ func (l *layers) addStruct(prefix string, v reflect.Value) {
 			l.addStruct(name+".", f)
 		case f.Kind() == reflect.Array && f.Type().Elem().Kind() == reflect.Uint8:
 			l.add(name, fmt.Sprintf("% x", bytes.TrimRight(f.Bytes(), "\x00")))
-		case f.CanUint() && f.Type().Size() > 1:
-			l.add(name, fmt.Sprintf("%#x (%[1]d)", f.Uint()))
+		case f.Kind() == reflect.Uint32:
+			l.add(name, both(uint32(f.Uint())))
+		case f.Kind() == reflect.Uint16 || f.Kind() == reflect.Uint64:
+			l.add(name, hex(f.Uint()))
 		default:
 			l.add(name, fmt.Sprint(f))
 		}

@@ -93,7 +93,10 @@ func (l *ladder) chooseColumns() {
 		if r.Dissected != nil {
 			note(r.From, r.Level)
 			note(r.Dest, r.Level)
-		} else if r.From.Process != "" {
+		}
+	}
+	for _, r := range l.record.Rows {
+		if r.From.Process != "" {
 			note(r.From, r.Level)
 		}
 	}

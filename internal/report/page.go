@@ -51,17 +51,22 @@ type page struct {
 type section struct {
 	ID, Name, Outcome, Class, Summary, Command string
 
-	Facts       []fact
-	Failure     *pointer
-	Before      *pointer // the last fault or change of the link before Failure
-	Waiting     []pointer
-	Notes       []Note
-	Findings    []check.Finding
-	Connections []connection
-	Unlisted    int
-	Ladder      *ladder
+	Facts            []fact
+	Failure          *pointer
+	Before           *pointer // the last fault or change of the link before Failure
+	Waiting          []pointer
+	Notes            []Note
+	Errors, Warnings []check.Finding
+	Connections      []connection
+	Unlisted         int
+	Ladder           *ladder
 	// LeftOut says that the case has a ladder for which the page has no room.
 	LeftOut bool
+}
+
+// Detailed reports whether there is more to show than a line of the overview.
+func (s section) Detailed() bool {
+	return s.Class == string(Failed) || s.Ladder != nil || s.LeftOut || len(s.Notes)+len(s.Errors)+len(s.Warnings) > 0
 }
 
 type fact struct {
@@ -82,7 +87,7 @@ func (r *Report) WriteHTML(w io.Writer) error {
 	outcome, summary := r.verdict()
 	hash := sha256.Sum256([]byte(pageJS))
 	p := page{
-		Title: line(r.Title, maxText), Command: paragraph(r.Command), Version: line(r.Version, maxName), Summary: line(summary, maxText),
+		Title: line(r.Title, maxTitle), Command: paragraph(r.Command), Version: line(r.Version, maxName), Summary: line(summary, maxText),
 		Outcome: line(string(outcome), maxName), Class: outcomeClass(outcome), Single: len(r.Cases) == 1,
 		Sections: make([]section, len(r.Cases)),
 		CSS:      template.CSS(pageCSS), JS: template.JS(pageJS),
@@ -129,9 +134,13 @@ func newSection(c *Case, id string, withLadder bool) section {
 		}
 	}
 	for _, f := range c.Findings {
-		f.Rule, f.Severity = check.Rule(line(string(f.Rule), maxName)), check.Severity(line(string(f.Severity), maxName))
+		f.Rule = check.Rule(line(string(f.Rule), maxName))
 		f.Message, f.Fix = line(f.Message, maxText)+times(f.Count), line(f.Fix, maxText)
-		s.Findings = append(s.Findings, f)
+		if f.Severity == check.Error {
+			s.Errors = append(s.Errors, f)
+		} else {
+			s.Warnings = append(s.Warnings, f)
+		}
 	}
 	if withLadder {
 		s.addRecord(c)
@@ -149,7 +158,12 @@ func (s *section) addRecord(c *Case) {
 	s.Facts = []fact{
 		{span(duration), "duration", false}, {number(t.Connections), noun(t.Connections, "connection"), false},
 		{number(t.Packets), noun(t.Packets, "packet"), false}, {size(t.Bytes), "payload", false},
-		{number(t.Lost), "lost", t.Lost > 0}, {number(t.Repeats), "sent again", t.Repeats > 0},
+	}
+	if t.Lost > 0 { // a 0 would promise too much where the receiver is not seen
+		s.Facts = append(s.Facts, fact{number(t.Lost), "lost", true})
+	}
+	if t.Repeats > 0 {
+		s.Facts = append(s.Facts, fact{number(t.Repeats), "sent again", true})
 	}
 	point := func(heading string, i int) *pointer {
 		r := &record.Rows[i]

@@ -15,8 +15,8 @@ import (
 	"github.com/gorxe/gorxe/rxe/trace"
 )
 
-// The most bytes that are shown of a name, of a row's text and of a note.
-const maxName, maxText, maxNote = 80, 600, 32 << 10
+// The most bytes that are shown of a name, of a title, of a row's text and of a note.
+const maxName, maxTitle, maxText, maxNote = 80, 120, 600, 32 << 10
 
 // line makes s one printable line of about limit bytes at most.
 func line(s string, limit int) string {
@@ -111,7 +111,13 @@ func describeEvent(e *trace.Event) (label, text string) {
 	case trace.QPRetry:
 		return "retry", qp + " sends again" + detail
 	case trace.PacketDrop:
-		return "dropped", fmt.Sprintf("dropped a packet from %v for %s%s", e.Src.Addr(), qp, detail)
+		if text = "dropped a packet"; e.Src.IsValid() {
+			text += fmt.Sprintf(" from %v to %v", e.Src.Addr(), e.Dst.Addr())
+		}
+		if e.QPN != 0 {
+			text += ", " + qp
+		}
+		return "dropped", text + detail
 	case trace.AsyncEvent:
 		return e.Status, "asynchronous event " + e.Status + detail
 	case trace.PortState:

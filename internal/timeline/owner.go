@@ -2,6 +2,7 @@ package timeline
 
 import (
 	"cmp"
+	"time"
 
 	"github.com/gorxe/gorxe/internal/conntrack"
 	"github.com/gorxe/gorxe/internal/dissect"
@@ -27,6 +28,7 @@ type conn struct {
 	lost     int
 	order    int // of its first packet
 	partOf   *conn
+	last     time.Time // of its packets
 	// failed is set once the connection's last packets have been kept for a failure.
 	failed bool
 }
@@ -62,6 +64,9 @@ func (o *owners) ofEvent(e *Entry) *subject {
 		event = *e.Event
 	} else if e.Finding != nil {
 		event.Object = e.Finding.Object
+	}
+	if event.Name == trace.PacketDrop && (event.Status == "send_failed" || event.Status == "send_queue_full" || event.Status == "no_route") {
+		return nil // its QPN is the peer's
 	}
 	if event.Object == (trace.Object{}) {
 		s, _ := o.qps.Get(number{e.Host, event.QPN})
@@ -123,6 +128,7 @@ func (o *owners) ofPacket(p *dissect.Packet, from, to string) (*conn, conntrack.
 		part.partOf, c.lost = c, c.lost+part.lost
 		o.seen--
 	}
+	c.last = p.Time
 	c.hosts[seen.Side], c.hosts[1-seen.Side] = from, cmp.Or(to, c.hosts[1-seen.Side])
 	for side, host := range c.hosts {
 		if host == "" { // it has no events

@@ -74,14 +74,10 @@ func (r *Record) FirstFailure() int {
 
 // record folds once more, and resolves what the rows point to.
 func (f *folder) record(hosts []string) *Record {
+	failed := f.addSilentFailures()
 	f.fold()
 	slices.SortStableFunc(f.rows, func(a, b *row) int { return a.Time.Compare(b.Time) })
-	record := &Record{Hosts: slices.Clone(hosts), Totals: Totals{f.totals, f.seen, f.failed}}
-	for flow := range f.conns {
-		if flow.Summary().Failed {
-			record.Totals.FailedConnections++
-		}
-	}
+	record := &Record{Hosts: slices.Clone(hosts), Totals: Totals{f.totals, f.seen, f.failed + failed}}
 	for _, r := range f.rows {
 		if r.subject != nil && r.conn == nil {
 			r.conn = r.subject.conn
@@ -92,6 +88,26 @@ func (f *folder) record(hosts []string) *Record {
 		record.Rows = append(record.Rows, r.resolve(places))
 	}
 	return record
+}
+
+// addSilentFailures adds a row for each connection that was left without an answer and has
+// no failure yet, as in a capture. It returns how many connections have failed in any way.
+func (f *folder) addSilentFailures() int {
+	var failed []*conn
+	for flow, c := range f.conns {
+		if flow.Summary().Failed {
+			failed = append(failed, c)
+		}
+	}
+	slices.SortFunc(failed, func(a, b *conn) int { return cmp.Or(a.last.Compare(b.last), cmp.Compare(a.order, b.order)) })
+	for _, c := range failed[:min(len(failed), maxListed)] {
+		if !c.failed {
+			r := f.newRow(&Entry{Time: c.last, Kind: KindFailure, Note: c.flow.Summary().Outcome})
+			r.conn, r.Level, r.keep, r.Events = c, Failure, Failure, 1
+			f.push(r)
+		}
+	}
+	return len(failed)
 }
 
 // list fills in the record's connections, and returns their places.

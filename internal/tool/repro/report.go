@@ -15,7 +15,7 @@ func (r *Result) Case() report.Case {
 		Findings: r.Findings, Duration: r.duration, Record: r.stage.timeline.Record(timeline.Findings(s.affected, r.Findings)...),
 		Command: report.Command("gorxe", "repro", s.Name, "--lab", string(r.Lab)),
 		Notes: []report.Note{
-			{Label: "Incident", Text: s.Summary + " From: " + s.Origin}, {Label: "Cause", Text: s.Cause},
+			{Label: "Incident", Text: s.Summary}, {Label: "From", Text: s.Origin}, {Label: "Cause", Text: s.Cause},
 			{Label: "Fix", Text: s.Fix}, {Label: "Inferred", Text: s.Inferred},
 		},
 	}
