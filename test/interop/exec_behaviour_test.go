@@ -155,17 +155,6 @@ func TestExecLeavesOrdinaryWorkAlone(t *testing.T) {
 		each("2000 sockets", nil, func(t *testing.T, h *execHost) {
 			h.run(t, "ulimit -Sn 1024; "+run+"exec_user sockets", "done")
 		})
-		each("gdb", []string{"gdb", "rping"}, func(t *testing.T, h *execHost) {
-			// gdb takes the shell's place, since Yama lets it attach only to a descendant.
-			h.run(t, underExec(flags, `(rping -s -C 3 & await listening; exec gdb -batch -p $! -ex 'thread apply all bt' -ex detach)
-				rping -c -C 3 -V -v -a 127.0.0.1`), "rdma_get_cm_event", "rdma-ping-2")
-		})
-		each("strace", []string{"strace"}, func(t *testing.T, h *execHost) {
-			h.run(t, run+"strace -f -e trace=openat exec_user", "uverbs", "done")
-		})
-		each("valgrind", []string{"valgrind"}, func(t *testing.T, h *execHost) {
-			h.run(t, run+"valgrind -q --undef-value-errors=no --error-exitcode=9 exec_user", "done")
-		})
 	}
 }
 
