@@ -348,10 +348,11 @@ func (t *nextHops) recordLocked(h *nextHop, route link.Route, err error) {
 }
 
 // dropUnroutable discards a batch whose route is gone, and reports whether it did.
-// That is loss and no error, so a connection outlives the replacement of a route.
+// That is loss and no error, so a connection outlives the replacement of a route. An
+// interface that is down has no routes either, but there the link refuses the packets.
 func (d *Device) dropUnroutable(out *transport.Batch, destQP uint32, now transport.Time) bool {
 	hop := out.Path.Hop
-	if hop == nil || !hop.Load().Unroutable {
+	if hop == nil || !hop.Load().Unroutable || !sourceOf(out.Path).Interface().Up {
 		return false
 	}
 	d.drop(drop.NoRoute, out.Len, &out.Path.Header, destQP, now)

@@ -259,6 +259,16 @@ func TestRemovedRouteStopsPackets(t *testing.T) {
 	})
 }
 
+func TestPacketsForADownInterfaceAreLeftToTheLink(t *testing.T) {
+	withGateway(t, watched, func(r routed) {
+		ah := r.handle(1, macA, macA)
+		r.wire.SetUp(false)
+		r.reroute(netip.Addr{}, roce.MAC{})
+		r.expectGoesTo(ah, macA)
+		r.expectDrops("no_route", 0)
+	})
+}
+
 func TestLinkWithoutNotificationsIsAskedWhileInUse(t *testing.T) {
 	withGateway(t, func(l *tables) link.Link { return struct{ link.Link }{l} }, func(r routed) {
 		ah := r.handle(1, macA, macA)
