@@ -12,6 +12,7 @@ import (
 	"strings"
 	"sync"
 
+	"github.com/gorxe/gorxe/internal/plural"
 	"github.com/gorxe/gorxe/rxe/trace"
 )
 
@@ -126,7 +127,7 @@ func (c *Checker) Report(w io.Writer) error {
 		fmt.Fprintln(&b, f)
 		unlisted -= f.Count
 	}
-	fmt.Fprintf(&b, "lifecycle check: %s, %s", plural(errs, "error"), plural(warnings, "warning"))
+	fmt.Fprintf(&b, "lifecycle check: %s, %s", plural.Count(errs, "error"), plural.Count(warnings, "warning"))
 	if unlisted > 0 {
 		fmt.Fprintf(&b, " (%d not listed)", unlisted)
 	}

@@ -87,13 +87,6 @@ func (f Finding) String() string {
 	return fmt.Sprintf("%s: %s: %s%s\n    fix: %s", f.Severity, f.Rule, f.Message, times, f.Fix)
 }
 
-func plural(n int, noun string) string {
-	if n != 1 {
-		noun += "s"
-	}
-	return fmt.Sprintf("%d %s", n, noun)
-}
-
 // at words a site, which may be unknown.
 func at(site string) string {
 	if site == "" {

@@ -4,6 +4,7 @@ import (
 	"fmt"
 	"strings"
 
+	"github.com/gorxe/gorxe/internal/plural"
 	"github.com/gorxe/gorxe/rxe/trace"
 )
 
@@ -22,14 +23,14 @@ func (s *scope) discarded(qp *object, e *trace.Event, how string) {
 	}
 	var work []string
 	if e.Sends > 0 {
-		work = append(work, plural(e.Sends, "send"))
+		work = append(work, plural.Count(e.Sends, "send"))
 	}
 	switch srq := s.open[e.Other]; {
 	case e.Recvs == 0:
 	case srq == nil:
-		work = append(work, plural(e.Recvs, "receive"))
+		work = append(work, plural.Count(e.Recvs, "receive"))
 	default:
-		work = append(work, plural(e.Recvs, "receive")+" of its SRQ")
+		work = append(work, plural.Count(e.Recvs, "receive")+" of its SRQ")
 		if srq.loss == nil {
 			srq.loss = &loss{first: fmt.Sprintf("%v, which was %s%s", qp, how, at(e.Site))}
 		}
@@ -47,7 +48,7 @@ func (s *scope) runsShort(srq *object, e *trace.Event) {
 		return
 	}
 	s.report(SRQBuffersLost, srq, e, fmt.Sprintf("goes on without %s, taken by %s before Last WQE Reached",
-		plural(srq.loss.buffers, "buffer"), srq.loss.first))
+		plural.Count(srq.loss.buffers, "buffer"), srq.loss.first))
 	srq.loss = nil
 }
 

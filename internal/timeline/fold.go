@@ -110,7 +110,7 @@ func (f *folder) newRow(e *Entry) *row {
 		r = new(row)
 	}
 	*r = row{Row: Row{Entry: *e}}
-	r.Entry.Packet.Data = nil
+	r.Packet.Data = nil
 	return r
 }
 

@@ -101,6 +101,15 @@ func TestMergeWithOneDirectionTrustsTheClocks(t *testing.T) {
 	}
 }
 
+func TestMergeWhereNothingGetsThrough(t *testing.T) {
+	for _, script := range []string{"1>x 1>x", "1>x 7<x 1>x"} {
+		a, b := ends(v4, script, 0)
+		if got, _ := merge(t, b, a); strings.Join(got, " ") != script {
+			t.Errorf("%s gives %v", script, got)
+		}
+	}
+}
+
 func TestMergeOfUnrelatedCapturesLosesNothing(t *testing.T) {
 	a, _ := ends(v4, "1> 1<", 0)
 	_, b := ends(v6, "5> 5<", time.Second)
@@ -121,6 +130,21 @@ func TestMergeOfLongCaptures(t *testing.T) {
 	if got, totals := merge(t, a, b); !slices.Equal(got, strings.Fields(script.String())) {
 		t.Errorf("%d packets: %q", len(got), totals.Lines())
 	}
+}
+
+func FuzzMergeAndReport(f *testing.F) {
+	f.Add(capture(f, "cm-rej-stale"), capture(f, "cm-rej-stale"))
+	f.Add(capture(f, "rc-ack-lost"), capture(f, "rc-send"))
+	f.Fuzz(func(t *testing.T, a, b []byte) {
+		record := timeline.New(1)
+		totals, err := Merge(t.Context(), []Capture{{"a", bytes.NewReader(a)}, {"b", bytes.NewReader(b)}}, io.Discard, Options{Timeline: record})
+		if totals == nil {
+			return
+		}
+		if err := (&report.Report{Cases: []report.Case{totals.Case("", record.Record(), err)}}).WriteHTML(io.Discard); err != nil {
+			t.Error(err)
+		}
+	})
 }
 
 func TestVerdictsOnCaptures(t *testing.T) {

@@ -165,7 +165,7 @@ func (l *layout) describeClocks(captures []Capture) (lines []string) {
 }
 
 // receiverOf returns the capture that is the last to see the packets on a path, or -1
-// if no two captures share any between its addresses.
+// if that cannot be told.
 func (l *layout) receiverOf(way path) int {
 	nearest, known := l.nearest[way]
 	if known {
@@ -184,10 +184,26 @@ func (l *layout) receiverOf(way path) int {
 			nearest, most = b, before
 		}
 	}
+	if nearest < 0 && !way.dst.IsMulticast() {
+		nearest = l.cutOff(way)
+	}
 	if len(l.nearest) < maxPaths {
 		l.nearest[way] = nearest
 	}
 	return nearest
+}
+
+// cutOff is receiverOf where nothing gets through at all: no capture has both directions,
+// and one has only the other direction, or is empty.
+func (l *layout) cutOff(way path) int {
+	has := func(k *sketch, way path) bool {
+		_, ok := k.paths[way]
+		return ok
+	}
+	if slices.ContainsFunc(l.sketches, func(k *sketch) bool { return has(k, way) && has(k, way.reversed()) }) {
+		return -1
+	}
+	return slices.IndexFunc(l.sketches, func(k *sketch) bool { return has(k, way.reversed()) || len(k.paths) == 0 })
 }
 
 // isLater reports whether capture b lies after a on a path.
