@@ -61,7 +61,7 @@ func runExec(ctx context.Context, a *app, o *execOptions, args []string) error {
 	defer set.Close()
 	p, err := supervisor.Start(supervisor.Config{
 		Args: args, Env: set.Environ(os.Environ()), Stdin: os.Stdin, Stdout: os.Stdout, Stderr: os.Stderr,
-		Backend: set.Connect, Mode: supervisor.Mode(o.mode), Logger: log, Dedicated: true,
+		Backend: set.Connect, Mode: supervisor.Mode(o.mode), Logger: log, Dedicated: true, Front: front,
 	})
 	if err != nil {
 		return notStarted(err)

@@ -1,10 +1,26 @@
 package supervisor
 
-import "golang.org/x/sys/unix"
+import (
+	"debug/elf"
+
+	"golang.org/x/sys/unix"
+)
 
 const (
-	auditArch = unix.AUDIT_ARCH_X86_64
-	sysOpen   = unix.SYS_OPEN
-	sysStat   = unix.SYS_STAT
-	largeFile = 0o100000 // O_LARGEFILE as the kernel defines it
+	elfMachine = elf.EM_X86_64
+	auditArch  = unix.AUDIT_ARCH_X86_64
+	sysOpen    = unix.SYS_OPEN
+	sysStat    = unix.SYS_STAT
+	largeFile  = 0o100000 // O_LARGEFILE as the kernel defines it
 )
+
+// idleCode reads a byte of standard input, and exits.
+var idleCode = []byte{
+	0x31, 0xff, // xor edi, edi
+	0x48, 0x89, 0xe6, // mov rsi, rsp
+	0xba, 1, 0, 0, 0, // mov edx, 1
+	0xb8, unix.SYS_READ, 0, 0, 0, // mov eax, SYS_READ
+	0x0f, 0x05, // syscall
+	0xb8, unix.SYS_EXIT, 0, 0, 0, // mov eax, SYS_EXIT
+	0x0f, 0x05, // syscall
+}

@@ -8,7 +8,6 @@ import (
 	"os"
 	"os/signal"
 	"runtime"
-	"slices"
 	"strconv"
 	"syscall"
 	"unsafe"
@@ -26,7 +25,12 @@ import (
 //
 // Over their socket the front sends signal numbers, a byte each, and the
 // detached process sends the wait status that the front is to end with.
+//
+// The variable has the socket's descriptor, and the signals that the caller ignores.
 const frontVariable = "GORXE_EXEC_FRONT"
+
+// sentToGroup marks a signal that the front's whole process group has got.
+const sentToGroup = 0x80
 
 // relayed are the signals that the front passes on. Those that stop a job act
 // on the front itself, which is how the shell learns of them.
@@ -36,27 +40,23 @@ var relayed = append([]syscall.Signal{
 	unix.SIGXCPU, unix.SIGXFSZ, unix.SIGVTALRM, unix.SIGIO, unix.SIGPWR,
 }, realTimeSignals()...)
 
+const firstRealTime syscall.Signal = 34
+
 // realTimeSignals returns those that the C library leaves to programs.
 func realTimeSignals() (all []syscall.Signal) {
-	const first, last = 34, 64
-	for sig := syscall.Signal(first); sig <= last; sig++ {
+	for sig := firstRealTime; sig <= lastSignal; sig++ {
 		all = append(all, sig)
 	}
 	return all
 }
 
-// ignoredAtStart are the signals that this process was started ignoring, as far
-// as the runtime tells. They must stay so for the program, whatever main has done.
-var ignoredAtStart = slices.DeleteFunc(slices.Clone(relayed), func(sig syscall.Signal) bool { return !signal.Ignored(sig) })
-
-// catchRelayed returns the set of the signals that it sends to c.
-func catchRelayed(c chan<- os.Signal) (set unix.Sigset_t) {
+// catchRelayed sends c the relayed signals but those to ignore, and returns them all.
+func catchRelayed(c chan<- os.Signal, ignore signalSet) (set unix.Sigset_t) {
 	for _, sig := range relayed {
-		if slices.Contains(ignoredAtStart, sig) {
+		if set.Val[0] |= uint64(setOf(sig)); ignore&setOf(sig) != 0 {
 			signal.Ignore(sig)
 		} else {
 			signal.Notify(c, sig)
-			set.Val[0] |= 1 << (sig - 1)
 		}
 	}
 	return set
@@ -69,14 +69,21 @@ func catchRelayed(c chan<- os.Signal) (set unix.Sigset_t) {
 func RunFront() error {
 	runtime.LockOSThread()
 	caught := make(chan os.Signal, 16)
-	set := catchRelayed(caught)
+	ignored := ignoredAtStart()
+	catchRelayed(caught, ignored)
+	var group groupSignals
+	group.start()
 	pid, conn, err := spawnSelf([3]uintptr{0, 1, 2}, nil, func(fd string) (args, env []string) {
-		return os.Args, append(os.Environ(), frontVariable+"="+fd)
+		return os.Args, append(os.Environ(), fmt.Sprintf("%s=%s %d", frontVariable, fd, ignored))
 	})
 	if err != nil {
+		group.stop()
 		return fmt.Errorf("cannot start the supervisor through /proc/self/exe: %w", explainExhaustion(err))
 	}
 	dropInherited()
+	set := catchRelayed(caught, 0) // the program may come to handle those that it starts ignoring
+	// The runtime leaves this one to the C library, so it would kill a thread that is not waiting for it.
+	setAction(firstRealTime, ignoreAction)
 	// SIGCHLD from this process itself says that the detached one is gone.
 	set.Val[0] |= 1 << (unix.SIGCHLD - 1)
 	if err := unix.PthreadSigmask(unix.SIG_BLOCK, &set, nil); err != nil {
@@ -86,7 +93,11 @@ func RunFront() error {
 	relay := func(sig syscall.Signal, fromTerminal bool) {
 		// The terminal signals the whole job, but a hang-up only the session's leader.
 		sid, _ := unix.Getsid(0)
-		if !fromTerminal || sig == unix.SIGHUP && sid == os.Getpid() {
+		switch toGroup := group.take(sig); {
+		case fromTerminal && (sig != unix.SIGHUP || sid != os.Getpid()):
+		case toGroup:
+			_, _ = conn.Write([]byte{byte(sig) | sentToGroup})
+		default:
 			_, _ = conn.Write([]byte{byte(sig)})
 		}
 	}
@@ -98,7 +109,9 @@ func RunFront() error {
 	}()
 	go func() {
 		var status [4]byte
-		if n, _ := conn.Read(status[:]); n == len(status) {
+		n, _ := conn.Read(status[:])
+		group.stop()
+		if n == len(status) {
 			word, _ := abi.Decode[uint32](status[:])
 			exitAs(syscall.WaitStatus(word))
 		}
@@ -146,10 +159,9 @@ func exitAs(status syscall.WaitStatus) {
 	}
 	runtime.LockOSThread()
 	sig := status.Signal()
-	var defaultAction [4]uint64 // struct sigaction, all zero
 	var none unix.Sigset_t
 	_ = unix.Prctl(unix.PR_SET_DUMPABLE, 0, 0, 0, 0) // the core that matters is the program's
-	_, _, _ = unix.RawSyscall6(unix.SYS_RT_SIGACTION, uintptr(sig), uintptr(unsafe.Pointer(&defaultAction)), 0, 8, 0, 0)
+	setAction(sig, defaultAction)
 	_ = unix.PthreadSigmask(unix.SIG_SETMASK, &none, nil)
 	_ = unix.Tgkill(os.Getpid(), unix.Gettid(), sig)
 	os.Exit(128 + int(sig)) // the first process of a container cannot signal itself
@@ -179,34 +191,59 @@ func toNull(fds ...int) {
 }
 
 // Front is the detached process's connection to the front process.
-type Front struct{ conn socket }
+type Front struct {
+	conn    socket
+	ignored signalSet
+	caught  chan os.Signal
+	missed  []os.Signal // that the job got before the program was in it
+}
 
 // FindFront returns nil unless [RunFront] started this process.
 func FindFront() *Front {
-	fd, err := strconv.Atoi(os.Getenv(frontVariable))
-	if err != nil || !inheritable(fd) {
+	var fd int
+	var ignored signalSet
+	if _, err := fmt.Sscan(os.Getenv(frontVariable), &fd, &ignored); err != nil || !inheritable(fd) {
 		return nil
 	}
 	_ = os.Unsetenv(frontVariable)
 	unix.CloseOnExec(fd)
 	// Until it detaches this process is in the job, whose signals are the program's.
-	catchRelayed(make(chan os.Signal))
-	return &Front{socket(fd)}
+	f := &Front{conn: socket(fd), ignored: ignored, caught: make(chan os.Signal, len(relayed))}
+	catchRelayed(f.caught, ignored)
+	return f
+}
+
+// beforeLaunch returns the signals that the program is to ignore. A nil f has none.
+func (f *Front) beforeLaunch() signalSet {
+	if f == nil {
+		return 0
+	}
+	for len(f.caught) > 0 {
+		f.missed = append(f.missed, <-f.caught)
+	}
+	return f.ignored
 }
 
 // Detach leaves the job and the terminal to p, and passes it the front's
 // signals. If the front is killed, so is the program.
 func (f *Front) Detach(p *Process) {
+	job := unix.Getpgrp()
 	_, _ = unix.Setsid()
 	dropInherited()
 	go func() {
+		for _, s := range f.missed {
+			sig, _ := s.(syscall.Signal)
+			_ = p.Signal(sig)
+		}
 		var sig [1]byte
 		for {
 			if _, err := f.conn.Read(sig[:]); err != nil {
 				_ = p.Signal(unix.SIGKILL)
 				return
 			}
-			_ = p.Signal(syscall.Signal(sig[0]))
+			if group, _ := unix.Getpgid(p.pid); sig[0]&sentToGroup == 0 || group != job {
+				_ = p.Signal(syscall.Signal(sig[0] &^ sentToGroup))
+			}
 		}
 	}()
 }

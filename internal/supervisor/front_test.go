@@ -32,7 +32,7 @@ func actAsCommand() error {
 	if front == nil {
 		return RunFront()
 	}
-	p, err := Start(Config{Args: os.Args[1:], Stdin: os.Stdin, Stdout: os.Stdout, Backend: new(scripted).connect, Mode: Trap, Dedicated: true})
+	p, err := Start(Config{Args: os.Args[1:], Stdin: os.Stdin, Stdout: os.Stdout, Backend: new(scripted).connect, Mode: Trap, Dedicated: true, Front: front})
 	if err != nil {
 		return err
 	}

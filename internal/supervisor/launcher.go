@@ -32,6 +32,7 @@ type launchPlan struct {
 	Tree      string
 	Path, Dir string
 	Args, Env []string
+	Ignored   signalSet
 }
 
 type launchReport struct {
@@ -75,6 +76,7 @@ func launch(fd int) {
 	if in.Decode(&proceed) != nil {
 		return
 	}
+	plan.Ignored.ignore()
 	err := syscall.Exec(plan.Path, plan.Args, plan.Env)
 	if errors.Is(err, unix.ENOEXEC) { // a script without an interpreter line
 		err = syscall.Exec("/bin/sh", append([]string{"/bin/sh", plan.Path}, plan.Args[1:]...), plan.Env)

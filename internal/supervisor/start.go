@@ -87,11 +87,12 @@ func startLauncher(cfg *Config, mode Mode, path, tree string) (*launcher, error)
 	if mode == Redirect && len(tree) != len(deviceDir) {
 		return nil, modeError{errors.New("none of /tmp, /var/tmp and /dev/shm is writable")}
 	}
+	ignored := cfg.Front.beforeLaunch()
 	l, err := spawnLauncher(cfg, mode)
 	if err != nil {
 		return nil, err
 	}
-	plan := launchPlan{Mode: mode, Tree: tree, Path: path, Dir: cfg.Dir, Args: cfg.Args, Env: environment(cfg.Env, mode, tree)}
+	plan := launchPlan{Mode: mode, Tree: tree, Path: path, Dir: cfg.Dir, Args: cfg.Args, Env: environment(cfg.Env, mode, tree), Ignored: ignored}
 	if err = l.prepare(plan); err == nil {
 		err = l.probe(mode)
 	}

@@ -62,6 +62,8 @@ type Config struct {
 	// and reaps the program's orphans, and the program stays in its process
 	// group. Otherwise the program gets a process group of its own.
 	Dedicated bool
+	// Front, if set, has the program start out ignoring the signals that its caller ignores.
+	Front *Front
 }
 
 // ExecError reports that the program itself could not be executed.
