@@ -55,6 +55,14 @@ var methods = map[method]struct {
 	{0, 5}: {4, (*IoctlCall).queryGIDTable},
 	{0, 6}: {4, (*IoctlCall).queryGID},
 	{7, 2}: {4, (*IoctlCall).adviseMR},
+	// Refusing these would overwrite errno while a library cleans up after a failure.
+	{1, 0}: {1, destroying(DeallocPD)},
+	{3, 1}: {2, destroying(DestroyCQ)},
+	{4, 1}: {2, destroying(DestroyQP)},
+	{5, 1}: {2, destroying(DestroySRQ)},
+	{6, 0}: {1, destroying(DestroyAH)},
+	{7, 1}: {1, destroying(DeregMR)},
+	{8, 0}: {1, destroying(DeallocMW)},
 }
 
 // IoctlCall is a program's call of the ioctl.
@@ -145,6 +153,14 @@ func (c *IoctlCall) whole() (Command, error) {
 		body = append(body, c.input(providerIn)...)
 	}
 	return NewCommand(op, extended, body, [2]Buffer{c.output(reply), c.output(providerOut)})
+}
+
+// destroying decodes the method that does what op does.
+func destroying(op Op) func(*IoctlCall) (Command, error) {
+	return func(c *IoctlCall) (Command, error) {
+		const handle, reply = 0, 1
+		return NewCommand(op, false, Encode(uint32(min(c.number(handle), uint64(NoHandle)))), [2]Buffer{c.output(reply)})
+	}
 }
 
 func (c *IoctlCall) queryPort() (Command, error) {
