@@ -73,12 +73,12 @@ func (id *ID) askWithSmallerMTU(offer *ibcm.Offer) {
 }
 
 func (id *ID) proposal(service mad.ServiceID) ibcm.Proposal {
-	p := ibcm.Proposal{Service: service, LocalGID: id.path.GIDRef.GID(), MTU: id.mtu, Lifetime: ibcm.PacketLifetime}
+	p := ibcm.Proposal{Service: service, LocalGID: id.path.GIDRef.GID(), MTU: id.mtu, Lifetime: id.options.packetLifetime()}
+	if id.options.linux {
+		p.Lifetime = id.lifetime
+	}
 	if id.qpType == rxe.UC {
 		p.Transport = mad.TransportUC
-	}
-	if t := id.options.ackTimeout; t != 0 {
-		p.Lifetime = t - 1
 	}
 	return p
 }

@@ -11,6 +11,7 @@ import (
 	"github.com/gorxe/gorxe/cm/internal/gsi"
 	"github.com/gorxe/gorxe/cm/internal/ibcm"
 	"github.com/gorxe/gorxe/internal/chans"
+	"github.com/gorxe/gorxe/internal/private"
 	"github.com/gorxe/gorxe/roce"
 	"github.com/gorxe/gorxe/roce/mad"
 	"github.com/gorxe/gorxe/rxe"
@@ -53,6 +54,7 @@ func (s idState) String() string {
 // An ID comes from [Manager.NewID] or from such an event; the zero value is not
 // usable. Its methods may be called concurrently.
 type ID struct {
+	idMethods
 	m       *Manager
 	space   mad.PortSpace
 	qpType  rxe.QPType
@@ -73,11 +75,12 @@ type ID struct {
 	ephemeral     bool        // the port was chosen for an outgoing connection
 	stopResolving context.CancelFunc
 
-	dev  *device
-	path gsi.Path // its GIDRef is set with dev, and the rest once the peer is known
-	mtu  roce.MTU
-	qp   *rxe.QP
-	conn *ibcm.Conn
+	dev      *device
+	path     gsi.Path // its GIDRef is set with dev, and the rest once the peer is known
+	mtu      roce.MTU
+	lifetime roce.Timeout // of packets, as it was when the route was resolved
+	qp       *rxe.QP
+	conn     *ibcm.Conn
 
 	offered *ibcm.Offer // in a REQ that the peer has yet to answer
 
@@ -136,6 +139,7 @@ func (m *Manager) checkQueue(q *Queue) error {
 
 func (m *Manager) newID(q *Queue, space mad.PortSpace, qpType rxe.QPType, tracer *trace.Tracer) *ID {
 	id := &ID{m: m, queue: q, space: space, qpType: qpType, created: time.Now()}
+	private.Set(id, (*privateID)(id))
 	id.entry = m.ids.PushBack(id)
 	if tracer.On() {
 		id.site = trace.Site()

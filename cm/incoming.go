@@ -54,6 +54,9 @@ func (d *device) request(c *ibcm.Conn, from gsi.Origin, m mad.Message) {
 	if listener != nil && (err != nil || listener.qpType != r.qpType || !d.matchesOrigin(header, from)) {
 		listener, reason = nil, mad.RejectConsumer
 	}
+	if listener != nil && listener.checkSource(source) != nil {
+		listener, reason = nil, mad.RejectInvalidGID
+	}
 	// Nothing can listen on port 0, so a request for it only asks whether its MTU fits.
 	if (listener != nil || r.service == mad.NewServiceID(mad.PortSpaceTCP, 0)) && c.Terms.MTU > source.Interface().PathMTU() {
 		listener, reason = nil, mad.RejectInvalidMTU

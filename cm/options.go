@@ -1,6 +1,7 @@
 package cm
 
 import (
+	"github.com/gorxe/gorxe/cm/internal/ibcm"
 	"github.com/gorxe/gorxe/roce"
 	"github.com/gorxe/gorxe/rxe"
 )
@@ -15,7 +16,16 @@ type options struct {
 	reuse         bool
 	v6Only        bool
 	fallback      bool
+	linux         bool   // see [privateID.FollowLinux]
 	device        string // the only one that a listener serves
+}
+
+// packetLifetime returns the bound on a packet's way that leads to the ACK timeout.
+func (o *options) packetLifetime() roce.Timeout {
+	if o.ackTimeout != 0 {
+		return o.ackTimeout - 1
+	}
+	return ibcm.PacketLifetime
 }
 
 // SetTOS sets the traffic class of the connection's packets, ECN bits included.

@@ -29,7 +29,7 @@ func (id *ID) service() mad.ServiceID { return mad.NewServiceID(id.space, id.loc
 func (id *ID) binding() cmports.Binding {
 	return cmports.Binding{
 		Space: id.space, Local: id.local, V6Only: id.options.v6Only, Reuse: id.options.reuse, Fallback: id.options.fallback,
-		Ephemeral: id.ephemeral, Listening: id.state == idListening,
+		Ephemeral: id.ephemeral, Listening: id.state == idListening, Linux: id.options.linux,
 	}
 }
 

@@ -9,6 +9,7 @@ import (
 	"time"
 
 	"github.com/gorxe/gorxe/gidtable"
+	"github.com/gorxe/gorxe/internal/cmports"
 	"github.com/gorxe/gorxe/roce"
 	"github.com/gorxe/gorxe/rxe"
 	"github.com/gorxe/gorxe/rxe/link"
@@ -36,7 +37,7 @@ func (id *ID) bind(addr netip.AddrPort) error {
 	}
 	var dev *device
 	var source *gidtable.Ref
-	if !ip.IsUnspecified() && !ip.IsLoopback() {
+	if !cmports.IsAny(ip) {
 		if dev, source = id.m.hold(ip); dev == nil {
 			return fmt.Errorf("%w: no device has the address %v%s", ErrAddrNotAvailable, ip, id.m.whyNoGID(ip))
 		}
@@ -115,6 +116,7 @@ type search struct {
 	timeout  time.Duration
 	src, dst netip.Addr
 	devices  []*device
+	linux    bool // the ID follows it
 }
 
 func (id *ID) startResolving(ctx context.Context, src, dst netip.AddrPort) (*search, error) {
@@ -139,7 +141,7 @@ func (id *ID) startResolving(ctx context.Context, src, dst netip.AddrPort) (*sea
 			return nil, err
 		}
 	}
-	s := &search{id: id, dst: peer, devices: id.candidates(peer)}
+	s := &search{id: id, dst: peer, devices: id.candidates(peer), linux: id.options.linux}
 	if id.dev != nil {
 		s.src = id.local.Addr()
 	}
@@ -150,12 +152,12 @@ func (id *ID) startResolving(ctx context.Context, src, dst netip.AddrPort) (*sea
 
 // endpoints checks that two addresses can talk, and fills in what is left open.
 func endpoints(own, peer netip.Addr) (_, _ netip.Addr, err error) {
-	wildcard, loopback := netip.IPv6Unspecified(), netip.IPv6Loopback()
+	loopback := netip.IPv6Loopback()
 	if peer.Is4() {
-		wildcard, loopback = netip.IPv4Unspecified(), netip.AddrFrom4([4]byte{127, 0, 0, 1})
+		loopback = netip.AddrFrom4([4]byte{127, 0, 0, 1})
 	}
 	if !own.IsValid() || own.IsUnspecified() {
-		own = wildcard
+		own = wildcardLike(peer)
 	} else if peer.IsUnspecified() {
 		peer = own
 	}
@@ -217,7 +219,7 @@ func (s *search) run() {
 	}
 	err = fmt.Errorf("cannot reach %v: %w", s.dst, err)
 	id.state, id.remote = idBound, netip.AddrPort{}
-	id.deliver(Event{Type: EventAddrError, Status: resolutionStatus(err), Err: err})
+	id.deliver(Event{Type: EventAddrError, Status: s.status(err), Err: err})
 }
 
 // find tries the devices in turn. A device that had a route has the error that matters.
@@ -249,6 +251,10 @@ func (id *ID) resolved(d *device, path rxe.AHAttr) error {
 	if err != nil {
 		return err
 	}
+	if err := id.checkSource(source); err != nil {
+		source.Release()
+		return err
+	}
 	zone, own, peer := source.Interface().Name, id.local.Addr(), id.remote.Addr()
 	if own.IsUnspecified() {
 		if own = withZone(source.GID(), zone); peer.IsLoopback() {
@@ -262,9 +268,9 @@ func (id *ID) resolved(d *device, path rxe.AHAttr) error {
 	return nil
 }
 
-func resolutionStatus(err error) int {
+func (s *search) status(err error) int {
 	switch {
-	case errors.Is(err, link.ErrNoNeighbor):
+	case errors.Is(err, link.ErrNoNeighbor), errors.Is(err, link.ErrNoRoute) && s.assumesOnLink():
 		return statusTimedOut
 	case errors.Is(err, link.ErrNoRoute) || errors.Is(err, link.ErrDown):
 		return statusUnreachable
@@ -280,7 +286,7 @@ func (id *ID) ResolveRoute() error {
 	if err := id.expect("ResolveRoute needs the ADDR_RESOLVED event first", idAddrResolved); err != nil {
 		return err
 	}
-	id.mtu = id.path.GIDRef.Interface().PathMTU()
+	id.mtu, id.lifetime = id.path.GIDRef.Interface().PathMTU(), id.options.packetLifetime()
 	id.path.TrafficClass = id.options.tos
 	// Linux derives the same label, so both directions take one path through a fabric.
 	id.path.FlowLabel = (uint32(id.local.Port())*31 + uint32(id.remote.Port())) & 0xfffff

@@ -94,7 +94,7 @@ var ErrLimit = errors.New("limit reached")
 // kinds are the errors that keep their identity on the way.
 var kinds = []error{
 	link.ErrDown, link.ErrRemoved, link.ErrNoAddress, link.ErrNoRoute, link.ErrNoNeighbor, errors.ErrUnsupported,
-	gidtable.ErrNoGID, cmports.ErrInUse, ErrLimit, link.ErrIPsec,
+	gidtable.ErrNoGID, cmports.ErrInUse, ErrLimit, link.ErrIPsec, cmports.ErrAnyInUse,
 }
 
 // Failure is an error in a reply.

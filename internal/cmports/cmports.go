@@ -14,6 +14,13 @@ import (
 // ErrInUse means that another binding has the port.
 var ErrInUse = errors.New("address is in use")
 
+// ErrAnyInUse is an [ErrInUse] in which one of the two has a wildcard or loopback address.
+// Linux gives another error number for that.
+var ErrAnyInUse = fmt.Errorf("%w", ErrInUse)
+
+// IsAny reports whether ip is a wildcard or loopback address, which ties an ID to no device.
+func IsAny(ip netip.Addr) bool { return ip.IsUnspecified() || ip.IsLoopback() }
+
 // Binding is an ID's hold on a port.
 type Binding struct {
 	Space mad.PortSpace
@@ -24,6 +31,9 @@ type Binding struct {
 	// Ephemeral says that the port was chosen for an outgoing connection.
 	Ephemeral bool
 	Listening bool
+	// Linux says that a loopback address takes the port like a wildcard, and that an
+	// IPv6 address without V6Only takes it for IPv4 too.
+	Linux bool `json:",omitzero"`
 }
 
 // Service returns the service ID of the port.
@@ -43,12 +53,17 @@ func (b Binding) Covers(addr netip.Addr) bool {
 
 // Conflict returns an error if b cannot share its port with other, whose holder is named.
 func (b Binding) Conflict(other Binding, holder string) error {
-	overlap := b.Covers(other.Local.Addr()) || other.Covers(b.Local.Addr())
+	own, theirs := b.Local.Addr(), other.Local.Addr()
+	kind, overlap := ErrInUse, b.Covers(theirs) || other.Covers(own)
+	if IsAny(own) || IsAny(theirs) {
+		apart := own.Is4() && theirs.Is6() && other.V6Only || own.Is6() && theirs.Is4() && b.V6Only
+		kind, overlap = ErrAnyInUse, overlap || b.Linux && other.Linux && !apart
+	}
 	shared := b.Reuse && other.Reuse && !b.Listening && !other.Listening
 	if !overlap || shared || b.Fallback != other.Fallback {
 		return nil
 	}
-	return fmt.Errorf("%w: %s is bound to %v in the %v port space; choose another port", ErrInUse, holder, other.Local, b.Space)
+	return fmt.Errorf("%w: %s is bound to %v in the %v port space; choose another port", kind, holder, other.Local, b.Space)
 }
 
 // Listener returns which of a port's holders takes a request for addr, or else why none does.

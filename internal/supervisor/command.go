@@ -54,6 +54,9 @@ func (p *Process) refuse(c *call, what string, reply uverbs.Reply) {
 }
 
 func (p *Process) cmCommand(c *call, f *file, request uverbs.Request) uverbs.Reply {
+	if err := f.opener.admit(thread(c.tid)); err != nil {
+		return refusal(unix.EACCES, err)
+	}
 	switch cmd := request.CM; cmd.Op {
 	case abi.GetEvent:
 		return p.getEvent(c, f, request)

@@ -35,6 +35,8 @@ type file struct {
 	writable atomic.Bool
 	// async is the async descriptor of a verbsFile, once it has a context.
 	async atomic.Pointer[pipe]
+	// opener is who may use a cmFile.
+	opener credentials
 	// readable wakes a thread that waits for an event of a cmFile.
 	readable chan struct{}
 
@@ -116,7 +118,7 @@ func (p *Process) open(c *call, device int) {
 	var fd int
 	var err error
 	if device == isCM {
-		f, fd, err = p.openCM()
+		f, fd, err = p.openCM(thread(c.tid))
 	} else {
 		f, fd, err = p.openVerbs(thread(c.tid), device)
 	}
@@ -143,11 +145,12 @@ func replyError(r uverbs.Reply) error {
 	return fmt.Errorf("%s: %w", r.Why, r.Errno)
 }
 
-func (p *Process) openCM() (*file, int, error) {
+func (p *Process) openCM(t thread) (*file, int, error) {
 	f, fd, err := p.newPipeFile(cmFile, 1)
 	if err != nil {
 		return nil, -1, err
 	}
+	f.opener = t.credentials()
 	if err := replyError(p.backend.Do(uverbs.Request{Action: uverbs.OpenCM, File: f.id})); err != nil {
 		closeFD(fd)
 		return nil, -1, err

@@ -99,8 +99,11 @@ func (c *channel) leaveLocked(m *membership) {
 
 func (c *channel) endpointLocked(handle uint32) (*endpoint, error) {
 	e, ok := c.s.cm.ids.get(handle)
-	if !ok || e.channel != c {
-		return nil, failf(syscall.ENOENT, "this event channel has no ID %d", handle)
+	switch {
+	case !ok:
+		return nil, failf(syscall.ENOENT, "there is no ID %d", handle)
+	case e.channel != c:
+		return nil, failf(syscall.EINVAL, "ID %d belongs to another event channel", handle)
 	}
 	return e, nil
 }

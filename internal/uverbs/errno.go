@@ -8,6 +8,7 @@ import (
 
 	"github.com/gorxe/gorxe/cm"
 	"github.com/gorxe/gorxe/gidtable"
+	"github.com/gorxe/gorxe/internal/cmports"
 	"github.com/gorxe/gorxe/internal/uverbs/abi"
 	"github.com/gorxe/gorxe/internal/uverbs/shm"
 	"github.com/gorxe/gorxe/rxe"
@@ -42,6 +43,7 @@ var errnos = [...]struct {
 	{rxe.ErrClosed, syscall.EIO},
 	{cm.ErrInvalid, syscall.EINVAL},
 	{cm.ErrState, syscall.EINVAL},
+	{cmports.ErrAnyInUse, syscall.EADDRNOTAVAIL},
 	{cm.ErrAddrInUse, syscall.EADDRINUSE},
 	{cm.ErrAddrNotAvailable, syscall.EADDRNOTAVAIL},
 	{cm.ErrNoDevice, syscall.ENODEV},

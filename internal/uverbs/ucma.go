@@ -5,11 +5,11 @@ import (
 	"encoding/binary"
 	"errors"
 	"net/netip"
-	"strconv"
 	"syscall"
 	"time"
 
 	"github.com/gorxe/gorxe/cm"
+	"github.com/gorxe/gorxe/internal/private"
 	"github.com/gorxe/gorxe/internal/uverbs/abi"
 	"github.com/gorxe/gorxe/roce"
 	"github.com/gorxe/gorxe/roce/mad"
@@ -51,11 +51,11 @@ func (c *channel) commandLocked(cmd abi.CMCommand, request *Request) (Reply, err
 	case abi.GetEvent:
 		return with(cmd, c.getEvent)
 	case abi.BindIP:
-		return with(cmd, c.bind)
+		return with(cmd, func(r abi.BindIPRequest) (Reply, error) { return c.bind(r, request) })
 	case abi.ResolveIP:
-		return with(cmd, c.resolve)
+		return with(cmd, func(r abi.ResolveIPRequest) (Reply, error) { return c.resolve(r, request) })
 	case abi.ResolveRoute:
-		return with(cmd, func(id abi.Handle) (Reply, error) { return c.onID(uint32(id), (*cm.ID).ResolveRoute) })
+		return with(cmd, c.resolveRoute)
 	case abi.QueryRoute:
 		return with(cmd, c.queryRoute)
 	case abi.Listen:
@@ -63,9 +63,7 @@ func (c *channel) commandLocked(cmd abi.CMCommand, request *Request) (Reply, err
 			return c.onID(r.ID, func(id *cm.ID) error { return id.Listen(int(int32(r.Arg))) })
 		})
 	case abi.Connect:
-		return with(cmd, func(r abi.ConnectRequest) (Reply, error) {
-			return c.onID(r.ID, func(id *cm.ID) error { return id.Connect(decodeParam(&r)) })
-		})
+		return with(cmd, c.connect)
 	case abi.Accept:
 		return with(cmd, c.accept)
 	case abi.Reject:
@@ -109,6 +107,7 @@ func (c *channel) createID(r abi.CreateIDRequest) (Reply, error) {
 	if err != nil {
 		return Reply{}, err
 	}
+	private.Of(id).FollowLinux()
 	e, err := c.adoptLocked(id, r.User, qpType == rxe.UD)
 	if err != nil {
 		_ = id.Close()
@@ -144,23 +143,13 @@ func (c *channel) migrate(r abi.IDQuery, from File) (Reply, error) {
 	return Reply{Addr: r.Response, Data: abi.Encode(e.reported)}, nil
 }
 
-// decodeAddr also turns an interface's index, in a zone, into its name.
-func (c *channel) decodeAddr(s abi.SockAddr) (netip.AddrPort, error) {
+// decodeAddr returns the zero value for an address of no family, if that is allowed.
+func decodeAddr(s abi.SockAddr, optional bool) (netip.AddrPort, error) {
 	a, ok := s.AddrPort()
-	if !ok {
-		return a, failf(syscall.EAFNOSUPPORT, "an address must be IPv4 or IPv6")
+	if !ok || !a.IsValid() && !optional {
+		return a, failf(syscall.EINVAL, "an address must be AF_INET or AF_INET6")
 	}
-	if a.Addr().Zone() == "" {
-		return a, nil
-	}
-	for _, dev := range c.s.server.manager.Devices() {
-		for _, e := range dev.GIDs() {
-			if strconv.Itoa(e.Interface.Index) == a.Addr().Zone() {
-				return netip.AddrPortFrom(a.Addr().WithZone(e.Interface.Name), a.Port()), nil
-			}
-		}
-	}
-	return a, failf(syscall.ENODEV, "no device is on the interface with index %s", a.Addr().Zone())
+	return a, nil
 }
 
 func encodeAddr(a netip.AddrPort, dev *rxe.Device) abi.SockAddr {
@@ -174,28 +163,33 @@ func encodeAddr(a netip.AddrPort, dev *rxe.Device) abi.SockAddr {
 	return abi.NewSockAddr(a, 0)
 }
 
-func (c *channel) bind(r abi.BindIPRequest) (Reply, error) {
-	addr, err := c.decodeAddr(r.Addr)
-	if err == nil && !addr.IsValid() {
-		err = failf(syscall.EINVAL, "the address has no family")
-	}
+func (r *Request) mayBindLowPort() bool { return r.capable(CapNetBindService) }
+
+func (c *channel) bind(r abi.BindIPRequest, request *Request) (Reply, error) {
+	addr, err := decodeAddr(r.Addr, false)
 	if err != nil {
 		return Reply{}, err
 	}
-	return c.onID(r.ID, func(id *cm.ID) error { return id.Bind(addr) })
+	return c.onID(r.ID, func(id *cm.ID) error { return private.Of(id).Bind(addr, request.mayBindLowPort) })
 }
 
-func (c *channel) resolve(r abi.ResolveIPRequest) (Reply, error) {
-	src, err := c.decodeAddr(r.Src)
-	if err != nil {
-		return Reply{}, err
-	}
-	dst, err := c.decodeAddr(r.Dst)
-	if err != nil {
+func (c *channel) resolve(r abi.ResolveIPRequest, request *Request) (Reply, error) {
+	src, srcErr := decodeAddr(r.Src, true)
+	dst, err := decodeAddr(r.Dst, false)
+	if err = cmp.Or(srcErr, err); err != nil {
 		return Reply{}, err
 	}
 	timeout := time.Duration(max(r.TimeoutMS, 1)) * time.Millisecond
-	return c.onID(r.ID, func(id *cm.ID) error { return id.ResolveAddr(src, dst, timeout) })
+	return c.onID(r.ID, func(id *cm.ID) error { return private.Of(id).ResolveAddr(src, dst, timeout, request.mayBindLowPort) })
+}
+
+func (c *channel) resolveRoute(r abi.IDRequest) (Reply, error) {
+	return c.onID(r.ID, func(id *cm.ID) error {
+		if r.Arg == 0 {
+			return failf(syscall.EINVAL, "the timeout must not be 0")
+		}
+		return id.ResolveRoute()
+	})
 }
 
 func (c *channel) queryRoute(r abi.IDQuery) (Reply, error) {
@@ -205,15 +199,18 @@ func (c *channel) queryRoute(r abi.IDQuery) (Reply, error) {
 	}
 	info, route, dev := e.id.Info(), e.id.Route(), e.id.Device()
 	out := abi.RouteReply{Src: encodeAddr(info.Local, dev), Dst: encodeAddr(info.Remote, dev), DeviceIndex: abi.NoHandle}
+	if !info.Remote.IsValid() { // only its family is known
+		out.Dst = abi.SockAddr{out.Src[0]}
+	}
 	if dev != nil {
 		out.NodeGUID, out.Port = guidBytes(dev), portNumber
 		path := &out.Path[0]
 		path.SGID, path.DGID, path.PKey = route.LocalGID.As16(), route.AH.Dest.As16(), [2]byte{0xff, 0xff}
 		if route.MTU != 0 {
-			const exactly, lifetime, rate10G = 2, 16, 3
+			const exactly, rate10G = 2, 3
 			out.Paths, path.Paths, path.Reversible, path.MTU = 1, 1, 1, uint32(route.MTU.Code())
 			path.MTUSelector, path.RateSelector, path.LifeSelector = exactly, exactly, exactly
-			path.Rate, path.Lifetime = rate10G, lifetime
+			path.Rate, path.Lifetime = rate10G, private.Of(e.id).PacketLifetime()
 			path.HopLimit, path.TrafficClass = route.AH.HopLimit, route.AH.TrafficClass
 			binary.BigEndian.PutUint32(path.FlowLabel[:], route.AH.FlowLabel)
 		}
@@ -221,8 +218,11 @@ func (c *channel) queryRoute(r abi.IDQuery) (Reply, error) {
 	return Reply{Addr: r.Response, Data: abi.Encode(out)}, nil
 }
 
-func decodeParam(r *abi.ConnectRequest) *cm.ConnParam {
+func decodeParam(r *abi.ConnectRequest, datagram bool) *cm.ConnParam {
 	p := &r.Param
+	if datagram { // they mean nothing, so any value is right
+		p.ResponderResources, p.InitiatorDepth = 0, 0
+	}
 	return &cm.ConnParam{
 		PrivateData: p.Private[:p.PrivateLen], ResponderResources: p.ResponderResources, InitiatorDepth: p.InitiatorDepth,
 		FlowControl: p.FlowControl != 0, RetryCount: p.RetryCount, RNRRetryCount: p.RNRRetry, SRQ: p.SRQ != 0, QPN: p.QPN,
@@ -230,20 +230,30 @@ func decodeParam(r *abi.ConnectRequest) *cm.ConnParam {
 	}
 }
 
-// accept without parameters is the active side's confirmation.
+// accept without parameters is the active side's confirmation. As in the kernel, if
+// either fails while a handshake is under way, the peer is rejected.
 func (c *channel) accept(r abi.AcceptRequest) (Reply, error) {
 	e, err := c.endpointLocked(r.ID)
 	if err != nil {
 		return Reply{}, err
 	}
 	if r.Param.Valid == 0 {
-		return Reply{}, e.id.Establish()
+		err = e.id.Establish()
+	} else if err = e.id.Accept(decodeParam(&r.ConnectRequest, e.datagram)); err == nil {
+		e.user = r.User
 	}
-	if err := e.id.Accept(decodeParam(&r.ConnectRequest)); err != nil {
+	if err != nil {
+		_ = e.id.Reject(nil)
+	}
+	return Reply{}, err
+}
+
+func (c *channel) connect(r abi.ConnectRequest) (Reply, error) {
+	e, err := c.endpointLocked(r.ID)
+	if err != nil {
 		return Reply{}, err
 	}
-	e.user = r.User
-	return Reply{}, nil
+	return Reply{}, e.id.Connect(decodeParam(&r, e.datagram))
 }
 
 func (c *channel) reject(r abi.RejectRequest) (Reply, error) {
@@ -256,7 +266,7 @@ func (c *channel) reject(r abi.RejectRequest) (Reply, error) {
 
 // disconnect succeeds, as in the kernel, even if the peer cannot be told.
 func (c *channel) disconnect(id *cm.ID) error {
-	err := id.Disconnect()
+	err := private.Of(id).Disconnect()
 	if err != nil && !errors.Is(err, cm.ErrState) {
 		c.s.explain("rdma_disconnect: %v", err)
 		return nil
@@ -268,7 +278,7 @@ func (c *channel) notifyEstablished(r abi.IDRequest) (Reply, error) {
 	if r.Arg != uint32(rxe.EventCommEstablished) {
 		return Reply{}, failf(syscall.EINVAL, "only IBV_EVENT_COMM_EST can be reported, not event %d", r.Arg)
 	}
-	return c.onID(r.ID, (*cm.ID).Notify)
+	return c.onID(r.ID, func(id *cm.ID) error { return private.Of(id).Notify() })
 }
 
 func (c *channel) initQPAttr(r abi.IDQuery) (Reply, error) {
@@ -276,7 +286,7 @@ func (c *channel) initQPAttr(r abi.IDQuery) (Reply, error) {
 	if err != nil {
 		return Reply{}, err
 	}
-	a, mask, err := e.id.InitQPAttr(rxe.State(min(r.Arg, 255)))
+	a, mask, err := private.Of(e.id).InitQPAttr(rxe.State(min(r.Arg, 255)))
 	if err != nil {
 		return Reply{}, err
 	}
@@ -291,6 +301,8 @@ func (c *channel) initQPAttr(r abi.IDQuery) (Reply, error) {
 func setOption(id *cm.ID, r abi.SetOptionRequest, value []byte) error {
 	isByte := r.Name == abi.OptionTOS || r.Name == abi.OptionAckTimeout
 	switch {
+	case r.Level == abi.LevelIB && r.Name == abi.OptionIBPath:
+		return failf(syscall.EINVAL, "a path record is for InfiniBand; on RoCE call rdma_resolve_route")
 	case r.Level != 0 || r.Name > abi.OptionAckTimeout:
 		return failf(syscall.ENOSYS, "there is no option %d at level %d", r.Name, r.Level)
 	case isByte && len(value) != 1 || !isByte && len(value) != 4:
@@ -300,9 +312,9 @@ func setOption(id *cm.ID, r abi.SetOptionRequest, value []byte) error {
 	case r.Name == abi.OptionAckTimeout:
 		return id.SetACKTimeout(roce.Timeout(value[0]))
 	case r.Name == abi.OptionReuseAddr:
-		return id.SetReuseAddr([4]byte(value) != [4]byte{})
+		return private.Of(id).SetReuseAddr([4]byte(value) != [4]byte{})
 	}
-	return id.SetV6Only([4]byte(value) != [4]byte{})
+	return private.Of(id).SetV6Only([4]byte(value) != [4]byte{})
 }
 
 func (c *channel) join(r abi.JoinRequest) (Reply, error) {
@@ -310,7 +322,7 @@ func (c *channel) join(r abi.JoinRequest) (Reply, error) {
 	if err != nil {
 		return Reply{}, err
 	}
-	addr, err := c.decodeAddr(r.Addr)
+	addr, err := decodeAddr(r.Addr, false)
 	if err != nil {
 		return Reply{}, err
 	}

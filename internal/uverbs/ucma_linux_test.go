@@ -21,7 +21,7 @@ func TestConnectionManager(t *testing.T) {
 		p.ok(p.ucma(abi.Listen, words(listener, 0)))
 		p.resolve(active)
 		p.event(cm.EventAddrResolved, activeUser)
-		p.ok(p.ucma(abi.ResolveRoute, words(active, 0)))
+		p.ok(p.ucma(abi.ResolveRoute, words(active, 1000)))
 		p.event(cm.EventRouteResolved, activeUser)
 
 		param := abi.ConnParam{QPN: 77, Private: [256]byte{42}, PrivateLen: 1, InitiatorDepth: 4, Valid: 1}
@@ -79,7 +79,7 @@ func TestMigrationTakesUnreadEventsAlong(t *testing.T) {
 		if !told(uverbs.EventLeft) {
 			t.Error("the old channel stays readable")
 		}
-		p.refused(on(abi.ResolveRoute, words(id, 0)), syscall.ENOENT)
+		p.refused(on(abi.ResolveRoute, words(id, 1000)), syscall.EINVAL)
 		p.ok(p.backend.Do(uverbs.Request{Action: uverbs.CloseFile, File: old}))
 		p.event(cm.EventAddrResolved, 1)
 	})
@@ -99,7 +99,7 @@ func TestOptionReachesTheRoute(t *testing.T) {
 		p.ok(set(abi.OptionTOS, 0x68))
 		p.resolve(id)
 		p.event(cm.EventAddrResolved, 1)
-		p.ok(p.ucma(abi.ResolveRoute, words(id, 0)))
+		p.ok(p.ucma(abi.ResolveRoute, words(id, 1000)))
 		p.event(cm.EventRouteResolved, 1)
 		route := must(abi.Decode[abi.RouteReply](p.ok(p.ucma(abi.QueryRoute, abi.Encode(abi.IDQuery{ID: id})))))
 		dst, _ := route.Dst.AddrPort()

@@ -49,7 +49,7 @@ var cmOps = [...]struct {
 	DestroyID:      {"rdma_destroy_id", complete[IDQuery]},
 	BindIP:         {"rdma_bind_addr", complete[BindIPRequest]},
 	ResolveIP:      {"rdma_resolve_addr", complete[ResolveIPRequest]},
-	ResolveRoute:   {"rdma_resolve_route", complete[Handle]},
+	ResolveRoute:   {"rdma_resolve_route", complete[IDRequest]},
 	QueryRoute:     {"the route query", complete[IDQuery]},
 	Connect:        {"rdma_connect", withECE[ConnectRequest]},
 	Listen:         {"rdma_listen", complete[IDRequest]},
@@ -351,3 +351,9 @@ func (JoinRequest) isArgs()       {}
 func (GetEventRequest) isArgs()   {}
 func (WriteEventRequest) isArgs() {}
 func (SetOptionRequest) isArgs()  {}
+
+// The level of InfiniBand's options, and its only one.
+const (
+	LevelIB      = 1
+	OptionIBPath = 1
+)
