@@ -170,8 +170,8 @@ func (s *section) addRecord(c *Case) {
 		return &pointer{heading, s.Ladder.rowID(i), s.Ladder.time(r), line(partyName(r.From), maxName), account(r)}
 	}
 	first := c.firstFailure()
-	if first < 0 {
-		first = slices.IndexFunc(record.Rows, func(r timeline.Row) bool { return r.Level == timeline.Trouble && r.Dissected != nil })
+	if first < 0 { // a retransmission alone may be a probe on a busy machine
+		first = slices.IndexFunc(record.Rows, func(r timeline.Row) bool { return r.Dissected != nil && r.Counts.Lost+r.Problems > 0 })
 	}
 	if first >= 0 {
 		if s.Failure = point("First failure", first); record.Rows[first].Level != timeline.Failure {

@@ -83,7 +83,7 @@ func (t *Timeline) tap(host string, mac roce.MAC, seesLooped bool) link.Tap {
 			to := t.byMAC[h.DstMAC]
 			t.addLocked(Entry{Time: r.Time, Host: host, Packet: r.Packet, To: to, Lost: to != "" && (to != host || seesLooped)})
 		} else if from := t.byMAC[h.SrcMAC]; !t.arriveLocked(key) && !r.Packet.Looped && (from == "" || from == host) {
-			t.addLocked(Entry{Time: r.Time, Packet: r.Packet, To: host})
+			t.addLocked(Entry{Time: r.Time, Host: from, Packet: r.Packet, To: host})
 		}
 	}
 }

@@ -70,3 +70,15 @@ func TestRestartForgetsEntriesButNotHosts(t *testing.T) {
 		t.Errorf("got %+v", e)
 	}
 }
+
+func TestPacketsFromSendersWithoutATap(t *testing.T) {
+	record := New(4)
+	own := roce.MAC{1}
+	a := record.Tap("a", own)
+	for _, from := range []roce.MAC{own, {9}} { // another program of the host's daemon, and a stranger
+		a(link.Record{Direction: link.Received, Packet: link.Packet{Header: roce.Header{SrcMAC: from, DstMAC: own}, Data: []byte("p")}})
+	}
+	if e := record.Entries(); len(e) != 2 || e[0].Host != "a" || e[1].Host != "" || e[1].To != "a" {
+		t.Errorf("got %+v", e)
+	}
+}
