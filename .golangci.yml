@@ -258,13 +258,14 @@ linters:
             ]
           deny: [{ pkg: github.com/gorxe/gorxe/internal, desc: *order }]
         internal-5:
-          files: ["${base-path}/internal/supervisor/*.go", "${base-path}/internal/supervisor/{maphook,patch}/**", "${base-path}/internal/uverbs/**", "!$test"]
+          files: ["${base-path}/internal/supervisor/*.go", "${base-path}/internal/supervisor/{maphook,patch,redirect}/**", "${base-path}/internal/uverbs/**", "!$test"]
           list-mode: lax
           allow:
             [
               *backlog, *chans, *checksum, *cmports, *ctlsock, *dscp, *escape, *netdev, *osmem, *plural, *private, *procmem, *recent, *shaping, *spin, *attach, *ifstate, *netns, *check, *conntrack, *dissect, *fabric, *vswitch, *explore, *host, *report, *timeline,
               github.com/gorxe/gorxe/internal/supervisor/maphook,
               github.com/gorxe/gorxe/internal/supervisor/patch,
+              github.com/gorxe/gorxe/internal/supervisor/redirect,
               &supervisor github.com/gorxe/gorxe/internal/supervisor$,
               &uverbs github.com/gorxe/gorxe/internal/uverbs,
             ]

@@ -14,3 +14,6 @@ func (t thread) Process() (name string, pid int) {
 	comm, _ := os.ReadFile(thread(pid).file("comm"))
 	return string(bytes.TrimSpace(comm)), pid
 }
+
+// ID returns the thread's ID.
+func (t thread) ID() uint32 { return uint32(t) }

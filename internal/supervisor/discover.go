@@ -3,59 +3,75 @@
 package supervisor
 
 import (
-	"bytes"
 	"errors"
-	"fmt"
 	"os"
 	"path/filepath"
-	"slices"
 	"strings"
 
 	"golang.org/x/sys/unix"
+
+	"github.com/gorxe/gorxe/internal/procmem"
 )
 
-// discover handles libibverbs' first step in listing devices, an RDMA netlink
-// socket. Refusing it sends the library to sysfs. It is also the moment to
-// redirect the library, and to name what would keep it from finding a device.
+// discover answers libibverbs' first step in listing devices, the request for an RDMA
+// netlink socket. It is the moment to hook the library, and to name what would keep it
+// from finding a device.
 func (p *Process) discover(c *call) {
-	defer c.fail(unix.EPROTONOSUPPORT)
 	t := thread(c.tid)
 	if err := c.read(0, make([]byte, 1)); errors.Is(err, unix.EPERM) {
 		p.warn(t, "will find no device: %v", explainAccess(err))
+		c.fail(unix.EPROTONOSUPPORT)
 		return
 	}
 	p.noteLister(t)
-	_ = p.markDeviceCalls(t) // if that fails, opening a device says why
-	text, err := os.ReadFile(t.file("maps"))
+	library, err := p.checkLibrary(t)
 	if err != nil && c.waiting() {
 		p.warn(t, "may find no device: %v", explainExhaustion(err))
 	}
-	maps := slices.Collect(mappings(bytes.NewReader(text)))
-	library := ""
-	if i := slices.IndexFunc(maps, isLibibverbs); i >= 0 {
-		library = maps[i].path
-		if !hasProvider(t, library) {
-			p.warn(t, "will find no device: libibverbs' rxe provider (librxe-rdmav*.so) is not installed; "+
-				"install ibverbs-providers on Debian or Ubuntu, or libibverbs on Fedora")
+	if p.mode == Redirect { // again, as not every loader can tell of its libraries
+		if err := p.tree.redirector.Apply(int(t)); err != nil && c.waiting() {
+			p.warn(t, "will find no device: %v; try --mode trap", explainExhaustion(err))
 		}
 	}
-	if p.mode == Namespace {
-		return
+	// Opening a device tells of any other failure.
+	if err := p.markDeviceCalls(t); errors.Is(err, errNoLibrary) && library != "" && p.mode == Redirect {
+		p.warn(t, "will find no device: %s does not hold the path %s, so it cannot be redirected; try --mode trap", library, deviceDir)
 	}
-	if library != "" && t.getenv(sysfsVariable) != p.tree.dir {
-		p.warn(t, "will find no device: its environment has lost %s=%s, which %s mode needs; keep that variable",
-			sysfsVariable, p.tree.dir, p.mode)
-	}
-	if p.mode == Redirect {
-		if err := redirect(t, maps, library, p.tree.dir); err != nil {
-			p.warn(t, "will find no device: %v; try --mode trap", err)
-		}
+	if err := p.openNetlink(c); err != nil && c.waiting() {
+		p.warn(t, "gets no RDMA netlink socket, because %v. libibverbs does without, but ibv_fork_init then hides registered pages from a child",
+			explainExhaustion(err))
+		c.fail(unix.EPROTONOSUPPORT)
 	}
 }
 
 const sysfsVariable = "SYSFS_PATH"
 
-func isLibibverbs(m mapping) bool { return strings.HasPrefix(filepath.Base(m.path), "libibverbs") }
+// checkLibrary returns the path of a process's libibverbs, if it has one, and warns of what that lacks.
+func (p *Process) checkLibrary(t thread) (string, error) {
+	maps, err := os.Open(t.file("maps"))
+	if err != nil {
+		return "", err
+	}
+	defer maps.Close()
+	for m, err := range procmem.Mappings(maps) {
+		if err != nil {
+			return "", err
+		}
+		if !strings.HasPrefix(filepath.Base(m.Path), "libibverbs") {
+			continue
+		}
+		if !hasProvider(t, m.Path) {
+			p.warn(t, "will find no device: libibverbs' rxe provider (librxe-rdmav*.so) is not installed; "+
+				"install ibverbs-providers on Debian or Ubuntu, or libibverbs on Fedora")
+		}
+		if p.mode != Namespace && t.getenv(sysfsVariable) != p.tree.dir {
+			p.warn(t, "has lost %s=%s, without which libibverbs cannot read the device's sysfs files, such as its P_Keys, in %s mode; keep that variable",
+				sysfsVariable, p.tree.dir, p.mode)
+		}
+		return m.Path, nil
+	}
+	return "", nil
+}
 
 // hasProvider looks for the rxe provider wherever libibverbs might load it from.
 func hasProvider(t thread, library string) bool {
@@ -68,42 +84,4 @@ func hasProvider(t thread, library string) bool {
 		}
 	}
 	return strings.Contains(t.getenv("RDMAV_DRIVERS"), "rxe")
-}
-
-// redirect overwrites, in the process's private copy of libibverbs, the
-// directory in which it looks for device nodes. Without a library the constant
-// is sought in the executable, which need not be an RDMA program at all.
-func redirect(t thread, maps []mapping, library, dir string) error {
-	mem, err := os.OpenFile(t.file("mem"), os.O_RDWR, 0)
-	if err != nil {
-		return explainAccess(err)
-	}
-	defer mem.Close()
-	holder := library
-	if holder == "" {
-		holder, _ = os.Readlink(t.file("exe"))
-	}
-	found := false
-	for _, m := range maps {
-		if m.path != holder || m.perms[:2] != "r-" || m.perms[3] != 'p' {
-			continue
-		}
-		image := make([]byte, min(m.end-m.start, 1<<30))
-		n, _ := mem.ReadAt(image, int64(m.start))
-		found = found || bytes.Contains(image[:n], []byte(dir+"/%s\x00"))
-		for at := 0; ; at++ {
-			i := bytes.Index(image[at:n], []byte(deviceDir+"/%s\x00"))
-			if i < 0 {
-				break
-			}
-			at, found = at+i, true
-			if _, err := mem.WriteAt([]byte(dir), int64(m.start)+int64(at)); err != nil {
-				return fmt.Errorf("cannot redirect libibverbs: %w", err)
-			}
-		}
-	}
-	if !found && library != "" {
-		return fmt.Errorf("%s does not hold the path %s, so it cannot be redirected", library, deviceDir)
-	}
-	return nil
 }

@@ -17,6 +17,10 @@ func (p *Process) notice(n uverbs.Notice) {
 		if err := p.tree.update(n.Devices); err != nil {
 			p.log.Warn(fmt.Sprintf("cannot describe the device in %s: %v", p.tree.dir, err))
 		}
+	case uverbs.Counted:
+		if err := p.tree.count(n.Text, n.Counters); err != nil {
+			p.warnOnce("", fmt.Sprintf("cannot update the counters in %s: %v", p.tree.dir, errnoOf(err)))
+		}
 	case uverbs.Failure:
 		p.log.Debug(n.Text)
 	default:

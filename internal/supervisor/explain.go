@@ -14,7 +14,10 @@ import (
 
 // warn reports, once for each text, something that keeps a thread from its device.
 func (p *Process) warn(t thread, format string, args ...any) {
-	text := fmt.Sprintf(format, args...)
+	p.warnOnce(t.String()+" ", fmt.Sprintf(format, args...))
+}
+
+func (p *Process) warnOnce(subject, text string) {
 	p.mu.Lock()
 	const most = 100
 	skip := p.warned[text] || len(p.warned) >= most
@@ -23,7 +26,7 @@ func (p *Process) warn(t thread, format string, args ...any) {
 	}
 	p.mu.Unlock()
 	if !skip {
-		p.log.Warn(t.String() + " " + text)
+		p.log.Warn(subject + text)
 	}
 }
 

@@ -72,7 +72,8 @@ func hide() { unix.Prctl(unix.PR_SET_DUMPABLE, 0, 0, 0, 0) }
 func hideBeforeOpen() error {
 	unix.Socket(unix.AF_NETLINK, unix.SOCK_RAW, unix.NETLINK_RDMA)
 	hide()
-	if _, err := openCM(); err == nil {
+	var st unix.Stat_t
+	if fd, err := openCM(); err == nil && unix.Fstat(fd, &st) == nil && st.Rdev == cmRdev { // librdmacm's check
 		return errors.New("the device was opened")
 	}
 	return nil

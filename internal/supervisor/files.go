@@ -150,6 +150,7 @@ func (p *Process) openCM(t thread) (*file, int, error) {
 	if err != nil {
 		return nil, -1, err
 	}
+	f.rdev = cmRdev
 	f.opener = t.credentials()
 	if err := replyError(p.backend.Do(uverbs.Request{Action: uverbs.OpenCM, File: f.id})); err != nil {
 		closeFD(fd)

@@ -55,6 +55,9 @@ func filter(mode Mode, n numbers) []bpf.Instruction {
 		onCall(unix.SYS_OPENAT, opensDevice(2)),
 		onCall(sysOpen, opensDevice(1)),
 		onCall(unix.SYS_SOCKET, ifArg(0, unix.AF_NETLINK, ifArg(2, unix.NETLINK_RDMA, []bpf.Instruction{notify}))),
+		onCall(unix.SYS_SENDTO, n.onChannels()),
+		onCall(unix.SYS_SENDMSG, n.onChannels()),
+		startFilter(mode),
 		[]bpf.Instruction{allow},
 	)
 }

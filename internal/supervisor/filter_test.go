@@ -108,13 +108,3 @@ func TestRefusalsNameTheirCause(t *testing.T) {
 		}
 	}
 }
-
-func FuzzParseMapping(f *testing.F) {
-	f.Add("7f10c000-7f10e000 r--p 00002000 fe:00 1234      /usr/lib/lib ibverbs.so.1")
-	f.Add("7f10c000-7f10e000 rw-p 00000000 00:00 0 ")
-	f.Fuzz(func(t *testing.T, line string) {
-		if m, ok := parseMapping(line); ok && (m.start >= m.end || len(m.perms) != 4) {
-			t.Errorf("accepted %+v", m)
-		}
-	})
-}

@@ -135,7 +135,7 @@ func relayUntilGone(pid int, set unix.Sigset_t, relay func(sig syscall.Signal, f
 		case info.Code == fromThread:
 			var status syscall.WaitStatus
 			_, _ = ignoringEINTR(func() (int, error) { return syscall.Wait4(pid, &status, 0, nil) })
-			sweep(tempPrefixes())
+			sweep(tempPatterns())
 			if status.Exited() { // it has said why
 				os.Exit(status.ExitStatus())
 			}

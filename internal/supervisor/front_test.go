@@ -124,20 +124,21 @@ func TestKilledSupervisorLeavesNoDirectory(t *testing.T) {
 }
 
 func TestSweepTakesOnlyTheDirectoriesOfTheDead(t *testing.T) {
-	prefixes := []string{filepath.Join(t.TempDir(), "[a] gorxe-")} // TMPDIR may look like a pattern
-	live, err := newTempDir(prefixes)
+	prefix := filepath.Join(t.TempDir(), "[a] gorxe-") // TMPDIR may look like a glob
+	patterns := []string{prefix + "XXXX"}
+	live, err := newTempDir(patterns)
 	netnstest.Must(t, err)
 	defer live.remove()
-	dead, err := newTempDir(prefixes)
+	dead, err := newTempDir(patterns)
 	netnstest.Must(t, err)
 	netnstest.Must(t, unix.Flock(int(dead.lock.Fd()), unix.LOCK_UN))
 	dead.lock.Close()
-	namesake, copied, link, target := prefixes[0]+"mine", prefixes[0]+"copy", prefixes[0]+"link", t.TempDir()
+	namesake, copied, link, target := prefix+"mine", prefix+"copy", prefix+"link", t.TempDir()
 	netnstest.Must(t, errors.Join(
 		os.MkdirAll(filepath.Join(namesake, markName), 0o755), os.CopyFS(copied, os.DirFS(live.dir)),
 		os.Symlink(target, link), os.WriteFile(filepath.Join(target, markName), []byte(filepath.Base(link)), 0o600)))
 
-	sweep(prefixes)
+	sweep(patterns)
 	for path, want := range map[string]bool{live.dir: true, dead.dir: false, namesake: true, copied: true, filepath.Join(link, markName): true} {
 		if _, err := os.Stat(path); (err == nil) != want {
 			t.Errorf("%s: %v", path, err)

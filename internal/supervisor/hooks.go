@@ -100,7 +100,7 @@ func (p *Process) opensDevices(o *patch.Object) bool {
 		return opens
 	}
 	opens = slices.ContainsFunc(openHook.names, o.Imports) &&
-		(len(o.Find(deviceDir+"/")) > 0 || p.mode == Redirect && len(o.Find(p.tree.dir+"/")) > 0)
+		(len(o.Find(deviceDir+"/")) > 0 || p.mode == Redirect && len(o.Find(p.tree.nodeDir()+"/")) > 0)
 	p.mu.Lock()
 	defer p.mu.Unlock()
 	const most = 4096

@@ -3,11 +3,11 @@
 package supervisor
 
 import (
+	"errors"
 	"fmt"
 	"io/fs"
 	"os"
 	"path/filepath"
-	"strings"
 	"syscall"
 
 	"golang.org/x/sys/unix"
@@ -35,6 +35,12 @@ func mountDevices(tree string) error {
 	if err := cover("/sys/class", stage, func() error { return addClasses(tree, stage) }); err != nil {
 		return err
 	}
+	const misc = "/sys/class/misc"
+	if err := cover(misc, stage, func() error {
+		return bind(filepath.Join(tree, cmClassDir), filepath.Join(stage, cmNode), true)
+	}); err != nil && !errors.Is(err, fs.ErrNotExist) {
+		return err
+	}
 	if err := cover("/dev", stage, func() error { return addNodes(tree, stage) }); err != nil {
 		return err
 	}
@@ -58,7 +64,7 @@ func cover(dir, stage string, add func() error) error {
 		return fmt.Errorf("mount a tmpfs: %w", err)
 	}
 	for _, e := range entries {
-		if strings.HasPrefix(e.Name(), "infiniband") {
+		if isRDMA(e.Name()) {
 			continue
 		}
 		if err := carryOver(dir, stage, e); err != nil {
@@ -92,7 +98,7 @@ func carryOver(dir, stage string, e fs.DirEntry) error {
 }
 
 func addClasses(tree, stage string) error {
-	for _, class := range []string{"infiniband", "infiniband_verbs"} {
+	for _, class := range rdmaClasses {
 		if err := bind(filepath.Join(tree, "class", class), filepath.Join(stage, class), true); err != nil {
 			return err
 		}
@@ -100,10 +106,9 @@ func addClasses(tree, stage string) error {
 	return nil
 }
 
-// addNodes binds the null device in place of each node, since libraries insist
-// on a character device. Opening one is intercepted.
+// addNodes binds the null device in place of each node.
 func addNodes(tree, stage string) error {
-	entries, err := os.ReadDir(tree)
+	entries, err := os.ReadDir(tree + deviceDir)
 	if err != nil {
 		return err
 	}
@@ -112,10 +117,8 @@ func addNodes(tree, stage string) error {
 		return err
 	}
 	for _, e := range entries {
-		if e.Type()&fs.ModeSymlink != 0 {
-			if err := bind(os.DevNull, filepath.Join(dir, e.Name()), false); err != nil {
-				return err
-			}
+		if err := bind(os.DevNull, filepath.Join(dir, e.Name()), false); err != nil {
+			return err
 		}
 	}
 	return nil

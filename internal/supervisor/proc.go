@@ -3,11 +3,8 @@
 package supervisor
 
 import (
-	"bufio"
 	"bytes"
 	"fmt"
-	"io"
-	"iter"
 	"os"
 	"strconv"
 	"strings"
@@ -82,36 +79,4 @@ func (t thread) getenv(name string) string {
 		}
 	}
 	return ""
-}
-
-// mapping is a line of /proc/PID/maps.
-type mapping struct {
-	start, end  uint64
-	perms, path string
-}
-
-func parseMapping(line string) (m mapping, ok bool) {
-	fields := strings.SplitN(line, " ", 6)
-	if len(fields) < 5 || len(fields[1]) != 4 {
-		return m, false
-	}
-	from, to, _ := strings.Cut(fields[0], "-")
-	start, err1 := strconv.ParseUint(from, 16, 64)
-	end, err2 := strconv.ParseUint(to, 16, 64)
-	m = mapping{start: start, end: end, perms: fields[1]}
-	if len(fields) == 6 {
-		m.path = strings.TrimSpace(fields[5])
-	}
-	return m, err1 == nil && err2 == nil && start < end
-}
-
-// mappings yields the lines of a /proc/PID/maps, which are in order of address.
-func mappings(maps io.Reader) iter.Seq[mapping] {
-	return func(yield func(mapping) bool) {
-		for lines := bufio.NewScanner(maps); lines.Scan(); {
-			if m, ok := parseMapping(lines.Text()); ok && !yield(m) {
-				return
-			}
-		}
-	}
 }

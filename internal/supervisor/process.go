@@ -42,6 +42,7 @@ type Process struct {
 	work            sync.WaitGroup     // calls and releases in progress
 	lastFile        atomic.Uint32
 	verbsFiles      atomic.Int32 // those that are open
+	unreadDumps     atomic.Int32 // netlink requests whose answers are not all sent
 	placing         sync.Mutex   // makes finding a free descriptor and filling it one step
 	placed          uint32       // counts the numbers tried; guarded by placing
 
@@ -132,7 +133,7 @@ func prepareProcess(cfg *Config, path string) (_ *Process, _ *launcher, err erro
 		return nil, nil, err
 	}
 	p.backend = backend
-	l, mode, err := chooseMode(cfg, path, p.tree.dir)
+	l, mode, err := chooseMode(cfg, path, p.tree)
 	if err != nil {
 		return nil, nil, err
 	}

@@ -78,6 +78,10 @@ func (p *Process) dispatch(c *call) {
 		p.openPath(c, c.args[0])
 	case unix.SYS_SOCKET:
 		p.later(c, p.discover)
+	case unix.SYS_SENDTO, unix.SYS_SENDMSG:
+		p.later(c, p.sendNetlink)
+	case unix.SYS_SET_TID_ADDRESS, unix.SYS_SCHED_GETAFFINITY:
+		p.later(c, p.started)
 	case unix.SYS_FSTAT:
 		p.stat(c, uint32(c.args[0]), 0, c.args[1])
 	case sysStat:

@@ -58,7 +58,7 @@ func (notInPath) Error() string { return "no such program in PATH" }
 func (notInPath) Unwrap() error { return fs.ErrNotExist }
 
 // chooseMode returns a launcher in the first of the allowed modes that works.
-func chooseMode(cfg *Config, path, tree string) (*launcher, Mode, error) {
+func chooseMode(cfg *Config, path string, tree *tree) (*launcher, Mode, error) {
 	if mode := cfg.Mode; mode != "" && mode != Auto {
 		l, err := startLauncher(cfg, mode, path, tree)
 		if errors.As(err, new(modeError)) {
@@ -83,16 +83,18 @@ func chooseMode(cfg *Config, path, tree string) (*launcher, Mode, error) {
 	return l, Trap, err
 }
 
-func startLauncher(cfg *Config, mode Mode, path, tree string) (*launcher, error) {
-	if mode == Redirect && len(tree) != len(deviceDir) {
-		return nil, modeError{errors.New("none of /tmp, /var/tmp and /dev/shm is writable")}
+func startLauncher(cfg *Config, mode Mode, path string, tree *tree) (*launcher, error) {
+	if mode == Redirect {
+		if err := tree.makeAlias(); err != nil {
+			return nil, modeError{err}
+		}
 	}
 	ignored := cfg.Front.beforeLaunch()
 	l, err := spawnLauncher(cfg, mode)
 	if err != nil {
 		return nil, err
 	}
-	plan := launchPlan{Mode: mode, Tree: tree, Path: path, Dir: cfg.Dir, Args: cfg.Args, Env: environment(cfg.Env, mode, tree), Ignored: ignored}
+	plan := launchPlan{Mode: mode, Tree: tree.dir, Path: path, Dir: cfg.Dir, Args: cfg.Args, Env: environment(cfg.Env, mode, tree.dir), Ignored: ignored}
 	if err = l.prepare(plan); err == nil {
 		err = l.probe(mode)
 	}

@@ -29,8 +29,8 @@ const (
 	Auto Mode = "auto"
 	// Namespace mounts the paths in a private mount namespace.
 	Namespace Mode = "namespace"
-	// Redirect points libibverbs at a temporary directory, by SYSFS_PATH and by
-	// changing one constant in its memory.
+	// Redirect points programs at a temporary directory, by SYSFS_PATH and by
+	// changing the paths among the constants in their memory.
 	Redirect Mode = "redirect"
 	// Trap sets SYSFS_PATH and intercepts every stat by path, which a signal can
 	// then make fail with EINTR.

@@ -120,7 +120,7 @@ var nodeFormat = "/dev/infiniband/%s\x00"
 
 // useDevice takes libibverbs' steps.
 func useDevice() error {
-	if _, err := unix.Socket(unix.AF_NETLINK, unix.SOCK_RAW, unix.NETLINK_RDMA); !errors.Is(err, unix.EPROTONOSUPPORT) {
+	if _, err := unix.Socket(unix.AF_NETLINK, unix.SOCK_RAW, unix.NETLINK_RDMA); err != nil {
 		return fmt.Errorf("RDMA netlink: %w", err)
 	}
 	sysfs := os.Getenv(sysfsVariable)

@@ -7,20 +7,23 @@ import (
 	"errors"
 	"fmt"
 	"io/fs"
-	"net"
-	"net/netip"
+	"maps"
 	"os"
 	"path/filepath"
+	"slices"
 	"strconv"
 	"strings"
 	"sync"
 
+	"golang.org/x/sys/unix"
+
+	"github.com/gorxe/gorxe/internal/supervisor/redirect"
 	"github.com/gorxe/gorxe/internal/uverbs"
-	"github.com/gorxe/gorxe/internal/uverbs/abi"
+	"github.com/gorxe/gorxe/internal/uverbs/nldev"
 )
 
 const (
-	deviceDir = "/dev/infiniband"
+	deviceDir = redirect.NodeDir
 	cmNode    = "rdma_cm"
 	stageDir  = "stage"
 
@@ -28,27 +31,30 @@ const (
 	firstVerbMinor = 192
 )
 
-// tree is a temporary directory that stands in for both /sys and /dev/infiniband.
+// tree is a temporary directory that stands in for /sys, and also has dev/infiniband.
 // Everyone may read it, because a program may switch users.
 type tree struct {
 	tempDir
 	// first is the number of the first uverbs node. It is above the host's own, so
 	// that an open that cannot be intercepted never reaches a real device.
 	first int
+	// alias is where redirector leads. Both are set before a program runs in redirect mode.
+	alias      tempDir
+	redirector *redirect.Redirector
 
 	mu      sync.Mutex
-	devices int
-	written map[string]string // nil once the tree is removed
+	devices []nldev.Device
+	written map[string]content // nil once the tree is removed
 }
 
 // newTree makes an empty tree, and removes those that dead supervisors have left.
 func newTree() (*tree, error) {
-	sweep(tempPrefixes())
-	dir, err := newTempDir(tempPrefixes())
+	sweep(tempPatterns())
+	dir, err := newTempDir(treePatterns())
 	if err != nil {
 		return nil, err
 	}
-	t := &tree{tempDir: dir, written: map[string]string{}}
+	t := &tree{tempDir: dir, written: map[string]content{}}
 	hosts, _ := filepath.Glob(deviceDir + "/uverbs*")
 	for _, node := range hosts {
 		if n, err := strconv.Atoi(strings.TrimPrefix(filepath.Base(node), "uverbs")); err == nil {
@@ -62,7 +68,42 @@ func (t *tree) remove() {
 	t.mu.Lock()
 	defer t.mu.Unlock()
 	t.written = nil
+	t.alias.remove()
 	t.tempDir.remove()
+}
+
+// makeAlias makes the short directory in which redirected paths lead into the tree.
+func (t *tree) makeAlias() (err error) {
+	if t.alias, err = newTempDir(aliasPatterns); err != nil {
+		return errors.New("none of /tmp, /var/tmp and /dev/shm is writable")
+	}
+	t.redirector = redirect.New(t.alias.dir)
+	links := map[string]string{deviceDir: t.dir + deviceDir}
+	if len(t.alias.dir+"/") == redirect.ShortestDir {
+		// Compiled code may share the piece that is replaced with the path of another class.
+		classes, _ := filepath.Glob("/sys/class/*")
+		for _, class := range classes {
+			if !isRDMA(filepath.Base(class)) {
+				links[class] = class
+			}
+		}
+	}
+	for _, class := range rdmaClasses {
+		links["/sys/class/"+class] = t.dir + "/class/" + class
+	}
+	err = mkdirAll(filepath.Dir(t.redirector.Path(redirect.ClassDir)))
+	for from, to := range links {
+		err = cmp.Or(err, os.Symlink(to, t.redirector.Path(from)))
+	}
+	return err
+}
+
+// nodeDir returns how a program's constants spell deviceDir.
+func (t *tree) nodeDir() string {
+	if t.redirector == nil {
+		return deviceDir
+	}
+	return t.redirector.Path(deviceDir)
 }
 
 func (t *tree) nodeName(device int) string { return "uverbs" + strconv.Itoa(t.first+device) }
@@ -73,113 +114,133 @@ const isCM = -1
 // lookup returns the device whose node is at path.
 func (t *tree) lookup(path string) (device int, ok bool) {
 	dir, name := filepath.Split(path)
-	if dir != deviceDir+"/" && dir != t.dir+"/" {
+	if dir = strings.TrimRight(dir, "/"); dir != deviceDir && dir != t.nodeDir() && dir != t.dir+deviceDir {
 		return 0, false
 	}
 	t.mu.Lock()
 	defer t.mu.Unlock()
-	for i := range t.devices {
-		if name == t.nodeName(i) {
-			return i, true
-		}
+	if i := slices.IndexFunc(t.devices, func(d nldev.Device) bool { return d.Node.Name == name }); i >= 0 {
+		return i, true
 	}
 	return isCM, name == cmNode
 }
 
-// update makes the tree show devices. Files are replaced whole, as the library
-// reads them on every query.
+// netlinkDevices returns the devices that are present.
+func (t *tree) netlinkDevices() []nldev.Device {
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	return slices.DeleteFunc(slices.Clone(t.devices), func(d nldev.Device) bool { return d.Removed })
+}
+
+// update makes the tree show devices.
 func (t *tree) update(devices []uverbs.Device) error {
 	t.mu.Lock()
 	defer t.mu.Unlock()
 	if t.written == nil {
 		return nil
 	}
-	t.devices = len(devices)
-	errs := []error{
-		mkdirAll(filepath.Join(t.dir, stageDir)), t.link(cmNode),
-		mkdirAll(filepath.Join(t.dir, "class/infiniband")), // namespace mode mounts it even if it is empty
-		t.put("class/infiniband_verbs/abi_version", strconv.Itoa(abi.VerbsVersion)),
-		t.put("class/misc/rdma_cm/abi_version", strconv.Itoa(abi.CMVersion)),
-	}
-	for i, d := range devices {
-		errs = append(errs, t.link(t.nodeName(i)))
-		for _, f := range t.describe(i, d) {
-			errs = append(errs, t.put(f[0], f[1]))
+	visible := visibleInterfaces()
+	errs := []error{t.putAll(commonFiles())}
+	t.devices = nil
+	for i, given := range devices {
+		own := visible(given.Interface)
+		d := nldev.Device{Device: given, Netdev: own.Name, NetdevIndex: own.Index, Node: nldev.Node{
+			Name: t.nodeName(i), Number: unix.Mkdev(verbsMajor, uint32(firstVerbMinor+t.first+i)),
+		}}
+		t.devices = append(t.devices, d)
+		errs = append(errs, t.putAll(nodeFile(d.Node.Name)))
+		if d.Removed {
+			errs = append(errs, t.drop(classDir(d.Name)), t.drop(nodeClassDir(d.Node.Name)))
+		} else {
+			errs = append(errs, t.putAll(deviceFiles(&d, visible)))
 		}
 	}
 	return cmp.Or(errs...) // they have one cause
 }
 
-// describe returns the names and contents of a device's files.
-func (t *tree) describe(i int, d uverbs.Device) [][2]string {
-	node, dev := "class/infiniband_verbs/"+t.nodeName(i)+"/", "class/infiniband/"+d.Name+"/"
-	port := dev + "ports/1/"
-	guid := fmt.Sprintf("%04x:%04x:%04x:%04x", d.GUID>>48, uint16(d.GUID>>32), uint16(d.GUID>>16), uint16(d.GUID))
-	state, physical := "1: DOWN", "3: Disabled"
-	if d.Active {
-		state, physical = "4: ACTIVE", "5: LinkUp"
+// count makes the tree show a device's counters.
+func (t *tree) count(device string, counters []uverbs.Counter) error {
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	if t.written == nil || !slices.ContainsFunc(t.devices, func(d nldev.Device) bool { return d.Name == device && !d.Removed }) {
+		return nil
 	}
-	visible := visibleInterfaces()
-	files := [][2]string{
-		{node + "ibdev", d.Name},
-		{node + "dev", fmt.Sprintf("%d:%d", verbsMajor, firstVerbMinor+t.first+i)},
-		{node + "abi_version", strconv.Itoa(abi.ProviderVersion)},
-		{node + "device/modalias", "rdma_device:Nrxe"},
-		{dev + "node_type", "1: CA"}, {dev + "node_desc", "gorxe"}, {dev + "fw_ver", "0.0.0"},
-		{dev + "node_guid", guid}, {dev + "sys_image_guid", guid},
-		{dev + "parent", d.Interface},
-		{dev + "device/modalias", "rdma_device:Nrxe"},
-		{dev + "device/net/" + visible(d.Interface) + "/dev_port", "0"},
-		{port + "pkeys/0", "0xffff"}, {port + "link_layer", "Ethernet"},
-		{port + "state", state}, {port + "phys_state", physical},
-	}
-	for slot, g := range d.GIDs {
-		n := strconv.Itoa(slot)
-		files = append(files,
-			[2]string{port + "gid_attrs/types/" + n, "RoCE v2"},
-			[2]string{port + "gid_attrs/ndevs/" + n, visible(g.Interface)},
-			[2]string{port + "gids/" + n, netip.AddrFrom16(g.Value).StringExpanded()})
-	}
-	return files
+	return t.putAll(counterFiles(device, counters))
 }
 
-// visibleInterfaces returns a function that replaces the name of an interface
-// that the program cannot see, which libibverbs would reject, by the loopback's.
-func visibleInterfaces() func(string) string {
-	known := map[string]bool{}
-	interfaces, _ := net.Interfaces()
-	for _, i := range interfaces {
-		known[i.Name] = true
+func (t *tree) drop(dir string) error {
+	maps.DeleteFunc(t.written, func(name string, _ content) bool { return strings.HasPrefix(name, dir) })
+	if !filepath.IsLocal(dir) {
+		return nil
 	}
-	return func(name string) string {
-		if known[name] {
-			return name
+	return os.RemoveAll(filepath.Join(t.dir, dir))
+}
+
+func (t *tree) putAll(all files) error {
+	for name, c := range all {
+		if err := t.put(name, c); err != nil {
+			return err
 		}
-		return "lo"
-	}
-}
-
-func (t *tree) link(name string) error {
-	if err := os.Symlink(os.DevNull, filepath.Join(t.dir, name)); !errors.Is(err, fs.ErrExist) {
-		return err
 	}
 	return nil
 }
 
-func (t *tree) put(name, content string) error {
-	if old, ok := t.written[name]; ok && old == content {
+// put replaces a file whole, since programs may read it at any time. A counter is
+// overwritten, which is cheaper, and which a program that keeps it open then sees.
+func (t *tree) put(name string, c content) error {
+	old, exists := t.written[name]
+	if exists && old == c {
 		return nil
 	}
 	if !filepath.IsLocal(name) {
 		return fmt.Errorf("%q is no name for a sysfs file", name)
 	}
 	path, fresh := filepath.Join(t.dir, name), filepath.Join(t.dir, ".new")
-	err := cmp.Or(mkdirAll(filepath.Dir(path)), os.WriteFile(fresh, []byte(content+"\n"), 0o600), os.Chmod(fresh, 0o644))
-	if err == nil {
-		err = os.Rename(fresh, path)
+	var err error
+	switch {
+	case !exists:
+		if err = c.create(path); errors.Is(err, fs.ErrNotExist) {
+			err = cmp.Or(mkdirAll(filepath.Dir(path)), c.create(path))
+		}
+	case c.kind == counterFile && len(c.text) >= len(old.text):
+		err = c.write(path, 0)
+	default:
+		_ = os.Remove(fresh)
+		if err = c.create(fresh); err == nil {
+			err = os.Rename(fresh, path)
+		}
 	}
 	if err == nil {
-		t.written[name] = content
+		t.written[name] = c
 	}
 	return err
+}
+
+func (c content) create(path string) error {
+	switch c.kind {
+	case symlink:
+		return os.Symlink(c.text, path)
+	case directory:
+		return mkdirAll(path)
+	default:
+		return c.write(path, unix.O_CREAT|unix.O_TRUNC)
+	}
+}
+
+func (c content) write(path string, flags int) error {
+	fd, err := unix.Open(path, unix.O_WRONLY|unix.O_CLOEXEC|flags, 0o600)
+	if err == nil {
+		defer closeFD(fd)
+		_, err = unix.Write(fd, []byte(c.text+"\n"))
+	}
+	if mode := uint32(0o444); err == nil && flags&unix.O_CREAT != 0 {
+		if c.kind == counterFile {
+			mode |= 0o200
+		}
+		err = unix.Fchmod(fd, mode)
+	}
+	if err != nil {
+		return &fs.PathError{Op: "write", Path: path, Err: err}
+	}
+	return nil
 }

@@ -14,17 +14,24 @@ import (
 	"golang.org/x/sys/unix"
 )
 
-const (
-	randomLetters = 4
-	// markName is a file that tells a supervisor's directory from one with a like name.
-	// It holds the directory's own name, so that a copy is not taken for one.
-	markName = ".gorxe-supervisor"
-)
+// markName is a file that tells a supervisor's directory from one with a like name.
+// It holds the directory's own name, so that a copy is not taken for one.
+const markName = ".gorxe-supervisor"
 
-// tempPrefixes are the starts of a directory's name, best first. All but the last
-// make it as long as deviceDir, which redirect mode needs.
-func tempPrefixes() []string {
-	return []string{"/tmp/gorxe-", "/var/tmp/gx", "/dev/shm/gx", filepath.Join(os.TempDir(), "gorxe-")}
+// A pattern is the path of a directory, in which each X at the end stands for a random
+// letter. Those of a list are tried in turn.
+func treePatterns() []string {
+	return []string{"/tmp/gorxe-XXXX", "/var/tmp/gxXXXX", "/dev/shm/gxXXXX", filepath.Join(os.TempDir(), "gorxe-XXXX")}
+}
+
+// aliasPatterns have the lengths that package redirect takes, the best first.
+var aliasPatterns = []string{"/tmp/.X", "/tmp/_X", "/tmp/+X", "/tmp/@X", "/tmp/gx-XXXX", "/var/tmp/XXX", "/dev/shm/XXX"}
+
+func tempPatterns() []string { return append(treePatterns(), aliasPatterns...) }
+
+func splitPattern(pattern string) (prefix string, letters int) {
+	prefix = strings.TrimRight(pattern, "X")
+	return prefix, len(pattern) - len(prefix)
 }
 
 // tempDir is a directory that is locked for as long as its process lives, so that
@@ -34,10 +41,12 @@ type tempDir struct {
 	lock *os.File // nil where the directory cannot be locked
 }
 
-func newTempDir(prefixes []string) (d tempDir, err error) {
-	for _, prefix := range prefixes {
-		for {
-			d.dir = prefix + rand.Text()[:randomLetters]
+func newTempDir(patterns []string) (d tempDir, err error) {
+	for _, pattern := range patterns {
+		const tries = 64
+		prefix, letters := splitPattern(pattern)
+		for range tries {
+			d.dir = prefix + rand.Text()[:letters]
 			if err = mkdir(d.dir); !errors.Is(err, fs.ErrExist) {
 				break
 			}
@@ -51,7 +60,7 @@ func newTempDir(prefixes []string) (d tempDir, err error) {
 		}
 		return d, nil
 	}
-	return d, fmt.Errorf("cannot make a temporary directory; set TMPDIR to a writable one: %w", err)
+	return tempDir{}, fmt.Errorf("cannot make a temporary directory; set TMPDIR to a writable one: %w", err)
 }
 
 // lockDir returns nil unless dir is a directory of this user that nobody has locked.
@@ -76,12 +85,16 @@ func (d tempDir) remove() {
 }
 
 // sweep removes this user's directories whose processes have died.
-func sweep(prefixes []string) {
-	for _, prefix := range prefixes {
+func sweep(patterns []string) {
+	listed := map[string][]fs.DirEntry{}
+	for _, pattern := range patterns {
+		prefix, letters := splitPattern(pattern)
 		parent, start := filepath.Split(prefix)
-		entries, _ := os.ReadDir(parent)
-		for _, e := range entries {
-			if rest, ok := strings.CutPrefix(e.Name(), start); ok && len(rest) == randomLetters {
+		if listed[parent] == nil {
+			listed[parent], _ = os.ReadDir(parent)
+		}
+		for _, e := range listed[parent] {
+			if rest, ok := strings.CutPrefix(e.Name(), start); ok && len(rest) == letters {
 				removeIfDead(prefix + rest)
 			}
 		}

@@ -59,12 +59,25 @@ type Request struct {
 	// Ref is the file whose descriptor the command names: a CQ's completion
 	// channel, or the event channel that an ID migrates from.
 	Ref File
-	// Caller names the thread.
-	Caller fmt.Stringer
+	// Caller is the thread, if that is known.
+	Caller Caller
 	// Memory is the address space of the process that makes a registration.
 	Memory *procmem.Space
 	// Descriptor is the memory file of OpenVerbs, of [shm.RingSpace] bytes. It becomes the back end's to close.
 	Descriptor *os.File
+}
+
+// Caller is a program's thread.
+type Caller interface {
+	fmt.Stringer
+	ID() uint32
+}
+
+func (r *Request) callerID() uint32 {
+	if r.Caller == nil {
+		return 0
+	}
+	return r.Caller.ID()
 }
 
 // Quick reports whether r is the arming of a CQ, which is frequent and never waits for the network.
@@ -118,31 +131,18 @@ const (
 	EventLeft
 	// Failure has in Text why a work request or a connection failed.
 	Failure
+	// Counted has the Counters of the device that Text names.
+	Counted
 )
 
 // Notice is something that the back end reports unasked.
 type Notice struct {
-	Kind    NoticeKind
-	File    File
-	User    uint64
-	Type    uint32
-	Waiting int
-	Text    string
-	Devices []Device
-}
-
-// Device is what sysfs shows of a device.
-type Device struct {
-	Name      string
-	GUID      uint64
-	Interface string
-	Active    bool
-	// GIDs has every slot of the table.
-	GIDs []GID
-}
-
-// GID is a slot of the GID table. It is zero if the slot is empty.
-type GID struct {
-	Value     [16]byte
-	Interface string
+	Kind     NoticeKind
+	File     File
+	User     uint64
+	Type     uint32
+	Waiting  int
+	Text     string
+	Devices  []Device
+	Counters []Counter
 }

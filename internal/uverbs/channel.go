@@ -28,6 +28,7 @@ type cmTables struct {
 	ids         table[*endpoint]
 	byID        map[*cm.ID]*endpoint
 	memberships table[*membership]
+	caller      uint32 // the thread whose command runs
 }
 
 // endpoint is an ID as the program knows it. Its fields are guarded by cmTables.mu.
@@ -35,6 +36,7 @@ type endpoint struct {
 	id       *cm.ID
 	handle   uint32
 	user     uint64 // 0 for a request that the program has not accepted
+	creator  uint32 // the thread
 	datagram bool
 	channel  *channel
 	reported uint32 // events that the program has read
@@ -78,7 +80,7 @@ func (c *channel) adoptLocked(id *cm.ID, user uint64, datagram bool) (*endpoint,
 	if t.ids.len() >= maxHandle {
 		return nil, failf(syscall.ENOMEM, "the programs already have %d IDs", maxHandle)
 	}
-	e := &endpoint{id: id, user: user, datagram: datagram, channel: c, groups: map[netip.Addr]*membership{}}
+	e := &endpoint{id: id, user: user, creator: t.caller, datagram: datagram, channel: c, groups: map[netip.Addr]*membership{}}
 	e.handle, t.byID[id] = t.ids.add(e), e
 	return e, nil
 }

@@ -21,6 +21,8 @@ type verbsContext struct {
 
 	mu      sync.Mutex // held through a command, except while it waits for a neighbour
 	state   contextState
+	creator uint32 // the thread that made the context
+	caller  uint32 // and that of the last command
 	objects table[*object]
 	owners  map[io.Closer]*object // by the engine's object, for events
 	keys    map[uint32]*object    // regions and windows, by the fixed part of their key
@@ -125,6 +127,7 @@ func (c *verbsContext) write(r *Request) (Reply, error) {
 	case c.fatal && slices.Contains(creations, cmd.Op):
 		return Reply{}, failf(syscall.EIO, "the device was removed; open it again once it is back")
 	}
+	c.caller = r.callerID()
 	return run(c, command{cmd, r})
 }
 

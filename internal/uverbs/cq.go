@@ -24,7 +24,9 @@ type completionQueue struct {
 	producer uint32
 	produced uint64 // ever
 	armed    private.Arming
-	qps      map[*rxe.QP]*queuePair
+	// notified and solicited are what produced was at the last event, and after the last solicited or failed completion.
+	notified, solicited uint64
+	qps                 map[*rxe.QP]*queuePair
 	// orphans are completions in the ring whose QP has been destroyed, by position.
 	orphans map[uint64]trace.Event
 	checked uint64 // the position up to which orphans have been reported
@@ -117,6 +119,11 @@ func (c *verbsContext) armCQ(_ command, r abi.ArmCQRequest) (Reply, error) {
 	q.mu.Lock()
 	defer q.mu.Unlock()
 	q.armed.Arm(r.SolicitedOnly != 0)
+	// UCX polls, arms and then sleeps, since Mellanox adapters report a completion that came
+	// in between. A program that arms between an event and its poll needs no second event.
+	if polled := q.produced - uint64(q.waitingLocked()); polled < q.produced && polled >= q.notified {
+		q.fireLocked(q.solicited > polled)
+	}
 	return Reply{}, nil
 }
 
@@ -129,6 +136,7 @@ func (q *completionQueue) waitingLocked() uint32 {
 func (q *completionQueue) Complete(wc rxe.WC) bool {
 	q.mu.Lock()
 	defer q.mu.Unlock()
+	q.c.port.count(&wc)
 	if !q.qps[wc.QP].retire(&wc) {
 		return true
 	}
@@ -140,10 +148,20 @@ func (q *completionQueue) Complete(wc rxe.WC) bool {
 	e.Put(q.ring.Slot(q.producer))
 	q.producer, q.produced = q.producer+1, q.produced+1
 	q.ring.SetProducer(q.producer)
-	if q.armed.Fire(wc.Solicited || wc.Status != rxe.StatusSuccess) {
+	solicited := wc.Solicited || wc.Status != rxe.StatusSuccess
+	if solicited {
+		q.solicited = q.produced
+	}
+	q.fireLocked(solicited)
+	return true
+}
+
+// fireLocked sends an event if the CQ is armed for such a completion.
+func (q *completionQueue) fireLocked(solicited bool) {
+	if q.armed.Fire(solicited) {
+		q.notified = q.produced
 		q.c.s.notify(Notice{Kind: Completion, File: q.channel, User: q.user})
 	}
-	return true
 }
 
 func (q *completionQueue) encode(wc *rxe.WC) abi.CQE {

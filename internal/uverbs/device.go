@@ -26,8 +26,20 @@ const (
 	neighbourTimeout = time.Second
 )
 
+// What the verbs, sysfs and netlink all report.
+const (
+	DeviceCaps = abi.CapBadPKeyCounter | abi.CapBadQKeyCounter | abi.CapCurQPStateMod | abi.CapPortActive |
+		abi.CapSysImageGUID | abi.CapRNRNAK | abi.CapSRQResize | abi.CapMemWindow | abi.CapMemExtensions | abi.CapMemWindow2B |
+		abi.CapFlushGlobal | abi.CapFlushPersistent | abi.CapAtomicWrite
+	PortCaps = hasCM | ipBasedGIDs
+	PortRate = "25 Gb/sec (1X EDR)"
+
+	hasCM, ipBasedGIDs = 1 << 16, 1 << 26
+	width1x, speedEDR  = 1, 32
+)
+
 func (c *verbsContext) getContext(command) (Reply, error) {
-	c.state = contextReady
+	c.state, c.creator = contextReady, c.caller
 	return Reply{Data: abi.Encode(abi.GetContextReply{CompVectors: compVectors})}, nil
 }
 
@@ -41,11 +53,9 @@ func (c *verbsContext) queryDevice(cmd command) (Reply, error) {
 		softRoCE  = 0xffffff // the vendor number of the kernel's rxe
 		atomicHCA = 1
 		ackDelay  = 15
-		caps      = abi.CapBadPKeyCounter | abi.CapBadQKeyCounter | abi.CapCurQPStateMod | abi.CapPortActive |
-			abi.CapSysImageGUID | abi.CapRNRNAK | abi.CapSRQResize | abi.CapMemWindow | abi.CapMemExtensions | abi.CapMemWindow2B
 	)
 	attr := abi.DeviceAttr{
-		NodeGUID: guidBytes(c.dev), SysImageGUID: guidBytes(c.dev), Vendor: softRoCE, Caps: caps,
+		NodeGUID: guidBytes(c.dev), SysImageGUID: guidBytes(c.dev), Vendor: softRoCE, Caps: DeviceCaps & math.MaxUint32,
 		MaxMRSize: math.MaxInt64, PageSizes: 0xfffff000, AtomicCap: atomicHCA,
 		MaxQP: rxe.MaxObjects, MaxCQ: rxe.MaxObjects, MaxMR: rxe.MaxObjects, MaxPD: rxe.MaxObjects,
 		MaxMW: rxe.MaxObjects, MaxAH: rxe.MaxObjects, MaxSRQ: rxe.MaxObjects,
@@ -60,7 +70,7 @@ func (c *verbsContext) queryDevice(cmd command) (Reply, error) {
 		return Reply{Data: abi.Encode(attr)}, nil
 	}
 	ex := abi.DeviceAttrEx{
-		DeviceAttr: attr, OnDemand: onDemandCaps, CapsEx: caps | abi.CapFlushGlobal | abi.CapFlushPersistent | abi.CapAtomicWrite,
+		DeviceAttr: attr, OnDemand: onDemandCaps, CapsEx: DeviceCaps,
 	}
 	ex.Length = uint32(min(binary.Size(ex), cmd.Out[0].Size))
 	return Reply{Data: abi.Encode(ex)[:ex.Length]}, nil
@@ -78,15 +88,13 @@ func (c *verbsContext) queryPort(_ command, r abi.QueryPortRequest) (Reply, erro
 		return Reply{}, err
 	}
 	const (
-		hasCM, ipBasedGIDs = 1 << 16, 1 << 26
-		down, active       = 1, 4
-		width1x, speedEDR  = 1, 32
-		ethernet           = 2
-		needsGRH           = 1
+		down, active = 1, 4
+		ethernet     = 2
+		needsGRH     = 1
 	)
 	state, counters := c.dev.Port(), c.dev.Counters()
 	attr := abi.PortAttr{
-		Caps: hasCM | ipBasedGIDs, MaxMessage: uint32(rxe.MaxMessage), GIDs: uint32(len(c.port.shown.Load().GIDs)), PKeys: 1,
+		Caps: PortCaps, MaxMessage: uint32(rxe.MaxMessage), GIDs: uint32(len(c.port.shown.Load().GIDs)), PKeys: 1,
 		BadPKeys: uint32(counters.Dropped("bad_pkey")), BadQKeys: uint32(counters.Dropped("bad_qkey")),
 		State: down, PhysState: uint8(state.Physical), MaxMTU: roce.MTU(roce.MaxPayload).Code(), ActiveMTU: state.MTU.Code(),
 		MaxVL: 1, Width: width1x, Speed: speedEDR, LinkLayer: ethernet, Flags: needsGRH,

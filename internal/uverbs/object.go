@@ -10,8 +10,9 @@ import (
 
 // object is an entry of a context's table.
 type object struct {
-	handle uint32
-	user   uint64
+	handle  uint32
+	user    uint64
+	creator uint32 // the thread
 	// engine is the object of package rxe, and own whatever this package adds to it.
 	engine io.Closer
 	own    driverData
@@ -26,7 +27,7 @@ type driverData interface {
 
 // add enters a new object of the engine.
 func (c *verbsContext) add(engine io.Closer, own driverData, user uint64) *object {
-	o := &object{user: user, engine: engine, own: own}
+	o := &object{user: user, creator: c.caller, engine: engine, own: own}
 	o.handle, c.owners[engine] = c.objects.add(o), o
 	return o
 }

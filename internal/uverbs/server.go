@@ -157,6 +157,9 @@ func (s *session) do(r *Request) (Reply, error) {
 		return f.write(r)
 	case f != nil && r.Action == CloseFile:
 		f.close()
+		for _, p := range s.ports { // for a script that reads them after the program
+			p.publishCounters()
+		}
 		return Reply{}, nil
 	}
 	return Reply{}, failf(syscall.EBADF, "the device file is not open")

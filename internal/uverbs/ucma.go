@@ -20,6 +20,7 @@ import (
 // does so without the lock.
 func (c *channel) write(r *Request) (Reply, error) {
 	c.s.cm.mu.Lock()
+	c.s.cm.caller = r.callerID()
 	reply, err := c.commandLocked(r.CM, r)
 	c.s.cm.mu.Unlock()
 	reply.Data = reply.Data[:min(len(reply.Data), r.CM.Room)]
@@ -204,6 +205,11 @@ func (c *channel) queryRoute(r abi.IDQuery) (Reply, error) {
 	}
 	if dev != nil {
 		out.NodeGUID, out.Port = guidBytes(dev), portNumber
+		for _, p := range c.s.ports {
+			if p.dev.Load() == dev {
+				out.DeviceIndex = p.index.Load()
+			}
+		}
 		path := &out.Path[0]
 		path.SGID, path.DGID, path.PKey = route.LocalGID.As16(), route.AH.Dest.As16(), [2]byte{0xff, 0xff}
 		if route.MTU != 0 {

@@ -69,6 +69,38 @@ func TestArmingGivesOneEvent(t *testing.T) {
 	})
 }
 
+func TestArmingReportsACompletionThatCameAfterThePoll(t *testing.T) {
+	p := newProgram(t, newHost(t).server.Connect)
+	cq := p.newCQ(15)
+	q := p.newQP(cq)
+	complete := func(flags uint32) {
+		q.recv(1)
+		q.send(2, rxe.OpSend, signaled|flags)
+		eventually(t, "both completions", func() bool { return cq.waiting() == 2 })
+	}
+	poll := func() {
+		cq.expect(1, rxe.StatusSuccess)
+		cq.expect(2, rxe.StatusSuccess)
+	}
+	arm := func(when string, solicitedOnly uint32, want bool) {
+		t.Helper()
+		p.ok(p.verb(abi.ReqNotifyCQ, words(cq.handle, solicitedOnly)))
+		if got := p.notice(func(n uverbs.Notice) bool { return n.Kind == uverbs.Completion }); got != want {
+			t.Errorf("%s, an event: %v", when, got)
+		}
+	}
+	const solicited = 4
+	complete(solicited)
+	arm("after a solicited completion", 1, true)
+	poll()
+	complete(0)
+	arm("for solicited ones, after others", 1, false)
+	arm("for any", 0, true)
+	arm("again before the poll", 0, false)
+	poll()
+	arm("after the poll", 0, false)
+}
+
 func TestBadRequestFailsInItsTurn(t *testing.T) {
 	for name, c := range map[string]struct {
 		edit   func([]byte)
@@ -189,7 +221,7 @@ func TestTracesNameTheProgramsCall(t *testing.T) {
 			sites <- e.Site
 		}
 	})))
-	p.ok(p.backend.Do(uverbs.Request{Action: uverbs.Write, File: verbsFile, Verbs: plainCommand(abi.AllocPD, nil), Caller: bytes.NewBufferString("rping[7]")}))
+	p.ok(p.backend.Do(uverbs.Request{Action: uverbs.Write, File: verbsFile, Verbs: plainCommand(abi.AllocPD, nil), Caller: namedCaller("rping[7]")}))
 	if site := <-sites; site != "rping[7] ibv_alloc_pd" {
 		t.Errorf("the PD was made at %q", site)
 	}
@@ -282,3 +314,8 @@ func TestNothingWaitsForALostDevice(t *testing.T) {
 		})
 	}
 }
+
+type namedCaller string
+
+func (c namedCaller) String() string { return string(c) }
+func (namedCaller) ID() uint32       { return 1 }

@@ -64,7 +64,7 @@ func TestExecNamesWhatIsWrong(t *testing.T) {
 	h.expect(t, 1, "exec_confine old-kernel gorxe exec -- true", "Linux 5.19")
 	h.expect(t, 1, "exec_confine no-memory gorxe exec -- true", "process_vm_readv")
 	h.expect(t, 1, "gorxe exec -i eth0 -- true", "CAP_NET_RAW")
-	h.run(t, underExec("--mode redirect", "! env -i /usr/bin/ibv_devinfo"), "has lost SYSFS_PATH")
+	h.run(t, underExec("--mode redirect", "env -i /usr/bin/ibv_devinfo"), "has lost SYSFS_PATH", "PORT_ACTIVE")
 	h.run(t, "gorxe exec -- env -i /usr/bin/ibv_devinfo", "rxe0")
 	h.run(t, underExec("", "ulimit -n 100; ibv_devinfo"), "rxe0")
 	h.run(t, "ulimit -n 200; gorxe exec -- ibv_devinfo", "rxe0")
