@@ -51,7 +51,8 @@ type Conn struct {
 // newConn makes a connection of an ID, whose events it takes from now on.
 func newConn(id *ID) *Conn {
 	c := &Conn{id: id, settled: make(chan struct{}), done: make(chan struct{})}
-	id.queue, id.handler = nil, c.handle
+	id.setQueue(nil)
+	id.handler = c.handle
 	return c
 }
 

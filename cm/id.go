@@ -64,6 +64,7 @@ type ID struct {
 	state   idState
 	entry   *list.Element // in m.ids
 	queue   *Queue
+	member  *list.Element   // in queue.ids
 	queued  []*list.Element // its events in queue
 	handler func(Event)     // takes the events of a Conn's ID in place of queue
 	stale   chan<- error    // takes stale-connection rejects, until Dial's handshake is over
@@ -138,9 +139,10 @@ func (m *Manager) checkQueue(q *Queue) error {
 }
 
 func (m *Manager) newID(q *Queue, space mad.PortSpace, qpType rxe.QPType, tracer *trace.Tracer) *ID {
-	id := &ID{m: m, queue: q, space: space, qpType: qpType, created: time.Now()}
+	id := &ID{m: m, space: space, qpType: qpType, created: time.Now()}
 	private.Set(id, (*privateID)(id))
 	id.entry = m.ids.PushBack(id)
+	id.setQueue(q)
 	if tracer.On() {
 		id.site = trace.Site()
 	}
@@ -238,12 +240,22 @@ func (id *ID) Migrate(q *Queue) error {
 	}
 	for _, id := range append(id.requests(), id) {
 		events := id.withdraw()
-		id.queue = q
+		id.setQueue(q)
 		for _, e := range events {
 			q.push(e)
 		}
 	}
 	return nil
+}
+
+// setQueue moves the ID to q, or to no queue if that is nil.
+func (id *ID) setQueue(q *Queue) {
+	if id.queue != nil {
+		id.queue.ids.Remove(id.member)
+	}
+	if id.queue = q; q != nil {
+		id.member = q.ids.PushBack(id)
+	}
 }
 
 // withdraw takes the ID's events out of its queue.
@@ -305,6 +317,9 @@ func (id *ID) release(state string, end func(*ibcm.Conn)) {
 	id.detach(end)
 	id.m.ports.release(id)
 	id.m.ids.Remove(id.entry)
+	if id.queue != nil {
+		id.queue.ids.Remove(id.member)
+	}
 	id.state, id.handler = idClosed, nil
 }
 

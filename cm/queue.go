@@ -27,6 +27,7 @@ type Queue struct {
 	ready chan struct{}
 
 	// Guarded by m.mu.
+	ids       list.List                      // of *ID, whose events come here
 	events    list.List                      // of *Event
 	notify    func(waiting int, gained bool) // set if the queue is an event channel
 	err       error                          // why the queue is closed
@@ -135,8 +136,8 @@ func (q *Queue) end(abandoned bool) {
 
 	// Listeners go before the first pause, with their requests, so that no ID is added.
 	var connected []*ID
-	for _, id := range m.allIDs() {
-		if id.queue == q && id.connected() && id.listener == nil {
+	for _, id := range idsOf(&q.ids) {
+		if id.connected() && id.listener == nil {
 			connected = append(connected, id)
 		} else if id.listener == nil {
 			q.destroy(id)

@@ -16,9 +16,10 @@ const maxHandle = 65535
 
 // channel is an open rdma_cm: a queue of events, and the IDs that feed it.
 type channel struct {
-	s     *session
-	file  File
-	queue *cm.Queue
+	s         *session
+	file      File
+	queue     *cm.Queue
+	endpoints map[*endpoint]bool // guarded by cmTables.mu
 }
 
 // cmTables are a session's IDs and multicast memberships. They span its
@@ -52,7 +53,7 @@ type membership struct {
 }
 
 func newChannel(s *session, file File) *channel {
-	c := &channel{s: s, file: file, queue: s.server.manager.NewQueue()}
+	c := &channel{s: s, file: file, queue: s.server.manager.NewQueue(), endpoints: map[*endpoint]bool{}}
 	private.Of(c.queue).ActAsChannel(func(waiting int, gained bool) {
 		kind := EventLeft
 		if gained {
@@ -68,10 +69,8 @@ func (c *channel) close() {
 	t := &c.s.cm
 	t.mu.Lock()
 	defer t.mu.Unlock()
-	for _, e := range t.byID {
-		if e.channel == c {
-			c.forgetLocked(e)
-		}
+	for e := range c.endpoints {
+		c.forgetLocked(e)
 	}
 }
 
@@ -82,6 +81,7 @@ func (c *channel) adoptLocked(id *cm.ID, user uint64, datagram bool) (*endpoint,
 	}
 	e := &endpoint{id: id, user: user, creator: t.caller, datagram: datagram, channel: c, groups: map[netip.Addr]*membership{}}
 	e.handle, t.byID[id] = t.ids.add(e), e
+	c.endpoints[e] = true
 	return e, nil
 }
 
@@ -92,6 +92,7 @@ func (c *channel) forgetLocked(e *endpoint) {
 	}
 	t.ids.remove(e.handle)
 	delete(t.byID, e.id)
+	delete(c.endpoints, e)
 }
 
 func (c *channel) leaveLocked(m *membership) {

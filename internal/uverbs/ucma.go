@@ -140,7 +140,8 @@ func (c *channel) migrate(r abi.IDQuery, from File) (Reply, error) {
 	if err := e.id.Migrate(c.queue); err != nil {
 		return Reply{}, err
 	}
-	e.channel = c
+	delete(e.channel.endpoints, e)
+	e.channel, c.endpoints[e] = c, true
 	return Reply{Addr: r.Response, Data: abi.Encode(e.reported)}, nil
 }
 
