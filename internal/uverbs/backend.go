@@ -71,6 +71,8 @@ type Request struct {
 type Caller interface {
 	fmt.Stringer
 	ID() uint32
+	// Capable reports whether it has a capability.
+	Capable(c Capability) bool
 }
 
 func (r *Request) callerID() uint32 {

@@ -11,6 +11,5 @@ const (
 
 // capable reports whether the thread that makes the request has a capability.
 func (r *Request) capable(c Capability) bool {
-	caller, ok := r.Caller.(interface{ Capable(c Capability) bool })
-	return ok && caller.Capable(c)
+	return r.Caller != nil && r.Caller.Capable(c)
 }

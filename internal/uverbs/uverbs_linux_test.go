@@ -317,5 +317,6 @@ func TestNothingWaitsForALostDevice(t *testing.T) {
 
 type namedCaller string
 
-func (c namedCaller) String() string { return string(c) }
-func (namedCaller) ID() uint32       { return 1 }
+func (c namedCaller) String() string               { return string(c) }
+func (namedCaller) ID() uint32                     { return 1 }
+func (namedCaller) Capable(uverbs.Capability) bool { return false }
