@@ -130,7 +130,7 @@ linters:
         rxe-link:
           files: ["${base-path}/rxe/link/**", "!$test"]
           list-mode: lax
-          allow: [github.com/gorxe/gorxe/internal/chans, github.com/gorxe/gorxe/internal/checksum, github.com/gorxe/gorxe/internal/netdev, github.com/gorxe/gorxe/internal/backlog, github.com/gorxe/gorxe/internal/shaping, github.com/gorxe/gorxe/internal/spin, github.com/gorxe/gorxe/internal/private, github.com/gorxe/gorxe/internal/ifstate]
+          allow: [github.com/gorxe/gorxe/internal/chans, github.com/gorxe/gorxe/internal/checksum, github.com/gorxe/gorxe/internal/netdev, github.com/gorxe/gorxe/internal/backlog, github.com/gorxe/gorxe/internal/shaping, github.com/gorxe/gorxe/internal/spin, github.com/gorxe/gorxe/internal/private, github.com/gorxe/gorxe/internal/ifstate, github.com/gorxe/gorxe/internal/loopback]
           deny:
             - { pkg: github.com/gorxe/gorxe/roce/layers, desc: *tools }
             - { pkg: github.com/gorxe/gorxe/rxe/fault, desc: *order }
@@ -143,7 +143,7 @@ linters:
         rxe-fault:
           files: ["${base-path}/rxe/fault/**", "!$test"]
           list-mode: lax
-          allow: [github.com/gorxe/gorxe/internal/chans, github.com/gorxe/gorxe/internal/private]
+          allow: [github.com/gorxe/gorxe/internal/loopback, github.com/gorxe/gorxe/internal/chans, github.com/gorxe/gorxe/internal/private]
           deny:
             - { pkg: github.com/gorxe/gorxe/roce/layers, desc: *tools }
             - { pkg: github.com/gorxe/gorxe/rxe/internal, desc: *order }
@@ -159,7 +159,7 @@ linters:
         rxe:
           files: ["${base-path}/rxe/*.go", "!$test"]
           list-mode: lax
-          allow: [github.com/gorxe/gorxe/internal/chans, github.com/gorxe/gorxe/internal/attach, github.com/gorxe/gorxe/internal/ctlsock, github.com/gorxe/gorxe/internal/private, github.com/gorxe/gorxe/internal/spin, github.com/gorxe/gorxe/internal/ifstate]
+          allow: [github.com/gorxe/gorxe/internal/chans, github.com/gorxe/gorxe/internal/attach, github.com/gorxe/gorxe/internal/ctlsock, github.com/gorxe/gorxe/internal/private, github.com/gorxe/gorxe/internal/spin, github.com/gorxe/gorxe/internal/ifstate, github.com/gorxe/gorxe/internal/loopback]
           deny:
             - { pkg: github.com/gorxe/gorxe/roce/layers, desc: *tools }
             - { pkg: github.com/gorxe/gorxe/internal, desc: *order }
@@ -180,7 +180,7 @@ linters:
         cm:
           files: ["${base-path}/cm/*.go", "!$test"]
           list-mode: lax
-          allow: [github.com/gorxe/gorxe/internal/chans, github.com/gorxe/gorxe/internal/attach, github.com/gorxe/gorxe/internal/cmports, github.com/gorxe/gorxe/internal/private, github.com/gorxe/gorxe/internal/ifstate]
+          allow: [github.com/gorxe/gorxe/internal/chans, github.com/gorxe/gorxe/internal/attach, github.com/gorxe/gorxe/internal/cmports, github.com/gorxe/gorxe/internal/private, github.com/gorxe/gorxe/internal/ifstate, github.com/gorxe/gorxe/internal/loopback]
           deny:
             - { pkg: github.com/gorxe/gorxe/roce/layers, desc: *tools }
             - { pkg: github.com/gorxe/gorxe/internal, desc: *order }
@@ -198,10 +198,10 @@ linters:
         internal-1:
           files:
             - "${base-path}/internal/**"
-            - "!${base-path}/internal/{attach,check,conntrack,daemon,dissect,explore,fabric,host,ifstate,netns,report,supervisor,timeline,tool,uverbs,vswitch}/**"
+            - "!${base-path}/internal/{attach,check,conntrack,daemon,dissect,explore,fabric,host,ifstate,lab,netns,report,supervisor,timeline,tool,uverbs,vswitch}/**"
             - "!$test"
           list-mode: lax
-          allow: [github.com/gorxe/gorxe/roce$, github.com/gorxe/gorxe/roce/mad, github.com/gorxe/gorxe/internal/chans]
+          allow: [github.com/gorxe/gorxe/roce$, github.com/gorxe/gorxe/roce/mad, github.com/gorxe/gorxe/internal/chans, github.com/gorxe/gorxe/internal/loopback]
           deny: [{ pkg: github.com/gorxe/gorxe, desc: *order }]
         internal-2:
           files: ["${base-path}/internal/attach/**", "${base-path}/internal/ifstate/**", "${base-path}/internal/netns/**", "!$test"]
@@ -238,6 +238,7 @@ linters:
           allow:
             [
               *backlog, *chans, *checksum, *cmports, *ctlsock, *dscp, *escape, *netdev, *osmem, *plural, *private, *procmem, *recent, *shaping, *spin, *attach, *ifstate, *netns,
+              github.com/gorxe/gorxe/internal/loopback,
               &check github.com/gorxe/gorxe/internal/check,
               &conntrack github.com/gorxe/gorxe/internal/conntrack,
               &dissect github.com/gorxe/gorxe/internal/dissect,
@@ -284,6 +285,7 @@ linters:
           files: ["${base-path}/rxetest/**", "!$test"]
           deny:
             - { pkg: github.com/gorxe/gorxe/internal/daemon, desc: *light }
+            - { pkg: github.com/gorxe/gorxe/internal/lab, desc: *light }
             - { pkg: github.com/gorxe/gorxe/internal/supervisor/devices, desc: *light }
             - { pkg: github.com/gorxe/gorxe/internal/tool, desc: *light }
             - { pkg: github.com/gorxe/gorxe/cmd, desc: *order }

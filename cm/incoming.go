@@ -6,6 +6,7 @@ import (
 
 	"github.com/gorxe/gorxe/cm/internal/gsi"
 	"github.com/gorxe/gorxe/cm/internal/ibcm"
+	"github.com/gorxe/gorxe/internal/loopback"
 	"github.com/gorxe/gorxe/roce/mad"
 	"github.com/gorxe/gorxe/rxe"
 	"github.com/gorxe/gorxe/rxe/trace"
@@ -100,7 +101,7 @@ func (d *device) request(c *ibcm.Conn, from gsi.Origin, m mad.Message) {
 func (d *device) matchesOrigin(h mad.IPHeader, from gsi.Origin) bool {
 	fits := func(claimed, seen netip.Addr) bool {
 		claimed = claimed.Unmap()
-		return claimed == seen || claimed.IsLoopback() && d.owns(from.Reply.Dest)
+		return claimed == seen || loopback.Is(claimed) && d.owns(from.Reply.Dest)
 	}
 	return fits(h.Dst, from.Local) && fits(h.Src.Addr(), from.Reply.Dest)
 }

@@ -10,6 +10,7 @@ import (
 
 	"github.com/gorxe/gorxe/gidtable"
 	"github.com/gorxe/gorxe/internal/cmports"
+	"github.com/gorxe/gorxe/internal/loopback"
 	"github.com/gorxe/gorxe/roce"
 	"github.com/gorxe/gorxe/rxe"
 	"github.com/gorxe/gorxe/rxe/link"
@@ -152,9 +153,9 @@ func (id *ID) startResolving(ctx context.Context, src, dst netip.AddrPort) (*sea
 
 // endpoints checks that two addresses can talk, and fills in what is left open.
 func endpoints(own, peer netip.Addr) (_, _ netip.Addr, err error) {
-	loopback := netip.IPv6Loopback()
+	self := netip.IPv6Loopback()
 	if peer.Is4() {
-		loopback = netip.AddrFrom4([4]byte{127, 0, 0, 1})
+		self = netip.AddrFrom4([4]byte{127, 0, 0, 1})
 	}
 	if !own.IsValid() || own.IsUnspecified() {
 		own = wildcardLike(peer)
@@ -162,14 +163,14 @@ func endpoints(own, peer netip.Addr) (_, _ netip.Addr, err error) {
 		peer = own
 	}
 	if peer.IsUnspecified() {
-		peer = loopback
+		peer = self
 	}
 	switch {
 	case !peer.IsValid():
 		err = invalid("the destination has no address")
 	case own.Is4() != peer.Is4():
 		err = invalid("%v and %v are of different IP versions", own, peer)
-	case own.IsLoopback() && !peer.IsLoopback():
+	case loopback.Is(own) && !loopback.Is(peer):
 		err = invalid("%v cannot be reached from the loopback address %v", peer, own)
 	}
 	return own, peer, err
@@ -257,7 +258,7 @@ func (id *ID) resolved(d *device, path rxe.AHAttr) error {
 	}
 	zone, own, peer := source.Interface().Name, id.local.Addr(), id.remote.Addr()
 	if own.IsUnspecified() {
-		if own = withZone(source.GID(), zone); peer.IsLoopback() {
+		if own = withZone(source.GID(), zone); loopback.Is(peer) {
 			own = peer
 		}
 	}

@@ -8,6 +8,7 @@ import (
 	"sync/atomic"
 
 	"github.com/gorxe/gorxe/gidtable"
+	"github.com/gorxe/gorxe/internal/loopback"
 	"github.com/gorxe/gorxe/roce"
 	"github.com/gorxe/gorxe/rxe/internal/transport"
 	"github.com/gorxe/gorxe/rxe/link"
@@ -50,7 +51,7 @@ type AHAttr struct {
 // Addr, to let routing choose. A loopback address stands for one of the device's own.
 func (d *Device) Resolve(ctx context.Context, src, dst netip.Addr) (AHAttr, error) {
 	src, dst = src.Unmap(), dst.Unmap()
-	if src.IsUnspecified() || src.IsLoopback() {
+	if src.IsUnspecified() || loopback.Is(src) {
 		src = netip.Addr{}
 	}
 	switch {
@@ -58,7 +59,7 @@ func (d *Device) Resolve(ctx context.Context, src, dst netip.Addr) (AHAttr, erro
 		return AHAttr{}, errDeviceClosed
 	case !dst.IsValid():
 		return AHAttr{}, invalid(errors.New("Resolve needs a destination address"))
-	case dst.IsLoopback() || dst.IsUnspecified():
+	case loopback.Is(dst) || dst.IsUnspecified():
 		return d.resolveOwn(src, dst.Is4())
 	}
 	route, err := d.link.Resolve(ctx, src, dst)

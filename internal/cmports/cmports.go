@@ -8,6 +8,7 @@ import (
 	"iter"
 	"net/netip"
 
+	"github.com/gorxe/gorxe/internal/loopback"
 	"github.com/gorxe/gorxe/roce/mad"
 )
 
@@ -19,7 +20,7 @@ var ErrInUse = errors.New("address is in use")
 var ErrAnyInUse = fmt.Errorf("%w", ErrInUse)
 
 // IsAny reports whether ip is a wildcard or loopback address, which ties an ID to no device.
-func IsAny(ip netip.Addr) bool { return ip.IsUnspecified() || ip.IsLoopback() }
+func IsAny(ip netip.Addr) bool { return ip.IsUnspecified() || loopback.Is(ip) }
 
 // Binding is an ID's hold on a port.
 type Binding struct {

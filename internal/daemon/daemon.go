@@ -20,6 +20,7 @@ import (
 	"github.com/gorxe/gorxe/internal/host"
 	"github.com/gorxe/gorxe/internal/vswitch"
 	"github.com/gorxe/gorxe/rxe"
+	"github.com/gorxe/gorxe/rxe/fault"
 	"github.com/gorxe/gorxe/rxe/link"
 	"github.com/gorxe/gorxe/rxe/trace"
 )
@@ -38,6 +39,11 @@ type Config struct {
 	// Such a device keeps that daemon's name for it, and takes no clients.
 	Share        bool
 	SharedSocket string
+	// Open, if set, opens Interfaces that are not of this network namespace.
+	Open func(iface string) (link.Link, error)
+	// Tap and Intercept are those of [host.Config].
+	Tap       link.Tap
+	Intercept func(*fault.Link) link.Link
 	// Links become further devices. The daemon owns them, even if Start fails.
 	Links []link.Link
 	// Device is the pattern for every device, which gets its own Name and the
@@ -139,7 +145,7 @@ func (d *Daemon) openDevices(ctx context.Context) (err error) {
 	if len(d.cfg.Interfaces)+len(d.cfg.Links) == 0 {
 		return errors.New("a daemon needs an interface")
 	}
-	if d.host, err = host.New(host.Config{Device: d.cfg.Device, Users: &d.users}); err != nil {
+	if d.host, err = host.New(host.Config{Device: d.cfg.Device, Users: &d.users, Tap: d.cfg.Tap, Intercept: d.cfg.Intercept}); err != nil {
 		return err
 	}
 	for i, name := range d.cfg.Interfaces {
@@ -166,6 +172,13 @@ func (d *Daemon) open(ctx context.Context, iface string) (link.Link, error) {
 	if d.cfg.Share {
 		return attach.Find(ctx, iface, d.cfg.SharedSocket, d.cfg.Device.Link)
 	}
+	return d.openOwn(iface)
+}
+
+func (d *Daemon) openOwn(iface string) (link.Link, error) {
+	if d.cfg.Open != nil {
+		return d.cfg.Open(iface)
+	}
 	return link.Open(iface, d.cfg.Device.Link)
 }
 
@@ -176,6 +189,9 @@ func (d *Daemon) OnlyShares() bool {
 
 // Manager returns the connection manager, which knows the present devices.
 func (d *Daemon) Manager() *cm.Manager { return d.host.CM }
+
+// Crash cuts the daemon off from its links, as [host.Host.Crash] does. Close must follow.
+func (d *Daemon) Crash() { d.host.Crash() }
 
 // Logger returns the daemon's log, which never waits for its reader.
 func (d *Daemon) Logger() *slog.Logger { return d.log }

@@ -179,7 +179,7 @@ func (d *Daemon) openAgain(s *slot) (link.Link, error) {
 	if s.shared {
 		return attach.Dial(d.ctx, Target{Socket: d.cfg.SharedSocket, Interface: s.iface})
 	}
-	return link.Open(s.iface, d.cfg.Device.Link)
+	return d.openOwn(s.iface)
 }
 
 // removedByRule reports whether a fault rule that is still there removed the device.
@@ -190,7 +190,7 @@ func removedByRule(l *fault.Link) bool {
 // pick returns the slot of the device or interface with that name, or else that
 // has the route to host, or else all of them.
 func (d *Daemon) pick(name string, host netip.Addr) ([]*slot, error) {
-	if name == "" && host.IsValid() && len(d.cfg.Links) == 0 {
+	if name == "" && host.IsValid() && len(d.cfg.Links) == 0 && d.cfg.Open == nil {
 		var err error
 		if name, err = link.InterfaceFor(host, d.cfg.Device.Link); err != nil {
 			return nil, err

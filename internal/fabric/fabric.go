@@ -38,8 +38,8 @@ func (k Kind) Check() error {
 
 // medium is the switch of one kind of fabric.
 type medium interface {
-	// plug makes an interface without addresses.
-	plug(name string, mac roce.MAC) (nic, error)
+	// plug makes the port's interface, without addresses. beside is another of its machine, or nil.
+	plug(p *Port, beside nic) (nic, error)
 	// isolate puts interfaces on a switch of their own.
 	isolate([]nic) error
 	setShape(shaping.Shape)
@@ -55,11 +55,14 @@ type Fabric struct {
 	mtu   int
 	shape shaping.Shape
 	sides int // how many partitions were made
+
+	machines map[string]*Machine
+	several  bool // one of them has several interfaces
 }
 
 // New returns a fabric without ports, delay or loss, with an MTU of 1500.
 func New(k Kind) (f *Fabric, err error) {
-	f = &Fabric{mtu: 1500}
+	f = &Fabric{mtu: 1500, machines: map[string]*Machine{}}
 	switch k {
 	case Memory:
 		f.medium = memorySwitch{link.NewNetwork()}
@@ -103,13 +106,18 @@ func CheckName(name string) error {
 func (f *Fabric) Plug(name string, first netip.Prefix, more ...netip.Prefix) (*Port, error) {
 	f.mu.Lock()
 	defer f.mu.Unlock()
+	p := f.newPortLocked(name, append([]netip.Prefix{first}, more...))
+	return p, p.plugLocked()
+}
+
+func (f *Fabric) newPortLocked(name string, addrs []netip.Prefix) *Port {
 	n := len(f.ports) + 1
 	p := &Port{
-		MAC: roce.MAC{2, 0, 0, byte(n >> 16), byte(n >> 8), byte(n)}, Addr: first.Addr(),
-		fabric: f, name: name, addrs: append([]netip.Prefix{first}, more...), mtu: f.mtu,
+		Name: name, MAC: roce.MAC{2, 0, 0, byte(n >> 16), byte(n >> 8), byte(n)}, Addr: addrs[0].Addr(),
+		fabric: f, addrs: addrs, mtu: f.mtu,
 	}
 	f.ports = append(f.ports, p)
-	return p, p.plugLocked()
+	return p
 }
 
 // Reshape lets change set the latency, the bandwidth or the switch's MTU.

@@ -4,17 +4,16 @@ import (
 	"net/netip"
 
 	"github.com/gorxe/gorxe/internal/shaping"
-	"github.com/gorxe/gorxe/roce"
 	"github.com/gorxe/gorxe/rxe/link"
 )
 
 type memorySwitch struct{ *link.Network }
 
-func (f memorySwitch) plug(name string, mac roce.MAC) (nic, error) {
-	m := f.AddHost(name)
-	if m.Interface().MAC != mac {
+func (f memorySwitch) plug(p *Port, _ nic) (nic, error) {
+	m := f.AddHost(p.Name)
+	if m.Interface().MAC != p.MAC {
 		m.SetUp(false) // so that the link-local address follows the MAC
-		m.SetMAC(mac)
+		m.SetMAC(p.MAC)
 	}
 	return memoryNIC{m}, nil
 }
@@ -40,6 +39,8 @@ type memoryNIC struct{ *link.Memory }
 
 func (p memoryNIC) open(link.Config) (link.Link, error) { return p.Reopen(), nil }
 func (p memoryNIC) within(f func() error) error         { return f() }
+func (memoryNIC) namespace() string                     { return "" }
+func (memoryNIC) detach() error                         { return nil }
 func (p memoryNIC) setUp(up bool) error                 { p.SetUp(up); return nil }
 func (p memoryNIC) setCarrier(on bool) error            { p.SetCarrier(on); return nil }
 func (p memoryNIC) setMTU(mtu int) error                { p.SetMTU(mtu); return nil }

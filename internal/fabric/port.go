@@ -14,6 +14,8 @@ import (
 type nic interface {
 	open(link.Config) (link.Link, error)
 	within(f func() error) error
+	namespace() string
+	detach() error
 	setUp(bool) error
 	setCarrier(bool) error
 	setMTU(int) error
@@ -26,11 +28,12 @@ type nic interface {
 // Port is a host's interface, and the configuration that a network manager keeps for
 // it. From Remove until the next Open, changes do nothing.
 type Port struct {
+	Name string
 	MAC  roce.MAC
 	Addr netip.Addr // the first that it was given
 
 	fabric  *Fabric
-	name    string
+	machine []*Port // all of its machine, if it has one
 	nic     nic
 	plugged bool
 	addrs   []netip.Prefix
@@ -39,7 +42,13 @@ type Port struct {
 }
 
 func (p *Port) plugLocked() error {
-	n, err := p.fabric.medium.plug(p.name, p.MAC)
+	var beside nic
+	for _, other := range p.machine {
+		if other.plugged {
+			beside = other.nic
+		}
+	}
+	n, err := p.fabric.medium.plug(p, beside)
 	if err != nil {
 		return err
 	}
@@ -53,15 +62,32 @@ func (p *Port) plugLocked() error {
 // Open returns a link to the interface, which it makes again if it was removed.
 // The link before it must have been closed.
 func (p *Port) Open(cfg link.Config) (link.Link, error) {
+	n, err := p.replug()
+	if err != nil {
+		return nil, err
+	}
+	return n.open(cfg) // without the lock, since the kernel takes tens of milliseconds
+}
+
+func (p *Port) replug() (_ nic, err error) {
 	p.fabric.mu.Lock()
 	defer p.fabric.mu.Unlock()
 	if !p.plugged {
-		if err := p.plugLocked(); err != nil {
-			return nil, err
-		}
+		err = p.plugLocked()
 	}
-	return p.nic.open(cfg)
+	return p.nic, err
 }
+
+// Namespace returns the path of the interface's network namespace, or "" in memory.
+func (p *Port) Namespace() string {
+	p.fabric.mu.Lock()
+	defer p.fabric.mu.Unlock()
+	return p.nic.namespace()
+}
+
+// Detach keeps what the kernel sends by the interface from everyone else, and leaves
+// its carrier. Remove must follow, before any change of partitions.
+func (p *Port) Detach() error { return p.change(nic.detach) }
 
 func (p *Port) change(f func(nic) error) error {
 	p.fabric.mu.Lock()

@@ -20,6 +20,7 @@ type vethSwitch struct {
 	hub     *netns.Namespace
 	hosts   []*netns.Namespace
 	bridges int
+	outlets int
 	shape   atomic.Pointer[shaping.Shape]
 	shapers sync.Map // the latest *shaper of each MAC
 }
@@ -39,18 +40,33 @@ func newVethSwitch() (medium, error) {
 
 func bridgeName(number int) string { return fmt.Sprint("br", number) }
 
-func (f *vethSwitch) plug(name string, mac roce.MAC) (nic, error) {
-	ns, err := netns.NewNamespace(name)
+func (f *vethSwitch) plug(port *Port, beside nic) (nic, error) {
+	name, mac, several := port.Name, port.MAC, len(port.machine) > 1
+	ns, err := f.namespaceFor(name, beside, several)
 	if err != nil {
 		return nil, err
 	}
-	f.hosts = append(f.hosts, ns)
-	p := &vethNIC{sw: f, ns: ns, name: name, mac: mac, outlet: fmt.Sprint("port", len(f.hosts)), carrier: true}
+	f.outlets++
+	p := &vethNIC{sw: f, ns: ns, name: name, mac: mac, outlet: fmt.Sprint("port", f.outlets), several: several, carrier: true}
 	if err := f.hub.AddVeth(p.outlet, ns, name); err != nil {
 		return nil, err
 	}
 	return p, errors.Join(ns.SetMAC(name, mac), f.hub.SetMTU(p.outlet, maxMTU),
 		f.hub.SetMaster(p.outlet, bridgeName(1)), f.hub.SetUp(p.outlet, true))
+}
+
+func (f *vethSwitch) namespaceFor(name string, beside nic, several bool) (*netns.Namespace, error) {
+	if beside != nil {
+		return beside.(*vethNIC).ns, nil
+	}
+	ns, err := netns.NewNamespace(name)
+	if err != nil {
+		return nil, err
+	}
+	if f.hosts = append(f.hosts, ns); several {
+		err = ns.SeparateInterfaces()
+	}
+	return ns, err
 }
 
 func (f *vethSwitch) isolate(nics []nic) error {
@@ -79,6 +95,7 @@ type vethNIC struct {
 	ns           *netns.Namespace
 	name, outlet string
 	mac          roce.MAC
+	several      bool // its namespace has other interfaces
 	up, carrier  bool
 }
 
@@ -92,6 +109,8 @@ func (p *vethNIC) open(cfg link.Config) (link.Link, error) {
 }
 
 func (p *vethNIC) within(f func() error) error { return p.ns.Do(f) }
+func (p *vethNIC) namespace() string           { return p.ns.Path() }
+func (p *vethNIC) detach() error               { return p.sw.hub.SetMaster(p.outlet, "") }
 
 func (p *vethNIC) setUp(up bool) error {
 	p.up = up
@@ -111,10 +130,21 @@ func (p *vethNIC) settle() error {
 	return p.ns.WaitStopped(p.name)
 }
 
-func (p *vethNIC) addAddr(addr netip.Prefix) error { return p.ns.RestoreAddr(p.name, addr) }
-func (p *vethNIC) setMTU(mtu int) error            { return p.ns.SetMTU(p.name, mtu) }
-func (p *vethNIC) flush() error                    { return p.ns.Flush(p.name) }
-func (p *vethNIC) remove() error                   { return p.ns.Remove(p.name) }
+func (p *vethNIC) addAddr(addr netip.Prefix) error {
+	err := p.ns.RestoreAddr(p.name, addr)
+	if err != nil || !p.several || !p.up {
+		return err
+	}
+	// The kernel may lack policy routing. RDMA keeps to its interface without.
+	if err = p.ns.RouteFrom(p.name, addr); errors.Is(err, errors.ErrUnsupported) || errors.Is(err, syscall.EAFNOSUPPORT) {
+		return nil
+	}
+	return err
+}
+
+func (p *vethNIC) setMTU(mtu int) error { return p.ns.SetMTU(p.name, mtu) }
+func (p *vethNIC) flush() error         { return p.ns.Flush(p.name) }
+func (p *vethNIC) remove() error        { return p.ns.Remove(p.name) }
 
 func (p *vethNIC) removeAddr(addr netip.Prefix) error {
 	if err := p.ns.RemoveAddr(p.name, addr); !errors.Is(err, syscall.EADDRNOTAVAIL) {

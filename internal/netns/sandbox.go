@@ -17,6 +17,7 @@ import (
 	"os/exec"
 	"os/signal"
 	"runtime"
+	"slices"
 	"syscall"
 )
 
@@ -62,7 +63,18 @@ func Command(ctx context.Context, args ...string) (*exec.Cmd, error) {
 // process's status; it returns only if it cannot. So call it before doing anything
 // that should not happen twice. A signal for the whole process group, such as
 // Ctrl-C, reaches the program twice in quick succession.
-func Enter() error {
+func Enter() error { return enter(func(*syscall.SysProcAttr) {}) }
+
+// EnterAsUser is Enter for a program that runs the user's own, which may refuse to run as
+// root. It keeps its user ID, and passes the capabilities for namespaces on to them.
+func EnterAsUser() error { return enter(keepUser) }
+
+// Unmarked returns env for a program that is to make a sandbox of its own, if it needs one.
+func Unmarked(env []string) []string {
+	return slices.DeleteFunc(slices.Clone(env), func(e string) bool { return e == marker+"=1" })
+}
+
+func enter(adjust func(*syscall.SysProcAttr)) error {
 	if Inside() {
 		return loopbackUp()
 	}
@@ -70,6 +82,7 @@ func Enter() error {
 	if err != nil {
 		return err
 	}
+	adjust(cmd.SysProcAttr)
 	cmd.Stdin, cmd.Stdout, cmd.Stderr = os.Stdin, os.Stdout, os.Stderr
 	status, err := relay(cmd)
 	if err == nil {

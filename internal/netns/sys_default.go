@@ -5,6 +5,7 @@ package netns
 import (
 	"errors"
 	"fmt"
+	"net/netip"
 	"os/exec"
 	"syscall"
 
@@ -22,6 +23,7 @@ func sandboxAttr() (*syscall.SysProcAttr, error) { return nil, unsupported() }
 func loopbackUp() error                          { return unsupported() }
 func unshare() (netns.NsHandle, error)           { return netns.None(), unsupported() }
 func newHandle() (*netlink.Handle, error)        { return nil, unsupported() }
+func keepUser(*syscall.SysProcAttr)              {}
 func dieWithThread(*exec.Cmd)                    {}
 
 func (n *Namespace) receivesIPv6(int) bool { return true }
@@ -31,3 +33,9 @@ func (n *Namespace) AddTap(string) error { return unsupported() }
 
 // Flush needs Linux.
 func (n *Namespace) Flush(string) error { return unsupported() }
+
+// SeparateInterfaces needs Linux.
+func (n *Namespace) SeparateInterfaces() error { return unsupported() }
+
+// RouteFrom needs Linux.
+func (n *Namespace) RouteFrom(string, netip.Prefix) error { return unsupported() }

@@ -42,6 +42,15 @@ func sandboxAttr() (*syscall.SysProcAttr, error) {
 		"kernel.unprivileged_userns_clone and kernel.apparmor_restrict_unprivileged_userns), or run as root", ErrRefused, err)
 }
 
+// keepUser changes a sandbox so that an ordinary user stays that user in it, with only the
+// capabilities that building networks takes.
+func keepUser(attr *syscall.SysProcAttr) {
+	if os.Geteuid() != 0 && len(attr.UidMappings) > 0 {
+		attr.UidMappings[0].ContainerID, attr.GidMappings[0].ContainerID = os.Geteuid(), os.Getegid()
+		attr.AmbientCaps = []uintptr{unix.CAP_SYS_ADMIN, unix.CAP_NET_ADMIN, unix.CAP_NET_RAW}
+	}
+}
+
 // probe tries attr on a program that cannot exist. Getting as far as looking for
 // it means that the namespaces were made.
 func probe(attr *syscall.SysProcAttr) error {

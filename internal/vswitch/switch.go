@@ -26,6 +26,7 @@ import (
 	"github.com/gorxe/gorxe/gidtable"
 	"github.com/gorxe/gorxe/internal/attach"
 	"github.com/gorxe/gorxe/internal/cmports"
+	"github.com/gorxe/gorxe/internal/loopback"
 	"github.com/gorxe/gorxe/roce/mad"
 	"github.com/gorxe/gorxe/rxe/link"
 )
@@ -151,7 +152,7 @@ type source struct {
 	iface int
 }
 
-func (a *addresses) isLocal(addr netip.Addr) bool { return a.local[addr] || addr.IsLoopback() }
+func (a *addresses) isLocal(addr netip.Addr) bool { return a.local[addr] || loopback.Is(addr) }
 
 // Applied implements [attach.Leader].
 func (s *Switch) Applied(events []gidtable.Event, gids []gidtable.Entry) {

@@ -9,6 +9,7 @@ import (
 	"time"
 
 	"github.com/gorxe/gorxe/gidtable"
+	"github.com/gorxe/gorxe/internal/loopback"
 	"github.com/gorxe/gorxe/rxe/link"
 )
 
@@ -130,7 +131,7 @@ func (l *Link) confinedLocked(d link.Direction, p *link.Packet) bool {
 func (l *Link) isLocalLocked(addr netip.Addr) bool {
 	base, _ := l.real.Base()
 	_, own := l.visibleLocked().Owner(addr)
-	return own || addr.IsLoopback() || addr == gidtable.DefaultGID(base.MAC)
+	return own || loopback.Is(addr) || addr == gidtable.DefaultGID(base.MAC)
 }
 
 // errorLocked wraps err in the name of the interface and of the true cause.

@@ -7,6 +7,7 @@ import (
 	"strconv"
 
 	"github.com/gorxe/gorxe/internal/ifstate"
+	"github.com/gorxe/gorxe/internal/loopback"
 	"github.com/gorxe/gorxe/roce"
 )
 
@@ -78,7 +79,7 @@ func (v *view) checkSource(q query) error {
 	case !v.isLocal(q.src):
 		return fmt.Errorf("%w: %v is not an address of %s; add it, or use one of the interface's",
 			ErrNoAddress, q.src, v.base().Name)
-	case q.src.IsLoopback() && !v.isLocal(q.dst):
+	case loopback.Is(q.src) && !v.isLocal(q.dst):
 		return fmt.Errorf("%w from %v to %v; a loopback address reaches only this host", ErrNoRoute, q.src, q.dst)
 	}
 	return nil

@@ -7,6 +7,7 @@ import (
 
 	"github.com/gorxe/gorxe/gidtable"
 	"github.com/gorxe/gorxe/internal/ifstate"
+	"github.com/gorxe/gorxe/internal/loopback"
 	"github.com/gorxe/gorxe/roce"
 )
 
@@ -100,13 +101,13 @@ func (v *view) usable(index int) (*netif, error) {
 }
 
 // isLocal reports whether addr is the link's own, in any VRF.
-func (v *view) isLocal(addr netip.Addr) bool { return addr.IsLoopback() || v.holder(addr) != nil }
+func (v *view) isLocal(addr netip.Addr) bool { return loopback.Is(addr) || v.holder(addr) != nil }
 
 // loopTarget returns the interface that gets a packet for dst which leaves by via, or nil if
 // it is not looped. An address in another VRF is another host's.
 func (v *view) loopTarget(via *netif, dst netip.Addr) *netif {
 	holders := v.holders[dst]
-	if dst.IsLoopback() || slices.Contains(holders, via) {
+	if loopback.Is(dst) || slices.Contains(holders, via) {
 		return via
 	}
 	for _, n := range holders {

@@ -11,6 +11,7 @@ import (
 
 	"github.com/gorxe/gorxe/gidtable"
 	"github.com/gorxe/gorxe/internal/dscp"
+	"github.com/gorxe/gorxe/internal/loopback"
 	"github.com/gorxe/gorxe/roce"
 	"github.com/gorxe/gorxe/rxe"
 	"github.com/gorxe/gorxe/rxe/link"
@@ -91,7 +92,7 @@ func describeRoute(gids []gidtable.Entry, host netip.Addr, report func(Finding))
 	find := func(addr netip.Addr) int {
 		return slices.IndexFunc(gids, func(e gidtable.Entry) bool { return e.GID == addr && e.State == gidtable.StateValid })
 	}
-	if dst.IsLoopback() || find(dst) >= 0 {
+	if loopback.Is(dst) || find(dst) >= 0 {
 		report(checkRoute.is(OK, "%v is this host, so packets for it stay inside the device", dst))
 		return route{}, false
 	}
