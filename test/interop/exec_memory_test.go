@@ -53,13 +53,19 @@ func wantOutput(t *testing.T, got, want string) {
 	}
 }
 
-func TestExecKeyEndsWithItsPages(t *testing.T) {
-	program, trixie := rig.CompileC(t, execMemory), rig.Trixie(t)
-	fromTrixie, err := filepath.Rel(filepath.Join(filepath.Dir(trixie), "usr/bin"), program)
+// onTrixie returns the command that runs a program with Debian 13's glibc and rdma-core.
+func onTrixie(t *testing.T, program string) string {
+	run := rig.Trixie(t)
+	name, err := filepath.Rel(filepath.Join(filepath.Dir(run), "usr/bin"), program)
 	netnstest.Must(t, err)
+	return run + " " + name
+}
+
+func TestExecKeyEndsWithItsPages(t *testing.T) {
+	program := rig.CompileC(t, execMemory)
 	for _, c := range []struct{ name, tool, command, want string }{
 		{"plain", "true", program + " changes", afterChanges},
-		{"newer glibc", "true", trixie + " " + fromTrixie + " unmapping", afterUnmapping},
+		{"newer glibc", "true", onTrixie(t, program) + " unmapping", afterUnmapping},
 		{"valgrind", "valgrind", "valgrind -q --undef-value-errors=no " + program + " unmapping", afterUnmapping},
 		{"UCX hooks first", "ucx_info", program + " ucx-first", afterUnmapping},
 		{"UCX hooks later", "ucx_info", program + " ucx-later", afterUnmapping},
@@ -88,6 +94,16 @@ func TestExecKeyEndsWithItsPages(t *testing.T) {
 	t.Run("Linux 6.1", func(t *testing.T) {
 		wantOutput(t, rig.Boot(t, rig.Config{Kernel: rig.Linux61}).Guest.Run(t, "%s exec -- %s changes 2>&1", rig.Gorxe(t), program), afterChanges)
 	})
+}
+
+// The ibv_fork_init of rdma-core 44 hides registered pages from a child whatever the kernel reports.
+func TestExecChildKeepsRegisteredPages(t *testing.T) {
+	program, h := onTrixie(t, rig.CompileC(t, execMemory)), newExecHost(t)
+	for _, mode := range []string{"namespace", "redirect"} {
+		for _, command := range []string{program + " fork-init", "env RDMAV_FORK_SAFE=1 " + program + " fork"} {
+			wantOutput(t, h.run(t, "gorxe exec --mode "+mode+" -- "+command), "the child's status is 0\nafter fork ...\n")
+		}
+	}
 }
 
 // Before Linux 6.11 each registration reads the list of mappings.

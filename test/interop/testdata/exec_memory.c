@@ -345,16 +345,17 @@ static void forking(void)
 	report("after fork", mr, p);
 }
 
-// orphaned kills its supervisor.
+// orphaned kills its supervisor and dies with it. Its child, which has the hooks, lives on.
 static void orphaned(void)
 {
 	char *p = PRIVATE;
-	pid_t supervisor = getppid();
+	pid_t parent = getpid();
 
-	reg(p, WRITES);
-	signal(SIGHUP, SIG_IGN);
-	MUST(!kill(supervisor, SIGKILL));
-	while (getppid() == supervisor)
+	if (fork()) {
+		MUST(!kill(getppid(), SIGKILL));
+		pause();
+	}
+	while (getppid() == parent)
 		usleep(1000);
 	map(p, 1, ANON | MAP_FIXED, -1);
 	MUST(mremap(p + page, 2 * page, page, 0) == p + page && !munmap(p, 2 * page));
