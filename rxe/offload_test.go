@@ -4,6 +4,7 @@ import (
 	"bytes"
 	"fmt"
 	"log/slog"
+	"slices"
 	"strings"
 	"testing"
 	"testing/synctest"
@@ -90,6 +91,25 @@ func (o *offloadBed) expectRefusal(t *testing.T, within int) {
 	if n := o.packs(10); n > 0 {
 		t.Fatalf("%d messages in super-frames after the warning", n)
 	}
+}
+
+// Otherwise the last packet of a READ's answer, which is too long for the frame before it,
+// overtakes that in the receiver's GRO.
+func TestSingleFramesAreChecksummedOnceOthersWere(t *testing.T) {
+	scripted(t, rxe.RC, func(s *script) {
+		var asked []bool
+		s.tap.Attach(func(r link.Record) {
+			if r.Direction == link.Sent {
+				asked = append(asked, r.Packet.Checksummed)
+			}
+		})
+		for _, length := range []int{1, 2 * scriptMTU, 1} {
+			s.post(s.qp, s.request(0, rxe.OpWrite, length))
+		}
+		if want := []bool{false, true, true, true}; !slices.Equal(asked, want) {
+			t.Errorf("checksums were asked for: %v, want %v", asked, want)
+		}
+	})
 }
 
 func TestSuperFramesStopWhereTheyAreSpoiled(t *testing.T) {

@@ -124,7 +124,8 @@ func (qp *QP) sendLocked(out *transport.Batch, now transport.Time) (err error) {
 	for i := range out.Frames {
 		f := &out.Frames[i]
 		runs = append(runs, link.Packet{
-			Header: out.Header, Data: f.Data, Segment: f.Segment, Interface: out.Path.Interface, Unsealed: !f.Sealed, Alone: f.Alone,
+			Header: out.Header, Data: f.Data, Segment: f.Segment, Interface: out.Path.Interface,
+			Unsealed: !f.Sealed, Alone: f.Alone, Checksummed: out.Checksummed,
 		})
 		if out.Header.Dst.Is4() {
 			runs[i].Header.ID = f.ID

@@ -57,6 +57,7 @@ const (
 	flagLooped
 	flagAltID
 	flagUnsealed
+	flagChecksummed
 
 	runHeaderLen = int(unsafe.Sizeof(runHeader{}))
 	entryLen     = int(unsafe.Sizeof(entry{}))
@@ -153,7 +154,7 @@ func encode(record []byte, run []link.Packet) {
 		entries[i] = entry{
 			length: uint16(len(p.Data)), segment: uint16(p.Segment), id: p.Header.ID, altID: p.AltID, checksum: p.Header.Checksum, mark: p.Mark,
 			flags: flagIf(p.Alone, flagAlone) | flagIf(p.LoopOnly, flagLoopOnly) | flagIf(p.Looped, flagLooped) |
-				flagIf(p.HasAltID, flagAltID) | flagIf(p.Unsealed, flagUnsealed),
+				flagIf(p.HasAltID, flagAltID) | flagIf(p.Unsealed, flagUnsealed) | flagIf(p.Checksummed, flagChecksummed),
 		}
 		data = data[copy(data, p.Data):]
 	}
@@ -223,7 +224,7 @@ func Decode(packets []link.Packet, record []byte) ([]link.Packet, error) {
 			return packets, ErrCorrupt
 		}
 		p.Data, data = data[:e.length:e.length], data[e.length:]
-		p.Segment, p.Unsealed = int(e.segment), e.flags&flagUnsealed != 0
+		p.Segment, p.Unsealed, p.Checksummed = int(e.segment), e.flags&flagUnsealed != 0, e.flags&flagChecksummed != 0
 		p.Header.ID, p.AltID, p.Header.Checksum, p.Mark = e.id, e.altID, e.checksum, e.mark
 		p.Alone, p.LoopOnly = e.flags&flagAlone != 0, e.flags&flagLoopOnly != 0
 		p.Looped, p.HasAltID = e.flags&flagLooped != 0, e.flags&flagAltID != 0

@@ -48,6 +48,9 @@ type Packet struct {
 	Unsealed bool
 	// Alone asks that the packet leave in a frame of its own.
 	Alone bool
+	// Checksummed asks that a packet which could have shared a frame get a UDP checksum
+	// like those that do. Receive offload lets one without overtake them.
+	Checksummed bool
 	// LoopOnly keeps the packet off the wire, as lost carrier would. It is still
 	// looped if the link is among its receivers.
 	LoopOnly bool

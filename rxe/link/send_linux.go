@@ -185,7 +185,8 @@ func (w *sender) build(packets []Packet, skip int) (frames, iovecs int) {
 		if w.via.VLAN != 0 {
 			h.VLAN = 0
 		}
-		iov := appendIovec(w.iovecs[iovecs:iovecs], appendHeaders(w.headers[frames][:0], &h, len(run.First()), size))
+		headers := appendHeaders(w.headers[frames][:0], &h, len(run.First()), size, p.Checksummed && w.link.packs(p))
+		iov := appendIovec(w.iovecs[iovecs:iovecs], headers)
 		iov = appendIovec(iov, run.Data)
 		for i := 1; i < joined; i++ {
 			iov = appendIovec(iov, packets[i].Data)

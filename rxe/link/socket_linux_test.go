@@ -155,6 +155,22 @@ func TestKernelSegmentationKeepsChecksums(t *testing.T) {
 	}
 }
 
+func TestSingleFrameHasAChecksumOnlyIfAsked(t *testing.T) {
+	hosts := netnstest.Pair(t, 0)
+	stopOffloading(t, hosts.A)
+	p := socketPair(t, hosts, SuperFramesOn, receiveBuffer)
+	for _, dst := range []netip.Addr{addrB4, addrB6} {
+		packets := p.a.packetsTo(t, dst, 100, 200, 300)
+		packets[1].Checksummed, packets[2].Checksummed, packets[2].Alone = true, true, true
+		p.a.send(t, packets)
+		got := p.b.expect(t, packets)
+		if got[0].Header.Checksum != 0 || udpSum(got[1]) != 0xffff || got[2].Header.Checksum != 0 {
+			t.Errorf("to %v the checksums are %#x, %#x and %#x; want a right one in the middle only",
+				dst, got[0].Header.Checksum, got[1].Header.Checksum, got[2].Header.Checksum)
+		}
+	}
+}
+
 func TestUnreliableServicesShareFramesOnlyWhereTheKernelCutsThem(t *testing.T) {
 	needSuperFrames(t)
 	ethtool := netnstest.Tool(t, "ethtool")

@@ -82,16 +82,19 @@ func follows(h, first *roce.Header, n int) bool {
 }
 
 // appendHeaders appends all that precedes size bytes of packets in a frame.
-// It is a super-frame if the first packet, of segment bytes, is not all of them.
-func appendHeaders(b []byte, h *roce.Header, segment, size int) []byte {
-	if segment == size {
+// It is a super-frame if the first packet, of segment bytes, is not all of them. Any
+// other frame has a UDP checksum only if that is asked for.
+func appendHeaders(b []byte, h *roce.Header, segment, size int, checksummed bool) []byte {
+	if segment == size && !checksummed {
 		return h.AppendFrame(append(b, make([]byte, vnetLen)...), size)
 	}
 	start := len(b)
 	b = h.AppendFrame(append(b, make([]byte, vnetLen)...), size)
 	vnet, frame := b[start:], b[start+vnetLen:]
 	udp := len(frame) - udpLen
-	vnet[0], vnet[1] = vnetNeedsChecksum, vnetSegmentUDP
+	if vnet[0], vnet[1] = vnetNeedsChecksum, vnetSegmentUDP; segment == size {
+		vnet[1], segment = 0, 0
+	}
 	for i, field := range [...]int{len(frame), segment, udp, udpChecksumOffset} {
 		binary.NativeEndian.PutUint16(vnet[2+2*i:], uint16(field))
 	}

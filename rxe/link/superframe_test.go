@@ -56,7 +56,7 @@ func superFrame(packets []Packet) []byte {
 	for _, p := range packets {
 		data = append(data, p.Data...)
 	}
-	return append(appendHeaders(nil, &packets[0].Header, len(packets[0].Data), len(data)), data...)
+	return append(appendHeaders(nil, &packets[0].Header, len(packets[0].Data), len(data), false), data...)
 }
 
 func unpackOnB(raw []byte, tag uint16) *core {

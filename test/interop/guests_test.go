@@ -39,10 +39,17 @@ func BenchmarkBetweenGuests(b *testing.B) {
 		both("rdma link add rxe0 type rxe netdev eth0")
 		defer both("rdma link del rxe0")
 		command := fmt.Sprintf("ib_%s_bw -F -x 1 -s %d -n %d -t 16 --report_gbits", op, size, min(max(32<<20/size, 32), 4000))
-		listener := server.Guest.Start(b, "%s", command)
-		server.Guest.Until(b, "ss -ltn | grep -q 18515")
-		words := strings.Fields(client.Guest.Run(b, "%s %v", command, rig.GuestIPv4))
-		listener.Succeed(b)
+		// The kernel's transfers sometimes stall for good. Such a run is not counted.
+		var words []string
+		for try := 0; !slices.Contains(words, strconv.Itoa(size)); try++ {
+			if try == 3 {
+				b.Fatalf("kernel rxe did not finish %s", command)
+			}
+			listener := server.Guest.Start(b, "timeout 40 %s || true", command)
+			server.Guest.Until(b, "ss -ltn | grep -q 18515")
+			words = strings.Fields(client.Guest.Run(b, "timeout 40 %s %v || true", command, rig.GuestIPv4))
+			listener.Succeed(b)
+		}
 		// The last column, millions of messages a second, has the most digits.
 		rate, err := strconv.ParseFloat(words[slices.Index(words, strconv.Itoa(size))+4], 64)
 		if err != nil {

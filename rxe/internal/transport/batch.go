@@ -46,6 +46,8 @@ type Batch struct {
 	Len    int // in packets
 	Path   *Path
 	Header roce.Header // except for the ID
+	// Checksummed says that packets of the QP may have shared a frame, and so had a UDP checksum.
+	Checksummed bool
 
 	used int
 	// The last frame has inFrame packets, and takes more of up to segment bytes.
@@ -141,7 +143,8 @@ func (q *QP) add(b *Batch, path *Path, alone bool) {
 		b.Header.SrcPort = q.Path.Header.SrcPort // a datagram's too, whatever its path
 	}
 	alone = alone || q.avoidsGSO()
-	b.second = -1
+	q.packed = q.packed || !alone && b.Len+b.staged > 1
+	b.second, b.Checksummed = -1, q.packed
 	for added, size := 0, b.stagedLen; added < b.staged; {
 		n := 1
 		if alone || size > b.segment || q.Service == roce.ServiceUD { // datagrams are no run, but a link may join them

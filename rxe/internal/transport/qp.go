@@ -90,6 +90,7 @@ type QP struct {
 	resp     responder
 	exchange exchange
 	ipID     uint16 // consecutive IDs let the link pack packets into super-frames
+	packed   bool   // some may have been
 	// queue is the batch that has the QP's queued copies, or nil if there are none.
 	queue *Batch
 	// answersFilled says that the last batch had no room left for requests.
