@@ -30,3 +30,6 @@ func (*Process) Done() <-chan struct{} { return nil }
 
 // Close ends the program.
 func (*Process) Close() {}
+
+// Front exists only where programs can be supervised.
+type Front struct{}
