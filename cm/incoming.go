@@ -80,6 +80,9 @@ func (d *device) request(c *ibcm.Conn, from gsi.Origin, m mad.Message) {
 	id.remote = netip.AddrPortFrom(remote, header.Src.Port())
 	id.passive, id.options, id.path, id.mtu = true, listener.options, c.Path, c.Terms.MTU
 	id.options.fallback = false
+	if id.options.linux { // there a request does not inherit it
+		id.options.ackTimeout, id.options.hasACKTimeout = 0, false
+	}
 	if id.options.hasTOS {
 		id.path.TrafficClass = id.options.tos
 	}

@@ -367,7 +367,7 @@ static void reject_peer(int i)
 
 static void establish(int i)
 {
-	if (awaits_answer(i))
+	if (awaits_answer(i) || is_datagram(ids[i]))
 		return;
 	begin(i, "establish", " qp=%d", ids[i]->qp != NULL);
 	finish(i, rdma_establish(ids[i]), "ESTABLISHED");
@@ -465,6 +465,8 @@ static void handshake(void)
 		if (one_in(3))
 			set_option(i);
 	}
+	if (seed % 4 == 0) // the listener's requests do not inherit this
+		printf("set_ack_timeout -> %s\n", outcome(rdma_set_option(ids[0], RDMA_OPTION_ID, RDMA_OPTION_ID_ACK_TIMEOUT, &(uint8_t){22}, 1)));
 	bind_to(0, mostly(3, to, any4, any6, own4), port);
 	listen_on(0);
 	resolve(1, addresses, 0, to);
