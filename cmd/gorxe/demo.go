@@ -7,6 +7,7 @@ import (
 	"github.com/spf13/cobra"
 
 	"github.com/gorxe/gorxe/internal/fabric"
+	"github.com/gorxe/gorxe/internal/netns"
 	"github.com/gorxe/gorxe/internal/tool/demo"
 )
 
@@ -29,7 +30,7 @@ The hosts are network namespaces on a bridge, or are in memory where the system
 allows none. Neither needs privileges or touches a real interface.`,
 		Args: wantArgs(),
 		RunE: func(cmd *cobra.Command, _ []string) error {
-			where, err := a.enterLab("demo", fabric.Kind(asked))
+			where, err := a.enterLab("demo", fabric.Kind(asked), netns.Enter)
 			if err != nil {
 				return err
 			}

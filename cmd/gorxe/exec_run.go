@@ -22,12 +22,6 @@ import (
 	"github.com/gorxe/gorxe/rxe/trace"
 )
 
-// The statuses that env and shells have for a program that did not start.
-const (
-	exitCannotRun = 126
-	exitNotFound  = 127
-)
-
 func init() { //nolint:gochecknoinits // only here is main sure to be on the main thread, which RunFront needs
 	if slices.Contains(os.Args, "exec") {
 		runtime.LockOSThread()
@@ -54,6 +48,11 @@ func runExec(ctx context.Context, a *app, o *execOptions, args []string) error {
 		}
 		return startStatus(err, log)
 	}
+	member, err := a.joinLab(ctx, args, &opts)
+	if err != nil {
+		return notStarted(err)
+	}
+	defer member.leave()
 	set, err := devices.Open(ctx, opts)
 	if err != nil {
 		return notStarted(err)
@@ -67,9 +66,11 @@ func runExec(ctx context.Context, a *app, o *execOptions, args []string) error {
 		return notStarted(err)
 	}
 	front.Detach(p)
+	member.started(p)
 
 	status, failed := p.Wait(), false
 	run.ended(status)
+	member.ended(status)
 	if survivors := p.Settle(); survivors {
 		run.remarks = append(run.remarks, "some of its descendants are still running")
 	} else if err := set.Close(); err != nil { // the interface must be free, and the capture whole, when the command returns
@@ -77,7 +78,7 @@ func runExec(ctx context.Context, a *app, o *execOptions, args []string) error {
 		run.fail(err)
 		failed = true
 	}
-	if c := opts.Checker; c != nil {
+	if c := run.checker; c != nil {
 		failed = c.Report(a.stderr) != nil || c.Count(check.Error) > 0 || failed
 	}
 	if err := run.report(a, &o.files); err != nil {

@@ -7,6 +7,8 @@ import (
 	"net/netip"
 	"strconv"
 	"strings"
+
+	"github.com/gorxe/gorxe/internal/lab"
 )
 
 // splitHost splits HOST or HOST:PORT, where an IPv6 address needs brackets
@@ -40,7 +42,9 @@ func resolveHost(ctx context.Context, arg string, defaultPort uint16) (netip.Add
 		return netip.AddrPort{}, err
 	}
 	addr, err := netip.ParseAddr(host)
-	if err != nil {
+	if inLab, ok := lab.Addr(host); ok && err != nil {
+		addr = inLab
+	} else if err != nil {
 		if strings.Trim(host, "0123456789.") == "" || strings.ContainsAny(host, ":%/") {
 			return netip.AddrPort{}, usageError(fmt.Sprintf("%q is neither a host name nor an IP address", host))
 		}

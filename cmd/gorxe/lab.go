@@ -1,39 +1,173 @@
 package main
 
 import (
+	"context"
+	"errors"
 	"fmt"
+	"strings"
+	"time"
 
 	"github.com/spf13/cobra"
 
+	"github.com/gorxe/gorxe/internal/daemon"
 	"github.com/gorxe/gorxe/internal/fabric"
+	"github.com/gorxe/gorxe/internal/lab"
 	"github.com/gorxe/gorxe/internal/netns"
+	"github.com/gorxe/gorxe/internal/report"
+	"github.com/gorxe/gorxe/internal/timeline"
 )
 
-// labFlag adds --lab to a command that builds two hosts.
-func labFlag(cmd *cobra.Command, value *string) {
-	choiceFlag(cmd, value, "lab", "where the two hosts are (default veth if possible)", string(fabric.Veth), string(fabric.Memory))
+// The statuses that env and shells have for a program that did not start or was ended by
+// a signal, and that timeout has for one that took too long.
+const (
+	exitTimedOut  = 124
+	exitCannotRun = 126
+	exitNotFound  = 127
+	exitSignalled = 128
+)
+
+// labWindow is how many packets and events may pass while one packet is on its way.
+const labWindow = 1 << 14
+
+var errTimedOut = errors.New("the command outlived --timeout")
+
+// labOptions are the flags of gorxe lab.
+type labOptions struct {
+	cfg        lab.Config
+	kind, pcap string
+	timeout    time.Duration
+	files      reportFiles
 }
 
-// enterLab returns the lab to use. For veth, the program goes on in a sandbox.
-func (a *app) enterLab(command string, asked fabric.Kind) (fabric.Kind, error) {
-	if asked == fabric.Memory {
-		return asked, nil
+func newLabCommand(a *app) *cobra.Command {
+	var o labOptions
+	cmd := &cobra.Command{
+		Use:   "lab --hosts LIST [flags] [--] CMD [ARG...]",
+		Short: "Run a command beside a network of RDMA hosts, with no root",
+		Long: `Run CMD beside some hosts on a switch, and exit with its status. When it ends,
+so does everything that it has started.
+
+CMD puts programs on a host with 'gorxe exec --host NAME', and finds the host's address
+in GORXE_ADDR_NAME. A host written as NAME:2 has two interfaces, whose addresses are
+in GORXE_ADDR_NAME_ETH0 and GORXE_ADDR_NAME_ETH1.
+
+On veth each host is a network namespace, so TCP fails when RDMA does, and nothing
+outside the lab can be reached. In memory the hosts have addresses in 127.0.0.0/8.
+
+With --json the verdict goes to standard error, as its last two lines.`,
+		Example: `  gorxe lab --hosts server:2,client --check --report run.html -- sh -ec '
+    gorxe exec --host server -- rping -s -p 7500 &
+    gorxe wait --host server listening 7500
+    gorxe exec --host client -- rping -c -a "$GORXE_ADDR_SERVER" -p 7500 &
+    gorxe fault add --host server -i eth0 link-down after=1s for=2s
+    wait $!'`,
+		Args: func(_ *cobra.Command, args []string) error {
+			switch {
+			case len(o.cfg.Hosts) == 0:
+				return usageError("name the hosts, as in --hosts server,client")
+			case len(args) == 0:
+				return usageError("CMD, the command to run, is missing")
+			case o.timeout < 0:
+				return usageError("--timeout must not be negative")
+			}
+			return nil
+		},
+		RunE: func(cmd *cobra.Command, args []string) error { return a.runLab(cmd.Context(), &o, args) },
 	}
-	err := netns.Enter()
-	if err == nil {
-		err = fabric.Veth.Check()
-	}
-	return a.vethOrMemory(command, asked, err)
+	flags := cmd.Flags()
+	flags.SetInterspersed(false) // what follows CMD is its own
+	flags.Var(&o.cfg.Hosts, "hosts", "the hosts, such as x,y:2 for x and a y with two interfaces")
+	labFlag(cmd, &o.kind)
+	networkFlags(cmd, &o.cfg.Network)
+	flags.DurationVar(&o.timeout, "timeout", 0, "end CMD after this `time`, and exit with 124")
+	flags.BoolVar(&o.cfg.Check.On, "check", false, "check every program, and fail if one makes an error")
+	pcapFlag(cmd, &o.pcap)
+	o.files.flags(cmd)
+	quirkFlag(cmd, &o.cfg.Quirks)
+	return cmd
 }
 
-// vethOrMemory picks the lab, given why there can be no veth, if there cannot.
-func (a *app) vethOrMemory(command string, asked fabric.Kind, err error) (fabric.Kind, error) {
-	switch {
-	case err == nil:
-		return fabric.Veth, nil
-	case asked == fabric.Veth:
-		return "", fmt.Errorf("%w; --lab memory needs nothing", err)
+func (a *app) runLab(ctx context.Context, o *labOptions, args []string) (err error) {
+	cfg := o.cfg
+	if cfg.Kind, err = a.enterLab("lab", fabric.Kind(o.kind), netns.EnterAsUser); err != nil {
+		return err
 	}
-	fmt.Fprintf(a.stderr, "gorxe %s: using the memory lab, since there can be no veth here: %s\n", command, oneLine(err))
-	return fabric.Memory, nil
+	if err := o.files.create(); err != nil {
+		return err
+	}
+	defer o.files.discard()
+	if cfg.Handlers, cfg.Version = daemonJobs(), buildVersion().Version; o.files.wanted() || a.json {
+		cfg.Timeline = timeline.New(labWindow)
+	}
+	if o.pcap != "" {
+		file, err := daemon.CreateCaptureFile(ctx, o.pcap)
+		if err != nil {
+			return err
+		}
+		defer file.Close()
+		cfg.Pcap = file
+	}
+	l, err := lab.Start(cfg)
+	if err != nil {
+		return err
+	}
+	if o.timeout > 0 {
+		var cancel context.CancelFunc
+		ctx, cancel = context.WithTimeoutCause(ctx, o.timeout, errTimedOut)
+		defer cancel()
+	}
+	result, err := l.Run(ctx, lab.Command{Args: args, Stdin: a.stdin, Stdout: a.stdout, Stderr: a.stderr})
+	if err = errors.Join(err, l.Close()); err != nil {
+		return a.labFailed(o, args, err)
+	}
+	return a.judgeLab(o, result, result.Case(cfg, args))
+}
+
+// labFailed reports a run without a result.
+func (a *app) labFailed(o *labOptions, args []string, err error) error {
+	fmt.Fprintln(a.stderr, "gorxe lab:", oneLine(err))
+	status := exitFailure
+	if start, ok := errors.AsType[*lab.StartError](err); ok {
+		if status = exitCannotRun; start.NotFound {
+			status = exitNotFound
+		}
+	}
+	if err := a.writeVerdict(&o.files, report.Case{Name: report.Command(args...), Outcome: report.Failed, Summary: oneLine(err)}); err != nil {
+		return err
+	}
+	return exitStatus(status)
+}
+
+func (a *app) judgeLab(o *labOptions, r *lab.Result, c report.Case) error {
+	if o.cfg.Check.On {
+		for _, f := range c.Findings {
+			fmt.Fprintln(a.stderr, f)
+		}
+	}
+	if o.cfg.Check.On || r.CutShort != nil {
+		fmt.Fprintln(a.stderr, "gorxe lab:", printable(strings.TrimSuffix(c.Summary, ".")))
+	}
+	switch err := a.writeVerdict(&o.files, c); {
+	case err != nil:
+		return err
+	case errors.Is(r.CutShort, errTimedOut):
+		return exitStatus(exitTimedOut)
+	case r.Status.Signaled():
+		return exitStatus(exitSignalled + int(r.Status.Signal()))
+	case r.Status.ExitStatus() != 0:
+		return exitStatus(r.Status.ExitStatus())
+	case c.Outcome != report.Passed:
+		return exitStatus(exitFailure)
+	}
+	return nil
+}
+
+// writeVerdict writes the files, and the JSON for --json. That goes to standard error, since
+// standard output is the command's.
+func (a *app) writeVerdict(files *reportFiles, c report.Case) error {
+	result := a.newReport(c.Name, c)
+	if err := files.write(result); err != nil || !a.json {
+		return err
+	}
+	return printReportJSON(a.stderr, result)
 }

@@ -10,6 +10,7 @@ import (
 	"github.com/spf13/cobra"
 
 	"github.com/gorxe/gorxe/internal/fabric"
+	"github.com/gorxe/gorxe/internal/netns"
 	"github.com/gorxe/gorxe/internal/tool/repro"
 )
 
@@ -74,7 +75,7 @@ func (a *app) repro(ctx context.Context, name string, flags reproFlags) error {
 	if flags.fixed {
 		variants = []repro.Variant{repro.Fixed}
 	}
-	where, err := a.enterLab("repro", fabric.Kind(flags.lab))
+	where, err := a.enterLab("repro", fabric.Kind(flags.lab), netns.Enter)
 	if err != nil {
 		return err
 	}

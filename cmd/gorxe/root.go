@@ -21,6 +21,7 @@ type app struct {
 
 	json       bool
 	socketFlag string
+	host       string // of a lab
 }
 
 // socket returns the control socket that the user named, or "" for the default.
@@ -55,6 +56,7 @@ Start with 'gorxe demo', which needs no privileges and touches no real interface
 
 	addGroup(root, "run", "Run RDMA:", []*cobra.Command{
 		newExecCommand(a),
+		newLabCommand(a),
 		newDemoCommand(a),
 		newDaemonCommand(a),
 		newPingCommand(a),
@@ -71,12 +73,20 @@ Start with 'gorxe demo', which needs no privileges and touches no real interface
 		newTraceCommand(a),
 		newCaptureCommand(a),
 	})
+	addGroup(root, "lab", "Inside a lab:", []*cobra.Command{
+		newHostsCommand(a),
+		newWaitCommand(a),
+		newCrashCommand(),
+		newRestartCommand(),
+		newNetworkCommand(),
+	})
 	addGroup(root, "explain", "Find out what is wrong:", []*cobra.Command{
 		newDoctorCommand(a),
 		newDecodeCommand(a),
 		newReproCommand(a),
 	})
 	root.AddCommand(newVersionCommand(a))
+	addHostFlags(a, root)
 	refuseUnknownTopics(root)
 	return root
 }

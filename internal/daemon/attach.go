@@ -31,9 +31,15 @@ func admitProgram(env Env) (serve func(context.Context, *net.UnixConn) error, re
 		return nil, &ctlsock.SharedError{Device: s.iface}
 	}
 	owner := attach.Owner{PID: env.Client.PID, Process: processName(env.Client.PID)}
-	client := vswitch.Client{Owner: owner, UID: env.Client.UID, Events: func(e trace.Event, lost uint64) {
+	var follower func(trace.Event, uint64)
+	if follow := env.daemon.cfg.Follow; follow != nil {
+		follower = follow(owner)
+	}
+	client := vswitch.Client{Owner: owner, UID: env.Client.UID, Traced: follower != nil, Events: func(e trace.Event, lost uint64) {
 		e.Device, e.PID, e.Process = s.name, owner.PID, owner.Process
-		env.daemon.clientTraces.record(e, lost)
+		if env.daemon.clientTraces.record(e, lost); follower != nil {
+			follower(e, lost)
+		}
 	}}
 	return func(ctx context.Context, conn *net.UnixConn) error { return st.Switch.Serve(ctx, conn, client) }, nil
 }
@@ -55,8 +61,8 @@ func processName(pid int) string {
 	return name[:min(len(name), maxName)]
 }
 
-// stateSilent stands in a list for a program that does not answer.
-const stateSilent = "SILENT"
+// StateSilent stands in a list for a program that does not answer.
+const StateSilent = "SILENT"
 
 // qps lists the queue pairs of every engine on the slot's device.
 func (s *slot) qps(ctx context.Context, showPSNs func(uid int) bool) ([]QP, []vswitch.Program) {
@@ -79,7 +85,7 @@ func conns(ctx context.Context, slots []*slot) []Conn {
 		all, first = append(all, slices.DeleteFunc(found, func(c Conn) bool { return c.Device == "" && !first })...), false
 		for _, p := range programs {
 			if p.Silent {
-				all = append(all, Conn{Device: s.name, State: stateSilent, Owner: p.Owner})
+				all = append(all, Conn{Device: s.name, State: StateSilent, Owner: p.Owner})
 			}
 		}
 	}

@@ -55,6 +55,9 @@ type Config struct {
 	Socket string
 	// Group, a name or a number, lets that group's members use the socket.
 	Group string
+	// Follow, if set, may return what takes all the events of a program that attaches, each
+	// after the number that were lost before it.
+	Follow func(attach.Owner) func(e trace.Event, lost uint64)
 	// Handlers are served besides this package's own calls.
 	Handlers []Handler
 

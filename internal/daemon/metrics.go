@@ -63,7 +63,7 @@ func (c collector) Collect(ch chan<- prometheus.Metric) {
 	states := map[string]uint64{attach.StateEstablished: 0, attach.StateListen: 0}
 	for _, conn := range conns(c.ctx, c.slots) {
 		// A client chooses its words, and must not add labels without end.
-		if _, known := states[conn.State]; conn.State != stateSilent && (known || len(states) < maxStates) {
+		if _, known := states[conn.State]; conn.State != StateSilent && (known || len(states) < maxStates) {
 			states[conn.State]++
 		}
 	}

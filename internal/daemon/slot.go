@@ -190,7 +190,11 @@ func removedByRule(l *fault.Link) bool {
 // pick returns the slot of the device or interface with that name, or else that
 // has the route to host, or else all of them.
 func (d *Daemon) pick(name string, host netip.Addr) ([]*slot, error) {
-	if name == "" && host.IsValid() && len(d.cfg.Links) == 0 && d.cfg.Open == nil {
+	if name == "" && host.IsValid() && d.cfg.Open != nil { // this namespace's routes say nothing of them
+		i := max(slices.IndexFunc(d.slots, func(s *slot) bool { return s.current().Port().Active }), 0)
+		return d.slots[i : i+1], nil
+	}
+	if name == "" && host.IsValid() && len(d.cfg.Links) == 0 {
 		var err error
 		if name, err = link.InterfaceFor(host, d.cfg.Device.Link); err != nil {
 			return nil, err

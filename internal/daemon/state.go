@@ -83,7 +83,7 @@ func QPsCall() Call[None, None, []QP] {
 			}
 			for _, p := range programs {
 				if p.Silent {
-					all = append(all, QP{Device: s.name, State: stateSilent, Owner: p.Owner})
+					all = append(all, QP{Device: s.name, State: StateSilent, Owner: p.Owner})
 				}
 			}
 		}

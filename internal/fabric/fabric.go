@@ -144,7 +144,7 @@ func (f *Fabric) Shape() shaping.Shape {
 func (f *Fabric) SetMTU(mtu int) error {
 	f.mu.Lock()
 	defer f.mu.Unlock()
-	err := checkMTU(mtu)
+	err := CheckMTU(mtu)
 	if err != nil {
 		return err
 	}
@@ -157,7 +157,8 @@ func (f *Fabric) SetMTU(mtu int) error {
 	return err
 }
 
-func checkMTU(mtu int) error {
+// CheckMTU fails for an MTU that no port can have.
+func CheckMTU(mtu int) error {
 	if mtu < minMTU || mtu > maxMTU {
 		return fmt.Errorf("an MTU is from %d to %d", minMTU, maxMTU)
 	}

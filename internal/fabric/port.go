@@ -164,7 +164,7 @@ func (p *Port) find(addr netip.Addr) int {
 // SetMTU sets the MTU of this interface alone.
 func (p *Port) SetMTU(mtu int) error {
 	return p.change(func(n nic) error {
-		if err := checkMTU(mtu); err != nil {
+		if err := CheckMTU(mtu); err != nil {
 			return err
 		}
 		p.mtu = mtu

@@ -205,6 +205,9 @@ func (p *Process) free() {
 	closeFD(p.epoll, p.stop)
 }
 
+// PID returns the process ID of the program.
+func (p *Process) PID() int { return p.pid }
+
 // Signal sends sig to the program. It fails with [os.ErrProcessDone] once the program has ended.
 func (p *Process) Signal(sig syscall.Signal) error {
 	p.mu.Lock()

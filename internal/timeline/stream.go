@@ -91,10 +91,7 @@ func (s *Sender) Close() error {
 // of process if they name none. Their times put them among the packets. If each is not
 // nil, it sees every entry first.
 func (t *Timeline) Receive(r io.Reader, host, process string, each func(Entry)) error {
-	t.mu.Lock()
-	t.streams++
-	stream := t.streams
-	t.mu.Unlock()
+	stream := t.newStream()
 	lines := bufio.NewScanner(r)
 	lines.Buffer(nil, maxLine)
 	for n := 1; lines.Scan(); n++ {
@@ -114,4 +111,19 @@ func (t *Timeline) Receive(r io.Reader, host, process string, each func(Entry)) 
 		return fmt.Errorf("entries from %s: %w", host, err)
 	}
 	return nil
+}
+
+// NewRecorder returns what adds the events of one more tracer on a host, which is that of a process.
+func (t *Timeline) NewRecorder(host, process string) trace.RecorderFunc {
+	stream := t.newStream()
+	return func(e trace.Event) {
+		t.Add(Entry{Time: e.Time, Host: host, Process: process, Event: &e, stream: stream})
+	}
+}
+
+func (t *Timeline) newStream() int {
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	t.streams++
+	return t.streams
 }

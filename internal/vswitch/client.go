@@ -33,6 +33,8 @@ type Client struct {
 	UID int
 	// Events gets the engine's trace events while [Switch.Trace] is on, after the number that were lost.
 	Events func(e trace.Event, lost uint64)
+	// Traced has it send them all the time.
+	Traced bool
 }
 
 // client is a member in another process.
@@ -116,7 +118,7 @@ func (s *Switch) addClient(c *client, u *user) (*member, error) {
 		Op: attach.OpHello, Identity: &s.device.Load().Identity, Number: uint32(m.tag),
 		Changes: &attach.Changes{Events: s.model.Events(), GIDs: s.gids, Excluded: excluded},
 	})
-	if s.tracing > 0 {
+	if s.tracing > 0 || m.Traced {
 		m.tell(attach.Message{Op: attach.OpTrace, Flag: true})
 	}
 	return m, nil

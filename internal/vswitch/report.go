@@ -135,6 +135,6 @@ func (s *Switch) Trace(ctx context.Context) (stop func()) {
 
 func (s *Switch) tellTracingLocked() {
 	for m := range s.clients {
-		m.tell(attach.Message{Op: attach.OpTrace, Flag: s.tracing > 0})
+		m.tell(attach.Message{Op: attach.OpTrace, Flag: s.tracing > 0 || m.Traced})
 	}
 }

@@ -41,6 +41,8 @@ type Options struct {
 	// Timeline, if set, gets the packets, events and fault rules as those of Host, until Close.
 	Timeline *timeline.Timeline
 	Host     string
+	// Events, if set, gets the events as a timeline would, until Close.
+	Events trace.Recorder
 
 	// Handlers and Version are for the control socket of a device of the program's own.
 	Handlers []daemon.Handler
@@ -120,6 +122,10 @@ func Open(ctx context.Context, o Options) (*Set, error) {
 	if o.Timeline != nil {
 		tracer.Attach(server.NameProcesses(trace.RecorderFunc(func(e trace.Event) { o.Timeline.Event(o.Host, e) })))
 	}
+	stopEvents := func() {}
+	if o.Events != nil {
+		stopEvents = tracer.Attach(server.NameProcesses(o.Events))
+	}
 	if o.Logger.Enabled(context.Background(), slog.LevelDebug) {
 		tracer.Attach(&dropReporter{log: o.Logger, counts: map[string]int{}})
 	}
@@ -128,7 +134,7 @@ func Open(ctx context.Context, o Options) (*Set, error) {
 			return nil, errors.Join(err, d.Close())
 		}
 	}
-	return &Set{Connect: server.Connect, Socket: cfg.Socket, Interface: first, host: d, stopTrace: stopTrace, timeline: o.Timeline}, nil
+	return &Set{Connect: server.Connect, Socket: cfg.Socket, Interface: first, host: d, stopTrace: func() { stopTrace(); stopEvents() }, timeline: o.Timeline}, nil
 }
 
 // Environ returns env with the variables that lead a program's own calls to these devices.

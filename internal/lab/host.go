@@ -1,0 +1,201 @@
+package lab
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"net/netip"
+	"path/filepath"
+	"slices"
+	"sync/atomic"
+
+	"github.com/gorxe/gorxe/internal/attach"
+	"github.com/gorxe/gorxe/internal/daemon"
+	"github.com/gorxe/gorxe/internal/explore"
+	"github.com/gorxe/gorxe/internal/fabric"
+	"github.com/gorxe/gorxe/internal/timeline"
+	"github.com/gorxe/gorxe/roce"
+	"github.com/gorxe/gorxe/rxe"
+	"github.com/gorxe/gorxe/rxe/fault"
+	"github.com/gorxe/gorxe/rxe/link"
+	"github.com/gorxe/gorxe/rxe/trace"
+)
+
+// The states of a host.
+const (
+	Running = "running"
+	Crashed = "crashed"
+)
+
+// Host describes a host of a running lab.
+type Host struct {
+	Name string `json:"host"`
+	// Address is the first of Addresses, which has one for each interface.
+	Address   netip.Addr   `json:"address"`
+	Addresses []netip.Addr `json:"addresses"`
+	State     string       `json:"state"`
+	// Socket is the control socket of its daemon.
+	Socket string `json:"socket"`
+	// Namespace is the path of its network namespace, on veth.
+	Namespace string `json:"namespace,omitzero"`
+}
+
+// host is a machine with a daemon on its interfaces.
+type host struct {
+	*fabric.Machine
+	lab *Lab
+	// current is nil while it has crashed. It changes under the lab's mu.
+	current atomic.Pointer[incarnation]
+	// pastFaults are the rules of earlier incarnations, guarded by the lab's mu.
+	pastFaults []daemon.Fault
+}
+
+// incarnation is a host from a start until it crashes or the lab ends.
+type incarnation struct {
+	*daemon.Daemon
+	outages *outages
+}
+
+// Hosts describes the hosts.
+func (l *Lab) Hosts() []Host {
+	all := make([]Host, len(l.hosts))
+	for i, h := range l.hosts {
+		all[i] = h.describe()
+	}
+	return all
+}
+
+func (h *host) describe() Host {
+	d := Host{Name: h.Name, Address: h.Ports[0].Addr, State: Crashed, Socket: h.socket()}
+	for _, p := range h.Ports {
+		d.Addresses = append(d.Addresses, p.Addr)
+	}
+	if h.current.Load() != nil {
+		d.State, d.Namespace = Running, h.Ports[0].Namespace()
+	}
+	return d
+}
+
+func (h *host) socket() string { return filepath.Join(h.lab.dir, h.Name+".sock") }
+
+func crashedError(host string) error {
+	return fmt.Errorf("%s has crashed; start it again with `gorxe restart --host %[1]s`", host)
+}
+
+func (h *host) start() (err error) {
+	l, in := h.lab, &incarnation{outages: newOutages(h)}
+	var opened atomic.Pointer[fabric.Port] // the daemon intercepts each link right after it has opened it
+	tracer := new(trace.Tracer)
+	cfg := daemon.Config{
+		Device: rxe.Config{Quirks: l.cfg.Quirks, Tracer: tracer}, Socket: h.socket(), Version: l.cfg.Version,
+		Handlers:  slices.Concat(l.cfg.Handlers, in.outages.handlers()),
+		Recording: daemon.Recording{Timeline: l.cfg.Timeline, Host: h.Name},
+		Follow:    func(o attach.Owner) func(trace.Event, uint64) { return l.follow(h, o) },
+		Open: func(iface string) (link.Link, error) {
+			port := h.Ports[slices.IndexFunc(h.Ports, func(p *fabric.Port) bool { return p.Name == iface })]
+			opened.Store(port)
+			return port.Open(link.Config{})
+		},
+		Intercept: func(faults *fault.Link) link.Link {
+			port := opened.Load()
+			if in.outages.watch(port, faults); l.cfg.Plan == nil {
+				return faults
+			}
+			return l.cfg.Plan.Intercept(explore.Sender{Name: h.Name, Port: port, Before: h.beforeFault})(faults)
+		},
+	}
+	for _, p := range h.Ports {
+		cfg.Interfaces = append(cfg.Interfaces, p.Name)
+	}
+	if l.pcap != nil {
+		cfg.Tap = l.capture
+	}
+	if in.Daemon, err = daemon.Start(cfg); err != nil {
+		return fmt.Errorf("host %s: %w", h.Name, err)
+	}
+	if t := l.cfg.Timeline; t != nil {
+		tracer.Attach(trace.RecorderFunc(func(e trace.Event) {
+			if h.current.Load() == in {
+				t.Event(h.Name, e)
+			}
+		}))
+	}
+	h.current.Store(in)
+	return nil
+}
+
+// beforeFault is called on the packet path, where the lab's mu must not be taken.
+func (h *host) beforeFault(s explore.Step, to roce.MAC) {
+	l := h.lab
+	l.note(h.Name, timeline.KindFault, s.String())
+	for _, peer := range l.hosts {
+		if in := peer.current.Load(); s.Fault == explore.Crash && peer.Has(to) && in != nil {
+			in.Crash()
+			go l.Crash(peer.Name) //nolint:errcheck // it fails only if the host or the lab has ended already
+		}
+	}
+}
+
+// sync returns once the host's devices have seen the state of their interfaces.
+func (h *host) sync() {
+	if in := h.current.Load(); in != nil {
+		in.faults()
+	}
+}
+
+func (in *incarnation) faults() []daemon.Fault {
+	all, _ := daemon.FaultListCall().On(context.Background(), in.Daemon, "", daemon.None{}, nil) // it fails only for a wrong interface
+	return all
+}
+
+// Crash cuts a host off without a word to any peer, and kills its programs.
+func (l *Lab) Crash(name string) error {
+	h, err := l.find(name)
+	if err != nil {
+		return err
+	}
+	if h.current.Load() == nil {
+		return fmt.Errorf("%s has crashed already", name)
+	}
+	return l.change(name, "crash", h.crash)
+}
+
+// Restart starts a host again, with the same addresses and nothing else of its past.
+// One that is running crashes first.
+func (l *Lab) Restart(name string) error {
+	h, err := l.find(name)
+	if err != nil {
+		return err
+	}
+	return l.change(name, "restart", func() error {
+		if err := h.crash(); err != nil {
+			return err
+		}
+		return h.start()
+	})
+}
+
+func (h *host) crash() error {
+	in := h.current.Swap(nil)
+	if in == nil {
+		return nil
+	}
+	// Programs must not see their devices go, nor peers see their TCP connections close.
+	in.Crash()
+	err := h.Each((*fabric.Port).Detach)
+	h.lab.programs.stop(h.Name, "its host crashed")
+	h.pastFaults = append(h.pastFaults, in.faults()...)
+	return errors.Join(err, in.close(), h.Each((*fabric.Port).Remove))
+}
+
+func (h *host) stop() error {
+	if in := h.current.Swap(nil); in != nil {
+		return in.close()
+	}
+	return nil
+}
+
+func (in *incarnation) close() error {
+	defer in.outages.close()
+	return in.Close()
+}

@@ -1,0 +1,22 @@
+package lab
+
+import "syscall"
+
+// The keeper is the parent of a lab's command, and inherits its orphans. It is a process of
+// its own so that it can end them all when the lab does, even if the lab was killed.
+const keeperName = "gorxe-lab"
+
+// The lab sends the keeper the path of the command's network namespace, and then orders.
+type order string
+
+const (
+	orderTerminate order = "terminate" // send the command SIGTERM
+	orderKill      order = "kill"      // kill every process
+	orderEnd       order = "end"       // and then exit
+)
+
+// commandFate is the keeper's only message.
+type commandFate struct {
+	Status syscall.WaitStatus `json:"status"`
+	Error  *StartError        `json:"error"`
+}

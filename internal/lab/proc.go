@@ -1,0 +1,106 @@
+package lab
+
+import (
+	"bytes"
+	"fmt"
+	"os"
+	"strconv"
+	"strings"
+	"time"
+)
+
+const namesFile = "/etc/hosts"
+
+// descendants returns the living descendants of some processes, each after its parent.
+func descendants(of ...int) (living []int) {
+	entries, _ := os.ReadDir("/proc") // without it there are none to be found
+	children, dead := map[int][]int{}, map[int]bool{}
+	for _, e := range entries {
+		pid, err := strconv.Atoi(e.Name())
+		if err != nil {
+			continue
+		}
+		stat, _ := os.ReadFile("/proc/" + e.Name() + "/stat")
+		const state, parent, threads = 0, 1, 17 // after the name
+		if fields := strings.Fields(string(stat[bytes.LastIndexByte(stat, ')')+1:])); len(fields) > threads {
+			ppid, _ := strconv.Atoi(fields[parent])
+			children[ppid], dead[pid] = append(children[ppid], pid), fields[state] == "Z" && fields[threads] == "1"
+		}
+	}
+	for queue := append([]int(nil), of...); len(queue) > 0; queue = queue[1:] {
+		for _, pid := range children[queue[0]] {
+			if queue = append(queue, pid); !dead[pid] {
+				living = append(living, pid)
+			}
+		}
+		delete(children, queue[0])
+	}
+	return living
+}
+
+// killDescendants returns once those of a subreaper have ended, or cannot be made to.
+func killDescendants(of int) {
+	const limit = 5 * time.Second
+	for start, pause := time.Now(), time.Millisecond; time.Since(start) < limit; pause *= 2 {
+		killed := false
+		for _, pid := range descendants(of) {
+			killed = kill(pid) || killed
+		}
+		if !killed {
+			return
+		}
+		time.Sleep(min(pause, 100*time.Millisecond))
+	}
+}
+
+func kill(pid int) bool {
+	p, err := os.FindProcess(pid)
+	if err != nil {
+		return false
+	}
+	defer p.Release() //nolint:errcheck // it only closes a descriptor
+	return p.Kill() == nil
+}
+
+// tcpListeners returns the ports on which a host's programs listen. In memory the hosts
+// share the machine's table of sockets, so only their descriptors tell whose a socket is.
+func (l *Lab) tcpListeners(host string) []uint16 {
+	var supervisors []int
+	for pid := range l.programs.on(host) {
+		supervisors = append(supervisors, pid)
+	}
+	pids, ports := descendants(supervisors...), []uint16{}
+	if len(pids) == 0 {
+		return ports
+	}
+	listeners := listeningSockets(supervisors[0])
+	for _, pid := range pids {
+		dir := fmt.Sprintf("/proc/%d/fd/", pid)
+		files, _ := os.ReadDir(dir) // it may have ended
+		for _, f := range files {
+			target, _ := os.Readlink(dir + f.Name())
+			if port, ok := listeners[target]; ok {
+				ports = append(ports, port)
+			}
+		}
+	}
+	return ports
+}
+
+// listeningSockets returns the port of each TCP listener in the network namespace of a
+// process, by the name that its descriptors have.
+func listeningSockets(pid int) map[string]uint16 {
+	const local, state, inode, listen = 1, 3, 9, "0A"
+	ports := map[string]uint16{}
+	for _, table := range []string{"tcp", "tcp6"} {
+		text, _ := os.ReadFile(fmt.Sprintf("/proc/%d/net/%s", pid, table)) // there may be no IPv6
+		for line := range strings.Lines(string(text)) {
+			if fields := strings.Fields(line); len(fields) > inode && fields[state] == listen {
+				_, hex, _ := strings.Cut(fields[local], ":")
+				port, _ := strconv.ParseUint(hex, 16, 16)
+				ports["socket:["+fields[inode]+"]"] = uint16(port)
+			}
+		}
+	}
+	return ports
+}

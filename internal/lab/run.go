@@ -1,0 +1,163 @@
+package lab
+
+import (
+	"context"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"io"
+	"net"
+	"os"
+	"os/exec"
+	"slices"
+	"strings"
+	"syscall"
+	"time"
+
+	"github.com/gorxe/gorxe/internal/chans"
+	"github.com/gorxe/gorxe/internal/ctlsock"
+	"github.com/gorxe/gorxe/internal/daemon"
+	"github.com/gorxe/gorxe/internal/netns"
+	"github.com/gorxe/gorxe/internal/timeline"
+)
+
+// termGrace is how long a command that is cut short has between SIGTERM and SIGKILL.
+const termGrace = 2 * time.Second
+
+// Command is what a lab runs. It gets this process's environment and directory.
+type Command struct {
+	Args           []string
+	Stdin          io.Reader
+	Stdout, Stderr io.Writer
+	// Ended, if set, is called when the command has ended or is about to be cut short,
+	// while the programs that it has left still run.
+	Ended func()
+}
+
+// Result is what became of a command.
+type Result struct {
+	Status syscall.WaitStatus
+	// CutShort is the cause of the context, if that ended before the command.
+	CutShort error
+	Duration time.Duration
+	// Programs are in the order in which they ended.
+	Programs []Program
+	// Faults are the rules that each host has, or had when it crashed.
+	Faults map[string][]daemon.Fault
+}
+
+// StartError means that the command could not be executed.
+type StartError struct {
+	Text     string `json:"text"`
+	NotFound bool   `json:"not_found"`
+}
+
+func (e *StartError) Error() string { return e.Text }
+
+// Run runs the command until it or ctx ends, and then ends everything that it has
+// started. A lab runs one command.
+func (l *Lab) Run(ctx context.Context, c Command) (*Result, error) {
+	started := time.Now()
+	keeper := exec.Command("/proc/self/exe") //nolint:noctx // it must outlive the command
+	keeper.Args = append([]string{keeperName}, c.Args...)
+	keeper.Env, keeper.Stdin, keeper.Stdout, keeper.Stderr = l.environ(), c.Stdin, c.Stdout, c.Stderr
+	keeper.WaitDelay = time.Second
+	if err := keeper.Start(); err != nil {
+		return nil, fmt.Errorf("cannot run this program again through /proc/self/exe: %w", err)
+	}
+	gone := make(chan struct{})
+	go func() {
+		defer close(gone)
+		_ = keeper.Wait() // what matters comes by its connection
+	}()
+	var conn *net.UnixConn
+	select {
+	case conn = <-l.keepers:
+	case <-gone:
+		return nil, fmt.Errorf("the command's parent process failed: %v", keeper.ProcessState)
+	}
+	r, err := l.supervise(ctx, conn, c)
+	_ = json.NewEncoder(conn).Encode(orderEnd) // it may have been killed
+	<-gone
+	if err != nil {
+		return nil, err
+	}
+	r.Duration, r.Programs, r.Faults = time.Since(started), l.programs.all(), l.faults()
+	return r, nil
+}
+
+func (l *Lab) supervise(ctx context.Context, conn *net.UnixConn, c Command) (*Result, error) {
+	namespace := ""
+	if l.outside != nil {
+		namespace = l.outside.Namespace()
+	}
+	accept(conn, nil)
+	orders := json.NewEncoder(conn)
+	_ = orders.Encode(namespace) // if this fails, so does reading
+	var (
+		fate    commandFate
+		readErr error
+		r       Result
+	)
+	ended := make(chan struct{})
+	go func() {
+		defer close(ended)
+		readErr = json.NewDecoder(conn).Decode(&fate)
+	}()
+	reason := "the lab's command had ended"
+	if !chans.Wait(ctx, ended) {
+		r.CutShort = context.Cause(ctx)
+		reason = r.CutShort.Error()
+		l.note("", timeline.KindFailure, reason)
+	} else if readErr == nil && fate.Error == nil {
+		exit := timeline.Exit("", "", "the command", fate.Status)
+		l.note("", exit.Kind, exit.Note)
+	}
+	if c.Ended != nil {
+		c.Ended()
+	}
+	if l.cfg.Plan != nil {
+		l.cfg.Plan.Finish()
+	}
+	if l.programs.end(reason); r.CutShort != nil {
+		if _ = orders.Encode(orderTerminate); !chans.Within(ended, termGrace) {
+			_ = orders.Encode(orderKill)
+		}
+	}
+	switch <-ended; {
+	case readErr != nil:
+		return nil, errors.New("the command's parent process was killed")
+	case fate.Error != nil:
+		return nil, fate.Error
+	}
+	r.Status = fate.Status
+	return &r, nil
+}
+
+func (l *Lab) environ() []string {
+	env := slices.DeleteFunc(netns.Unmarked(os.Environ()), func(e string) bool {
+		name, _, _ := strings.Cut(e, "=")
+		return name == Env || name == ctlsock.Env || name == ctlsock.InterfaceEnv || strings.HasPrefix(name, addrPrefix)
+	})
+	for _, h := range l.hosts {
+		env = append(env, fmt.Sprint(addrVariable(h.Name, -1), "=", h.Ports[0].Addr))
+		for i, p := range h.Ports {
+			env = append(env, fmt.Sprint(addrVariable(h.Name, i), "=", p.Addr))
+		}
+	}
+	return append(env, Env+"="+l.listener.Addr().String())
+}
+
+func (l *Lab) faults() map[string][]daemon.Fault {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	all := map[string][]daemon.Fault{}
+	for _, h := range l.hosts {
+		rules := slices.Clone(h.pastFaults)
+		if in := h.current.Load(); in != nil {
+			rules = append(rules, in.faults()...)
+		}
+		all[h.Name] = rules
+	}
+	return all
+}
