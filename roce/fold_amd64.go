@@ -35,15 +35,16 @@ func foldAVX512(crcs *uint64, count int, data *byte, size, blocks int, k *factor
 // factors are multipliers for the two halves of 128 bits, which move those towards the end
 // of the message without changing its remainder.
 type factors struct {
-	toEnd          [4][2]uint64 // each quarter of the last block, and the CRC's own 32 bits
-	byBlock, by128 [2]uint64
-	by64           [2]uint64
-	bthMask        [4]uint32 // the byte that counts as all ones, in a BTH that follows 4 zeros
+	toEnd                [4][2]uint64 // each quarter of the last block, and the CRC's own 32 bits
+	byTwoBlocks, byBlock [2]uint64
+	by128, by64          [2]uint64
+	bthMask              [4]uint32 // the byte that counts as all ones, in a BTH that follows 4 zeros
 }
 
 var foldFactors = factors{
-	toEnd:   [4][2]uint64{moveBy(384 + 32), moveBy(256 + 32), moveBy(128 + 32), moveBy(32)},
-	byBlock: moveBy(8 * crcBlock), by128: moveBy(128), by64: moveBy(64), bthMask: [4]uint32{2: 0xff},
+	toEnd:       [4][2]uint64{moveBy(384 + 32), moveBy(256 + 32), moveBy(128 + 32), moveBy(32)},
+	byTwoBlocks: moveBy(16 * crcBlock), byBlock: moveBy(8 * crcBlock),
+	by128: moveBy(128), by64: moveBy(64), bthMask: [4]uint32{2: 0xff},
 }
 
 func moveBy(bits int) [2]uint64 { return [2]uint64{powerOfX(bits + 64), powerOfX(bits)} }

@@ -20,6 +20,7 @@ TEXT ·foldAVX512(SB), NOSPLIT, $0-48
 
 	VMOVDQU64       factors_toEnd(AX), Z8
 	VBROADCASTI32X4 factors_byBlock(AX), Z9
+	VBROADCASTI32X4 factors_byTwoBlocks(AX), Z13
 	VMOVDQU         factors_by128(AX), X10
 	VMOVDQU         factors_by64(AX), X11
 	VMOVDQU         factors_bthMask(AX), X12
@@ -40,12 +41,27 @@ packet:
 	MOVQ R10, CX
 	DECQ CX
 	JZ   reduce
-
-block:
+	BTQ  $0, CX
+	JC   pairs
 	FOLD(Z9, (BX), Z0, Z1)
 	ADDQ $64, BX
 	DECQ CX
-	JNZ  block
+
+pairs:
+	// An odd number of blocks is left. Two sums take them in turn, so neither waits for its products.
+	VMOVDQU64 (BX), Z2
+	DECQ      CX
+	JZ        join
+
+pair:
+	FOLD(Z13, 64(BX), Z0, Z1)
+	FOLD(Z13, 128(BX), Z2, Z3)
+	ADDQ $128, BX
+	SUBQ $2, CX
+	JNZ  pair
+
+join:
+	FOLD(Z9, Z2, Z0, Z1)
 
 reduce:
 	// The quarters become 96 bits each, then their sum, and then 64 bits.
