@@ -123,7 +123,8 @@ func (r *receiver) handleRun(from *link.Packet) {
 		return
 	}
 	if good := from.Run().Verify(&from.Header); good > 0 {
-		r.handleAll(from, roce.Run{Segment: from.Segment, Data: from.Take(good).Data}, true)
+		intact := from.Take(good)
+		r.handleAll(from, intact.Run(), true)
 	}
 	for len(from.Data) > 0 {
 		single := from.Take(1)

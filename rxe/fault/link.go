@@ -47,8 +47,9 @@ type Link struct {
 	linkMethods
 	runs link.RunCarrier // of inner
 
-	busy      atomic.Bool // packets need more than passing on; changed under mu
-	hasEvents atomic.Bool // changed under mu
+	busy          atomic.Bool // packets need more than passing on; changed under mu
+	busyReceiving atomic.Bool // and so do those that arrive
+	hasEvents     atomic.Bool // changed under mu
 	// batch is what was last received, and single the same before the rules.
 	batch, single []link.Packet
 
@@ -214,13 +215,14 @@ func (l *Link) armLocked(now time.Time) {
 		}
 	}
 	busy := l.outage.any()
+	receiving := busy || l.flows != nil || l.queue(link.Received).len() > 0
 	for i := range l.queues {
 		consider(l.queues[i].next())
 		busy = busy || l.queues[i].len() > 0
 	}
 	for _, r := range l.rules {
 		live := !r.spent(now)
-		busy = busy || live
+		busy, receiving = busy || live, receiving || live && r.Direction != link.Sent
 		if r.Action.isOutage() {
 			consider(r.start)
 		}
@@ -229,6 +231,7 @@ func (l *Link) armLocked(now time.Time) {
 		}
 	}
 	l.busy.Store(busy && !l.closed)
+	l.busyReceiving.Store(busy && receiving && !l.closed)
 	switch {
 	case next.IsZero() || l.closed:
 		if l.timer != nil {

@@ -2,6 +2,7 @@ package fault
 
 import (
 	"slices"
+	"sync"
 	"time"
 
 	"github.com/gorxe/gorxe/roce"
@@ -10,70 +11,93 @@ import (
 
 // Send implements [link.Link]. A packet that a rule drops or delays counts as taken.
 func (l *Link) Send(packets []link.Packet) (int, error) {
-	if !l.busy.Load() {
-		return l.runs.Send(packets)
-	}
-	return link.SendSplit(packets, func(single []link.Packet) (int, error) {
-		return l.sendShowing(single, func([]link.Packet) {})
-	})
+	return l.sendShowing(packets, func([]link.Packet) {})
 }
 
-// sendShowing is Send for single packets, but first passes to show those that it does not refuse.
-func (l *Link) sendShowing(packets []link.Packet, show func([]link.Packet)) (int, error) {
+var sendLists = sync.Pool{New: func() any { return new([]link.Packet) }}
+
+// sendShowing is Send, but first passes to show the packets that it does not refuse.
+func (l *Link) sendShowing(packets []link.Packet, show func([]link.Packet)) (taken int, err error) {
 	if !l.busy.Load() {
 		show(packets)
-		return l.inner.Send(packets)
+		return l.runs.Send(packets)
 	}
-	for taken := 0; taken < len(packets); taken++ {
-		// Untouched packets stay in their batch, so that the link can still pack them.
-		clean, v, refusal := l.judgeRun(packets[taken:])
-		if clean > 0 {
-			show(packets[taken : taken+clean])
-			n, err := l.inner.Send(packets[taken : taken+clean])
+	list, _ := sendLists.Get().(*[]link.Packet)
+	defer sendLists.Put(list)
+	*list = append((*list)[:0], packets...)
+	for rest := *list; len(rest) > 0; taken++ {
+		// Untouched packets stay in their runs and their batch.
+		whole, part, v, refusal := l.judgeRuns(rest)
+		clean, next := rest[:whole], link.Packet{}
+		if rest = rest[whole:]; len(rest) > 0 {
+			if next = rest[0]; part > 0 {
+				clean = append(clean, next.Take(part))
+			}
+		}
+		if len(clean) > 0 {
+			show(clean)
+			n, err := l.runs.Send(clean)
 			if taken += n; err != nil {
 				return taken, err
 			}
 		}
-		if taken == len(packets) {
+		if len(rest) == 0 {
 			break
 		}
-		run(v.calls)
-		if refusal != nil {
+		if run(v.calls); refusal != nil {
 			return taken, refusal
 		}
-		show(packets[taken : taken+1])
-		l.mu.Lock()
-		out := l.applyLocked(nil, link.Sent, packets[taken], v)
-		l.mu.Unlock()
-		if len(out) == 0 {
-			continue
-		}
-		if n, err := l.inner.Send(out); n == 0 {
+		rest[0] = next.Take(1)
+		if err := l.sendTouched(rest[:1], v, show); err != nil {
 			return taken, err
 		}
+		if rest[0] = next; len(next.Data) == 0 {
+			rest = rest[1:]
+		}
 	}
-	return len(packets), nil
+	return taken, nil
 }
 
-// judgeRun returns how many packets leave as they are, and what happens to the next.
-func (l *Link) judgeRun(packets []link.Packet) (clean int, v verdict, refusal error) {
+// sendTouched sends what a verdict leaves of one packet.
+func (l *Link) sendTouched(packet []link.Packet, v verdict, show func([]link.Packet)) error {
+	packet[0].Seal()
+	show(packet)
+	l.mu.Lock()
+	out := l.applyLocked(nil, link.Sent, packet[0], v)
+	l.mu.Unlock()
+	if len(out) == 0 {
+		return nil
+	}
+	if n, err := l.inner.Send(out); n == 0 {
+		return err
+	}
+	return nil
+}
+
+// judgeRuns shows the packets to the rules one by one, up to the first that does not leave as
+// it is. That follows whole runs and part packets of the next, and v is what happens to it.
+func (l *Link) judgeRuns(runs []link.Packet) (whole, part int, v verdict, refusal error) {
 	l.mu.Lock()
 	defer l.mu.Unlock()
 	now := time.Now()
-	for i := range packets {
-		p := &packets[i]
-		if !l.stoppedLocked(link.Sent, p) {
-			v = l.judgeLocked(link.Sent, p, now)
-		}
-		if l.stoppedLocked(link.Sent, p) {
-			v.drop = true
-			return i, v, l.refusalLocked()
-		}
-		if v.touched || len(l.queue(link.Sent).reordered) > 0 || l.confinedLocked(link.Sent, p) {
-			return i, v, nil
+	for ; whole < len(runs); whole++ {
+		p, rest := runs[whole], runs[whole].Run()
+		for part = 0; part == 0 || len(rest.Data) > 0; part++ {
+			p.Data = rest.First()
+			rest.Data = rest.Data[len(p.Data):]
+			if !l.stoppedLocked(link.Sent, &p) {
+				v = l.judgeLocked(link.Sent, &p, now)
+			}
+			if l.stoppedLocked(link.Sent, &p) {
+				v.drop = true
+				return whole, part, v, l.refusalLocked()
+			}
+			if v.touched || len(l.queue(link.Sent).reordered) > 0 || l.confinedLocked(link.Sent, &p) {
+				return whole, part, v, nil
+			}
 		}
 	}
-	return len(packets), verdict{}, nil
+	return whole, 0, verdict{}, nil
 }
 
 // applyLocked carries out a verdict, and appends what goes on now.
@@ -159,7 +183,7 @@ func (l *Link) Self() link.Link { return l }
 func (l *Link) receive(next func() []link.Packet) []link.Packet {
 	packets := next()
 	// It must not seem that nothing has arrived while the inner link has more.
-	for tries := 1; l.busy.Load(); tries++ {
+	for tries := 1; l.busyReceiving.Load(); tries++ {
 		l.single = link.Split(l.single[:0], packets)
 		if l.filter(l.single); len(l.batch) > 0 || len(packets) == 0 {
 			return l.batch

@@ -47,6 +47,9 @@ func (p *Packet) Take(n int) Packet {
 	if taken.Data, p.Data = head.Data, rest.Data; len(head.Data) <= p.Segment {
 		taken.Segment, taken.HasAltID = 0, p.HasAltID && p.AltID != p.Header.ID
 	}
+	if len(p.Data) <= p.Segment {
+		p.Segment = 0
+	}
 	if p.Header.Dst.Is4() {
 		p.Header.ID += uint16(n)
 	}
