@@ -143,7 +143,7 @@ linters:
         rxe-fault:
           files: ["${base-path}/rxe/fault/**", "!$test"]
           list-mode: lax
-          allow: [github.com/gorxe/gorxe/internal/loopback, github.com/gorxe/gorxe/internal/chans, github.com/gorxe/gorxe/internal/private]
+          allow: [github.com/gorxe/gorxe/internal/inject, github.com/gorxe/gorxe/internal/loopback, github.com/gorxe/gorxe/internal/chans, github.com/gorxe/gorxe/internal/private]
           deny:
             - { pkg: github.com/gorxe/gorxe/roce/layers, desc: *tools }
             - { pkg: github.com/gorxe/gorxe/rxe/internal, desc: *order }
@@ -159,7 +159,7 @@ linters:
         rxe:
           files: ["${base-path}/rxe/*.go", "!$test"]
           list-mode: lax
-          allow: [github.com/gorxe/gorxe/internal/chans, github.com/gorxe/gorxe/internal/attach, github.com/gorxe/gorxe/internal/ctlsock, github.com/gorxe/gorxe/internal/private, github.com/gorxe/gorxe/internal/spin, github.com/gorxe/gorxe/internal/ifstate, github.com/gorxe/gorxe/internal/loopback]
+          allow: [github.com/gorxe/gorxe/internal/memlock, github.com/gorxe/gorxe/internal/inject, github.com/gorxe/gorxe/internal/chans, github.com/gorxe/gorxe/internal/attach, github.com/gorxe/gorxe/internal/ctlsock, github.com/gorxe/gorxe/internal/private, github.com/gorxe/gorxe/internal/spin, github.com/gorxe/gorxe/internal/ifstate, github.com/gorxe/gorxe/internal/loopback]
           deny:
             - { pkg: github.com/gorxe/gorxe/roce/layers, desc: *tools }
             - { pkg: github.com/gorxe/gorxe/internal, desc: *order }
@@ -215,6 +215,8 @@ linters:
               &ctlsock github.com/gorxe/gorxe/internal/ctlsock,
               &dscp github.com/gorxe/gorxe/internal/dscp,
               &escape github.com/gorxe/gorxe/internal/escape,
+              &inject github.com/gorxe/gorxe/internal/inject,
+              &memlock github.com/gorxe/gorxe/internal/memlock,
               &netdev github.com/gorxe/gorxe/internal/netdev,
               &osmem github.com/gorxe/gorxe/internal/osmem,
               &plural github.com/gorxe/gorxe/internal/plural,
@@ -237,7 +239,7 @@ linters:
           list-mode: lax
           allow:
             [
-              *backlog, *chans, *checksum, *cmports, *ctlsock, *dscp, *escape, *netdev, *osmem, *plural, *private, *procmem, *recent, *shaping, *spin, *attach, *ifstate, *netns,
+              *backlog, *chans, *checksum, *cmports, *ctlsock, *dscp, *escape, *inject, *memlock, *netdev, *osmem, *plural, *private, *procmem, *recent, *shaping, *spin, *attach, *ifstate, *netns,
               github.com/gorxe/gorxe/internal/loopback,
               &check github.com/gorxe/gorxe/internal/check,
               &conntrack github.com/gorxe/gorxe/internal/conntrack,
@@ -251,7 +253,7 @@ linters:
           list-mode: lax
           allow:
             [
-              *backlog, *chans, *checksum, *cmports, *ctlsock, *dscp, *escape, *netdev, *osmem, *plural, *private, *procmem, *recent, *shaping, *spin, *attach, *ifstate, *netns, *check, *conntrack, *dissect, *fabric, *vswitch,
+              *backlog, *chans, *checksum, *cmports, *ctlsock, *dscp, *escape, *inject, *memlock, *netdev, *osmem, *plural, *private, *procmem, *recent, *shaping, *spin, *attach, *ifstate, *netns, *check, *conntrack, *dissect, *fabric, *vswitch,
               &explore github.com/gorxe/gorxe/internal/explore,
               &host github.com/gorxe/gorxe/internal/host,
               &report github.com/gorxe/gorxe/internal/report,
@@ -263,7 +265,7 @@ linters:
           list-mode: lax
           allow:
             [
-              *backlog, *chans, *checksum, *cmports, *ctlsock, *dscp, *escape, *netdev, *osmem, *plural, *private, *procmem, *recent, *shaping, *spin, *attach, *ifstate, *netns, *check, *conntrack, *dissect, *fabric, *vswitch, *explore, *host, *report, *timeline,
+              *backlog, *chans, *checksum, *cmports, *ctlsock, *dscp, *escape, *inject, *memlock, *netdev, *osmem, *plural, *private, *procmem, *recent, *shaping, *spin, *attach, *ifstate, *netns, *check, *conntrack, *dissect, *fabric, *vswitch, *explore, *host, *report, *timeline,
               github.com/gorxe/gorxe/internal/supervisor/maphook,
               github.com/gorxe/gorxe/internal/supervisor/patch,
               github.com/gorxe/gorxe/internal/supervisor/redirect,
@@ -276,7 +278,7 @@ linters:
           list-mode: lax
           allow:
             [
-              *backlog, *chans, *checksum, *cmports, *ctlsock, *dscp, *escape, *netdev, *osmem, *plural, *private, *procmem, *recent, *shaping, *spin, *attach, *ifstate, *netns, *check, *conntrack, *dissect, *fabric, *vswitch, *explore, *host, *report, *timeline, *supervisor, *uverbs,
+              *backlog, *chans, *checksum, *cmports, *ctlsock, *dscp, *escape, *inject, *memlock, *netdev, *osmem, *plural, *private, *procmem, *recent, *shaping, *spin, *attach, *ifstate, *netns, *check, *conntrack, *dissect, *fabric, *vswitch, *explore, *host, *report, *timeline, *supervisor, *uverbs,
               &daemon github.com/gorxe/gorxe/internal/daemon,
               &devices github.com/gorxe/gorxe/internal/supervisor/devices,
             ]

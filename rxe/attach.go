@@ -7,7 +7,6 @@ import (
 	"errors"
 	"fmt"
 	"os"
-	"unsafe"
 
 	"github.com/gorxe/gorxe/internal/attach"
 	"github.com/gorxe/gorxe/internal/ctlsock"
@@ -62,7 +61,7 @@ func (d *Device) reportToDaemon() {
 		return
 	}
 	d.member.ServeDevice(attach.Device{
-		Identity: attach.Identity{Name: d.Name(), GUID: d.GUID(), Quirks: uint32(d.Quirks()), NICSegments: d.nicSegments},
+		Identity: attach.Identity{Name: d.Name(), GUID: d.GUID(), Quirks: uint32(d.Quirks()), Strict: d.cfg.Strict, NICSegments: d.nicSegments},
 		Tracer:   d.Tracer(), Sync: d.Sync, QPs: d.describeQPs,
 		Counters: func() json.RawMessage {
 			text, _ := json.Marshal(d.Counters()) // it has only numbers and text
@@ -97,8 +96,5 @@ func (d *Device) describeQPs() (all []attach.QP) {
 // same for every program that has registered that page.
 func (r *region) pageOffset(offset uint64) int {
 	const pageSize = 4096
-	if r.mem == nil {
-		return int(uintptr(unsafe.Pointer(&r.bytes[offset])) % pageSize)
-	}
-	return int((r.addr + offset) % pageSize)
+	return int(r.programAddr(offset) % pageSize)
 }

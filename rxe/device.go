@@ -13,6 +13,7 @@ import (
 
 	"github.com/gorxe/gorxe/gidtable"
 	"github.com/gorxe/gorxe/internal/attach"
+	"github.com/gorxe/gorxe/internal/memlock"
 	"github.com/gorxe/gorxe/internal/private"
 	"github.com/gorxe/gorxe/roce"
 	"github.com/gorxe/gorxe/rxe/internal/transport"
@@ -39,6 +40,11 @@ type Config struct {
 	NoProbes bool
 	// Quirks turns kernel bugs on.
 	Quirks Quirks
+	// Strict makes the device as unforgiving as an adapter may be. It reads a send's buffer
+	// only after a pause, frees the slots of unsignalled sends only with a later completion,
+	// and counts registered slices against RLIMIT_MEMLOCK. It traces the mistakes that this
+	// shows. A device from [Attach] is also strict if the daemon's is.
+	Strict bool
 	// Tracer receives the device's events. By default it gets one of its own.
 	Tracer *trace.Tracer
 	// Logger receives what an operator should know. The default is silent.
@@ -88,6 +94,10 @@ type Device struct {
 	reorder  transport.ReorderBudget
 	schedule schedule
 	counters counters
+
+	// For Config.Strict.
+	stores *storeLog
+	pinned memlock.Ledger[*Device]
 }
 
 // Open makes a device on the named Ethernet interface. It needs Linux and
@@ -110,6 +120,7 @@ func New(l link.Link, cfg Config) (*Device, error) {
 	if follows {
 		id := follower.Identity()
 		cfg.Name, cfg.GUID, cfg.Quirks = cmp.Or(cfg.Name, id.Name), id.GUID, cfg.Quirks|Quirks(id.Quirks)
+		cfg.Strict = cfg.Strict || id.Strict
 	}
 	cfg.Name = cmp.Or(cfg.Name, "rxe0")
 	cfg.Tracer = cmp.Or(cfg.Tracer, new(trace.Tracer))
@@ -124,6 +135,9 @@ func New(l link.Link, cfg Config) (*Device, error) {
 		watchers: map[*EventQueue]struct{}{},
 	}
 	private.Set(d, (*privateDevice)(d))
+	if cfg.Strict {
+		d.stores = new(storeLog)
+	}
 	if d.member, _ = link.Find[attach.Member](l); follows {
 		private.Of(d.gids).Follow(follower.GIDIndex)
 	}

@@ -43,7 +43,14 @@ func (pd *PD) register(e extent) (*MR, error) {
 	if err := e.prepare(); err != nil {
 		return nil, err
 	}
-	return pd.addMR(&MR{region{extent: e}})
+	if err := pd.pin(&e); err != nil {
+		return nil, err
+	}
+	mr, err := pd.addMR(&MR{region{extent: e}})
+	if err != nil {
+		e.releasePin()
+	}
+	return mr, err
 }
 
 // AllocMR makes a region for fast registration. It covers nothing until an
@@ -175,12 +182,18 @@ func (mr *MR) Reregister(c MRChange) error {
 	if err := e.prepare(); err != nil {
 		return err
 	}
+	if c.Buf != nil || c.Memory != nil {
+		if err := r.pd.pin(&e); err != nil {
+			return err
+		}
+		defer func() { e.releasePin() }() // by then that of the extent that is not in force
+	}
 	if c.PD != nil {
 		if err := r.moveLocked(c.PD); err != nil {
 			return err
 		}
 	}
-	r.extent = e
+	r.extent, e = e, r.extent
 	return nil
 }
 

@@ -21,6 +21,7 @@ import (
 //	qphost.go        turns the transport's results into completions and events
 //	deferred.go      holds those until their ACK has left, and cq.go delivers them
 //	fail.go          moves a QP to the error state
+//	strict.go        stands between the transport and qphost.go on a strict device
 //
 // The lock order is in docs/architecture.md.
 
@@ -47,7 +48,10 @@ func (qp *QP) PostSend(wrs ...SendWR) error {
 		if err != nil {
 			return &PostError{i, err}
 		}
-		qp.fill(qp.proto.Post(), wr, length)
+		w := qp.proto.Post()
+		if qp.fill(w, wr, length); qp.strict != nil {
+			qp.strict.posted(w)
+		}
 	}
 	return nil
 }
@@ -73,6 +77,9 @@ func (p *privateQP) PostFailure(id uint64, cause error) error {
 	}
 	if w.Failure == transport.BindFailed {
 		w.Op = transport.OpBindMW
+	}
+	if qp.strict != nil {
+		qp.strict.posted(w)
 	}
 	return nil
 }
@@ -105,10 +112,17 @@ func (qp *QP) checkSendingLocked() error {
 }
 
 func (qp *QP) checkRoomLocked() error {
-	if qp.proto.Sends() >= qp.cfg.SendDepth {
-		return fmt.Errorf("the send %w at SendDepth %d: wait for completions", ErrQueueFull, qp.cfg.SendDepth)
+	switch {
+	case qp.strict != nil:
+		return qp.strict.checkRoom()
+	case qp.proto.Sends() >= qp.cfg.SendDepth:
+		return errSendQueueFull(qp.cfg.SendDepth)
 	}
 	return nil
+}
+
+func errSendQueueFull(depth int) error {
+	return fmt.Errorf("the send %w at SendDepth %d: wait for completions", ErrQueueFull, depth)
 }
 
 func (qp *QP) checkSendLocked(wr *SendWR) (length int, err error) {

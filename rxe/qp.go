@@ -78,6 +78,7 @@ type QP struct {
 	overflowed error
 	deferred   *[]deferred // nil unless something waits for an ACK to leave
 	onStop     func()
+	strict     *strictQP // nil unless the device is strict
 
 	// lastRegion is what the index part of a key, lastIndex, was last found to name.
 	lastRegion *region
@@ -106,6 +107,9 @@ func (pd *PD) CreateQP(cfg QPConfig) (*QP, error) {
 		Service: map[QPType]roce.Service{RC: roce.ServiceRC, UC: roce.ServiceUC, UD: roce.ServiceUD, GSI: roce.ServiceUD}[cfg.Type],
 		QPN:     qp.num, SendDepth: cfg.SendDepth, Host: (*qpHost)(qp), Driver: (*qpHost)(qp), Memory: (*qpMemory)(qp), Counters: &d.counters.Counters,
 		Reorder: &d.reorder, Probes: !d.cfg.NoProbes, NICSegments: d.nicSegments, StuckCursor: d.cfg.Quirks&QuirkStuckCursor != 0,
+	}
+	if d.cfg.Strict && cfg.Type != GSI {
+		qp.makeStrict()
 	}
 	qp.resetLocked()
 	qp.obj.traceCall(trace.Event{Name: trace.ObjectCreate, QPN: qp.num, Other: qp.srqID(), Detail: cfg.Type.String()})
@@ -286,6 +290,9 @@ func (qp *QP) resetLocked() {
 	qp.sendLateAckLocked()
 	qp.showDeferredLocked()
 	qp.notifyStopLocked()
+	if qp.strict != nil {
+		qp.strict.reset()
+	}
 	qp.leavePathLocked()
 	qp.proto.SetState(transport.Reset)
 	if qp.proto.StuckCursor {

@@ -7,6 +7,7 @@ import (
 	"io"
 	"strings"
 	"sync"
+	"unsafe"
 
 	"github.com/gorxe/gorxe/rxe/trace"
 )
@@ -92,6 +93,15 @@ type extent struct {
 	mem    Memory // in place of bytes
 	// syncErr is the first failure to make mem persistent.
 	syncErr error
+	unpin   func() // set while bytes count against RLIMIT_MEMLOCK
+}
+
+// programAddr returns the address that one of the extent's bytes has in its program.
+func (e *extent) programAddr(offset uint64) uint64 {
+	if e.mem == nil {
+		return uint64(uintptr(unsafe.Pointer(&e.bytes[offset])))
+	}
+	return e.addr + offset
 }
 
 func (e *extent) contains(addr, n uint64) bool {
@@ -156,6 +166,7 @@ func (r *region) revokeLocked() {
 		t.windows--
 		t.mu.Unlock()
 	}
+	r.releasePin()
 	r.extent, r.target, r.offset, r.qp = extent{}, nil, 0, nil
 }
 

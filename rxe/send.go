@@ -76,6 +76,9 @@ func (qp *QP) serve(now transport.Time) {
 	if !qp.closed.Load() {
 		qp.proto.Expire(now)
 	}
+	if qp.strict != nil {
+		qp.strict.release(now)
+	}
 	qp.finishBurst(now)
 }
 

@@ -56,7 +56,7 @@ func (h *Host) startLocked() error {
 }
 
 func (h *Host) configure() host.Config {
-	cfg := host.Config{Device: rxe.Config{Name: h.name, NoProbes: true}, Tap: h.net.timeline.Tap(h.name, h.port.MAC)}
+	cfg := host.Config{Device: rxe.Config{Name: h.name, NoProbes: true, Strict: h.net.strictDevices}, Tap: h.net.timeline.Tap(h.name, h.port.MAC)}
 	for _, o := range h.opts {
 		if o.device != nil {
 			o.device(&cfg.Device)

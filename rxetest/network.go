@@ -24,14 +24,14 @@ const maxHosts, timelineSize = 1<<16 - 2, 4096
 // is not usable. AddHost, AddFault and Connect are for the test's own goroutine, and
 // the other methods may be called from any.
 type Network struct {
-	t        T
-	strict   bool
-	plan     *explore.Plan // nil unless under Explore
-	ctx      context.Context
-	cancel   context.CancelFunc
-	checker  check.Checker
-	fabric   *fabric.Fabric
-	timeline *timeline.Timeline
+	t                     T
+	strict, strictDevices bool
+	plan                  *explore.Plan // nil unless under Explore
+	ctx                   context.Context
+	cancel                context.CancelFunc
+	checker               check.Checker
+	fabric                *fabric.Fabric
+	timeline              *timeline.Timeline
 
 	// These are used on the packet path, where mu must not be taken.
 	byMAC     sync.Map // of *Host
@@ -72,7 +72,7 @@ func newNetwork(t T, s *settings, p *explore.Plan, record *timeline.Timeline) *N
 	if err != nil {
 		skip(t, err)
 	}
-	n := &Network{t: t, strict: s.strict, plan: p, fabric: f, timeline: record, names: map[string]bool{}}
+	n := &Network{t: t, strict: s.strict, strictDevices: s.strictDevices, plan: p, fabric: f, timeline: record, names: map[string]bool{}}
 	n.ctx, n.cancel = context.WithCancel(t.Context())
 	t.Cleanup(n.cleanup)
 	return n

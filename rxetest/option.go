@@ -18,8 +18,9 @@ type Option struct {
 }
 
 type settings struct {
-	exploring    bool
-	veth, strict bool
+	exploring     bool
+	veth, strict  bool
+	strictDevices bool
 
 	faults   []explore.Fault
 	pairs    int
@@ -59,6 +60,16 @@ func Veth() Option {
 func Strict() Option {
 	return Option{func(s *settings) error {
 		s.strict = true
+		return nil
+	}}
+}
+
+// StrictDevices gives every host of [NewNetwork] or [Explore] a device with [rxe.Config.Strict],
+// as gorxe exec --strict does, and so fails the test for mistakes that software forgives: a
+// buffer that changes in flight, a queue full of unsignalled sends, a send that is never received.
+func StrictDevices() Option {
+	return Option{func(s *settings) error {
+		s.strictDevices = true
 		return nil
 	}}
 }

@@ -66,6 +66,7 @@ type Identity struct {
 	Name   string
 	GUID   uint64
 	Quirks uint32
+	Strict bool
 	// NICSegments is what the daemon's [link.Offloader] says.
 	NICSegments bool
 }

@@ -27,6 +27,9 @@ const (
 	StaleRegistration      Rule = "stale-registration"
 	CMModifiedDestroyedQP  Rule = "cm-modified-destroyed-qp"
 	EarlyQPNReuse          Rule = "early-qpn-reuse"
+	BufferChangedInFlight  Rule = "buffer-changed-in-flight"
+	ReceiverNotReady       Rule = "receiver-not-ready"
+	SendQueueStuck         Rule = "send-queue-stuck"
 )
 
 // Risks.
@@ -37,6 +40,7 @@ const (
 	LeftOpen           Rule = "left-open"
 	ModifyAfterDestroy Rule = "modify-after-destroy"
 	StaleReject        Rule = "stale-reject"
+	MemlockExceeded    Rule = "memlock-exceeded"
 )
 
 const (
@@ -54,6 +58,9 @@ var rules = map[Rule]struct {
 	StaleRegistration:      {Error, "deregister memory before it is freed, moved or unmapped, and drop it from any registration cache"},
 	CMModifiedDestroyedQP:  {Error, "destroy the QP through its ID (DestroyQP), which must forget it under the lock that its events take"},
 	EarlyQPNReuse:          {Error, waitTimewait},
+	BufferChangedInFlight:  {Error, "leave a send buffer alone until its request, or a later one on the QP, has completed; or send it inline"},
+	ReceiverNotReady:       {Error, "post a receive before the peer can send, and set rnr_retry below 7 so that such a send fails"},
+	SendQueueStuck:         {Error, "signal at least one request in every max_send_wr, and poll its completion"},
 
 	WorkOutstanding:    {Warning, drainFirst + "; this is harmless if nothing waits for those requests"},
 	DestroyInTimewait:  {Warning, "keep the ID and its QP until TIMEWAIT_EXIT if the QP number may be reused soon"},
@@ -61,6 +68,7 @@ var rules = map[Rule]struct {
 	LeftOpen:           {Warning, "close it before its device or connection manager"},
 	ModifyAfterDestroy: {Warning, "stop whatever else uses the QP before destroying it"},
 	StaleReject:        {Warning, "connect again: with its reject the peer ended the old connection"},
+	MemlockExceeded:    {Warning, "register less at a time, or raise the limit wherever the program runs"},
 }
 
 // Finding is one mistake, however often it was made. Its details are those of the first time.

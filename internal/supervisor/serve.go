@@ -106,6 +106,10 @@ func (p *Process) deviceAt(c *call, fd uint32) *file {
 // write answers a command of librdmacm.
 func (p *Process) write(c *call) {
 	f := p.deviceAt(c, uint32(c.args[0]))
+	if f != nil && f.kind == verbsFile && c.marked() {
+		p.doorbell(c, f)
+		return
+	}
 	if f == nil || f.kind != cmFile {
 		c.decline()
 		return

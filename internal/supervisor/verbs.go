@@ -134,6 +134,9 @@ func (p *Process) getContext(c *call, f *file, request uverbs.Request) uverbs.Re
 		return refusal(errnoOf(err), err)
 	}
 	f.async.Store(async.pipe)
+	if reply.TrapDoorbells {
+		p.markDoorbells(thread(c.tid))
+	}
 	binary.LittleEndian.PutUint32(reply.Data, uint32(fd))
 	return reply
 }

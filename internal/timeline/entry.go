@@ -132,7 +132,8 @@ func eventLevel(e *trace.Event) Level {
 		return Failure
 	case trace.GIDAdd, trace.GIDDelete, trace.PortState, trace.DeviceRemoval:
 		return Milestone
-	case trace.QPRetry, trace.LocalKeyError, trace.WCAfterDestroy, trace.ModifyAfterDestroy, trace.StaleMemory:
+	case trace.QPRetry, trace.LocalKeyError, trace.WCAfterDestroy, trace.ModifyAfterDestroy, trace.StaleMemory,
+		trace.BufferChanged, trace.ReceiverNotReady, trace.SendQueueStuck, trace.MemlockExceeded:
 		return Trouble
 	case trace.CMDisconnect, trace.CMIDDestroy:
 		if e.Dst.Port() != 0 { // it has had a peer

@@ -43,6 +43,7 @@ const (
 	OpenCM                      // open rdma_cm
 	Write                       // a command was sent to the file
 	CloseFile                   // the last copy of the file was closed
+	Doorbell                    // the doorbell in Value was intercepted on its way to the file
 )
 
 // Request is something that a program did with a device file.
@@ -105,6 +106,8 @@ type Reply struct {
 	// Gone is a CQ, QP or SRQ that the command destroyed. The supervisor
 	// fills Data with the numbers of events that the program has read.
 	Gone *Object
+	// TrapDoorbells asks for the doorbells of the process as [Doorbell] requests.
+	TrapDoorbells bool
 }
 
 // Object is a CQ, QP or SRQ, as its events name it.

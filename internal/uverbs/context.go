@@ -14,10 +14,11 @@ import (
 
 // verbsContext is an open uverbs node.
 type verbsContext struct {
-	s    *session
-	port *port
-	dev  *rxe.Device
-	file File
+	s      *session
+	port   *port
+	dev    *rxe.Device
+	file   File
+	strict bool // as the device is
 
 	mu      sync.Mutex // held through a command, except while it waits for a neighbour
 	state   contextState
@@ -50,6 +51,7 @@ func newContext(s *session, r *Request) (*verbsContext, error) {
 		s: s, port: p, dev: p.dev.Load(), file: r.File, rings: shm.NewFile(r.Descriptor, &s.server.mappings),
 		owners: map[io.Closer]*object{}, keys: map[uint32]*object{},
 	}
+	c.strict = private.Of(c.dev).Strict()
 	if err := s.doorbells.watch(c); err != nil {
 		return nil, err
 	}

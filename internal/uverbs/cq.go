@@ -21,6 +21,7 @@ type completionQueue struct {
 
 	mu       sync.Mutex
 	ring     *shm.Ring
+	capacity uint32
 	producer uint32
 	produced uint64 // ever
 	armed    private.Arming
@@ -56,13 +57,14 @@ func (c *verbsContext) createCQ(cmd command, r abi.CreateCQRequest) (Reply, erro
 	if q.ring, err = c.rings.NewRing(abi.NewGeometry(r.Entries, abi.CQESize)); err != nil {
 		return Reply{}, err
 	}
-	cq, err := c.dev.CreateCQEx(rxe.CQConfig{Depth: int(q.ring.Mask), Sink: q})
+	q.capacity = c.capacity(q.ring, r.Entries)
+	cq, err := c.dev.CreateCQEx(rxe.CQConfig{Depth: int(q.capacity), Sink: q})
 	if err != nil {
 		q.free(true)
 		return Reply{}, err
 	}
 	o := c.add(cq, q, r.User)
-	return cmd.withProviderPart(abi.Encode([]uint32{o.handle, q.ring.Mask}), abi.Encode(q.ring.Mapping)), nil
+	return cmd.withProviderPart(abi.Encode([]uint32{o.handle, q.capacity}), abi.Encode(q.ring.Mapping)), nil
 }
 
 func (c *verbsContext) findCQ(handle uint32) (*rxe.CQ, *completionQueue, error) {
@@ -89,8 +91,8 @@ func (c *verbsContext) resizeCQ(_ command, r abi.ResizeCQRequest) (Reply, error)
 	if err := q.resize(r.Entries); err != nil {
 		return Reply{}, err
 	}
-	_ = cq.Resize(int(q.ring.Mask)) // the engine only quotes the depth, and one that overflowed stays so
-	return Reply{Data: abi.Append(abi.Encode([]uint32{q.ring.Mask, 0}), q.ring.Mapping)}, nil
+	_ = cq.Resize(int(q.capacity)) // the engine only quotes the depth, and one that overflowed stays so
+	return Reply{Data: abi.Append(abi.Encode([]uint32{q.capacity, 0}), q.ring.Mapping)}, nil
 }
 
 // resize moves the completions to a new ring. The provider does not poll meanwhile.
@@ -107,7 +109,7 @@ func (q *completionQueue) resize(entries uint32) error {
 	}
 	ring.Fill(q.ring.Ring, q.producer-waiting, waiting)
 	q.c.rings.Free(q.ring, true)
-	q.ring, q.producer = ring, waiting
+	q.ring, q.capacity, q.producer = ring, q.c.capacity(ring, entries), waiting
 	return nil
 }
 
@@ -141,7 +143,7 @@ func (q *completionQueue) Complete(wc rxe.WC) bool {
 		return true
 	}
 	q.reportOrphansLocked()
-	if q.waitingLocked() == q.ring.Mask {
+	if q.waitingLocked() >= q.capacity {
 		return false
 	}
 	e := q.encode(&wc)

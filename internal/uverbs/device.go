@@ -40,7 +40,7 @@ const (
 
 func (c *verbsContext) getContext(command) (Reply, error) {
 	c.state, c.creator = contextReady, c.caller
-	return Reply{Data: abi.Encode(abi.GetContextReply{CompVectors: compVectors})}, nil
+	return Reply{Data: abi.Encode(abi.GetContextReply{CompVectors: compVectors}), TrapDoorbells: c.strict}, nil
 }
 
 func guidBytes(dev *rxe.Device) (b [8]byte) {

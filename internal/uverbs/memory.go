@@ -14,8 +14,14 @@ import (
 // programMemory is registered memory of a program.
 type programMemory struct {
 	*procmem.Region
-	dev *rxe.Device
-	mr  atomic.Pointer[rxe.MR] // once it is registered
+	dev   *rxe.Device
+	mr    atomic.Pointer[rxe.MR] // once it is registered
+	unpin func()
+}
+
+func (m *programMemory) Release() {
+	m.unpin()
+	m.Region.Release()
 }
 
 var _ rxe.VectorMemory = (*programMemory)(nil)

@@ -74,7 +74,8 @@ func checkIOVA(e abi.Range) error {
 }
 
 // takeMemory gives the region the memory of an extent, which the caller releases.
-func (r *region) takeMemory(space *procmem.Space, e abi.Range) (err error) {
+func (r *region) takeMemory(request *Request, e abi.Range) (err error) {
+	space := request.Memory
 	page, onDemand := uint64(os.Getpagesize()), r.access&accessOnDemand != 0
 	if onDemand && e == (abi.Range{Length: math.MaxUint64}) { // implicit: the whole address space
 		e.Length = math.MaxInt64
@@ -100,7 +101,12 @@ func (r *region) takeMemory(space *procmem.Space, e abi.Range) (err error) {
 			return err
 		}
 	}
-	r.memory, r.extent = &programMemory{Region: taken, dev: r.c.dev}, e
+	unpin, err := r.pin(e.Start, e.Length, request)
+	if err != nil {
+		taken.Release()
+		return err
+	}
+	r.memory, r.extent = &programMemory{Region: taken, dev: r.c.dev, unpin: unpin}, e
 	return nil
 }
 
@@ -111,7 +117,7 @@ func (c *verbsContext) regMR(cmd command, r abi.RegMRRequest) (Reply, error) {
 		return Reply{}, err
 	}
 	own := &region{c: c, pd: pd, access: r.Access}
-	if err := own.takeMemory(cmd.request.Memory, r.Range); err != nil {
+	if err := own.takeMemory(cmd.request, r.Range); err != nil {
 		return Reply{}, err
 	}
 	var mr *rxe.MR
@@ -164,7 +170,7 @@ func (c *verbsContext) reregMR(cmd command, r abi.ReregMRRequest) (Reply, error)
 		if err := checkIOVA(r.Range); err != nil {
 			return Reply{}, err
 		}
-		if err := next.takeMemory(cmd.request.Memory, r.Range); err != nil {
+		if err := next.takeMemory(cmd.request, r.Range); err != nil {
 			return Reply{}, err
 		}
 		next.memory.mr.Store(mr)

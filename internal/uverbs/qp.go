@@ -27,6 +27,7 @@ type queuePair struct {
 	nextSend uint32        // the first that the engine does not have
 	oldest   atomic.Uint32 // the first that has not completed
 	refusing atomic.Bool   // the ring is shown as full, since the QP may not send
+	kept     *keptSlots
 	recvs    *receiveQueue // nil with an SRQ
 }
 
@@ -86,8 +87,8 @@ func (q *queuePair) makeRings(want abi.QPCaps, cfg *rxe.QPConfig) (err error) {
 		if q.recvs, err = q.c.newReceiveQueue(want.RecvWR, want.RecvSGE, false); err != nil {
 			return err
 		}
-		q.caps.RecvWR, q.caps.RecvSGE = q.recvs.ring.Mask, want.RecvSGE
-		cfg.RecvDepth, cfg.RecvSource = int(q.caps.RecvWR), q.recvs
+		q.caps.RecvWR, q.caps.RecvSGE = q.recvs.capacity, want.RecvSGE
+		cfg.RecvDepth, cfg.RecvSource = int(q.recvs.ring.Mask), q.recvs
 	}
 	room := max(want.SendSGE*abi.SGESize, want.Inline)
 	if q.sends, err = q.c.rings.NewRing(abi.NewGeometry(want.SendWR, abi.SendWQESize+room)); err != nil {
@@ -95,6 +96,9 @@ func (q *queuePair) makeRings(want abi.QPCaps, cfg *rxe.QPConfig) (err error) {
 	}
 	q.refuseSends()
 	q.caps.SendWR, q.caps.SendSGE, q.caps.Inline = q.sends.Mask, room/abi.SGESize, room
+	if q.c.strict {
+		q.caps.SendWR, q.caps.SendSGE, q.caps.Inline, q.kept = want.SendWR, want.SendSGE, want.Inline, new(keptSlots)
+	}
 	cfg.SendDepth = int(q.sends.Mask)
 	return nil
 }

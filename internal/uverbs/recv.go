@@ -20,10 +20,11 @@ type receiveQueue struct {
 	// is then freed when its receive is taken, and otherwise when that completes.
 	shared bool
 
-	mu   sync.Mutex
-	ring *shm.Ring
-	next uint32 // the first that the engine has not taken
-	head uint32 // the first whose slot is not free
+	mu       sync.Mutex
+	ring     *shm.Ring
+	capacity uint32
+	next     uint32 // the first that the engine has not taken
+	head     uint32 // the first whose slot is not free
 }
 
 var _ rxe.RecvSource = (*receiveQueue)(nil)
@@ -43,7 +44,9 @@ func (c *verbsContext) newReceiveQueue(entries, sges uint32, shared bool) (*rece
 	if err != nil {
 		return nil, err
 	}
-	return &receiveQueue{c: c, maxSGE: sges, shared: shared, ring: ring}, nil
+	q := &receiveQueue{c: c, maxSGE: sges, shared: shared, ring: ring, capacity: c.capacity(ring, entries)}
+	showFree(ring, 0, q.capacity)
+	return q, nil
 }
 
 func (q *receiveQueue) Len() int {
@@ -94,7 +97,7 @@ func (q *receiveQueue) release() {
 
 func (q *receiveQueue) releaseLocked() {
 	q.head++
-	q.ring.SetConsumer(q.head)
+	showFree(q.ring, q.head, q.capacity)
 }
 
 // rewind offers again the receives that were taken and have not completed.
@@ -109,7 +112,7 @@ func (q *receiveQueue) discard() {
 	defer q.mu.Unlock()
 	q.head = q.ring.Producer()
 	q.next = q.head
-	q.ring.SetConsumer(q.head)
+	showFree(q.ring, q.head, q.capacity)
 }
 
 func (q *receiveQueue) free(erase bool) {
@@ -133,6 +136,7 @@ func (q *receiveQueue) resize(entries uint32, limit int) error {
 	}
 	ring.Fill(q.ring.Ring, q.next, posted)
 	q.c.rings.Free(q.ring, true)
-	q.ring, q.next, q.head = ring, 0, 0
+	q.ring, q.capacity, q.next, q.head = ring, q.c.capacity(ring, entries), 0, 0
+	showFree(ring, 0, q.capacity)
 	return nil
 }

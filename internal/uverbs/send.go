@@ -30,6 +30,7 @@ type sendBatch struct {
 func (q *queuePair) refuseSends() {
 	q.nextSend = q.sends.Producer()
 	q.oldest.Store(q.nextSend)
+	q.kept.reset()
 	q.sends.SetConsumer(q.nextSend + 1)
 	q.refusing.Store(true)
 }
@@ -37,7 +38,7 @@ func (q *queuePair) refuseSends() {
 // acceptSends opens the ring of a QP that is ready to send, or has failed and flushes sends.
 func (q *queuePair) acceptSends() {
 	if q.refusing.Swap(false) {
-		q.sends.SetConsumer(q.oldest.Load())
+		showFree(q.sends, q.oldest.Load(), q.caps.SendWR)
 	}
 }
 
@@ -47,6 +48,7 @@ func (q *queuePair) takeSends() {
 		q.c.s.explain("QP %d: ibv_post_send was refused as if the queue were full, because the QP is not yet in RTS", q.engine.Num())
 		return
 	}
+	q.kept.checkStuck(q)
 	var err error
 	for end := q.sends.Producer(); err == nil && q.sends.Between(q.nextSend, end) > 0; {
 		err = q.postBatch(min(q.sends.Between(q.nextSend, end), maxBatch))
@@ -74,12 +76,14 @@ func (q *queuePair) postBatch(n uint32) error {
 	if refused, ok := errors.AsType[*rxe.PostError](q.engine.PostSend(b.requests...)); ok {
 		posted, bad = refused.Posted, refused.Err
 	}
+	q.kept.post(q, uint32(posted))
 	q.nextSend += uint32(posted)
 	if bad == nil {
 		return nil
 	}
 	err := private.Of(q.engine).PostFailure(abi.WRID(q.sends.Slot(q.nextSend)), bad)
 	if err == nil {
+		q.kept.post(q, 1)
 		q.nextSend++
 	}
 	return err
@@ -178,7 +182,12 @@ func (q *queuePair) retire(wc *rxe.WC) (show bool) {
 		return true
 	}
 	next := q.oldest.Add(1)
-	show = show || q.signalAll || abi.SendWQE(q.sends.Slot(next-1)).Flags()&sendSignaled != 0
-	q.sends.SetConsumer(next)
+	show = show || q.signaled(next-1)
+	showFree(q.sends, next-q.kept.retire(show), q.caps.SendWR)
 	return show
+}
+
+// signaled reports whether the request in a slot wants a completion.
+func (q *queuePair) signaled(slot uint32) bool {
+	return q.signalAll || abi.SendWQE(q.sends.Slot(slot)).Flags()&sendSignaled != 0
 }

@@ -11,6 +11,8 @@ import (
 	"syscall"
 
 	"github.com/gorxe/gorxe/cm"
+	"github.com/gorxe/gorxe/internal/memlock"
+	"github.com/gorxe/gorxe/internal/procmem"
 	"github.com/gorxe/gorxe/rxe"
 	"github.com/gorxe/gorxe/rxe/trace"
 )
@@ -21,7 +23,8 @@ const maxMappings = 60000
 // Server offers a manager, and the devices that it has, to programs.
 type Server struct {
 	manager  *cm.Manager
-	mappings atomic.Int64 // how many more the rings may have
+	mappings atomic.Int64                   // how many more the rings may have
+	pinned   memlock.Ledger[*procmem.Space] // on strict devices
 
 	// While naming is set commands run one at a time, and site names the one that runs.
 	naming atomic.Bool
@@ -155,6 +158,11 @@ func (s *session) do(r *Request) (Reply, error) {
 			defer s.server.setSite(callSite{r.Caller.String() + " " + r.Call(isCM), r.Caller})()
 		}
 		return f.write(r)
+	case f != nil && r.Action == Doorbell:
+		if c, ok := f.(*verbsContext); ok {
+			c.ringTrapped(r.Value)
+			return Reply{}, nil
+		}
 	case f != nil && r.Action == CloseFile:
 		f.close()
 		for _, p := range s.ports { // for a script that reads them after the program

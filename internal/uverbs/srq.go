@@ -25,14 +25,14 @@ func (c *verbsContext) createSRQ(_ command, r abi.CreateSRQRequest) (Reply, erro
 	if err != nil {
 		return Reply{}, err
 	}
-	srq, err := pd.CreateSRQ(rxe.SRQConfig{Depth: int(q.ring.Mask), RecvSource: q})
+	srq, err := pd.CreateSRQ(rxe.SRQConfig{Depth: int(q.capacity), RecvSource: q})
 	if err != nil {
 		q.free(true)
 		return Reply{}, err
 	}
 	o := c.add(srq, q, r.User)
 	return Reply{Data: abi.Encode(abi.CreateSRQReply{
-		Handle: o.handle, MaxWR: q.ring.Mask, MaxSGE: q.maxSGE, Ring: q.ring.Mapping, Number: o.handle,
+		Handle: o.handle, MaxWR: q.capacity, MaxSGE: q.maxSGE, Ring: q.ring.Mapping, Number: o.handle,
 	})}, nil
 }
 
@@ -59,7 +59,7 @@ func (c *verbsContext) modifySRQ(_ command, r abi.ModifySRQRequest) (reply Reply
 			return reply, err
 		}
 		// From here on the command must succeed, or the provider keeps the old ring.
-		_ = cmp.Or(srq.Arm(0), srq.Resize(int(q.ring.Mask)), srq.Arm(attr.Limit))
+		_ = cmp.Or(srq.Arm(0), srq.Resize(int(q.capacity)), srq.Arm(attr.Limit))
 		return Reply{Data: abi.Encode(q.ring.Mapping)}, nil
 	}
 	if r.Mask&abi.SRQLimit != 0 {
@@ -73,5 +73,5 @@ func (c *verbsContext) querySRQ(_ command, handle abi.Handle) (Reply, error) {
 	if err != nil {
 		return Reply{}, err
 	}
-	return Reply{Data: abi.Encode([]uint32{q.ring.Mask, q.maxSGE, uint32(attr.Limit), 0})}, nil
+	return Reply{Data: abi.Encode([]uint32{q.capacity, q.maxSGE, uint32(attr.Limit), 0})}, nil
 }

@@ -46,6 +46,19 @@ const (
 	// PacketDrop has the reason in Status, and Src, Dst, QPN and Detail.
 	PacketDrop Name = "packet_drop"
 
+	// BufferChanged is a send whose buffer the program changed before a strict device
+	// read it. Object is the QP. It has QPN, WRID, Key, and the buffer in Detail.
+	BufferChanged Name = "buffer_changed"
+	// ReceiverNotReady is a send on a strict device that had long been waiting for a receive
+	// when it was flushed or discarded. Object is the QP. It has QPN, WRID and Detail.
+	ReceiverNotReady Name = "receiver_not_ready"
+	// SendQueueStuck is a post that a strict device refused because the queue holds only
+	// unsignalled requests. Object is the QP. It has QPN, and their number in Sends.
+	SendQueueStuck Name = "send_queue_stuck"
+	// MemlockExceeded is a registration that a strict device refused for RLIMIT_MEMLOCK.
+	// Object is the PD. It has Site and Detail.
+	MemlockExceeded Name = "memlock_exceeded"
+
 	// GIDAdd has the GID in Src, the slot in Code and the interface's name in Detail.
 	GIDAdd Name = "gid_add"
 	// GIDDelete is like GIDAdd. State is "pending_del" if the slot is still held.

@@ -239,7 +239,7 @@ func (q *QP) flushSends() {
 		}
 		q.completeOldest(Flushed, nil)
 	}
-	r.una, r.psn, r.draining = r.end, r.end, false
+	r.una, r.psn, r.draining, r.held = r.end, r.end, false, 0
 	r.flight.clear()
 	r.stopTimers()
 }

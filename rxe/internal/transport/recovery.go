@@ -16,12 +16,14 @@ const (
 	rnrForever = 7
 )
 
+// ErrNotReady explains a [Retrying] that follows an RNR NAK.
+var ErrNotReady = errors.New("the peer has no receive posted")
+
 var (
 	errSequenceNak = errors.New("the peer reported a missing packet")
 	errShortRepair = errors.New("the peer lacks more than the packet that it reported missing")
 	errAnswerLost  = errors.New("the answer to a READ or atomic is missing")
 	errTimeout     = errors.New("no acknowledgement within the timeout")
-	errNotReady    = errors.New("the peer has no receive posted")
 )
 
 // recovery is the requester's timers and retry budgets. RC recovers from a gap
@@ -245,7 +247,7 @@ func (q *QP) waitForReceiver(now Time, timer roce.RNRTimer) {
 		}
 		r.rnrRetries--
 	}
-	q.Host.Raise(Retrying, errNotReady)
+	q.Host.Raise(Retrying, ErrNotReady)
 	r.gsoProbe = gsoProbe{}
 	q.goBack()
 	// The peer is alive, and rxe follows an RNR NAK with a sequence NAK.

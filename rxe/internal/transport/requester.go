@@ -17,6 +17,7 @@ type requester struct {
 	next, fresh   uint32
 	una, psn, end roce.PSN
 
+	held       int  // requests at the tail that may not start yet
 	unanswered int  // started READs and atomics that have not completed
 	reading    int  // those of them that are READs of some bytes
 	sinceAck   int  // packets since the last that asked for an acknowledgement
@@ -42,6 +43,13 @@ func (q *QP) Reserve(n int) { q.req.queue.Reserve(n) }
 
 // Sends returns the number of requests in the send queue.
 func (q *QP) Sends() int { return q.req.queue.Len() }
+
+// Hold keeps the last n requests from starting, which none of them may have done.
+// A flush or a reset ends that.
+func (q *QP) Hold(n int) { q.req.held = n }
+
+// Held returns the number of requests that are kept from starting.
+func (q *QP) Held() int { return q.req.held }
 
 // request adds request packets to out, and reports whether to call again.
 func (q *QP) request(now Time, out *Batch) (more bool) {
@@ -128,7 +136,7 @@ func (q *QP) sharesBatch(w *Send) bool {
 // It reports false if the request has to wait.
 func (q *QP) start(w *Send) bool {
 	r := &q.req
-	if q.state == SQD || w.Fence && r.unanswered > 0 || w.Op.Local() && !q.commit() {
+	if q.state == SQD || int(r.queue.Tail()-r.fresh) <= r.held || w.Fence && r.unanswered > 0 || w.Op.Local() && !q.commit() {
 		return false
 	}
 	// Kernel rxe fails if a READ is repeated while the latest request that names memory is empty.
