@@ -35,7 +35,8 @@ func runWorkload(t *testing.T, seed uint64) {
 	a, b := newHost(t, network, 1, cfg), newHost(t, network, 2, cfg)
 	for _, h := range []*host{a, b} {
 		if seed%3 == 0 { // take the path of memory that is no slice
-			h.mr = must(h.pd.RegisterMemory(&foreignMemory{data: h.buf}, 0x7000, uint64(len(h.buf)), allAccess))
+			mem := []rxe.Memory{&foreignMemory{data: h.buf}, &vectorMemory{foreignMemory: foreignMemory{data: h.buf}}}[seed/6%2]
+			h.mr = must(h.pd.RegisterMemory(mem, 0x7000, uint64(len(h.buf)), allAccess))
 		}
 		for _, action := range []fault.Action{fault.Drop, fault.Duplicate, fault.Reorder} {
 			must(h.faults.Add(fault.Rule{Action: action, Direction: link.Sent, Rate: 0.001 + 0.04*rng.Float64(), Seed: rng.Uint64()}))

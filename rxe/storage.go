@@ -69,7 +69,8 @@ func (r *region) inaccessible(offset int64, err error) error {
 func (r *region) copyPartsLocked(parts []MemoryPart, write bool, bounce *[]byte) (total int, err error) {
 	vector, _ := r.mem.(VectorMemory)
 	for len(parts) > 0 {
-		count, n := min(len(parts), maxParts), 0
+		var n int
+		count := min(len(parts), maxParts)
 		switch {
 		case vector == nil:
 			count, n, err = r.bounceLocked(parts, write, bounce)

@@ -182,6 +182,38 @@ func TestRequesterGoesBackAfterAShortRepair(t *testing.T) {
 	s.expectWire("WRITE_ONLY 9 [1]!", "WRITE_ONLY 10 [1]!")
 }
 
+func TestRareLossesLeaveTheWindowAlone(t *testing.T) {
+	for _, c := range []struct {
+		every     int
+		roundTrip time.Duration
+		shrinks   bool
+	}{{100, 0, false}, {20, 0, true}, {100, 900 * time.Microsecond, true}} {
+		s, una := repairing(t, 0)
+		s.post(transport.Send{Op: transport.OpWrite, Length: 1 << 30, SGL: []transport.SGE{{Length: 1 << 30, LKey: endlessKey}}})
+		end := una
+		flight := func(response roce.Packet) int {
+			s.now += c.roundTrip
+			if s.send(response); len(s.drain()) > 0 {
+				end = max(end, roce.PSN(s.packet(len(s.got)-1).PSN.Since(outPSN)+1))
+			}
+			return int(end - una)
+		}
+		before := flight(ack(una - 1))
+		for before < 1000 {
+			una = end
+			before = flight(ack(una - 1))
+		}
+		after := before
+		for range 30 {
+			una = min(una+roce.PSN(c.every), end-1)
+			after = flight(nak(roce.NakSequence, una))
+		}
+		if after < before*9/10 != c.shrinks {
+			t.Errorf("%+v: %d packets in flight, and then %d", c, before, after)
+		}
+	}
+}
+
 func TestProbeOfAREADLeavesTheAnswersUnderWayAlone(t *testing.T) {
 	s := newScript(t)
 	s.sendBatch(at(data(roce.ReadRequest, 0, 0), 0, 1000*scriptMTU), at(data(roce.ReadRequest, 1000, 0), 0, 10*scriptMTU),
