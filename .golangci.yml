@@ -198,13 +198,13 @@ linters:
         internal-1:
           files:
             - "${base-path}/internal/**"
-            - "!${base-path}/internal/{attach,check,conntrack,daemon,dissect,explore,fabric,host,ifstate,lab,netns,report,supervisor,timeline,tool,uverbs,vswitch}/**"
+            - "!${base-path}/internal/{attach,callstack,check,conntrack,daemon,dissect,explore,fabric,host,ifstate,lab,netns,report,supervisor,timeline,tool,uverbs,verdict,vswitch}/**"
             - "!$test"
           list-mode: lax
           allow: [github.com/gorxe/gorxe/roce$, github.com/gorxe/gorxe/roce/mad, github.com/gorxe/gorxe/internal/chans, github.com/gorxe/gorxe/internal/loopback]
           deny: [{ pkg: github.com/gorxe/gorxe, desc: *order }]
         internal-2:
-          files: ["${base-path}/internal/attach/**", "${base-path}/internal/ifstate/**", "${base-path}/internal/netns/**", "!$test"]
+          files: ["${base-path}/internal/attach/**", "${base-path}/internal/callstack/**", "${base-path}/internal/ifstate/**", "${base-path}/internal/netns/**", "!$test"]
           list-mode: lax
           allow:
             [
@@ -226,6 +226,7 @@ linters:
               &shaping github.com/gorxe/gorxe/internal/shaping,
               &spin github.com/gorxe/gorxe/internal/spin,
               &attach github.com/gorxe/gorxe/internal/attach,
+              &callstack github.com/gorxe/gorxe/internal/callstack,
               &ifstate github.com/gorxe/gorxe/internal/ifstate,
               &netns github.com/gorxe/gorxe/internal/netns,
             ]
@@ -239,7 +240,7 @@ linters:
           list-mode: lax
           allow:
             [
-              *backlog, *chans, *checksum, *cmports, *ctlsock, *dscp, *escape, *inject, *memlock, *netdev, *osmem, *plural, *private, *procmem, *recent, *shaping, *spin, *attach, *ifstate, *netns,
+              *backlog, *chans, *checksum, *cmports, *ctlsock, *dscp, *escape, *inject, *memlock, *netdev, *osmem, *plural, *private, *procmem, *recent, *shaping, *spin, *attach, *callstack, *ifstate, *netns,
               github.com/gorxe/gorxe/internal/loopback,
               &check github.com/gorxe/gorxe/internal/check,
               &conntrack github.com/gorxe/gorxe/internal/conntrack,
@@ -249,15 +250,16 @@ linters:
             ]
           deny: [{ pkg: github.com/gorxe/gorxe/internal, desc: *order }]
         internal-4:
-          files: ["${base-path}/internal/explore/**", "${base-path}/internal/host/**", "${base-path}/internal/report/**", "${base-path}/internal/timeline/**", "!$test"]
+          files: ["${base-path}/internal/explore/**", "${base-path}/internal/host/**", "${base-path}/internal/report/**", "${base-path}/internal/timeline/**", "${base-path}/internal/verdict/**", "!$test"]
           list-mode: lax
           allow:
             [
-              *backlog, *chans, *checksum, *cmports, *ctlsock, *dscp, *escape, *inject, *memlock, *netdev, *osmem, *plural, *private, *procmem, *recent, *shaping, *spin, *attach, *ifstate, *netns, *check, *conntrack, *dissect, *fabric, *vswitch,
+              *backlog, *chans, *checksum, *cmports, *ctlsock, *dscp, *escape, *inject, *memlock, *netdev, *osmem, *plural, *private, *procmem, *recent, *shaping, *spin, *attach, *callstack, *ifstate, *netns, *check, *conntrack, *dissect, *fabric, *vswitch,
               &explore github.com/gorxe/gorxe/internal/explore,
               &host github.com/gorxe/gorxe/internal/host,
               &report github.com/gorxe/gorxe/internal/report,
               &timeline github.com/gorxe/gorxe/internal/timeline,
+              &verdict github.com/gorxe/gorxe/internal/verdict,
             ]
           deny: [{ pkg: github.com/gorxe/gorxe/internal, desc: *order }]
         internal-5:
@@ -265,7 +267,7 @@ linters:
           list-mode: lax
           allow:
             [
-              *backlog, *chans, *checksum, *cmports, *ctlsock, *dscp, *escape, *inject, *memlock, *netdev, *osmem, *plural, *private, *procmem, *recent, *shaping, *spin, *attach, *ifstate, *netns, *check, *conntrack, *dissect, *fabric, *vswitch, *explore, *host, *report, *timeline,
+              *backlog, *chans, *checksum, *cmports, *ctlsock, *dscp, *escape, *inject, *memlock, *netdev, *osmem, *plural, *private, *procmem, *recent, *shaping, *spin, *attach, *callstack, *ifstate, *netns, *check, *conntrack, *dissect, *fabric, *vswitch, *explore, *host, *report, *timeline, *verdict,
               github.com/gorxe/gorxe/internal/supervisor/maphook,
               github.com/gorxe/gorxe/internal/supervisor/patch,
               github.com/gorxe/gorxe/internal/supervisor/redirect,
@@ -278,7 +280,7 @@ linters:
           list-mode: lax
           allow:
             [
-              *backlog, *chans, *checksum, *cmports, *ctlsock, *dscp, *escape, *inject, *memlock, *netdev, *osmem, *plural, *private, *procmem, *recent, *shaping, *spin, *attach, *ifstate, *netns, *check, *conntrack, *dissect, *fabric, *vswitch, *explore, *host, *report, *timeline, *supervisor, *uverbs,
+              *backlog, *chans, *checksum, *cmports, *ctlsock, *dscp, *escape, *inject, *memlock, *netdev, *osmem, *plural, *private, *procmem, *recent, *shaping, *spin, *attach, *callstack, *ifstate, *netns, *check, *conntrack, *dissect, *fabric, *vswitch, *explore, *host, *report, *timeline, *verdict, *supervisor, *uverbs,
               &daemon github.com/gorxe/gorxe/internal/daemon,
               &devices github.com/gorxe/gorxe/internal/supervisor/devices,
             ]

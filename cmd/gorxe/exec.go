@@ -10,12 +10,13 @@ import (
 
 // execOptions are the flags of gorxe exec.
 type execOptions struct {
-	interfaces            []string
-	mode, pcap            string
-	check, trace, verbose bool
-	faults                []fault.Rule
-	quirks                rxe.Quirks
-	files                 reportFiles
+	interfaces     []string
+	mode, pcap     string
+	check          checkOptions
+	trace, verbose bool
+	faults         []fault.Rule
+	quirks         rxe.Quirks
+	files          reportFiles
 }
 
 func newExecCommand(a *app) *cobra.Command {
@@ -49,7 +50,7 @@ With --json the verdict goes to standard error, as its last two lines.`,
 	flags := cmd.Flags()
 	flags.SetInterspersed(false) // what follows PROG is its own
 	flags.StringArrayVarP(&o.interfaces, "interface", "i", nil, "put a device on this Ethernet `interface`; may be repeated")
-	flags.BoolVar(&o.check, "check", false, "print the lifecycle checker's findings, and fail if any is an error")
+	o.check.flags(cmd)
 	pcapFlag(cmd, &o.pcap)
 	o.files.flags(cmd)
 	flags.BoolVar(&o.trace, "trace", false, "print the device's events")

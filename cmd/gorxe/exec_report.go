@@ -3,15 +3,15 @@
 package main
 
 import (
+	"io"
 	"path/filepath"
 	"strings"
 	"syscall"
 	"time"
 
-	"github.com/gorxe/gorxe/internal/check"
-	"github.com/gorxe/gorxe/internal/plural"
 	"github.com/gorxe/gorxe/internal/report"
 	"github.com/gorxe/gorxe/internal/timeline"
+	"github.com/gorxe/gorxe/internal/verdict"
 )
 
 const (
@@ -26,7 +26,7 @@ type execRun struct {
 	args     []string
 	started  time.Time
 	timeline *timeline.Timeline // nil unless a report is wanted
-	checker  *check.Checker     // nil without --check
+	tally    *verdict.Tally     // nil without --check
 
 	closing  []timeline.Entry
 	problems []string // why it has failed
@@ -49,21 +49,27 @@ func (r *execRun) fail(err error) {
 	r.closing = append(r.closing, timeline.Entry{Time: time.Now(), Host: execHost, Kind: timeline.KindFailure, Note: oneLine(err)})
 }
 
+// judge prints the result of --check, and reports whether it passes.
+func (r *execRun) judge(w io.Writer, t *verdict.Tally) bool {
+	problems := t.Problems()
+	r.tally, r.problems = t, append(r.problems, problems...)
+	if t.Errors == 0 {
+		r.remarks = append(r.remarks, "the checker found no error")
+	}
+	r.closing = append(r.closing, t.Entries(execHost, len(r.problems) > 0)...)
+	return t.Print(w, len(r.problems) > 0) == nil && len(problems) == 0
+}
+
 func (r *execRun) result() report.Case {
 	c := report.Case{Name: report.Command(r.args...), Outcome: report.Passed, Duration: time.Since(r.started)}
-	if r.checker != nil {
-		c.Findings = r.checker.Findings()
-		if n := r.checker.Count(check.Error); n > 0 {
-			r.problems = append(r.problems, "the checker found "+plural.Count(n, "error"))
-		} else {
-			r.remarks = append(r.remarks, "the checker found no error")
-		}
+	if r.tally != nil {
+		c.Describe(r.tally)
 	}
 	if len(r.problems) > 0 {
 		c.Outcome = report.Failed
 	}
 	c.Summary = strings.Join(append(r.problems, r.remarks...), "; ") + "."
-	c.Record = r.timeline.Record(append(r.closing, timeline.Findings(execHost, c.Findings)...)...)
+	c.Record = r.timeline.Record(r.closing...)
 	return c
 }
 

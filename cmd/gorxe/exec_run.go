@@ -15,7 +15,6 @@ import (
 	"syscall"
 	"time"
 
-	"github.com/gorxe/gorxe/internal/check"
 	"github.com/gorxe/gorxe/internal/supervisor"
 	"github.com/gorxe/gorxe/internal/supervisor/devices"
 	"github.com/gorxe/gorxe/internal/timeline"
@@ -36,11 +35,12 @@ func runExec(ctx context.Context, a *app, o *execOptions, args []string) error {
 		return supervisor.RunFront()
 	}
 	log := slog.New(execLog{a.stderr, o.verbose})
-	if err := o.files.create(); err != nil {
+	if err := errors.Join(o.files.create(), o.check.load()); err != nil {
+		o.files.discard()
 		return err
 	}
 	opts := o.deviceOptions(a, log)
-	run := &execRun{args: args, started: time.Now(), timeline: opts.Timeline, checker: opts.Checker}
+	run := &execRun{args: args, started: time.Now(), timeline: opts.Timeline}
 	notStarted := func(err error) error {
 		run.fail(err)
 		if err := run.report(a, &o.files); err != nil {
@@ -78,8 +78,10 @@ func runExec(ctx context.Context, a *app, o *execOptions, args []string) error {
 		run.fail(err)
 		failed = true
 	}
-	if c := run.checker; c != nil {
-		failed = c.Report(a.stderr) != nil || c.Count(check.Error) > 0 || failed
+	if tally := set.Tally(); o.check.Check {
+		failed = !run.judge(a.stderr, &tally) || failed
+	} else if line := tally.FirstFailureLine(true); line != "" && status != 0 {
+		log.Warn(line)
 	}
 	if err := run.report(a, &o.files); err != nil {
 		log.Error(oneLine(err))
@@ -95,11 +97,8 @@ func runExec(ctx context.Context, a *app, o *execOptions, args []string) error {
 
 func (o *execOptions) deviceOptions(a *app, log *slog.Logger) devices.Options {
 	opts := devices.Options{
-		Interfaces: o.interfaces, Socket: a.socket(), Faults: o.faults, Quirks: o.quirks, Pcap: o.pcap,
+		Interfaces: o.interfaces, Socket: a.socket(), Faults: o.faults, Quirks: o.quirks, Pcap: o.pcap, Checker: o.check.checker(), Strict: o.check.Strict,
 		Handlers: daemonJobs(), Version: buildVersion().Version, Logger: log,
-	}
-	if o.check {
-		opts.Checker = new(check.Checker)
 	}
 	if o.files.wanted() || a.json {
 		opts.Timeline, opts.Host = timeline.New(execWindow), execHost

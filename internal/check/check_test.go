@@ -37,7 +37,7 @@ func wantRules(t *testing.T, c *Checker, want ...Rule) {
 
 func report(c *Checker) string {
 	var b strings.Builder
-	c.Report(&b)
+	b.WriteString(new(c.Result()).Text())
 	return b.String()
 }
 
@@ -98,7 +98,7 @@ func TestTracersAreKeptApart(t *testing.T) {
 	}
 	all.Wait()
 	got := report(&c)
-	for _, want := range []string{"PD#1 (made at host.go:0) was left open\n", "PD#1 (made at host.go:1) was left open\n", "0 errors, 2 warnings\n"} {
+	for _, want := range []string{"PD#1 (made at host.go:", "also: 1 PD made at host.go:", "host.go:0", "host.go:1", "0 errors, 2 warnings\n"} {
 		if !strings.Contains(got, want) {
 			t.Errorf("no %q in\n%s", want, got)
 		}

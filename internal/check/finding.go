@@ -4,6 +4,7 @@ import (
 	"fmt"
 	"time"
 
+	"github.com/gorxe/gorxe/internal/callstack"
 	"github.com/gorxe/gorxe/rxe/trace"
 )
 
@@ -76,10 +77,16 @@ type Finding struct {
 	Severity Severity     `json:"severity"`
 	Rule     Rule         `json:"rule"`
 	Time     time.Time    `json:"time"`
+	Host     string       `json:"host,omitzero"`
 	Device   string       `json:"device,omitzero"`
 	Object   trace.Object `json:"object"`
 	// Site is where the object was made, if that is known.
 	Site string `json:"site,omitzero"`
+	// Made and Destroyed are the calls of a program under gorxe exec that did so to the object.
+	Made      *callstack.Call `json:"made,omitzero"`
+	Destroyed *callstack.Call `json:"destroyed,omitzero"`
+	// Status is that of a completion.
+	Status string `json:"status,omitzero"`
 	// Message names the object and where it was made, and says what happened.
 	Message string `json:"message"`
 	Fix     string `json:"fix"`
@@ -87,12 +94,17 @@ type Finding struct {
 }
 
 // String returns two lines: what happened, and the fix.
-func (f Finding) String() string {
+func (f Finding) String() string { return f.text("") }
+
+func (f Finding) text(more string) string {
+	if f.Host != "" {
+		f.Message = f.Host + ": " + f.Message
+	}
 	times := ""
 	if f.Count > 1 {
 		times = fmt.Sprintf(" (%d times)", f.Count)
 	}
-	return fmt.Sprintf("%s: %s: %s%s\n    fix: %s", f.Severity, f.Rule, f.Message, times, f.Fix)
+	return fmt.Sprintf("%s: %s: %s%s%s\n    fix: %s", f.Severity, f.Rule, f.Message, times, more, f.Fix)
 }
 
 // at words a site, which may be unknown.

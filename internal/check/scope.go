@@ -4,6 +4,7 @@ import (
 	"fmt"
 	"net/netip"
 
+	"github.com/gorxe/gorxe/internal/callstack"
 	"github.com/gorxe/gorxe/internal/recent"
 	"github.com/gorxe/gorxe/roce"
 	"github.com/gorxe/gorxe/rxe/trace"
@@ -35,6 +36,7 @@ type scope struct {
 	add func(Finding)
 	// event is the one in hand. Without this copy, every event would move to the heap.
 	event trace.Event
+	call  *callstack.Call // that caused it, or nil
 
 	open      map[trace.Object]*object
 	closedQPs recent.Map[trace.Object, *object]
@@ -67,6 +69,8 @@ type object struct {
 	qpn      uint32 // of a QP, or the one that an ID offered
 	key      uint32
 	src, dst netip.AddrPort
+	// made and destroyed are known for a program under gorxe exec.
+	made, destroyed *callstack.Call
 
 	leaked   bool
 	managed  bool   // a QP that an ID moves
@@ -129,14 +133,18 @@ func (s *scope) subject(e *trace.Event) *object {
 
 // report adds a finding whose message starts with the name of o.
 func (s *scope) report(rule Rule, o *object, e *trace.Event, happened string) {
-	s.add(Finding{
+	f := Finding{
 		Severity: rules[rule].severity, Rule: rule, Time: e.Time, Device: o.device, Object: o.id, Site: o.site,
-		Message: o.String() + " " + happened, Fix: rules[rule].fix,
-	})
+		Message: o.String() + " " + happened, Fix: rules[rule].fix, Made: o.made, Destroyed: o.destroyed,
+	}
+	if rule == CompletionAfterDestroy {
+		f.Status = e.Status
+	}
+	s.add(f)
 }
 
 func (s *scope) created(e *trace.Event) {
-	o := &object{id: e.Object, device: e.Device, site: e.Site, qpn: e.QPN, key: e.Key}
+	o := &object{id: e.Object, device: e.Device, site: e.Site, qpn: e.QPN, key: e.Key, made: s.call}
 	s.open[o.id] = o
 	if o.id.Kind == trace.KindQP {
 		s.numbered.Put(number{o.device, o.qpn}, o)
@@ -153,7 +161,7 @@ func (s *scope) leaked(e *trace.Event) {
 func (s *scope) destroyed(e *trace.Event) {
 	o := s.subject(e)
 	delete(s.open, o.id)
-	o.endSite, o.endState = e.Site, e.State
+	o.endSite, o.endState, o.destroyed = e.Site, e.State, s.call
 	switch o.id.Kind {
 	case trace.KindQP:
 		s.closedQPs.Put(o.id, o)

@@ -1,11 +1,13 @@
 package daemon
 
 import (
+	"fmt"
 	"time"
 
 	"github.com/gorxe/gorxe/internal/host"
 	"github.com/gorxe/gorxe/internal/private"
 	"github.com/gorxe/gorxe/internal/timeline"
+	"github.com/gorxe/gorxe/internal/verdict"
 	"github.com/gorxe/gorxe/rxe/fault"
 	"github.com/gorxe/gorxe/rxe/link"
 )
@@ -17,6 +19,8 @@ type Recording struct {
 	// Private says that no other engine shares the links, so that a looped packet which
 	// does not come back is lost.
 	Private bool
+	// Rules, if set, counts the hits of fault rules.
+	Rules *verdict.Rules
 }
 
 func (r Recording) tap(dev *host.Device) {
@@ -31,14 +35,41 @@ func (r Recording) tap(dev *host.Device) {
 }
 
 // addFault adds a rule to a link, and notes that and each of its hits.
-func (r Recording) addFault(faults *fault.Link, rule fault.Rule) (fault.ID, error) {
-	if r.Timeline == nil {
-		return faults.Add(rule)
+func (r Recording) addFault(faults *fault.Link, rule fault.Rule) (id fault.ID, err error) {
+	if why := cannotActOnLoop(rule); r.Private && why != "" {
+		return 0, fmt.Errorf("%w: '%v' cannot act on a private device: %s", fault.ErrRule, rule, why)
 	}
 	added := time.Now()
-	id, err := faults.AddFunc(rule, r.Timeline.OnHit(r.Host, rule))
-	if err == nil {
+	err = r.Rules.Add(r.Host, rule, func(count func()) error {
+		id, err = faults.AddFunc(rule, r.onHit(rule, count))
+		return err
+	})
+	if err == nil && r.Timeline != nil {
 		r.Timeline.Add(timeline.Entry{Time: added, Host: r.Host, Kind: timeline.KindFault, Note: "add fault " + rule.String()})
 	}
 	return id, err
+}
+
+// onHit joins the timeline's hook with count, either of which may be missing.
+func (r Recording) onHit(rule fault.Rule, count func()) func() {
+	if r.Timeline == nil {
+		return count
+	}
+	note := r.Timeline.OnHit(r.Host, rule)
+	return func() {
+		if note(); count != nil {
+			count()
+		}
+	}
+}
+
+// cannotActOnLoop returns why a rule can do nothing to packets that never leave their device, or "".
+func cannotActOnLoop(rule fault.Rule) string {
+	switch {
+	case rule.Action == fault.CarrierLoss:
+		return "its packets use no cable; use link-down or drop, or give the programs hosts of their own with gorxe lab"
+	case rule.Direction == link.Received:
+		return "rules see its packets once, as they are sent; leave out dir=in"
+	}
+	return ""
 }

@@ -10,6 +10,7 @@ import (
 
 	"github.com/gorxe/gorxe/internal/check"
 	"github.com/gorxe/gorxe/internal/timeline"
+	"github.com/gorxe/gorxe/internal/verdict"
 )
 
 // CaseJSON is a case in JSON.
@@ -23,6 +24,8 @@ type CaseJSON struct {
 
 	FirstFailure *failureJSON    `json:"first_failure,omitzero"`
 	Findings     []check.Finding `json:"findings"`
+	// Check is the tally of a checked run, without the findings.
+	Check *verdict.Tally `json:"check,omitzero"`
 	*timeline.Totals
 }
 
@@ -47,6 +50,10 @@ func (c *Case) JSON() CaseJSON {
 	j := CaseJSON{
 		Type: "case", Name: c.Name, Outcome: c.Outcome, Summary: c.Summary, Seconds: c.Duration.Seconds(), Command: c.Command,
 		Findings: append([]check.Finding{}, c.Findings...),
+	}
+	if c.tally != nil {
+		j.Check = new(*c.tally)
+		j.Check.Findings, j.Check.Unpaired = nil, nil
 	}
 	if c.Record != nil {
 		j.Totals = &c.Record.Totals

@@ -14,6 +14,7 @@ import (
 	"github.com/gorxe/gorxe/internal/escape"
 	"github.com/gorxe/gorxe/internal/plural"
 	"github.com/gorxe/gorxe/internal/timeline"
+	"github.com/gorxe/gorxe/internal/verdict"
 )
 
 // Report is the result of one command. All its text may come from anywhere.
@@ -50,6 +51,20 @@ type Case struct {
 	Command string
 	// Record is nil for a case that needs no ladder.
 	Record *timeline.Record
+
+	tally *verdict.Tally
+}
+
+// Describe adds the findings and the counts of a checked run.
+func (c *Case) Describe(t *verdict.Tally) {
+	c.tally, c.Findings = t, t.Findings
+	c.Notes = append(c.Notes, Note{Label: "Checked", Text: t.Counts()})
+	if line := t.FirstFailureLine(false); line != "" {
+		c.Notes = append(c.Notes, Note{Label: "First failed completion", Text: t.FirstFailure.String()})
+	}
+	for _, s := range t.Suppressed {
+		c.Notes = append(c.Notes, Note{Label: "Suppressed", Text: s.String()})
+	}
 }
 
 // Note is a paragraph about a case.

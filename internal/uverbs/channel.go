@@ -16,10 +16,12 @@ const maxHandle = 65535
 
 // channel is an open rdma_cm: a queue of events, and the IDs that feed it.
 type channel struct {
+	fileOwner
 	s         *session
 	file      File
 	queue     *cm.Queue
 	endpoints map[*endpoint]bool // guarded by cmTables.mu
+	asked     bool               // for an event, in vain; guarded likewise
 }
 
 // cmTables are a session's IDs and multicast memberships. They span its
@@ -40,7 +42,8 @@ type endpoint struct {
 	creator  uint32 // the thread
 	datagram bool
 	channel  *channel
-	reported uint32 // events that the program has read
+	reported uint32       // events that the program has read
+	told     cm.EventType // the last of them
 	groups   map[netip.Addr]*membership
 }
 
@@ -117,7 +120,7 @@ func (c *channel) getEvent(r abi.GetEventRequest) (Reply, error) {
 		if err != nil {
 			return Reply{}, err
 		}
-		if !ok {
+		if c.asked = !ok; !ok {
 			return Reply{Errno: syscall.EAGAIN}, nil
 		}
 		if reply, ok := c.reportLocked(e); ok {
@@ -178,7 +181,7 @@ func (c *channel) reportLocked(event cm.Event) (reply Reply, ok bool) {
 		out.User, out.ID = m.user, m.handle
 		m.reported++
 	}
-	e.reported++
+	e.reported, e.told = e.reported+1, event.Type
 	if event.Err != nil {
 		c.s.explain("%v", event)
 	}

@@ -14,6 +14,7 @@ import (
 
 // verbsContext is an open uverbs node.
 type verbsContext struct {
+	fileOwner
 	s      *session
 	port   *port
 	dev    *rxe.Device

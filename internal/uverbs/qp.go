@@ -132,6 +132,8 @@ func (c *verbsContext) findQP(handle uint32) (*queuePair, error) {
 // moved follows the program's change of the QP's state.
 func (q *queuePair) moved(to rxe.State) {
 	switch to {
+	case rxe.StateRTR:
+		q.c.s.server.ledger.connected(q.engine)
 	case rxe.StateRTS:
 		q.acceptSends()
 	case rxe.StateReset:

@@ -171,6 +171,7 @@ func (q *queuePair) retire(wc *rxe.WC) (show bool) {
 	if show {
 		q.acceptSends() // before the program can see the failure, and post to drain the QP
 		q.c.s.failed.suspect(q)
+		q.c.s.server.ledger.failed(q.c, wc)
 		if wc.Status != rxe.StatusFlushed {
 			q.c.s.explain("QP %d: work request %d failed with %v: %v", wc.QP.Num(), wc.ID, wc.Status, wc.Err)
 		}

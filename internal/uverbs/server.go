@@ -5,16 +5,16 @@ import (
 	"fmt"
 	"maps"
 	"slices"
-	"strings"
 	"sync"
 	"sync/atomic"
 	"syscall"
 
 	"github.com/gorxe/gorxe/cm"
+	"github.com/gorxe/gorxe/internal/callstack"
 	"github.com/gorxe/gorxe/internal/memlock"
 	"github.com/gorxe/gorxe/internal/procmem"
+	"github.com/gorxe/gorxe/internal/verdict"
 	"github.com/gorxe/gorxe/rxe"
-	"github.com/gorxe/gorxe/rxe/trace"
 )
 
 // maxMappings keeps the process below Linux's default of 65,530.
@@ -29,7 +29,9 @@ type Server struct {
 	// While naming is set commands run one at a time, and site names the one that runs.
 	naming atomic.Bool
 	siteMu sync.Mutex
-	site   atomic.Pointer[callSite]
+	site   atomic.Pointer[callstack.Call]
+
+	ledger ledger
 }
 
 // NewServer returns a server, which needs no closing. The manager and its
@@ -38,49 +40,6 @@ func NewServer(m *cm.Manager) *Server {
 	s := &Server{manager: m}
 	s.mappings.Store(maxMappings)
 	return s
-}
-
-// NameCallers returns a recorder that passes events to next with the program and
-// its library call as their Site, in place of a line of this package.
-func (s *Server) NameCallers(next trace.Recorder) trace.Recorder {
-	s.naming.Store(true)
-	return trace.RecorderFunc(func(e trace.Event) {
-		if strings.HasPrefix(e.Site, "uverbs/") {
-			e.Site = ""
-			if site := s.site.Load(); site != nil {
-				e.Site = site.text
-			}
-		}
-		next.Record(e)
-	})
-}
-
-// callSite is the command that runs.
-type callSite struct {
-	text   string
-	caller fmt.Stringer
-}
-
-// NameProcesses is NameCallers that also gives those events the caller's PID and Process.
-func (s *Server) NameProcesses(next trace.Recorder) trace.Recorder {
-	type inProcess interface{ Process() (name string, pid int) }
-	return s.NameCallers(trace.RecorderFunc(func(e trace.Event) {
-		if site := s.site.Load(); site != nil && site.text == e.Site {
-			if caller, ok := site.caller.(inProcess); ok {
-				e.Process, e.PID = caller.Process()
-			}
-		}
-		next.Record(e)
-	}))
-}
-
-func (s *Server) setSite(site callSite) (done func()) {
-	s.siteMu.Lock()
-	s.site.Store(&site)
-	return func() {
-		s.site.Store(nil)
-		s.siteMu.Unlock()
-	}
 }
 
 // session is the back end of one supervisor. Handles mean nothing outside it,
@@ -107,6 +66,9 @@ type session struct {
 type deviceFile interface {
 	write(*Request) (Reply, error)
 	close()
+	owner() *fileOwner
+	// describe adds what the file waits for and holds.
+	describe(*verdict.Process)
 }
 
 var _ Backend = (*session)(nil)
@@ -150,12 +112,13 @@ func (s *session) do(r *Request) (Reply, error) {
 	s.mu.Unlock()
 	switch {
 	case f != nil && r.Action == Write:
+		s.server.ledger.used(f, r.Caller)
 		_, isCM := f.(*channel)
 		if isCM { // what was posted goes before a message such as a DREQ
 			s.doorbells.take(func(*rxe.Device) {})
 		}
 		if r.Caller != nil && s.server.naming.Load() && !r.Quick() {
-			defer s.server.setSite(callSite{r.Caller.String() + " " + r.Call(isCM), r.Caller})()
+			defer s.server.setSite(r, isCM)()
 		}
 		return f.write(r)
 	case f != nil && r.Action == Doorbell:
@@ -164,6 +127,7 @@ func (s *session) do(r *Request) (Reply, error) {
 			return Reply{}, nil
 		}
 	case f != nil && r.Action == CloseFile:
+		s.server.ledger.closing(f)
 		f.close()
 		for _, p := range s.ports { // for a script that reads them after the program
 			p.publishCounters()
@@ -214,6 +178,7 @@ func (s *session) Close() {
 	s.doorbells.close()
 	s.work.Wait()
 	for _, id := range slices.Sorted(maps.Keys(files)) {
+		s.server.ledger.closing(files[id])
 		files[id].close()
 	}
 }

@@ -17,6 +17,7 @@ import (
 	"github.com/gorxe/gorxe/internal/daemon"
 	"github.com/gorxe/gorxe/internal/timeline"
 	"github.com/gorxe/gorxe/internal/uverbs"
+	"github.com/gorxe/gorxe/internal/verdict"
 	"github.com/gorxe/gorxe/rxe"
 	"github.com/gorxe/gorxe/rxe/fault"
 	"github.com/gorxe/gorxe/rxe/link"
@@ -62,6 +63,9 @@ type Set struct {
 	Interface string
 
 	host      *daemon.Daemon
+	server    *uverbs.Server
+	checker   *check.Checker
+	rules     *verdict.Rules
 	stopTrace func()
 	timeline  *timeline.Timeline
 }
@@ -79,6 +83,9 @@ func Open(ctx context.Context, o Options) (*Set, error) {
 		Device: rxe.Config{Quirks: o.Quirks, Strict: o.Strict, Tracer: tracer}, Socket: ownSocketPrefix + rand.Text()[:12],
 		Pcap: o.Pcap, Handlers: o.Handlers, Version: o.Version, Logger: o.Logger,
 		Recording: daemon.Recording{Timeline: o.Timeline, Host: o.Host},
+	}
+	if o.Checker != nil {
+		cfg.Recording.Rules = new(verdict.Rules)
 	}
 	switch {
 	case len(o.Interfaces) > 0:
@@ -114,7 +121,8 @@ func Open(ctx context.Context, o Options) (*Set, error) {
 	}
 	server := uverbs.NewServer(d.Manager())
 	if o.Checker != nil {
-		tracer.Attach(server.NameCallers(o.Checker))
+		server.KeepTally()
+		tracer.Attach(server.NameCalls(o.Checker.RecordCall))
 	}
 	stopTrace := func() {}
 	if o.Trace != nil {
@@ -135,7 +143,23 @@ func Open(ctx context.Context, o Options) (*Set, error) {
 			return nil, errors.Join(err, d.Close())
 		}
 	}
-	return &Set{Connect: server.Connect, Socket: cfg.Socket, Interface: first, host: d, stopTrace: func() { stopTrace(); stopEvents() }, timeline: o.Timeline}, nil
+	return &Set{
+		Connect: server.Connect, Socket: cfg.Socket, Interface: first, host: d, server: server, checker: o.Checker, rules: cfg.Recording.Rules,
+		stopTrace: func() { stopTrace(); stopEvents() }, timeline: o.Timeline,
+	}, nil
+}
+
+// Tally returns what the programs have done so far, and what they wait for. Without a
+// checker it has only the first failed completion. It may follow Close.
+func (s *Set) Tally() verdict.Tally {
+	t := s.server.Tally()
+	if s.checker != nil {
+		t.Result, t.Rules = s.checker.Result(), s.rules.List()
+	}
+	for i := range t.Rules {
+		t.Rules[i].Host = "" // whoever adds up several hosts names them
+	}
+	return t
 }
 
 // Environ returns env with the variables that lead a program's own calls to these devices.
