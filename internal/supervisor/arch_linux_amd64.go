@@ -14,8 +14,13 @@ const (
 	largeFile  = 0o100000 // O_LARGEFILE as the kernel defines it
 )
 
-// idleCode reads a byte of standard input, and exits.
+// idleCode closes all descriptors but standard input, reads a byte of that, and exits.
 var idleCode = []byte{
+	0xbf, 1, 0, 0, 0, // mov edi, 1
+	0xbe, 0xff, 0xff, 0xff, 0xff, // mov esi, -1
+	0x31, 0xd2, // xor edx, edx
+	0xb8, unix.SYS_CLOSE_RANGE & 0xff, unix.SYS_CLOSE_RANGE >> 8, 0, 0, // mov eax, SYS_CLOSE_RANGE
+	0x0f, 0x05, // syscall
 	0x31, 0xff, // xor edi, edi
 	0x48, 0x89, 0xe6, // mov rsi, rsp
 	0xba, 1, 0, 0, 0, // mov edx, 1

@@ -43,3 +43,9 @@ print(len(list(iter(lambda: sigtimedwait(counted, 0), None))), "more")
 		})
 	}
 }
+
+func TestExecHoldsNoInheritedDescriptor(t *testing.T) {
+	// The program ends only once the reader has seen it close descriptor 9.
+	newExecHost(t).run(t, `mkfifo fifo; { cat fifo; >closed; } &
+		exec gorxe exec bash -c 'exec 9>&-; timeout 60 bash -c "await test -e closed"' 9>fifo`)
+}
