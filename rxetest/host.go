@@ -3,7 +3,6 @@ package rxetest
 import (
 	"context"
 	"errors"
-	"fmt"
 	"net/netip"
 	"sync/atomic"
 
@@ -16,15 +15,18 @@ import (
 // a connection manager. When a call that changes the interface returns, the device
 // has seen the change.
 //
+// With the option [Interfaces] it has several. Addr, Addr6, HostPort, Device, AddAddr and
+// RemoveAddr are then about the first, and the other methods about all. See [Host.Interface].
+//
 // Only [Network.AddHost] makes one; the zero value is not usable. AddFault and Start
 // are for the test's own goroutine, and the other methods may be called from any.
 type Host struct {
-	net     *Network
-	name    string
-	number  int
-	opts    []HostOption
-	port    *fabric.Port
-	current atomic.Pointer[incarnation] // changed under net.mu
+	net        *Network
+	name       string
+	opts       []HostOption
+	machine    *fabric.Machine
+	interfaces []*Interface
+	current    atomic.Pointer[incarnation] // changed under net.mu
 }
 
 // Name returns the host's name.
@@ -34,20 +36,16 @@ func (h *Host) Name() string { return h.name }
 func (h *Host) String() string { return h.name }
 
 // Addr returns the IPv4 address that the host started with.
-func (h *Host) Addr() netip.Addr {
-	return netip.AddrFrom4([4]byte{10, 0, byte(h.number >> 8), byte(h.number)})
-}
+func (h *Host) Addr() netip.Addr { return h.interfaces[0].Addr() }
 
 // Addr6 returns the IPv6 address that the host started with.
-func (h *Host) Addr6() netip.Addr {
-	return netip.AddrFrom16([16]byte{0: 0xfd, 14: byte(h.number >> 8), 15: byte(h.number)})
-}
+func (h *Host) Addr6() netip.Addr { return h.interfaces[0].Addr6() }
 
 // HostPort returns Addr with a port, such as "10.0.0.2:7174", for [cm.Manager.Dial].
-func (h *Host) HostPort(port uint16) string { return netip.AddrPortFrom(h.Addr(), port).String() }
+func (h *Host) HostPort(port uint16) string { return h.interfaces[0].HostPort(port) }
 
 // Device returns the host's device, which the network closes. Restart makes a new one.
-func (h *Host) Device() *rxe.Device { return h.current.Load().dev.Device }
+func (h *Host) Device() *rxe.Device { return h.interfaces[0].Device() }
 
 // CM returns the host's connection manager, which the network closes. Restart makes
 // a new one.
@@ -57,49 +55,55 @@ func (h *Host) CM() *cm.Manager { return h.current.Load().CM }
 // and the IPv6 addresses go.
 func (h *Host) LinkDown() {
 	h.net.t.Helper()
-	h.disrupt("link down", h.port.LinkDown)
+	for _, i := range h.interfaces {
+		i.LinkDown()
+	}
 }
 
 // IfDown removes every address and then sets the interface down, as ifdown does.
 func (h *Host) IfDown() {
 	h.net.t.Helper()
-	h.disrupt("ifdown", h.port.IfDown)
+	for _, i := range h.interfaces {
+		i.IfDown()
+	}
 }
 
 // LinkUp undoes LinkDown or IfDown. It sets the interface up and gives it back the
 // addresses that those took, as a network manager would.
 func (h *Host) LinkUp() {
 	h.net.t.Helper()
-	h.change("link up", h.port.LinkUp)
+	for _, i := range h.interfaces {
+		i.LinkUp()
+	}
 }
 
 // SetCarrier pulls the host's cable, or plugs it in again. Without carrier, packets
 // vanish and sends do not fail until their retries run out.
 func (h *Host) SetCarrier(carrier bool) {
 	h.net.t.Helper()
-	if carrier {
-		h.change("carrier on", func() error { return h.port.SetCarrier(true) })
-	} else {
-		h.disrupt("carrier off", func() error { return h.port.SetCarrier(false) })
+	for _, i := range h.interfaces {
+		i.SetCarrier(carrier)
 	}
 }
 
 // AddAddr gives the interface another address. Hosts reach each other within a prefix.
 func (h *Host) AddAddr(addr netip.Prefix) {
 	h.net.t.Helper()
-	h.change(fmt.Sprint("add address ", addr), func() error { return h.port.AddAddr(addr) })
+	h.interfaces[0].AddAddr(addr)
 }
 
 // RemoveAddr takes an address from the interface.
 func (h *Host) RemoveAddr(addr netip.Addr) {
 	h.net.t.Helper()
-	h.disrupt(fmt.Sprint("remove address ", addr), func() error { return h.port.RemoveAddr(addr) })
+	h.interfaces[0].RemoveAddr(addr)
 }
 
 // SetMTU sets the MTU of this host's interface alone. See [Network.SetMTU].
 func (h *Host) SetMTU(mtu int) {
 	h.net.t.Helper()
-	h.change(fmt.Sprint("MTU ", mtu), func() error { return h.port.SetMTU(mtu) })
+	for _, i := range h.interfaces {
+		i.SetMTU(mtu)
+	}
 }
 
 // RemoveDevice deletes the interface, as unplugging an adapter does. Every QP fails,
@@ -107,7 +111,9 @@ func (h *Host) SetMTU(mtu int) {
 // to the interface do nothing until Restart brings it back.
 func (h *Host) RemoveDevice() {
 	h.net.t.Helper()
-	h.disrupt("remove device", h.port.Remove)
+	for _, i := range h.interfaces {
+		i.RemoveDevice()
+	}
 }
 
 // Crash ends the host's RDMA without a word to any peer, while its interface stays
@@ -152,11 +158,13 @@ func (h *Host) change(what string, f func() error) {
 	h.net.change(h, what, func() error { return errors.Join(f(), h.syncLocked()) })
 }
 
-// syncLocked returns once the device has seen the state of the interface.
+// syncLocked returns once the devices have seen the state of the interfaces.
 func (h *Host) syncLocked() error {
 	in := h.current.Load()
-	if err := in.dev.Sync(context.Background()); !in.Crashed() && !errors.Is(err, rxe.ErrClosed) {
-		return err
+	for _, dev := range in.devices {
+		if err := dev.Sync(context.Background()); err != nil && !in.Crashed() && !errors.Is(err, rxe.ErrClosed) {
+			return err
+		}
 	}
 	return nil
 }

@@ -6,20 +6,23 @@ import (
 	"sync/atomic"
 
 	"github.com/gorxe/gorxe/internal/explore"
+	"github.com/gorxe/gorxe/internal/fabric"
 	"github.com/gorxe/gorxe/internal/host"
 	"github.com/gorxe/gorxe/internal/timeline"
 	"github.com/gorxe/gorxe/internal/uverbs"
 	"github.com/gorxe/gorxe/roce"
 	"github.com/gorxe/gorxe/rxe"
+	"github.com/gorxe/gorxe/rxe/fault"
+	"github.com/gorxe/gorxe/rxe/link"
 	"github.com/gorxe/gorxe/rxe/trace"
 )
 
 // incarnation is a host from a start until it crashes or closes.
 type incarnation struct {
 	*host.Host
-	dev    *host.Device
-	ctx    context.Context
-	cancel context.CancelFunc
+	devices []*host.Device // one for each interface
+	ctx     context.Context
+	cancel  context.CancelFunc
 
 	server   *uverbs.Server
 	programs []*Program // guarded by the network's mu
@@ -29,11 +32,8 @@ type incarnation struct {
 
 // startLocked begins an incarnation, with a new interface if the host has none.
 func (h *Host) startLocked() error {
-	n, in, cfg := h.net, new(incarnation), h.configure()
-	l, err := h.port.Open(cfg.Device.Link)
-	if err == nil {
-		in.Host, in.dev, err = host.Start(l, cfg)
-	}
+	n := h.net
+	in, err := h.assemble()
 	if err != nil {
 		return err
 	}
@@ -55,8 +55,38 @@ func (h *Host) startLocked() error {
 	return err
 }
 
+// assemble makes the manager and the devices.
+func (h *Host) assemble() (in *incarnation, err error) {
+	in, cfg := new(incarnation), h.configure()
+	var port *fabric.Port // that is being plugged
+	if plan := h.net.plan; plan != nil {
+		cfg.Intercept = func(faults *fault.Link) link.Link {
+			return plan.Intercept(explore.Sender{Name: h.name, Port: port, Before: h.beforeFault})(faults)
+		}
+	}
+	for _, p := range h.machine.Ports {
+		cfg.Tap = h.net.timeline.Tap(h.name, p.MAC) // the timeline learns each MAC, and the taps are alike
+	}
+	if in.Host, err = host.New(cfg); err != nil {
+		return nil, err
+	}
+	for _, i := range h.interfaces {
+		var dev *host.Device
+		port = i.port
+		l, err := port.Open(cfg.Device.Link)
+		if err == nil {
+			dev, err = in.Plug(interfaceName(cfg.Device.Name, i.index), l, func(*host.Device) {})
+		}
+		if err != nil {
+			return nil, errors.Join(err, in.Close())
+		}
+		in.devices = append(in.devices, dev)
+	}
+	return in, nil
+}
+
 func (h *Host) configure() host.Config {
-	cfg := host.Config{Device: rxe.Config{Name: h.name, NoProbes: true, Strict: h.net.strictDevices}, Tap: h.net.timeline.Tap(h.name, h.port.MAC)}
+	cfg := host.Config{Device: rxe.Config{Name: h.name, NoProbes: true, Strict: h.net.strictDevices}}
 	for _, o := range h.opts {
 		if o.device != nil {
 			o.device(&cfg.Device)
@@ -69,9 +99,6 @@ func (h *Host) configure() host.Config {
 	tests := cfg.Device.Tracer
 	if cfg.Device.Tracer = new(trace.Tracer); tests != nil {
 		cfg.Device.Tracer.Attach(trace.RecorderFunc(tests.Emit))
-	}
-	if plan := h.net.plan; plan != nil {
-		cfg.Intercept = plan.Intercept(explore.Sender{Name: h.name, Port: h.port, Before: h.beforeFault})
 	}
 	return cfg
 }

@@ -17,7 +17,7 @@ import (
 	"github.com/gorxe/gorxe/internal/timeline"
 )
 
-const maxHosts, timelineSize = 1<<16 - 2, 4096
+const timelineSize = 4096
 
 // Network is an Ethernet switch with hosts plugged into it. It belongs to one test,
 // and closes when that ends. Only [NewNetwork] and [Explore] make one; the zero value
@@ -43,7 +43,6 @@ type Network struct {
 	mu       sync.Mutex
 	closed   bool
 	hosts    []*Host
-	names    map[string]bool
 	rules    []*Rule
 	ends     []*End
 	workers  []worker
@@ -72,7 +71,7 @@ func newNetwork(t T, s *settings, p *explore.Plan, record *timeline.Timeline) *N
 	if err != nil {
 		skip(t, err)
 	}
-	n := &Network{t: t, strict: s.strict, strictDevices: s.strictDevices, plan: p, fabric: f, timeline: record, names: map[string]bool{}}
+	n := &Network{t: t, strict: s.strict, strictDevices: s.strictDevices, plan: p, fabric: f, timeline: record}
 	n.ctx, n.cancel = context.WithCancel(t.Context())
 	t.Cleanup(n.cleanup)
 	return n
@@ -86,21 +85,29 @@ func (n *Network) AddHost(name string, opts ...HostOption) *Host {
 	n.t.Helper()
 	var h *Host
 	n.must("AddHost", func() (err error) {
-		switch err := fabric.CheckName(name); {
-		case err != nil:
-			return err
-		case n.names[name]:
-			return fmt.Errorf("there is already a host %q", name)
-		case len(n.hosts) == maxHosts:
-			return fmt.Errorf("a network has at most %d hosts", maxHosts)
+		count := 1
+		for _, o := range opts {
+			if o.interfaces != nil {
+				count = *o.interfaces
+			}
 		}
-		h = &Host{net: n, name: name, number: len(n.hosts) + 1, opts: opts}
-		if h.port, err = n.fabric.Plug(name, netip.PrefixFrom(h.Addr(), 16), netip.PrefixFrom(h.Addr6(), 64)); err != nil {
+		var names []string
+		for i := range min(count, fabric.MaxInterfaces+1) {
+			names = append(names, interfaceName(name, i))
+		}
+		h = &Host{net: n, name: name, opts: opts}
+		subnets := fabric.Subnets{IPv4: netip.MustParsePrefix("10.0.0.0/16"), IPv6: netip.MustParsePrefix("fd00::/64")}
+		if h.machine, err = n.fabric.AddMachine(name, subnets, names...); err != nil {
 			return err
+		}
+		for i, p := range h.machine.Ports {
+			h.interfaces = append(h.interfaces, &Interface{h, i, p})
 		}
 		if err = h.startLocked(); h.current.Load() != nil { // every host of the network has an incarnation
-			n.hosts, n.names[name] = append(n.hosts, h), true
-			n.byMAC.Store(h.port.MAC, h)
+			n.hosts = append(n.hosts, h)
+			for _, p := range h.machine.Ports {
+				n.byMAC.Store(p.MAC, h)
+			}
 		}
 		return err
 	})
@@ -156,7 +163,7 @@ func (n *Network) Partition(side ...*Host) {
 		n.disrupted.Store(true)
 		var ports []*fabric.Port
 		for _, h := range side {
-			ports = append(ports, h.port)
+			ports = append(ports, h.machine.Ports...)
 		}
 		return n.fabric.Partition(ports)
 	})

@@ -141,8 +141,9 @@ func Only(name string) Option {
 // A HostOption changes a host that [Network.AddHost] makes. The zero HostOption
 // changes nothing.
 type HostOption struct {
-	device func(*rxe.Config)
-	cm     func(*cm.Config)
+	device     func(*rxe.Config)
+	cm         func(*cm.Config)
+	interfaces *int
 }
 
 // DeviceConfig lets adjust change the configuration of the host's device, at each

@@ -38,8 +38,8 @@ type Program struct {
 	status syscall.WaitStatus // set before done is closed
 }
 
-// Start runs an unmodified program, such as rping, with the host's device as its only
-// one, as "gorxe exec" does. It has the test's environment and directory. On a [Veth]
+// Start runs an unmodified program, such as rping, with the host's devices as its only
+// ones, as "gorxe exec" does. It has the test's environment and directory. On a [Veth]
 // network it also has the host's interface, and so can reach other hosts by TCP.
 //
 // What the program leaves open is no leak, since the kernel would free it too. If the
@@ -77,7 +77,7 @@ func (p *Program) startLocked(h *Host, args []string) error {
 	}
 	defer w.Close()
 	p.on.hasPrograms.Store(true)
-	err = h.port.Within(func() (err error) {
+	err = h.machine.Ports[0].Within(func() (err error) {
 		p.process, err = supervisor.Start(supervisor.Config{
 			Args: args, Stdout: w, Stderr: w, Backend: p.on.server.Connect,
 			Logger: slog.New(slog.NewTextHandler(&p.output, nil)),

@@ -15,12 +15,13 @@ import (
 // unless it was used up there. Only AddFault makes one; the zero value is not usable.
 // Its methods may be called concurrently.
 type Rule struct {
-	net  *Network
-	host *Host // nil for all
-	rule fault.Rule
-	hits atomic.Int64
+	net   *Network
+	host  *Host      // nil for all
+	iface *Interface // nil for all of the host
+	rule  fault.Rule
+	hits  atomic.Int64
 
-	placed map[*Host]placement // guarded by net.mu
+	placed map[*Interface]placement // guarded by net.mu
 }
 
 type placement struct {
@@ -35,19 +36,19 @@ type placement struct {
 // meets it once.
 func (n *Network) AddFault(rule string) *Rule {
 	n.t.Helper()
-	return n.addFault(nil, rule)
+	return n.addFault(nil, nil, rule)
 }
 
 // AddFault puts a rule in effect on this host alone. Unless it has a dir, it applies
 // both to what the host sends and to what it receives. See [Network.AddFault].
 func (h *Host) AddFault(rule string) *Rule {
 	h.net.t.Helper()
-	return h.net.addFault(h, rule)
+	return h.net.addFault(h, nil, rule)
 }
 
-func (n *Network) addFault(only *Host, text string) *Rule {
+func (n *Network) addFault(only *Host, iface *Interface, text string) *Rule {
 	n.t.Helper()
-	r := &Rule{net: n, host: only, placed: map[*Host]placement{}}
+	r := &Rule{net: n, host: only, iface: iface, placed: map[*Interface]placement{}}
 	n.must("AddFault", func() (err error) {
 		if r.rule, err = fault.Parse(text); err != nil {
 			return err
@@ -65,19 +66,27 @@ func (n *Network) addFault(only *Host, text string) *Rule {
 func (r *Rule) isOutage() bool { return r.rule.Action >= fault.LinkDown }
 
 // installLocked adds the rule to the host's present incarnation, if it belongs there.
-func (r *Rule) installLocked(h *Host) error {
+func (r *Rule) installLocked(h *Host) (err error) {
+	for _, i := range h.interfaces {
+		err = errors.Join(err, r.placeLocked(i))
+	}
+	return err
+}
+
+func (r *Rule) placeLocked(i *Interface) error {
+	h := i.host
 	in, rule := h.current.Load(), r.rule
-	if r.host != nil && r.host != h || in.Crashed() || r.placed[h].usedUp() {
+	if r.host != nil && r.host != h || r.iface != nil && r.iface != i || in.Crashed() || r.placed[i].usedUp() {
 		return nil
 	}
 	if r.host == nil && !r.isOutage() {
 		rule.Direction = cmp.Or(rule.Direction, link.Sent)
 	}
 	if r.host == nil && (rule.Rate != 0 || rule.Action == fault.Corrupt) {
-		rule.Seed += uint64(h.number) << 32
+		rule.Seed += uint64(h.machine.Number)<<32 + uint64(i.index)<<48
 	}
 	noteHit := r.net.timeline.OnHit(h.name, r.rule)
-	id, err := in.dev.Faults.AddFunc(rule, func() {
+	id, err := in.devices[i.index].Faults.AddFunc(rule, func() {
 		noteHit()
 		r.hits.Add(1)
 		if r.isOutage() {
@@ -87,7 +96,7 @@ func (r *Rule) installLocked(h *Host) error {
 	if err != nil {
 		return err
 	}
-	r.placed[h] = placement{in.dev.Faults, id}
+	r.placed[i] = placement{in.devices[i.index].Faults, id}
 	return h.syncLocked()
 }
 
@@ -105,9 +114,9 @@ func (r *Rule) Remove() {
 	n.t.Helper()
 	n.change(r.host, "remove fault "+r.rule.String(), func() (err error) {
 		n.rules = slices.DeleteFunc(n.rules, func(other *Rule) bool { return other == r })
-		for h, p := range r.placed {
+		for i, p := range r.placed {
 			p.link.Remove(p.id)
-			err = errors.Join(err, h.syncLocked())
+			err = errors.Join(err, i.host.syncLocked())
 		}
 		return err
 	})
