@@ -3,6 +3,7 @@ package main
 import (
 	"cmp"
 	"context"
+	"errors"
 	"fmt"
 
 	"github.com/spf13/cobra"
@@ -17,7 +18,7 @@ func doctorJob() daemon.Call[doctor.Options, doctor.Finding, daemon.None] {
 	return daemon.Call[doctor.Options, doctor.Finding, daemon.None]{
 		Name: "doctor",
 		Serve: func(ctx context.Context, env daemon.Env, o doctor.Options, report func(doctor.Finding)) (daemon.None, error) {
-			return daemon.None{}, doctor.Examine(ctx, env.Device, o, report)
+			return daemon.None{}, env.Within(func() error { return doctor.Examine(ctx, env.Device, o, report) })
 		},
 	}
 }
@@ -68,7 +69,14 @@ func (a *app) doctor(ctx context.Context, target daemon.Target, o doctor.Options
 		failed = failed || f.Verdict == doctor.Fail
 		writeErr = cmp.Or(writeErr, a.printFinding(f))
 	}
-	doctor.System(report)
+	switch {
+	case !a.hostInMemory:
+		doctor.System(report)
+	case target.Host.IsValid():
+		return errors.New("a lab in memory has no routes or wire to examine; try `gorxe ping`, or --lab veth")
+	default:
+		target.Interface = cmp.Or(target.Interface, "rxe0")
+	}
 	if target.Interface == "" && !target.Host.IsValid() {
 		doctor.Survey(report)
 	} else if err := examine(ctx, target, o, report); err != nil {

@@ -2,6 +2,7 @@ package main
 
 import (
 	"context"
+	"errors"
 	"fmt"
 	"slices"
 	"strings"
@@ -9,6 +10,7 @@ import (
 
 	"github.com/spf13/cobra"
 
+	"github.com/gorxe/gorxe/internal/ctlsock"
 	"github.com/gorxe/gorxe/internal/lab"
 )
 
@@ -38,7 +40,11 @@ func (a *app) runOnHost(cmd *cobra.Command) {
 				return err
 			}
 		}
-		return run(cmd, args)
+		err := run(cmd, args)
+		if errors.Is(err, ctlsock.ErrNoDaemon) && lab.Inside() != "" && a.socket() == "" {
+			return usageError("inside a lab, name a host with --host")
+		}
+		return err
 	}
 }
 
@@ -51,7 +57,7 @@ func (a *app) goToHost(cmd *cobra.Command) error {
 	}
 	h, err := lab.Inside().Host(cmd.Context(), a.host)
 	if err == nil {
-		a.socketFlag, err = h.Socket, h.Check()
+		a.socketFlag, a.hostInMemory, err = h.Socket, h.Namespace == "", h.Check()
 	}
 	if err == nil && (cmd.Name() == "exec" || cmd.Name() == "doctor") { // the others leave it all to the daemon
 		err = h.Enter()

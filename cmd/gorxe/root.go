@@ -19,9 +19,10 @@ type app struct {
 	stdin          io.Reader
 	stdout, stderr io.Writer
 
-	json       bool
-	socketFlag string
-	host       string // of a lab
+	json         bool
+	socketFlag   string
+	host         string // of a lab
+	hostInMemory bool
 }
 
 // socket returns the control socket that the user named, or "" for the default.

@@ -87,6 +87,14 @@ func (env Env) DeviceName() string {
 	return env.Device.Name()
 }
 
+// Within runs f in the network namespace of the daemon's interfaces. Goroutines that f starts are outside.
+func (env Env) Within(f func() error) error {
+	if within := env.daemon.cfg.Within; within != nil {
+		return within(f)
+	}
+	return f()
+}
+
 // Handler is the daemon's side of a call, for [Config.Handlers].
 type Handler struct {
 	name      string

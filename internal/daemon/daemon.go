@@ -39,8 +39,10 @@ type Config struct {
 	// Such a device keeps that daemon's name for it, and takes no clients.
 	Share        bool
 	SharedSocket string
-	// Open, if set, opens Interfaces that are not of this network namespace.
-	Open func(iface string) (link.Link, error)
+	// Open, if set, opens Interfaces that are not of this network namespace, and Within runs
+	// a function in theirs.
+	Open   func(iface string) (link.Link, error)
+	Within func(func() error) error
 	// Tap and Intercept are those of [host.Config].
 	Tap       link.Tap
 	Intercept func(*fault.Link) link.Link

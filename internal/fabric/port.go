@@ -79,11 +79,7 @@ func (p *Port) replug() (_ nic, err error) {
 }
 
 // Namespace returns the path of the interface's network namespace, or "" in memory.
-func (p *Port) Namespace() string {
-	p.fabric.mu.Lock()
-	defer p.fabric.mu.Unlock()
-	return p.nic.namespace()
-}
+func (p *Port) Namespace() string { return p.latest().namespace() }
 
 // Detach keeps what the kernel sends by the interface from everyone else, and leaves
 // its carrier. Remove must follow, before any change of partitions.
@@ -99,11 +95,12 @@ func (p *Port) change(f func(nic) error) error {
 }
 
 // Within runs f where the processes that it starts have the interface, if they can.
-// f must not use the fabric.
-func (p *Port) Within(f func() error) error {
+func (p *Port) Within(f func() error) error { return p.latest().within(f) }
+
+func (p *Port) latest() nic {
 	p.fabric.mu.Lock()
 	defer p.fabric.mu.Unlock()
-	return p.nic.within(f)
+	return p.nic
 }
 
 // LinkDown sets the interface down.

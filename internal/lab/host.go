@@ -91,6 +91,7 @@ func (h *host) start() (err error) {
 		Handlers:  slices.Concat(l.cfg.Handlers, in.outages.handlers()),
 		Recording: daemon.Recording{Timeline: l.cfg.Timeline, Host: h.Name},
 		Follow:    func(o attach.Owner) func(trace.Event, uint64) { return l.follow(h, o) },
+		Within:    h.Ports[0].Within,
 		Open: func(iface string) (link.Link, error) {
 			port := h.Ports[slices.IndexFunc(h.Ports, func(p *fabric.Port) bool { return p.Name == iface })]
 			opened.Store(port)

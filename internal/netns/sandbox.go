@@ -24,11 +24,12 @@ import (
 // ErrRefused means that the system does not let this process make namespaces.
 var ErrRefused = errors.New("cannot create namespaces")
 
-// marker is the variable that tells a process that it is in the sandbox.
-const marker = "GORXE_LAB_SANDBOX"
+// marker is the variable that tells a process that it is in the sandbox, and whether as
+// root or as its own user.
+const marker, asRoot, asUser = "GORXE_LAB_SANDBOX", "1", "user"
 
 // Inside reports whether this process is in a sandbox.
-func Inside() bool { return os.Getenv(marker) == "1" }
+func Inside() bool { return os.Getenv(marker) == asRoot }
 
 // Check reports why no sandbox can be made here, or nil if one can.
 // The error wraps [ErrRefused] or [errors.ErrUnsupported].
@@ -52,7 +53,7 @@ func Command(ctx context.Context, args ...string) (*exec.Cmd, error) {
 	}
 	cmd := exec.CommandContext(ctx, self, args...)
 	cmd.Args[0] = os.Args[0]
-	cmd.Env = append(os.Environ(), marker+"=1")
+	cmd.Env = append(os.Environ(), marker+"="+asRoot)
 	cmd.SysProcAttr = attr
 	return cmd, nil
 }
@@ -63,26 +64,28 @@ func Command(ctx context.Context, args ...string) (*exec.Cmd, error) {
 // process's status; it returns only if it cannot. So call it before doing anything
 // that should not happen twice. A signal for the whole process group, such as
 // Ctrl-C, reaches the program twice in quick succession.
-func Enter() error { return enter(func(*syscall.SysProcAttr) {}) }
+func Enter() error { return enter(asRoot) }
 
 // EnterAsUser is Enter for a program that runs the user's own, which may refuse to run as
 // root. It keeps its user ID, and passes the capabilities for namespaces on to them.
-func EnterAsUser() error { return enter(keepUser) }
+func EnterAsUser() error { return enter(asUser) }
 
 // Unmarked returns env for a program that is to make a sandbox of its own, if it needs one.
 func Unmarked(env []string) []string {
-	return slices.DeleteFunc(slices.Clone(env), func(e string) bool { return e == marker+"=1" })
+	return slices.DeleteFunc(slices.Clone(env), func(e string) bool { return e == marker+"="+asUser })
 }
 
-func enter(adjust func(*syscall.SysProcAttr)) error {
-	if Inside() {
+func enter(as string) error {
+	if os.Getenv(marker) == as {
 		return loopbackUp()
 	}
 	cmd, err := Command(context.Background(), os.Args[1:]...)
 	if err != nil {
 		return err
 	}
-	adjust(cmd.SysProcAttr)
+	if cmd.Env = append(cmd.Env, marker+"="+as); as == asUser {
+		keepUser(cmd.SysProcAttr)
+	}
 	cmd.Stdin, cmd.Stdout, cmd.Stderr = os.Stdin, os.Stdout, os.Stderr
 	status, err := relay(cmd)
 	if err == nil {
