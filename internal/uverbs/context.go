@@ -192,7 +192,7 @@ func (c *verbsContext) raise(e rxe.Event) {
 			return
 		}
 		if q, ok := o.own.(*queuePair); ok && e.Err != nil {
-			q.acceptSends()
+			q.flushLate() // unless the program has reset it since
 			c.s.failed.suspect(q)
 		}
 		n.User = o.user

@@ -118,17 +118,27 @@ func (d *doorbells) take(before func(*rxe.Device)) bool {
 	return len(d.written) > 0
 }
 
-// takeDoorbells hands the engine the sends of each QP whose doorbell has rung.
+// takeDoorbells hands the engine the sends of each QP whose doorbell has rung. It reads
+// all doorbells first, since a program can ring faster than its requests are carried out.
 func (c *verbsContext) takeDoorbells() {
 	for more := c.state != contextClosed; more; {
 		log := c.rings.Appended(c.batch.doorbells[:])
 		more = len(log) == len(c.batch.doorbells)
-		c.rings.Consume(c.ringAll(log))
+		c.rings.Consume(c.listRung(log))
 	}
+	c.takeRung()
 }
 
-// ringAll acts on the doorbells in log, and returns the number of bytes that it has used.
-func (c *verbsContext) ringAll(log []byte) (used int) {
+func (c *verbsContext) takeRung() {
+	for _, q := range c.batch.rung {
+		q.rung = false
+		q.takeSends()
+	}
+	c.batch.rung = slices.Delete(c.batch.rung, 0, len(c.batch.rung))
+}
+
+// listRung lists the QPs of the doorbells in log, and returns the number of bytes that it has used.
+func (c *verbsContext) listRung(log []byte) (used int) {
 	previous, stray := abi.NoHandle, false
 	for len(log)-used >= abi.DoorbellSize {
 		handle, ok := abi.ReadDoorbell(log[used:])
@@ -137,14 +147,14 @@ func (c *verbsContext) ringAll(log []byte) (used int) {
 			continue
 		}
 		used += abi.DoorbellSize
-		if handle == previous { // its ring was read after both were written
+		if handle == previous {
 			continue
 		}
 		previous = handle
 		if q, err := c.findQP(handle); err != nil {
 			c.s.explain("ibv_post_send has no effect: %v", err)
-		} else {
-			q.takeSends()
+		} else if !q.rung {
+			q.rung, c.batch.rung = true, append(c.batch.rung, q)
 		}
 	}
 	if stray {

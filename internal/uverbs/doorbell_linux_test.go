@@ -1,9 +1,13 @@
 package uverbs_test
 
 import (
+	"bytes"
+	"net/netip"
 	"strings"
+	"sync/atomic"
 	"syscall"
 	"testing"
+	"time"
 
 	"golang.org/x/sys/unix"
 
@@ -124,5 +128,60 @@ func TestGIDQueries(t *testing.T) {
 	p.refused(table(40), syscall.EINVAL)
 	if all := p.ok(table(400)); le.Uint64(all) != 2 || must(abi.Decode[abi.GIDEntry](all[48:])) != entry {
 		t.Errorf("the table is % x", all)
+	}
+}
+
+// intercepting has each notice pass through before, on the goroutine that sends it.
+func intercepting(h *host, before func(uverbs.Notice)) uverbs.Connector {
+	return func(notify func(uverbs.Notice)) (uverbs.Backend, error) {
+		return h.server.Connect(func(n uverbs.Notice) {
+			before(n)
+			notify(n)
+		})
+	}
+}
+
+func TestLateEventDoesNotOpenTheRingOfAQPThatWasReset(t *testing.T) {
+	h, held, release := newHost(t), make(chan struct{}), make(chan struct{})
+	var hold atomic.Bool
+	p := newProgram(t, intercepting(h, func(n uverbs.Notice) {
+		if n.Kind == uverbs.DevicesChanged && hold.Swap(false) {
+			close(held)
+			<-release
+		}
+	}))
+	cq := p.newCQ(7)
+	q := p.newQP(cq)
+	hold.Store(true)
+	h.link.AddAddr(netip.MustParsePrefix("192.0.2.9/24")) // whose event holds up those after it
+	<-held
+	q.send(1, rxe.OpWrite, signaled, func(slot []byte) { le.PutUint32(slot[32:], p.mr.RKey+1) })
+	eventually(t, "the failure", func() bool { return cq.waiting() == 1 })
+	q.move(rxe.StateReset, 0)
+	close(release)
+	p.awaitAsync(rxe.EventQPAccessError, qpUser)
+	if !q.full() {
+		t.Error("the QP takes posts in RESET")
+	}
+}
+
+// A program may ring as fast as its doorbells are acted on. Others wait for the same locks.
+func TestEndlessDoorbellsLeaveRoomForCommands(t *testing.T) {
+	var flooder atomic.Pointer[testQP]
+	p := newProgram(t, intercepting(newHost(t), func(n uverbs.Notice) {
+		if q := flooder.Load(); q != nil && n.Kind == uverbs.Failure {
+			must(q.rings.Write(bytes.Repeat(abi.Doorbell(q.Handle), 256)))
+		}
+	}))
+	q := p.newQP(p.newCQ(7))
+	q.move(rxe.StateReset, 0)
+	flooder.Store(q)
+	giveUp := time.AfterFunc(30*time.Second, func() { flooder.Store(nil) })
+	defer giveUp.Stop()
+	must(q.rings.Write(bytes.Repeat(abi.Doorbell(q.Handle), 256)))
+	p.ok(p.verb(abi.AllocPD, nil))
+	p.newID(1)
+	if flooder.Swap(nil) == nil {
+		t.Error("the commands waited until the doorbells stopped")
 	}
 }

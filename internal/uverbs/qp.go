@@ -24,6 +24,7 @@ type queuePair struct {
 	sendCQ, recvCQ *completionQueue
 
 	sends    *shm.Ring     // nil once destroyed
+	rung     bool          // it is in the context's list of those with doorbells
 	nextSend uint32        // the first that the engine does not have
 	oldest   atomic.Uint32 // the first that has not completed
 	refusing atomic.Bool   // the ring is shown as full, since the QP may not send

@@ -21,6 +21,7 @@ const maxBatch = 64
 // sendBatch is the scratch space of a context's doorbells.
 type sendBatch struct {
 	doorbells [256 * abi.DoorbellSize]byte
+	rung      []*queuePair
 	requests  []rxe.SendWR
 	sges      []rxe.SGE
 }

@@ -79,7 +79,8 @@ func (c *verbsContext) ringTrapped(doorbell []byte) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	if c.takeDoorbells(); c.state != contextClosed {
-		c.ringAll(doorbell)
+		c.listRung(doorbell)
+		c.takeRung()
 	}
 }
 
