@@ -70,13 +70,12 @@ func (p *process) stillHas(c *code) bool {
 
 func (p *process) readCode() {
 	p.code, p.fresh = nil, true
-	maps, err := os.Open(p.dir + "/maps")
+	maps, err := procmem.Mappings(p.pid)
 	if err != nil {
 		return
 	}
-	defer maps.Close()
-	for m, err := range procmem.Mappings(maps) {
-		if err == nil && m.Exec {
+	for _, m := range maps {
+		if m.Exec {
 			p.code = append(p.code, code{m, p.objectOf(m)})
 		}
 	}

@@ -75,8 +75,24 @@ func parseMapping(line string) (m Mapping, ok bool) {
 	return m, ok && m.Start < m.End
 }
 
-// Mappings yields the lines of a /proc/PID/maps, which are in order of address, and then the error that ended them.
-func Mappings(maps io.Reader) iter.Seq2[Mapping, error] {
+// Mappings returns those of a thread's process, in order of address.
+func Mappings(tid int) (all []Mapping, err error) {
+	maps, err := os.Open(procFile(tid, "maps"))
+	if err != nil {
+		return nil, err
+	}
+	defer maps.Close()
+	for m, err := range readMappings(maps) {
+		if err != nil {
+			return nil, err
+		}
+		all = append(all, m)
+	}
+	return all, nil
+}
+
+// readMappings yields the lines of a /proc/PID/maps, and then the error that ended them.
+func readMappings(maps io.Reader) iter.Seq2[Mapping, error] {
 	return func(yield func(Mapping, error) bool) {
 		lines := bufio.NewScanner(maps)
 		for lines.Scan() {
@@ -134,7 +150,7 @@ func (f *mapsFile) walk(where span, visit func(Mapping) bool) error {
 	if where.empty() {
 		return nil
 	}
-	for m, err := range Mappings(io.NewSectionReader(f.file, 0, math.MaxInt64)) {
+	for m, err := range readMappings(io.NewSectionReader(f.file, 0, math.MaxInt64)) {
 		if err != nil || m.Start >= where.end || m.End > where.start && (!visit(m) || m.End >= where.end) {
 			return err
 		}

@@ -5,12 +5,11 @@ package supervisor
 import (
 	"bytes"
 	"os"
-	"strconv"
 )
 
 // Process returns the name and the ID of the thread's process, or 0 if it has ended.
 func (t thread) Process() (name string, pid int) {
-	pid, _ = strconv.Atoi(t.process())
+	pid = t.pid()
 	comm, _ := os.ReadFile(thread(pid).file("comm"))
 	return string(bytes.TrimSpace(comm)), pid
 }

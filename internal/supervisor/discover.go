@@ -4,7 +4,6 @@ package supervisor
 
 import (
 	"errors"
-	"os"
 	"path/filepath"
 	"strings"
 
@@ -48,15 +47,11 @@ const sysfsVariable = "SYSFS_PATH"
 
 // checkLibrary returns the path of a process's libibverbs, if it has one, and warns of what that lacks.
 func (p *Process) checkLibrary(t thread) (string, error) {
-	maps, err := os.Open(t.file("maps"))
+	maps, err := procmem.Mappings(int(t))
 	if err != nil {
 		return "", err
 	}
-	defer maps.Close()
-	for m, err := range procmem.Mappings(maps) {
-		if err != nil {
-			return "", err
-		}
+	for _, m := range maps {
 		if !strings.HasPrefix(filepath.Base(m.Path), "libibverbs") {
 			continue
 		}

@@ -32,14 +32,10 @@ func (p *Process) warnOnce(subject, text string) {
 
 // noteLister remembers that a thread's process has listed the devices.
 func (p *Process) noteLister(t thread) {
-	process := t.process()
+	pid := t.pid()
 	p.mu.Lock()
 	defer p.mu.Unlock()
-	const most = 4096
-	if len(p.listers) >= most {
-		clear(p.listers)
-	}
-	p.listers[process] = true
+	p.listers.Put(pid, struct{}{})
 }
 
 // explainUnreadPath warns if the path that err kept from the supervisor is likely
@@ -48,9 +44,9 @@ func (p *Process) explainUnreadPath(t thread, err error) {
 	if !errors.Is(err, os.ErrPermission) {
 		return
 	}
-	process := t.process()
+	pid := t.pid()
 	p.mu.Lock()
-	likely := p.listers[process]
+	_, likely := p.listers.Get(pid)
 	p.mu.Unlock()
 	if likely {
 		p.warn(t, "cannot open a device: %v", explainAccess(err))

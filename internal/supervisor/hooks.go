@@ -94,7 +94,7 @@ type objectKey struct {
 func (p *Process) opensDevices(o *patch.Object) bool {
 	key := objectKey{o.File, o.Path, o.Text[0].End - o.Text[0].Start}
 	p.mu.Lock()
-	opens, known := p.openers[key]
+	opens, known := p.openers.Get(key)
 	p.mu.Unlock()
 	if known {
 		return opens
@@ -103,11 +103,7 @@ func (p *Process) opensDevices(o *patch.Object) bool {
 		(len(o.Find(deviceDir+"/")) > 0 || p.mode == Redirect && len(o.Find(p.tree.nodeDir()+"/")) > 0)
 	p.mu.Lock()
 	defer p.mu.Unlock()
-	const most = 4096
-	if len(p.openers) >= most {
-		clear(p.openers)
-	}
-	p.openers[key] = opens
+	p.openers.Put(key, opens)
 	return opens
 }
 

@@ -4,7 +4,6 @@ package supervisor
 
 import (
 	"errors"
-	"strconv"
 
 	"golang.org/x/sys/unix"
 )
@@ -18,8 +17,8 @@ type lifeline [2]int
 
 func newLifeline(t thread) (lifeline, error) {
 	var l lifeline
-	pid, err := strconv.Atoi(t.process())
-	if err != nil {
+	pid := t.pid()
+	if pid == 0 {
 		return l, unix.ESRCH
 	}
 	if err := unix.Pipe2(l[:], unix.O_CLOEXEC); err != nil {
@@ -27,7 +26,7 @@ func newLifeline(t thread) (lifeline, error) {
 	}
 	// A user's pipes shrink once they have too many pages in all.
 	_, _ = unix.FcntlInt(uintptr(l[0]), unix.F_SETPIPE_SZ, pipeAtomic)
-	err = errors.Join(l.set(unix.F_SETFL, unix.O_ASYNC), l.set(unix.F_SETSIG, int(unix.SIGKILL)), l.set(unix.F_SETOWN, pid))
+	err := errors.Join(l.set(unix.F_SETFL, unix.O_ASYNC), l.set(unix.F_SETSIG, int(unix.SIGKILL)), l.set(unix.F_SETOWN, pid))
 	if err != nil {
 		l.close()
 	}

@@ -59,7 +59,8 @@ func markSends(t thread) error {
 	})
 	from := returnAddress(t, process)
 	asks := func(o *patch.Object) bool {
-		return slices.ContainsFunc(o.Text, func(r patch.Range) bool { return r.Start <= from && from < r.End })
+		_, ok := o.TextAt(from)
+		return ok
 	}
 	if slices.ContainsFunc(senders, asks) {
 		senders = slices.DeleteFunc(senders, func(o *patch.Object) bool {
@@ -229,8 +230,7 @@ func boundPort(socket inode) (port uint32, ok bool) {
 // bindNetlink gives a socket a port, as its first send would. The libraries bind
 // theirs, so they do not depend on a policy that allows pidfd_getfd.
 func (t thread) bindNetlink(fd uint32) {
-	pid, _ := strconv.Atoi(t.process())
-	process, err := unix.PidfdOpen(pid, 0)
+	process, err := unix.PidfdOpen(t.pid(), 0)
 	if err != nil {
 		return
 	}

@@ -40,8 +40,11 @@ func (t thread) field(file, key string) string {
 	return ""
 }
 
-// process returns the ID of the thread's process.
-func (t thread) process() string { return t.field("status", "Tgid") }
+// pid returns the ID of the thread's process, or 0 if it has ended.
+func (t thread) pid() int {
+	pid, _ := strconv.Atoi(t.field("status", "Tgid"))
+	return pid
+}
 
 // inode identifies an open file across fork and dup.
 type inode struct{ dev, ino uint64 }

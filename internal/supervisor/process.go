@@ -19,6 +19,7 @@ import (
 
 	"github.com/gorxe/gorxe/internal/chans"
 	"github.com/gorxe/gorxe/internal/procmem"
+	"github.com/gorxe/gorxe/internal/recent"
 	"github.com/gorxe/gorxe/internal/uverbs"
 	"github.com/gorxe/gorxe/internal/uverbs/abi"
 )
@@ -50,10 +51,10 @@ type Process struct {
 	files    map[uverbs.File]*file
 	inodes   map[inode]*file
 	warned   map[string]bool
-	listers  map[string]bool    // processes that have listed the devices
-	openers  map[objectKey]bool // whether an object can open a device
-	reaped   bool               // pid may name another process
-	finished bool               // stop is closed
+	listers  recent.Map[int, struct{}]   // processes that have listed the devices
+	openers  recent.Map[objectKey, bool] // whether an object can open a device
+	reaped   bool                        // pid may name another process
+	finished bool                        // stop is closed
 }
 
 // Start runs a program with the back end's devices. If the program itself
@@ -106,8 +107,7 @@ func prepareProcess(cfg *Config, path string) (_ *Process, _ *launcher, err erro
 	p := &Process{
 		dedicated: cfg.Dedicated, log: cfg.Logger, epoll: -1, stop: -1,
 		stopping: make(chan struct{}), exited: make(chan struct{}), done: make(chan struct{}),
-		files: map[uverbs.File]*file{}, inodes: map[inode]*file{}, warned: map[string]bool{}, listers: map[string]bool{},
-		openers: map[objectKey]bool{},
+		files: map[uverbs.File]*file{}, inodes: map[inode]*file{}, warned: map[string]bool{},
 	}
 	if p.tree, err = newTree(); err != nil {
 		return nil, nil, err

@@ -5,7 +5,6 @@ package supervisor
 import (
 	"errors"
 	"os"
-	"strconv"
 
 	"golang.org/x/net/bpf"
 	"golang.org/x/sys/unix"
@@ -47,8 +46,7 @@ func (p *Process) spaceOf(c *call, f *file) (*procmem.Space, error) {
 		f.memory.Hold()
 		return f.memory, nil
 	}
-	pid, _ := strconv.Atoi(thread(c.tid).process())
-	space, err := p.spaces.Open(pid, int(c.tid))
+	space, err := p.spaces.Open(thread(c.tid).pid(), int(c.tid))
 	if err != nil {
 		return nil, err
 	}

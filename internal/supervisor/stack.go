@@ -3,8 +3,6 @@
 package supervisor
 
 import (
-	"strconv"
-
 	"github.com/gorxe/gorxe/internal/callstack"
 	"github.com/gorxe/gorxe/internal/supervisor/patch"
 	"github.com/gorxe/gorxe/internal/uverbs"
@@ -15,10 +13,7 @@ var stacks = callstack.Reader{StubFrame: patch.StubFrame}
 var _ uverbs.Locator = thread(0)
 
 // Leader returns the first thread of the thread's process.
-func (t thread) Leader() uverbs.Locator {
-	pid, _ := strconv.Atoi(t.process())
-	return thread(pid)
-}
+func (t thread) Leader() uverbs.Locator { return thread(t.pid()) }
 
 // Call returns the library call whose system call the thread waits in.
 func (t thread) Call(name string) *callstack.Call {

@@ -121,15 +121,15 @@ func (s site) hooked() bool { return s.moved != nil || s.diverted }
 
 func findSites(p *patch.Process, o *patch.Object) (sites []site) {
 	for _, call := range o.Find(callInstruction) {
-		i := slices.IndexFunc(o.Text, func(r patch.Range) bool { return r.Start <= call && call < r.End })
-		if i < 0 {
+		text, isCode := o.TextAt(call)
+		if !isCode {
 			continue
 		}
-		before := make([]byte, min(call-o.Text[i].Start, lookBack))
+		before := make([]byte, min(call-text.Start, lookBack))
 		if p.Read(call-uint64(len(before)), before) != nil {
 			continue
 		}
-		if s, ok := examine(before, call, o.Text[i]); ok {
+		if s, ok := examine(before, call, text); ok {
 			sites = append(sites, s)
 		}
 	}

@@ -65,6 +65,16 @@ func (o *Object) load() bool {
 	})
 }
 
+// TextAt returns the executable segment that holds addr.
+func (o *Object) TextAt(addr uint64) (Range, bool) {
+	for _, r := range o.Text {
+		if r.contains(addr) {
+			return r, true
+		}
+	}
+	return Range{}, false
+}
+
 func (o *Object) loadDynamic(r Range) {
 	const entrySize = 16
 	o.tags = map[elf.DynTag]uint64{}

@@ -42,18 +42,13 @@ var editing sync.Mutex
 // Open reads which objects a thread's process has loaded. It waits until every
 // other Process is closed.
 func Open(tid int) (*Process, error) {
-	dir := "/proc/" + strconv.Itoa(tid) + "/"
-	maps, err := os.Open(dir + "maps")
+	maps, err := procmem.Mappings(tid)
 	if err != nil {
 		return nil, err
 	}
-	defer maps.Close()
 	p := new(Process)
 	var candidates []*Object
-	for m, err := range procmem.Mappings(maps) {
-		if err != nil {
-			return nil, err
-		}
+	for _, m := range maps {
 		if m.Exec && !m.Shared {
 			p.executable = append(p.executable, Range{m.Start, m.End})
 		}
@@ -61,7 +56,7 @@ func Open(tid int) (*Process, error) {
 			candidates = append(candidates, &Object{Path: m.Path, File: FileID{m.Device, m.Inode}, process: p, header: m.Start})
 		}
 	}
-	if p.mem, err = os.OpenFile(dir+"mem", os.O_RDWR, 0); err != nil {
+	if p.mem, err = os.OpenFile("/proc/"+strconv.Itoa(tid)+"/mem", os.O_RDWR, 0); err != nil {
 		return nil, err
 	}
 	editing.Lock()

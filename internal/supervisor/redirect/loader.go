@@ -14,7 +14,7 @@ import (
 
 // LoadedCall is the system call by which the loader reports that it has mapped or removed
 // objects, before their constructors run. Its argument is LoadedMark, and it must not be
-// carried out. Every program makes this call as it starts, so sandboxes allow it.
+// carried out. Every program makes this call as it starts, so a sandbox that starts programs allows it.
 const (
 	LoadedCall = unix.SYS_SET_TID_ADDRESS
 	LoadedMark = 0xffffffff

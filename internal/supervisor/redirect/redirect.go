@@ -21,6 +21,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/gorxe/gorxe/internal/procmem"
+	"github.com/gorxe/gorxe/internal/recent"
 )
 
 // The directories that are redirected. Classes whose names start as ClassDir does follow it.
@@ -40,7 +41,7 @@ type Redirector struct {
 	dir string
 
 	mu    sync.Mutex
-	files map[version]func() *findings
+	files recent.Map[version, func() *findings]
 }
 
 // version names a file's contents.
@@ -52,7 +53,7 @@ type version struct {
 
 // New returns a Redirector to a directory.
 func New(dir string) *Redirector {
-	return &Redirector{dir: dir + "/", files: map[version]func() *findings{}}
+	return &Redirector{dir: dir + "/"}
 }
 
 // Path returns what becomes of a path.
@@ -62,7 +63,7 @@ func (r *Redirector) Path(path string) string { return r.dir + path[len(r.dir):]
 // more, it has the loader make [LoadedCall] whenever it does. Apply may be repeated.
 func (r *Redirector) Apply(tid int) error {
 	proc := "/proc/" + strconv.Itoa(tid) + "/"
-	objects, err := loadedObjects(proc)
+	objects, err := loadedObjects(tid)
 	if err != nil {
 		return err
 	}
@@ -107,17 +108,13 @@ type edit struct {
 type object []procmem.Mapping
 
 // loadedObjects leaves out files that are mapped only as data, as a linker maps its inputs.
-func loadedObjects(proc string) (all []object, err error) {
-	maps, err := os.Open(proc + "maps")
+func loadedObjects(tid int) (all []object, err error) {
+	maps, err := procmem.Mappings(tid)
 	if err != nil {
 		return nil, err
 	}
-	defer maps.Close()
 	var last procmem.Mapping
-	for m, err := range procmem.Mappings(maps) {
-		if err != nil {
-			return nil, err
-		}
+	for _, m := range maps {
 		if m.Inode == 0 || m.Shared || !m.Read {
 			continue
 		}
@@ -154,20 +151,16 @@ func (r *Redirector) inspect(proc, name string, inode uint64) *findings {
 	}
 	key := version{st.Dev, st.Ino, st.Size, st.Ctim}
 	r.mu.Lock()
-	const most = 1 << 14
-	if len(r.files) >= most {
-		clear(r.files)
-	}
-	find := r.files[key]
-	if find == nil {
+	find, known := r.files.Get(key)
+	if !known {
 		find = sync.OnceValue(func() *findings { return scan(path, r.dir) })
-		r.files[key] = find
+		r.files.Put(key, find)
 	}
 	r.mu.Unlock()
 	found := find()
 	if found == nil { // the process may have ended, which says nothing about the file
 		r.mu.Lock()
-		delete(r.files, key)
+		r.files.Remove(key)
 		r.mu.Unlock()
 	}
 	return cmp.Or(found, new(findings))
