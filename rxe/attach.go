@@ -62,7 +62,7 @@ func (d *Device) reportToDaemon() {
 	}
 	d.member.ServeDevice(attach.Device{
 		Identity: attach.Identity{Name: d.Name(), GUID: d.GUID(), Quirks: uint32(d.Quirks()), Strict: d.cfg.Strict, NICSegments: d.nicSegments},
-		Tracer:   d.Tracer(), Sync: d.Sync, QPs: d.describeQPs,
+		Tracer:   d.Tracer(), Sync: d.Sync, QPs: d.describeQPs, FailQPs: (*privateDevice)(d).FailQPs,
 		Counters: func() json.RawMessage {
 			text, _ := json.Marshal(d.Counters()) // it has only numbers and text
 			return text

@@ -19,11 +19,15 @@ func (qp *QP) checkOverflowLocked() {
 		return
 	}
 	if qp.proto.State() != transport.Error {
-		qp.dev.raise(Event{Type: EventQPFatal, QP: qp, Err: qp.overflowed})
-		qp.setCauseLocked(qp.overflowed)
-		qp.proto.Fail()
+		qp.failFatallyLocked(qp.overflowed)
 	}
 	qp.overflowed = nil
+}
+
+func (qp *QP) failFatallyLocked(cause error) {
+	qp.dev.raise(Event{Type: EventQPFatal, QP: qp, Err: cause})
+	qp.setCauseLocked(cause)
+	qp.proto.Fail()
 }
 
 // fail moves a QP that is in use to the error state.

@@ -79,7 +79,7 @@ func (r *Rule) placeLocked(i *Interface) error {
 	if r.host != nil && r.host != h || r.iface != nil && r.iface != i || in.Crashed() || r.placed[i].usedUp() {
 		return nil
 	}
-	if r.host == nil && !r.isOutage() {
+	if r.host == nil && !r.isOutage() && rule.Action != fault.Fail && rule.Action != fault.QPError {
 		rule.Direction = cmp.Or(rule.Direction, link.Sent)
 	}
 	if r.host == nil && (rule.Rate != 0 || rule.Action == fault.Corrupt) {
@@ -104,7 +104,7 @@ func (p placement) usedUp() bool {
 	return p.link != nil && slices.ContainsFunc(p.link.List(), func(s fault.Status) bool { return s.ID == p.id && s.Done })
 }
 
-// Hits returns how many packets the rule has acted on, or how many outages it has
+// Hits returns how many packets, calls or QPs the rule has acted on, or how many outages it has
 // started, on all its hosts.
 func (r *Rule) Hits() int { return int(r.hits.Load()) }
 

@@ -19,7 +19,8 @@ A rule is an action and key=value words:
 
   on packets  drop, delay, duplicate, reorder, corrupt, ecn, watch
   outages     link-down, carrier-loss, addr-remove, ifdown, device-remove
-  selectors   dir=out|in peer=ADDR qp=N op=NAME psn=N round=N
+  on programs fail call=NAME errno=NAME, qp-error
+  selectors   dir=out|in peer=ADDR port=N qp=N op=NAME psn=N round=N
               skip=N count=N nth=N rate=1% seed=N
   times       after=2s for=500ms
   details     by=10ms (delay), behind=N (reorder), addr=ADDR (addr-remove)`
@@ -27,6 +28,8 @@ A rule is an action and key=value words:
 const faultExample = `  gorxe fault add drop op=dreq count=1
   gorxe fault add drop rate=1% seed=7
   gorxe fault add link-down after=2s for=500ms
+  gorxe fault add fail call=ibv_reg_mr errno=ENOMEM nth=3
+  gorxe fault add qp-error port=7471
   gorxe fault list
   gorxe fault clear`
 
@@ -34,7 +37,7 @@ func newFaultCommand(a *app) *cobra.Command {
 	var iface string
 	cmd := &cobra.Command{
 		Use:     "fault add|list|clear",
-		Short:   "Lose, delay or damage packets, or simulate an outage",
+		Short:   "Lose, delay or damage packets, simulate an outage, or fail calls and QPs",
 		Long:    faultHelp,
 		Example: faultExample,
 		RunE: func(_ *cobra.Command, args []string) error {

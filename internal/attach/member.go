@@ -13,6 +13,7 @@ import (
 
 	"github.com/gorxe/gorxe/gidtable"
 	"github.com/gorxe/gorxe/internal/cmports"
+	"github.com/gorxe/gorxe/internal/inject"
 	"github.com/gorxe/gorxe/rxe/link"
 	"github.com/gorxe/gorxe/rxe/trace"
 )
@@ -74,8 +75,9 @@ type Identity struct {
 // Device is an engine's device, as the daemon sees it.
 type Device struct {
 	Identity
-	Tracer *trace.Tracer
-	QPs    func() []QP
+	Tracer  *trace.Tracer
+	QPs     func() []QP
+	FailQPs func(inject.QPs) int
 	// Counters returns an rxe.Counters as JSON.
 	Counters func() json.RawMessage
 	Sync     func(context.Context) error

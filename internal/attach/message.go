@@ -8,6 +8,7 @@ import (
 
 	"github.com/gorxe/gorxe/gidtable"
 	"github.com/gorxe/gorxe/internal/cmports"
+	"github.com/gorxe/gorxe/internal/inject"
 	"github.com/gorxe/gorxe/rxe/link"
 	"github.com/gorxe/gorxe/rxe/trace"
 )
@@ -32,6 +33,7 @@ const (
 	OpJoin    Op = "join"    // Dst and Interface
 	OpLeave   Op = "leave"   // Dst and Interface
 	OpEvent   Op = "event"   // Event, after Number lost ones
+	OpJudge   Op = "judge"   // Call; replied to with Failure
 	OpGoodbye Op = "goodbye" // the last Counters and CMCounters; replied to by hanging up
 )
 
@@ -42,6 +44,8 @@ const (
 	OpRoute    Op = "route"    // RouteChange
 	OpStale    Op = "stale"    // Number, a communication ID
 	OpTrace    Op = "trace"    // Flag, for on
+	OpWatch    Op = "watch"    // Calls, the ones to ask about with OpJudge
+	OpFailQPs  Op = "fail qps" // QPs; replied to with Number
 	OpQPs      Op = "qps"      // replied to with a part for each QP
 	OpConns    Op = "conns"    // replied to with a part for each Conn
 	OpCounters Op = "counters" // replied to with Counters and CMCounters
@@ -70,6 +74,10 @@ type Message struct {
 	Event       *trace.Event      `json:",omitzero"`
 	QP          *QP               `json:",omitzero"`
 	Conn        *Conn             `json:",omitzero"`
+	Calls       []string          `json:",omitzero"`
+	Call        *inject.Call      `json:",omitzero"`
+	Failure     inject.Failure    `json:",omitzero"`
+	QPs         *inject.QPs       `json:",omitzero"`
 	Counters    json.RawMessage   `json:",omitzero"`
 	CMCounters  json.RawMessage   `json:",omitzero"`
 }

@@ -24,6 +24,8 @@ type reporter struct {
 	device  atomic.Pointer[Device]
 	manager atomic.Pointer[Manager]
 
+	watchedCalls atomic.Pointer[[]string]
+
 	lostEvents atomic.Uint32
 	traceMu    sync.Mutex
 	traced     bool
@@ -53,7 +55,9 @@ func (r *reporter) answer(m *Message, running *sync.WaitGroup) {
 	case OpTrace:
 		r.trace(m.Flag)
 		r.to.Send(Message{Seq: m.Seq})
-	case OpQPs, OpConns, OpCounters:
+	case OpWatch:
+		r.watchedCalls.Store(&m.Calls)
+	case OpQPs, OpConns, OpCounters, OpFailQPs:
 		running.Go(func() { r.report(m, device, manager) })
 	default:
 	}
@@ -72,6 +76,8 @@ func (r *reporter) report(m *Message, device *Device, manager *Manager) {
 			c.Error = shorten(c.Error)
 			r.to.Send(Message{Seq: m.Seq, More: true, Conn: &c})
 		}
+	case m.Op == OpFailQPs && device != nil && m.QPs != nil:
+		end.Number = uint32(device.FailQPs(*m.QPs))
 	case m.Op == OpCounters:
 		end = r.counters(end)
 	}

@@ -24,7 +24,6 @@ func FaultAddCall() Call[fault.Rule, None, []Fault] {
 }
 
 func addFault(ctx context.Context, env Env, rule fault.Rule, _ func(None)) ([]Fault, error) {
-	defer env.sync(ctx) // An outage has taken effect when the call returns.
 	var added []Fault
 	for _, s := range env.slots {
 		faults := s.current().Faults
@@ -35,6 +34,7 @@ func addFault(ctx context.Context, env Env, rule fault.Rule, _ func(None)) ([]Fa
 		if err != nil {
 			return added, fmt.Errorf("%s: %w", s.name, err)
 		}
+		_ = s.current().Sync(ctx) // The rule has taken effect when the call returns, unless the device is gone.
 		env.daemon.log.Warn("fault added", "device", s.name, "id", id, "rule", rule, "uid", env.Client.UID)
 		added = append(added, slices.DeleteFunc(s.faults(), func(f Fault) bool { return f.ID != id })...)
 	}

@@ -13,6 +13,7 @@ import (
 
 	"github.com/gorxe/gorxe/cm"
 	"github.com/gorxe/gorxe/internal/attach"
+	"github.com/gorxe/gorxe/internal/inject"
 	"github.com/gorxe/gorxe/internal/vswitch"
 	"github.com/gorxe/gorxe/rxe"
 	"github.com/gorxe/gorxe/rxe/fault"
@@ -74,8 +75,12 @@ func New(cfg Config) (*Host, error) {
 // Plug makes a device on a link, which it owns even if it fails, and calls prepare before
 // the manager gets the device. An earlier device of that name must have been closed.
 func (h *Host) Plug(name string, l link.Link, prepare func(*Device)) (d *Device, err error) {
-	_, shared := l.(*attach.Port)
+	port, shared := l.(*attach.Port)
 	d = &Device{Faults: fault.Wrap(l)}
+	rules := callRules{d.Faults.Serve(engines{h, d})}
+	if shared {
+		rules[1] = port
+	}
 	if l = d.Faults; h.cfg.Intercept != nil {
 		l = h.cfg.Intercept(d.Faults)
 	}
@@ -86,7 +91,7 @@ func (h *Host) Plug(name string, l link.Link, prepare func(*Device)) (d *Device,
 			}
 		})
 	}
-	if l = (gate{d.Capture, h}); h.cfg.Users != nil && !shared {
+	if l = (gate{d.Capture, rules, h}); h.cfg.Users != nil && !shared {
 		d.Switch = vswitch.New(l, h.cfg.Users)
 		l = d.Switch
 	}
@@ -136,9 +141,11 @@ func (h *Host) Close() error {
 	return err
 }
 
-// gate loses every packet of a host that has crashed.
+// gate loses every packet of a host that has crashed. The layers above also find
+// the rules for calls in it.
 type gate struct {
 	link.RunCarrier
+	inject.Calls
 	host *Host
 }
 

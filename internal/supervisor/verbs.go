@@ -71,6 +71,10 @@ func (p *Process) verbsCommand(c *call, f *file, request uverbs.Request) uverbs.
 	case abi.GetContext:
 		return p.getContext(c, f, request)
 	case abi.CreateCompChannel:
+		request.Action = uverbs.Admit
+		if reply := p.backend.Do(request); reply.Errno != 0 {
+			return reply
+		}
 		_, fd, err := p.giveEventFile(c, completionFile, abi.CompletionEventSize)
 		if err != nil {
 			return refusal(errnoOf(err), err)

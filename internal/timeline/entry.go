@@ -88,8 +88,13 @@ func Findings(host string, findings []check.Finding) []Entry {
 // OnHit returns the hook for [fault.Link.AddFunc] that notes each hit of a rule on a host.
 func (t *Timeline) OnHit(host string, rule fault.Rule) func() {
 	e := Entry{Host: host, Kind: KindHit, Note: "the rule acts on a packet: " + rule.String()}
-	if rule.Action >= fault.LinkDown {
+	switch {
+	case rule.Action >= fault.LinkDown:
 		e.Kind, e.Note = KindFault, "the outage begins: "+rule.String()
+	case rule.Action == fault.Fail:
+		e.Kind, e.Note = KindFault, "a call fails: "+rule.String()
+	case rule.Action == fault.QPError:
+		e.Kind, e.Note = KindFault, "a QP fails: "+rule.String()
 	}
 	return func() {
 		hit := e

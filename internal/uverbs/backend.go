@@ -44,6 +44,7 @@ const (
 	Write                       // a command was sent to the file
 	CloseFile                   // the last copy of the file was closed
 	Doorbell                    // the doorbell in Value was intercepted on its way to the file
+	Admit                       // the supervisor carries out a command itself, unless a fault rule fails it
 )
 
 // Request is something that a program did with a device file.

@@ -3,6 +3,7 @@ package uverbs
 import (
 	"net/netip"
 	"sync"
+	"sync/atomic"
 	"syscall"
 
 	"github.com/gorxe/gorxe/cm"
@@ -22,6 +23,8 @@ type channel struct {
 	queue     *cm.Queue
 	endpoints map[*endpoint]bool // guarded by cmTables.mu
 	asked     bool               // for an event, in vain; guarded likewise
+	// used says that it has had an ID, and probing that the first, in the IB port space, is still there.
+	used, probing atomic.Bool
 }
 
 // cmTables are a session's IDs and multicast memberships. They span its

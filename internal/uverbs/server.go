@@ -113,6 +113,9 @@ func (s *session) do(r *Request) (Reply, error) {
 	switch {
 	case f != nil && r.Action == Write:
 		s.server.ledger.used(f, r.Caller)
+		if err := injectFault(f, r); err != nil {
+			return Reply{}, err
+		}
 		_, isCM := f.(*channel)
 		if isCM { // what was posted goes before a message such as a DREQ
 			s.doorbells.take(func(*rxe.Device) {})
@@ -121,6 +124,8 @@ func (s *session) do(r *Request) (Reply, error) {
 			defer s.server.setSite(r, isCM)()
 		}
 		return f.write(r)
+	case f != nil && r.Action == Admit:
+		return Reply{}, injectFault(f, r)
 	case f != nil && r.Action == Doorbell:
 		if c, ok := f.(*verbsContext); ok {
 			c.ringTrapped(r.Value)

@@ -114,6 +114,9 @@ func (s *Switch) addClient(c *client, u *user) (*member, error) {
 	}
 	s.clients[m] = struct{}{}
 	s.attached.Add(1)
+	if s.watchedCalls != nil { // first, as the client may make a call once it has been greeted
+		m.tell(attach.Message{Op: attach.OpWatch, Calls: s.watchedCalls})
+	}
 	m.tell(attach.Message{
 		Op: attach.OpHello, Identity: &s.device.Load().Identity, Number: uint32(m.tag),
 		Changes: &attach.Changes{Events: s.model.Events(), GIDs: s.gids, Excluded: excluded},
@@ -181,6 +184,8 @@ func (s *Switch) handle(ctx context.Context, m *member, r *attach.Message) (err 
 		if r.Event != nil && m.Events != nil {
 			m.Events(attach.Shorten(*r.Event), uint64(r.Number))
 		}
+	case attach.OpJudge:
+		reply.Failure = s.judge(r.Call)
 	case attach.OpGoodbye:
 		m.record(r)
 		return errGoodbye

@@ -11,6 +11,7 @@
 //	cm.go       routes and checks CM messages, and speaks for clients that have died
 //	names.go    leases of QP numbers, communication IDs, ports and groups
 //	client.go   a client's control connection
+//	faults.go   carries the fault rules for calls and QPs to the clients
 //	report.go   asks the clients about their engines
 package vswitch
 
@@ -57,22 +58,23 @@ type Switch struct {
 	spins atomic.Int32
 
 	// mu guards the tables. Packets are put in a client's ring under its read lock.
-	mu        sync.RWMutex
-	closed    bool
-	clients   map[*member]struct{}
-	model     gidtable.Model
-	gids      []attach.GID
-	blocks    map[uint16]*member
-	freed     []freedBlock // oldest first
-	lastBlock uint16
-	tags      map[uint16]*member
-	freedTags map[uint16]freedTag
-	lastTag   uint16
-	ports     map[mad.ServiceID]map[*binding]struct{}
-	groups    map[netip.Addr]map[*member]int
-	rows      rows
-	tracing   int // how many readers want the clients' events
-	departed  Counters
+	mu           sync.RWMutex
+	closed       bool
+	clients      map[*member]struct{}
+	model        gidtable.Model
+	gids         []attach.GID
+	blocks       map[uint16]*member
+	freed        []freedBlock // oldest first
+	lastBlock    uint16
+	tags         map[uint16]*member
+	freedTags    map[uint16]freedTag
+	lastTag      uint16
+	ports        map[mad.ServiceID]map[*binding]struct{}
+	groups       map[netip.Addr]map[*member]int
+	rows         rows
+	tracing      int // how many readers want the clients' events
+	watchedCalls []string
+	departed     Counters
 }
 
 // member is an engine on the switch. The switch's lock guards its tables.

@@ -1,6 +1,7 @@
 package fault
 
 import (
+	"context"
 	"fmt"
 	"net"
 	"slices"
@@ -21,7 +22,7 @@ type ID int
 type Status struct {
 	ID   ID   `json:"id"`
 	Rule Rule `json:"rule"`
-	// Hits counts the packets that the rule acted on, or the outages that it started.
+	// Hits counts the packets, calls or QPs that the rule acted on, or the outages that it started.
 	Hits int `json:"hits"`
 	// InForce says that the rule's outage is under way.
 	InForce bool `json:"in_force"`
@@ -33,7 +34,7 @@ type Status struct {
 const maxRules = 4096
 
 // Link is a [link.Link] that applies rules to another. Without rules it costs one
-// atomic load per call. It keeps no goroutine, and works in a testing/synctest bubble.
+// atomic load per call. It keeps no goroutine while it is idle, and works in a testing/synctest bubble.
 //
 // Every rule sees every packet, whatever other rules do to it, and their effects
 // add up. No rule sees a duplicate that a rule made, a packet that an outage stops,
@@ -47,19 +48,22 @@ type Link struct {
 	linkMethods
 	runs link.RunCarrier // of inner
 
-	busy          atomic.Bool // packets need more than passing on; changed under mu
-	busyReceiving atomic.Bool // and so do those that arrive
-	hasEvents     atomic.Bool // changed under mu
+	busy          atomic.Bool              // packets need more than passing on; changed under mu
+	busyReceiving atomic.Bool              // and so do those that arrive
+	hasEvents     atomic.Bool              // changed under mu
+	watched       atomic.Pointer[[]string] // the calls that may fail; changed under mu
 	// batch is what was last received, and single the same before the rules.
 	batch, single []link.Packet
 
 	// mu is never held during a call of the inner link, other than Wake, or of a hook.
-	mu     sync.Mutex
-	closed bool
-	lastID ID
-	rules  []*installed
-	flows  *flows // nil unless a rule needs them
-	queues [2]queue
+	mu      sync.Mutex
+	closed  bool
+	lastID  ID
+	rules   []*installed
+	flows   *flows     // nil unless a rule needs them
+	ports   *portTable // likewise
+	engines engines
+	queues  [2]queue
 	// sending says that a goroutine is sending delayed packets, which keeps their order.
 	sending bool
 	timer   *time.Timer
@@ -131,6 +135,8 @@ func (l *Link) refuseLocked(r Rule) error {
 		return net.ErrClosed
 	case len(l.rules) >= maxRules:
 		return fmt.Errorf("too many fault rules: a link takes %d; remove some first", maxRules)
+	case (r.Action == Fail || r.Action == QPError) && l.engines.Engines == nil:
+		return fmt.Errorf("%w: %v acts on programs, so it needs a host of gorxe exec, daemon or lab, or of package rxetest", ErrRule, r.Action)
 	case known && r.Addr.IsValid() && !has:
 		return fmt.Errorf("%w: addr: %s has no address %v; it has %v", ErrRule, base.Name, r.Addr, l.real.Addrs(base.Index))
 	}
@@ -183,9 +189,10 @@ func (l *Link) advanceLocked(now time.Time) (calls []func()) {
 	for _, r := range l.rules {
 		if r.Action.isOutage() && reached(r.start, now) {
 			r.start, r.inForce = time.Time{}, true
-			if r.hits++; r.onHit != nil {
-				calls = append(calls, r.onHit)
-			}
+			calls = r.noteHit(calls)
+		}
+		if r.dueAtStart && reached(r.start, now) {
+			l.failSelectedLocked(r)
 		}
 	}
 	l.overlayLocked() // before any ends, so that even the shortest outage is seen
@@ -200,6 +207,8 @@ func (l *Link) advanceLocked(now time.Time) (calls []func()) {
 	} else if l.flows == nil {
 		l.flows = newFlows()
 	}
+	l.watchPortsLocked()
+	l.watchCallsLocked(now)
 	l.armLocked(now)
 	return calls
 }
@@ -215,15 +224,15 @@ func (l *Link) armLocked(now time.Time) {
 		}
 	}
 	busy := l.outage.any()
-	receiving := busy || l.flows != nil || l.queue(link.Received).len() > 0
+	receiving := busy || l.flows != nil || l.ports != nil || l.queue(link.Received).len() > 0
 	for i := range l.queues {
 		consider(l.queues[i].next())
 		busy = busy || l.queues[i].len() > 0
 	}
 	for _, r := range l.rules {
-		live := !r.spent(now)
+		live := r.Action != Fail && !r.spent(now)
 		busy, receiving = busy || live, receiving || live && r.Direction != link.Sent
-		if r.Action.isOutage() {
+		if r.Action.isOutage() || r.dueAtStart {
 			consider(r.start)
 		}
 		if live || r.inForce {
@@ -283,6 +292,10 @@ func (l *Link) Close() error {
 	}
 	l.armLocked(time.Now())
 	l.changed.Raise()
+	if l.engines.cancel != nil {
+		l.engines.cancel()
+	}
 	l.mu.Unlock()
+	_ = l.awaitTasks(context.Background())
 	return l.inner.Close()
 }

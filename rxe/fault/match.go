@@ -3,8 +3,10 @@ package fault
 import (
 	"cmp"
 	"math/rand/v2"
+	"net/netip"
 	"time"
 
+	"github.com/gorxe/gorxe/internal/loopback"
 	"github.com/gorxe/gorxe/roce"
 	"github.com/gorxe/gorxe/rxe/link"
 )
@@ -28,11 +30,16 @@ type installed struct {
 	// next changes of an outage. Zero is none.
 	start, end time.Time
 	inForce    bool // of an outage
+
+	// Of a QPError: it has yet to fail the QPs that it selects at its start; or the engines
+	// are failing some, for a packet of stream unless that is zero.
+	dueAtStart, failing bool
+	stream              stream
 }
 
 func install(r Rule, id ID, onHit func(), now time.Time) *installed {
 	r.Peer, r.Addr = plain(r.Peer), plain(r.Addr)
-	in := &installed{Rule: r, id: id, onHit: onHit}
+	in := &installed{Rule: r, id: id, onHit: onHit, dueAtStart: r.failsAtStart()}
 	in.ops, _ = parseOps(r.Op)
 	for d := range in.rng {
 		// Rules with one seed and different actions must not hit the same packets.
@@ -55,7 +62,7 @@ func (r *installed) spent(now time.Time) bool {
 	if r.Action.isOutage() {
 		return r.hits >= max(r.Count, 1)
 	}
-	return r.Count != 0 && r.hits >= r.Count || !r.end.IsZero() && !now.Before(r.end)
+	return (r.Count != 0 || r.Action == QPError) && r.hits >= max(r.Count, 1) || !r.end.IsZero() && !now.Before(r.end)
 }
 
 // listening reports whether the rule looks at packets now.
@@ -63,7 +70,18 @@ func (r *installed) listening(now time.Time) bool {
 	if r.Action.isOutage() {
 		return !r.inForce && r.start.IsZero() && !r.spent(now)
 	}
-	return !now.Before(r.start) && !r.spent(now)
+	return r.Action != Fail && r.applies(now)
+}
+
+// applies reports whether a rule that is no outage is within its time and its count.
+func (r *installed) applies(now time.Time) bool { return !now.Before(r.start) && !r.spent(now) }
+
+// noteHit counts a hit, and appends the hook that is then to be called.
+func (r *installed) noteHit(calls []func()) []func() {
+	if r.hits++; r.onHit != nil {
+		calls = append(calls, r.onHit)
+	}
+	return calls
 }
 
 // facts is what rules select by.
@@ -72,25 +90,41 @@ type facts struct {
 	header     *roce.Header
 	kind       kind
 	qp         uint32
+	ports      portPair
 	psn, round int // round is 0 if neither is known
 }
 
-func (r *installed) hit(f *facts) bool {
-	peer := f.header.Dst
+func (f *facts) peer() netip.Addr {
 	if f.direction == link.Received {
-		peer = f.header.Src
+		return f.header.Src
 	}
+	return f.header.Dst
+}
+
+// selectsEndLocked applies a rule's peer and port.
+func (l *Link) selectsEndLocked(r *installed, peer netip.Addr, ports portPair) bool {
+	// A connection to a loopback address has one of the device's own in its packets.
+	return (r.Port == 0 || r.Port == ports[0] || r.Port == ports[1]) &&
+		(!r.Peer.IsValid() || r.Peer == peer || loopback.Is(r.Peer) && peer.IsValid() && l.isLocalLocked(peer))
+}
+
+func (l *Link) hitLocked(r *installed, f *facts) bool {
 	switch {
 	case r.Direction != 0 && r.Direction != f.direction,
-		r.Peer.IsValid() && r.Peer != peer,
+		!l.selectsEndLocked(r, f.peer(), f.ports),
 		r.QP != 0 && r.QP != f.qp,
 		r.ops != nil && !r.ops[f.kind],
 		r.HasPSN && (f.round == 0 || r.PSN != f.psn),
 		r.Round != 0 && r.Round != f.round:
 		return false
 	}
+	return r.draw(int(f.direction - 1))
+}
+
+// draw applies a rule's skip and rate to something that it selects.
+func (r *installed) draw(generator int) bool {
 	r.selected++
-	return r.selected > r.Skip && (r.Rate == 0 || r.rng[f.direction-1].Float64() < r.Rate)
+	return r.selected > r.Skip && (r.Rate == 0 || r.rng[generator].Float64() < r.Rate)
 }
 
 // verdict is what the rules together do to one packet.
@@ -113,10 +147,17 @@ func (l *Link) judgeLocked(d link.Direction, p *link.Packet, now time.Time) (v v
 	if l.flows != nil && f.kind != kindMalformed && parsed.Opcode != roce.CNP {
 		f.psn, f.round = l.flows.observe(&p.Header, &parsed, f.kind)
 	}
+	if l.ports != nil && f.kind != kindMalformed {
+		f.ports = l.portsLocked(&p.Header, &parsed, f.kind)
+	}
 	outage := false
 	for _, r := range l.rules {
 		switch {
-		case !r.listening(now) || !r.hit(&f):
+		case r.Action == QPError:
+			if l.judgeForQPLocked(r, &f, &parsed, now) {
+				v.touched, v.drop = true, true
+			}
+		case !r.listening(now) || !l.hitLocked(r, &f):
 		case r.Action.isOutage():
 			r.schedule(now)
 			outage = true
@@ -132,11 +173,7 @@ func (l *Link) judgeLocked(d link.Direction, p *link.Packet, now time.Time) (v v
 }
 
 func (r *installed) act(v *verdict, d link.Direction, size int) {
-	r.hits++
-	v.touched = true
-	if r.onHit != nil {
-		v.calls = append(v.calls, r.onHit)
-	}
+	v.touched, v.calls = true, r.noteHit(v.calls)
 	switch r.Action {
 	case Drop:
 		v.drop = true

@@ -1,5 +1,6 @@
 // Package fault injects faults between a device and its link: lost, late, repeated
 // and damaged packets, and simulated outages that never touch the real interface.
+// On the hosts of gorxe and of package rxetest, rules can also fail calls and QPs.
 //
 // [Wrap] a link, give the result to the device, and add rules at any time. A
 // [Rule] is written in Go, or as text for [Parse]:
@@ -13,6 +14,8 @@ import (
 	"errors"
 	"fmt"
 	"net/netip"
+	"slices"
+	"syscall"
 	"time"
 
 	"github.com/gorxe/gorxe/roce"
@@ -33,6 +36,16 @@ const (
 	Watch            // only count it
 )
 
+// The actions on a program. A [Link] takes them on the hosts of gorxe and of package rxetest.
+const (
+	// Fail makes Rule.Call of libibverbs or librdmacm fail with Rule.Errno.
+	Fail Action = iota + 16
+	// QPError moves QPs to the error state, with a fatal event. If the rule has no selector but
+	// Peer, Port, QP and Count, those are all that it selects when it starts. Otherwise, or if there
+	// are none then, it is the QP that sends or receives a selected packet, which is lost.
+	QPError
+)
+
 // The outages. When one ends, the addresses that it took come back, as new GID entries.
 const (
 	LinkDown     Action = iota + 32 // like "ip link set down": sends fail, and IPv6 addresses go
@@ -47,7 +60,8 @@ var actions = []struct {
 	name string
 }{
 	{Drop, "drop"}, {Delay, "delay"}, {Duplicate, "duplicate"}, {Reorder, "reorder"}, {Corrupt, "corrupt"},
-	{MarkECN, "ecn"}, {Watch, "watch"}, {LinkDown, "link-down"}, {CarrierLoss, "carrier-loss"},
+	{MarkECN, "ecn"}, {Watch, "watch"}, {Fail, "fail"}, {QPError, "qp-error"},
+	{LinkDown, "link-down"}, {CarrierLoss, "carrier-loss"},
 	{RemoveAddr, "addr-remove"}, {IfDown, "ifdown"}, {RemoveDevice, "device-remove"},
 }
 
@@ -80,7 +94,11 @@ type Rule struct {
 
 	Direction link.Direction
 	// Peer is the destination of a sent packet, and the source of a received one.
+	// A loopback address means any of the device's own.
 	Peer netip.Addr
+	// Port is the RDMA CM port at either end of the packet's connection. On a link that is
+	// not part of a host, the connection must be made after the rule is added.
+	Port uint16
 	// QP is the packet's destination QP.
 	QP uint32
 	// Op lists kinds of packet, with commas between: CM messages such as "dreq",
@@ -98,7 +116,7 @@ type Rule struct {
 	// Skip spares that many of the packets that the fields above select.
 	// The Nth is Skip N-1 and Count 1.
 	Skip int
-	// Count ends the rule after that many hits. For an outage, 0 means 1.
+	// Count ends the rule after that many hits. For an outage and QPError, 0 means 1.
 	Count int
 	// Rate is the chance, up to 1, that a selected packet is hit. Like every zero
 	// selector, 0 hits them all.
@@ -121,6 +139,9 @@ type Rule struct {
 	// Addr is the address that RemoveAddr removes. If it is zero, all those of the
 	// link's own interface go.
 	Addr netip.Addr
+	// Call names the function that Fail acts on, such as "ibv_reg_mr", and Errno is its error.
+	Call  string
+	Errno syscall.Errno
 }
 
 // ErrRule is wrapped by every error about a wrong rule.
@@ -139,6 +160,9 @@ func (r Rule) Validate() error {
 	if _, err := parseOps(r.Op); err != nil {
 		return fmt.Errorf("%w: op: %w", ErrRule, err)
 	}
+	if err := r.checkFail(); err != nil {
+		return fmt.Errorf("%w: %w", ErrRule, err)
+	}
 	badTime := func(d time.Duration) bool { return d < 0 || d > maxTime }
 	for _, check := range []struct {
 		wrong bool
@@ -155,6 +179,7 @@ func (r Rule) Validate() error {
 		{r.Delay != 0 && r.Action != Delay && r.Action != Reorder, "by is only for delay and reorder; to time a rule, use after and for"},
 		{r.Behind != 0 && r.Action != Reorder, "behind is only for reorder"},
 		{r.Addr.IsValid() && r.Action != RemoveAddr, "addr is only for addr-remove; to select packets, use peer"},
+		{r.Action == QPError && (r.QP == roce.GSIQPN || !selectsData(r.Op)), "qp-error spares QP1, so it cannot select CM messages or malformed packets"},
 		{r.Action == RemoveDevice && r.For != 0, "for does not go with device-remove, which never ends; use link-down"},
 		{r.Action.isOutage() && r.Count > 1 && r.For == 0, "count above 1 needs for, as an outage must end to start again"},
 	} {
@@ -167,6 +192,16 @@ func (r Rule) Validate() error {
 
 // selects reports whether the rule has a selector.
 func (r Rule) selects() bool {
-	return r.Direction != 0 || r.Peer.IsValid() || r.QP != 0 || r.Op != "" || r.HasPSN ||
-		r.Round != 0 || r.Skip != 0 || r.Count != 0 || r.Rate != 0
+	return r.selectsTraffic() || r.Peer.IsValid() || r.Port != 0 || r.QP != 0 || r.Skip != 0 || r.Count != 0 || r.Rate != 0
+}
+
+// selectsTraffic reports whether the rule has a selector that tells a QP's packets apart.
+func (r Rule) selectsTraffic() bool {
+	return r.Direction != 0 || r.Op != "" || r.HasPSN || r.Round != 0
+}
+
+// selectsData reports whether a list of kinds has any packet of an ordinary QP.
+func selectsData(list string) bool {
+	ops, _ := parseOps(list)
+	return ops == nil || slices.Contains(ops[:kindMalformed], true)
 }

@@ -25,8 +25,11 @@ type key struct {
 // keys returns the words of r's text, in the order of printing.
 func (r *Rule) keys() []key {
 	return []key{
+		{"call", r.setCall, func() string { return r.Call }},
+		{"errno", r.setErrno, func() string { return errnoName(r.Errno) }},
 		{"dir", r.setDirection, func() string { return map[link.Direction]string{link.Sent: "out", link.Received: "in"}[r.Direction] }},
 		addrKey("peer", &r.Peer),
+		numberKey("port", &r.Port, 1, math.MaxUint16),
 		numberKey("qp", &r.QP, 1, maxQP),
 		{"op", r.setOp, func() string { return r.Op }},
 		{"psn", r.setPSN, func() string { return when(r.HasPSN, strconv.Itoa(r.PSN)) }},
@@ -58,7 +61,7 @@ func when(present bool, s string) string {
 	return ""
 }
 
-func numberKey[T int | uint32 | uint64](name string, field *T, low, high uint64) key {
+func numberKey[T int | uint16 | uint32 | uint64](name string, field *T, low, high uint64) key {
 	return key{name, func(value string) error {
 		digits, base := value, 10
 		if hex, ok := strings.CutPrefix(value, "0x"); ok {
@@ -164,7 +167,7 @@ var spacedSign = regexp.MustCompile(`\s*([=,])\s*|\s+(%)`)
 // case and with any spacing. The error wraps [ErrRule], and names the word at
 // fault and the valid choices.
 //
-// The keys are dir (out or in), peer, qp, op, psn, round, skip, count, rate, seed,
+// The keys are call, errno, dir (out or in), peer, port, qp, op, psn, round, skip, count, rate, seed,
 // after, for, by (for [Rule.Delay]), behind and addr. nth=N stands for skip=N-1 count=1.
 func Parse(text string) (Rule, error) {
 	words := strings.Fields(spacedSign.ReplaceAllString(strings.ToLower(text), "$1$2"))

@@ -49,7 +49,7 @@ func TestText(t *testing.T) {
 var refusals = map[string][2]string{
 	"":                        {"empty", "drop, delay"},
 	"dorp":                    {`"dorp"`, "link-down"},
-	"drop opp=req":            {`"opp=req"`, "peer, qp, op"},
+	"drop opp=req":            {`"opp=req"`, "peer, port, qp, op"},
 	"drop dreq":               {`"dreq"`, "key=value"},
 	"drop op=req,dreqq":       {`"dreqq"`, "dreq, drep"},
 	"drop op=req,":            {`""`, "send_only"},

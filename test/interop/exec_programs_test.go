@@ -54,10 +54,12 @@ func execPrograms() (all []execProgram) {
 	return all
 }
 
-// runChecked runs a script on a private device, and fails on any error of the checker.
+// runChecked runs a script on a private device, ordinary and strict, and fails on any error of the checker.
 func runChecked(t *testing.T, tool, flags, script string, want ...string) {
 	t.Parallel()
-	rejectInvalidData(t, newExecHost(t, tool).run(t, underExec("--check "+flags, script), want...))
+	for _, check := range []string{"--check ", "--strict "} {
+		rejectInvalidData(t, newExecHost(t, tool).run(t, underExec(check+flags, script), want...))
+	}
 }
 
 // rejectInvalidData looks for the complaint of the pingpongs, which succeed all the same.
