@@ -47,6 +47,20 @@ func TestFillingAGapAcknowledgesWhatFollowed(t *testing.T) {
 	s.expectDrops(drop.DuplicateRequest, 3)
 }
 
+// Each NAK would have the peer go back once more.
+func TestLongGapThatIsBeingFilledDrawsNoMoreNAKs(t *testing.T) {
+	s := newScript(t, keeping(new(transport.ReorderBudget)))
+	w, _ := longWrite(20)
+	s.sendBatch(slices.Concat(w[:1], w[9:12], w[13:])...)
+	s.expectWire("NAK 0x60 1")
+	s.send(w[1:5]...)
+	s.expectWire()
+	s.send(w[6]) // the one before it is lost again
+	s.expectWire("NAK 0x60 5")
+	s.send(w[5:9]...)
+	s.expectWire("NAK 0x60 12")
+}
+
 func TestKeptPacketsPassEveryCheck(t *testing.T) {
 	send := func(psn roce.PSN) roce.Packet { return data(roce.SendOnly, psn, 8) }
 	t.Run("no receive", func(t *testing.T) {
@@ -75,7 +89,7 @@ func TestKeptPacketsPassEveryCheck(t *testing.T) {
 		s := newScript(t, keeping(new(transport.ReorderBudget)))
 		read, write := at(data(roce.ReadRequest, 1, 0), 0, 1), func(psn roce.PSN) roce.Packet { return at(data(roce.WriteOnly, psn, 1), 0, 1) }
 		s.send(read, write(2), write(0), read)
-		s.expectWire("NAK 0x60 0", "NAK 0x60 1", "READ_RESPONSE_ONLY 1 [1]", "ACK 2")
+		s.expectWire("NAK 0x60 0", "ACK 0", "READ_RESPONSE_ONLY 1 [1]", "ACK 2")
 		if got := s.packet(2).Payload[0]; got != 1 || s.buf[0] != 3 {
 			t.Errorf("the READ saw %d and the memory has %d, want 1 and 3", got, s.buf[0])
 		}

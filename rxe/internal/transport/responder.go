@@ -91,8 +91,9 @@ func (q *QP) receiveRequest(now Time, p *arrival, out *Batch) drop.Reason {
 	case ahead > 0:
 		if !r.nakSent {
 			q.Counters.SeqNaksSent.Add(1)
-			r.nak(roce.NakSequence)
-			r.furthest = p.PSN
+			if r.nak(roce.NakSequence); r.kept.head == nil {
+				r.furthest = p.PSN
+			}
 		}
 		reason := drop.OutOfSequence
 		if r.inGap && q.keep(now, p, out) {
@@ -103,14 +104,15 @@ func (q *QP) receiveRequest(now Time, p *arrival, out *Batch) drop.Reason {
 		}
 		return reason
 	}
-	untold, keeps := r.ack.due && r.ack.syndrome == roce.NakSequence, r.kept.head != nil
+	untold, closed := r.ack.due && r.ack.syndrome == roce.NakSequence, false
 	reason := q.execute(p, out)
-	if reason == drop.None && keeps {
-		r.filled = p.PSN
+	if next := r.psn; reason == drop.None && r.kept.head != nil {
 		q.executeKept(now, out)
+		r.filled, closed = p.PSN, r.psn != next
 	}
-	// The packet was only late, or those after it were kept, but others are gone all the same.
-	if (untold || keeps) && !r.nakSent && q.state != Error && r.furthest.Sub(r.psn) >= 0 {
+	// The packet was only late, or has closed its gap, but others are gone all the same. The rest
+	// of a gap that has been reported may be on its way, and a NAK would have it sent once more.
+	if (untold || closed) && !r.nakSent && q.state != Error && r.furthest.Sub(r.psn) >= 0 {
 		if r.nak(roce.NakSequence); !untold {
 			q.Counters.SeqNaksSent.Add(1)
 		}
