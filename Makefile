@@ -19,7 +19,7 @@ RELEASE ?= 81add39
 DIST ?= dist
 ARCHES ?= amd64 arm64
 
-.PHONY: build test race cover lint interop interop-rtrs exec-overhead fuzz bench soak docs dist apicheck vuln
+.PHONY: build test race cover lint interop interop-rtrs pyverbs-lists exec-overhead fuzz bench soak docs dist apicheck vuln
 
 build:
 	CGO_ENABLED=0 go build -trimpath -o gorxe ./cmd/gorxe
@@ -61,6 +61,10 @@ interop:
 interop-rtrs:
 	test/rig/storage-peers rtrs
 	go test -tags interop,rtrs -count=1 -timeout 20m -run TestProbeRTRS $(TESTFLAGS) ./test/interop
+
+# Writes down which pyverbs tests Linux 7.3 passes, for the test that holds gorxe to that.
+pyverbs-lists:
+	go test -tags interop -count=1 -timeout 20m -run '^TestExecPyverbs$$' $(TESTFLAGS) ./test/interop -update-pyverbs
 
 # A C build and a Python test suite under gorxe exec, against the same without it. Needs a quiet machine.
 exec-overhead:
