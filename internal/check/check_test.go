@@ -35,11 +35,7 @@ func wantRules(t *testing.T, c *Checker, want ...Rule) {
 	}
 }
 
-func report(c *Checker) string {
-	var b strings.Builder
-	b.WriteString(new(c.Result()).Text())
-	return b.String()
-}
+func report(c *Checker) string { return new(c.Result()).Text() }
 
 func obj(kind trace.Kind, serial int) trace.Object {
 	return trace.Object{Kind: kind, Serial: uint64(serial)}

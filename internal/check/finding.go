@@ -85,8 +85,9 @@ type Finding struct {
 	// Made and Destroyed are the calls of a program under gorxe exec that did so to the object.
 	Made      *callstack.Call `json:"made,omitzero"`
 	Destroyed *callstack.Call `json:"destroyed,omitzero"`
-	// Status is that of a completion.
+	// Status and Opcode are those of a completion.
 	Status string `json:"status,omitzero"`
+	Opcode string `json:"opcode,omitzero"`
 	// Message names the object and where it was made, and says what happened.
 	Message string `json:"message"`
 	Fix     string `json:"fix"`

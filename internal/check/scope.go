@@ -138,7 +138,7 @@ func (s *scope) report(rule Rule, o *object, e *trace.Event, happened string) {
 		Message: o.String() + " " + happened, Fix: rules[rule].fix, Made: o.made, Destroyed: o.destroyed,
 	}
 	if rule == CompletionAfterDestroy {
-		f.Status = e.Status
+		f.Status, f.Opcode = e.Status, e.Detail
 	}
 	s.add(f)
 }

@@ -24,8 +24,9 @@ type Suppression struct {
 	Text   string `json:"text"`
 
 	Rule Rule `json:"rule"`
-	// Status is that of a completion.
+	// Status and Opcode are those of a completion.
 	Status string `json:"status,omitzero"`
+	Opcode string `json:"opcode,omitzero"`
 	// The rest are about the call that made the object, or the one that destroyed it.
 	// Library, Function and File must hold for one frame of its stack.
 	Program  string `json:"program,omitzero"`
@@ -34,15 +35,23 @@ type Suppression struct {
 	File     string `json:"file,omitzero"`
 }
 
-const builtInSource = "built in"
-
 // builtIn excuses what is known to do no harm. libfabric's verbs provider closes an endpoint by
 // destroying its QP, polling its CQs until they are empty, and only then freeing what the
-// completions point to. Only flushes are excused: other completions still have work to do.
-var builtIn = []Suppression{{
-	Source: builtInSource, Text: "completion-after-destroy library=libfabric.so* status=WR_FLUSH_ERR",
-	Rule: CompletionAfterDestroy, Library: "libfabric.so*", Status: "WR_FLUSH_ERR",
-}}
+// completions point to. A flush or a finished SEND then only returns a buffer. Other
+// completions are not excused: for a message that has arrived, its rxm provider up to
+// 2.6.0 posts a new receive to the endpoint that it has freed.
+var builtIn = []Suppression{
+	libfabricCloses("status=WR_FLUSH_ERR"),
+	libfabricCloses("status=SUCCESS opcode=SEND"),
+}
+
+func libfabricCloses(conditions string) Suppression {
+	s := Suppression{Source: "built in", Text: "completion-after-destroy library=libfabric.so* " + conditions}
+	if err := s.parse(strings.Fields(s.Text)); err != nil {
+		panic(err)
+	}
+	return s
+}
 
 func matches(pattern, text string) bool {
 	ok, _ := path.Match(pattern, text)
@@ -56,7 +65,7 @@ func matchesEnd(pattern, file string) bool {
 }
 
 func (s *Suppression) excuses(f *Finding) bool {
-	if s.Rule != f.Rule || !matches(s.Status, f.Status) {
+	if s.Rule != f.Rule || !matches(s.Status, f.Status) || !matches(s.Opcode, f.Opcode) {
 		return false
 	}
 	return s.Program+s.Library+s.Function+s.File == "" || s.holdsFor(f.Made) || s.holdsFor(f.Destroyed)
@@ -112,7 +121,9 @@ func (s *Suppression) parse(words []string) error {
 	if _, known := rules[s.Rule]; !known {
 		return fmt.Errorf("%.80q is no rule; start the line with one of %v", s.Rule, slices.Sorted(maps.Keys(rules)))
 	}
-	fields := map[string]*string{"status": &s.Status, "program": &s.Program, "library": &s.Library, "function": &s.Function, "file": &s.File}
+	fields := map[string]*string{
+		"status": &s.Status, "opcode": &s.Opcode, "program": &s.Program, "library": &s.Library, "function": &s.Function, "file": &s.File,
+	}
 	for _, word := range words[1:] {
 		key, pattern, _ := strings.Cut(word, "=")
 		if fields[key] == nil {
@@ -139,10 +150,12 @@ func (s *Suppression) checkPattern(key, pattern string) error {
 		return errors.New("a pattern has no quotes, commas or semicolons; write ? for a space, and a line for each alternative")
 	case err != nil:
 		return errors.New(`the pattern is malformed; write \[ for a bracket`)
+	case key == "file" && strings.Contains(pattern, ":"):
+		return errors.New("give the file without a line number, and narrow it down with function=")
 	case key != "file" && strings.Contains(pattern, "/"):
 		return errors.New("give the name without its directory")
-	case key == "status" && s.Rule != CompletionAfterDestroy:
-		return fmt.Errorf("only %s has a status", CompletionAfterDestroy)
+	case (key == "status" || key == "opcode") && s.Rule != CompletionAfterDestroy:
+		return fmt.Errorf("only %s has that condition", CompletionAfterDestroy)
 	case key == "program" && len(pattern) > longestProgram && !strings.ContainsAny(pattern, `*[\`):
 		return fmt.Errorf("a process has only the first %d bytes of its name; write program=%s", longestProgram, pattern[:longestProgram])
 	}

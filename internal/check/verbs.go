@@ -54,8 +54,8 @@ func (s *scope) runsShort(srq *object, e *trace.Event) {
 
 func (s *scope) lateCompletion(e *trace.Event) {
 	if qp := s.subject(e); !qp.blameless() {
-		s.report(CompletionAfterDestroy, qp, e, fmt.Sprintf("was destroyed%s, and then its completion (request %d, %s) was consumed%s",
-			at(qp.endSite), e.WRID, e.Status, at(e.Site)))
+		s.report(CompletionAfterDestroy, qp, e, fmt.Sprintf("was destroyed%s, and then its completion (%s %d, %s) was consumed%s",
+			at(qp.endSite), strings.TrimSpace(e.Detail+" request"), e.WRID, e.Status, at(e.Site)))
 	}
 }
 

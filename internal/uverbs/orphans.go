@@ -24,7 +24,7 @@ func (q *completionQueue) detach(qp *rxe.QP) {
 		if e.QPN == qp.Num() && position >= q.checked {
 			q.orphans[position] = trace.Event{
 				Name: trace.WCAfterDestroy, Device: q.c.dev.Name(), Object: qp.TraceObject(),
-				QPN: e.QPN, WRID: e.WRID, Status: rxe.Status(e.Status).String(),
+				QPN: e.QPN, WRID: e.WRID, Status: rxe.Status(e.Status).String(), Detail: rxe.WCOp(e.Opcode).String(),
 			}
 		}
 	}

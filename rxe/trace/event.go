@@ -28,7 +28,8 @@ const (
 	// WCError is a failed completion other than a flush. It has QPN, WRID, Status and Detail.
 	WCError Name = "wc_error"
 	// WCAfterDestroy is a completion that was consumed after its QP was
-	// destroyed. Object is the QP. It has QPN, WRID, Status and Site.
+	// destroyed. Object is the QP. It has QPN, WRID, Status and Site, and under
+	// gorxe exec the opcode in Detail.
 	WCAfterDestroy Name = "wc_after_destroy"
 	// LocalKeyError is a request that named an unregistered local key.
 	// Object is the QP. It has QPN and Key.
