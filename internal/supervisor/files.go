@@ -42,6 +42,8 @@ type file struct {
 
 	memoryMu sync.Mutex
 	memory   *procmem.Space // of the process that made the last registration
+	// memoryLine is that process's too, as it may have inherited the file from the one that opened it.
+	memoryLine lifeline
 }
 
 func (p *Process) newFile(kind fileKind) *file {

@@ -33,6 +33,10 @@ func (p *Process) register(c *call, f *file, request uverbs.Request) uverbs.Repl
 		p.warn(t, "can unmap memory unseen, because %v. Its copies are slower, and a key reaches anonymous memory "+
 			"that takes the place of registered memory; deregister memory before freeing it", explainExhaustion(err))
 	}
+	if t.limitsFileSizes() {
+		p.warn(t, "will be ended by SIGXFSZ at its next post, since it has limited the size of its files after opening a device: "+
+			"a post writes to a huge sparse file, so leave RLIMIT_FSIZE unlimited")
+	}
 	request.Memory = space
 	return p.backend.Do(request)
 }
@@ -50,20 +54,28 @@ func (p *Process) spaceOf(c *call, f *file) (*procmem.Space, error) {
 	if err != nil {
 		return nil, err
 	}
-	if !c.waiting() {
+	line, err := newLifeline(thread(c.tid))
+	if err == nil && !c.waiting() {
+		line.close()
+		err = unix.ESRCH
+	}
+	if err != nil {
 		space.Release()
-		return nil, unix.ESRCH
+		return nil, err
 	}
-	if f.forgetMemory(); p.file(f.id) != nil { // unless another thread has closed it
-		space.Hold()
-		f.memory = space
+	if f.forgetMemory(); p.file(f.id) == nil { // another thread has closed it
+		line.close()
+		return space, nil
 	}
+	space.Hold()
+	f.memory, f.memoryLine = space, line
 	return space, nil
 }
 
 func (f *file) forgetMemory() {
 	if f.memory != nil {
 		f.memory.Release()
+		f.memoryLine.close()
 		f.memory = nil
 	}
 }

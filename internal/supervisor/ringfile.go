@@ -30,8 +30,7 @@ func (p *Process) openVerbs(t thread, device int) (_ *file, _ int, err error) {
 	if p.verbsFiles.Add(1) > maxVerbsFiles {
 		return nil, -1, fmt.Errorf("the programs already have %d contexts open, and must close one first: %w", maxVerbsFiles, unix.ENOMEM)
 	}
-	var limit unix.Rlimit
-	if unix.Prlimit(int(t), unix.RLIMIT_FSIZE, nil, &limit) == nil && limit.Cur < 2*shm.RingSpace {
+	if t.limitsFileSizes() {
 		return nil, -1, fmt.Errorf("the limit on file sizes would end it at its first post: %w", unix.EFBIG)
 	}
 	ours, theirs, err := newRingFile()
@@ -71,6 +70,12 @@ func (p *Process) openVerbs(t thread, device int) (_ *file, _ int, err error) {
 		p.release(f)
 	}()
 	return f, theirs, nil
+}
+
+// limitsFileSizes reports whether the thread may not write a doorbell.
+func (t thread) limitsFileSizes() bool {
+	var limit unix.Rlimit
+	return unix.Prlimit(int(t), unix.RLIMIT_FSIZE, nil, &limit) == nil && limit.Cur < 2*shm.RingSpace
 }
 
 // newRingFile returns two descriptions of a new memory file, the second for the program.

@@ -108,12 +108,17 @@ func TestExecThreadsWaitInTheKernel(t *testing.T) {
 		exec `+netnstest.Tool(t, "gdb")+` -batch -p $! -ex backtrace -ex kill`), " in rdma_get_cm_event ", " in main ")
 }
 
+func TestExecWarnsOfALimitOnFileSizesThatComesLate(t *testing.T) {
+	newDescriptorsHost(t).run(t, "gorxe exec -- checks limit_files", "will be ended by SIGXFSZ at its next post")
+}
+
 func TestExecProgramsDoNotOutwaitAKilledSupervisor(t *testing.T) {
 	h := newDescriptorsHost(t)
 	// The first program has closed its device, and the supervisor has seen that.
 	h.run(t, "! "+underExec("", `start() { checks $1 >$1 & echo $! >$1.pid; await grep ready $1; }
 		start linger; await eval '! ls -l /proc/$PPID/fd | grep gorxe-uverbs'
-		start block; start spin; kill -9 $PPID`)+`
-		for check in block spin; do await eval '[[ $(ps -o state= -p $(<$check.pid)) != [RSD] ]]'; done
+		start block; start spin; start detach; cut -c7- detach >detach.pid; kill -9 $PPID`)+`
+		for check in block spin detach; do await eval '[[ $(ps -o state= -p $(<$check.pid)) != [RSD] ]]'; done
+		[[ $(<detach) != *done* ]]
 		>go; await grep 'linger done' linger`, "was ended by SIGKILL")
 }

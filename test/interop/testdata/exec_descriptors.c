@@ -323,6 +323,34 @@ static void spin(void)
 		usleep(1000);
 }
 
+static void register_page(struct ibv_context *ctx)
+{
+	static char page[4096];
+	struct ibv_pd *pd = ibv_alloc_pd(ctx);
+
+	MUST(pd && ibv_reg_mr(pd, page, sizeof(page), 0));
+}
+
+// detach goes on in a child with the device that it has opened, as a daemon does.
+static void detach(void)
+{
+	struct ibv_context *ctx = open_device();
+
+	MUST(!daemon(1, 1));
+	register_page(ctx);
+	printf("ready %d\n", getpid());
+	fflush(stdout);
+	sleep(PATIENCE / 1000);
+}
+
+static void limit_files(void)
+{
+	struct ibv_context *ctx = open_device();
+
+	MUST(!setrlimit(RLIMIT_FSIZE, &(struct rlimit){ 1 << 30, 1 << 30 }));
+	register_page(ctx);
+}
+
 static void linger(void)
 {
 	MUST(!ibv_close_device(open_device()));
@@ -339,7 +367,7 @@ int main(int argc, char **argv)
 		CHECK(ordinary),
 #endif
 		CHECK(interrupted), CHECK(waiting), CHECK(numbers), CHECK(many), CHECK(edges), CHECK(withdrawn),
-		CHECK(block), CHECK(spin), CHECK(linger),
+		CHECK(block), CHECK(spin), CHECK(linger), CHECK(detach), CHECK(limit_files),
 	};
 
 	MUST(inet_pton(AF_INET, getenv("ADDRESS") ?: "127.0.0.1", &addr.sin_addr));
