@@ -1,6 +1,7 @@
 package callstack
 
 import (
+	"runtime"
 	"slices"
 	"strings"
 )
@@ -13,9 +14,11 @@ func isRDMACore(object string) bool {
 	return hasPrefix(object, "libibverbs.so", "librdmacm.so", "librxe-rdmav")
 }
 
-// isSystem reports whether a file is the C library or one of rdma-core's.
+// isSystem reports whether a file is the C library or one of rdma-core's, or a tool of Valgrind,
+// which makes the program's calls from a stack of its own.
 func isSystem(object string) bool {
-	return isRDMACore(object) || hasPrefix(object, "libc.so", "libc-2.", "libpthread", "ld-linux", "ld-musl")
+	return isRDMACore(object) || strings.HasSuffix(object, "-"+runtime.GOARCH+"-linux") ||
+		hasPrefix(object, "libc.so", "libc-2.", "libpthread", "ld-linux", "ld-musl")
 }
 
 // inHeader reports whether a frame is one of the inline functions of rdma-core's headers.

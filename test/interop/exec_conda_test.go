@@ -21,10 +21,6 @@ type condaJob struct {
 	payload            int // the fewest bytes that the job can send, if it uses the device
 }
 
-// Open MPI does not wait for the completion of its last small send, so libfabric may find
-// that when it empties the CQ of a QP that it has destroyed.
-const condaSuppressions = "completion-after-destroy program=exec_mpi library=libfabric.so* status=SUCCESS\n"
-
 func condaJobs() []condaJob {
 	const (
 		// UCX's strong fence reads with a key that only Mellanox devices have, and fails on the kernel's rxe too.
@@ -91,8 +87,7 @@ func TestExecCondaForge(t *testing.T) {
 			t.Run(mode+"/"+job.name, func(t *testing.T) {
 				t.Parallel()
 				h := newExecHost(t, "fi_pingpong")
-				h.write(t, "suppressions", condaSuppressions)
-				output := h.run(t, confine+underExec("--check --suppressions suppressions --mode "+mode, environment+job.script+"\ngorxe stats --json >stats"), job.want)
+				output := h.run(t, confine+underExec("--check --mode "+mode, environment+job.script+"\ngorxe stats --json >stats"), job.want)
 				if received := bytesReceived(t, filepath.Join(h.dir, "stats")); received < job.payload {
 					t.Errorf("the device received %d bytes, and the job sends at least %d:\n%s", received, job.payload, output)
 				}
