@@ -132,7 +132,7 @@ func (c *Capture) Send(packets []Packet) (int, error) {
 	if !c.active.Load() {
 		return c.runs.Send(packets)
 	}
-	return SendSplit(packets, c.sendShown)
+	return sendSplit(packets, c.sendShown)
 }
 
 func (c *Capture) sendShown(packets []Packet) (int, error) {

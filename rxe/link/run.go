@@ -32,7 +32,7 @@ func Runs(l Link) RunCarrier {
 
 type splitter struct{ Link }
 
-func (s *splitter) Send(runs []Packet) (int, error) { return SendSplit(runs, s.Link.Send) }
+func (s *splitter) Send(runs []Packet) (int, error) { return sendSplit(runs, s.Link.Send) }
 func (s *splitter) ReceiveRuns() []Packet           { return s.Receive() }
 func (s *splitter) Self() Link                      { return s }
 
@@ -81,8 +81,8 @@ func Split(packets, runs []Packet) []Packet {
 
 var splitLists = sync.Pool{New: func() any { return new([]Packet) }}
 
-// SendSplit calls send with what [Split] makes of the runs.
-func SendSplit(runs []Packet, send func([]Packet) (int, error)) (int, error) {
+// sendSplit calls send with what [Split] makes of the runs.
+func sendSplit(runs []Packet, send func([]Packet) (int, error)) (int, error) {
 	if areSplit(runs) {
 		return send(runs)
 	}
