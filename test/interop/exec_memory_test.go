@@ -35,9 +35,6 @@ MADV_DONTNEED of shared pages ...
 MADV_REMOVE x..
 `
 	afterChanges = afterUnmapping + `free xxx
-free trims the heap xxx
-brk ..x
-heap grows ...
 mremap replaces .x.
 remap_file_pages x..
 failed execve ...
