@@ -67,8 +67,7 @@ func condaJobs() []condaJob {
 		// Open MPI takes UCX only for Mellanox devices unless it is told.
 		{"mpi-ucx", ucx + mpirun +
 			"--mca pml ucx --mca osc ucx --mca pml_ucx_tls any --mca pml_ucx_devices any $MPI_JOB one-sided", "checked", mpiPayload},
-		// libfabric's registration cache misses that free has trimmed the heap, and goes on using the stale key.
-		{"mpi-libfabric", rdm + "FI_MR_CACHE_MAX_COUNT=0 FI_PROVIDER='verbs;ofi_rxm' " + mpirun + "--mca pml cm --mca mtl ofi $MPI_JOB", "checked", mpiPayload},
+		{"mpi-libfabric", rdm + "FI_PROVIDER='verbs;ofi_rxm' " + mpirun + "--mca pml cm --mca mtl ofi $MPI_JOB", "checked", mpiPayload},
 	}
 }
 
