@@ -313,6 +313,9 @@ func (qp *QP) stateChangedLocked(from State) {
 		return
 	}
 	e := trace.Event{Name: trace.QPState, State: to.String(), Previous: from.String()}
+	if to == StateRTR && qp.cfg.Type != UD {
+		e.RemoteQPN = qp.proto.DestQP
+	}
 	if to >= StateSQE {
 		qp.setCauseLocked(errMovedToError)
 		e.Detail = qp.flushErr.Cause.Error()

@@ -3,24 +3,17 @@
 package main
 
 import (
+	"cmp"
 	"context"
-	"sync"
-	"syscall"
 
 	"github.com/gorxe/gorxe/internal/check"
 	"github.com/gorxe/gorxe/internal/lab"
-	"github.com/gorxe/gorxe/internal/supervisor"
 	"github.com/gorxe/gorxe/internal/supervisor/devices"
 )
 
-// labMember tells a lab about this gorxe exec. Outside one it is nil, and does nothing.
-type labMember struct {
-	*lab.Member
-	findings func() []check.Finding // up to its first call
-}
-
-// joinLab adds what the lab wants to the options.
-func (a *app) joinLab(ctx context.Context, args []string, opts *devices.Options) (*labMember, error) {
+// joinLab tells the lab of this gorxe exec, and adds what that wants to the options.
+// Outside a lab it returns nil.
+func (a *app) joinLab(ctx context.Context, args []string, opts *devices.Options) (*lab.Member, error) {
 	if lab.Inside() == "" {
 		return nil, nil
 	}
@@ -28,31 +21,10 @@ func (a *app) joinLab(ctx context.Context, args []string, opts *devices.Options)
 	if err != nil {
 		return nil, err
 	}
-	if opts.Events = m.Events(); m.Check.On && opts.Checker == nil {
-		opts.Checker = new(check.Checker)
+	opts.NoProbes = true // on a busy machine they would show as trouble
+	if opts.Events, opts.Strict = m.Events(), opts.Strict || m.Check.Strict; m.Check.Waits {
+		opts.Checker = cmp.Or(opts.Checker, new(check.Checker))
+		opts.Checker.Suppressions = append(opts.Checker.Suppressions, m.Check.Suppressions...)
 	}
-	return &labMember{m, sync.OnceValue(func() []check.Finding {
-		if !m.Check.On {
-			return nil
-		}
-		return opts.Checker.Findings()
-	})}, nil
-}
-
-func (m *labMember) started(p *supervisor.Process) {
-	if m != nil {
-		m.Started(p.PID(), func() { m.findings() })
-	}
-}
-
-func (m *labMember) ended(status syscall.WaitStatus) {
-	if m != nil {
-		m.Ended(status)
-	}
-}
-
-func (m *labMember) leave() {
-	if m != nil {
-		m.Leave(func(p *lab.Program) { p.Findings = m.findings() })
-	}
+	return m, nil
 }

@@ -52,7 +52,7 @@ func runExec(ctx context.Context, a *app, o *execOptions, args []string) error {
 	if err != nil {
 		return notStarted(err)
 	}
-	defer member.leave()
+	defer member.Leave()
 	set, err := devices.Open(ctx, opts)
 	if err != nil {
 		return notStarted(err)
@@ -66,11 +66,11 @@ func runExec(ctx context.Context, a *app, o *execOptions, args []string) error {
 		return notStarted(err)
 	}
 	front.Detach(p)
-	member.started(p)
+	member.Started(p.PID(), set.Tally)
 
 	status, failed := p.Wait(), false
 	run.ended(status)
-	member.ended(status)
+	member.Ended(status)
 	if survivors := p.Settle(); survivors {
 		run.remarks = append(run.remarks, "some of its descendants are still running")
 	} else if err := set.Close(); err != nil { // the interface must be free, and the capture whole, when the command returns
@@ -80,7 +80,7 @@ func runExec(ctx context.Context, a *app, o *execOptions, args []string) error {
 	}
 	if tally := set.Tally(); o.check.Check {
 		failed = !run.judge(a.stderr, &tally) || failed
-	} else if line := tally.FirstFailureLine(true); line != "" && status != 0 {
+	} else if line := tally.FirstFailureLine(true); line != "" && status != 0 && (member == nil || !member.Check.On) {
 		log.Warn(line)
 	}
 	if err := run.report(a, &o.files); err != nil {

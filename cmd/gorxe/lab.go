@@ -4,7 +4,6 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"strings"
 	"time"
 
 	"github.com/spf13/cobra"
@@ -36,6 +35,7 @@ type labOptions struct {
 	cfg        lab.Config
 	kind, pcap string
 	timeout    time.Duration
+	check      checkOptions
 	files      reportFiles
 }
 
@@ -80,7 +80,7 @@ With --json the verdict goes to standard error, as its last two lines.`,
 	labFlag(cmd, &o.kind)
 	networkFlags(cmd, &o.cfg.Network)
 	flags.DurationVar(&o.timeout, "timeout", 0, "end CMD after this `time`, and exit with 124")
-	flags.BoolVar(&o.cfg.Check.On, "check", false, "check every program, and fail if one makes an error")
+	o.check.flags(cmd)
 	pcapFlag(cmd, &o.pcap)
 	o.files.flags(cmd)
 	quirkFlag(cmd, &o.cfg.Quirks)
@@ -92,10 +92,11 @@ func (a *app) runLab(ctx context.Context, o *labOptions, args []string) (err err
 	if cfg.Kind, err = a.enterLab("lab", fabric.Kind(o.kind), netns.EnterAsUser); err != nil {
 		return err
 	}
-	if err := o.files.create(); err != nil {
+	defer o.files.discard()
+	if err := errors.Join(o.files.create(), o.check.load()); err != nil {
 		return err
 	}
-	defer o.files.discard()
+	cfg.Check = lab.Check{On: o.check.Check, Strict: o.check.Strict, Suppressions: o.check.Suppressions, Waits: o.timeout > 0}
 	if cfg.Handlers, cfg.Version = daemonJobs(), buildVersion().Version; o.files.wanted() || a.json {
 		cfg.Timeline = timeline.New(labWindow)
 	}
@@ -139,13 +140,13 @@ func (a *app) labFailed(o *labOptions, args []string, err error) error {
 }
 
 func (a *app) judgeLab(o *labOptions, r *lab.Result, c report.Case) error {
-	if o.cfg.Check.On {
-		for _, f := range c.Findings {
-			fmt.Fprintln(a.stderr, f)
-		}
+	if r.CutShort != nil {
+		fmt.Fprintln(a.stderr, "gorxe lab:", oneLine(r.CutShort))
 	}
-	if o.cfg.Check.On || r.CutShort != nil {
-		fmt.Fprintln(a.stderr, "gorxe lab:", printable(strings.TrimSuffix(c.Summary, ".")))
+	if failed := c.Outcome != report.Passed; o.check.Check {
+		_ = r.Tally.Print(a.stderr, failed) // the exit status tells too
+	} else if r.CutShort != nil {
+		fmt.Fprint(a.stderr, r.Tally.Trouble(failed))
 	}
 	switch err := a.writeVerdict(&o.files, c); {
 	case err != nil:

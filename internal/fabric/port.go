@@ -78,6 +78,13 @@ func (p *Port) replug() (_ nic, err error) {
 	return p.nic, err
 }
 
+// Plugged reports whether the interface exists.
+func (p *Port) Plugged() bool {
+	p.fabric.mu.Lock()
+	defer p.fabric.mu.Unlock()
+	return p.plugged
+}
+
 // Namespace returns the path of the interface's network namespace, or "" in memory.
 func (p *Port) Namespace() string { return p.latest().namespace() }
 

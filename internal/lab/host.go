@@ -46,8 +46,8 @@ type host struct {
 	lab *Lab
 	// current is nil while it has crashed. It changes under the lab's mu.
 	current atomic.Pointer[incarnation]
-	// pastFaults are the rules of earlier incarnations, guarded by the lab's mu.
-	pastFaults []daemon.Fault
+	// past has the packets of earlier incarnations, and is guarded by the lab's mu.
+	past packets
 }
 
 // incarnation is a host from a start until it crashes or the lab ends.
@@ -87,13 +87,16 @@ func (h *host) start() (err error) {
 	var opened atomic.Pointer[fabric.Port] // the daemon intercepts each link right after it has opened it
 	tracer := new(trace.Tracer)
 	cfg := daemon.Config{
-		Device: rxe.Config{Quirks: l.cfg.Quirks, Tracer: tracer}, Socket: h.socket(), Version: l.cfg.Version,
+		Device: rxe.Config{Quirks: l.cfg.Quirks, NoProbes: true, Strict: l.cfg.Check.Strict, Tracer: tracer}, Socket: h.socket(), Version: l.cfg.Version,
 		Handlers:  slices.Concat(l.cfg.Handlers, in.outages.handlers()),
-		Recording: daemon.Recording{Timeline: l.cfg.Timeline, Host: h.Name},
+		Recording: daemon.Recording{Timeline: l.cfg.Timeline, Host: h.Name, Rules: &l.rules},
 		Follow:    func(o attach.Owner) func(trace.Event, uint64) { return l.follow(h, o) },
 		Within:    h.Ports[0].Within,
 		Open: func(iface string) (link.Link, error) {
 			port := h.Ports[slices.IndexFunc(h.Ports, func(p *fabric.Port) bool { return p.Name == iface })]
+			if h.current.Load() == in && !port.Plugged() {
+				return nil, fmt.Errorf("%s was removed, and comes back with a restart", iface)
+			}
 			opened.Store(port)
 			return port.Open(link.Config{})
 		},
@@ -140,13 +143,18 @@ func (h *host) beforeFault(s explore.Step, to roce.MAC) {
 // sync returns once the host's devices have seen the state of their interfaces.
 func (h *host) sync() {
 	if in := h.current.Load(); in != nil {
-		in.faults()
+		_, _ = daemon.GIDsCall().On(context.Background(), in.Daemon, "", daemon.None{}, nil) // any query waits for that
 	}
 }
 
-func (in *incarnation) faults() []daemon.Fault {
-	all, _ := daemon.FaultListCall().On(context.Background(), in.Daemon, "", daemon.None{}, nil) // it fails only for a wrong interface
-	return all
+type packets struct{ sent, received uint64 }
+
+// count adds the packets of all the host's engines.
+func (in *incarnation) count(sum *packets) {
+	stats, _ := daemon.StatsCall().On(context.Background(), in.Daemon, "", daemon.None{}, nil) // it fails only for a wrong interface
+	for _, d := range stats.Devices {
+		sum.sent, sum.received = sum.sent+d.PacketsSent, sum.received+d.PacketsReceived
+	}
 }
 
 // Crash cuts a host off without a word to any peer, and kills its programs.
@@ -184,8 +192,8 @@ func (h *host) crash() error {
 	// Programs must not see their devices go, nor peers see their TCP connections close.
 	in.Crash()
 	err := h.Each((*fabric.Port).Detach)
-	h.lab.programs.stop(h.Name, "its host crashed")
-	h.pastFaults = append(h.pastFaults, in.faults()...)
+	h.lab.programs.stop(h.Name, hostCrashed)
+	in.count(&h.past)
 	return errors.Join(err, in.close(), h.Each((*fabric.Port).Remove))
 }
 

@@ -28,6 +28,7 @@ import (
 	"github.com/gorxe/gorxe/internal/fabric"
 	"github.com/gorxe/gorxe/internal/loopback"
 	"github.com/gorxe/gorxe/internal/timeline"
+	"github.com/gorxe/gorxe/internal/verdict"
 	"github.com/gorxe/gorxe/rxe"
 	"github.com/gorxe/gorxe/rxe/link"
 )
@@ -54,6 +55,8 @@ type Config struct {
 	Version  string
 }
 
+func (c *Config) tallies() bool { return c.Check.On || c.Check.Waits || c.Timeline != nil }
+
 // Lab is a running lab. Its methods may be called concurrently.
 type Lab struct {
 	cfg      Config
@@ -66,6 +69,7 @@ type Lab struct {
 	listener *net.UnixListener
 	keepers  chan *net.UnixConn
 	programs programs
+	rules    verdict.Rules
 
 	pcapMu sync.Mutex
 	pcap   *link.PcapWriter

@@ -13,11 +13,13 @@ import (
 	"syscall"
 	"time"
 
+	"github.com/gorxe/gorxe/internal/check"
 	"github.com/gorxe/gorxe/internal/timeline"
+	"github.com/gorxe/gorxe/internal/verdict"
 	"github.com/gorxe/gorxe/rxe/trace"
 )
 
-// Member is a gorxe exec's connection to its lab.
+// Member is a gorxe exec's connection to its lab. Started, Ended and Leave do nothing on nil.
 type Member struct {
 	Check Check
 
@@ -27,9 +29,11 @@ type Member struct {
 	entries *timeline.Sender // nil if the lab keeps no timeline
 	named   chan struct{}    // closed once the lab has the name of the process
 	naming  sync.Once
+	tally   func() verdict.Tally // nil until it has started
 
 	mu      sync.Mutex
 	account Program
+	crashed bool
 }
 
 // Join tells the lab of a program that is about to run on a host, or on none if that is "".
@@ -88,22 +92,26 @@ func (m *Member) Events() trace.Recorder {
 	})
 }
 
-// Add puts an entry on the lab's timeline.
-func (m *Member) Add(e timeline.Entry) {
+func (m *Member) add(e timeline.Entry) {
 	if m.entries != nil {
 		m.entries.Add(e)
 	}
 }
 
 // Started says that the program runs. From then on, if its host crashes or the lab ends,
-// beforeKill is called and every descendant of this process is killed.
-func (m *Member) Started(pid int, beforeKill func()) {
+// every descendant of this process is killed. tally is called once: before that, or by Leave.
+func (m *Member) Started(pid int, tally func() verdict.Tally) {
+	if m == nil {
+		return
+	}
+	m.tally = sync.OnceValue(tally)
 	m.sendName(timeline.ProcessName(m.name(), pid))
 	go func() {
 		reason := "the lab was killed"
 		_ = m.in.Decode(&reason)
-		beforeKill()
+		m.tally()
 		m.mu.Lock()
+		m.crashed = reason == hostCrashed
 		if !m.account.Ended {
 			m.account.Killed = reason
 		}
@@ -114,6 +122,9 @@ func (m *Member) Started(pid int, beforeKill func()) {
 
 // Ended says how the program has ended. Its descendants may live on.
 func (m *Member) Ended(status syscall.WaitStatus) {
+	if m == nil {
+		return
+	}
 	m.mu.Lock()
 	defer m.mu.Unlock()
 	m.account.Status, m.account.Ended = status, true
@@ -123,15 +134,25 @@ func (m *Member) Ended(status syscall.WaitStatus) {
 	} else {
 		m.account.Killed = "" // it was quicker
 	}
-	m.Add(exit)
+	m.add(exit)
 }
 
-// Leave lets fill complete the account, sends it, and ends the membership. It must come last.
-func (m *Member) Leave(fill func(*Program)) {
+// Leave gives the lab the program's account, and ends the membership. It must come last.
+func (m *Member) Leave() {
+	if m == nil {
+		return
+	}
 	m.mu.Lock()
-	account := m.account
+	account, crashed := m.account, m.crashed
 	m.mu.Unlock()
-	fill(&account)
+	if m.tally == nil {
+		m.add(timeline.Entry{Time: time.Now(), Kind: timeline.KindBadExit, Note: m.name() + " could not be started"})
+	} else if account.Tally = m.tally(); crashed {
+		account.Tally.Processes = nil // what they waited for has gone with them
+	}
+	if !m.Check.On {
+		account.Tally.Result = check.Result{}
+	}
 	if m.sendName(""); m.entries != nil {
 		_ = m.entries.Close() // it fails only if the lab has ended, as do the others
 	}

@@ -5,16 +5,16 @@ import (
 	"encoding/json"
 	"fmt"
 	"net"
+	"slices"
 	"sync"
 	"syscall"
 	"time"
 
-	"github.com/gorxe/gorxe/internal/attach"
 	"github.com/gorxe/gorxe/internal/chans"
 	"github.com/gorxe/gorxe/internal/check"
 	"github.com/gorxe/gorxe/internal/ctlsock"
 	"github.com/gorxe/gorxe/internal/timeline"
-	"github.com/gorxe/gorxe/rxe/trace"
+	"github.com/gorxe/gorxe/internal/verdict"
 )
 
 const (
@@ -22,14 +22,22 @@ const (
 	NoHost = "localhost"
 	// stopGrace is how long a gorxe exec may take to kill its program and give its account.
 	stopGrace = 10 * time.Second
+	// hostCrashed is one of the reasons to stop.
+	hostCrashed = "its host crashed"
 )
 
 // Check says how programs are checked.
 type Check struct {
+	// On has the lifecycle checker watch them, and fails a run that tests nothing.
 	On bool `json:"on"`
+	// Strict gives them devices with [rxe.Config.Strict].
+	Strict       bool                `json:"strict"`
+	Suppressions []check.Suppression `json:"suppressions,omitzero"`
+	// Waits finds out what they wait for, as On and a timeline do too.
+	Waits bool `json:"waits"`
 }
 
-// Program is one gorxe exec in a lab, or an engine that a Go program has attached.
+// Program is one gorxe exec in a lab.
 type Program struct {
 	Host string   `json:"host"`
 	Args []string `json:"args"`
@@ -37,8 +45,9 @@ type Program struct {
 	Status syscall.WaitStatus `json:"status"`
 	Ended  bool               `json:"ended"`
 	// Killed says why the lab killed it, if it did.
-	Killed   string          `json:"killed"`
-	Findings []check.Finding `json:"findings"`
+	Killed string `json:"killed"`
+	// Tally is from when it ended, or from just before it was killed.
+	Tally verdict.Tally `json:"tally"`
 }
 
 // programs are those that have joined a lab. The zero value is ready.
@@ -46,7 +55,7 @@ type programs struct {
 	mu       sync.Mutex
 	running  map[int]*member // by the PID of the supervisor
 	accounts []Program
-	engines  []engine
+	engines  []*engine
 	over     bool // none may join
 }
 
@@ -57,12 +66,6 @@ type member struct {
 	left chan struct{}
 	// account is guarded by programs.mu.
 	account Program
-}
-
-// engine is that of a program which has attached to a host by itself.
-type engine struct {
-	host, process string
-	checker       *check.Checker
 }
 
 type joinArgs struct {
@@ -89,7 +92,9 @@ func (l *Lab) join(conn *net.UnixConn, pid int, args joinArgs) (serve func(), er
 	}
 	// Under the lock, so that no reason to stop comes first.
 	accept(conn, nil)
-	_ = json.NewEncoder(conn).Encode(welcome{l.cfg.Check, l.cfg.Timeline != nil}) // if it has gone, reading ends
+	checks := l.cfg.Check
+	checks.Waits = l.cfg.tallies()
+	_ = json.NewEncoder(conn).Encode(welcome{checks, l.cfg.Timeline != nil}) // if it has gone, reading ends
 	if p.running == nil {
 		p.running = map[int]*member{}
 	}
@@ -168,40 +173,15 @@ func (p *programs) end(reason string) {
 	p.stop("", reason)
 }
 
-func (p *programs) all() []Program {
+// sum returns the programs that have left, and the tally of all.
+func (p *programs) sum() (all []Program, sum verdict.Tally) {
 	p.mu.Lock()
 	defer p.mu.Unlock()
-	all := append([]Program(nil), p.accounts...)
+	for _, account := range p.accounts {
+		sum.Add(account.Host, account.Tally)
+	}
 	for _, e := range p.engines {
-		all = append(all, Program{Host: e.host, Args: []string{e.process}, Findings: e.checker.Findings()})
+		e.addTo(&sum)
 	}
-	return all
-}
-
-// follow returns what takes the events of an engine that attaches to a host, or nil if
-// they are not wanted. A gorxe exec sends its own, and checks them itself.
-func (l *Lab) follow(h *host, o attach.Owner) func(trace.Event, uint64) {
-	p, t := &l.programs, l.cfg.Timeline
-	p.mu.Lock()
-	defer p.mu.Unlock()
-	if p.running[o.PID] != nil || t == nil && !l.cfg.Check.On {
-		return nil
-	}
-	checker, checking := new(check.Checker), l.cfg.Check.On
-	if checking {
-		p.engines = append(p.engines, engine{h.Name, o.Process, checker})
-	}
-	record := func(trace.Event) {}
-	if t != nil {
-		record = t.NewRecorder(h.Name, timeline.ProcessName(o.Process, o.PID))
-	}
-	return func(e trace.Event, lost uint64) {
-		if lost > 0 && checking { // the checker would report what it has missed as mistakes
-			checking = false
-			l.note(h.Name, timeline.KindStep, o.Process+" is checked no further, since its events came faster than they were read")
-		}
-		if record(e); checking {
-			checker.Record(e)
-		}
-	}
+	return slices.Clone(p.accounts), sum
 }

@@ -16,9 +16,9 @@ import (
 
 	"github.com/gorxe/gorxe/internal/chans"
 	"github.com/gorxe/gorxe/internal/ctlsock"
-	"github.com/gorxe/gorxe/internal/daemon"
 	"github.com/gorxe/gorxe/internal/netns"
 	"github.com/gorxe/gorxe/internal/timeline"
+	"github.com/gorxe/gorxe/internal/verdict"
 )
 
 // termGrace is how long a command that is cut short has between SIGTERM and SIGKILL.
@@ -42,8 +42,8 @@ type Result struct {
 	Duration time.Duration
 	// Programs are in the order in which they ended.
 	Programs []Program
-	// Faults are the rules that each host has, or had when it crashed.
-	Faults map[string][]daemon.Fault
+	// Tally sums up all programs and hosts. See [Check] for when it is complete.
+	Tally verdict.Tally
 }
 
 // StartError means that the command could not be executed.
@@ -82,7 +82,8 @@ func (l *Lab) Run(ctx context.Context, c Command) (*Result, error) {
 	if err != nil {
 		return nil, err
 	}
-	r.Duration, r.Programs, r.Faults = time.Since(started), l.programs.all(), l.faults()
+	r.Duration = time.Since(started)
+	l.sumUp(r)
 	return r, nil
 }
 
@@ -119,6 +120,11 @@ func (l *Lab) supervise(ctx context.Context, conn *net.UnixConn, c Command) (*Re
 	if l.cfg.Plan != nil {
 		l.cfg.Plan.Finish()
 	}
+	for _, h := range l.hosts { // what the killed programs send is no part of the run
+		if in := h.current.Load(); in != nil {
+			in.Crash()
+		}
+	}
 	if l.programs.end(reason); r.CutShort != nil {
 		if _ = orders.Encode(orderTerminate); !chans.Within(ended, termGrace) {
 			_ = orders.Encode(orderKill)
@@ -148,16 +154,21 @@ func (l *Lab) environ() []string {
 	return append(env, Env+"="+l.listener.Addr().String())
 }
 
-func (l *Lab) faults() map[string][]daemon.Fault {
+func (l *Lab) sumUp(r *Result) {
 	l.mu.Lock()
 	defer l.mu.Unlock()
-	all := map[string][]daemon.Fault{}
-	for _, h := range l.hosts {
-		rules := slices.Clone(h.pastFaults)
+	var all packets
+	for _, h := range l.hosts { // first, since it also brings the last events of attached programs
 		if in := h.current.Load(); in != nil {
-			rules = append(rules, in.faults()...)
+			in.count(&all)
 		}
-		all[h.Name] = rules
+		all.sent, all.received = all.sent+h.past.sent, all.received+h.past.received
 	}
-	return all
+	r.Programs, r.Tally = l.programs.sum()
+	for _, p := range r.Programs {
+		if p.Host == NoHost {
+			all.sent, all.received = all.sent+p.Tally.Sent, all.received+p.Tally.Received
+		}
+	}
+	r.Tally.Sent, r.Tally.Received, r.Tally.Rules = all.sent, all.received, append(r.Tally.Rules, l.rules.List()...)
 }

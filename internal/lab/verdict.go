@@ -1,39 +1,39 @@
 package lab
 
 import (
+	"slices"
 	"strings"
 
-	"github.com/gorxe/gorxe/internal/check"
-	"github.com/gorxe/gorxe/internal/plural"
 	"github.com/gorxe/gorxe/internal/report"
 	"github.com/gorxe/gorxe/internal/timeline"
 )
 
-// Case judges the run of a command in a lab with that configuration.
+// Case judges the run of a command in a lab with that configuration. It ends the lab's timeline.
 func (r *Result) Case(cfg Config, args []string) report.Case {
 	c := report.Case{Name: report.Command(args...), Outcome: report.Passed, Duration: r.Duration}
-	parts := []string{"the command " + timeline.Fate(r.Status)}
-	if r.CutShort != nil {
-		parts[0] = r.CutShort.Error()
-	}
-	var closing []timeline.Entry
-	errs := 0
-	for _, p := range r.Programs {
-		c.Findings, closing = append(c.Findings, p.Findings...), append(closing, timeline.Findings(p.Host, p.Findings)...)
-		for _, f := range p.Findings {
-			if f.Severity == check.Error {
-				errs += f.Count
-			}
-		}
+	var problems, remarks []string
+	switch fate := "the command " + timeline.Fate(r.Status); {
+	case r.CutShort != nil:
+		problems = append(problems, r.CutShort.Error())
+	case r.Status.ExitStatus() != 0:
+		problems = append(problems, fate)
+	default:
+		remarks = append(remarks, fate)
 	}
 	if cfg.Check.On {
-		parts = append(parts, "the checker found "+plural.Count(errs, "error"))
+		if problems = append(problems, r.Tally.Problems()...); r.Tally.Errors == 0 {
+			remarks = append(remarks, "the checker found no error")
+		}
 	}
-	if errs > 0 || r.CutShort != nil || r.Status.ExitStatus() != 0 {
+	if len(problems) > 0 {
 		c.Outcome = report.Failed
 	}
-	if c.Summary = strings.Join(parts, "; ") + "."; cfg.Timeline != nil {
-		c.Record = cfg.Timeline.Record(closing...)
+	c.Summary = strings.Join(slices.Concat(problems, remarks), "; ") + "."
+	if cfg.tallies() {
+		c.Describe(&r.Tally)
+	}
+	if cfg.Timeline != nil {
+		c.Record = cfg.Timeline.Record(r.Tally.Entries("", len(problems) > 0)...)
 	}
 	return c
 }

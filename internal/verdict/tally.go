@@ -144,12 +144,9 @@ func (t *Tally) waiting(failed bool) []Process {
 	return list
 }
 
-// Print writes the result of a check. failed says that the run has failed for a reason of its
-// own, such as a program's exit status.
-func (t *Tally) Print(w io.Writer, failed bool) error {
+// Trouble returns the lines about the first failed completion, and about what processes wait for.
+func (t *Tally) Trouble(failed bool) string {
 	var b strings.Builder
-	problems := t.Problems()
-	failed = failed || len(problems) > 0
 	if line := t.FirstFailureLine(failed); line != "" {
 		fmt.Fprintln(&b, line)
 	}
@@ -160,6 +157,16 @@ func (t *Tally) Print(w io.Writer, failed bool) error {
 	if len(waiting) > maxShown {
 		fmt.Fprintf(&b, "and %d more were waiting; --json lists them\n", len(waiting)-maxShown)
 	}
+	return b.String()
+}
+
+// Print writes the result of a check. failed says that the run has failed for a reason of its
+// own, such as a program's exit status.
+func (t *Tally) Print(w io.Writer, failed bool) error {
+	var b strings.Builder
+	problems := t.Problems()
+	failed = failed || len(problems) > 0
+	b.WriteString(t.Trouble(failed))
 	b.WriteString(t.Text())
 	for _, problem := range problems {
 		fmt.Fprintln(&b, "check failed:", problem)

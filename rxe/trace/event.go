@@ -111,6 +111,8 @@ type Event struct {
 	// TOS is the type of service that an ID was given.
 	TOS uint8  `json:"tos,omitzero"`
 	QPN uint32 `json:"qpn,omitzero"`
+	// RemoteQPN is the peer of a QP that has reached RTR.
+	RemoteQPN uint32 `json:"remote_qpn,omitzero"`
 	// LocalID and RemoteID are a connection's communication IDs.
 	LocalID  uint32 `json:"local_id,omitzero"`
 	RemoteID uint32 `json:"remote_id,omitzero"`

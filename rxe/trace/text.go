@@ -124,6 +124,7 @@ func (l *line) fields(e Event) {
 	l.address("src", e.Src)
 	l.address("dst", e.Dst)
 	l.number("qpn", int64(e.QPN))
+	l.number("remote_qpn", int64(e.RemoteQPN))
 	l.number("local_id", int64(e.LocalID))
 	l.number("remote_id", int64(e.RemoteID))
 	l.text("previous", e.Previous)

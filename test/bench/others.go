@@ -2,7 +2,10 @@
 
 package main
 
-import "slices"
+import (
+	"fmt"
+	"slices"
+)
 
 // otherCases are all that users call besides bulk transfers on RC. There are many, so they are brief.
 func otherCases() []benchCase {
@@ -71,11 +74,28 @@ func otherCases() []benchCase {
 			name: "`gorxe exec -- ibv_devinfo`", unit: milli, network: bare,
 			subject: starts("exec", "--", "ibv_devinfo"), baseline: starts("version"), against: "`gorxe version`", goal: 5, atMost: true,
 		},
+		{
+			name: "`gorxe lab` of 2 hosts on veth, start and end", unit: milli, network: bare,
+			subject: starts(labOf(2)...), baseline: constant(300), against: "the goal", goal: 1, atMost: true,
+		},
+		{
+			name: "`gorxe lab` of 100 hosts on veth, start and end", unit: milli, network: bare,
+			subject: starts(labOf(100)...), baseline: constant(5000), against: "the goal", goal: 1, atMost: true,
+		},
 	}
 	for i := range all {
 		all[i].brief = true
 	}
 	return slices.Concat(nicCases(), all)
+}
+
+// labOf returns the arguments for a lab that runs nothing.
+func labOf(hosts int) []string {
+	args := []string{"lab", "--lab", "veth"}
+	for i := range hosts {
+		args = append(args, fmt.Sprint("--hosts=h", i))
+	}
+	return append(args, "true")
 }
 
 // otherHelpers are the programs of those cases.

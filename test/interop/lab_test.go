@@ -57,6 +57,22 @@ func TestLabLinkDown(t *testing.T) {
 	}, "rping")
 }
 
+func TestLabVerdict(t *testing.T) {
+	t.Parallel()
+	h := newExecHost(t, "rping")
+	const pair = `on a rping -s -C 3 &
+		gorxe wait --host a listening 7174
+		on b rping -c -C 3 -a $GORXE_ADDR_A
+		wait $!
+		`
+	h.run(t, inLab("--hosts a,b --strict --json", pair), "checked: 2 devices, 1 connection", `"outcome":"passed"`)
+	h.expect(t, 1, inLab("--hosts a --check", "on a true"), "no program opened an RDMA device")
+	h.expect(t, 1, inLab("--hosts a,b --check", pair+"gorxe fault add --host b drop; gorxe restart --host b"), "'drop' on b never fired", "1 connection")
+	h.expect(t, 12, inLab("--hosts a,b", "gorxe fault add --host b fail call=ibv_reg_mr errno=ENOMEM\n"+pair), "reg_mr failed")
+	h.run(t, inLab("--hosts a --check", "on a rping -s & gorxe wait --host a listening 7174"),
+		"on a is still running, and waits", "a connection request at")
+}
+
 func TestLabFallsBackToMemory(t *testing.T) {
 	t.Parallel()
 	h := newExecHost(t, "rping")

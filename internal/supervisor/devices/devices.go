@@ -35,8 +35,10 @@ type Options struct {
 
 	Faults []fault.Rule
 	Quirks rxe.Quirks
-	Strict bool
-	Pcap   string
+	// NoProbes is that of [rxe.Config].
+	NoProbes bool
+	Strict   bool
+	Pcap     string
 	// Checker and Trace, if set, get the device's events.
 	Checker *check.Checker
 	Trace   trace.Recorder
@@ -80,7 +82,7 @@ func Open(ctx context.Context, o Options) (*Set, error) {
 	tracer := new(trace.Tracer)
 	cfg := daemon.Config{
 		Interfaces: o.Interfaces, Share: true, SharedSocket: o.Socket,
-		Device: rxe.Config{Quirks: o.Quirks, Strict: o.Strict, Tracer: tracer}, Socket: ownSocketPrefix + rand.Text()[:12],
+		Device: rxe.Config{Quirks: o.Quirks, NoProbes: o.NoProbes, Strict: o.Strict, Tracer: tracer}, Socket: ownSocketPrefix + rand.Text()[:12],
 		Pcap: o.Pcap, Handlers: o.Handlers, Version: o.Version, Logger: o.Logger,
 		Recording: daemon.Recording{Timeline: o.Timeline, Host: o.Host},
 	}
