@@ -71,7 +71,8 @@ func condaJobs() []condaJob {
 	}
 }
 
-func TestExecCondaForge(t *testing.T) {
+// condaEnvironment returns the line of a script that sets $CONDA, $MPI_JOB and the PATH.
+func condaEnvironment(t *testing.T) string {
 	prefix, mpiJob := rig.CondaForge(t), filepath.Join(t.TempDir(), "exec_mpi")
 	mpicc := exec.Command(prefix+"/bin/mpicc", "-O2", "-Wall", "-Werror", "-o", mpiJob, "testdata/exec_mpi.c")
 	mpicc.Env = append(os.Environ(), "OMPI_CC="+netnstest.Tool(t, "gcc"))
@@ -79,8 +80,11 @@ func TestExecCondaForge(t *testing.T) {
 		t.Fatalf("mpicc: %v\n%s", err, output)
 	}
 	// Open MPI names its temporary files by host, user and PID, so each job has a directory of its own.
-	environment := fmt.Sprintf("export CONDA=%q PATH=%[1]q/bin:$PATH MPI_JOB=%q TMPDIR=$PWD\n", prefix, mpiJob)
+	return fmt.Sprintf("export CONDA=%q PATH=%[1]q/bin:$PATH MPI_JOB=%q TMPDIR=$PWD\n", prefix, mpiJob)
+}
 
+func TestExecCondaForge(t *testing.T) {
+	environment := condaEnvironment(t)
 	for mode, confine := range map[string]string{"namespace": "", "redirect": "exec_confine container "} {
 		for _, job := range condaJobs() {
 			t.Run(mode+"/"+job.name, func(t *testing.T) {

@@ -69,7 +69,7 @@ func TestLabVerdict(t *testing.T) {
 	h.expect(t, 1, inLab("--hosts a --check", "on a true"), "no program opened an RDMA device")
 	h.expect(t, 1, inLab("--hosts a,b --check", pair+"gorxe fault add --host b drop; gorxe restart --host b"), "'drop' on b never fired", "1 connection")
 	h.expect(t, 12, inLab("--hosts a,b", "gorxe fault add --host b fail call=ibv_reg_mr errno=ENOMEM\n"+pair), "reg_mr failed")
-	h.run(t, inLab("--hosts a --check", "on a rping -s & gorxe wait --host a listening 7174"),
+	h.expect(t, 1, inLab("--hosts a --check", "on a rping -s & gorxe wait --host a listening 7174"),
 		"on a is still running, and waits", "a connection request at")
 }
 
@@ -95,6 +95,28 @@ func TestLabPerftest(t *testing.T) {
 				wait $!
 			done`), "65536      100", "4096[B]")
 	}, "ib_write_bw")
+}
+
+func (h *execHost) requireReceived(t *testing.T, file string, least int) {
+	t.Helper()
+	if got := bytesReceived(t, filepath.Join(h.dir, file)); got < least {
+		t.Errorf("%s: %d bytes were received, and the job sends at least %d", file, got, least)
+	}
+}
+
+func TestLabOpenMPI(t *testing.T) {
+	t.Parallel()
+	h := newExecHost(t)
+	h.write(t, "rsh", "#!/bin/sh\nhost=$1; shift; exec gorxe exec --host \"$host\" -- sh -c \"$*\"\n")
+	h.run(t, condaEnvironment(t)+inLab("--hosts a,b,c --check", `
+		export UCX_TLS=rc_verbs,ud_verbs,self UCX_FENCE_MODE=weak
+		mpirun --host a,b,c --prtemca plm_ssh_agent $PWD/rsh --prtemca plm_ssh_no_tree_spawn 1 --bind-to none \
+			--mca mpi_yield_when_idle 1 --mca btl self --mca pml ucx --mca osc ucx --mca pml_ucx_tls any --mca pml_ucx_devices any \
+			$MPI_JOB one-sided
+		for host in a b c; do gorxe stats --host $host --json >$host; done`), "checked")
+	for _, host := range []string{"a", "b", "c"} {
+		h.requireReceived(t, host, 3<<20)
+	}
 }
 
 func TestLabMultipath(t *testing.T) {
