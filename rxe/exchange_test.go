@@ -22,12 +22,15 @@ type talk struct {
 	sent []roce.Packet // by b
 }
 
+var lateAcks = rxe.QPConfig{LateAcks: true}
+
 // talking runs a test after 100 quick round trips.
-func talking(t *testing.T, flags rxe.SendFlags, body func(*testing.T, *talk)) {
+func talking(t *testing.T, a, b rxe.QPConfig, flags rxe.SendFlags, body func(*testing.T, *talk)) {
 	synctest.Test(t, func(t *testing.T) {
 		network := link.NewNetwork()
 		k := &talk{a: newHost(t, network, 1, rxe.Config{}), b: newHost(t, network, 2, rxe.Config{}), flags: flags}
-		k.qa, k.qb = connect(k.a, k.b, rxe.RC)
+		k.qa, k.qb = k.a.newQP(a), k.b.newQP(b)
+		join(t, k.qa, k.qb, ipv4Index)
 		for range 100 {
 			k.say(k.a, k.qa, k.b, k.qb)
 			k.say(k.b, k.qb, k.a, k.qa)
@@ -64,7 +67,7 @@ func (k *talk) expectFromB(t *testing.T, want ...roce.Opcode) {
 }
 
 func TestUnsignalledRequestIsAcknowledgedWithItsReply(t *testing.T) {
-	talking(t, rxe.SendUnsignaled, func(t *testing.T, k *talk) {
+	talking(t, lateAcks, lateAcks, rxe.SendUnsignaled, func(t *testing.T, k *talk) {
 		k.say(k.a, k.qa, k.b, k.qb)
 		k.expectFromB(t)
 		k.say(k.b, k.qb, k.a, k.qa)
@@ -78,7 +81,7 @@ func TestUnsignalledRequestIsAcknowledgedWithItsReply(t *testing.T) {
 }
 
 func TestSignalledRequestIsAcknowledgedAtOnce(t *testing.T) {
-	talking(t, 0, func(t *testing.T, k *talk) {
+	talking(t, lateAcks, lateAcks, 0, func(t *testing.T, k *talk) {
 		k.say(k.a, k.qa, k.b, k.qb)
 		k.expectFromB(t, roce.Ack)
 	})
@@ -92,7 +95,7 @@ func TestLastMessageOfAnExchangeDoesNotFail(t *testing.T) {
 		"device close": func(t *testing.T, k *talk) { check(t, k.b.dev.Close()) },
 	} {
 		t.Run(name, func(t *testing.T) {
-			talking(t, rxe.SendUnsignaled, func(t *testing.T, k *talk) {
+			talking(t, lateAcks, lateAcks, rxe.SendUnsignaled, func(t *testing.T, k *talk) {
 				k.say(k.a, k.qa, k.b, k.qb)
 				k.expectFromB(t)
 				end(t, k)
@@ -105,23 +108,36 @@ func TestLastMessageOfAnExchangeDoesNotFail(t *testing.T) {
 	}
 }
 
+func TestReceiverMayVanishUnlessItChoseLateAcks(t *testing.T) {
+	for _, sender := range []rxe.QPConfig{{}, lateAcks} {
+		talking(t, sender, rxe.QPConfig{}, rxe.SendUnsignaled, func(t *testing.T, k *talk) {
+			k.say(k.a, k.qa, k.b, k.qb)
+			k.b.inject("drop")
+			time.Sleep(time.Minute)
+			k.a.expectNothing()
+		})
+	}
+}
+
 // Like kernel rxe, this peer acknowledges only what asks for it.
-func TestPeerThatOwesNoAckIsAlwaysAskedAfterOneTrial(t *testing.T) {
-	synctest.Test(t, func(t *testing.T) {
-		s, unasked := newScript(t, rxe.Config{}, rxe.QPConfig{}), 0
-		for psn := range roce.PSN(200) {
-			s.postRecv(s.qp, 1, 0, 8)
-			s.send(data(roce.SendOnly, psn, 8))
-			s.expect(1, rxe.StatusSuccess)
-			s.post(s.qp, rxe.SendWR{Op: rxe.OpSend, Flags: rxe.SendUnsignaled})
-			if s.drain(); s.packet(1).AckReq {
-				s.send(ack(psn))
-			} else {
-				unasked++
+func TestPeerThatOwesNoAckIsAskedButForOneTrialOfLateAcks(t *testing.T) {
+	for want, cfg := range []rxe.QPConfig{{}, lateAcks} {
+		synctest.Test(t, func(t *testing.T) {
+			s, unasked := newScript(t, rxe.Config{}, cfg), 0
+			for psn := range roce.PSN(200) {
+				s.postRecv(s.qp, 1, 0, 8)
+				s.send(data(roce.SendOnly, psn, 8))
+				s.expect(1, rxe.StatusSuccess)
+				s.post(s.qp, rxe.SendWR{Op: rxe.OpSend, Flags: rxe.SendUnsignaled})
+				if s.drain(); s.packet(1).AckReq {
+					s.send(ack(psn))
+				} else {
+					unasked++
+				}
 			}
-		}
-		if unasked != 1 {
-			t.Errorf("%d messages asked for no ACK, want 1", unasked)
-		}
-	})
+			if unasked != want {
+				t.Errorf("with LateAcks %v, %d messages asked for no ACK, want %d", cfg.LateAcks, unasked, want)
+			}
+		})
+	}
 }

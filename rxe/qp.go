@@ -47,6 +47,10 @@ type QPConfig struct {
 	SRQ *SRQ
 	// RecvSource is asked for receives when the QP's own queue is empty.
 	RecvSource RecvSource
+	// LateAcks lets two RC QPs that both have it save frames in a quick exchange of unsignalled
+	// messages: a reply carries the ACK of its request. A message may then be shown up to 0.5 ms
+	// before its ACK leaves, and fails at its sender if the program ends without closing the QP.
+	LateAcks bool
 }
 
 // QP is a queue pair: one end of a connection, or a datagram socket. [PD.CreateQP]
@@ -106,7 +110,8 @@ func (pd *PD) CreateQP(cfg QPConfig) (*QP, error) {
 	qp.proto.Config = transport.Config{
 		Service: map[QPType]roce.Service{RC: roce.ServiceRC, UC: roce.ServiceUC, UD: roce.ServiceUD, GSI: roce.ServiceUD}[cfg.Type],
 		QPN:     qp.num, SendDepth: cfg.SendDepth, Host: (*qpHost)(qp), Driver: (*qpHost)(qp), Memory: (*qpMemory)(qp), Counters: &d.counters.Counters,
-		Reorder: &d.reorder, Probes: !d.cfg.NoProbes, NICSegments: d.nicSegments, StuckCursor: d.cfg.Quirks&QuirkStuckCursor != 0,
+		Reorder: &d.reorder, Probes: !d.cfg.NoProbes, LateAcks: cfg.LateAcks, NICSegments: d.nicSegments,
+		StuckCursor: d.cfg.Quirks&QuirkStuckCursor != 0,
 	}
 	if d.cfg.Strict && cfg.Type != GSI {
 		qp.makeStrict()

@@ -34,7 +34,7 @@ func cases() []benchCase {
 			subject: scaled(gorxePerf("write", "-s", "64"), 1e3/(64*8)), baseline: helperPair("naive"), against: "naive loop", goal: 5,
 		},
 		benchCase{
-			name: "64-byte SEND round trip, unsignalled", unit: "µs",
+			name: "64-byte SEND round trip, unsignalled with LateAcks", unit: "µs",
 			subject: gorxePerf("send", "--latency", "-s", "64"), baseline: helperPair("pingpong"), against: "TCP", goal: 1, atMost: true,
 		},
 		benchCase{

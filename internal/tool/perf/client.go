@@ -86,7 +86,7 @@ func (c *client) connect(ctx context.Context, mgr *cm.Manager, dev *rxe.Device, 
 	}
 	cfg := cm.ConnConfig{
 		PrivateData: req.encode(), PD: c.pd, InitiatorDepth: rxe.MaxRdAtomic, ACKTimeout: cmp.Or(c.ACKTimeout, ackTimeout),
-		QP: rxe.QPConfig{SendCQ: c.cq, RecvCQ: c.cq, SendDepth: maxQueued}, TOS: c.DSCP.TrafficClass(),
+		QP: rxe.QPConfig{SendCQ: c.cq, RecvCQ: c.cq, SendDepth: maxQueued, LateAcks: true}, TOS: c.DSCP.TrafficClass(),
 	}
 	for range c.QPs {
 		dialing, cancel := context.WithTimeout(ctx, c.Timeout)

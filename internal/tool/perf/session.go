@@ -103,7 +103,7 @@ func (s *session) serve(ctx context.Context, req *cm.Request) {
 	accepting, cancel := context.WithTimeout(ctx, acceptTimeout)
 	conn, err := req.Accept(accepting, cm.ConnConfig{
 		PrivateData: encodeAcceptance(s.mr.Remote(0)), PD: s.pd, MinRNRTimer: 1,
-		QP: rxe.QPConfig{SendCQ: s.cq, RecvCQ: s.cq, SRQ: s.srq},
+		QP: rxe.QPConfig{SendCQ: s.cq, RecvCQ: s.cq, SRQ: s.srq, LateAcks: true},
 	})
 	if cancel(); err != nil {
 		return

@@ -8,8 +8,9 @@ import (
 
 // A message is acknowledged before its completion is shown, as its receiver may then exit.
 // In a quick exchange of requests and replies that doubles the frames, and the round trip.
-// So there an unsignalled message asks for no acknowledgement. It still gets one: behind
-// the reply in the same frame, after lateAckDelay, or when the QP stops.
+// So there, with [Config.LateAcks], an unsignalled message asks for no acknowledgement. It still
+// gets one: behind the reply in the same frame, after lateAckDelay, or when the QP stops.
+// A QP without that option counts no turns, and so acknowledges each message at once.
 //
 // A responder need not send that, and kernel rxe does not. So the requester tries it with
 // one message, which gorxe acknowledges at once, and asks as usual unless the peer does.
@@ -54,7 +55,7 @@ type exchange struct {
 // asksForAck notes that the last packet of w is being sent, and reports whether it needs AckReq.
 func (q *QP) asksForAck(now Time, w *Send) bool {
 	r, x := &q.req, &q.exchange
-	if !x.received || r.psn != r.end || r.next+1 != r.queue.Tail() {
+	if !q.LateAcks || !x.received || r.psn != r.end || r.next+1 != r.queue.Tail() {
 		return true
 	}
 	if now-x.turnedAt > quickTurn {

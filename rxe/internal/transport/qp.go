@@ -72,6 +72,8 @@ type Config struct {
 	Reorder *ReorderBudget
 	// Probes allows early retransmission of a lost tail.
 	Probes bool
+	// LateAcks allows the exchanges that save acknowledgements.
+	LateAcks bool
 	// NICSegments says that super-frames are cut apart by a NIC, which may spoil them.
 	NICSegments bool
 	// StuckCursor leaves the transmit cursor on a request that failed.
