@@ -80,7 +80,7 @@ func runExec(ctx context.Context, a *app, o *execOptions, args []string) error {
 	}
 	if tally := set.Tally(); o.check.Check {
 		failed = !run.judge(a.stderr, &tally) || failed
-	} else if line := tally.FirstFailureLine(true); line != "" && status != 0 && (member == nil || !member.Check.On) {
+	} else if line := tally.FirstFailureLine(false); line != "" && status != 0 && (member == nil || !member.Check.On) {
 		log.Warn(line)
 	}
 	if err := run.report(a, &o.files); err != nil {

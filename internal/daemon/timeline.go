@@ -2,6 +2,8 @@ package daemon
 
 import (
 	"fmt"
+	"net/netip"
+	"slices"
 	"time"
 
 	"github.com/gorxe/gorxe/internal/host"
@@ -19,6 +21,8 @@ type Recording struct {
 	// Private says that no other engine shares the links, so that a looped packet which
 	// does not come back is lost.
 	Private bool
+	// Addrs are those of a private device.
+	Addrs []netip.Prefix
 	// Rules, if set, counts the hits of fault rules.
 	Rules *verdict.Rules
 }
@@ -36,7 +40,7 @@ func (r Recording) tap(dev *host.Device) {
 
 // addFault adds a rule to a link, and notes that and each of its hits.
 func (r Recording) addFault(faults *fault.Link, rule fault.Rule) (id fault.ID, err error) {
-	if why := cannotActOnLoop(rule); r.Private && why != "" {
+	if why := r.cannotActOnLoop(rule); r.Private && why != "" {
 		return 0, fmt.Errorf("%w: '%v' cannot act on a private device: %s", fault.ErrRule, rule, why)
 	}
 	added := time.Now()
@@ -64,12 +68,17 @@ func (r Recording) onHit(rule fault.Rule, count func()) func() {
 }
 
 // cannotActOnLoop returns why a rule can do nothing to packets that never leave their device, or "".
-func cannotActOnLoop(rule fault.Rule) string {
+func (r Recording) cannotActOnLoop(rule fault.Rule) string {
+	peer := rule.Peer.Unmap().WithZone("")
+	own := peer.IsLoopback() || peer.IsMulticast() || peer.IsLinkLocalUnicast() ||
+		slices.ContainsFunc(r.Addrs, func(p netip.Prefix) bool { return p.Addr() == peer })
 	switch {
 	case rule.Action == fault.CarrierLoss:
 		return "its packets use no cable; use link-down or drop, or give the programs hosts of their own with gorxe lab"
 	case rule.Direction == link.Received:
 		return "rules see its packets once, as they are sent; leave out dir=in"
+	case peer.IsValid() && !own && rule.Action != fault.Fail && rule.Action != fault.Watch: // a call can name any address
+		return "it reaches only this host; leave out peer, or put the device on an interface with -i"
 	}
 	return ""
 }

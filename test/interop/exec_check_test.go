@@ -58,6 +58,8 @@ func TestExecCheckIsNeverGreenForNothing(t *testing.T) {
 
 	h.expect(t, 1, "gorxe exec --fault carrier-loss -- true", "cannot act on a private device", "use link-down")
 	h.expect(t, 1, "gorxe exec -- gorxe fault add drop dir=in", "cannot act on a private device", "leave out dir=in")
+	h.expect(t, 1, "gorxe exec --fault 'drop peer=192.0.2.9' -- true", "cannot act on a private device", "leave out peer")
+	h.run(t, "gorxe exec --fault 'drop peer=192.0.2.1' --fault 'drop peer=::1' -- true")
 }
 
 func TestExecCheckSuppressions(t *testing.T) {

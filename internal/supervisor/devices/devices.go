@@ -92,7 +92,8 @@ func Open(ctx context.Context, o Options) (*Set, error) {
 	switch {
 	case len(o.Interfaces) > 0:
 	case o.Socket == "":
-		cfg.Links, cfg.Recording.Private = []link.Link{privateLink()}, true
+		loop, addrs := privateLink()
+		cfg.Links, cfg.Recording.Private, cfg.Recording.Addrs = []link.Link{loop}, true, addrs
 	default:
 		status, err := daemon.StatusCall().Ask(ctx, daemon.Target{Socket: o.Socket}, daemon.None{}, nil)
 		if err != nil {

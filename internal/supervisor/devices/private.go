@@ -14,7 +14,7 @@ import (
 // for loopback and for the addresses that the host has now. It bears the name of
 // the host's first Ethernet interface with an IPv4 address, and that address is
 // GID 1, because scripts get from a device to an address by way of its interface.
-func privateLink() link.Link {
+func privateLink() (link.Link, []netip.Prefix) {
 	const loopbackMTU = 65536
 	own := gidtable.Interface{Index: 1, Name: "lo", MTU: loopbackMTU}
 	var addrs []netip.Prefix
@@ -29,7 +29,7 @@ func privateLink() link.Link {
 		}
 		addrs = append(addrs, slices.DeleteFunc(found, func(p netip.Prefix) bool { return p.Addr().IsLinkLocalUnicast() })...)
 	}
-	return link.NewLoopback(own, addrs...)
+	return link.NewLoopback(own, addrs...), addrs
 }
 
 func addressesOf(i net.Interface) (prefixes []netip.Prefix) {
