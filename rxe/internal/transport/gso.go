@@ -129,9 +129,14 @@ func (p *gsoProbe) finish(q *QP) {
 }
 
 // acknowledged finishes a requester's probe if it lies before una. A miss counts only
-// then, since a peer that has gone misses everything.
+// then, since a peer that has gone misses everything. A repeat that was not missed shows
+// nothing, as the peer may have kept the first copy behind a gap.
 func (p *gsoProbe) acknowledged(q *QP, una roce.PSN) {
-	if p.active && una.Sub(p.psn) > 0 {
+	switch {
+	case !p.active || una.Sub(p.psn) <= 0:
+	case p.repeated && !p.missed:
+		*p = gsoProbe{}
+	default:
 		p.finish(q)
 	}
 }
