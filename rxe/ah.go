@@ -233,6 +233,7 @@ type AH struct {
 	attr   AHAttr
 	path   transport.Path
 	closed atomic.Bool
+	held   atomic.Bool // a strict QP has been given a request for it
 }
 
 // CreateAH makes an address handle. It blocks only to resolve a missing DestMAC.
@@ -289,6 +290,9 @@ func (a AHAttr) current(path *transport.Path) AHAttr {
 
 // Close frees the handle. Datagrams that were posted with it are still sent.
 func (ah *AH) Close() error {
+	if ah.held.Load() {
+		ah.pd.Device().startHeldDatagrams()
+	}
 	first, err := ah.obj.release()
 	if first {
 		ah.closed.Store(true)

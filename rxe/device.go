@@ -96,8 +96,9 @@ type Device struct {
 	counters counters
 
 	// For Config.Strict.
-	stores *storeLog
-	pinned memlock.Ledger[*Device]
+	stores     *storeLog
+	pinned     memlock.Ledger[*Device]
+	pinRefused sync.Once
 }
 
 // Open makes a device on the named Ethernet interface. It needs Linux and

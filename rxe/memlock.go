@@ -28,6 +28,8 @@ func (e *extent) releasePin() {
 
 // RefusePin records a registration that passes RLIMIT_MEMLOCK, and returns its error.
 func (d *privateDevice) RefusePin(pd *PD, cause error) error {
+	// A program may try again for ever, and so never get to the checker's report.
+	d.pinRefused.Do(func() { d.cfg.Logger.Warn("memlock-exceeded: a registration is refused, since " + cause.Error()) })
 	pd.obj.traceCall(trace.Event{Name: trace.MemlockExceeded, Detail: cause.Error()})
 	return errorOf(ErrLimit, cause)
 }

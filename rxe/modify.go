@@ -19,6 +19,7 @@ const firstSourcePort = 0xc000
 // When a move to [StateError] returns, all requests have been flushed. A move to
 // [StateReset] discards them.
 func (qp *QP) Modify(ctx context.Context, attr QPAttr, mask QPAttrMask) error {
+	qp.startHeld()
 	var path transport.Path
 	if mask&AttrAH != 0 {
 		qp.mu.Lock()

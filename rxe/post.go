@@ -50,7 +50,7 @@ func (qp *QP) PostSend(wrs ...SendWR) error {
 		}
 		w := qp.proto.Post()
 		if qp.fill(w, wr, length); qp.strict != nil {
-			qp.strict.posted(w)
+			qp.strict.posted(w, wr.AH)
 		}
 	}
 	return nil
@@ -79,7 +79,7 @@ func (p *privateQP) PostFailure(id uint64, cause error) error {
 		w.Op = transport.OpBindMW
 	}
 	if qp.strict != nil {
-		qp.strict.posted(w)
+		qp.strict.posted(w, nil)
 	}
 	return nil
 }

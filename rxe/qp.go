@@ -242,6 +242,7 @@ func (qp *QP) Drain(ctx context.Context) error {
 	if qp.closed.Load() {
 		return qp.closedError()
 	}
+	qp.startHeld()
 	qp.fail(errors.New("the QP was drained"))
 	return cmp.Or(qp.cfg.SendCQ.awaitHandler(ctx), qp.cfg.RecvCQ.awaitHandler(ctx))
 }
@@ -250,6 +251,7 @@ func (qp *QP) Drain(ctx context.Context) error {
 // requests that have not completed are discarded, and completions that are in a
 // CQ stay there. See [QP.Drain].
 func (qp *QP) Close() error {
+	qp.startHeld()
 	qp.mu.Lock()
 	defer qp.mu.Unlock()
 	if qp.closed.Swap(true) {

@@ -52,7 +52,10 @@ func (qp *QP) makeStrict() {
 func (s *strictQP) qp() *QP { return (*QP)(s.qpHost) }
 
 // posted follows the filling of a request.
-func (s *strictQP) posted(w *transport.Send) {
+func (s *strictQP) posted(w *transport.Send, ah *AH) {
+	if ah != nil {
+		ah.held.Store(true)
+	}
 	entry, now := s.sends.Push(), s.dev.now()
 	*entry = strictSend{id: w.ID, signaled: w.Signaled, due: now, buffers: entry.buffers[:0]}
 	s.slots.Post(w.Signaled)
@@ -96,6 +99,27 @@ func (s *strictQP) release(now transport.Time) {
 	}
 	if s.proto.Held() < before {
 		s.hold = max(s.hold/2, leastHold)
+	}
+}
+
+// startHeld precedes a call that may end the QP's sends. Any adapter would have begun them by
+// then, and programs such as mckey wait for nothing else.
+func (qp *QP) startHeld() {
+	if qp.strict == nil {
+		return
+	}
+	qp.mu.Lock()
+	qp.beginBurstLocked()
+	qp.proto.Hold(0)
+	qp.finishBurst(qp.dev.now())
+}
+
+// startHeldDatagrams is startHeld for the closing of an AH.
+func (d *Device) startHeldDatagrams() {
+	for _, qp := range d.QPs() {
+		if qp.cfg.Type == UD {
+			qp.startHeld()
+		}
 	}
 }
 

@@ -91,10 +91,11 @@ func TestStrictDevices(t *testing.T) {
 				must(a.Do(t.Context(), rxe.SendWR{Op: rxe.OpWrite, Remote: b.MR.Remote(0)}))
 			}
 		}},
-		"flushed while held": {body: func(t rxetest.T, a, b *rxetest.End) {
+		"drained while held": {body: func(t rxetest.T, a, b *rxetest.End) {
 			postReceive(t, b)
 			ok(t, a.QP.PostSend(sendOf(a, 1, 0)))
 			ok(t, a.QP.Drain(t.Context()))
+			must(b.Received(t.Context())) // the send has left all the same
 			ok(t, a.QP.PostSend(sendOf(a, 1, rxe.SendUnsignaled)))
 			time.Sleep(time.Second)
 			if n := must(a.SendCQ.Poll(make([]rxe.WC, 3))); n != 2 {

@@ -80,7 +80,9 @@ func TestExecPingpongsAndPerftest(t *testing.T) {
 
 func TestExecOtherPrograms(t *testing.T) {
 	const fabric = "fi_pingpong -I 20 -S 4096 -c -p verbs"
-	const ucx = "UCX_TLS=rc_verbs,ud_verbs UCX_NET_DEVICES=rxe0:1 UCX_IB_GID_INDEX=1 ucx_perftest"
+	// With their default pools, UCX and libfabric pass the usual ulimit -l of 8 MiB, which --strict enforces.
+	const smallRXM = "export FI_OFI_RXM_BUFFER_SIZE=1024; "
+	const ucx = "UCX_IB_RX_QUEUE_LEN=128 UCX_IB_RX_BUFS_GROW=128 UCX_IB_TX_BUFS_GROW=128 UCX_TLS=rc_verbs,ud_verbs UCX_NET_DEVICES=rxe0:1 UCX_IB_GID_INDEX=1 ucx_perftest"
 	for _, c := range []struct{ name, tool, script, want string }{
 		{"ibv_devinfo", "ibv_devinfo", "ibv_devinfo -v", "GID[  1]:\t\t::ffff:192.0.2.1, RoCE v2"},
 		{"ibv_asyncwatch", "ibv_asyncwatch", `stdbuf -oL ibv_asyncwatch >events &
@@ -95,7 +97,7 @@ func TestExecOtherPrograms(t *testing.T) {
 		{"udaddy", "udaddy", "pair udaddy 'udaddy -s 192.0.2.1'", "return status 0"},
 		{"mckey", "mckey", "mckey -m 239.1.2.3 -b 192.0.2.1 & sleep 1; mckey -m 239.1.2.3 -b 192.0.2.1 -s; wait $!", "data transfers complete"},
 		{"fi_pingpong-msg", "fi_pingpong", "pair '" + fabric + " -e msg' '" + fabric + " -e msg 192.0.2.1'", "MB/sec"},
-		{"fi_pingpong-rdm", "fi_pingpong", "pair '" + fabric + " -e rdm' '" + fabric + " -e rdm 192.0.2.1'", "MB/sec"},
+		{"fi_pingpong-rdm", "fi_pingpong", smallRXM + "pair '" + fabric + " -e rdm' '" + fabric + " -e rdm 192.0.2.1'", "MB/sec"},
 		{"fi_pingpong-dgram", "fi_pingpong", "pair '" + fabric + " -S 256 -e dgram' '" + fabric + " -S 256 -e dgram 192.0.2.1'", "MB/sec"},
 		{"ucx_perftest", "ucx_perftest", "pair '" + ucx + "' '" + ucx + " 192.0.2.1 -t tag_bw -n 200 -w 10 -s 4096'", "Final:"},
 		{"resize", "gcc", "exec_user resize", "done"},
