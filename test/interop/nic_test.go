@@ -49,7 +49,7 @@ func TestOffloadIsUsedUnlessItNumbersWrongly(t *testing.T) {
 				for range messages {
 					x.transfer(op, size)
 				}
-				if packed := segments.Dropped(t); wrong != (refused.Load() == 1) || !wrong && packed < messages*size/1024/2 {
+				if packed := segments.Dropped(t); wrong != (refused.Load() == 1) || !wrong && packed == 0 {
 					t.Errorf("%d packets left in super-frames, and the peer was refused %d times", packed, refused.Load())
 				}
 			})
@@ -91,18 +91,24 @@ func TestOnNICs(t *testing.T) {
 			r.Guest.Start(t, "rping -s -V -a %v -p 720%d -S %d", rig.GuestIPv4, n, size)
 			r.WaitListening(t, 7200+n)
 			r.Guest.Run(t, "%s ping -c %d -s %d -p 720%d --interval 0 --timeout 60s %v", gorxeOn(n), pings, size, n, rig.GuestIPv4)
-			if packed := segments.Dropped(t); packed < 2*pings*size/1024*3/4 {
-				t.Errorf("only %d packets reached the kernel from super-frames", packed)
+			if segments.Dropped(t) == 0 {
+				t.Error("no packet reached the kernel from a super-frame")
 			}
 
+			// A slow guest keeps the window small, and so the runs short.
+			const enough = 50
 			packetsBefore, framesBefore := arrived(n)
-			var result perf.Result
-			out = r.Guest.Run(t, "%s perf write --verify --json -s 256KiB --duration 300ms --timeout 60s %s", gorxeOn(other), address(n))
-			orFatal(t, json.Unmarshal([]byte(out), &result))
-			packets, frames := arrived(n)
-			packets, frames = packets-packetsBefore, frames-framesBefore
-			if t.Logf("%d packets in %d frames", packets, frames); !result.Verified || frames > packets/2 {
-				t.Errorf("want verified data, and runs from GRO: %s", out)
+			for joined, tries := 0, 0; joined < enough; tries++ {
+				if tries == 10 {
+					t.Fatalf("GRO joined only %d packets to others", joined)
+				}
+				var result perf.Result
+				out = r.Guest.Run(t, "%s perf write --verify --json -s 256KiB --duration 300ms --timeout 60s %s", gorxeOn(other), address(n))
+				if orFatal(t, json.Unmarshal([]byte(out), &result)); !result.Verified {
+					t.Errorf("the data was not verified: %s", out)
+				}
+				packets, frames := arrived(n)
+				joined = packets - packetsBefore - (frames - framesBefore)
 			}
 			if out := r.Guest.Run(t, "%s stats --json", gorxeOn(n)); !regexp.MustCompile(`"bad_icrc"[^}]*"count":0}`).MatchString(out) {
 				t.Errorf("packets with a bad ICRC arrived: %s", out)

@@ -56,8 +56,8 @@ func (r *Rig) addTap(name string) error {
 	return errors.Join(r.wire.AddTap(name), r.wire.SetMaster(name, "br1"), r.wire.SetUp(name, true))
 }
 
-// CountSegments counts the RoCEv2 packets to the guest's [Interface] that were cut from
-// super-frames, which alone have a UDP checksum, until the test ends.
+// CountSegments counts the RoCEv2 packets to the guest's [Interface] that have a UDP checksum,
+// until the test ends. Only a QP that sends super-frames gives its packets one.
 func (r *Rig) CountSegments(t testing.TB) *Rule {
 	t.Helper()
 	return r.addRule(t, "oifname tap0 udp dport 4791 udp checksum != 0 counter")
