@@ -35,9 +35,6 @@ func condaJobs() []condaJob {
 	perftest := func(flags string) string {
 		return ucx + twice("ucx_perftest", "192.0.2.1 -n 50 -w 5 -s 65536 "+flags)
 	}
-	// libfabric 2.6.0 frees an RDM connection before it empties its CQ, and then uses it if a
-	// message is left there. So no disconnect may overtake one, and with an SRQ no credits are sent.
-	const rdm = "gorxe fault add 'drop op=dreq'; export FI_OFI_RXM_USE_SRX=1; "
 	// conda-forge has no fi_pingpong, so Debian's runs on its library.
 	fabric := func(flags string) string {
 		return `export LD_LIBRARY_PATH=$CONDA/lib; ldd "$(type -p fi_pingpong)" | grep "$CONDA/lib/libfabric"; ` +
@@ -61,13 +58,13 @@ func condaJobs() []condaJob {
 			io_demo -q -d 64K:256K -i 50 -o read,write -w 4 192.0.2.1; kill -INT $!; wait $!`, "Client exit with status 'OK'", 50 * 65536},
 
 		{"fi_pingpong-msg", fabric("-e msg -S 65536"), "=20", 2 * 20 * 65536},
-		{"fi_pingpong-rdm", rdm + fabric("-e rdm -S 65536"), "=20", 2 * 20 * 65536},
+		{"fi_pingpong-rdm", safeRDM + fabric("-e rdm -S 65536"), "=20", 2 * 20 * 65536},
 		{"fi_pingpong-dgram", fabric("-e dgram -S 1024"), "=20", 2 * 20 * 1024},
 
 		// Open MPI takes UCX only for Mellanox devices unless it is told.
 		{"mpi-ucx", ucx + mpirun +
 			"--mca pml ucx --mca osc ucx --mca pml_ucx_tls any --mca pml_ucx_devices any $MPI_JOB one-sided", "checked", mpiPayload},
-		{"mpi-libfabric", rdm + "FI_PROVIDER='verbs;ofi_rxm' " + mpirun + "--mca pml cm --mca mtl ofi $MPI_JOB", "checked", mpiPayload},
+		{"mpi-libfabric", safeRDM + "FI_PROVIDER='verbs;ofi_rxm' " + mpirun + "--mca pml cm --mca mtl ofi $MPI_JOB", "checked", mpiPayload},
 	}
 }
 

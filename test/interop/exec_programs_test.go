@@ -78,6 +78,10 @@ func TestExecPingpongsAndPerftest(t *testing.T) {
 	}
 }
 
+// libfabric 1.17 and 2.6.0 free an RDM connection before they empty its CQ, and then use it if a
+// message is left there. So no disconnect may overtake one, and with an SRQ no credits are sent.
+const safeRDM = "gorxe fault add 'drop op=dreq'; export FI_OFI_RXM_USE_SRX=1 FI_OFI_RXM_MSG_RX_SIZE=128; "
+
 func TestExecOtherPrograms(t *testing.T) {
 	const fabric = "fi_pingpong -I 20 -S 4096 -c -p verbs"
 	// With their default pools, UCX and libfabric pass the usual ulimit -l of 8 MiB, which --strict enforces.
@@ -97,7 +101,7 @@ func TestExecOtherPrograms(t *testing.T) {
 		{"udaddy", "udaddy", "pair udaddy 'udaddy -s 192.0.2.1'", "return status 0"},
 		{"mckey", "mckey", "mckey -m 239.1.2.3 -b 192.0.2.1 & sleep 1; mckey -m 239.1.2.3 -b 192.0.2.1 -s; wait $!", "data transfers complete"},
 		{"fi_pingpong-msg", "fi_pingpong", "pair '" + fabric + " -e msg' '" + fabric + " -e msg 192.0.2.1'", "MB/sec"},
-		{"fi_pingpong-rdm", "fi_pingpong", smallRXM + "pair '" + fabric + " -e rdm' '" + fabric + " -e rdm 192.0.2.1'", "MB/sec"},
+		{"fi_pingpong-rdm", "fi_pingpong", smallRXM + safeRDM + "pair '" + fabric + " -e rdm' '" + fabric + " -e rdm 192.0.2.1'", "MB/sec"},
 		{"fi_pingpong-dgram", "fi_pingpong", "pair '" + fabric + " -S 256 -e dgram' '" + fabric + " -S 256 -e dgram 192.0.2.1'", "MB/sec"},
 		{"ucx_perftest", "ucx_perftest", "pair '" + ucx + "' '" + ucx + " 192.0.2.1 -t tag_bw -n 200 -w 10 -s 4096'", "Final:"},
 		{"resize", "gcc", "exec_user resize", "done"},
