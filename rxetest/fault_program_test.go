@@ -108,9 +108,10 @@ func TestRulesSelectByPort(t *testing.T) {
 			virtual(t, func(t rxetest.T, n *rxetest.Network) {
 				a, b := n.AddHost("a"), n.AddHost("b")
 				host, server, addr := a, b, b.Addr()
-				if where == "server" {
+				switch where {
+				case "server":
 					host = b
-				} else if where == "loopback" {
+				case "loopback":
 					server, addr = a, netip.MustParseAddr("127.0.0.1")
 				}
 				serveOn(server, ":1000")
