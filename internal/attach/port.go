@@ -319,7 +319,7 @@ func (p *Port) Room(roce.Header) (int, time.Duration) {
 	if p.lost.Load() != nil {
 		return MaxRecord, 0
 	}
-	return p.backlog.Room(), backlog.Retry
+	return p.backlog.Room(), p.backlog.RetryAfter()
 }
 
 // Receive implements [link.Link].

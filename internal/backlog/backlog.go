@@ -14,6 +14,8 @@ const (
 	Max = 2 << 20
 
 	least = 16 << 10
+	// A queue that moves a byte in a nanosecond would run empty during a Retry.
+	quickRetry = 50 * time.Microsecond
 )
 
 // Limit bounds the bytes in one queue. It doubles when the queue ran empty with a sender
@@ -25,14 +27,25 @@ type Limit struct {
 	// credit is what may be added before Queued is called again, which is once half
 	// the limit has been used.
 	credit, limit atomic.Int64
+	quick         atomic.Bool // the queue moved fast while a sender last waited
 
 	mu      sync.Mutex
 	askedAt time.Time
 	held    bool
+	queued  int64 // at askedAt
 }
 
 // Add records bytes that were put in the queue.
 func (l *Limit) Add(bytes int) { l.credit.Add(-int64(bytes)) }
+
+// RetryAfter returns how long a sender that is held back should wait: less than [Retry]
+// if the queue is fast.
+func (l *Limit) RetryAfter() time.Duration {
+	if l.quick.Load() {
+		return quickRetry
+	}
+	return Retry
+}
 
 // Room returns how many bytes may be added now.
 func (l *Limit) Room() int {
@@ -42,13 +55,17 @@ func (l *Limit) Room() int {
 	l.mu.Lock()
 	defer l.mu.Unlock()
 	now, queued, limit := time.Now(), l.Queued(), max(l.limit.Load(), least)
-	switch waited := now.Sub(l.askedAt); {
+	waited := now.Sub(l.askedAt)
+	if l.held {
+		l.quick.Store(queued == 0 || l.queued-queued > waited.Nanoseconds())
+	}
+	switch {
 	case queued == 0 && (l.held || waited < Retry):
 		limit = min(2*limit, Max)
 	case l.held && waited >= Retry && queued > limit*3/4:
 		limit = max(limit*7/8, least)
 	}
-	l.askedAt, l.held = now, queued >= limit
+	l.askedAt, l.held, l.queued = now, queued >= limit, queued
 	l.limit.Store(limit)
 	l.credit.Store(limit - queued)
 	return int(limit - queued)
