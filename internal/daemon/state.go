@@ -157,3 +157,12 @@ func (d *Daemon) stats(ctx context.Context, slots []*slot) Stats {
 	stats.CM = total.CM
 	return stats
 }
+
+// Packets returns how many packets all engines on the daemon's devices have sent and received.
+func (d *Daemon) Packets() (sent, received uint64) {
+	stats, _ := StatsCall().On(context.Background(), d, "", None{}, nil) // it fails only for a wrong interface
+	for _, device := range stats.Devices {
+		sent, received = sent+device.PacketsSent, received+device.PacketsReceived
+	}
+	return sent, received
+}

@@ -151,10 +151,8 @@ type packets struct{ sent, received uint64 }
 
 // count adds the packets of all the host's engines.
 func (in *incarnation) count(sum *packets) {
-	stats, _ := daemon.StatsCall().On(context.Background(), in.Daemon, "", daemon.None{}, nil) // it fails only for a wrong interface
-	for _, d := range stats.Devices {
-		sum.sent, sum.received = sum.sent+d.PacketsSent, sum.received+d.PacketsReceived
-	}
+	sent, received := in.Packets()
+	sum.sent, sum.received = sum.sent+sent, sum.received+received
 }
 
 // Crash cuts a host off without a word to any peer, and kills its programs.

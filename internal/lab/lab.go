@@ -89,6 +89,7 @@ func Start(cfg Config) (*Lab, error) {
 		return nil, fmt.Errorf("a lab needs Linux: %w", errors.ErrUnsupported)
 	}
 	l := &Lab{cfg: cfg, keepers: make(chan *net.UnixConn)}
+	l.programs.attached = verdict.Attached{Check: cfg.Check.On, Suppressions: cfg.Check.Suppressions, Timeline: cfg.Timeline}
 	l.ctx, l.stop = context.WithCancel(context.Background())
 	if cfg.Pcap != nil {
 		l.pcap = link.NewPcapWriter(cfg.Pcap)

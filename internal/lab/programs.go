@@ -10,11 +10,13 @@ import (
 	"syscall"
 	"time"
 
+	"github.com/gorxe/gorxe/internal/attach"
 	"github.com/gorxe/gorxe/internal/chans"
 	"github.com/gorxe/gorxe/internal/check"
 	"github.com/gorxe/gorxe/internal/ctlsock"
 	"github.com/gorxe/gorxe/internal/timeline"
 	"github.com/gorxe/gorxe/internal/verdict"
+	"github.com/gorxe/gorxe/rxe/trace"
 )
 
 const (
@@ -55,7 +57,7 @@ type programs struct {
 	mu       sync.Mutex
 	running  map[int]*member // by the PID of the supervisor
 	accounts []Program
-	engines  []*engine
+	attached verdict.Attached
 	over     bool // none may join
 }
 
@@ -173,6 +175,18 @@ func (p *programs) end(reason string) {
 	p.stop("", reason)
 }
 
+// follow returns what takes the events of a Go program that attaches to a host, or nil if
+// they are not wanted. A gorxe exec follows its own.
+func (l *Lab) follow(h *host, o attach.Owner) func(trace.Event, uint64) {
+	p := &l.programs
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	if p.running[o.PID] != nil || !l.cfg.tallies() {
+		return nil
+	}
+	return p.attached.Follow(verdict.Owner{Host: h.Name, Program: o.Process, PID: o.PID})
+}
+
 // sum returns the programs that have left, and the tally of all.
 func (p *programs) sum() (all []Program, sum verdict.Tally) {
 	p.mu.Lock()
@@ -180,8 +194,6 @@ func (p *programs) sum() (all []Program, sum verdict.Tally) {
 	for _, account := range p.accounts {
 		sum.Add(account.Host, account.Tally)
 	}
-	for _, e := range p.engines {
-		e.addTo(&sum)
-	}
+	p.attached.AddTo(&sum)
 	return slices.Clone(p.accounts), sum
 }

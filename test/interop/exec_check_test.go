@@ -62,6 +62,15 @@ func TestExecCheckIsNeverGreenForNothing(t *testing.T) {
 	h.run(t, "gorxe exec --fault 'drop peer=192.0.2.1' --fault 'drop peer=::1' -- true")
 }
 
+func TestExecCheckCoversAGoProgram(t *testing.T) {
+	h, program := newExecHost(t, "rping"), rig.CompileGo(t, "./testdata/attached")
+	output := h.run(t, underExec("--check", program+" serve 7500 & gorxe wait listening 7500; "+program+" ping 192.0.2.1:7500 2; kill $!"),
+		"checked: 2 devices, 1 connection, ")
+	if strings.Contains(output, " 0 packets") {
+		t.Error(output)
+	}
+}
+
 func TestExecCheckSuppressions(t *testing.T) {
 	h := newExecHost(t)
 	program := rig.CompileC(t, "testdata/exec_user.c", "-g") + " stale-flush"

@@ -12,6 +12,7 @@ import (
 	"slices"
 	"strings"
 
+	"github.com/gorxe/gorxe/internal/attach"
 	"github.com/gorxe/gorxe/internal/check"
 	"github.com/gorxe/gorxe/internal/ctlsock"
 	"github.com/gorxe/gorxe/internal/daemon"
@@ -68,6 +69,7 @@ type Set struct {
 	server    *uverbs.Server
 	checker   *check.Checker
 	rules     *verdict.Rules
+	attached  *verdict.Attached
 	stopTrace func()
 	timeline  *timeline.Timeline
 }
@@ -86,8 +88,12 @@ func Open(ctx context.Context, o Options) (*Set, error) {
 		Pcap: o.Pcap, Handlers: o.Handlers, Version: o.Version, Logger: o.Logger,
 		Recording: daemon.Recording{Timeline: o.Timeline, Host: o.Host},
 	}
+	attached := &verdict.Attached{Check: true, Timeline: o.Timeline}
 	if o.Checker != nil {
-		cfg.Recording.Rules = new(verdict.Rules)
+		cfg.Recording.Rules, attached.Suppressions = new(verdict.Rules), o.Checker.Suppressions
+		cfg.Follow = func(a attach.Owner) func(trace.Event, uint64) {
+			return attached.Follow(verdict.Owner{Host: o.Host, Program: a.Process, PID: a.PID})
+		}
 	}
 	switch {
 	case len(o.Interfaces) > 0:
@@ -148,7 +154,7 @@ func Open(ctx context.Context, o Options) (*Set, error) {
 	}
 	return &Set{
 		Connect: server.Connect, Socket: cfg.Socket, Interface: first, host: d, server: server, checker: o.Checker, rules: cfg.Recording.Rules,
-		stopTrace: func() { stopTrace(); stopEvents() }, timeline: o.Timeline,
+		stopTrace: func() { stopTrace(); stopEvents() }, timeline: o.Timeline, attached: attached,
 	}, nil
 }
 
@@ -158,6 +164,9 @@ func (s *Set) Tally() verdict.Tally {
 	t := s.server.Tally()
 	if s.checker != nil {
 		t.Result, t.Rules = s.checker.Result(), s.rules.List()
+	}
+	if s.attached.AddTo(&t) {
+		t.Sent, t.Received = s.host.Packets()
 	}
 	for i := range t.Rules {
 		t.Rules[i].Host = "" // whoever adds up several hosts names them
