@@ -57,6 +57,8 @@ func (k *talk) say(from *host, own *rxe.QP, to *host, other *rxe.QP) {
 func (k *talk) expectFromB(t *testing.T, want ...roce.Opcode) {
 	t.Helper()
 	synctest.Wait()
+	k.mu.Lock()
+	defer k.mu.Unlock()
 	var got []roce.Opcode
 	for _, p := range k.sent {
 		got = append(got, p.Opcode)
