@@ -12,14 +12,25 @@ import (
 // product before it starts the next. Here the packets of a run overlap in the processor.
 var canFold = cpu.X86.HasAVX512VPCLMULQDQ && cpu.X86.HasAVX512VL
 
+// foldFills reports whether foldBlocks can copy the payloads of packets of that size.
+func foldFills(size int) bool {
+	n := size - bthLen - ICRCLen
+	return canFold && n > 0 && n%(2*crcBlock) == 0
+}
+
 // foldBlocks is [transportCRCs] for each packet's BTH and the whole blocks after it. It
-// returns how many bytes of a packet that is, or 0 if it has done nothing.
-func foldBlocks(crcs []uint64, data []byte, size int) (done int) {
+// returns how many bytes of a packet that is, or 0 if it has done nothing. A payload must be
+// nil unless foldFills allows it.
+func foldBlocks(crcs []uint64, data []byte, size int, payload []byte) (done int) {
 	blocks := (size - bthLen - ICRCLen) / crcBlock
 	if !canFold || blocks == 0 {
 		return 0
 	}
-	foldAVX512(&crcs[0], len(crcs), &data[:len(crcs)*size][0], size, blocks, &foldFactors)
+	var from *byte
+	if payload != nil {
+		from = &payload[:len(crcs)*blocks*crcBlock][0]
+	}
+	foldAVX512(&crcs[0], len(crcs), &data[:len(crcs)*size][0], size, blocks, &foldFactors, from)
 	for i, rest := range crcs {
 		crcs[i] = uint64(crc32bits(uint32(rest), 0)) ^ rest>>32
 	}
@@ -30,7 +41,7 @@ func foldBlocks(crcs []uint64, data []byte, size int) (done int) {
 // same remainder as the register after its packet.
 //
 //go:noescape
-func foldAVX512(crcs *uint64, count int, data *byte, size, blocks int, k *factors)
+func foldAVX512(crcs *uint64, count int, data *byte, size, blocks int, k *factors, payload *byte)
 
 // factors are multipliers for the two halves of 128 bits, which move those towards the end
 // of the message without changing its remainder.

@@ -9,14 +9,20 @@
 	VPCLMULQDQ $0x00, k, sum, sum;     \
 	VPTERNLOGD $0x96, next, scratch, sum
 
-// func foldAVX512(crcs *uint64, count int, data *byte, size, blocks int, k *factors)
-TEXT ·foldAVX512(SB), NOSPLIT, $0-48
+// COPY moves a block from the payload to the packet, and leaves it in reg.
+#define COPY(at, reg) \
+	VMOVDQU64 at(DX), reg; \
+	VMOVDQU64 reg, at(BX)
+
+// func foldAVX512(crcs *uint64, count int, data *byte, size, blocks int, k *factors, payload *byte)
+TEXT ·foldAVX512(SB), NOSPLIT, $0-56
 	MOVQ crcs+0(FP), DI
 	MOVQ count+8(FP), R8
 	MOVQ data+16(FP), SI
 	MOVQ size+24(FP), R9
 	MOVQ blocks+32(FP), R10
 	MOVQ k+40(FP), AX
+	MOVQ payload+48(FP), DX
 
 	VMOVDQU64       factors_toEnd(AX), Z8
 	VBROADCASTI32X4 factors_byBlock(AX), Z9
@@ -35,6 +41,8 @@ packet:
 	// It moves onto the first quarter of the first block. The other quarters of Z0 and Z1 are zero.
 	VPCLMULQDQ $0x11, X10, X0, X1
 	VPCLMULQDQ $0x00, X10, X0, X0
+	TESTQ      DX, DX
+	JNZ        fill
 	VPTERNLOGD $0x96, 12(SI), Z1, Z0
 
 	LEAQ 76(SI), BX
@@ -83,3 +91,23 @@ reduce:
 
 	VZEROUPPER
 	RET
+
+fill:
+	// The same for an even number of blocks, which are copied into the packet on the way.
+	LEAQ       12(SI), BX
+	LEAQ       -2(R10), CX
+	COPY(0, Z4)
+	COPY(64, Z2)
+	VPTERNLOGD $0x96, Z4, Z1, Z0
+
+fillPair:
+	ADDQ  $128, DX
+	ADDQ  $128, BX
+	TESTQ CX, CX
+	JZ    join
+	COPY(0, Z4)
+	COPY(64, Z5)
+	FOLD(Z13, Z4, Z0, Z1)
+	FOLD(Z13, Z5, Z2, Z3)
+	SUBQ  $2, CX
+	JMP   fillPair

@@ -18,7 +18,7 @@ var le = binary.LittleEndian
 func ICRC(h *Header, transport []byte) uint32 {
 	_ = transport[bthLen+ICRCLen-1]
 	crc := [1]uint64{uint64(headerCRC(h, len(transport)) ^ idCRC(h, 0))}
-	transportCRCs(crc[:], transport, len(transport))
+	transportCRCs(crc[:], transport, len(transport), nil)
 	return ^uint32(crc[0])
 }
 
@@ -63,9 +63,16 @@ var idShift = func() *[2][256]uint32 {
 }()
 
 // transportCRCs takes each CRC register through one packet of size bytes, up to its ICRC.
-// The packets lie back to back at the front of data.
-func transportCRCs(crcs []uint64, data []byte, size int) {
-	done := foldBlocks(crcs, data, size)
+// The packets lie back to back at the front of data. If payload is not nil, what follows
+// their BTHs is first copied from that.
+func transportCRCs(crcs []uint64, data []byte, size int, payload []byte) {
+	if payload != nil && !foldFills(size) {
+		for i := range crcs {
+			payload = payload[copy(data[i*size:][bthLen:size-ICRCLen], payload):]
+		}
+		payload = nil
+	}
+	done := foldBlocks(crcs, data, size, payload)
 	if done == size-ICRCLen {
 		return
 	}

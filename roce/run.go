@@ -34,13 +34,17 @@ func (r Run) Cut(n int) (head, rest Run) {
 }
 
 // Seal is [Seal] for every packet. h is the header of the first.
-func (r Run) Seal(h *Header) { r.checksum(h, true) }
+func (r Run) Seal(h *Header) { r.checksum(h, true, nil) }
+
+// Fill copies consecutive parts of payload between each packet's BTH and its ICRC, and seals
+// the packets, in one pass where the processor allows. payload must be long enough.
+func (r Run) Fill(h *Header, payload []byte) { r.checksum(h, true, payload) }
 
 // Verify returns how many packets at the front pass [Verify]. h is the header of the first.
-func (r Run) Verify(h *Header) int { return r.checksum(h, false) }
+func (r Run) Verify(h *Header) int { return r.checksum(h, false, nil) }
 
 // checksum writes or compares ICRCs, and returns the number of packets before the first wrong one.
-func (r Run) checksum(h *Header, seal bool) (good int) {
+func (r Run) checksum(h *Header, seal bool, payload []byte) (good int) {
 	var crcs [16]uint64
 	for data := r.Data; len(data) >= bthLen+ICRCLen; {
 		size, count := len(data), 1
@@ -56,7 +60,9 @@ func (r Run) checksum(h *Header, seal bool) (good int) {
 			for i := range some {
 				some[i] = uint64(base ^ idCRC(h, good+i))
 			}
-			transportCRCs(some, data, size)
+			if transportCRCs(some, data, size, payload); payload != nil {
+				payload = payload[len(some)*(size-bthLen-ICRCLen):]
+			}
 			for _, crc := range some {
 				if icrc := data[size-ICRCLen:]; seal {
 					le.PutUint32(icrc, ^uint32(crc))

@@ -3,6 +3,7 @@ package roce_test
 import (
 	"fmt"
 	"math/rand/v2"
+	"slices"
 	"testing"
 
 	"pgregory.net/rapid"
@@ -39,6 +40,25 @@ func TestRunHasTheICRCsOfItsPackets(t *testing.T) {
 			t.Fatalf("with byte %d damaged %d packets verify, want %d", at, got, want)
 		}
 	})
+}
+
+func TestFillIsCopyAndSeal(t *testing.T) {
+	random := rand.NewChaCha8([32]byte{})
+	for _, n := range []int{4, 64, 128, 192, 256, 1024, 4096} {
+		for _, count := range []int{1, 2, 17, 40} {
+			payload, got := make([]byte, count*n), roce.Run{Data: make([]byte, count*(n+16)), Segment: n + 16}
+			random.Read(payload)
+			random.Read(got.Data)
+			want := roce.Run{Data: slices.Clone(got.Data), Segment: got.Segment}
+			for i := range count {
+				copy(want.Data[i*want.Segment+12:][:n], payload[i*n:])
+			}
+			want.Seal(&v4)
+			if got.Fill(&v4, payload); !slices.Equal(got.Data, want.Data) {
+				t.Errorf("%d packets of %d bytes differ", count, n)
+			}
+		}
+	}
 }
 
 func TestRunThatEndsInAFragment(t *testing.T) {

@@ -63,6 +63,7 @@ type Device struct {
 	nicSegments bool
 	pacer       link.Pacer    // nil if the link holds nothing back
 	member      attach.Member // nil unless the interface is shared through a daemon
+	inMemory    bool          // the link needs no ICRCs
 	gids        *gidtable.Table
 	epoch       time.Time
 
@@ -148,6 +149,7 @@ func New(l link.Link, cfg Config) (*Device, error) {
 		d.nicSegments = follower.Identity().NICSegments
 	}
 	d.lastQPN = startingQPN(l) - 1
+	_, d.inMemory = link.Find[*link.Memory](l)
 	d.pacer, _ = link.Find[link.Pacer](l)
 	d.spinner, _ = link.Find[link.Spinner](l)
 	d.schedule.wake, d.handoff.handBack = l.Wake, newSignal()

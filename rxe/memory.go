@@ -3,6 +3,7 @@ package rxe
 import (
 	"encoding/binary"
 
+	"github.com/gorxe/gorxe/roce"
 	"github.com/gorxe/gorxe/rxe/internal/transport"
 )
 
@@ -49,6 +50,19 @@ func (m *qpMemory) Copy(parts [][]byte, key uint32, addr uint64, access transpor
 	}
 	q.copies, q.store = append(q.copies, queuedCopy{key, access, addr, length, len(q.parts)}), store
 	return true, nil
+}
+
+// Fill takes only Go slices, and leaves it to Copy to explain a bad access.
+func (m *qpMemory) Fill(run roce.Run, h *roce.Header, key uint32, addr uint64, length int, access transport.Access) bool {
+	r, offset, err := m.lock(key, addr, length, access, false)
+	if err != nil {
+		return false
+	}
+	defer r.unlock(false)
+	if r.mem == nil {
+		run.Fill(h, r.bytes[offset:][:length])
+	}
+	return r.mem == nil
 }
 
 func (m *qpMemory) Commit() (done int, err error) {

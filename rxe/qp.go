@@ -110,7 +110,7 @@ func (pd *PD) CreateQP(cfg QPConfig) (*QP, error) {
 	qp.proto.Config = transport.Config{
 		Service: map[QPType]roce.Service{RC: roce.ServiceRC, UC: roce.ServiceUC, UD: roce.ServiceUD, GSI: roce.ServiceUD}[cfg.Type],
 		QPN:     qp.num, SendDepth: cfg.SendDepth, Host: (*qpHost)(qp), Driver: (*qpHost)(qp), Memory: (*qpMemory)(qp), Counters: &d.counters.Counters,
-		Reorder: &d.reorder, Probes: !d.cfg.NoProbes, LateAcks: cfg.LateAcks, NICSegments: d.nicSegments,
+		Wired: !d.inMemory, Reorder: &d.reorder, Probes: !d.cfg.NoProbes, LateAcks: cfg.LateAcks, NICSegments: d.nicSegments,
 		StuckCursor: d.cfg.Quirks&QuirkStuckCursor != 0,
 	}
 	if d.cfg.Strict && cfg.Type != GSI {

@@ -35,7 +35,7 @@ type Frame struct {
 	ID uint16 // of the first packet, with IPv4
 	// Alone says that the packet must share its frame with no other.
 	Alone bool
-	// Sealed says that the packet has an ICRC. The others' is left to the link.
+	// Sealed says that the packets have their ICRCs. The others' are left to the link.
 	Sealed bool
 }
 
@@ -45,7 +45,7 @@ type Batch struct {
 	Frames []Frame
 	Len    int // in packets
 	Path   *Path
-	Header roce.Header // except for the ID
+	Header roce.Header // its ID is scratch space
 	// Checksummed says that packets of the QP may have shared a frame, and so had a UDP checksum.
 	Checksummed bool
 
@@ -61,6 +61,7 @@ type Batch struct {
 
 	// The number of the staged packets, and the length of each.
 	staged, stagedLen int
+	filled            bool // they have their ICRCs
 
 	unkept roce.Packet // the one that executeKept is at
 	copyQueue
@@ -123,7 +124,7 @@ func (b *Batch) stage(p *roce.Packet, count, n int) (payloads [][]byte) {
 	buf := b.buf[b.used:]
 	start := len(p.AppendHeaders(buf[:0], n))
 	size := start + n + roce.PadLen(n) + roce.ICRCLen
-	b.staged, b.stagedLen, payloads = count, size, b.parts[:count]
+	b.staged, b.stagedLen, b.filled, payloads = count, size, false, b.parts[:count]
 	same, ackReq := be.Uint64(buf), buf[8]
 	for i := range payloads {
 		data := buf[i*size:][:size]
@@ -136,12 +137,38 @@ func (b *Batch) stage(p *roce.Packet, count, n int) (payloads [][]byte) {
 	return payloads
 }
 
-// add makes the staged packets part of the batch.
-func (q *QP) add(b *Batch, path *Path, alone bool) {
+// address gives an empty batch its path.
+func (q *QP) address(b *Batch, path *Path) {
 	if b.Len == 0 {
 		b.Path, b.Header = path, path.Addressed()
 		b.Header.SrcPort = q.Path.Header.SrcPort // a datagram's too, whatever its path
 	}
+}
+
+func (b *Batch) headerWith(id uint16) *roce.Header {
+	if b.Header.Dst.Is4() {
+		b.Header.ID = id
+	}
+	return &b.Header
+}
+
+// matchSeals keeps f wholly sealed or unsealed, before it gets the next n staged packets.
+func (q *QP) matchSeals(b *Batch, f *Frame, n int) {
+	switch {
+	case b.filled == f.Sealed:
+	case b.filled:
+		f.Seal(b.headerWith(f.ID))
+		f.Sealed = true
+	case q.queue != nil: // their payloads may be yet to come
+		f.Sealed = false
+	default:
+		roce.Run{Data: b.buf[b.used:][:n*b.stagedLen], Segment: b.stagedLen}.Seal(b.headerWith(q.ipID))
+	}
+}
+
+// add makes the staged packets part of the batch.
+func (q *QP) add(b *Batch, path *Path, alone bool) {
+	q.address(b, path)
 	alone = alone || q.avoidsGSO()
 	q.packed = q.packed || !alone && b.Len+b.staged > 1
 	b.second, b.Checksummed = -1, q.packed
@@ -154,6 +181,7 @@ func (q *QP) add(b *Batch, path *Path, alone bool) {
 			n = min(left, min(framePackets, frameBytes/size)-b.inFrame)
 		}
 		f := &b.Frames[len(b.Frames)-1]
+		q.matchSeals(b, f, n)
 		if f.Data = f.Data[:len(f.Data)+n*size]; b.inFrame == 1 {
 			if f.Segment = b.segment; b.second < 0 {
 				b.second = added

@@ -71,12 +71,30 @@ func (q *QP) copying() copyKind {
 
 // copyParts copies between the parts and consecutive bytes of memory.
 func (q *QP) copyParts(why purpose, parts [][]byte, key uint32, addr uint64, access Access, out *Batch) error {
+	if why.kind < storeRequest && q.fill(parts, key, addr, access, out) {
+		return nil
+	}
 	queued, err := q.Memory.Copy(parts, key, addr, access, why.kind >= storeRequest)
 	if queued {
 		why.used, why.withheld = out.used, len(out.withheld)
 		out.queued, q.queue = append(out.queued, why), out
 	}
 	return err
+}
+
+// fill loads and seals a staged stretch in one pass, if the parts are its whole payloads and
+// the link would seal them anyway. It reports whether it did.
+func (q *QP) fill(parts [][]byte, key uint32, addr uint64, access Access, out *Batch) bool {
+	n := len(parts)
+	if !q.Wired || q.queue != nil || n < 2 || n != out.staged || len(parts[0]) != q.MTU || len(parts[n-1]) != q.MTU {
+		return false
+	}
+	if q.address(out, &q.Path); out.Header.DstMAC == out.Header.SrcMAC {
+		return false
+	}
+	run := roce.Run{Data: out.buf[out.used:][:n*out.stagedLen], Segment: out.stagedLen}
+	out.filled = q.Memory.Fill(run, out.headerWith(q.ipID), key, addr, n*q.MTU, access)
+	return out.filled
 }
 
 // runCopies empties the queue, and shows the completions that precede any failure. It

@@ -70,6 +70,8 @@ type Config struct {
 	Counters  *Counters
 	// Reorder lets an RC responder keep packets that come after a gap.
 	Reorder *ReorderBudget
+	// Wired says that packets for other hosts will need their ICRCs.
+	Wired bool
 	// Probes allows early retransmission of a lost tail.
 	Probes bool
 	// LateAcks allows the exchanges that save acknowledgements.

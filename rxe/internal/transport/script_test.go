@@ -61,9 +61,9 @@ func newScript(t *testing.T, adjust ...func(*transport.QP)) *script {
 	s := &script{t: t, now: time.Hour, header: roce.Header{Src: peer, Dst: local}, buf: make([]byte, 1<<20)}
 	rand.NewChaCha8([32]byte{}).Read(s.buf)
 	s.qp = &transport.QP{
-		Config: transport.Config{Service: roce.ServiceRC, QPN: 17, Host: s, Driver: s, Memory: s, Counters: new(transport.Counters)},
+		Config: transport.Config{Service: roce.ServiceRC, QPN: 17, Wired: true, Host: s, Driver: s, Memory: s, Counters: new(transport.Counters)},
 		Params: transport.Params{
-			Path: transport.Path{Header: roce.Header{Src: local, Dst: peer}}, MTU: scriptMTU, DestQP: scriptQPN,
+			Path: transport.Path{Header: roce.Header{Src: local, Dst: peer, DstMAC: roce.MAC{2}}}, MTU: scriptMTU, DestQP: scriptQPN,
 			Access:  transport.RemoteWrite | transport.RemoteRead | transport.RemoteAtomic,
 			Timeout: 14, RetryCount: 7, RNRRetry: 7, MinRNRTimer: 12, MaxRdAtomic: 16, MaxDestRdAtomic: 16,
 		},
@@ -104,6 +104,14 @@ func (s *script) Check(key uint32, addr uint64, length int, _ transport.Access) 
 
 func (s *script) Flush(key uint32, addr uint64, length int, access transport.Access) error {
 	return s.Check(key, addr, length, access)
+}
+
+func (s *script) Fill(run roce.Run, h *roce.Header, key uint32, addr uint64, length int, access transport.Access) bool {
+	ok := key == bufKey && s.Check(key, addr, length, access) == nil
+	if ok {
+		run.Fill(h, s.buf[addr:])
+	}
+	return ok
 }
 
 func (s *script) Copy(parts [][]byte, key uint32, addr uint64, access transport.Access, store bool) (queued bool, err error) {

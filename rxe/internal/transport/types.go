@@ -196,6 +196,8 @@ type Memory interface {
 	// Copy fills the parts from the bytes at addr or, with store, the reverse. It may
 	// check the access and queue the copy, and then keeps the parts' bytes but not the list.
 	Copy(parts [][]byte, key uint32, addr uint64, access Access, store bool) (queued bool, err error)
+	// Fill is [roce.Run.Fill] with length bytes at addr. It may decline, and needs an empty queue.
+	Fill(run roce.Run, h *roce.Header, key uint32, addr uint64, length int, access Access) bool
 	// Commit runs the queued copies in order. If one fails, it discards the rest and returns
 	// how many came before that. The methods below need an empty queue.
 	Commit() (done int, err error)
