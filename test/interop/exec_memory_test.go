@@ -81,7 +81,7 @@ func TestExecKeyEndsWithItsPages(t *testing.T) {
 	}
 	t.Run("the failure says why", func(t *testing.T) {
 		newExecHost(t).expect(t, 1, "gorxe exec -v --check -- "+program+" unmapping", "is not accessible: the memory at 0x",
-			"error: stale-registration: MR 0x", "ibv_reg_mr) was used, but the memory at 0x", "was given up by munmap while it was registered")
+			"error: stale-registration: MR 0x", "ibv_reg_mr in reg of exec_memory.c.out) was used, but the memory at 0x", "was given up by munmap while it was registered")
 	})
 	t.Run("execve is announced", func(t *testing.T) {
 		advice := func(number int) string { return fmt.Sprintf(", %#x ", maphook.Advice|number) }
