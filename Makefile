@@ -7,6 +7,8 @@ FUZZTIME ?= 10s
 FUZZPKGS ?= ./...
 # A regular expression that picks the interop tests to run.
 RUN ?= .
+# The interop tests that `make interop-quick` leaves out. Most boot a guest of their own.
+SLOW := ^Test(ExecAgainstKernel|GIDParity|IPsecIsNotBypassed|OnNICs|PackageByGoInstall|Probe|ProgramsOutliveTheirDaemon|Uppers|VerbsLinux61)$$
 # How many times in a row `make race` runs the tests.
 RUNS ?= 1
 # How long `make soak` runs.
@@ -19,7 +21,7 @@ RELEASE ?= 81add39
 DIST ?= dist
 ARCHES ?= amd64 arm64
 
-.PHONY: build test race cover lint interop interop-rtrs pyverbs-lists exec-overhead fuzz bench soak docs dist apicheck vuln
+.PHONY: build test race cover lint interop interop-quick interop-rtrs pyverbs-lists exec-overhead fuzz bench soak docs dist apicheck vuln
 
 build:
 	CGO_ENABLED=0 go build -trimpath -o gorxe ./cmd/gorxe
@@ -55,7 +57,11 @@ lint:
 # Needs the Debian packages in .ci/run. The first run downloads three kernels, Debian 13's
 # rdma-core and, with micromamba, programs from conda-forge.
 interop:
-	go test -tags interop -count=1 -timeout 20m -run '$(RUN)' $(TESTFLAGS) ./test/interop/...
+	go test -tags interop -count=1 -timeout 40m -run '$(RUN)' $(TESTFLAGS) ./test/interop/...
+
+# The part that CI runs.
+interop-quick:
+	go test -tags interop -count=1 -timeout 20m -run '$(RUN)' -skip '$(SLOW)' $(TESTFLAGS) ./test/interop/...
 
 # Debian ships no RTRS modules. The first run downloads its kernel source and builds them.
 interop-rtrs:

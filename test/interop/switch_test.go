@@ -95,7 +95,10 @@ func TestProgramsOfTwoUsersShareTheDaemon(t *testing.T) {
 	for i, n := range tenants {
 		port++
 		server := n.serve(port)
-		if other := tenants[(i+3)%4].startServer(port); other.Wait(t) == 0 || !strings.Contains(other.Output(), "in use") {
+		// Linux refuses a wildcard's port with EADDRNOTAVAIL.
+		rival := tenants[(i+3)%4]
+		refusal := map[bool]string{true: "in use", false: "Cannot assign requested address"}[rival.goes]
+		if other := rival.startServer(port); other.Wait(t) == 0 || !strings.Contains(other.Output(), refusal) {
 			t.Errorf("%v took another's port", other)
 		}
 		r.Guest.Run(t, "rping -c -V -C 3 -a %v -p %d", rig.HostIPv4, port)
