@@ -21,7 +21,7 @@ RELEASE ?= 81add39
 DIST ?= dist
 ARCHES ?= amd64 arm64
 
-.PHONY: build test race cover lint interop interop-quick interop-rtrs pyverbs-lists exec-overhead fuzz bench soak docs dist apicheck vuln
+.PHONY: build test race cover lint interop interop-quick interop-rtrs interop-explore pyverbs-lists exec-overhead fuzz bench soak docs dist apicheck vuln
 
 build:
 	CGO_ENABLED=0 go build -trimpath -o gorxe ./cmd/gorxe
@@ -51,7 +51,7 @@ $(GOLANGCI_LINT):
 endif
 
 lint:
-	go vet -tags interop,rtrs ./...
+	go vet -tags interop,rtrs,long ./...
 	$(GOLANGCI_LINT) run --allow-parallel-runners ./...
 
 # Needs the Debian packages in .ci/run. The first run downloads three kernels, Debian 13's
@@ -67,6 +67,10 @@ interop-quick:
 interop-rtrs:
 	test/rig/storage-peers rtrs
 	go test -tags interop,rtrs -count=1 -timeout 20m -run TestProbeRTRS $(TESTFLAGS) ./test/interop
+
+# Searches the echo service with each of its bugs, and ten times for equal outcomes.
+interop-explore:
+	go test -tags interop,long -count=1 -timeout 30m -run '^TestExplore' $(TESTFLAGS) ./test/interop
 
 # Writes down which pyverbs tests Linux 7.3 passes, for the test that holds gorxe to that.
 pyverbs-lists:

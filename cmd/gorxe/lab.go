@@ -61,22 +61,12 @@ With --json the verdict goes to standard error, as its last two lines.`,
     gorxe exec --host client -- rping -c -a "$GORXE_ADDR_SERVER" -p 7500 &
     gorxe fault add --host server -i eth0 link-down after=1s for=2s
     wait $!'`,
-		Args: func(_ *cobra.Command, args []string) error {
-			switch {
-			case len(o.cfg.Hosts) == 0:
-				return usageError("name the hosts, as in --hosts server,client")
-			case len(args) == 0:
-				return usageError("CMD, the command to run, is missing")
-			case o.timeout < 0:
-				return usageError("--timeout must not be negative")
-			}
-			return nil
-		},
+		Args: func(_ *cobra.Command, args []string) error { return checkLabArgs(o.cfg.Hosts, args, o.timeout) },
 		RunE: func(cmd *cobra.Command, args []string) error { return a.runLab(cmd.Context(), &o, args) },
 	}
 	flags := cmd.Flags()
 	flags.SetInterspersed(false) // what follows CMD is its own
-	flags.Var(&o.cfg.Hosts, "hosts", "the hosts, such as x,y:2 for x and a y with two interfaces")
+	hostsFlag(cmd, &o.cfg.Hosts)
 	labFlag(cmd, &o.kind)
 	networkFlags(cmd, &o.cfg.Network)
 	flags.DurationVar(&o.timeout, "timeout", 0, "end CMD after this `time`, and exit with 124")
@@ -85,6 +75,22 @@ With --json the verdict goes to standard error, as its last two lines.`,
 	o.files.flags(cmd)
 	quirkFlag(cmd, &o.cfg.Quirks)
 	return cmd
+}
+
+func hostsFlag(cmd *cobra.Command, hosts *lab.Hosts) {
+	cmd.Flags().Var(hosts, "hosts", "the hosts, such as x,y:2 for x and a y with two interfaces")
+}
+
+func checkLabArgs(hosts lab.Hosts, args []string, timeout time.Duration) error {
+	switch {
+	case len(hosts) == 0:
+		return usageError("name the hosts, as in --hosts server,client")
+	case len(args) == 0:
+		return usageError("CMD, the command to run, is missing")
+	case timeout < 0:
+		return usageError("--timeout must not be negative")
+	}
+	return nil
 }
 
 func (a *app) runLab(ctx context.Context, o *labOptions, args []string) (err error) {

@@ -58,6 +58,7 @@ Start with 'gorxe demo', which needs no privileges and touches no real interface
 	addGroup(root, "run", "Run RDMA:", []*cobra.Command{
 		newExecCommand(a),
 		newLabCommand(a),
+		newExploreCommand(a),
 		newDemoCommand(a),
 		newDaemonCommand(a),
 		newPingCommand(a),

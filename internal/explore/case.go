@@ -10,6 +10,7 @@ import (
 	"strings"
 
 	"github.com/gorxe/gorxe/internal/fabric"
+	"github.com/gorxe/gorxe/roce/mad"
 	"github.com/gorxe/gorxe/rxe/fault"
 )
 
@@ -29,7 +30,7 @@ func (f Fault) action() fault.Action {
 	return 0
 }
 
-// Check fails if there is no such fault.
+// Check fails if there is no such fault for a packet.
 func (f Fault) Check() error {
 	if f != Crash && f.action() == 0 {
 		return fmt.Errorf("%q is no fault; choose from %v and %s", string(f), actions, Crash)
@@ -38,13 +39,24 @@ func (f Fault) Check() error {
 }
 
 // IsOutage reports whether the fault does more than lose, repeat or delay a packet.
-func (f Fault) IsOutage() bool { return f == Crash || f.action() >= fault.LinkDown }
+func (f Fault) IsOutage() bool { return f == Crash || f == Fail || f.action() >= fault.LinkDown }
 
 // baseline names the case without faults.
 const baseline = "no-faults"
 
 // stream is the packets of one kind from one host.
 type stream struct{ sender, op string }
+
+// isCM reports whether the packets are messages of the connection manager.
+func (s stream) isCM() bool { return cmOps[s.op] }
+
+var cmOps = func() map[string]bool {
+	ops := map[string]bool{}
+	for attr := mad.AttrREQ; attr <= mad.AttrAPR; attr++ {
+		ops[strings.ToLower(attr.String())] = true
+	}
+	return ops
+}()
 
 // point names a packet in a way that does not depend on how goroutines are scheduled.
 type point struct {
@@ -58,9 +70,13 @@ type Step struct {
 	at    point
 }
 
-func (s Step) String() string {
-	return fmt.Sprintf("%s:%s:%s:%d", s.Fault, s.at.sender, s.at.op, s.at.nth)
-}
+func (s Step) String() string { return string(s.Fault) + ":" + s.Place() }
+
+// Place names the packet or the call.
+func (s Step) Place() string { return fmt.Sprintf("%s:%s:%d", s.at.sender, s.at.op, s.at.nth) }
+
+// Host returns the packet's sender, or the caller's host.
+func (s Step) Host() string { return s.at.sender }
 
 // Case is the faults of one run.
 type Case []Step
@@ -90,7 +106,10 @@ func ParseCase(name string) (Case, error) {
 		if nth < 1 || s.String() != text || fabric.CheckName(s.at.sender) != nil || s.at.op == "" {
 			return nil, fmt.Errorf("%q is not a fault, a sender, a kind of packet and a number, such as drop:a:req:1", text)
 		}
-		if err := s.Fault.Check(); err != nil {
+		if (s.Fault == Fail) != s.at.isCall() {
+			return nil, fmt.Errorf("in %q: %s goes with one of these calls, and no other fault does: %s", text, Fail, strings.Join(failingCalls, ", "))
+		}
+		if err := s.Fault.Check(); err != nil && s.Fault != Fail {
 			return nil, err
 		}
 		c = append(c, s)

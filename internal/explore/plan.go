@@ -6,6 +6,7 @@ import (
 	"time"
 
 	"github.com/gorxe/gorxe/internal/chans"
+	"github.com/gorxe/gorxe/rxe/fault"
 )
 
 // maxPoints bounds the packets of one run that are remembered as places for a fault.
@@ -18,19 +19,64 @@ type Plan struct {
 	// Storm, if it is set before the first packet, is called at packet number StormSize.
 	Storm     func()
 	StormSize int
+	// Calls, if it is set before the hosts start, has the plan see their programs' calls.
+	Calls bool
 
 	mu      sync.Mutex
 	pending []Step
 	counts  map[stream]int
 	// after has the packets since the last fault, and excess counts those without room.
-	after  []point
-	excess int
-	total  int
-	outage bool
-	over   bool
+	// Of those, lateMessages has the CM's. spans covers them all.
+	after        []point
+	excess       int
+	lateMessages []point
+	spans        map[stream]*span
+	calls        []point // since the last fault
+	total        int
+	outage       bool
+	over         bool
+	// last is when a host last tried to send, and held when each sender's delayed packet is due.
+	last time.Time
+	held map[string]time.Time
 }
 
-func newPlan(c Case) *Plan { return &Plan{Case: c, pending: slices.Clone(c), counts: map[stream]int{}} }
+// span is the numbers of some packets in a row.
+type span struct {
+	stream
+	first, last int
+}
+
+// NewPlan returns the plan for one run of a case.
+func NewPlan(c Case) *Plan {
+	return &Plan{
+		Case: c, Calls: slices.ContainsFunc(c, func(s Step) bool { return s.Fault == Fail }),
+		pending: slices.Clone(c), counts: map[stream]int{}, spans: map[stream]*span{}, held: map[string]time.Time{},
+	}
+}
+
+// Reached reports whether every fault has met its packet.
+func (p *Plan) Reached() bool {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	return len(p.pending) == 0
+}
+
+// Packets returns how many were sent since the last fault.
+func (p *Plan) Packets() int {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	return len(p.after) + p.excess
+}
+
+// Activity returns when a host last tried to send, and whether a delayed packet has yet to leave.
+func (p *Plan) Activity() (last time.Time, holding bool) {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	for _, due := range p.held {
+		holding = holding || time.Now().Before(due)
+	}
+	return p.last, holding
+}
 
 // Stalls waits for done, and gives up when patience passes without a packet. Those
 // beyond a storm do not count, so the wait has an end.
@@ -67,6 +113,12 @@ func (p *Plan) HadOutage() bool {
 func (p *Plan) take(s stream) (Step, bool) {
 	p.mu.Lock()
 	defer p.mu.Unlock()
+	p.last = time.Now()
+	delete(p.held, s.sender) // this packet overtakes it
+	return p.takeLocked(s)
+}
+
+func (p *Plan) takeLocked(s stream) (Step, bool) {
 	next := point{s, p.counts[s] + 1}
 	i := slices.IndexFunc(p.pending, func(s Step) bool { return s.at == next })
 	if i < 0 || p.over {
@@ -74,7 +126,9 @@ func (p *Plan) take(s stream) (Step, bool) {
 	}
 	due := p.pending[i]
 	p.pending, p.outage = slices.Delete(p.pending, i, i+1), p.outage || due.Fault.IsOutage()
-	p.counts[s]++
+	if p.counts[s]++; due.Fault.action() == fault.Delay {
+		p.held[s.sender] = p.last.Add(longestDelay)
+	}
 	return due, true
 }
 
@@ -85,11 +139,16 @@ func (p *Plan) sent(s stream) {
 	if p.total++; p.total == p.StormSize {
 		p.Storm()
 	}
-	switch {
-	case p.over || len(p.pending) > 0:
-	case len(p.after) == maxPoints:
-		p.excess++
-	default:
-		p.after = append(p.after, point{s, p.counts[s]})
+	if p.over || len(p.pending) > 0 {
+		return
+	}
+	at := point{s, p.counts[s]}
+	if p.spans[s] == nil {
+		p.spans[s] = &span{stream: s, first: at.nth}
+	}
+	if p.spans[s].last = at.nth; len(p.after) < maxPoints {
+		p.after = append(p.after, at)
+	} else if p.excess++; s.isCM() && len(p.lateMessages) < maxPoints {
+		p.lateMessages = append(p.lateMessages, at)
 	}
 }

@@ -21,7 +21,7 @@ func FuzzCaseName(f *testing.F) {
 func TestACaseThatSendsHasNotStalled(t *testing.T) {
 	for stormSize, want := range map[int]bool{100: false, 3: true} {
 		synctest.Test(t, func(t *testing.T) {
-			p, done := newPlan(nil), make(chan struct{})
+			p, done := NewPlan(nil), make(chan struct{})
 			p.Storm, p.StormSize = func() {}, stormSize
 			go func() {
 				defer close(done)

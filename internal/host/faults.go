@@ -2,6 +2,7 @@ package host
 
 import (
 	"context"
+	"slices"
 
 	"github.com/gorxe/gorxe/internal/inject"
 	"github.com/gorxe/gorxe/internal/private"
@@ -40,12 +41,13 @@ func (e engines) FailQPs(ctx context.Context, qps inject.QPs) int {
 
 func (e engines) WatchCalls(ctx context.Context, names []string) {
 	if e.dev.Switch != nil {
-		e.dev.Switch.WatchCalls(ctx, names)
+		e.dev.Switch.WatchCalls(ctx, slices.Concat(names, e.dev.intercepted))
 	}
 }
 
-// callRules is a device's own rules for calls, and then those of the daemon that it is attached to, if any.
-type callRules [2]inject.Calls
+// callRules is a device's own rules for calls, and then those of the daemon that it is attached to
+// and of what intercepts it, if any.
+type callRules [3]inject.Calls
 
 func (all callRules) Watches(name string) bool {
 	for _, rules := range all {

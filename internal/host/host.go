@@ -7,6 +7,7 @@
 package host
 
 import (
+	"context"
 	"errors"
 	"sync"
 	"sync/atomic"
@@ -48,6 +49,8 @@ type Device struct {
 	Switch  *vswitch.Switch // may be nil
 	Capture *link.Capture
 	Faults  *fault.Link
+
+	intercepted []string // the calls that Config.Intercept's link watches
 }
 
 // Start returns a host with one device, on a link that it owns even if it fails.
@@ -84,6 +87,9 @@ func (h *Host) Plug(name string, l link.Link, prepare func(*Device)) (d *Device,
 	if l = d.Faults; h.cfg.Intercept != nil {
 		l = h.cfg.Intercept(d.Faults)
 	}
+	if in, ok := l.(inject.Interceptor); ok {
+		rules[2], d.intercepted = in, in.Calls()
+	}
 	if d.Capture = link.NewCapture(l); h.cfg.Tap != nil {
 		d.Capture.Attach(func(r link.Record) {
 			if !h.Crashed() {
@@ -99,6 +105,9 @@ func (h *Host) Plug(name string, l link.Link, prepare func(*Device)) (d *Device,
 	cfg.Name = name
 	if d.Device, err = rxe.New(l, cfg); err != nil {
 		return nil, err
+	}
+	if len(d.intercepted) > 0 {
+		engines{h, d}.WatchCalls(context.Background(), nil)
 	}
 	prepare(d)
 	h.devices.Store(name, d) // first, so that Close either finds it or makes AddDevice fail

@@ -30,6 +30,14 @@ type Calls interface {
 	Judge(Call) Failure
 }
 
+// Interceptor is a link above the fault rules that makes calls fail too.
+type Interceptor interface {
+	Watches(name string) bool
+	Judge(Call) Failure
+	// Calls returns those that it watches, which never change.
+	Calls() []string
+}
+
 // QPs selects among the QPs that are ready to receive, other than QP1. A zero field selects all.
 type QPs struct {
 	Numbers []uint32 `json:",omitzero"`

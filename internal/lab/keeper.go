@@ -6,7 +6,13 @@ import "syscall"
 // its own so that it can end them all when the lab does, even if the lab was killed.
 const keeperName = "gorxe-lab"
 
-// The lab sends the keeper the path of the command's network namespace, and then orders.
+// keeperSetup is the lab's first message to the keeper. Orders follow.
+type keeperSetup struct {
+	// Namespace is the path of the command's network namespace.
+	Namespace string `json:"namespace"`
+	Detached  bool   `json:"detached"`
+}
+
 type order string
 
 const (

@@ -37,17 +37,18 @@ func keep(c Client, args []string) error {
 		return err
 	}
 	dir, in, out := filepath.Dir(string(c)), json.NewDecoder(conn), json.NewEncoder(conn)
-	var namespace string
-	if err := in.Decode(&namespace); err != nil {
+	var setup keeperSetup
+	if err := in.Decode(&setup); err != nil {
 		return err
 	}
-	if err := enter(namespace, "", dir); err != nil {
+	if err := enter(setup.Namespace, "", dir); err != nil {
 		return err
 	}
 	cmd := exec.Command(args[0], args[1:]...) //nolint:noctx // orders end it
 	if cmd.Stdin, cmd.Stdout, cmd.Stderr = os.Stdin, os.Stdout, os.Stderr; errors.Is(cmd.Err, exec.ErrDot) {
 		cmd.Err = nil // as a shell would
 	}
+	cmd.SysProcAttr = &syscall.SysProcAttr{Setsid: setup.Detached}
 	if err := cmd.Start(); err != nil {
 		notFound := errors.Is(err, exec.ErrNotFound) || errors.Is(err, fs.ErrNotExist)
 		return out.Encode(commandFate{Error: &StartError{fmt.Sprintf("cannot run %s: %v", args[0], errors.Unwrap(err)), notFound}})

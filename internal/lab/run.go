@@ -29,6 +29,10 @@ type Command struct {
 	Args           []string
 	Stdin          io.Reader
 	Stdout, Stderr io.Writer
+	// Env has more variables.
+	Env []string
+	// Detached gives it a session of its own, so that it shares no terminal and no signals.
+	Detached bool
 	// Ended, if set, is called when the command has ended or is about to be cut short,
 	// while the programs that it has left still run.
 	Ended func()
@@ -60,7 +64,7 @@ func (l *Lab) Run(ctx context.Context, c Command) (*Result, error) {
 	started := time.Now()
 	keeper := exec.Command("/proc/self/exe") //nolint:noctx // it must outlive the command
 	keeper.Args = append([]string{keeperName}, c.Args...)
-	keeper.Env, keeper.Stdin, keeper.Stdout, keeper.Stderr = l.environ(), c.Stdin, c.Stdout, c.Stderr
+	keeper.Env, keeper.Stdin, keeper.Stdout, keeper.Stderr = append(l.environ(), c.Env...), c.Stdin, c.Stdout, c.Stderr
 	keeper.WaitDelay = time.Second
 	if err := keeper.Start(); err != nil {
 		return nil, fmt.Errorf("cannot run this program again through /proc/self/exe: %w", err)
@@ -88,13 +92,13 @@ func (l *Lab) Run(ctx context.Context, c Command) (*Result, error) {
 }
 
 func (l *Lab) supervise(ctx context.Context, conn *net.UnixConn, c Command) (*Result, error) {
-	namespace := ""
+	setup := keeperSetup{Detached: c.Detached}
 	if l.outside != nil {
-		namespace = l.outside.Namespace()
+		setup.Namespace = l.outside.Namespace()
 	}
 	accept(conn, nil)
 	orders := json.NewEncoder(conn)
-	_ = orders.Encode(namespace) // if this fails, so does reading
+	_ = orders.Encode(setup) // if this fails, so does reading
 	var (
 		fate    commandFate
 		readErr error

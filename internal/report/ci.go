@@ -22,6 +22,9 @@ type CaseJSON struct {
 	Seconds float64 `json:"seconds"`
 	Command string  `json:"command,omitzero"`
 
+	Cause    string `json:"cause,omitzero"`
+	Repeated *bool  `json:"repeated,omitzero"`
+
 	FirstFailure *failureJSON    `json:"first_failure,omitzero"`
 	Findings     []check.Finding `json:"findings"`
 	// Check is the tally of a checked run, without the findings.
@@ -42,6 +45,7 @@ type SummaryJSON struct {
 	Cases     int     `json:"cases"`
 	Failed    int     `json:"failed"`
 	Unreached int     `json:"unreached"`
+	Omitted   int     `json:"omitted,omitzero"`
 	Command   string  `json:"command"`
 }
 
@@ -49,7 +53,7 @@ type SummaryJSON struct {
 func (c *Case) JSON() CaseJSON {
 	j := CaseJSON{
 		Type: "case", Name: c.Name, Outcome: c.Outcome, Summary: c.Summary, Seconds: c.Duration.Seconds(), Command: c.Command,
-		Findings: append([]check.Finding{}, c.Findings...),
+		Cause: c.Cause, Repeated: c.Repeated, Findings: append([]check.Finding{}, c.Findings...),
 	}
 	if c.tally != nil {
 		j.Check = new(*c.tally)
@@ -68,7 +72,7 @@ func (c *Case) JSON() CaseJSON {
 // Summary returns the last object of a stream.
 func (r *Report) Summary() SummaryJSON {
 	outcome, _ := r.verdict()
-	return SummaryJSON{"summary", outcome, len(r.Cases), r.count((*Case).failed), r.unreached(), r.Command}
+	return SummaryJSON{"summary", outcome, len(r.Cases), r.count((*Case).Wrong), r.unreached(), r.Omitted, r.Command}
 }
 
 type junitSuite struct {
@@ -99,13 +103,13 @@ type junitResult struct {
 // WriteJUnit writes one test suite, with a test for each case.
 func (r *Report) WriteJUnit(w io.Writer) error {
 	seconds := func(d time.Duration) string { return fmt.Sprintf("%.3f", d.Seconds()) }
-	suite := junitSuite{Name: line(r.Title, maxText), Tests: len(r.Cases), Failures: r.count((*Case).failed), Skipped: r.unreached()}
+	suite := junitSuite{Name: line(r.Title, maxText), Tests: len(r.Cases), Failures: r.count((*Case).Wrong), Skipped: r.unreached()}
 	var total time.Duration
 	for i := range r.Cases {
 		c := &r.Cases[i]
 		test := junitCase{Name: line(c.Name, maxText), Class: "gorxe", Time: seconds(c.Duration)}
-		switch summary, details := line(c.Summary, maxText), c.details(cmp.Or(c.Command, r.Command)); {
-		case c.failed():
+		switch summary, details := line(c.remarks(), maxText), c.details(cmp.Or(c.Command, r.Command)); {
+		case c.Wrong():
 			test.Failure = &junitResult{summary, line(string(c.Outcome), maxName), details}
 		case c.Outcome == Unreached:
 			test.Skipped = &junitResult{Message: summary}
@@ -127,10 +131,13 @@ func (r *Report) WriteJUnit(w io.Writer) error {
 
 // details is the top of the page as text.
 func (c *Case) details(command string) string {
-	lines := []string{c.Summary}
+	lines := []string{c.remarks()}
 	if i := c.firstFailure(); i >= 0 {
 		r := &c.Record.Rows[i]
 		lines = append(lines, fmt.Sprintf("First failure, at %.6f s: %s", offset(c.Record, r.Time).Seconds(), strings.TrimPrefix(partyName(r.From)+": "+account(r), ": ")))
+	}
+	if c.Details != "" {
+		lines = append(lines, strings.TrimSpace(c.Details))
 	}
 	for _, f := range c.Findings {
 		lines = append(lines, f.String())

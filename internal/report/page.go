@@ -40,7 +40,8 @@ type page struct {
 	// Single says that the page is about one case, which needs no heading of its own.
 	Single bool
 	// First is the first case that failed.
-	First *section
+	First  *section
+	Matrix *matrix
 
 	CSS    template.CSS
 	JS     template.JS
@@ -62,11 +63,15 @@ type section struct {
 	Ladder           *ladder
 	// LeftOut says that the case has a ladder for which the page has no room.
 	LeftOut bool
+	// Same says that ID is that of another case, which has the same cause and names this one in Others.
+	Same     bool
+	Others   string
+	InMatrix bool
 }
 
 // Detailed reports whether there is more to show than a line of the overview.
 func (s section) Detailed() bool {
-	return s.Class == string(Failed) || s.Ladder != nil || s.LeftOut || len(s.Notes)+len(s.Errors)+len(s.Warnings) > 0
+	return !s.Same && (s.Class == string(Failed) || s.Ladder != nil || s.LeftOut || len(s.Notes)+len(s.Errors)+len(s.Warnings) > 0)
 }
 
 type fact struct {
@@ -94,21 +99,28 @@ func (r *Report) WriteHTML(w io.Writer) error {
 		Policy: "default-src 'none'; style-src 'unsafe-inline'; script-src 'sha256-" + base64.StdEncoding.EncodeToString(hash[:]) + "'",
 	}
 	rows := 0
-	for _, failed := range []bool{true, false} { // failures get the room first
-		for i := range r.Cases {
-			c := &r.Cases[i]
-			if c.failed() != failed {
-				continue
-			}
-			fits := c.Record != nil && (rows == 0 || rows+len(c.Record.Rows) <= maxRows)
-			if p.Sections[i] = newSection(c, fmt.Sprint("case", i), fits); fits {
-				rows += len(c.Record.Rows)
-			}
-			if failed && p.First == nil {
-				p.First = &p.Sections[i]
-			}
+	add := func(i int) *section {
+		c := &r.Cases[i]
+		fits := c.Record != nil && (rows == 0 || rows+len(c.Record.Rows) <= maxRows)
+		if p.Sections[i] = newSection(c, fmt.Sprint("case", i), fits); fits {
+			rows += len(c.Record.Rows)
+		}
+		return &p.Sections[i]
+	}
+	for _, group := range r.causes() { // failures get the room first
+		shown := add(group[0])
+		p.First, shown.Others = cmp.Or(p.First, shown), paragraph(r.names(group[1:], len(group)))
+		for _, i := range group[1:] {
+			p.Sections[i] = newSection(&r.Cases[i], shown.ID, false)
+			p.Sections[i].Same = true
 		}
 	}
+	for i := range r.Cases {
+		if !r.Cases[i].Wrong() {
+			add(i)
+		}
+	}
+	p.Matrix = newMatrix(r.Cases, p.Sections)
 	out := bufio.NewWriter(w)
 	if err := pageTemplate().Execute(out, p); err != nil {
 		return err
@@ -126,7 +138,7 @@ func outcomeClass(o Outcome) string {
 func newSection(c *Case, id string, withLadder bool) section {
 	s := section{
 		ID: id, Name: line(c.Name, maxText), Outcome: line(string(c.Outcome), maxName), Class: outcomeClass(c.Outcome),
-		Summary: line(c.Summary, maxText), Command: paragraph(c.Command), LeftOut: c.Record != nil && !withLadder,
+		Summary: line(c.remarks(), maxText), Command: paragraph(c.Command), LeftOut: c.Record != nil && !withLadder,
 	}
 	for _, n := range c.Notes {
 		if n.Text != "" {

@@ -24,6 +24,8 @@ type Report struct {
 	Command string
 	Version string
 	Cases   []Case
+	// Omitted counts the cases of a search that were not run.
+	Omitted int
 }
 
 // Outcome is a word for how a case ended. Any but these three is a kind of failure,
@@ -52,6 +54,17 @@ type Case struct {
 	// Record is nil for a case that needs no ladder.
 	Record *timeline.Record
 
+	// The rest is for the cases of a search. Control marks the one without faults, which tests nothing by itself.
+	Control bool
+	// Row and Column are its place in the matrix, if it has one.
+	Row, Column string
+	// Cause is equal in failures that are to be shown once.
+	Cause string
+	// Repeated says whether a failure came in a second run too, and is nil without one.
+	Repeated *bool
+	// Details and Output are lines for [Report.WriteText].
+	Details, Output string
+
 	tally *verdict.Tally
 }
 
@@ -74,7 +87,8 @@ type Note struct {
 	Verbatim bool
 }
 
-func (c *Case) failed() bool { return c.Outcome != Passed && c.Outcome != Unreached }
+// Wrong reports whether the outcome is a kind of failure.
+func (c *Case) Wrong() bool { return c.Outcome != Passed && c.Outcome != Unreached }
 
 func (r *Report) count(match func(*Case) bool) (n int) {
 	for i := range r.Cases {
@@ -91,18 +105,21 @@ func (r *Report) unreached() int {
 
 // verdict sums all cases up.
 func (r *Report) verdict() (Outcome, string) {
-	if len(r.Cases) == 1 {
+	if len(r.Cases) == 1 && (!r.Cases[0].Control || r.Cases[0].Wrong()) {
 		return r.Cases[0].Outcome, r.Cases[0].Summary
 	}
-	failed, unreached, all := r.count((*Case).failed), r.unreached(), plural.Count(len(r.Cases), "case")
+	failed, unreached, all := r.count((*Case).Wrong), r.unreached(), plural.Count(len(r.Cases), "case")
 	rest := "."
 	if unreached > 0 {
 		rest = fmt.Sprintf(", and %d did not reach the fault.", unreached)
 	}
+	if r.Omitted > 0 {
+		rest += fmt.Sprintf(" Not run: %s.", plural.Count(r.Omitted, "case"))
+	}
 	switch {
 	case failed > 0:
 		return Failed, fmt.Sprintf("%d of %s went wrong%s", failed, all, rest)
-	case unreached == len(r.Cases):
+	case unreached+r.count(func(c *Case) bool { return c.Control }) == len(r.Cases):
 		return Unreached, "Nothing was tested."
 	}
 	return Passed, fmt.Sprintf("%d of %s passed%s", len(r.Cases)-unreached, all, rest)
@@ -114,7 +131,7 @@ func (c *Case) firstFailure() int {
 	if c.Record == nil {
 		return -1
 	}
-	if i := c.Record.FirstFailure(); i >= 0 || !c.failed() {
+	if i := c.Record.FirstFailure(); i >= 0 || !c.Wrong() {
 		return i
 	}
 	return slices.IndexFunc(c.Record.Rows, func(r timeline.Row) bool { return r.Level == timeline.Trouble })

@@ -185,6 +185,7 @@ func (c *channel) reportLocked(event cm.Event) (reply Reply, ok bool) {
 		m.reported++
 	}
 	e.reported, e.told = e.reported+1, event.Type
+	c.s.server.ledger.tell(e.id, event.Type)
 	if event.Err != nil {
 		c.s.explain("%v", event)
 	}

@@ -9,7 +9,9 @@ import (
 	"sync/atomic"
 	"time"
 
+	"github.com/gorxe/gorxe/cm"
 	"github.com/gorxe/gorxe/internal/private"
+	"github.com/gorxe/gorxe/internal/recent"
 	"github.com/gorxe/gorxe/internal/verdict"
 	"github.com/gorxe/gorxe/rxe"
 	"github.com/gorxe/gorxe/rxe/trace"
@@ -24,6 +26,13 @@ type ledger struct {
 	tally   verdict.Tally
 	devices map[*rxe.Device]bool
 	open    []deviceFile
+	// told has the last event that was read of each QP's ID, which the QP may outlive.
+	told recent.Map[qpName, string]
+}
+
+type qpName struct {
+	device string
+	number uint32
 }
 
 // fileOwner is the process that sent a file's first command.
@@ -98,6 +107,25 @@ func (l *ledger) connected(qp *rxe.QP) {
 		defer l.mu.Unlock()
 		l.tally.Connect(verdict.End{qp.Num(), info.DestQP})
 	}
+}
+
+// tell notes that a program has read an event of an ID.
+func (l *ledger) tell(id *cm.ID, event cm.EventType) {
+	if !l.on.Load() {
+		return
+	}
+	if info := id.Info(); info.QPN != 0 {
+		l.mu.Lock()
+		defer l.mu.Unlock()
+		l.told.Put(qpName{info.Device, info.QPN}, event.String())
+	}
+}
+
+func (l *ledger) toldOf(qp qpName) string {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	event, _ := l.told.Get(qp)
+	return event
 }
 
 // failed keeps a completion if it is the first to fail, or the first that is no flush.
@@ -177,6 +205,7 @@ func (c *verbsContext) describe(p *verdict.Process) {
 
 func (q *queuePair) describe(p *verdict.Process) {
 	o := verdict.Object{Kind: trace.KindQP, Device: q.c.dev.Name(), QPN: q.engine.Num(), State: rxe.StateError.String()}
+	o.Told = q.c.s.server.ledger.toldOf(qpName{o.Device, o.QPN})
 	info, err := q.engine.Query()
 	if err == nil {
 		o.State = info.State.String()
@@ -188,9 +217,6 @@ func (q *queuePair) describe(p *verdict.Process) {
 		p.Wait(verdict.Wait{For: verdict.Requests, Object: o, Sends: info.Sends, Recvs: info.Recvs})
 	}
 }
-
-// awaitsAnswer has the states in which an ID is sure to get an event.
-var awaitsAnswer = []string{"ADDR_QUERY", "REQ_SENT", "MRA_REQ_RCVD", "REP_SENT", "MRA_REP_RCVD", "DREQ_SENT", "SIDR_REQ_SENT"}
 
 func (c *channel) describe(p *verdict.Process) {
 	c.s.cm.mu.Lock()
@@ -207,7 +233,7 @@ func (c *channel) describe(p *verdict.Process) {
 		switch {
 		case info.State == "LISTEN":
 			p.Wait(verdict.Wait{For: verdict.Listener, Object: o})
-		case c.asked || slices.Contains(awaitsAnswer, info.State):
+		case c.asked || verdict.AwaitsAnswer(info.State):
 			p.Wait(verdict.Wait{For: verdict.CMEvent, Object: o})
 		}
 		if info.Remote.IsValid() {

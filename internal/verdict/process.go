@@ -62,8 +62,14 @@ type Object struct {
 	// The addresses of a QP have no port.
 	Local  netip.AddrPort `json:"local,omitzero"`
 	Remote netip.AddrPort `json:"remote,omitzero"`
-	// Told is the last event of an ID that the program has read, such as "DISCONNECTED".
+	// Told is the last event that the program has read of an ID, or of the ID that a QP
+	// had, such as "DISCONNECTED".
 	Told string `json:"told,omitzero"`
+}
+
+// AwaitsAnswer reports whether an ID in that state is sure to get an event.
+func AwaitsAnswer(state string) bool {
+	return slices.Contains([]string{"ADDR_QUERY", "REQ_SENT", "MRA_REQ_RCVD", "REP_SENT", "MRA_REP_RCVD", "DREQ_SENT", "SIDR_REQ_SENT"}, state)
 }
 
 // WaitKind is the kind of a [Wait].

@@ -1,0 +1,218 @@
+// Package explorer is the search of package explore for any command. Each case runs in a
+// lab of its own, and is judged by what becomes of the command and of its programs.
+package explorer
+
+import (
+	"context"
+	"fmt"
+	"io"
+	"sync"
+	"time"
+
+	"github.com/gorxe/gorxe/internal/explore"
+	"github.com/gorxe/gorxe/internal/lab"
+	"github.com/gorxe/gorxe/internal/report"
+)
+
+// DefaultTimeout is enough for the CM to give up on a silent peer, which takes 74 s.
+const DefaultTimeout = 90 * time.Second
+
+// Config describes a search.
+type Config struct {
+	// Lab needs no Plan and no Timeline.
+	Lab  lab.Config
+	Args []string
+
+	Faults []explore.Fault
+	Sample explore.Sample
+	Pairs  int
+	// Timeout limits a case, unless it is 0. With Stretch it grows by three times what the
+	// run without faults has taken.
+	Timeout time.Duration
+	Stretch bool
+	// Budget is the time after which no case starts, unless it is 0.
+	Budget time.Duration
+	// Jobs is how many cases run at once. With 0 it is as many as the machine and the command allow.
+	Jobs int
+
+	// Repeat returns the command line for one case.
+	Repeat func(name string, timeout time.Duration) string
+	// Notice takes remarks for the user, and Done each case when it is judged, with the
+	// number of those that are known. They are called one at a time.
+	Notice func(string)
+	Done   func(c *report.Case, known int)
+}
+
+// Terminal is what a single case shares with the user.
+type Terminal struct {
+	Stdin          io.Reader
+	Stdout, Stderr io.Writer
+	// Pcap, if it is set, opens the file for each run's packets.
+	Pcap func() (io.WriteCloser, error)
+}
+
+// Result is the cases that were judged, in the order of the search.
+type Result struct {
+	Cases []report.Case
+	// Omitted counts those that the budget or an interruption has left out.
+	Omitted int
+}
+
+// explorer is one search.
+type explorer struct {
+	Config
+	// clean is the run without faults, once it has ended.
+	clean *trial
+	// busy has a token for each case that is likely to need a processor.
+	busy chan struct{}
+
+	mu     sync.Mutex
+	names  []string
+	judged map[string]report.Case
+	err    error
+}
+
+func newExplorer(cfg Config) *explorer {
+	return &explorer{Config: cfg, names: []string{explore.Case{}.String()}, judged: map[string]report.Case{}}
+}
+
+// All runs the search until it, the budget or ctx ends. With an error it returns the cases so far.
+func All(ctx context.Context, cfg Config) (Result, error) {
+	e, started := newExplorer(cfg), time.Now()
+	s := explore.Search{Faults: cfg.Faults, Sample: &cfg.Sample, MaxPairs: cfg.Pairs, Planned: e.plan}
+	s.Run = func(p *explore.Plan) (passed, stop bool) {
+		if len(p.Case) == 0 {
+			return e.learn(ctx, p), false
+		}
+		if !e.admit(ctx) {
+			return false, true
+		}
+		if cfg.Budget > 0 && time.Since(started) > cfg.Budget {
+			<-e.busy
+			return false, true
+		}
+		return e.examine(ctx, p)
+	}
+	if s.Learn() {
+		s.Jobs = e.jobs(ctx)
+		s.Rest()
+	}
+	return e.result()
+}
+
+// learn runs the case without faults, and reports whether the search can build on it.
+func (e *explorer) learn(ctx context.Context, p *explore.Plan) bool {
+	t := e.run(ctx, p, nil, nil)
+	if t == nil {
+		return false
+	}
+	c := t.judge(t)
+	if c.Control = true; c.Outcome == report.Passed && p.Packets() == 0 {
+		c.Outcome, c.Summary = report.Failed, "the command sent no packet, so there is nothing to explore; run its programs with `gorxe exec --host NAME`."
+	}
+	e.record(c)
+	if e.clean = t; e.Stretch {
+		e.Timeout += (3 * t.took).Round(time.Second)
+	}
+	return c.Outcome == report.Passed
+}
+
+// examine runs a case that has been admitted, and once more unless it passes.
+func (e *explorer) examine(ctx context.Context, p *explore.Plan) (passed, stop bool) {
+	first := e.run(ctx, p, nil, func() { <-e.busy })
+	if first == nil {
+		return false, true
+	}
+	c := first.judge(e.clean)
+	passed = c.Outcome == report.Passed
+	if !passed && e.admit(ctx) {
+		if second := e.run(ctx, explore.NewPlan(p.Case), nil, func() { <-e.busy }); second != nil {
+			c = better(c, second.judge(e.clean))
+		}
+	}
+	e.record(c)
+	return passed, e.failed()
+}
+
+// better returns what to report of two runs of a case, of which the first has not passed.
+func better(first, second report.Case) report.Case {
+	if first.Outcome == report.Unreached {
+		if second.Wrong() {
+			second.Repeated = new(false)
+		}
+		return second
+	}
+	first.Repeated = new(first.Outcome == second.Outcome)
+	return first
+}
+
+// Only runs one case on the user's terminal.
+func Only(ctx context.Context, cfg Config, only explore.Case, terminal Terminal) (Result, error) {
+	const tries = 3
+	e := newExplorer(cfg)
+	e.names = []string{only.String()}
+	for try := 1; ; try++ {
+		t := e.run(ctx, explore.NewPlan(only), &terminal, nil)
+		if t == nil {
+			return e.result()
+		}
+		clean := t
+		if len(only) > 0 && t.needsComparison() {
+			e.Notice("running the command without faults too, to compare")
+			if clean = e.run(ctx, explore.NewPlan(nil), nil, nil); clean == nil {
+				return e.result()
+			}
+		}
+		c := t.judge(clean)
+		if c.Outcome != report.Unreached || try == tries {
+			e.record(c)
+			return e.result()
+		}
+		e.Notice(fmt.Sprintf("the fault was not reached; trying again (%d of %d)", try+1, tries))
+	}
+}
+
+func (e *explorer) plan(cases []explore.Case) {
+	e.mu.Lock()
+	defer e.mu.Unlock()
+	for _, c := range cases {
+		e.names = append(e.names, c.String())
+	}
+}
+
+func (e *explorer) record(c report.Case) {
+	e.mu.Lock()
+	defer e.mu.Unlock()
+	c.Command = e.Repeat(c.Name, e.Timeout)
+	if e.Done(&c, len(e.names)); !c.Wrong() && len(e.names) > 1 {
+		c.Record, c.Notes, c.Findings = nil, nil, nil // it gets a cell of the matrix, and no more
+	}
+	e.judged[c.Name] = c
+}
+
+// fail ends the search, since a lab could not run.
+func (e *explorer) fail(err error) {
+	e.mu.Lock()
+	defer e.mu.Unlock()
+	if e.err == nil {
+		e.err = err
+	}
+}
+
+func (e *explorer) failed() bool {
+	e.mu.Lock()
+	defer e.mu.Unlock()
+	return e.err != nil
+}
+
+func (e *explorer) result() (Result, error) {
+	var r Result
+	for _, name := range e.names {
+		if c, ok := e.judged[name]; ok {
+			r.Cases = append(r.Cases, c)
+		} else {
+			r.Omitted++
+		}
+	}
+	return r, e.err
+}
