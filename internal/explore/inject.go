@@ -1,6 +1,7 @@
 package explore
 
 import (
+	"slices"
 	"sync"
 	"time"
 
@@ -28,7 +29,8 @@ type injector struct {
 	Sender
 	plan   *Plan
 	faults *fault.Link
-	mu     sync.Mutex // keeps a packet's number and its fate together
+	mu     sync.Mutex  // keeps a packet's number and its fate together
+	late   *time.Timer // sends a delayed packet that has yet to be overtaken, with Plan.Lag
 }
 
 // Intercept returns what puts the plan into the sender's stack; see host.Config.
@@ -43,6 +45,10 @@ func (in *injector) Send(packets []link.Packet) (int, error) {
 	defer in.mu.Unlock()
 	for i := range packets {
 		s := stream{in.Name, fault.OpOf(packets[i].Data)}
+		if in.late != nil && in.late.Stop() {
+			in.late.Reset(in.plan.Lag)
+		}
+		in.late = nil
 		var err error
 		if due, ok := in.plan.take(s); ok {
 			err = in.inject(due, packets[i:i+1])
@@ -65,6 +71,12 @@ func (in *injector) inject(s Step, packet []link.Packet) (err error) {
 	case fault.Duplicate:
 		_, err = in.Link.Send(packet)
 	case fault.Delay:
+		if in.plan.Lag > 0 {
+			held := packet[0]
+			held.Data = slices.Clone(held.Data)
+			in.late = time.AfterFunc(longestDelay, func() { _, _ = in.Link.Send([]link.Packet{held}) }) // the link may have closed
+			return nil
+		}
 		_, err = in.faults.Add(fault.Rule{Action: fault.Reorder, Direction: link.Sent, Count: 1, Delay: longestDelay})
 	case fault.LinkDown:
 		err = in.Port.LinkDown()

@@ -21,6 +21,9 @@ type Plan struct {
 	StormSize int
 	// Calls, if it is set before the hosts start, has the plan see their programs' calls.
 	Calls bool
+	// Lag, if it is set before the first packet, is how long a delayed one stays behind the
+	// packet that overtakes it. In real time, a program could else see either of them first.
+	Lag time.Duration
 
 	mu      sync.Mutex
 	pending []Step

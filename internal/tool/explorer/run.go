@@ -23,6 +23,8 @@ const (
 	window = 1 << 12
 	// maxOutput is how much is kept of the end of a command's output.
 	maxOutput = 8 << 10
+	// lag gives a program the time to act on a packet before the one that it has overtaken comes.
+	lag = 200 * time.Millisecond
 	// watchEvery is the interval at which a running lab is looked at.
 	watchEvery = 10 * time.Millisecond
 	// idleAfter is the silence after which a case is taken to wait for a timer.
@@ -53,7 +55,7 @@ func (e *explorer) run(ctx context.Context, p *explore.Plan, terminal *Terminal,
 	defer idle()
 	t := &trial{cfg: e.Lab, timeout: e.Timeout}
 	t.cfg.Plan, t.cfg.Timeline, t.cfg.Check.On = p, timeline.New(window), true
-	p.Calls = p.Calls || slices.Contains(e.Faults, explore.Fail)
+	p.Calls, p.Lag = p.Calls || slices.Contains(e.Faults, explore.Fail), lag
 	err := e.runIn(ctx, t, terminal, idle)
 	if ctx.Err() != nil {
 		return nil

@@ -11,7 +11,7 @@ import (
 // How long a lab must be silent before it has settled.
 const (
 	// quietEmpty is for one without programs, whose hosts may yet speak for those that have ended.
-	quietEmpty = 250 * time.Millisecond
+	quietEmpty = 300 * time.Millisecond
 	// quietRunning exceeds the usual ACK timeout, and timewait.
 	quietRunning = time.Second
 	// quietEnding is the time that a program gets to destroy what has ended.
