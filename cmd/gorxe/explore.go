@@ -34,7 +34,7 @@ type exploreOptions struct {
 func newExploreCommand(a *app) *cobra.Command {
 	var o exploreOptions
 	cmd := &cobra.Command{
-		Use:   "explore --hosts LIST [flags] [--] CMD [ARG...]",
+		Use:   "explore (--hosts LIST | -i IFACE) [flags] [--] CMD [ARG...]",
 		Short: "Try each fault at each packet of a command, and report what it does not survive",
 		Long: `Run CMD in a lab, as 'gorxe lab' does, to learn its packets. Then run it again for
 each fault at each of them, many cases at once, and report those in which a program
@@ -43,6 +43,10 @@ crashes, hangs, leaks a connection or fails.
 CMD must succeed when one packet is lost, repeated or late. After an outage or a crash
 it may fail, but it must end. Leave servers in the background: they are watched until
 things have settled, and then ended.
+
+With -i there is no lab. CMD gets a device on that interface, the faults go on its
+packets in both directions, and one case runs at a time. THIS CAN HANG THE PEER, so
+that it needs a reboot: use it only on a machine that you may break.
 
 The exit status is 1 if a case went wrong, or if nothing was tested.`,
 		Example: `  gorxe explore --hosts server,client --report cases.html -- sh -ec '
@@ -58,6 +62,8 @@ The exit status is 1 if a case went wrong, or if nothing was tested.`,
 	flags := cmd.Flags()
 	flags.SetInterspersed(false) // what follows CMD is its own
 	hostsFlag(cmd, &o.cfg.Lab.Hosts)
+	flags.StringVarP(&o.cfg.Lab.Interface, "interface", "i", "", "test a real peer through this `interface`, in place of a lab")
+	flags.StringVar(&o.cfg.Health, "health", "", "with -i: after each case, this shell `command` must come to say what it said before")
 	labFlag(cmd, &o.kind)
 	networkFlags(cmd, &o.cfg.Lab.Network)
 	flags.StringSliceVar(&o.faults, "faults", []string{"drop", "duplicate", "delay", "link-down", "crash"},
@@ -82,9 +88,20 @@ The exit status is 1 if a case went wrong, or if nothing was tested.`,
 	return cmd
 }
 
-func (o *exploreOptions) validate(_ *cobra.Command, args []string) error {
-	cfg := &o.cfg
-	if err := checkLabArgs(cfg.Lab.Hosts, args, cfg.Timeout); err != nil {
+func (o *exploreOptions) validate(cmd *cobra.Command, args []string) error {
+	cfg, senders := &o.cfg, o.cfg.Lab.Hosts
+	if cfg.Lab.Interface != "" {
+		if err := refuseFlags(cmd, "-i", "hosts", "lab", "latency", "bandwidth", "mtu", "switch-mtu", "jobs", "pairs"); err != nil {
+			return err
+		}
+		if slices.Contains(o.faults, string(explore.Fail)) {
+			return usageError("--faults fail needs a lab, so it does not go with -i")
+		}
+		senders = lab.Hosts{{Name: explore.Local, Interfaces: 1}, {Name: explore.Peer, Interfaces: 1}}
+	} else if cfg.Health != "" {
+		return usageError("--health is for a real peer; name its interface with -i")
+	}
+	if err := checkLabArgs(senders, args, cfg.Timeout); err != nil {
 		return err
 	}
 	switch {
@@ -105,8 +122,8 @@ func (o *exploreOptions) validate(_ *cobra.Command, args []string) error {
 		}
 	}
 	for _, step := range o.only {
-		if !slices.ContainsFunc(cfg.Lab.Hosts, func(h lab.Spec) bool { return h.Name == step.Host() }) {
-			return usageError(fmt.Sprintf("--only names the host %s, which is not among --hosts", step.Host()))
+		if !slices.ContainsFunc(senders, func(h lab.Spec) bool { return h.Name == step.Host() }) {
+			return usageError(fmt.Sprintf("--only names the host %s, which is not among %s", step.Host(), &senders))
 		}
 	}
 	return nil
@@ -114,8 +131,10 @@ func (o *exploreOptions) validate(_ *cobra.Command, args []string) error {
 
 func (a *app) runExplore(ctx context.Context, o *exploreOptions) (err error) {
 	cfg := o.cfg
-	if cfg.Lab.Kind, err = a.enterLab("explore", fabric.Kind(o.kind), netns.EnterAsUser); err != nil {
-		return err
+	if cfg.Lab.Interface == "" {
+		if cfg.Lab.Kind, err = a.enterLab("explore", fabric.Kind(o.kind), netns.EnterAsUser); err != nil {
+			return err
+		}
 	}
 	defer o.files.discard()
 	if err := errors.Join(o.files.create(), o.check.load()); err != nil {

@@ -116,9 +116,13 @@ func (p *Plan) HadOutage() bool {
 func (p *Plan) take(s stream) (Step, bool) {
 	p.mu.Lock()
 	defer p.mu.Unlock()
-	p.last = time.Now()
-	delete(p.held, s.sender) // this packet overtakes it
+	p.triedLocked(s.sender)
 	return p.takeLocked(s)
+}
+
+func (p *Plan) triedLocked(sender string) {
+	p.last = time.Now()
+	delete(p.held, sender) // this packet overtakes it
 }
 
 func (p *Plan) takeLocked(s stream) (Step, bool) {
@@ -127,12 +131,18 @@ func (p *Plan) takeLocked(s stream) (Step, bool) {
 	if i < 0 || p.over {
 		return Step{}, false
 	}
+	p.counts[s]++
+	return p.beginLocked(i), true
+}
+
+// beginLocked notes that a pending fault happens.
+func (p *Plan) beginLocked(i int) Step {
 	due := p.pending[i]
 	p.pending, p.outage = slices.Delete(p.pending, i, i+1), p.outage || due.Fault.IsOutage()
-	if p.counts[s]++; due.Fault.action() == fault.Delay {
-		p.held[s.sender] = p.last.Add(longestDelay)
+	if due.Fault.action() == fault.Delay {
+		p.held[due.at.sender] = time.Now().Add(longestDelay)
 	}
-	return due, true
+	return due
 }
 
 func (p *Plan) sent(s stream) {

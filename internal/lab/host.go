@@ -66,12 +66,17 @@ func (l *Lab) Hosts() []Host {
 }
 
 func (h *host) describe() Host {
-	d := Host{Name: h.Name, Address: h.Ports[0].Addr, State: Crashed, Socket: h.socket()}
+	d := Host{Name: h.Name, State: Crashed, Socket: h.socket()}
 	for _, p := range h.Ports {
 		d.Addresses = append(d.Addresses, p.Addr)
 	}
 	if h.current.Load() != nil {
-		d.State, d.Namespace = Running, h.Ports[0].Namespace()
+		d.State = Running
+	}
+	if len(h.Ports) > 0 {
+		if d.Address = h.Ports[0].Addr; d.State == Running {
+			d.Namespace = h.Ports[0].Namespace()
+		}
 	}
 	return d
 }
@@ -91,7 +96,6 @@ func (h *host) start() (err error) {
 		Handlers:  slices.Concat(l.cfg.Handlers, in.outages.handlers()),
 		Recording: daemon.Recording{Timeline: l.cfg.Timeline, Host: h.Name, Rules: &l.rules},
 		Follow:    func(o attach.Owner) func(trace.Event, uint64) { return l.follow(h, o) },
-		Within:    h.Ports[0].Within,
 		Open: func(iface string) (link.Link, error) {
 			port := h.Ports[slices.IndexFunc(h.Ports, func(p *fabric.Port) bool { return p.Name == iface })]
 			if h.current.Load() == in && !port.Plugged() {
@@ -114,7 +118,13 @@ func (h *host) start() (err error) {
 	if l.pcap != nil {
 		cfg.Tap = l.capture
 	}
-	if in.Daemon, err = daemon.Start(cfg); err != nil {
+	if l.onWire() {
+		in.Daemon, err = h.startOnWire(cfg)
+	} else {
+		cfg.Within = h.Ports[0].Within
+		in.Daemon, err = daemon.Start(cfg)
+	}
+	if err != nil {
 		return fmt.Errorf("host %s: %w", h.Name, err)
 	}
 	if t := l.cfg.Timeline; t != nil {

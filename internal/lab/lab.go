@@ -33,8 +33,11 @@ import (
 	"github.com/gorxe/gorxe/rxe/link"
 )
 
-// Config describes a lab. It needs Kind and Hosts.
+// Config describes a lab. It needs Kind and Hosts, or else Interface and Plan.
 type Config struct {
+	// Interface is one of the machine's. The lab then has no network of its own, and one
+	// host, [NoHost], which is the daemon for its command.
+	Interface string
 	// Kind may be Veth only in a sandbox of package netns.
 	Kind    fabric.Kind
 	Hosts   Hosts
@@ -117,6 +120,10 @@ func (l *Lab) listen() (err error) {
 }
 
 func (l *Lab) plug() (err error) {
+	if l.onWire() {
+		l.hosts = []*host{{Machine: &fabric.Machine{Name: NoHost}, lab: l}}
+		return nil
+	}
 	if l.fabric, err = fabric.New(l.cfg.Kind); err != nil {
 		return err
 	}
@@ -216,7 +223,7 @@ func (l *Lab) note(host string, kind timeline.Kind, text string) {
 }
 
 func (l *Lab) capture(r link.Record) {
-	if r.Direction == link.Sent {
+	if r.Direction == link.Sent || l.onWire() {
 		l.pcapMu.Lock()
 		defer l.pcapMu.Unlock()
 		l.pcap.Record(r)

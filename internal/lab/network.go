@@ -60,6 +60,9 @@ func (n Network) String() string {
 
 // Change changes the network. When it returns, the hosts' devices have seen that.
 func (l *Lab) Change(n Network) error {
+	if l.onWire() {
+		return errors.New("the network of " + l.cfg.Interface + " is a real one, and cannot be changed")
+	}
 	return l.change("", n.String(), func() error {
 		err := l.apply(n)
 		for _, h := range l.hosts {

@@ -150,6 +150,10 @@ func (l *Lab) environ() []string {
 		return name == Env || name == ctlsock.Env || name == ctlsock.InterfaceEnv || strings.HasPrefix(name, addrPrefix)
 	})
 	for _, h := range l.hosts {
+		if l.onWire() {
+			env = append(env, ctlsock.Env+"="+h.socket())
+			continue
+		}
 		env = append(env, fmt.Sprint(addrVariable(h.Name, -1), "=", h.Ports[0].Addr))
 		for i, p := range h.Ports {
 			env = append(env, fmt.Sprint(addrVariable(h.Name, i), "=", p.Addr))
@@ -170,7 +174,7 @@ func (l *Lab) sumUp(r *Result) {
 	}
 	r.Programs, r.Tally = l.programs.sum()
 	for _, p := range r.Programs {
-		if p.Host == NoHost {
+		if p.Host == NoHost && !l.onWire() {
 			all.sent, all.received = all.sent+p.Tally.Sent, all.received+p.Tally.Received
 		}
 	}

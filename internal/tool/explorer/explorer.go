@@ -22,6 +22,8 @@ type Config struct {
 	// Lab needs no Plan and no Timeline.
 	Lab  lab.Config
 	Args []string
+	// Health is a shell's command that describes the peer on Lab.Interface, or "".
+	Health string
 
 	Faults []explore.Fault
 	Sample explore.Sample
@@ -63,6 +65,8 @@ type explorer struct {
 	Config
 	// clean is the run without faults, once it has ended.
 	clean *trial
+	// healthy is what Health said before the case. There is only one at a time.
+	healthy *health
 	// busy has a token for each case that is likely to need a processor.
 	busy chan struct{}
 
@@ -103,6 +107,10 @@ func All(ctx context.Context, cfg Config) (Result, error) {
 // learn runs the case without faults, and reports whether the search can build on it.
 func (e *explorer) learn(ctx context.Context, p *explore.Plan) bool {
 	t := e.run(ctx, p, nil, nil)
+	if t != nil && t.unhealthy != nil { // a kernel fills pools at its first connection, and keeps them
+		e.Notice("the run without faults has changed the peer's state; trying whether a second one does too")
+		t = e.run(ctx, explore.NewPlan(nil), nil, nil)
+	}
 	if t == nil {
 		return false
 	}

@@ -25,6 +25,9 @@ const (
 // jobs returns how many cases can run at once without changing each other's outcomes.
 func (e *explorer) jobs(ctx context.Context) int {
 	e.busy = make(chan struct{}, max(runtime.GOMAXPROCS(0), 2))
+	if e.Lab.Interface != "" {
+		return 1
+	}
 	if e.Jobs > 0 {
 		return e.Jobs
 	}

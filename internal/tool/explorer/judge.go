@@ -21,9 +21,10 @@ import (
 
 // The outcomes beside those of package report.
 const (
-	Crashed report.Outcome = "crashed"
-	Hung    report.Outcome = "hung"
-	Leaked  report.Outcome = "leaked"
+	Crashed   report.Outcome = "crashed"
+	Hung      report.Outcome = "hung"
+	Leaked    report.Outcome = "leaked"
+	Unhealthy report.Outcome = "unhealthy"
 )
 
 // problem is why a case went wrong.
@@ -43,7 +44,7 @@ func (t *trial) judge(clean *trial) report.Case {
 	if len(plan.Case) == 1 {
 		c.Row, c.Column = plan.Case[0].Place(), string(plan.Case[0].Fault)
 	}
-	p := cmp.Or(t.crash(clean), t.hang(clean), t.leak(clean), t.findings(), t.failure())
+	p := cmp.Or(t.unhealthy, t.crash(clean), t.hang(clean), t.leak(clean), t.findings(), t.failure())
 	switch {
 	case p != nil:
 		c.Outcome, c.Summary, c.Cause, c.Details = p.outcome, p.summary, string(p.outcome)+": "+p.cause, p.details
@@ -59,6 +60,9 @@ func (t *trial) judge(clean *trial) report.Case {
 	c.Describe(&t.Tally)
 	if c.Output = string(t.output.text); p != nil {
 		c.Notes = append(c.Notes, report.Note{Label: "The end of the output", Text: c.Output, Verbatim: true})
+	}
+	if t.unhealthy != nil {
+		c.Notes = append(c.Notes, report.Note{Label: "Health", Text: c.Details, Verbatim: true})
 	}
 	c.Record = t.cfg.Timeline.Record(t.Tally.Entries("", p != nil)...)
 	return c
@@ -235,7 +239,8 @@ func (t *trial) findings() *problem {
 func (t *trial) failure() *problem {
 	plan := t.cfg.Plan
 	if t.Status.ExitStatus() == 0 {
-		if problems := t.Tally.Problems(); len(plan.Case) == 0 && len(problems) > 0 {
+		// On a real interface the command may be one of gorxe's own, which open no device.
+		if problems := t.Tally.Problems(); len(plan.Case) == 0 && t.cfg.Interface == "" && len(problems) > 0 {
 			text := strings.Join(problems, "; ")
 			return &problem{outcome: report.Failed, summary: text, cause: text}
 		}

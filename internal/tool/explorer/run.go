@@ -37,8 +37,9 @@ type trial struct {
 	cfg     lab.Config
 	timeout time.Duration
 	// took is the command's own time, without the wait for things to settle.
-	took   time.Duration
-	output tail
+	took      time.Duration
+	output    tail
+	unhealthy *problem
 
 	// These are known only of a run without faults. programs is the most that ran at once.
 	programs     int
@@ -56,7 +57,13 @@ func (e *explorer) run(ctx context.Context, p *explore.Plan, terminal *Terminal,
 	t := &trial{cfg: e.Lab, timeout: e.Timeout}
 	t.cfg.Plan, t.cfg.Timeline, t.cfg.Check.On = p, timeline.New(window), true
 	p.Calls, p.Lag = p.Calls || slices.Contains(e.Faults, explore.Fail), lag
-	err := e.runIn(ctx, t, terminal, idle)
+	err := e.learnHealth(ctx)
+	if err == nil {
+		err = e.runIn(ctx, t, terminal, idle)
+	}
+	if err == nil {
+		t.unhealthy = e.awaitHealth(ctx)
+	}
 	if ctx.Err() != nil {
 		return nil
 	}
