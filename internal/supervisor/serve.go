@@ -8,6 +8,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
+	"github.com/gorxe/gorxe/internal/spin"
 	"github.com/gorxe/gorxe/internal/uverbs"
 	"github.com/gorxe/gorxe/internal/uverbs/abi"
 )
@@ -23,7 +24,7 @@ func (p *Process) serve() {
 	}
 	c := &call{listener: p.listener}
 	for {
-		if _, err := ignoringEINTR(func() (int, error) { return unix.Poll(waits, -1) }); err != nil {
+		if _, err := ignoringEINTR(func() (int, error) { return spin.Await(waits) }); err != nil {
 			p.log.Warn(fmt.Sprintf("cannot wait for the program's calls: %v", err))
 			return
 		}

@@ -11,6 +11,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
+	"github.com/gorxe/gorxe/internal/spin"
 	"github.com/gorxe/gorxe/internal/uverbs/abi"
 )
 
@@ -61,7 +62,7 @@ func (w *Watcher) Written(watches []int32) []int32 {
 // It blocks its thread, as Go's poller would wake a second one for each doorbell.
 func (w *Watcher) Wait() bool {
 	fds := [...]unix.PollFd{{Fd: int32(w.fd), Events: unix.POLLIN}, {Fd: int32(w.stop), Events: unix.POLLIN}}
-	_, _ = unix.Poll(fds[:], -1)
+	_, _ = spin.Await(fds[:])
 	return fds[1].Revents == 0
 }
 
