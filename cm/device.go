@@ -11,6 +11,7 @@ import (
 	"github.com/gorxe/gorxe/cm/internal/timer"
 	"github.com/gorxe/gorxe/gidtable"
 	"github.com/gorxe/gorxe/internal/attach"
+	"github.com/gorxe/gorxe/internal/chans"
 	"github.com/gorxe/gorxe/internal/ifstate"
 	"github.com/gorxe/gorxe/roce"
 	"github.com/gorxe/gorxe/rxe"
@@ -37,7 +38,8 @@ type device struct {
 	*rxe.Device
 	m      *Manager
 	events *rxe.EventQueue
-	alarm  *time.Timer
+	alarm  chans.Alarm
+	rang   chan struct{} // has a token once the alarm has rung
 	freed  chan struct{} // closed, under m.mu, once QP1 is given up
 
 	stopped stoppedConns
@@ -67,8 +69,8 @@ func newDevice(m *Manager, dev *rxe.Device) (*device, error) {
 	}
 	d.share(&cfg)
 	d.engine = ibcm.New(cfg)
-	d.alarm = time.NewTimer(time.Hour)
-	d.alarm.Stop()
+	d.rang = make(chan struct{}, 1)
+	d.alarm.Ring = func() { chans.Signal(d.rang) }
 	return d, nil
 }
 
@@ -81,7 +83,7 @@ func (d *device) run() {
 		case <-d.events.Ready():
 		case <-d.stopped.ready:
 		case stale = <-d.stale:
-		case <-d.alarm.C:
+		case <-d.rang:
 			rang = true
 		}
 		d.m.mu.Lock()
@@ -152,7 +154,7 @@ func (d *device) arm() {
 	case next.IsZero():
 		d.alarm.Stop()
 	default:
-		d.alarm.Reset(time.Until(next))
+		d.alarm.Set(time.Until(next))
 	}
 	d.armedFor = next
 }

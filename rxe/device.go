@@ -152,7 +152,7 @@ func New(l link.Link, cfg Config) (*Device, error) {
 	_, d.inMemory = link.Find[*link.Memory](l)
 	d.pacer, _ = link.Find[link.Pacer](l)
 	d.spinner, _ = link.Find[link.Spinner](l)
-	d.schedule.wake, d.handoff.handBack = l.Wake, newSignal()
+	d.schedule.wake, d.schedule.alarm.Ring, d.handoff.handBack = l.Wake, d.schedule.fire, newSignal()
 	d.applyChanges()
 	iface := d.Port().Interface
 	if iface.Index == 0 {

@@ -4,8 +4,8 @@ import (
 	"container/heap"
 	"sync"
 	"sync/atomic"
-	"time"
 
+	"github.com/gorxe/gorxe/internal/chans"
 	"github.com/gorxe/gorxe/rxe/internal/ring"
 	"github.com/gorxe/gorxe/rxe/internal/transport"
 )
@@ -32,7 +32,7 @@ type schedule struct {
 	ready     ring.Ring[*QP]
 	timed     deadlines
 	held      [2]heldQueue // for the loop and for the wire
-	timer     *time.Timer
+	alarm     chans.Alarm
 	timerAt   transport.Time // 0 if the timer is not running
 	stopped   bool
 	lastQueue int
@@ -146,11 +146,7 @@ func (s *schedule) armLocked(now transport.Time) {
 		return
 	}
 	s.timerAt = first
-	if s.timer == nil {
-		s.timer = time.AfterFunc(first-now, s.fire)
-	} else {
-		s.timer.Reset(first - now)
-	}
+	s.alarm.Set(first - now)
 }
 
 // fire has the device's goroutine call next, which starts the timer again.
@@ -165,9 +161,8 @@ func (s *schedule) fire() {
 func (s *schedule) stop() {
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	if s.stopped = true; s.timer != nil {
-		s.timer.Stop()
-	}
+	s.stopped = true
+	s.alarm.Stop()
 }
 
 // deadlines is a [heap.Interface] of QPs, the earliest deadline first.

@@ -1,4 +1,4 @@
-// Package chans has the idioms for channels that carry no data.
+// Package chans has the idioms for channels that carry no data, and for the timers beside them.
 package chans
 
 import (
@@ -36,6 +36,9 @@ func Wait(ctx context.Context, c <-chan struct{}) bool {
 
 // Within reports whether done is closed before the limit has passed.
 func Within(done <-chan struct{}, limit time.Duration) bool {
+	if limit <= 0 { // see Alarm
+		return Poll(done)
+	}
 	select {
 	case <-done:
 		return true

@@ -66,7 +66,7 @@ type Link struct {
 	queues  [2]queue
 	// sending says that a goroutine is sending delayed packets, which keeps their order.
 	sending bool
-	timer   *time.Timer
+	alarm   chans.Alarm
 	outage  outage
 	// real is the inner link's state, and shown what the device was told of it;
 	// shown is nil while they are the same.
@@ -95,6 +95,7 @@ var (
 // been read yet.
 func Wrap(l link.Link) *Link {
 	wrapped := &Link{inner: l, runs: link.Runs(l)}
+	wrapped.alarm.Ring = wrapped.tick
 	private.Set(wrapped, wrapped.sendShowing)
 	return wrapped
 }
@@ -241,15 +242,10 @@ func (l *Link) armLocked(now time.Time) {
 	}
 	l.busy.Store(busy && !l.closed)
 	l.busyReceiving.Store(busy && receiving && !l.closed)
-	switch {
-	case next.IsZero() || l.closed:
-		if l.timer != nil {
-			l.timer.Stop()
-		}
-	case l.timer == nil:
-		l.timer = time.AfterFunc(next.Sub(now), l.tick)
-	default:
-		l.timer.Reset(next.Sub(now))
+	if next.IsZero() || l.closed {
+		l.alarm.Stop()
+	} else {
+		l.alarm.Set(next.Sub(now))
 	}
 }
 

@@ -95,7 +95,7 @@ func (m *Memory) Wait() error {
 	}
 	if queued {
 		if m.timer == nil {
-			m.timer = time.NewTimer(0)
+			m.timer = time.NewTimer(time.Hour)
 		}
 		m.timer.Reset(time.Until(due))
 		defer m.timer.Stop()
