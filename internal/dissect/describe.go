@@ -76,7 +76,7 @@ func (p *Packet) appendContent(b line) line {
 	}
 	return b.flag(p.AckReq, " ackreq").flag(p.Solicited, " solicited").flag(p.FECN, " fecn").flag(p.BECN, " becn").
 		flag(p.Header.TrafficClass&roce.ECNMask == roce.ECNCongested, " congested").
-		flag(p.Cut && p.Size > roce.MaxPayload, " (a super-frame, cut before its second packet)")
+		flag(p.Rest > 0 || p.Cut && p.Size > roce.MaxPayload, " (the rest of the super-frame is cut off)")
 }
 
 func (p *Packet) appendExtensions(b line) line {

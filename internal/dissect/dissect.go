@@ -13,6 +13,10 @@ import (
 
 const bthLen, madHeaderLen = 12, 24
 
+// filledTo is how far a packet that is cut is filled up with zeros, to be parsed: past
+// the end of any header or CM message.
+const filledTo = 320
+
 var be, le = binary.BigEndian, binary.LittleEndian
 
 // Frame is one record of a capture.
@@ -41,13 +45,16 @@ const (
 // the frame, and is nil if the packet is Cut.
 type Packet struct {
 	roce.Packet
-	Header roce.Header // of IP and UDP only
+	Header roce.Header // its VLAN is the outermost tag
 	VLANs  []uint16    // outermost first
 
 	Frame int
 	// Segment counts the packets of a super-frame from 1. It is otherwise 0.
 	Segment int
-	Time    time.Time
+	// Rest is how many bytes of a super-frame follow this packet, if the snap length has left no
+	// BTH of them. Where it has hidden the packet's own end too, Size includes them instead.
+	Rest int
+	Time time.Time
 	// Size is the length of the payload on the wire.
 	Size int
 	// HasBTH and HasHeaders say how much of the embedded packet is set: the
@@ -72,12 +79,13 @@ type Packet struct {
 // Dissect calls yield with each RoCEv2 packet in a frame: one, or several for a
 // super-frame. It returns what kind of frame it was.
 func Dissect(f Frame, yield func(*Packet)) Kind {
-	n, kind := stripLink(f.Link, f.Data)
+	n, kind := StripLink(f.Link, f.Data)
 	if kind != KindRoCEv2 {
 		return kind
 	}
-	p := Packet{Frame: f.Number, Time: f.Time, VLANs: n.vlans, ICRC: ICRCUnchecked}
-	transport, err := p.Header.ParseIP(n.ip)
+	p := Packet{Frame: f.Number, Time: f.Time, VLANs: n.VLANs, ICRC: ICRCUnchecked}
+	transport, err := p.Header.ParseIP(n.Data)
+	p.Header.SrcMAC, p.Header.DstMAC, p.Header.VLAN = n.SrcMAC, n.DstMAC, n.Tag
 	truncated := errors.Is(err, roce.ErrTruncated)
 	switch {
 	case errors.Is(err, roce.ErrNotRoCE):
@@ -89,11 +97,11 @@ func Dissect(f Frame, yield func(*Packet)) Kind {
 		yield(&p)
 		return KindRoCEv2
 	}
-	length := int(be.Uint16(n.ip[p.Header.IPLen()-4:])) - 8
+	length := int(be.Uint16(n.Data[p.Header.IPLen()-4:])) - 8
 	if truncated && f.Length <= len(f.Data) {
-		p.Malformed = fmt.Sprintf("the frame lacks %d of the bytes that its headers claim", length+int(p.Header.Surplus)-len(n.ip[p.Header.IPLen():]))
+		p.Malformed = fmt.Sprintf("the frame lacks %d of the bytes that its headers claim", length+int(p.Header.Surplus)-len(n.Data[p.Header.IPLen():]))
 	} else if p.Header.Dst.Is4() {
-		p.checkIPChecksum(n.ip, length)
+		p.checkIPChecksum(n.Data, length)
 	}
 	if !truncated && roce.Verify(&p.Header, transport) {
 		p.ICRC = ICRCGood
@@ -129,6 +137,9 @@ func (p *Packet) split(transport []byte, length int, yield func(*Packet)) {
 		if s.Segment = i + 1; s.Header.Dst.Is4() && !roce.Verify(&s.Header, b) {
 			s.Header.ID += uint16(i)
 		}
+		if next := (i + 1) * size; next+bthLen > len(transport) && next+bthLen <= length {
+			s.Rest = length - next
+		}
 		s.dissect(b, min(size, length-i*size))
 		yield(&s)
 	}
@@ -159,14 +170,16 @@ func segmentSize(h *roce.Header, transport []byte) int {
 func (p *Packet) dissect(b []byte, length int) {
 	captured := len(b)
 	if p.Cut = captured < length; p.Cut {
-		b = append(b[:captured:captured], make([]byte, length-captured)...)
+		b = append(b[:captured:captured], make([]byte, min(length, max(captured, filledTo))-captured)...)
 	} else if p.ICRC != ICRCGood {
 		p.checkICRC(b)
 	}
 	err := p.Parse(b)
 	p.HasBTH = captured >= bthLen
 	p.HasHeaders = err == nil && captured >= p.Opcode.HeaderLen()
-	p.Size = len(p.Payload)
+	if p.Size = len(p.Payload); err == nil {
+		p.Size += length - len(b)
+	}
 	if p.Cut {
 		if p.isGSI() && captured >= p.Opcode.HeaderLen()+madHeaderLen {
 			if attr, err := mad.Peek(p.Payload); err == nil {
