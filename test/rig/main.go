@@ -91,6 +91,7 @@ func download() {
 		{kernelPeer(), "-p", "-k", Linux73},
 		{kernelPeer(), "-p", "-k", Linux612},
 		{kernelPeer(), "-p", "-k", Linux61},
+		{kernelPeer(), "-p", "-k", Linux510},
 		{storagePeers(), "iscsi"},
 		{newerPrograms(), "trixie"},
 		{newerPrograms(), "conda-forge"},

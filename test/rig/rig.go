@@ -26,6 +26,7 @@ const (
 	Linux73  = "7.3"
 	Linux612 = "6.12"
 	Linux61  = "6.1"
+	Linux510 = "5.10"
 )
 
 // Interface is the name of the Ethernet interface, in the host namespace and in the guest.
