@@ -8,6 +8,7 @@ import (
 	"net/netip"
 	"slices"
 	"sync"
+	"time"
 
 	"github.com/gorxe/gorxe/cm/internal/ibcm"
 	"github.com/gorxe/gorxe/internal/chans"
@@ -37,8 +38,9 @@ type Conn struct {
 	// Guarded by id.m.mu.
 	peer        ConnParam
 	established bool
-	err         error // why done is closed
-	parted      error // how the exchange with the peer ended, which is later if the QP failed
+	keepAlive   time.Duration // as in ConnConfig
+	err         error         // why done is closed
+	parted      error         // how the exchange with the peer ended, which is later if the QP failed
 	onParted    chans.Broadcast
 	mrs         []*rxe.MR
 	closing     bool
@@ -77,8 +79,9 @@ func (c *Conn) build(cfg *ConnConfig) (err error) {
 	if c.qp, err = c.id.CreateQP(c.pd, qp); err != nil {
 		return err
 	}
-	if c.watchQP(); cfg.Setup == nil {
-		return nil
+	c.watchQP()
+	if err := c.SetKeepAlive(cfg.KeepAlive); err != nil || cfg.Setup == nil {
+		return err
 	}
 	return cfg.Setup(c)
 }
@@ -102,6 +105,7 @@ func (c *Conn) handle(e Event) {
 			c.peer = e.Param
 		}
 		c.established = true
+		c.applyKeepAlive()
 		c.settle()
 	case EventDisconnected:
 		// Only a peer that was connected disconnects, even if its RTU was lost,
@@ -243,7 +247,7 @@ func (c *Conn) MRs() []*rxe.MR {
 }
 
 // Done returns a channel that is closed when the connection has ended. A peer
-// that falls silent ends it only once a send has failed.
+// that falls silent ends it once a send has failed, or after [ConnConfig.KeepAlive].
 func (c *Conn) Done() <-chan struct{} { return c.done }
 
 // Err returns nil until Done is closed, and then the reason: [ErrDisconnected]

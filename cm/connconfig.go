@@ -3,6 +3,7 @@ package cm
 import (
 	"cmp"
 	"net/netip"
+	"time"
 
 	"github.com/gorxe/gorxe/roce"
 	"github.com/gorxe/gorxe/roce/mad"
@@ -12,6 +13,7 @@ import (
 const (
 	defaultQueueDepth               = 256
 	defaultRNRTimer   roce.RNRTimer = 12 // 0.64 ms
+	defaultKeepAlive                = 15 * time.Second
 )
 
 // ConnConfig configures one side of a [Conn]. The zero value is good.
@@ -47,6 +49,12 @@ type ConnConfig struct {
 	ACKTimeout roce.Timeout
 	// MinRNRTimer is as for [ID.SetMinRNRTimer], but zero means 0.64 ms.
 	MinRNRTimer roce.RNRTimer
+	// KeepAlive is how long the peer may be silent before it is asked whether it is still
+	// there. As in [net.Dialer], zero means 15 s and a negative time means never. If no
+	// answer comes in as long again, and in at least a second, the QP fails with
+	// [syscall.ETIMEDOUT]. Any RC peer answers, and neither side's queues see anything of it.
+	// UC has no keep-alive.
+	KeepAlive time.Duration
 	// TOS is the traffic class for Dial, which counts for both directions.
 	TOS uint8
 	// ECE is the vendor options that Dial offers, or that an acceptance answers with
@@ -68,7 +76,7 @@ func (cfg *ConnConfig) check(maxData int) error {
 	case cfg.ACKTimeout > 31 || cfg.MinRNRTimer > 31:
 		return invalid("ACKTimeout and MinRNRTimer are codes from 0 to 31")
 	}
-	return checkECE(cfg.ECE)
+	return cmp.Or(checkKeepAlive(cfg.qpType(), cfg.KeepAlive), checkECE(cfg.ECE))
 }
 
 func (cfg *ConnConfig) qpType() rxe.QPType { return cmp.Or(cfg.QP.Type, rxe.RC) }

@@ -1,12 +1,12 @@
 package cm
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
-	"net"
 	"net/netip"
-	"strconv"
+	"slices"
 	"time"
 
 	"github.com/gorxe/gorxe/roce/mad"
@@ -21,13 +21,16 @@ const (
 	staleTimeout      = 5 * time.Second
 )
 
+// minDialShare is the least time for one of a name's addresses, as in package net.
+const minDialShare = 2 * time.Second
+
 // Dial connects to a listener at an address such as "192.0.2.2:7174",
-// "[fe80::2%eth0]:7174" or "storage1:4420". Of a name's addresses, it takes the
-// first that can be reached.
+// "[fe80::2%eth0]:7174" or "storage1:4420". As [net.Dial] does, it tries a name's
+// addresses in turn, each for its share of ctx's time, but a refusal with private data is final.
 //
-// A refusal is a [*RejectError], and silence a [*TimeoutError], which comes after
-// 74 s unless ctx ends sooner. As in Linux, it takes up to 18 minutes if the peer
-// asked for more time (MRA) before it fell silent, so give ctx a deadline.
+// Every error is a [net.Error]. A refusal is a [*RejectError], and silence a [*TimeoutError],
+// which comes after 74 s unless ctx ends sooner. As in Linux, it takes up to 18 minutes if
+// the peer asked for more time (MRA) before it fell silent, so give ctx a deadline.
 //
 // After this side has crashed and restarted, the peer may still have a connection to
 // the new QP's number. It then rejects the request as stale and ends that connection,
@@ -37,35 +40,70 @@ const (
 // Of many dials to one address, 512 await their answer at a time.
 // ctx has no effect once Dial has returned.
 func (m *Manager) Dial(ctx context.Context, address string, cfg ConnConfig) (*Conn, error) {
+	c, err := m.dial(ctx, address, &cfg)
+	return c, asNetError(err)
+}
+
+func (m *Manager) dial(ctx context.Context, address string, cfg *ConnConfig) (*Conn, error) {
 	if err := cfg.check(MaxConnectData); err != nil {
 		return nil, err
 	}
-	peers, err := lookup(ctx, address)
+	peers, err := m.lookup(ctx, address)
 	if err != nil {
 		return nil, err
 	}
-	var c *Conn
-	var errs []error
-	for _, peer := range peers {
-		if c, err = m.locate(ctx, peer, &cfg); err == nil {
-			break
+	var unreachable []error
+	var firstFailure error // of a handshake, which says more
+	for i, peer := range peers {
+		c, located, err := m.dialOne(ctx, peer, len(peers)-i, cfg)
+		switch {
+		case err == nil:
+			return c, nil
+		case ctx.Err() != nil || located && !worthAnotherAddress(err):
+			return nil, err
+		case located:
+			firstFailure = cmp.Or(firstFailure, err)
+		default:
+			unreachable = append(unreachable, err)
 		}
-		errs = append(errs, err)
 	}
-	if c == nil {
-		return nil, errors.Join(errs...)
+	return nil, cmp.Or(firstFailure, errors.Join(unreachable...))
+}
+
+// dialOne tries the first of the addresses that are left, for its share of the time.
+func (m *Manager) dialOne(ctx context.Context, peer netip.AddrPort, left int, cfg *ConnConfig) (c *Conn, located bool, err error) {
+	if deadline, ok := ctx.Deadline(); ok && left > 1 {
+		var cancel context.CancelFunc
+		ctx, cancel = context.WithTimeout(ctx, max(time.Until(deadline)/time.Duration(left), minDialShare))
+		defer cancel()
 	}
-	if err = c.build(&cfg); err == nil {
+	if c, err = m.locate(ctx, peer, cfg); err != nil {
+		return nil, false, err
+	}
+	return c, true, c.handshake(ctx, cfg)
+}
+
+// worthAnotherAddress reports whether a handshake met silence, or a refusal without private data.
+// Linux refuses in that way if the port's listener has another address.
+func worthAnotherAddress(err error) bool {
+	if r, ok := errors.AsType[*RejectError](err); ok {
+		return !slices.ContainsFunc(r.PrivateData, func(b byte) bool { return b != 0 })
+	}
+	_, silence := errors.AsType[*TimeoutError](err)
+	return silence
+}
+
+// handshake connects to the peer that was located, and closes the connection if that fails.
+func (c *Conn) handshake(ctx context.Context, cfg *ConnConfig) error {
+	err := c.build(cfg)
+	if err == nil {
 		err = c.connect(ctx, cfg.param(defaultDepth, defaultDepth))
 	}
 	if err != nil {
 		_ = c.Close()
-		return nil, err
+		return err
 	}
-	if err := c.await(ctx); err != nil {
-		return nil, err
-	}
-	return c, nil
+	return c.await(ctx)
 }
 
 // connect asks the peer until it says something other than that the request is
@@ -162,26 +200,4 @@ func (m *Manager) locate(ctx context.Context, peer netip.AddrPort, cfg *ConnConf
 		return nil, err
 	}
 	return c, nil
-}
-
-// lookup returns what host:port stands for. An empty host is the IPv6 wildcard.
-func lookup(ctx context.Context, address string) ([]netip.AddrPort, error) {
-	host, service, err := net.SplitHostPort(address)
-	port, portErr := strconv.ParseUint(service, 10, 16)
-	if err != nil || portErr != nil {
-		return nil, invalid("%q is not a host and a port from 0 to 65535, such as 192.0.2.2:7174 or [2001:db8::2]:7174", address)
-	}
-	addrs := []netip.Addr{netip.IPv6Unspecified()}
-	if addr, err := netip.ParseAddr(host); err == nil {
-		addrs[0] = addr
-	} else if host != "" {
-		if addrs, err = net.DefaultResolver.LookupNetIP(ctx, "ip", host); err != nil {
-			return nil, fmt.Errorf("cannot find the address of %s: %w", host, err)
-		}
-	}
-	all := make([]netip.AddrPort, len(addrs))
-	for i, addr := range addrs {
-		all[i] = netip.AddrPortFrom(addr.Unmap(), uint16(port))
-	}
-	return all, nil
 }

@@ -1,19 +1,25 @@
 package cm
 
 import (
+	"context"
 	"errors"
 	"fmt"
+	"net"
 	"net/netip"
+	"os"
 	"strings"
+	"syscall"
 	"time"
 
 	"github.com/gorxe/gorxe/cm/internal/ibcm"
 	"github.com/gorxe/gorxe/internal/cmports"
+	"github.com/gorxe/gorxe/internal/private"
 	"github.com/gorxe/gorxe/roce/mad"
 	"github.com/gorxe/gorxe/rxe"
 )
 
-// Errors that calls and events wrap, in words that name the cause.
+// Errors that calls and events wrap, in words that name the cause. Where package net has an
+// error for the same thing, such as [net.ErrClosed] or [syscall.EADDRINUSE], they are that too.
 var (
 	// ErrClosed means that the manager, queue, ID, listener or connection was closed.
 	ErrClosed = rxe.ErrClosed
@@ -26,9 +32,9 @@ var (
 	ErrAddrInUse = cmports.ErrInUse
 	// ErrAddrNotAvailable means that no device has the local address, or that
 	// the ID has not joined the group.
-	ErrAddrNotAvailable = errors.New("address is not available")
+	ErrAddrNotAvailable = private.ErrorKind("address is not available", syscall.EADDRNOTAVAIL)
 	// ErrNoDevice means that the manager has no device, or that the ID's was removed.
-	ErrNoDevice = errors.New("no device")
+	ErrNoDevice = private.ErrorKind("no device", syscall.ENODEV)
 	// ErrDisconnected means that a connection was ended in order, by either side.
 	ErrDisconnected = errors.New("disconnected")
 	// ErrQPFailed means that a connection's QP stopped working. The error also wraps
@@ -36,10 +42,10 @@ var (
 	ErrQPFailed = errors.New("the QP failed")
 	// ErrEvicted means that a handshake was given up to make room for newer
 	// ones; see [Config.MaxHalfOpen].
-	ErrEvicted = errors.New("too many half-open connections")
+	ErrEvicted = private.ErrorKind("too many half-open connections", syscall.ECONNABORTED)
 )
 
-// RejectError is the peer's refusal.
+// RejectError is the peer's refusal. It is a [net.Error], and [syscall.ECONNREFUSED].
 type RejectError struct {
 	Peer   netip.AddrPort
 	Reason mad.RejectReason
@@ -59,7 +65,17 @@ func (e *RejectError) Error() string {
 	return s
 }
 
-// TimeoutError means that a message to the peer was never answered.
+// Is reports whether target is [syscall.ECONNREFUSED].
+func (e *RejectError) Is(target error) bool { return target == syscall.ECONNREFUSED }
+
+// Timeout reports false.
+func (e *RejectError) Timeout() bool { return false }
+
+// Temporary reports false. It is there for [net.Error].
+func (e *RejectError) Temporary() bool { return false }
+
+// TimeoutError means that a message to the peer was never answered. It is a [net.Error]
+// and [syscall.ETIMEDOUT], and [os.ErrDeadlineExceeded] too if a deadline ended the wait.
 type TimeoutError struct {
 	Peer    netip.AddrPort
 	Message mad.Attribute
@@ -87,6 +103,14 @@ func (e *TimeoutError) Error() string {
 
 // Timeout reports true, as timeouts of package net do.
 func (e *TimeoutError) Timeout() bool { return true }
+
+// Temporary reports true, as timeouts of package net do.
+func (e *TimeoutError) Temporary() bool { return true }
+
+// Is reports whether target is one of the standard library's errors for this timeout.
+func (e *TimeoutError) Is(target error) bool {
+	return target == syscall.ETIMEDOUT || isDeadline(e.Err, target)
+}
 
 // Unwrap returns Err.
 func (e *TimeoutError) Unwrap() error { return e.Err }
@@ -117,6 +141,32 @@ type StuckError struct {
 func (e *StuckError) Error() string {
 	return fmt.Sprintf("closing the ID from %v to %v: after %v it is still held by %s",
 		e.Local, e.Peer, e.Waited, strings.Join(e.Holders, ", and by "))
+}
+
+// isDeadline makes a context's deadline [os.ErrDeadlineExceeded] too.
+func isDeadline(err, target error) bool {
+	return target == os.ErrDeadlineExceeded && errors.Is(err, context.DeadlineExceeded)
+}
+
+// netError makes any error a [net.Error].
+type netError struct{ error }
+
+// asNetError leaves this package's own types as they are, for those who assert them.
+func asNetError(err error) error {
+	switch err.(type) { //nolint:errorlint // what the error wraps does not make it a net.Error
+	case nil, *RejectError, *TimeoutError:
+		return err
+	}
+	return netError{err}
+}
+
+func (e netError) Unwrap() error        { return e.error }
+func (e netError) Is(target error) bool { return isDeadline(e.error, target) }
+func (e netError) Temporary() bool      { return e.Timeout() }
+
+func (e netError) Timeout() bool {
+	inner, ok := errors.AsType[net.Error](e.error)
+	return ok && inner.Timeout() || errors.Is(e.error, context.DeadlineExceeded)
 }
 
 func invalid(format string, args ...any) error {

@@ -7,6 +7,7 @@ import (
 	"errors"
 	"fmt"
 	"net/netip"
+	"slices"
 
 	"github.com/gorxe/gorxe/internal/chans"
 	"github.com/gorxe/gorxe/roce/mad"
@@ -49,14 +50,16 @@ type Listener struct {
 
 // Listen listens at an address such as "192.0.2.2:7174". With ":7174" it listens
 // on every address of every device, present and future. Port 0 picks a free one.
+// Of a name's addresses it takes one, IPv4 first, as [net.Listen] does.
 func (m *Manager) Listen(address string, cfg ListenConfig) (*Listener, error) {
 	if err := cfg.Conn.check(MaxAcceptData); err != nil {
 		return nil, err
 	}
-	addrs, err := lookup(context.Background(), address)
+	addrs, err := m.lookup(context.Background(), address)
 	if err != nil {
 		return nil, err
 	}
+	addr := addrs[max(slices.IndexFunc(addrs, func(a netip.AddrPort) bool { return a.Addr().Is4() }), 0)]
 	cfg.Conn.PrivateData = bytes.Clone(cfg.Conn.PrivateData)
 	l := &Listener{queue: m.NewQueue(), cfg: cfg.Conn, accepting: map[*Conn]struct{}{}}
 	if l.id, err = m.NewIDIn(l.queue, mad.PortSpaceTCP, cfg.Conn.qpType()); err != nil {
@@ -66,10 +69,10 @@ func (m *Manager) Listen(address string, cfg ListenConfig) (*Listener, error) {
 		o.fallback, o.device, o.tos, o.hasTOS = cfg.Fallback, cfg.Device, cfg.TOS, cfg.TOS != 0
 	})
 	if err == nil {
-		err = l.id.Bind(addrs[0])
+		err = l.id.Bind(addr)
 	}
 	if dev := l.id.Device(); dev != nil && cfg.Device != "" && dev.Name() != cfg.Device {
-		err = fmt.Errorf("%w: %v is on %s, not on %s", ErrAddrNotAvailable, addrs[0].Addr(), dev.Name(), cfg.Device)
+		err = fmt.Errorf("%w: %v is on %s, not on %s", ErrAddrNotAvailable, addr.Addr(), dev.Name(), cfg.Device)
 	}
 	if err == nil {
 		err = l.id.Listen(cfg.Backlog)
@@ -86,8 +89,8 @@ func (l *Listener) Addr() netip.AddrPort { return l.id.LocalAddr() }
 
 // Next waits for a request, which the caller must accept or reject.
 //
-// It fails with [ErrClosed] after Close, and with [ErrNoDevice] once the
-// listener's device is gone. A listener on a wildcard address reports once that the
+// It fails with [ErrClosed], which is [net.ErrClosed], after Close, and with [ErrNoDevice]
+// once the listener's device is gone. A listener on a wildcard address reports once that the
 // manager has lost its last device, and can then wait for new ones.
 func (l *Listener) Next(ctx context.Context) (*Request, error) {
 	r, _, err := l.next(ctx, false)

@@ -25,6 +25,10 @@ type Config struct {
 	// yet to confirm. Accepting one more ends the oldest with [ErrEvicted], so
 	// that peers who never finish cannot keep others out. The default is 4096.
 	MaxHalfOpen int
+	// Resolver finds the addresses for names in Dial and Listen. The default is
+	// [net.DefaultResolver], which a simulated network never asks: in gorxe lab only its
+	// hosts and localhost have names, and with every device in memory only localhost.
+	Resolver Resolver
 }
 
 // Manager is the connection manager of one host: its devices, ports and IDs.

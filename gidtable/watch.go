@@ -3,11 +3,14 @@ package gidtable
 import (
 	"context"
 	"errors"
+	"syscall"
+
+	"github.com/gorxe/gorxe/internal/private"
 )
 
 // Errors from [Watch], wrapped in words that name the interface.
 var (
-	ErrNoInterface = errors.New("no such interface")
+	ErrNoInterface = private.ErrorKind("no such interface", syscall.ENODEV)
 	ErrNotEthernet = errors.New("not an Ethernet interface")
 )
 

@@ -3,18 +3,23 @@ package rxe
 import (
 	"errors"
 	"fmt"
+	"net"
+	"syscall"
 
+	"github.com/gorxe/gorxe/internal/private"
 	"github.com/gorxe/gorxe/rxe/internal/transport"
 )
 
 // Kinds of failure, for [errors.Is]. The errors that wrap them say more.
 var (
-	// ErrClosed means that an object, or one that it needs, was closed.
-	ErrClosed = errors.New("closed")
+	// ErrClosed means that an object, or one that it needs, was closed. It is also [net.ErrClosed].
+	ErrClosed = private.ErrorKind("closed", net.ErrClosed)
 	// ErrInvalid means that an argument or the object's state forbids the call.
-	ErrInvalid = errors.New("invalid argument")
+	// It is also [syscall.EINVAL].
+	ErrInvalid = private.ErrorKind("invalid argument", syscall.EINVAL)
 	// ErrBusy means that an object cannot be closed or changed while others use it.
-	ErrBusy = errors.New("in use")
+	// It is also [syscall.EBUSY].
+	ErrBusy = private.ErrorKind("in use", syscall.EBUSY)
 	// ErrQueueFull means that a work queue holds as many requests as it may.
 	ErrQueueFull = errors.New("queue is full")
 	// ErrLimit means that the device has as many objects of a kind, multicast groups
@@ -58,7 +63,8 @@ func (e *PostError) Error() string {
 // Unwrap returns the reason for the refusal.
 func (e *PostError) Unwrap() error { return e.Err }
 
-// CompletionError is the type of [WC.Err].
+// CompletionError is the type of [WC.Err]. If the peer stopped answering, it is also
+// [syscall.ETIMEDOUT], and [errors.As] finds a [net.Error] that is a timeout.
 type CompletionError struct {
 	Status Status
 	// Cause says what happened. For a flushed request it is why the QP stopped.

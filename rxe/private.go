@@ -3,6 +3,7 @@ package rxe
 import (
 	"io"
 	"slices"
+	"time"
 
 	"github.com/gorxe/gorxe/internal/private"
 	"github.com/gorxe/gorxe/rxe/link"
@@ -81,4 +82,15 @@ func (qp *privateQP) NotifyStop(f func()) {
 	qp.mu.Lock()
 	defer qp.mu.Unlock()
 	qp.onStop = f
+}
+
+// SetKeepAlive has an RC QP ask for its peer after a silence of idle, and fail if no
+// answer comes. Zero ends that.
+func (p *privateQP) SetKeepAlive(idle time.Duration) {
+	qp := (*QP)(p)
+	qp.mu.Lock()
+	qp.beginBurstLocked()
+	now := qp.dev.now()
+	qp.proto.SetKeepAlive(now, idle)
+	qp.finishBurst(now)
 }

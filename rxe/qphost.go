@@ -2,6 +2,7 @@ package rxe
 
 import (
 	"fmt"
+	"syscall"
 
 	"github.com/gorxe/gorxe/roce"
 	"github.com/gorxe/gorxe/rxe/internal/drop"
@@ -65,7 +66,7 @@ func (qp *QP) failureLocked(c *transport.Completion) error {
 	}
 	err := &CompletionError{Status(c.Status), c.Cause}
 	if c.Status == transport.RetryExceeded {
-		err.Cause = fmt.Errorf("%w%s%s", c.Cause, qp.dev.timeoutHint(qp.attr.AH.Dest, qp.num, qp.attr.DestQP), qp.dev.hops.timeoutHint(qp.proto.Path.Hop))
+		err.Cause = qp.timeoutErrorLocked(c.Cause)
 	}
 	if c.Status == transport.RetryExceeded && c.Op == transport.OpFlush {
 		err.Cause = fmt.Errorf("%w; kernel rxe answers a FLUSH only once, so it cannot make up for a lost answer", err.Cause)
@@ -75,6 +76,13 @@ func (qp *QP) failureLocked(c *transport.Completion) error {
 		qp.trace(trace.Event{Name: trace.WCError, WRID: c.ID, Status: err.Status.String(), Detail: err.Error()})
 	}
 	return err
+}
+
+// timeoutErrorLocked adds what the device knows of why the peer does not answer.
+func (qp *QP) timeoutErrorLocked(err error) error {
+	d := qp.dev
+	return errorOf(syscall.ETIMEDOUT,
+		fmt.Errorf("%w%s%s", err, d.timeoutHint(qp.attr.AH.Dest, qp.num, qp.attr.DestQP), d.hops.timeoutHint(qp.proto.Path.Hop)))
 }
 
 func (h *qpHost) Dropped(reason drop.Reason, n int) {
@@ -102,6 +110,8 @@ func (h *qpHost) Raise(e transport.Event, err error) {
 	case transport.Fatal:
 		qp.setCauseLocked(err)
 		qp.raiseLocked(EventQPFatal, err)
+	case transport.PeerSilent:
+		h.Raise(transport.Fatal, qp.timeoutErrorLocked(err))
 	case transport.TimedOut, transport.Retrying:
 		if e == transport.TimedOut {
 			d.hops.timedOut(qp.proto.Path.Hop)

@@ -8,6 +8,7 @@ import (
 	"github.com/gorxe/gorxe/internal/explore"
 	"github.com/gorxe/gorxe/internal/fabric"
 	"github.com/gorxe/gorxe/internal/host"
+	"github.com/gorxe/gorxe/internal/hostnames"
 	"github.com/gorxe/gorxe/internal/timeline"
 	"github.com/gorxe/gorxe/internal/uverbs"
 	"github.com/gorxe/gorxe/roce"
@@ -87,6 +88,7 @@ func (h *Host) assemble() (in *incarnation, err error) {
 
 func (h *Host) configure() host.Config {
 	cfg := host.Config{Device: rxe.Config{Name: h.name, NoProbes: true, Strict: h.net.strictDevices}}
+	cfg.CM.Resolver = hostnames.Resolver{Find: h.net.addressesOf, Remedy: "use a name that Network.AddHost was given"}
 	for _, o := range h.opts {
 		if o.device != nil {
 			o.device(&cfg.Device)

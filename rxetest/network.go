@@ -6,6 +6,7 @@ import (
 	"fmt"
 	"net/netip"
 	"slices"
+	"strings"
 	"sync"
 	"sync/atomic"
 	"time"
@@ -81,6 +82,9 @@ func newNetwork(t T, s *settings, p *explore.Plan, record *timeline.Timeline) *N
 // which its interface and device get too, is up to 15 letters, digits, - and _, other
 // than lo, all and default. The first host has the addresses 10.0.0.1/16 and
 // fd00::1/64, and so on upwards.
+//
+// In [cm.Manager.Dial] and Listen, the name stands for the host's IPv4 addresses, as in
+// "server:7174". The machine's resolver is never asked.
 func (n *Network) AddHost(name string, opts ...HostOption) *Host {
 	n.t.Helper()
 	var h *Host
@@ -112,6 +116,20 @@ func (n *Network) AddHost(name string, opts ...HostOption) *Host {
 		return err
 	})
 	return h
+}
+
+// addressesOf returns the IPv4 address of each interface of a host, or that of one interface.
+func (n *Network) addressesOf(name string) (addrs []netip.Addr) {
+	n.mu.Lock()
+	defer n.mu.Unlock()
+	for _, h := range n.hosts {
+		for _, i := range h.interfaces {
+			if strings.EqualFold(name, h.name) || strings.EqualFold(name, i.port.Name) {
+				addrs = append(addrs, i.Addr())
+			}
+		}
+	}
+	return addrs
 }
 
 // SetLatency sets the one-way delay between any two hosts.

@@ -126,7 +126,11 @@ func noDrain(t rxetest.T, net *rxetest.Network, fixed bool) {
 // waitsForDisconnected has a server that trusts its client to say goodbye.
 func waitsForDisconnected(t rxetest.T, net *rxetest.Network, fixed bool) {
 	a, b := net.AddHost("client"), net.AddHost("server")
-	listener := must(b.CM().Listen(fmt.Sprint(":", port), cm.ListenConfig{}))
+	var cfg cm.ListenConfig
+	if !fixed {
+		cfg.Conn.KeepAlive = -1
+	}
+	listener := must(b.CM().Listen(fmt.Sprint(":", port), cfg))
 	served := b.Go(func(ctx context.Context) {
 		defer listener.Close()
 		ctx, cancel := context.WithTimeout(ctx, 2*time.Minute)
@@ -136,9 +140,6 @@ func waitsForDisconnected(t rxetest.T, net *rxetest.Network, fixed bool) {
 			return
 		}
 		defer conn.Close()
-		if fixed {
-			context.AfterFunc(ctx, func() { conn.Close() })
-		}
 		<-conn.Done()
 	})
 	dial(t, a, b.HostPort(port))

@@ -8,7 +8,8 @@ import (
 	"strconv"
 	"strings"
 
-	"github.com/gorxe/gorxe/internal/lab"
+	"github.com/gorxe/gorxe/cm"
+	"github.com/gorxe/gorxe/internal/hostnames"
 )
 
 // splitHost splits HOST or HOST:PORT, where an IPv6 address needs brackets
@@ -42,13 +43,14 @@ func resolveHost(ctx context.Context, arg string, defaultPort uint16) (netip.Add
 		return netip.AddrPort{}, err
 	}
 	addr, err := netip.ParseAddr(host)
-	if inLab, ok := lab.Addr(host); ok && err != nil {
-		addr = inLab
-	} else if err != nil {
-		if strings.Trim(host, "0123456789.") == "" || strings.ContainsAny(host, ":%/") {
+	if err != nil {
+		var resolver cm.Resolver = net.DefaultResolver
+		if lab, inside := hostnames.Lab(); inside {
+			resolver = lab
+		} else if strings.Trim(host, "0123456789.") == "" || strings.ContainsAny(host, ":%/") {
 			return netip.AddrPort{}, usageError(fmt.Sprintf("%q is neither a host name nor an IP address", host))
 		}
-		addrs, err := net.DefaultResolver.LookupNetIP(ctx, "ip", host)
+		addrs, err := resolver.LookupNetIP(ctx, "ip", host)
 		if err != nil {
 			return netip.AddrPort{}, fmt.Errorf("%w; check the name, or give an IP address", err)
 		}

@@ -3,17 +3,18 @@
 package cmports
 
 import (
-	"errors"
 	"fmt"
 	"iter"
 	"net/netip"
+	"syscall"
 
 	"github.com/gorxe/gorxe/internal/loopback"
+	"github.com/gorxe/gorxe/internal/private"
 	"github.com/gorxe/gorxe/roce/mad"
 )
 
 // ErrInUse means that another binding has the port.
-var ErrInUse = errors.New("address is in use")
+var ErrInUse = private.ErrorKind("address is in use", syscall.EADDRINUSE)
 
 // ErrAnyInUse is an [ErrInUse] in which one of the two has a wildcard or loopback address.
 // Linux gives another error number for that.

@@ -2,16 +2,17 @@
 package ifstate
 
 import (
-	"errors"
 	"fmt"
+	"syscall"
 
 	"github.com/gorxe/gorxe/gidtable"
+	"github.com/gorxe/gorxe/internal/private"
 )
 
 // The errors that package link exports under the same names.
 var (
-	ErrDown   = errors.New("interface is down")
-	ErrTooBig = errors.New("packet is larger than the interface's MTU")
+	ErrDown   = private.ErrorKind("interface is down", syscall.ENETDOWN)
+	ErrTooBig = private.ErrorKind("packet is larger than the interface's MTU", syscall.EMSGSIZE)
 )
 
 // MaxIPLen is the size of the largest IP packet that a link carries.

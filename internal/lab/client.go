@@ -6,7 +6,6 @@ import (
 	"errors"
 	"fmt"
 	"net"
-	"net/netip"
 	"os"
 	"path/filepath"
 	"slices"
@@ -14,10 +13,11 @@ import (
 	"time"
 
 	"github.com/gorxe/gorxe/internal/ctlsock"
+	"github.com/gorxe/gorxe/internal/hostnames"
 )
 
 // Env is the variable that names a lab's control socket to its processes.
-const Env = "GORXE_LAB"
+const Env = hostnames.LabEnv
 
 // patience is how long a call may take. A restart waits for programs and for the kernel.
 const patience = time.Minute
@@ -30,12 +30,6 @@ type Client string
 
 // Inside returns the client for the lab that this process is in.
 func Inside() Client { return Client(os.Getenv(Env)) }
-
-// Addr returns the address of the host with that name, in the lab that this process is in.
-func Addr(name string) (netip.Addr, bool) {
-	addr, err := netip.ParseAddr(os.Getenv(addrVariable(name, -1)))
-	return addr, err == nil && Inside() != ""
-}
 
 func dial[Args any](ctx context.Context, c Client, call string, args Args) (*net.UnixConn, error) {
 	if c == "" {

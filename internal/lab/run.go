@@ -16,6 +16,7 @@ import (
 
 	"github.com/gorxe/gorxe/internal/chans"
 	"github.com/gorxe/gorxe/internal/ctlsock"
+	"github.com/gorxe/gorxe/internal/hostnames"
 	"github.com/gorxe/gorxe/internal/netns"
 	"github.com/gorxe/gorxe/internal/timeline"
 	"github.com/gorxe/gorxe/internal/verdict"
@@ -147,16 +148,16 @@ func (l *Lab) supervise(ctx context.Context, conn *net.UnixConn, c Command) (*Re
 func (l *Lab) environ() []string {
 	env := slices.DeleteFunc(netns.Unmarked(os.Environ()), func(e string) bool {
 		name, _, _ := strings.Cut(e, "=")
-		return name == Env || name == ctlsock.Env || name == ctlsock.InterfaceEnv || strings.HasPrefix(name, addrPrefix)
+		return name == Env || name == ctlsock.Env || name == ctlsock.InterfaceEnv || strings.HasPrefix(name, hostnames.AddrPrefix)
 	})
 	for _, h := range l.hosts {
 		if l.onWire() {
 			env = append(env, ctlsock.Env+"="+h.socket())
 			continue
 		}
-		env = append(env, fmt.Sprint(addrVariable(h.Name, -1), "=", h.Ports[0].Addr))
+		env = append(env, fmt.Sprint(hostnames.AddrVariable(h.Name, -1), "=", h.Ports[0].Addr))
 		for i, p := range h.Ports {
-			env = append(env, fmt.Sprint(addrVariable(h.Name, i), "=", p.Addr))
+			env = append(env, fmt.Sprint(hostnames.AddrVariable(h.Name, i), "=", p.Addr))
 		}
 	}
 	return append(env, Env+"="+l.listener.Addr().String())

@@ -7,6 +7,7 @@ import (
 	"strings"
 
 	"github.com/gorxe/gorxe/internal/fabric"
+	"github.com/gorxe/gorxe/internal/hostnames"
 )
 
 // maxHosts is about what one bridge of Linux takes.
@@ -42,7 +43,7 @@ func (h *Hosts) Set(list string) error {
 			return fmt.Errorf("a lab has at most %d interfaces", maxHosts)
 		}
 		for i := -1; i < spec.Interfaces; i++ {
-			v := addrVariable(spec.Name, i)
+			v := hostnames.AddrVariable(spec.Name, i)
 			switch other, taken := variables[v]; {
 			case other == spec.Name:
 				return errors.New(other + " is named twice")
@@ -65,14 +66,3 @@ func (h *Hosts) String() string {
 
 // Type names the flag's value in help.
 func (*Hosts) Type() string { return "list" }
-
-const addrPrefix = "GORXE_ADDR_"
-
-// addrVariable returns the variable for the address of an interface, or with -1 of the host.
-func addrVariable(host string, iface int) string {
-	name := addrPrefix + strings.ToUpper(strings.ReplaceAll(host, "-", "_"))
-	if iface >= 0 {
-		name += fmt.Sprint("_ETH", iface)
-	}
-	return name
-}

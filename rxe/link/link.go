@@ -5,26 +5,28 @@ package link
 
 import (
 	"context"
-	"errors"
 	"net/netip"
+	"syscall"
 
 	"github.com/gorxe/gorxe/gidtable"
 	"github.com/gorxe/gorxe/internal/ifstate"
+	"github.com/gorxe/gorxe/internal/private"
 	"github.com/gorxe/gorxe/roce"
 )
 
 // Errors that links return, wrapped in words that name the interface or the
-// address and the remedy. After Close, calls fail with [net.ErrClosed].
+// address and the remedy. Most are also the [syscall.Errno] that a socket would give.
+// After Close, calls fail with [net.ErrClosed].
 var (
 	ErrDown       = ifstate.ErrDown
-	ErrRemoved    = errors.New("interface was removed")
+	ErrRemoved    = private.ErrorKind("interface was removed", syscall.ENODEV)
 	ErrTooBig     = ifstate.ErrTooBig
-	ErrNoAddress  = errors.New("no source address")
-	ErrNoRoute    = errors.New("no route")
-	ErrNoNeighbor = errors.New("no answer to ARP or neighbour discovery")
+	ErrNoAddress  = private.ErrorKind("no source address", syscall.EADDRNOTAVAIL)
+	ErrNoRoute    = private.ErrorKind("no route", syscall.ENETUNREACH)
+	ErrNoNeighbor = private.ErrorKind("no answer to ARP or neighbour discovery", syscall.EHOSTUNREACH)
 
 	// ErrInUse means that another gorxe, or a kernel rxe device, has the interface.
-	ErrInUse = errors.New("interface is in use")
+	ErrInUse = private.ErrorKind("interface is in use", syscall.EBUSY)
 	// ErrNoInterface means that no interface has the name given to [Open].
 	ErrNoInterface = gidtable.ErrNoInterface
 	// ErrNotEthernet means that the interface is of another kind, such as loopback or a tunnel.

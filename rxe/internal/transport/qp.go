@@ -15,6 +15,7 @@
 //	recovery.go   sends them again after a NAK or a timeout
 //	repair.go     sends only the missing one, to a peer that keeps the rest
 //	probe.go      repeats a tail that may be lost
+//	keepalive.go  asks for a peer that is silent
 //	read.go       asks for long READs in pieces
 //	flight.go     accounts for a QP's packets in flight
 //	peer.go       shares one window among the QPs to an address
@@ -100,6 +101,7 @@ type QP struct {
 	// answersFilled says that the last batch had no room left for requests.
 	answersFilled bool
 	flushICRC     flushICRC
+	keepAlive     keepAlive
 
 	wc      Completion
 	scratch [roce.GRHLen]byte
@@ -167,6 +169,7 @@ func (q *QP) receive(now Time, h *roce.Header, p *arrival, out *Batch) drop.Reas
 	if reason := q.admit(h, p.Packet, response); reason != drop.None {
 		return reason
 	}
+	q.keepAlive.hear(now)
 	switch {
 	case p.Opcode == roce.CNP:
 		q.Counters.CNPsReceived.Add(1)
@@ -215,6 +218,9 @@ func (q *QP) admit(h *roce.Header, p *roce.Packet, response bool) drop.Reason {
 func (q *QP) Transmit(now Time, out *Batch) (more bool) {
 	if q.commit(); q.share != nil {
 		q.share.peer.gso.expire(now)
+	}
+	if q.keepAlive.due {
+		q.sendKeepAlive(out)
 	}
 	// The sides take turns, or a long message of one would stop the other. A side
 	// keeps its turn while the link takes nothing.

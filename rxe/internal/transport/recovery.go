@@ -68,7 +68,7 @@ func (r *requester) rewind() {
 
 // Deadline returns when Expire must be called, or 0.
 func (q *QP) Deadline() Time {
-	return earlier(q.sendDeadline(), earlier(q.resp.kept.until, q.exchange.ackAt))
+	return earlier(earlier(q.sendDeadline(), q.keepAliveDeadline()), earlier(q.resp.kept.until, q.exchange.ackAt))
 }
 
 func earlier(a, b Time) Time {
@@ -105,6 +105,7 @@ func (q *QP) Expire(now Time) {
 	if now >= q.exchange.ackAt {
 		q.hastenAck()
 	}
+	q.expireKeepAlive(now)
 	if deadline := q.sendDeadline(); deadline == 0 || now < deadline {
 		return
 	}

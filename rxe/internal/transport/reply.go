@@ -95,6 +95,9 @@ func (q *QP) answerAgain(p *roce.Packet, out *Batch) drop.Reason {
 		if !r.ack.due || r.ack.syndrome.IsAck() {
 			r.ack = acknowledgement{due: true, syndrome: roce.SyndromeAck, psn: r.executed}
 		}
+		if p.IsKeepAlive() {
+			return drop.None
+		}
 		return drop.DuplicateRequest
 	}
 	// Newest first: an old answer's sequence numbers may have come round again.

@@ -110,6 +110,7 @@ const (
 	Retrying                  // packets are sent again for another reason
 	GSORefused                // the peer does not take super-frames
 	Oversized                 // a datagram was too long to send
+	PeerSilent                // no keep-alive was answered, and the QP is about to fail
 )
 
 // SGE is a range of registered memory.
