@@ -13,6 +13,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/gorxe/gorxe/internal/netdev"
+	"github.com/gorxe/gorxe/roce"
 )
 
 // kernelState is what netlink has said about a namespace. It has every interface,
@@ -54,11 +55,11 @@ func (l *kernelLink) state() Interface {
 	return iface
 }
 
-func (k *kernelState) findBase(name string) (int, error) {
+func (k *kernelState) findBase(name string, anyKind bool) (int, error) {
 	var others []string
 	for index, l := range k.links {
 		switch {
-		case l.Attrs().Name == name && netdev.Ethernet(l):
+		case l.Attrs().Name == name && (anyKind || netdev.Ethernet(l)):
 			return index, nil
 		case l.Attrs().Name == name:
 			return 0, fmt.Errorf("%w; RoCE needs one", ErrNotEthernet)
@@ -77,8 +78,8 @@ func (k *kernelState) findBase(name string) (int, error) {
 }
 
 // stack returns the base and, by index, the uppers that a device on it serves.
-// It also returns the others.
-func (k *kernelState) stack(base int) (m *Model, excluded []Exclusion) {
+// It also returns the others. A mac that is not zero stands for the base's.
+func (k *kernelState) stack(base int, mac roce.MAC) (m *Model, excluded []Exclusion) {
 	m = &Model{}
 	if k.links[base] == nil {
 		return m, nil
@@ -106,7 +107,11 @@ func (k *kernelState) stack(base int) (m *Model, excluded []Exclusion) {
 		if _, served := tags[l.Attrs().MasterIndex]; served {
 			iface.Master = l.Attrs().MasterIndex
 		}
-		if netdev.Ethernet(l) {
+		standIn := index == base && mac != roce.MAC{}
+		if standIn {
+			iface.MAC = mac
+		}
+		if standIn || netdev.Ethernet(l) {
 			m.links = append(m.links, &modelLink{Interface: iface, addrs: slices.Clone(l.addrs)})
 		}
 	}
@@ -119,7 +124,7 @@ func whyExcluded(u netdev.Upper, base string) string {
 	if name != barrier {
 		why = fmt.Sprintf("%s lies on %s, and %s", name, barrier, why)
 	}
-	if !netdev.Ethernet(u) || u.Type() == "vrf" {
+	if u.Type() == "vrf" {
 		return why + "; use an address of an Ethernet interface"
 	}
 	return fmt.Sprintf("%s; open a device on %s itself, as with `-i %[2]s`", why, name)

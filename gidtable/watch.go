@@ -3,6 +3,8 @@ package gidtable
 import (
 	"context"
 	"errors"
+
+	"github.com/gorxe/gorxe/roce"
 	"syscall"
 
 	"github.com/gorxe/gorxe/internal/private"
@@ -22,6 +24,9 @@ type WatchConfig struct {
 	// Namespace is the path of a network namespace's file, such as
 	// /run/netns/NAME, or "" for the calling thread's namespace.
 	Namespace string
+	// MAC, if not zero, stands for the interface's Ethernet address. The interface may
+	// then be of any kind, such as a tunnel.
+	MAC roce.MAC
 }
 
 // Watcher follows a real interface through netlink, together with the uppers that

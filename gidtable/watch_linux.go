@@ -17,6 +17,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/gorxe/gorxe/internal/chans"
+	"github.com/gorxe/gorxe/roce"
 )
 
 const (
@@ -31,8 +32,9 @@ const (
 type netlinkSource struct {
 	events  *nl.NetlinkSocket
 	dumps   *nl.SocketHandle
-	portID  uint32 // of the events socket
-	base    int    // the interface's index
+	portID  uint32   // of the events socket
+	base    int      // the interface's index
+	mac     roce.MAC // from WatchConfig
 	deliver func([]Event)
 	// excluded is replaced, never changed.
 	excluded atomic.Pointer[[]Exclusion]
@@ -52,13 +54,13 @@ type netlinkSource struct {
 }
 
 func openSource(cfg WatchConfig, deliver func([]Event)) (*netlinkSource, error) {
-	s := &netlinkSource{deliver: deliver, closing: make(chan struct{}), waiters: map[uint32]chan struct{}{}}
+	s := &netlinkSource{mac: cfg.MAC, deliver: deliver, closing: make(chan struct{}), waiters: map[uint32]chan struct{}{}}
 	err := s.openSockets(cfg.Namespace)
 	if err == nil {
 		err = s.load()
 	}
 	if err == nil {
-		s.base, err = s.kernel.findBase(cfg.Interface)
+		s.base, err = s.kernel.findBase(cfg.Interface, cfg.MAC != roce.MAC{})
 	}
 	if err != nil {
 		s.close()
@@ -130,7 +132,7 @@ func (s *netlinkSource) reconcile() {
 	if s.removed {
 		return
 	}
-	want, excluded := s.kernel.stack(s.base)
+	want, excluded := s.kernel.stack(s.base, s.mac)
 	s.excluded.Store(&excluded)
 	s.removed = len(want.links) == 0
 	events := s.delivered.Diff(want)

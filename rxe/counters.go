@@ -116,6 +116,8 @@ func (d *Device) Counters() Counters {
 		drops[drop.ForeignFrame].count += own.Foreign
 		drops[drop.ReceiveQueueFull].count += own.ReceiveFull
 		drops[drop.SendQueueFull].count += own.SendFull
+		drops[drop.Firewall].count += own.Filtered
+		drops[drop.NoRoute].count += own.NoRoute
 	}
 	all := Counters{
 		PacketsSent: c.packetsSent.Load(), BytesSent: c.bytesSent.Load(),

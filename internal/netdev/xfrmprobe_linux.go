@@ -40,6 +40,13 @@ func Probe(f Flow, mtu int) (Demand, error) {
 	return seen.demand, err
 }
 
+// PathMTU returns the MTU of a flow's route in the current thread's namespace, with what
+// the host has learnt from routers, and less what IPsec adds.
+func PathMTU(f Flow) (int, error) {
+	seen, err := connect(f, maxPathMTU)
+	return seen.mtu, err
+}
+
 // errUnrouted means that the look-up failed before it came to the policies.
 var errUnrouted = errors.New("no route")
 

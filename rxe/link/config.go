@@ -4,6 +4,7 @@ import (
 	"fmt"
 	"log/slog"
 	"slices"
+	"strings"
 )
 
 // Config configures [Open]. The zero value is a good default.
@@ -11,11 +12,39 @@ type Config struct {
 	// Namespace is the path of a network namespace, such as /run/netns/blue, that
 	// holds the interface and every socket of the link. Empty means the caller's.
 	Namespace string
+	// Kind says which sockets carry the packets.
+	Kind Kind
 	// SuperFrames says whether runs of packets are handed to the kernel as one frame.
 	SuperFrames SuperFrames
 	// Logger is told which paths the link takes and when it falls back. Nil is silent.
 	Logger *slog.Logger
 }
+
+// Kind is a way to reach a real interface.
+type Kind uint8
+
+// The kinds.
+const (
+	// KindAuto is KindPacket where that is possible, and otherwise KindUDP, which it logs.
+	KindAuto Kind = iota
+	// KindPacket uses AF_PACKET sockets. It needs CAP_NET_RAW and an Ethernet interface.
+	KindPacket
+	// KindUDP uses UDP sockets, behind the host's firewall. It needs no privilege, but
+	// UDP port 4791 must be free. The host chooses each packet's source port, IPv4 ID and
+	// MACs, and the ICRC of a received IPv4 packet has 16 bits left to detect damage.
+	KindUDP
+)
+
+func kindNames() []string { return []string{KindAuto: "auto", KindPacket: "packet", KindUDP: "udp"} }
+
+// String returns "auto", "packet" or "udp".
+func (k Kind) String() string { return nameOf(k, "Kind", kindNames()) }
+
+// MarshalText returns the same as String.
+func (k Kind) MarshalText() ([]byte, error) { return []byte(k.String()), nil }
+
+// UnmarshalText accepts "auto", "packet" and "udp".
+func (k *Kind) UnmarshalText(text []byte) error { return parseName(k, text, "link", kindNames()) }
 
 // SuperFrames is a choice about sending super-frames. They are always received.
 type SuperFrames uint8
@@ -36,22 +65,28 @@ func superFramesNames() []string {
 }
 
 // String returns "auto", "on" or "off".
-func (s SuperFrames) String() string {
-	if s > SuperFramesOff {
-		return fmt.Sprintf("SuperFrames(%d)", uint8(s))
-	}
-	return superFramesNames()[s]
-}
+func (s SuperFrames) String() string { return nameOf(s, "SuperFrames", superFramesNames()) }
 
 // MarshalText returns the same as String.
 func (s SuperFrames) MarshalText() ([]byte, error) { return []byte(s.String()), nil }
 
 // UnmarshalText accepts "auto", "on" and "off".
 func (s *SuperFrames) UnmarshalText(text []byte) error {
-	i := slices.Index(superFramesNames(), string(text))
-	if i < 0 {
-		return fmt.Errorf("unknown super-frame setting %q; use auto, on or off", text)
+	return parseName(s, text, "super-frame setting", superFramesNames())
+}
+
+func nameOf[T ~uint8](value T, typeName string, names []string) string {
+	if int(value) >= len(names) {
+		return fmt.Sprintf("%s(%d)", typeName, uint8(value))
 	}
-	*s = SuperFrames(i)
+	return names[value]
+}
+
+func parseName[T ~uint8](value *T, text []byte, what string, names []string) error {
+	i, last := slices.Index(names, string(text)), len(names)-1
+	if i < 0 {
+		return fmt.Errorf("unknown %s %q; use %s or %s", what, text, strings.Join(names[:last], ", "), names[last])
+	}
+	*value = T(i)
 	return nil
 }

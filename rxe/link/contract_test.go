@@ -317,7 +317,7 @@ func contractConcurrency(t *testing.T, p pair) {
 		wg.Go(func() {
 			written[s] = true
 			for i := range packets {
-				packets[i].Header.SrcPort = uint16(s)
+				packets[i].Header.TrafficClass = uint8(s)
 			}
 			for chunk := range slices.Chunk(packets, 7) {
 				if _, err := p.a.Send(chunk); err != nil {
@@ -330,7 +330,7 @@ func contractConcurrency(t *testing.T, p pair) {
 	for _, got := range p.b.receive(t, senders*each) {
 		var packet roce.Packet
 		check(t, packet.Parse(got.Data))
-		s := got.Header.SrcPort
+		s := got.Header.TrafficClass
 		if packet.PSN != next[s] || !written[s] {
 			t.Fatalf("sender %d: got PSN %d, want %d", s, packet.PSN, next[s])
 		}
@@ -344,6 +344,7 @@ func contractClose(t *testing.T, p pair) {
 	var batch []Packet
 	p.a.until(t, "a packet", func() bool { batch = p.a.Receive(); return len(batch) > 0 })
 
+	kept := slices.Clone(batch[0].Data)
 	ended := make(chan error)
 	go func() {
 		for {
@@ -364,7 +365,7 @@ func contractClose(t *testing.T, p pair) {
 	wantError(t, <-ended, net.ErrClosed)
 	wantError(t, <-ended, net.ErrClosed)
 
-	if !slices.Equal(batch[0].Data, packets[0].Data) {
+	if !slices.Equal(batch[0].Data, kept) {
 		t.Error("Close spoilt the last batch")
 	}
 	_, err := p.a.Send(back)

@@ -16,6 +16,10 @@ const neighbourTimeout = 3 * time.Second
 // [Socket] therefore refuses. From Resolve it comes together with [ErrNoRoute].
 var ErrIPsec = errors.New("an IPsec policy of this host")
 
+// ErrAltered means that the host changes a field which the ICRC covers, as NAT does, in the
+// packets that a link of [KindUDP] gives it. The link therefore refuses them.
+var ErrAltered = errors.New("this host would spoil the ICRC")
+
 // errNotYet is why a LookUp does not know a neighbour.
 var errNotYet = errors.New("so far")
 

@@ -51,6 +51,8 @@ func wantError(t testing.TB, err, target error, words ...string) {
 type end struct {
 	Link
 	iface gidtable.Interface
+	// viaStack says that a host's IP stack is on the way here, which chooses or hides some fields.
+	viaStack bool
 }
 
 // remedy returns the words of an error. Only those about a real interface name a command.
@@ -68,7 +70,7 @@ func newEnd(t testing.TB, l Link) end {
 	if len(events) == 0 || events[0].Kind != gidtable.LinkChanged || events[0].Interface.Upper {
 		t.Fatalf("the first events are %v, want the link's own interface first", events)
 	}
-	return end{l, events[0].Interface}
+	return end{Link: l, iface: events[0].Interface}
 }
 
 func (e end) resolve(t testing.TB, dst netip.Addr) Route {
@@ -164,8 +166,13 @@ func (e end) expect(t testing.TB, want []Packet) []Packet {
 		t.Fatalf("received %d packets, want %d", len(got), len(want))
 	}
 	for i, p := range got {
-		p.Header.Checksum = 0
-		if p.Header != want[i].Header || !bytes.Equal(p.Data, want[i].Data) || !roce.Verify(&p.Header, p.Data) {
+		h, same := &p.Header, len(p.Data)
+		intact := roce.Verify(h, p.Data)
+		if h.Checksum = 0; e.viaStack && !p.Looped {
+			w := want[i].Header
+			h.SrcMAC, h.DstMAC, h.SrcPort, h.ID, same = w.SrcMAC, w.DstMAC, w.SrcPort, w.ID, same-roce.ICRCLen
+		}
+		if *h != want[i].Header || len(p.Data) != len(want[i].Data) || !bytes.Equal(p.Data[:same], want[i].Data[:same]) || !intact {
 			t.Fatalf("packet %d is %+v with %d bytes, want %+v with %d", i, p.Header, len(p.Data), want[i].Header, len(want[i].Data))
 		}
 	}

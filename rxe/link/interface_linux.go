@@ -18,11 +18,16 @@ import (
 // maxListed is how many interfaces an error message names.
 const maxListed = 16
 
-// findInterface returns the named interface if a link can run on it.
-func findInterface(name string, all []netlink.Link) (netlink.Link, error) {
+// runsOn reports whether a link of this kind can.
+func (k Kind) runsOn(l netlink.Link) bool {
+	return netdev.Ethernet(l) || k != KindPacket && l.Attrs().Flags&net.FlagLoopback == 0
+}
+
+// findInterface returns the named interface if a link of that kind can run on it.
+func findInterface(name string, all []netlink.Link, kind Kind) (netlink.Link, error) {
 	var usable []string
 	for _, l := range all {
-		if netdev.Ethernet(l) {
+		if netdev.Ethernet(l) || kind.runsOn(l) && l.Attrs().Flags&net.FlagUp != 0 { // not the unused tunnels that modules make
 			usable = append(usable, l.Attrs().Name)
 		}
 	}
@@ -39,8 +44,10 @@ func findInterface(name string, all []netlink.Link) (netlink.Link, error) {
 	switch {
 	case i < 0:
 		return nil, fmt.Errorf("%w %q; %s", ErrNoInterface, name, remedy)
-	case !netdev.Ethernet(all[i]):
-		return nil, fmt.Errorf("%s is %w, which RoCE needs; %s", name, ErrNotEthernet, remedy)
+	case !KindUDP.runsOn(all[i]):
+		return nil, fmt.Errorf("%s is %w, and leads to no other host; %s", name, ErrNotEthernet, remedy)
+	case !kind.runsOn(all[i]):
+		return nil, fmt.Errorf("%s is %w, which the packet link needs; take the UDP link, or %s", name, ErrNotEthernet, remedy)
 	}
 	return all[i], nil
 }
@@ -63,7 +70,7 @@ func InterfaceFor(dst netip.Addr, cfg Config) (name string, err error) {
 		if err != nil {
 			return err
 		}
-		l, err := t.interfaceFor(dst.Unmap(), all)
+		l, err := t.interfaceFor(dst.Unmap(), all, cfg.Kind)
 		if err == nil {
 			name = servingInterface(l, all).Attrs().Name
 		}
@@ -72,18 +79,18 @@ func InterfaceFor(dst netip.Addr, cfg Config) (name string, err error) {
 	return name, errors.Join(err, ns.close())
 }
 
-func (t *tables) interfaceFor(dst netip.Addr, all []netlink.Link) (netlink.Link, error) {
+func (t *tables) interfaceFor(dst netip.Addr, all []netlink.Link, kind Kind) (netlink.Link, error) {
 	if zone := dst.Zone(); zone != "" {
 		if i := slices.IndexFunc(all, func(l netlink.Link) bool { return strconv.Itoa(l.Attrs().Index) == zone }); i >= 0 {
 			zone = all[i].Attrs().Name
 		}
-		return findInterface(zone, all)
+		return findInterface(zone, all, kind)
 	}
 	if !dst.IsValid() {
 		return nil, errNoDestination
 	}
 	if dst.IsLoopback() || dst.IsUnspecified() {
-		return findInterface(t.anyInterface(all).Attrs().Name, all)
+		return findInterface(t.anyInterface(all).Attrs().Name, all, kind)
 	}
 	l, err := t.holder(dst)
 	if err != nil {
@@ -94,7 +101,7 @@ func (t *tables) interfaceFor(dst netip.Addr, all []netlink.Link) (netlink.Link,
 			return nil, err
 		}
 	}
-	return findInterface(l.Attrs().Name, all)
+	return findInterface(l.Attrs().Name, all, kind)
 }
 
 func (t *tables) routedInterface(dst netip.Addr, all []netlink.Link) (netlink.Link, error) {

@@ -6,7 +6,6 @@ import (
 	"sync"
 	"sync/atomic"
 	"syscall"
-	"time"
 
 	"github.com/vishvananda/netlink/nl"
 	"golang.org/x/sys/unix"
@@ -20,13 +19,6 @@ import (
 // The guard does the same for UD. A flow is checked at its first packet, and again once
 // the answer is too old: by a probe, and with CAP_NET_ADMIN also against the policies
 // themselves. Then nothing is checked as long as there are none.
-const (
-	// Answers count for holdTime, or for answerTime each if that is longer, up to maxAnswerAge.
-	answerTime   = time.Millisecond
-	maxAnswerAge = time.Second
-	// maxAnswers bounds the flows that are remembered. Received packets may add maxSenders.
-	maxAnswers = 1 << 16
-)
 
 // ipsecCheck is what a link knows of the host's IPsec policies.
 type ipsecCheck struct {
@@ -35,11 +27,8 @@ type ipsecCheck struct {
 	reading  sync.Mutex  // keeps an older listing from replacing a newer one
 	none     atomic.Bool // the host is known to have no policy
 	seen     atomic.Bool // a flow has been refused
-
-	mu      sync.RWMutex
-	answers map[flow]error // by the flow from the peer
-	oldest  time.Time
-	timer   *time.Timer // runs while there are answers
+	// answers are by the flow from the peer. Received packets may add up to maxSenders.
+	answers answers[error]
 }
 
 // watchPolicies follows the policies of the current thread's namespace, if it may.
@@ -69,43 +58,12 @@ func (s *Socket) readPolicies() {
 	}
 	c.policies.Store(policies)
 	c.none.Store(policies != nil && policies.Empty())
-	c.forget()
+	c.answers.forget()
 }
 
 func (c *ipsecCheck) close() {
 	c.monitor.close()
-	c.forget()
-}
-
-func (c *ipsecCheck) forget() {
-	c.mu.Lock()
-	defer c.mu.Unlock()
-	if c.answers = nil; c.timer != nil {
-		c.timer.Stop()
-	}
-}
-
-func (c *ipsecCheck) expire() {
-	c.mu.Lock()
-	defer c.mu.Unlock()
-	if left := min(time.Duration(len(c.answers))*answerTime, maxAnswerAge) - time.Since(c.oldest); left > 0 {
-		c.timer.Reset(left)
-	} else {
-		c.answers = nil
-	}
-}
-
-func (c *ipsecCheck) remember(f flow, refusal error) {
-	c.mu.Lock()
-	defer c.mu.Unlock()
-	if c.answers == nil || len(c.answers) == maxAnswers {
-		c.answers, c.oldest = map[flow]error{}, time.Now()
-		if c.timer == nil {
-			c.timer = time.AfterFunc(holdTime, c.expire)
-		}
-		c.timer.Reset(holdTime)
-	}
-	c.answers[f] = refusal
+	c.answers.forget()
 }
 
 // bareRun returns how many packets at the front may leave without IPsec, and why the next may not.
@@ -156,14 +114,11 @@ func (s *Socket) refusal(f flow, limit int) error {
 	if n == nil || f.src.Is4() != f.dst.Is4() || v.loopTarget(n, f.src) != nil {
 		return nil
 	}
-	c.mu.RLock()
-	refusal, known := c.answers[f]
-	full := len(c.answers) > limit
-	c.mu.RUnlock()
+	refusal, known, count := c.answers.get(f)
 	switch {
 	case known:
 		return refusal
-	case full:
+	case count > limit:
 		return s.listedRefusal(f, n)
 	}
 	refusal = s.checkFlow(f, n)
@@ -171,22 +126,25 @@ func (s *Socket) refusal(f flow, limit int) error {
 	if !errors.Is(refusal, ErrIPsec) && !c.seen.Load() {
 		refusal = nil
 	}
-	c.remember(f, refusal)
+	c.answers.remember(f, refusal)
 	return refusal
 }
 
-// checkRoute refuses a route that a policy covers now.
+// checkRoute refuses a route that a policy covers now, or on which the host would spoil the ICRC.
 func (s *Socket) checkRoute(v *view, r Route, q query) error {
 	f, n := flow{q.dst, r.Src, r.Interface}, v.find(r.Interface)
 	if v.loopTarget(n, q.dst) != nil {
 		return nil
+	}
+	if u := s.sys.udp; u != nil {
+		return u.refusal(f)
 	}
 	if s.listedRefusal(f, n) != nil {
 		s.readPolicies() // in case a notification is on its way
 	}
 	err := s.checkFlow(f, n)
 	if err == nil || errors.Is(err, ErrIPsec) {
-		s.sys.ipsec.remember(f, err)
+		s.sys.ipsec.answers.remember(f, err)
 	}
 	if err != nil {
 		return fmt.Errorf("%w to %v: %w", ErrNoRoute, q.dst, err)
@@ -256,7 +214,7 @@ func (s *Socket) refuse(f flow, dir netdev.Direction, demand netdev.Demand) erro
 
 // unknownPolicies returns the clauses of [Socket.Unfiltered] on IPsec.
 func (s *Socket) unknownPolicies() []string {
-	if s.sys.ipsec.policies.Load() != nil {
+	if s.sys.ipsec.policies.Load() != nil || s.sys.udp != nil {
 		return nil
 	}
 	drop, err := s.sysctl("core/xfrm_larval_drop")

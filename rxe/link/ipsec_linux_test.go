@@ -90,7 +90,7 @@ func TestIPsecPolicyRefusesAPath(t *testing.T) {
 				}
 				t.Run(c.name, func(t *testing.T) {
 					if runIP(t, b, names.Replace(c.commands)); c.says == "" {
-						p.b.socket().sys.ipsec.forget()
+						p.b.socket().sys.ipsec.answers.forget()
 						if admin {
 							p.b.socket().readPolicies()
 						}

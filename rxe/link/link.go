@@ -1,5 +1,5 @@
-// Package link is what a device plugs into: the [Link] interface, the AF_PACKET
-// link to a real interface, an in-memory network, and a wrapper that records
+// Package link is what a device plugs into: the [Link] interface, the AF_PACKET and
+// UDP links to a real interface, an in-memory network, and a wrapper that records
 // packets.
 package link
 
@@ -29,7 +29,7 @@ var (
 	ErrInUse = private.ErrorKind("interface is in use", syscall.EBUSY)
 	// ErrNoInterface means that no interface has the name given to [Open].
 	ErrNoInterface = gidtable.ErrNoInterface
-	// ErrNotEthernet means that the interface is of another kind, such as loopback or a tunnel.
+	// ErrNotEthernet means that the interface is the loopback one, or for [KindPacket] such as a tunnel.
 	ErrNotEthernet = gidtable.ErrNotEthernet
 )
 
@@ -46,7 +46,7 @@ type Packet struct {
 	// arrived on: the link's own, or an upper of it.
 	Interface int
 	// Unsealed says that the ICRC has yet to be computed, so nothing may have damaged the
-	// packet. Only a [RunCarrier] takes or gives such a packet.
+	// packet, or that the link has checked it. Only a [RunCarrier] takes or gives such a packet.
 	Unsealed bool
 	// Alone asks that the packet leave in a frame of its own.
 	Alone bool
@@ -166,6 +166,8 @@ type Drops struct {
 	Foreign     uint64 // frames for another host's MAC or an unknown VLAN
 	ReceiveFull uint64 // the receive queue was full
 	SendFull    uint64 // the send queue was full
+	Filtered    uint64 // the host's firewall did not let them leave
+	NoRoute     uint64 // the host's stack had no route for them
 }
 
 // DropCounter is a [Link] that counts its own losses.

@@ -204,7 +204,7 @@ func TestLoopback(t *testing.T) {
 		if index, _ := table.Lookup(want, 0); index != 1 || !table.Port().Active {
 			t.Errorf("%v is GID %d of %v, on port %+v", want, index, table.Entries(), table.Port())
 		}
-		e := end{l, l.Interface()}
+		e := end{Link: l, iface: l.Interface()}
 		packets := e.packetsTo(t, want, 4096)
 		e.send(t, packets)
 		e.expect(t, packets)
@@ -237,7 +237,7 @@ func TestHostsAreCheap(t *testing.T) {
 	hostAddr := func(i int) netip.Addr { return netip.AddrFrom4([4]byte{10, 1, byte(i >> 8), byte(i)}) }
 	for i := range count {
 		m := n.AddHost(fmt.Sprint("h", i), netip.PrefixFrom(hostAddr(i), 8))
-		hosts = append(hosts, end{m, m.Interface()})
+		hosts = append(hosts, end{Link: m, iface: m.Interface()})
 	}
 	for i, h := range hosts {
 		exchange(t, h, hosts[(i+1)%count], h.packetsTo(t, hostAddr((i+1)%count), 256))

@@ -38,16 +38,6 @@ type portGuard struct {
 	scratch *copyScratch       // made for the first datagram
 }
 
-// copyScratch is the room for one recvmmsg.
-type copyScratch struct {
-	events  [maxPortQueues]unix.EpollEvent
-	msgs    [copyBatch]mmsghdr
-	iovecs  [copyBatch]unix.Iovec
-	names   [copyBatch]unix.RawSockaddrInet6
-	control [copyBatch][80]byte
-	buffers []byte
-}
-
 // open follows the opening of the link's gate.
 func (g *portGuard) open(s *Socket, bufferSize int) error {
 	fd, err := unix.EpollCreate1(unix.EPOLL_CLOEXEC)
@@ -209,8 +199,10 @@ func (g *portGuard) caughtUp() (empty bool) {
 	return empty
 }
 
-func (g *portGuard) routeBack(f flow) returnPath {
-	v := g.link.view.Load()
+func (g *portGuard) routeBack(f flow) returnPath { return g.link.routeBack(f) }
+
+func (s *Socket) routeBack(f flow) returnPath {
+	v := s.view.Load()
 	q := query{dst: f.src, via: v.find(f.iface)}
 	if q.via == nil || v.loopTarget(q.via, f.src) != nil { // The answer would be looped.
 		return returnPath{}
@@ -221,7 +213,7 @@ func (g *portGuard) routeBack(f flow) returnPath {
 	if !f.dst.IsMulticast() {
 		q.src = f.dst
 	}
-	r, err := g.link.route(v, q)
+	r, err := s.route(v, q)
 	// A member of a group needs no address to answer from.
 	return returnPath{exists: err == nil || errors.Is(err, ErrNoAddress), sibling: r.MAC}
 }
@@ -238,33 +230,17 @@ func (g *portGuard) collect(each func(src netip.AddrPort, dst netip.Addr, data [
 	c := g.scratch
 	// It ends on a look at all the queues, so it has no datagram without those before it.
 	for range copyRounds {
-		ready, _, errno := unix.RawSyscall6(unix.SYS_EPOLL_PWAIT, uintptr(g.epoll), uintptr(unsafe.Pointer(&c.events[0])), uintptr(len(c.events)), 0, 0, 0)
-		if ready == 0 || errno != 0 {
+		ready := c.ready(g.epoll, len(c.events))
+		if len(ready) == 0 {
 			break
 		}
-		for _, event := range c.events[:ready] {
+		for _, event := range ready {
 			if q := g.queues[event.Fd]; c.read(q, each) > 1 { // A queue that is full has more than one.
 				lost += q.newDrops()
 			}
 		}
 	}
 	return lost
-}
-
-func newCopyScratch() *copyScratch {
-	c := &copyScratch{buffers: make([]byte, copyBatch*frameRoom)}
-	for i := range c.msgs {
-		c.iovecs[i].Base = &c.buffers[i*frameRoom]
-		c.iovecs[i].SetLen(frameRoom)
-		c.msgs[i].hdr = unix.Msghdr{Name: (*byte)(unsafe.Pointer(&c.names[i])), Iov: &c.iovecs[i], Iovlen: 1, Control: &c.control[i][0]}
-		c.rewind(i)
-	}
-	return c
-}
-
-func (c *copyScratch) rewind(i int) {
-	c.msgs[i].hdr.Namelen = unix.SizeofSockaddrInet6
-	c.msgs[i].hdr.SetControllen(len(c.control[i]))
 }
 
 // read passes on a batch of q's datagrams, and returns its size.
@@ -274,9 +250,8 @@ func (c *copyScratch) read(q *portQueue, each func(src netip.AddrPort, dst netip
 		return 0
 	}
 	for i := range n {
-		data, src := c.buffers[i*frameRoom:][:c.msgs[i].len], senderOf(&c.names[i])
-		dst, segment := parseControl(c.control[i][:c.msgs[i].hdr.Controllen])
-		c.rewind(i)
+		data, src, info := c.take(i)
+		dst, segment := info.Dst, info.segment
 		if q.raw == unix.AF_INET {
 			data = data[min(4*int(data[0]&0x0f), len(data)):]
 		}
@@ -306,31 +281,6 @@ func guessSegment(data []byte) int {
 		}
 	}
 	return 0
-}
-
-func senderOf(name *unix.RawSockaddrInet6) netip.AddrPort {
-	addr := netip.AddrFrom16(name.Addr)
-	if name.Family == unix.AF_INET {
-		addr = netip.AddrFrom4((*unix.RawSockaddrInet4)(unsafe.Pointer(name)).Addr)
-	}
-	return netip.AddrPortFrom(addr.Unmap(), binary.BigEndian.Uint16((*[2]byte)(unsafe.Pointer(&name.Port))[:]))
-}
-
-// parseControl returns a datagram's destination, and the size of its segments if it is a super-frame.
-func parseControl(control []byte) (dst netip.Addr, segment int) {
-	for len(control) >= unix.SizeofCmsghdr {
-		h, data, rest, err := unix.ParseOneSocketControlMessage(control)
-		switch control = rest; {
-		case err != nil:
-		case h.Level == unix.IPPROTO_IP && h.Type == unix.IP_PKTINFO && len(data) >= unix.SizeofInet4Pktinfo:
-			dst = netip.AddrFrom4([4]byte(data[unsafe.Offsetof(unix.Inet4Pktinfo{}.Addr):]))
-		case h.Level == unix.IPPROTO_IPV6 && h.Type == unix.IPV6_PKTINFO && len(data) >= unix.SizeofInet6Pktinfo:
-			dst = netip.AddrFrom16([16]byte(data)).Unmap()
-		case h.Level == unix.IPPROTO_UDP && h.Type == unix.UDP_GRO && len(data) >= 4:
-			segment = int(binary.NativeEndian.Uint32(data))
-		}
-	}
-	return dst, segment
 }
 
 // newDrops returns how many datagrams q has had no room for since the last call.

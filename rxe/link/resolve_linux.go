@@ -59,7 +59,9 @@ func (s *Socket) LookUp(src, dst netip.Addr, iface int, inUse bool) (Route, erro
 		return Route{}, err
 	}
 	r, err := s.findRoute(v, q)
-	if err == nil && !s.sys.ipsec.none.Load() {
+	if err == nil && s.sys.udp != nil {
+		err = s.checkRoute(v, r, q)
+	} else if err == nil && !s.sys.ipsec.none.Load() {
 		err = s.refusal(flow{q.dst, r.Src, q.via.Index}, maxAnswers)
 	}
 	if err != nil || r.MAC != (roce.MAC{}) {
@@ -186,6 +188,9 @@ func (s *Socket) findNeighbour(ctx context.Context, r Route, q query) (Route, er
 
 // neighbourMAC returns what the kernel's table has for the next hop of r, which may be zero.
 func (s *Socket) neighbourMAC(r Route, inUse bool) (roce.MAC, error) {
+	if u := s.sys.udp; u != nil && u.ownMAC != (roce.MAC{}) {
+		return hiddenMAC, nil
+	}
 	entry, err := s.sys.tables.neighbour(r.Interface, r.NextHop)
 	if err != nil {
 		return roce.MAC{}, err

@@ -33,15 +33,18 @@ func (s *Socket) monitorRoutes() error {
 
 func (s *Socket) routeChanged(m syscall.NetlinkMessage) {
 	switch m.Header.Type {
-	case unix.RTM_NEWNEIGH:
+	case unix.RTM_NEWNEIGH, unix.RTM_DELNEIGH:
 		entry, err := netlink.NeighDeserialize(m.Data)
-		if err != nil || entry.Family != unix.AF_INET && entry.Family != unix.AF_INET6 {
+		if err != nil || entry.Family != unix.AF_INET && entry.Family != unix.AF_INET6 || s.view.Load().find(entry.LinkIndex) == nil {
 			return
 		}
-		if mac := knownMAC(entry); mac != (roce.MAC{}) && s.view.Load().find(entry.LinkIndex) != nil {
+		// For a neighbour that is lost, the last MAC is the best there is.
+		if mac := knownMAC(entry); mac != (roce.MAC{}) && m.Header.Type == unix.RTM_NEWNEIGH {
 			s.tellRoute(RouteChange{Interface: entry.LinkIndex, NextHop: netdev.Addr(entry.IP), MAC: mac})
+		} else if u := s.sys.udp; u != nil {
+			u.flows.forget() // Packets for it would wait in the stack; see tryFlow.
 		}
-	case unix.RTM_DELNEIGH, unix.RTM_GETNEIGH: // the last MAC is the best there is
+	case unix.RTM_GETNEIGH:
 	default:
 		s.tellRoute(RouteChange{})
 	}

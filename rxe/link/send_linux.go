@@ -13,12 +13,13 @@ import (
 
 	"github.com/gorxe/gorxe/internal/backlog"
 	"github.com/gorxe/gorxe/internal/ifstate"
+	"github.com/gorxe/gorxe/roce"
 )
 
 const (
 	sendBuffer = 4 << 20
 	sendFrames = 64  // for each sendmmsg
-	sendIovecs = 384 // a frame needs one, and at most one more for each packet
+	sendIovecs = 384 // a frame needs at most two for each packet
 	// One Send may wait sendWaits times, for sendWait each, for a full queue to move.
 	sendWaits = 100
 	sendWait  = 100 * time.Microsecond
@@ -49,20 +50,26 @@ type transmitter struct {
 
 // open binds with protocol 0, which receives nothing and sends any EtherType.
 func (t *transmitter) open(index int) error {
-	fd, err := unix.Socket(unix.AF_PACKET, unix.SOCK_RAW|unix.SOCK_CLOEXEC, 0)
+	d, err := newSocket(unix.AF_PACKET, unix.SOCK_RAW, func(fd int) error {
+		growBuffer(fd, unix.SO_SNDBUFFORCE, unix.SO_SNDBUF, sendBuffer)
+		if err := unix.SetsockoptInt(fd, unix.SOL_PACKET, unix.PACKET_VNET_HDR, 1); err != nil {
+			return os.NewSyscallError("setsockopt PACKET_VNET_HDR", err)
+		}
+		return os.NewSyscallError("bind", unix.Bind(fd, &unix.SockaddrLinklayer{Ifindex: index}))
+	})
 	if err != nil {
-		return os.NewSyscallError("socket", err)
+		return err
 	}
-	t.file = os.NewFile(uintptr(fd), "packet")
-	growBuffer(fd, unix.SO_SNDBUFFORCE, unix.SO_SNDBUF, sendBuffer)
-	if err := unix.SetsockoptInt(fd, unix.SOL_PACKET, unix.PACKET_VNET_HDR, 1); err != nil {
-		return os.NewSyscallError("setsockopt PACKET_VNET_HDR", err)
+	return t.adopt(d)
+}
+
+// adopt takes a socket over.
+func (t *transmitter) adopt(d descriptor) error {
+	err := unix.SetNonblock(int(d), false) // which keeps NewFile from using the poller
+	if t.file = os.NewFile(uintptr(d), "link"); err == nil {
+		t.watchBacklog()
+		t.raw, err = t.file.SyscallConn()
 	}
-	if err := unix.Bind(fd, &unix.SockaddrLinklayer{Ifindex: index}); err != nil {
-		return os.NewSyscallError("bind", err)
-	}
-	t.watchBacklog()
-	t.raw, err = t.file.SyscallConn()
 	return err
 }
 
@@ -84,6 +91,7 @@ type sender struct {
 	iovecs  [sendIovecs]unix.Iovec
 	to      unix.RawSockaddrLinklayer
 	waits   int
+	udp     *udpSender // nil for KindPacket
 
 	// The arguments and results of transmit, which is bound once so as not to allocate.
 	transmit func(fd uintptr)
@@ -106,6 +114,9 @@ func (s *Socket) borrowSender() *sender {
 	w := &sender{link: s}
 	for i := range w.msgs {
 		w.msgs[i].hdr.Name, w.msgs[i].hdr.Namelen = (*byte)(unsafe.Pointer(&w.to)), unix.SizeofSockaddrLinklayer
+	}
+	if u := s.sys.udp; u != nil {
+		w.udp = &udpSender{udpSockets: u, icrcs: make([]byte, 0, sendIovecs*roce.ICRCLen)}
 	}
 	w.transmit = w.transmitRun
 	return w
@@ -141,7 +152,9 @@ func (s *Socket) send(packets []Packet) (int, error) {
 			}
 			w.run, w.skip, w.via, w.taken = run, 0, via, 0
 			beforeSend()
-			if s.sys.tx.raw.Control(w.transmit) != nil {
+			if w.udp != nil {
+				w.sendDatagrams()
+			} else if s.sys.tx.raw.Control(w.transmit) != nil {
 				return taken, net.ErrClosed
 			}
 			if w.err != nil {
@@ -156,42 +169,56 @@ func (s *Socket) send(packets []Packet) (int, error) {
 // transmitRun sends w.run, and sets w.taken and w.err.
 func (w *sender) transmitRun(fd uintptr) {
 	for len(w.run) > 0 && w.err == nil {
-		frames, iovecs := w.build(w.run, w.skip)
-		w.flush(fd, frames)
-		clear(w.iovecs[:iovecs]) // they would keep the caller's memory alive
+		w.transmitFrames(fd, sendFrames)
 	}
+}
+
+// transmitFrames tries to send up to limit frames from the front of w.run.
+func (w *sender) transmitFrames(fd uintptr, limit int) {
+	frames, iovecs := w.build(w.run, w.skip, limit)
+	w.flush(fd, frames)
+	clear(w.iovecs[:iovecs]) // they would keep the caller's memory alive
+}
+
+// packs reports whether p may leave in a super-frame now.
+func (w *sender) packs(p *Packet) bool {
+	return w.link.packs(p) && (w.udp == nil || !w.udp.flow.single)
 }
 
 // build fills the messages from the front of packets, less the first skip, and returns
 // how many messages and iovecs that took. They leave by their own interface, so the kernel
 // adds an upper's tags and priority, and picks the port of a bridge or bond.
-func (w *sender) build(packets []Packet, skip int) (frames, iovecs int) {
+func (w *sender) build(packets []Packet, skip, limit int) (frames, iovecs int) {
 	bytes := 0
 	w.to = unix.RawSockaddrLinklayer{Family: unix.AF_PACKET, Ifindex: int32(w.via.Index)}
-	for ; len(packets) > 0 && frames < sendFrames && iovecs+1+maxSegments <= sendIovecs; frames++ {
+	for ; len(packets) > 0 && frames < limit && iovecs+2*maxSegments <= sendIovecs; frames++ {
 		p := &packets[0]
 		h, run := p.Header, p.Run()
 		count, joined, size := 1, 1, len(p.Data)
 		switch {
 		case p.Segment != 0:
 			_, run = run.Cut(skip)
-			run = frameOf(run, w.link.packs(p))
+			run = frameOf(run, w.packs(p))
 			count, size = run.Len(), len(run.Data)
 			h.ID += uint16(skip)
-		case len(packets) > 1 && w.link.packs(p):
+		case len(packets) > 1 && w.packs(p):
 			count, size = pack(packets)
 			joined = count
 		}
-		if w.via.VLAN != 0 {
-			h.VLAN = 0
+		iov := w.iovecs[iovecs:iovecs]
+		if w.udp != nil {
+			iov = w.buildDatagram(frames, iov, &h, run, packets[1:joined])
+		} else {
+			if w.via.VLAN != 0 {
+				h.VLAN = 0
+			}
+			iov = appendIovec(iov, appendHeaders(w.headers[frames][:0], &h, len(run.First()), size, p.Checksummed && w.packs(p)))
+			iov = appendIovec(iov, run.Data)
+			for i := 1; i < joined; i++ {
+				iov = appendIovec(iov, packets[i].Data)
+			}
 		}
-		headers := appendHeaders(w.headers[frames][:0], &h, len(run.First()), size, p.Checksummed && w.link.packs(p))
-		iov := appendIovec(w.iovecs[iovecs:iovecs], headers)
-		iov = appendIovec(iov, run.Data)
-		for i := 1; i < joined; i++ {
-			iov = appendIovec(iov, packets[i].Data)
-		}
-		w.msgs[frames].hdr.Iov = &iov[0]
+		w.msgs[frames].hdr.Iov = &w.iovecs[iovecs]
 		w.msgs[frames].hdr.SetIovlen(len(iov))
 		w.counts[frames] = count
 		packets, skip = after(packets, skip+count)
@@ -242,6 +269,10 @@ func (w *sender) flush(fd uintptr, frames int) {
 		case errno == unix.EAGAIN, errno == unix.ENOBUFS, errno == unix.ENOMEM:
 			w.link.sendFull.Add(uint64(w.counts[next]))
 			n = 1
+		case w.udp != nil:
+			if n = 1; !w.refused(fd, errno, w.counts[next]) {
+				return
+			}
 		case errno == unix.EINVAL && w.counts[next] > 1:
 			if w.link.super.Swap(false) {
 				w.link.sys.log.Info("the kernel refuses super-frames, which need Linux 6.2; sending single frames")
@@ -250,6 +281,9 @@ func (w *sender) flush(fd uintptr, frames int) {
 		default:
 			w.err = w.explain(errno)
 			return
+		}
+		if w.udp != nil {
+			w.udp.failed = 0
 		}
 		for ; n > 0; n, next = n-1, next+1 {
 			w.taken += w.counts[next]

@@ -14,11 +14,13 @@ import (
 	"sync/atomic"
 
 	"github.com/vishvananda/netlink"
+	"golang.org/x/sys/unix"
 
 	"github.com/gorxe/gorxe/gidtable"
+	"github.com/gorxe/gorxe/internal/netdev"
 )
 
-// Socket is a link to a real Ethernet interface and its uppers, through AF_PACKET.
+// Socket is a link to a real interface and its uppers, through the sockets of one [Kind].
 // If the interface is removed the link stays so; open another for its successor.
 // A Socket comes from [Open], and may be used concurrently as [Link] says.
 type Socket struct {
@@ -44,6 +46,7 @@ type system struct {
 	ns      namespace
 	tx      transmitter
 	rx      receiver
+	udp     *udpSockets // nil for KindPacket; KindUDP uses only the gate of rx, and no ports
 	tables  tables
 	watcher *gidtable.Watcher
 	claim   io.Closer
@@ -61,7 +64,7 @@ type system struct {
 }
 
 // Open returns a link to the named interface, which may be down and without an
-// address. It needs CAP_NET_RAW, or else fails with [os.ErrPermission]. An
+// address. [KindPacket] needs CAP_NET_RAW, or else fails with [os.ErrPermission]. An
 // interface has one owner at a time; the next gets [ErrInUse]. Except on Linux,
 // Open fails with [errors.ErrUnsupported].
 func Open(iface string, cfg Config) (*Socket, error) { return openSized(iface, cfg, receiveBuffer) }
@@ -70,8 +73,12 @@ func openSized(iface string, cfg Config, bufferSize int) (*Socket, error) {
 	if cfg.SuperFrames > SuperFramesOff {
 		return nil, fmt.Errorf("unknown super-frame setting %d; use link.SuperFramesAuto, link.SuperFramesOn or link.SuperFramesOff", cfg.SuperFrames)
 	}
+	if cfg.Kind > KindUDP {
+		return nil, fmt.Errorf("unknown kind of link %d; use link.KindAuto, link.KindPacket or link.KindUDP", cfg.Kind)
+	}
 	s := &Socket{sys: system{log: slog.New(slog.DiscardHandler)}}
 	s.init(false)
+	s.sys.ipsec.answers.least = holdTime
 	if cfg.Logger != nil {
 		s.sys.log = cfg.Logger.With("interface", iface)
 	}
@@ -81,7 +88,7 @@ func openSized(iface string, cfg Config, bufferSize int) (*Socket, error) {
 	}
 	var attrs *netlink.LinkAttrs
 	err = s.sys.ns.do(func() (err error) {
-		attrs, err = s.attach(iface, cfg.SuperFrames, bufferSize)
+		attrs, err = s.attach(iface, cfg, bufferSize)
 		return err
 	})
 	if err == nil {
@@ -91,12 +98,12 @@ func openSized(iface string, cfg Config, bufferSize int) (*Socket, error) {
 		_ = s.Close() // the first error is the one that matters
 		return nil, err
 	}
-	s.sys.log.Debug("link open", "super_frames", s.super.Load(), "receive_ring", s.sys.rx.own.ring != nil)
+	s.sys.log.Debug("link open", "kind", s.Kind(), "super_frames", s.super.Load(), "receive_ring", s.sys.udp == nil && s.sys.rx.own.ring != nil)
 	return s, nil
 }
 
 // attach claims the interface and opens the sockets, in the current thread's namespace.
-func (s *Socket) attach(iface string, super SuperFrames, bufferSize int) (*netlink.LinkAttrs, error) {
+func (s *Socket) attach(iface string, cfg Config, bufferSize int) (*netlink.LinkAttrs, error) {
 	if err := s.sys.tables.open(); err != nil {
 		return nil, err
 	}
@@ -104,7 +111,7 @@ func (s *Socket) attach(iface string, super SuperFrames, bufferSize int) (*netli
 	if err != nil {
 		return nil, err
 	}
-	l, err := findInterface(iface, all)
+	l, err := findInterface(iface, all, cfg.Kind)
 	if err != nil {
 		return nil, err
 	}
@@ -121,19 +128,48 @@ func (s *Socket) attach(iface string, super SuperFrames, bufferSize int) (*netli
 	if err := checkKernelRxe(os.DirFS("/sys"), attrs); err != nil {
 		return nil, err
 	}
-	if err = s.sys.tx.open(attrs.Index); err == nil {
+	s.super.Store(cfg.SuperFrames != SuperFramesOff)
+	s.sys.autoSuper = cfg.SuperFrames == SuperFramesAuto
+	return attrs, s.openSockets(l, cfg.Kind, bufferSize)
+}
+
+func (s *Socket) openSockets(l netlink.Link, kind Kind, bufferSize int) error {
+	attrs := l.Attrs()
+	if kind == KindUDP {
+		return s.openUDP(l, bufferSize)
+	}
+	if !netdev.Ethernet(l) {
+		return s.fallBack(l, attrs.Name+" is not an Ethernet interface", bufferSize)
+	}
+	err := s.sys.tx.open(attrs.Index)
+	switch {
+	case kind == KindAuto && errors.Is(err, os.ErrPermission):
+		return s.fallBack(l, "this process has no CAP_NET_RAW", bufferSize)
+	case kind == KindAuto && errors.Is(err, unix.EAFNOSUPPORT):
+		return s.fallBack(l, "packet sockets are not available", bufferSize)
+	case err == nil:
 		err = s.openReceiver(attrs.Index, attrs.MTU, bufferSize)
 	}
 	if err != nil {
-		return nil, socketError(attrs.Name, err)
+		return socketError(attrs.Name, err)
 	}
-	if err := s.sys.ports.open(s, bufferSize); err != nil {
-		return nil, err
-	}
+	return s.sys.ports.open(s, bufferSize)
+}
 
-	s.super.Store(super != SuperFramesOff)
-	s.sys.autoSuper = super == SuperFramesAuto
-	return attrs, nil
+func (s *Socket) fallBack(l netlink.Link, why string, bufferSize int) error {
+	err := s.openUDP(l, bufferSize)
+	if err == nil {
+		s.sys.log.Warn("using the UDP link, since " + why)
+	}
+	return err
+}
+
+// Kind returns [KindPacket] or [KindUDP].
+func (s *Socket) Kind() Kind {
+	if s.sys.udp != nil {
+		return KindUDP
+	}
+	return KindPacket
 }
 
 func socketError(name string, err error) error {
@@ -144,20 +180,25 @@ func socketError(name string, err error) error {
 	if err != nil {
 		program = "PROGRAM"
 	}
-	return fmt.Errorf("open %s: %w: a packet socket needs CAP_NET_RAW; run as root, or grant it with `sudo setcap cap_net_raw+ep %s`",
+	return fmt.Errorf("open %s: %w: a packet socket needs CAP_NET_RAW; run as root, grant it with `sudo setcap cap_net_raw+ep %s`, or use the UDP link",
 		name, os.ErrPermission, program)
 }
 
 func (s *Socket) watch(attrs *netlink.LinkAttrs, namespace string) (err error) {
-	s.sys.watcher, err = gidtable.Watch(gidtable.WatchConfig{Interface: attrs.Name, Namespace: namespace}, s.deliver)
-	if err != nil {
+	cfg := gidtable.WatchConfig{Interface: attrs.Name, Namespace: namespace}
+	if s.sys.udp != nil {
+		cfg.MAC = s.sys.udp.ownMAC
+	}
+	if s.sys.watcher, err = gidtable.Watch(cfg, s.deliver); err != nil {
 		return err
 	}
 	if v := s.view.Load(); len(v.netifs) == 0 || v.base().Index != attrs.Index {
 		return fmt.Errorf("%w while it was being opened; try again", removedError(attrs.Name))
 	}
 	return s.sys.ns.do(func() error {
-		s.watchPolicies()
+		if s.sys.udp == nil {
+			s.watchPolicies()
+		}
 		return s.monitorRoutes()
 	})
 }
@@ -167,11 +208,16 @@ func (s *Socket) deliver(events []gidtable.Event) {
 	events = s.claimUppers(events)
 	s.report(events)
 	v := s.view.Load()
-	if err := s.followUppers(v); err != nil {
-		s.sys.log.Warn("cannot receive on the interface's uppers", "error", err)
+	if u := s.sys.udp; u != nil {
+		u.rx.follow(v)
+		u.flows.forget()
+	} else {
+		if err := s.followUppers(v); err != nil {
+			s.sys.log.Warn("cannot receive on the interface's uppers", "error", err)
+		}
+		s.sys.ports.follow(v)
 	}
 	s.Wake()
-	s.sys.ports.follow(v)
 	s.followMasters(v)
 	s.tellRoute(RouteChange{}) // The kernel removes some routes without a word.
 }
@@ -180,7 +226,8 @@ func (s *Socket) deliver(events []gidtable.Event) {
 func (s *Socket) SuperFrames() bool { return s.super.Load() }
 
 // Send implements [Link]. If the socket's buffer or the qdisc is full, it waits up to 10 ms for room.
-// A packet that an IPsec policy covers fails with [ErrIPsec].
+// A packet that an IPsec policy covers fails with [ErrIPsec] on the packet link, and one that
+// the host would change with [ErrAltered] on the UDP link.
 func (s *Socket) Send(packets []Packet) (int, error) {
 	if s.closed.Load() {
 		return 0, net.ErrClosed
@@ -203,7 +250,11 @@ func (s *Socket) ReceiveRuns() []Packet {
 		return nil
 	}
 	s.batch = s.loop.take(s.batch[:0])
-	s.receive()
+	if u := s.sys.udp; u != nil {
+		u.rx.receive()
+	} else {
+		s.receive()
+	}
 	s.screenConnected(s.batch)
 	return s.guard.screen(s.batch)
 }
@@ -215,8 +266,15 @@ func (s *Socket) Join(group netip.Addr, iface int) error {
 
 // Drops implements [DropCounter]. A super-frame that the kernel had no room for counts once.
 func (s *Socket) Drops() Drops {
-	s.countKernelDrops()
-	return s.core.Drops()
+	u := s.sys.udp
+	if u == nil {
+		s.countKernelDrops()
+		return s.core.Drops()
+	}
+	u.rx.countKernelDrops()
+	drops := s.core.Drops()
+	drops.Filtered, drops.NoRoute = u.filtered.Load(), u.noRoute.Load()
+	return drops
 }
 
 func (s *Socket) admit(packets []Packet) int {
@@ -245,7 +303,7 @@ func (s *Socket) Close() (err error) {
 		s.sys.routes.close()
 		s.sys.ipsec.close()
 		s.sys.tables.close()
-		err = errors.Join(err, s.sys.ports.close(), s.sys.rx.close(), s.sys.ns.close())
+		err = errors.Join(err, s.sys.ports.close(), s.sys.rx.close(), s.sys.udp.close(), s.sys.ns.close())
 		if s.sys.tx.file != nil {
 			err = errors.Join(err, s.sys.tx.file.Close())
 		}

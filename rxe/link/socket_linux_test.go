@@ -212,7 +212,7 @@ func TestRefusedSuperFrameFallsBack(t *testing.T) {
 	s, packets := p.a.socket(), p.a.packetsTo(t, addrB4, 8, 1024, 1024, 1024)
 	w := s.borrowSender()
 	w.run, w.via = packets, s.view.Load().base()
-	frames, _ := w.build(packets, 0)
+	frames, _ := w.build(packets, 0, sendFrames)
 	w.headers[1][1] = 0x7f // a kind of segmentation that this kernel knows as little as Linux 6.1 knows UDP's
 	check(t, s.sys.tx.raw.Control(func(fd uintptr) {
 		w.flush(fd, frames)

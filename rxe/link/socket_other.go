@@ -8,9 +8,9 @@ import (
 	"net/netip"
 )
 
-var errNotLinux = fmt.Errorf("real interfaces need Linux's AF_PACKET; use the in-memory network here: %w", errors.ErrUnsupported)
+var errNotLinux = fmt.Errorf("real interfaces need Linux; use the in-memory network here: %w", errors.ErrUnsupported)
 
-// Socket is a link to a real Ethernet interface. [Open] returns none on this system.
+// Socket is a link to a real interface. [Open] returns none on this system.
 type Socket struct{ socketMethods }
 
 // socketMethods lets a program that uses a Socket build here.
@@ -22,6 +22,7 @@ type socketMethods interface {
 	DropCounter
 	RouteWatcher
 	Excluder
+	Kind() Kind
 	SuperFrames() bool
 	Unfiltered() []string
 }

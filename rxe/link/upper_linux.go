@@ -1,6 +1,7 @@
 package link
 
 import (
+	"errors"
 	"slices"
 	"sync/atomic"
 
@@ -39,7 +40,7 @@ func (s *Socket) claimUppers(events []gidtable.Event) (ours []gidtable.Event) {
 		if _, owned := c.owned[iface.Index]; owned || !iface.Upper {
 			continue
 		}
-		if err := s.sys.ns.do(func() error { return c.claim(iface) }); err != nil {
+		if err := s.sys.ns.do(func() error { return s.claimUpper(iface) }); err != nil {
 			refused = append(refused, gidtable.Exclude(iface, c.all.Addrs(iface.Index), err.Error()))
 		} else {
 			added[iface.Index] = true
@@ -52,10 +53,16 @@ func (s *Socket) claimUppers(events []gidtable.Event) (ours []gidtable.Event) {
 	return append(ours, slices.DeleteFunc(c.all.Events(), func(e gidtable.Event) bool { return !added[e.Interface.Index] })...)
 }
 
-func (c *upperClaims) claim(iface gidtable.Interface) error {
+func (s *Socket) claimUpper(iface gidtable.Interface) error {
+	c := &s.sys.uppers
 	owned, err := claim(&netlink.LinkAttrs{Index: iface.Index, Name: iface.Name})
 	if err != nil {
 		return err
+	}
+	if u := s.sys.udp; u != nil {
+		if err := u.rx.addUpper(iface.Index, iface.Name); err != nil {
+			return errors.Join(err, owned.Close())
+		}
 	}
 	if c.owned == nil {
 		c.owned = map[int]ownership{}

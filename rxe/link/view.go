@@ -119,7 +119,7 @@ func (v *view) loopTarget(via *netif, dst netip.Addr) *netif {
 }
 
 // nextRun returns how many packets or runs at the front can leave and share their
-// interface, destination and LoopOnly. If none, the error says why.
+// interface, addresses and LoopOnly. If none, the error says why.
 func (v *view) nextRun(packets []Packet) (count int, via *netif, err error) {
 	first := &packets[0]
 	if via, err = v.usable(first.Interface); err != nil {
@@ -129,7 +129,8 @@ func (v *view) nextRun(packets []Packet) (count int, via *netif, err error) {
 	room := min(via.MTU, ifstate.MaxIPLen) - ipLen
 	for count < len(packets) {
 		p := &packets[count]
-		if len(p.Run().First()) > room || p.Interface != first.Interface || p.Header.Dst != first.Header.Dst || p.LoopOnly != first.LoopOnly {
+		if len(p.Run().First()) > room || p.Interface != first.Interface || p.LoopOnly != first.LoopOnly ||
+			p.Header.Dst != first.Header.Dst || p.Header.Src != first.Header.Src {
 			break
 		}
 		count++
