@@ -47,6 +47,8 @@ type Config struct {
 	// NICs are QEMU models, such as e1000e, that the guest gets as nic1, nic2 and so on.
 	// They are down, have their offloads, and are on the same wire as its [Interface].
 	NICs []string
+	// Systemd makes that the guest's PID 1, with none of the host's services.
+	Systemd bool
 }
 
 // Rig is a guest, and a host namespace for gorxe to meet it from.
@@ -156,8 +158,12 @@ func (r *Rig) startGuest(cfg Config) error {
 		return err
 	}
 	r.console = filepath.Join(dir, "console")
+	options := strings.Join(append([]string{""}, cfg.NICs...), " -n ")
+	if cfg.Systemd {
+		options += " -s"
+	}
 	qemu := r.Wire.start(fmt.Sprintf(`exec %q%s -k %s -u %d -t tap0 -a %v/24 -a %v/64 -T 3600 -x %q -c %q -l %q - <<<'%s=$CHANNEL exec %q'`,
-		kernelPeer(), strings.Join(append([]string{""}, cfg.NICs...), " -n "), cfg.Kernel, cfg.MTU, GuestIPv4, GuestIPv6, exchangeDir(), socket, r.console, agentEnv, self))
+		kernelPeer(), options, cfg.Kernel, cfg.MTU, GuestIPv4, GuestIPv6, exchangeDir(), socket, r.console, agentEnv, self))
 	r.closers = append(r.closers, func() { qemu.stop(syscall.SIGTERM) })
 	go func() {
 		qemu.await(func() bool { return false })
