@@ -5,14 +5,17 @@ import (
 	"fmt"
 	"io"
 	"log/slog"
+	"os"
 	"os/signal"
 	"syscall"
 	"time"
 
+	systemd "github.com/coreos/go-systemd/v22/daemon"
 	"github.com/spf13/cobra"
 
 	"github.com/gorxe/gorxe/internal/ctlsock"
 	"github.com/gorxe/gorxe/internal/daemon"
+	"github.com/gorxe/gorxe/internal/rundir"
 )
 
 // daemonJobs lists what other commands may ask a daemon to run.
@@ -50,11 +53,15 @@ The daemon answers 'gorxe ping', rping and 'gorxe perf', and lets local commands
 share its devices through the control socket. It needs CAP_NET_RAW and nothing else.
 An interface may be down or without an address, and may be deleted and made again.
 
-The log goes to standard error, as JSON with --json.`,
+The log goes to standard error, as JSON with --json. SIGHUP reopens the --pcap file.
+Under systemd's Type=notify the daemon reports when it is ready.`,
 		Example: `  sudo gorxe daemon -i eth0
   sudo gorxe daemon -i eth0 -i eth1 --group rdma --metrics 127.0.0.1:9791`,
 		Args: wantArgs(),
 		RunE: func(cmd *cobra.Command, _ []string) error {
+			if len(cfg.Interfaces) == 0 && rundir.IsService() {
+				return usageError(`name an interface in /etc/default/gorxe, as in GORXE_OPTIONS="-i eth0"`)
+			}
 			if len(cfg.Interfaces) == 0 {
 				return usageError("name an interface with -i, as in 'gorxe daemon -i eth0'")
 			}
@@ -69,12 +76,19 @@ The log goes to standard error, as JSON with --json.`,
 			cfg.Version, cfg.Logger = buildVersion().Version, a.newLogger(level)
 
 			signal.Ignore(syscall.SIGPIPE) // The daemon outlives the reader of its log.
+			hangups := make(chan os.Signal, 1)
+			signal.Notify(hangups, syscall.SIGHUP)
+			cfg.KeepPcap = supervised() // A restart must not wipe out what led to a crash.
 			d, err := daemon.Start(cfg)
 			if err != nil {
+				notify(cfg.Logger, "STATUS="+oneLine(err))
 				return err
 			}
+			go reopenOnHangup(cmd.Context(), d, hangups, cfg.Pcap)
 			d.Logger().Info("ready", "version", cfg.Version, "socket", cfg.Socket)
+			notify(d.Logger(), systemd.SdNotifyReady)
 			<-cmd.Context().Done()
+			notify(d.Logger(), systemd.SdNotifyStopping)
 			d.Logger().Info("stopping")
 			return closeWithin(d, realTime.stopLimit)
 		},

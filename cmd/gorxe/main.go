@@ -63,7 +63,7 @@ func run(ctx context.Context, args []string, stdin io.Reader, stdout, stderr io.
 		return int(status)
 	case !started || errors.As(err, new(usageError)):
 		fmt.Fprintf(stderr, "%s: %s (see '%[1]s --help')\n", cmd.CommandPath(), oneLine(err))
-		return exitUsage
+		return usageStatus(cmd)
 	default:
 		fmt.Fprintf(stderr, "%s: %s\n", cmd.CommandPath(), oneLine(err))
 		return exitFailure

@@ -19,6 +19,8 @@ import (
 	"os"
 	"syscall"
 	"time"
+
+	"github.com/gorxe/gorxe/internal/rundir"
 )
 
 // Env is the environment variable that names a control socket.
@@ -164,6 +166,11 @@ func (t Target) begin(ctx context.Context, conn *net.UnixConn, name string, args
 
 // Dial connects to a daemon that [checkDaemon] accepts.
 func Dial(socket string) (*net.UnixConn, error) {
+	if socket == "" || socket == Default {
+		if conn, err := DialService(); !errors.Is(err, ErrNoDaemon) {
+			return conn, err
+		}
+	}
 	conn, err := dialAnyone(cmp.Or(socket, Default))
 	if err != nil {
 		return nil, err
@@ -177,6 +184,15 @@ func Dial(socket string) (*net.UnixConn, error) {
 		return nil, err
 	}
 	return conn, nil
+}
+
+// DialService connects to the packaged service, which has [Default] whoever took that name.
+func DialService() (*net.UnixConn, error) {
+	socket := rundir.Socket(Default)
+	if _, err := os.Stat(socket); err != nil {
+		return nil, ErrNoDaemon
+	}
+	return Dial(socket)
 }
 
 func dialAnyone(socket string) (*net.UnixConn, error) {

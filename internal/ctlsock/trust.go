@@ -6,10 +6,9 @@ import (
 	"os"
 	"path/filepath"
 	"strings"
-)
 
-// runDir is made by the service manager for the user that the daemon runs as.
-const runDir = "/run/gorxe"
+	"github.com/gorxe/gorxe/internal/rundir"
+)
 
 // checkDaemon is every client's check of who answers on a socket, where "" is the
 // default one. Any user can bind an abstract name, or a path in /tmp, and would then get
@@ -32,7 +31,7 @@ func isTrusted(uid int) bool {
 	if (Peer{UID: uid}).IsOwner() {
 		return true
 	}
-	info, err := os.Lstat(runDir)
+	info, err := os.Lstat(rundir.Dir)
 	if err != nil || ownerOf(info) != uid {
 		return false
 	}

@@ -18,10 +18,6 @@ const (
 	// The bytes of packets that wait for a slow client, and for a slow file.
 	clientBacklog = 8 << 20
 	fileBacklog   = 32 << 20
-	// fileGrace is how long Close waits for the file to take the rest.
-	fileGrace = 700 * time.Millisecond
-	// readerGrace is how long Start waits for the reader of a named pipe.
-	readerGrace = time.Second
 )
 
 // CaptureChunk is the next piece of a pcap file, which ends with a whole packet.
@@ -102,49 +98,6 @@ func (r *recorder) run(ctx context.Context, report func(CaptureChunk)) {
 		detach()
 	}
 	flush()
-}
-
-// pcapFile records every packet of the daemon's life. It has a context of its
-// own, so that it has the disconnections at the end too.
-type pcapFile struct {
-	stop    context.CancelFunc
-	writing sync.WaitGroup
-	err     error
-}
-
-func (d *Daemon) createPcap() (*pcapFile, error) {
-	opening, cancel := context.WithTimeout(d.ctx, readerGrace)
-	defer cancel()
-	file, err := CreateCaptureFile(opening, d.cfg.Pcap)
-	if err != nil {
-		return nil, err
-	}
-	ctx, stop := context.WithCancel(context.Background())
-	p, r := &pcapFile{stop: stop}, newRecorder(d.slots, fileBacklog)
-	p.writing.Go(func() {
-		r.run(ctx, func(chunk CaptureChunk) {
-			if p.err != nil {
-				return
-			}
-			if chunk.Lost > 0 {
-				d.log.Warn("the capture file is too slow, so packets are missing from it", "lost", chunk.Lost)
-			}
-			if _, p.err = file.Write(chunk.Data); p.err != nil {
-				d.log.Error("the capture has ended, and the daemon goes on", "error", p.err)
-				stop()
-			}
-		})
-		p.err = errors.Join(p.err, file.Close())
-	})
-	return p, nil
-}
-
-func (p *pcapFile) close() error {
-	p.stop()
-	if !finishes(p.writing.Wait, fileGrace) {
-		return errors.New("the capture file did not take its last packets in time")
-	}
-	return p.err
 }
 
 // CreateCaptureFile creates or empties a file for packets. A new one is closed to

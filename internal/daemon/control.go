@@ -26,10 +26,10 @@ const (
 // control serves the control socket.
 type control struct {
 	*Daemon
-	listener *net.UnixListener
-	gid      int
-	handlers map[string]Handler
-	quotas   quotas
+	listeners []*net.UnixListener
+	gid       int
+	handlers  map[string]Handler
+	quotas    quotas
 }
 
 func (d *Daemon) listenControl() (*control, error) {
@@ -46,19 +46,18 @@ func (d *Daemon) listenControl() (*control, error) {
 	if c.gid, err = lookupGroup(d.cfg.Group); err != nil {
 		return nil, err
 	}
-	if c.listener, err = listen(d.cfg.Socket, c.gid); err != nil {
-		return nil, err
-	}
-	d.workers.Go(func() {
-		<-d.ctx.Done()
-		c.listener.Close()
-	})
-	return c, nil
+	return c, c.listenAll()
 }
 
 func (c *control) serve() {
+	for _, l := range c.listeners {
+		c.workers.Go(func() { c.accept(l) })
+	}
+}
+
+func (c *control) accept(l *net.UnixListener) {
 	for {
-		conn, err := c.listener.AcceptUnix()
+		conn, err := l.AcceptUnix()
 		if errors.Is(err, net.ErrClosed) {
 			return
 		}

@@ -65,7 +65,9 @@ type Config struct {
 
 	Responders []Responder
 	// Pcap is a file to write every packet to.
-	Pcap      string
+	Pcap string
+	// KeepPcap renames an earlier capture of that name, with ".old" added.
+	KeepPcap  bool
 	Recording Recording
 	// Metrics is a TCP address on which to serve /metrics.
 	Metrics string
@@ -141,7 +143,7 @@ func (d *Daemon) start(ctx context.Context) (err error) {
 		}
 	}
 	if ctl != nil {
-		d.workers.Go(ctl.serve)
+		ctl.serve()
 	}
 	return nil
 }

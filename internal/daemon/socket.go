@@ -13,6 +13,7 @@ import (
 	"syscall"
 
 	"github.com/gorxe/gorxe/internal/ctlsock"
+	"github.com/gorxe/gorxe/internal/rundir"
 )
 
 const noGroup = -1
@@ -29,6 +30,61 @@ func lookupGroup(name string) (gid int, err error) {
 		return 0, fmt.Errorf("%w; make it with groupadd, or give its number", err)
 	}
 	return strconv.Atoi(group.Gid)
+}
+
+// listenAll binds the control socket, and for the packaged service the file that stands
+// for the default one. The service does without the abstract name if another user has it.
+func (c *control) listenAll() error {
+	if c.cfg.Socket == ctlsock.Default {
+		if conn, err := ctlsock.DialService(); err == nil {
+			return inUse(c.cfg.Socket, conn)
+		}
+		if rundir.IsService() {
+			l, err := rundir.Listen(c.cfg.Socket)
+			if err != nil {
+				return fmt.Errorf("cannot make the control socket: %w", err)
+			}
+			c.addListener(l)
+		}
+	}
+	l, err := listen(c.cfg.Socket, c.gid)
+	taken, _ := errors.AsType[*takenError](err)
+	switch {
+	case err == nil:
+		c.addListener(l)
+	case len(c.listeners) > 0 && taken != nil && !taken.byOwner:
+		c.log.Warn("another user has taken the control socket's abstract name, so clients must see "+rundir.Dir, "error", err)
+	default:
+		return err
+	}
+	return nil
+}
+
+func (c *control) addListener(l *net.UnixListener) {
+	c.listeners = append(c.listeners, l)
+	c.workers.Go(func() {
+		<-c.ctx.Done()
+		l.Close()
+	})
+}
+
+// takenError says who has a control socket's name.
+type takenError struct {
+	text string
+	// byOwner says that the holder is known to be root or this user.
+	byOwner bool
+}
+
+func (e *takenError) Error() string { return e.text }
+
+// inUse describes who has answered on a socket, and closes conn.
+func inUse(socket string, conn *net.UnixConn) error {
+	defer conn.Close()
+	peer, err := ctlsock.PeerOf(conn)
+	return &takenError{
+		fmt.Sprintf("the control socket %s is in use by pid %d (uid %d); give one daemon every -i, or this one another --socket", socket, peer.PID, peer.UID),
+		err == nil && peer.IsOwner(),
+	}
 }
 
 // listen binds the control socket. A file's mode is only the first barrier:
@@ -65,13 +121,10 @@ func listen(socket string, gid int) (*net.UnixListener, error) {
 func removeStale(addr *net.UnixAddr) error {
 	conn, err := net.DialUnix("unix", nil, addr)
 	if err == nil {
-		defer conn.Close()
-		peer, _ := ctlsock.PeerOf(conn) // The message does without.
-		return fmt.Errorf("the control socket %s is in use by pid %d (uid %d); give one daemon every -i, or this one another --socket",
-			addr.Name, peer.PID, peer.UID)
+		return inUse(addr.Name, conn)
 	}
 	if strings.HasPrefix(addr.Name, "@") {
-		return fmt.Errorf("the control socket %s is held by a process that does not answer; find it with `ss -xap`, or name another with --socket", addr.Name)
+		return &takenError{text: fmt.Sprintf("the control socket %s is held by a process that does not answer; find it with `ss -xap`, or name another with --socket", addr.Name)}
 	}
 	if info, statErr := os.Lstat(addr.Name); statErr == nil && info.Mode().Type() != fs.ModeSocket {
 		return fmt.Errorf("%s exists and is not a socket; name another path with --socket", addr.Name)
