@@ -72,6 +72,7 @@ func (a *attempt) supervise(*testing.T) {
 	n := newNetwork(t, &a.settings, a.plan, a.timeline)
 	_ = n.fabric.Reshape(func(s *shaping.Shape) { s.Latency = exploreLatency }) // it is not negative
 
+	n.hangsAt = time.Now().Add(a.deadline)
 	hang := make(chan string, 3) // the first word counts, and an empty one means all is well
 	a.plan.Storm = func() { hang <- fmt.Sprint(a.stormSize, " packets") }
 	timer := time.AfterFunc(a.deadline, func() { hang <- fmt.Sprint(a.deadline, " of virtual time") })

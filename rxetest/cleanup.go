@@ -28,6 +28,9 @@ func (n *Network) cleanup() {
 	if n.plan != nil {
 		n.plan.Finish()
 	}
+	if len(stuck) == 0 {
+		n.awaitObjects()
+	}
 	if err := n.close(); err != nil {
 		t.Errorf("rxetest: closing the network: %v", err)
 	}

@@ -7,6 +7,7 @@ import (
 	"os"
 	"path/filepath"
 	"testing"
+	"testing/synctest"
 	"time"
 
 	"github.com/gorxe/gorxe/cm"
@@ -56,6 +57,13 @@ func TestVerdicts(t *testing.T) {
 			pd := must(h.Device().AllocPD())
 			h.Go(func(ctx context.Context) { <-ctx.Done(); time.Sleep(time.Minute); pd.Close() })
 		}},
+		"closed by a slow, plain goroutine": {body: func(_ rxetest.T, n network) {
+			dev := n.AddHost("a").Device()
+			pd, cq := must(dev.AllocPD()), must(dev.CreateCQ(1))
+			go func() { time.Sleep(90 * time.Second); pd.Close(); time.Sleep(90 * time.Second); cq.Close() }()
+		}},
+		"object under a short timeout": {body: func(_ rxetest.T, n network) { must(n.AddHost("a").Device().AllocPD()) },
+			opt: rxetest.Timeout(time.Second), want: rxetest.Leaked},
 		"goroutine that stays": {body: func(_ rxetest.T, n network) { n.AddHost("a").Go(func(context.Context) { blockForEver() }) },
 			opt: rxetest.Timeout(2 * time.Hour), want: rxetest.Failed, says: []string{"started at rxetest/cleanup_test.go:", "did not return"}},
 		"plain goroutine": {body: func(rxetest.T, network) { go blockForEver() },
@@ -167,4 +175,45 @@ func TestVethWithoutMainSaysWhatToDo(t *testing.T) {
 	if contains(t, out, "func TestMain(m *testing.M) { rxetest.Main(m) }"); passed {
 		t.Error("the test has passed")
 	}
+}
+
+// As in net/http, each handler has a goroutine that nobody waits for.
+func TestAPlainHandlerGetsTimeToFinish(t *testing.T) {
+	everywhere(t, func(t rxetest.T, net *rxetest.Network) {
+		client, server := net.AddHost("client"), net.AddHost("server")
+		net.Connect(client, server)
+		listener := must(server.CM().Listen(":7", cm.ListenConfig{}))
+		defer listener.Close()
+		accepted := make(chan struct{})
+		go func() {
+			conn := must(listener.Accept(context.Background()))
+			defer conn.Close()
+			close(accepted)
+			<-conn.Done()
+			time.Sleep(100 * time.Millisecond)
+		}()
+		defer must(client.CM().Dial(t.Context(), "server:7", cm.ConnConfig{})).Close()
+		<-accepted
+	})
+}
+
+func TestATidyTestEndsAtOnce(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		var ended time.Time
+		t.Cleanup(func() {
+			if took := time.Since(ended); took > time.Millisecond {
+				t.Errorf("the network took %v to close", took)
+			}
+		})
+		net := rxetest.NewNetwork(t)
+		a, b, crashed := net.AddHost("a"), net.AddHost("b"), net.AddHost("c")
+		net.Connect(a, b)
+		serve(t, b)
+		conn := must(a.CM().Dial(t.Context(), "b:7174", cm.ConnConfig{}))
+		net.Partition(a)
+		ok(t, conn.Close()) // which leaves the manager repeating its request
+		must(crashed.Device().AllocPD())
+		crashed.Crash()
+		ended = time.Now()
+	})
 }

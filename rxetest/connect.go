@@ -7,6 +7,7 @@ import (
 	"runtime"
 	"slices"
 
+	"github.com/gorxe/gorxe/internal/private"
 	"github.com/gorxe/gorxe/rxe"
 )
 
@@ -97,6 +98,10 @@ func (e *End) build(h *Host) (at rxe.Endpoint, err error) {
 		return at, err
 	}
 	e.parts = append(e.parts, e.QP)
+	for _, part := range e.parts { // nobody will close them, so the end of the test must not wait
+		serial, _, _ := private.Of(dev).Describe(part)
+		h.current.Load().open.forget(serial)
+	}
 	return e.QP.Endpoint(gid)
 }
 

@@ -10,8 +10,8 @@
 // tests and inside a testing/synctest bubble. With [Veth] the same test runs over
 // Linux's own interfaces.
 //
-// When the test ends, the network closes everything. It fails the test for objects
-// that were left open, and for lifecycle mistakes that did harm, such as a
+// When the test ends, the network closes everything. It gives goroutines time to close
+// their objects, and fails the test for those that stay open, and for lifecycle mistakes that did harm, such as a
 // completion that was consumed after its QP was destroyed. If the test has failed
 // for any reason, it logs a ladder of the last events, and writes the last packets
 // to a pcap file in the test's artifact directory.

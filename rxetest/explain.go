@@ -32,7 +32,11 @@ type failure struct {
 func (f failure) explain(t T) {
 	t.Helper()
 	entries := f.timeline.Entries()
-	if shown := slices.DeleteFunc(slices.Clone(entries), func(e timeline.Entry) bool { return !inText(&e) }); len(shown) > 0 {
+	var keepAlives dissect.KeepAlives // those that arrive would crowd out the rest
+	hidden := func(e timeline.Entry) bool {
+		return !inText(&e) || e.IsPacket() && keepAlives.Match(&e.Packet.Header, e.Packet.Data) && !e.Lost
+	}
+	if shown := slices.DeleteFunc(slices.Clone(entries), hidden); len(shown) > 0 {
 		var ladder strings.Builder
 		f.timeline.Draw(timeline.NewLadder(&ladder), shown[max(len(shown)-ladderSize, 0):], describe)
 		t.Logf("rxetest: the last events (-x marks a packet that did not arrive):\n%s", strings.TrimSuffix(ladder.String(), "\n"))

@@ -25,6 +25,7 @@ type incarnation struct {
 	ctx     context.Context
 	cancel  context.CancelFunc
 
+	open     openObjects
 	server   *uverbs.Server
 	programs []*Program // guarded by the network's mu
 	// hasPrograms says that a leak comes from a program's exit, not from the host's end.
@@ -44,6 +45,7 @@ func (h *Host) startLocked() error {
 		if e.Name == trace.ObjectLeak && in.hasPrograms.Load() {
 			n.excused.Store(leak{e.Time, e.Object}, nil)
 		}
+		in.open.record(&e)
 		if checker.Record(e); worthKeeping(&e) {
 			n.timeline.Event(h.name, e)
 		}
@@ -131,9 +133,13 @@ func (h *Host) crashLocked() error {
 // endLocked may be called twice.
 func (in *incarnation) endLocked() error {
 	in.cancel()
+	in.killProgramsLocked()
+	return in.Close()
+}
+
+func (in *incarnation) killProgramsLocked() {
 	for _, p := range in.programs {
 		p.kill()
 	}
 	in.hasPrograms.Store(false)
-	return in.Close()
 }

@@ -28,6 +28,7 @@ type Network struct {
 	t                     T
 	strict, strictDevices bool
 	plan                  *explore.Plan // nil unless under Explore
+	hangsAt               time.Time     // zero unless under Explore
 	ctx                   context.Context
 	cancel                context.CancelFunc
 	checker               check.Checker
@@ -58,7 +59,11 @@ func NewNetwork(t T, opts ...Option) *Network {
 	if err := s.take(opts); err != nil {
 		t.Fatalf("rxetest: %v", err)
 	}
-	return newNetwork(t, &s, nil, timeline.New(timelineSize))
+	n := newNetwork(t, &s, nil, timeline.New(timelineSize))
+	if inBubble() {
+		n.boundKeepAlives()
+	}
+	return n
 }
 
 func newNetwork(t T, s *settings, p *explore.Plan, record *timeline.Timeline) *Network {

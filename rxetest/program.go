@@ -2,14 +2,10 @@ package rxetest
 
 import (
 	"context"
-	"errors"
 	"fmt"
-	"io"
-	"log/slog"
 	"os"
 	"slices"
 	"strings"
-	"sync"
 	"syscall"
 	"time"
 
@@ -25,78 +21,18 @@ const (
 )
 
 // Program is a process that runs on a [Host]. It is killed when its host crashes or
-// the test ends. Only [Host.Start] makes one; the zero value is not usable. Its
+// the test ends. Only [Host.Start] and [Cmd.Start] make one; the zero value is not usable. Its
 // methods may be called concurrently.
 type Program struct {
-	on      *incarnation
-	name    string
-	process *supervisor.Process
-	pipe    *os.File
-	output  tail
+	on       *incarnation
+	name     string
+	process  *supervisor.Process
+	pipe     *os.File
+	terminal bool
+	output   tail
 
 	done   chan struct{}
 	status syscall.WaitStatus // set before done is closed
-}
-
-// Start runs an unmodified program, such as rping, with the host's devices as its only
-// ones, as "gorxe exec" does. It has the test's environment and directory. On a [Veth]
-// network it also has the host's interface, and so can reach other hosts by TCP.
-//
-// What the program leaves open is no leak, since the kernel would free it too. If the
-// test fails, the program's output is logged.
-//
-// Start needs real time, and skips the test except on Linux.
-func (h *Host) Start(name string, args ...string) *Program {
-	n := h.net
-	n.t.Helper()
-	if inBubble() {
-		n.t.Fatalf("rxetest: Start needs real time, so it works neither under Explore nor in a synctest bubble")
-	}
-	p := &Program{name: fmt.Sprintf("%s on %v", name, h), done: make(chan struct{})}
-	err := n.locked(func() error {
-		if p.on = h.current.Load(); p.on.Crashed() {
-			return errors.New("the host has crashed; call Restart first")
-		}
-		args = append([]string{name}, args...)
-		n.note(h, timeline.KindStep, "start "+strings.Join(args, " "))
-		return p.startLocked(h, args)
-	})
-	if errors.Is(err, errors.ErrUnsupported) {
-		skip(n.t, err)
-	}
-	if err != nil {
-		n.t.Fatalf("rxetest: starting %s: %v", p.name, err)
-	}
-	return p
-}
-
-func (p *Program) startLocked(h *Host, args []string) error {
-	pipe, w, err := os.Pipe()
-	if err != nil {
-		return err
-	}
-	defer w.Close()
-	p.on.hasPrograms.Store(true)
-	err = h.machine.Ports[0].Within(func() (err error) {
-		p.process, err = supervisor.Start(supervisor.Config{
-			Args: args, Stdout: w, Stderr: w, Backend: p.on.server.Connect,
-			Logger: slog.New(slog.NewTextHandler(&p.output, nil)),
-		})
-		return err
-	})
-	if err != nil {
-		return errors.Join(err, pipe.Close())
-	}
-	n := h.net
-	p.pipe, p.on.programs, n.programs = pipe, append(p.on.programs, p), append(n.programs, p)
-	go func() {
-		defer close(p.done)
-		_, _ = io.Copy(&p.output, pipe)
-		<-p.process.Done()
-		p.status = p.process.Wait()
-		n.timeline.Add(timeline.Exit(h.name, "", args[0], p.status))
-	}()
-	return nil
 }
 
 // kill may be called twice.
@@ -146,6 +82,31 @@ func (p *Program) WaitListening(ctx context.Context, port uint16) error {
 	return nil
 }
 
+// WaitLine waits for a line of [Program.Output] that contains text, and returns the first
+// such line without its newline. It fails if the program ends first. See [Cmd.Terminal].
+func (p *Program) WaitLine(ctx context.Context, text string) (string, error) {
+	search := lineSearch{text: []byte(text)}
+	for {
+		ended := chans.Poll(p.done)
+		line, more := search.next(&p.output, ended)
+		if more == nil {
+			return line, nil
+		} else if ended {
+			return "", fmt.Errorf("%s never printed %q, and %s%s", p.name, text, p.fate(), p.lastWords())
+		}
+		select {
+		case <-more:
+		case <-p.done:
+		case <-ctx.Done():
+			hint := ""
+			if !p.terminal {
+				hint = "; set Cmd.Terminal if it holds its output back"
+			}
+			return "", fmt.Errorf("%s has not printed %q (%w%s)%s", p.name, text, ctx.Err(), hint, p.lastWords())
+		}
+	}
+}
+
 // Signal sends a signal to the program. It fails with [os.ErrProcessDone] if that has ended.
 func (p *Program) Signal(sig os.Signal) error {
 	number, ok := sig.(syscall.Signal)
@@ -156,8 +117,7 @@ func (p *Program) Signal(sig os.Signal) error {
 }
 
 // Output returns the last MiB of the program's standard output and error, mixed with
-// what gorxe has to say about its failures. C programs hold their standard output
-// back until they exit, unless they are run through "stdbuf -oL".
+// what gorxe has to say about its failures. See [Cmd.Terminal].
 func (p *Program) Output() string { return p.output.last(maxOutput) }
 
 func (p *Program) lastWords() string {
@@ -165,26 +125,4 @@ func (p *Program) lastWords() string {
 		return "; its output ends:\n" + text
 	}
 	return ", with no output"
-}
-
-// tail is a writer that keeps at least the last maxOutput bytes.
-type tail struct {
-	mu   sync.Mutex
-	text []byte
-}
-
-func (t *tail) Write(p []byte) (int, error) {
-	t.mu.Lock()
-	defer t.mu.Unlock()
-	if len(t.text) > 2*maxOutput {
-		t.text = slices.Delete(t.text, 0, len(t.text)-maxOutput)
-	}
-	t.text = append(t.text, p...)
-	return len(p), nil
-}
-
-func (t *tail) last(n int) string {
-	t.mu.Lock()
-	defer t.mu.Unlock()
-	return string(t.text[max(len(t.text)-n, 0):])
 }

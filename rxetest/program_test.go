@@ -3,9 +3,12 @@ package rxetest_test
 import (
 	"context"
 	"errors"
+	"fmt"
 	"os"
+	"path/filepath"
 	"strings"
 	"testing"
+	"time"
 
 	"github.com/gorxe/gorxe/internal/netns/netnstest"
 	"github.com/gorxe/gorxe/rxetest"
@@ -63,4 +66,51 @@ func TestAProgramOnVethHasItsHostsInterface(t *testing.T) {
 func TestStartNeedsRealTime(t *testing.T) {
 	f := verdict(t, func(_ rxetest.T, net *rxetest.Network) { net.AddHost("a").Start("true") })
 	contains(t, f.Log, "Start needs real time")
+}
+
+func TestCommand(t *testing.T) {
+	t.Parallel()
+	netnstest.Tool(t, "sh")
+	h, dir := rxetest.NewNetwork(t).AddHost("a"), must(filepath.EvalSymlinks(t.TempDir()))
+	ok(t, os.WriteFile(filepath.Join(dir, "script"), []byte(`echo "$(pwd -P) $COLOUR [$HOME]"`), 0o700))
+	cmd := h.Command("./script")
+	cmd.Dir, cmd.Env = dir, []string{"COLOUR=red", "COLOUR=blue"}
+	if line := must(cmd.Start().WaitLine(t.Context(), "")); line != dir+" blue []" {
+		t.Errorf("it printed %q", line)
+	}
+}
+
+func TestWaitLine(t *testing.T) {
+	t.Parallel()
+	sh := netnstest.Tool(t, "sh")
+	h := rxetest.NewNetwork(t).AddHost("a")
+	p := h.Start(sh, "-c", `yes | head -c 5000000; printf 'port '; sleep 0.05; echo 7; echo port 8; printf unfinished; exec sleep 1000`)
+	for range 2 {
+		if line := must(p.WaitLine(t.Context(), "port")); line != "port 7" {
+			t.Errorf("the line is %q", line)
+		}
+	}
+	over, cancel := context.WithCancel(t.Context())
+	cancel()
+	if _, err := p.WaitLine(over, "unfinished"); !errors.Is(err, context.Canceled) || !strings.Contains(err.Error(), "Cmd.Terminal") {
+		t.Errorf("a line without its end: %v", err)
+	}
+
+	p = h.Start(sh, "-c", "printf unfinished; exit 3")
+	must(p.WaitLine(t.Context(), "unfinished"))
+	_, err := p.WaitLine(t.Context(), "ready")
+	contains(t, fmt.Sprint(err), `never printed "ready"`, "status 3", "unfinished")
+}
+
+func TestATerminalShowsEachLineAtOnce(t *testing.T) {
+	t.Parallel()
+	// sed prints through stdio, and its input stays open.
+	cmd := rxetest.NewNetwork(t).AddHost("a").Command(netnstest.Tool(t, "sh"), "-c", "(echo one; sleep 1000) | sed s/one/two/")
+	cmd.Terminal = true
+	p := cmd.Start()
+	ctx, cancel := context.WithTimeout(t.Context(), time.Minute)
+	defer cancel()
+	if _, err := p.WaitLine(ctx, "two"); err != nil || p.Output() != "two\n" {
+		t.Errorf("%v, with the output %q", err, p.Output())
+	}
 }

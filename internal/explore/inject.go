@@ -44,6 +44,12 @@ func (in *injector) Send(packets []link.Packet) (int, error) {
 	in.mu.Lock()
 	defer in.mu.Unlock()
 	for i := range packets {
+		if in.plan.keepAlives.Match(&packets[i].Header, packets[i].Data) {
+			if _, err := in.Link.Send(packets[i : i+1]); err != nil {
+				return i, err
+			}
+			continue
+		}
 		s := stream{in.Name, fault.OpOf(packets[i].Data)}
 		if in.late != nil && in.late.Stop() {
 			in.late.Reset(in.plan.Lag)

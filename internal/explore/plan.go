@@ -6,6 +6,7 @@ import (
 	"time"
 
 	"github.com/gorxe/gorxe/internal/chans"
+	"github.com/gorxe/gorxe/internal/dissect"
 	"github.com/gorxe/gorxe/rxe/fault"
 )
 
@@ -24,6 +25,10 @@ type Plan struct {
 	// Lag, if it is set before the first packet, is how long a delayed one stays behind the
 	// packet that overtakes it. In real time, a program could else see either of them first.
 	Lag time.Duration
+
+	// keepAlives get no numbers and no faults. Time alone makes them, so they would shift
+	// the names of cases, and make a run that hangs look busy.
+	keepAlives dissect.KeepAlives
 
 	mu      sync.Mutex
 	pending []Step
