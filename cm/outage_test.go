@@ -87,6 +87,33 @@ func TestLinkDownHangEmergesFromTheQuirk(t *testing.T) {
 	})
 }
 
+// As on Linux 5.10, QP1 sends again after the outage, and never receives.
+func TestStuckCursorOnceTheLinkIsBack(t *testing.T) {
+	inEmptyWorld(t, func(w *world) {
+		client, h := w.host(), w.host(func(h *host) { h.rxe.Quirks = rxe.QuirkStuckCursor })
+		h.listen(h.id())
+		var peers, ids [4]*cm.ID
+		for i := range ids {
+			peers[i], ids[i] = connect(client, h)
+		}
+		h.fault("link-down for=1s")
+		for _, id := range ids[:3] {
+			check(id.Disconnect())
+		}
+		h.after(0, cm.EventDisconnected, -110)
+		h.next(cm.EventTimewaitExit)
+		client.silent()
+		check(ids[3].Disconnect())
+		for _, peer := range peers[1:] {
+			equal(w.t, "the peer's ID", client.after(0, cm.EventDisconnected, 0).ID, peer)
+			check(peer.Disconnect())
+		}
+		for range ids[1:] {
+			equal(w.t, "the status without a DREP", h.next(cm.EventDisconnected).Status, -110)
+		}
+	})
+}
+
 func TestLinkDownWithoutTheQuirk(t *testing.T) {
 	inEmptyWorld(t, func(w *world) {
 		h, ids := threePaths(w, 0)

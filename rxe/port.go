@@ -77,6 +77,13 @@ func (d *Device) applyChanges() {
 		if d.wasUp && !iface.Up && d.cfg.Quirks&QuirkFlushOnLinkDown != 0 {
 			d.failQPs(fmt.Errorf("%s: %w", iface.Name, link.ErrDown))
 		}
+		if !d.wasUp && iface.Up && d.cfg.Quirks&QuirkStuckCursor != 0 {
+			for _, qp := range d.QPs() {
+				qp.mu.Lock()
+				qp.proto.LinkReturned()
+				qp.mu.Unlock()
+			}
+		}
 		d.wasUp = iface.Up
 	}
 	if leader, ok := d.member.(attach.Leader); ok && len(events) > 0 {

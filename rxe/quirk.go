@@ -13,7 +13,8 @@ type Quirks uint32
 const (
 	// QuirkStuckCursor is rxe's send queue in Linux 5.10: when a request cannot be
 	// sent, the transmit cursor stays on it. Once QP1 has been revived after such a
-	// failure, nothing posted to it is sent or completed.
+	// failure, nothing posted to it is sent or completed before a post that follows
+	// the link's return, and it never receives again.
 	QuirkStuckCursor Quirks = 1 << iota
 	// QuirkKeepDestroyedQP is the RDMA CM of 2007: an ID keeps its QP after that
 	// was destroyed, and modifies it when a reject arrives.

@@ -222,7 +222,8 @@ func (q *QP) failOldest(status Status, cause error) {
 	if q.StuckCursor && status == LocalQPOperation {
 		// Linux 5.10 reports every local failure as a protection error and leaves
 		// the cursor on the failed request, where nothing posted later gets past it.
-		status, r.next = LocalProtection, failed
+		// It also flushes the receives, and the MAD layer never posts QP1's again.
+		status, r.next, q.resp.deaf = LocalProtection, failed, q.QPN == roce.GSIQPN
 	}
 	q.completeOldest(status, cause)
 	if q.Service == roce.ServiceRC {
@@ -231,6 +232,10 @@ func (q *QP) failOldest(status Status, cause error) {
 		q.enter(SQE)
 	}
 }
+
+// LinkReturned has the next post move a stuck cursor on to the requests that wait behind
+// it. Linux 5.10 gets there by sending the failed request again.
+func (q *QP) LinkReturned() { q.req.unstick = int32(q.req.next-q.req.queue.Head()) < 0 }
 
 // flushSends completes every request in the send queue as flushed.
 func (q *QP) flushSends() {

@@ -24,6 +24,7 @@ type requester struct {
 	sending    bool // the batch holds request packets other than probes
 	sharing    bool // the shared window may still have something of this QP's
 	draining   bool // SendDrained is still to be raised
+	unstick    bool // see LinkReturned
 
 	flight flight
 	reads  reads
@@ -33,6 +34,9 @@ type requester struct {
 // Post adds a request to the send queue and returns it for the caller to fill
 // in. It is zero, except that SGL and Inline keep their storage.
 func (q *QP) Post() *Send {
+	if r := &q.req; r.unstick {
+		r.next, r.unstick = r.queue.Head(), false
+	}
 	w := q.req.queue.Push()
 	*w = Send{SGL: w.SGL[:0], Inline: w.Inline[:0]}
 	return w

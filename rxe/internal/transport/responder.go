@@ -38,6 +38,7 @@ type responder struct {
 
 	recv    Recv
 	hasRecv bool
+	deaf    bool // with StuckCursor: QP1 takes no more receives
 
 	replier
 }

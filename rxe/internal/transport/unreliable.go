@@ -52,7 +52,7 @@ func (q *QP) receiveDatagram(h *roce.Header, p *roce.Packet, out *Batch) drop.Re
 	switch {
 	case len(p.Payload) > roce.MaxPayload:
 		return drop.InvalidRequest
-	case !q.takeRecvFor(p):
+	case r.deaf || !q.takeRecvFor(p):
 		return drop.NoReceive
 	case int64(length) > sglLength(r.recv.SGL):
 		return drop.ReceiveTooSmall // the receive waits for a shorter one
