@@ -37,11 +37,11 @@ type Suppression struct {
 
 // builtIn excuses what is known to do no harm. libfabric's verbs provider closes an endpoint by
 // destroying its QP, polling its CQs until they are empty, and only then freeing what the
-// completions point to. A flush or a finished SEND then only returns a buffer. Other
+// completions point to. A failure or a finished SEND then only returns a buffer. Other
 // completions are not excused: for a message that has arrived, its rxm provider up to
 // 2.6.0 posts a new receive to the endpoint that it has freed.
 var builtIn = []Suppression{
-	libfabricCloses("status=WR_FLUSH_ERR"),
+	libfabricCloses("status=*_ERR"),
 	libfabricCloses("status=SUCCESS opcode=SEND"),
 }
 

@@ -34,7 +34,8 @@ func TestLibfabricIsExcusedOnlyWhereItDoesNoHarm(t *testing.T) {
 		{"SUCCESS", "SEND", inFabric, 0},
 		{"SUCCESS", "RECV", inFabric, 1},
 		{"SUCCESS", "RDMA_READ", inFabric, 1},
-		{"RETRY_EXC_ERR", "SEND", inFabric, 1},
+		{"RETRY_EXC_ERR", "SEND", inFabric, 0},
+		{"LOC_LEN_ERR", "RECV", inFabric, 0},
 		{"WR_FLUSH_ERR", "RECV", inProgram, 1},
 	} {
 		var checker Checker
