@@ -65,8 +65,8 @@ type explorer struct {
 	Config
 	// clean is the run without faults, once it has ended.
 	clean *trial
-	// healthy is what Health said before the case. There is only one at a time.
-	healthy *health
+	// peer is nil without Health. With it, one case runs at a time.
+	peer *monitor
 	// busy has a token for each case that is likely to need a processor.
 	busy chan struct{}
 
@@ -77,7 +77,11 @@ type explorer struct {
 }
 
 func newExplorer(cfg Config) *explorer {
-	return &explorer{Config: cfg, names: []string{explore.Case{}.String()}, judged: map[string]report.Case{}}
+	e := &explorer{Config: cfg, names: []string{explore.Case{}.String()}, judged: map[string]report.Case{}}
+	if cfg.Health != "" {
+		e.peer = &monitor{ask: func(ctx context.Context) health { return askHealth(ctx, cfg.Health) }}
+	}
+	return e
 }
 
 // All runs the search until it, the budget or ctx ends. With an error it returns the cases so far.
@@ -133,6 +137,9 @@ func (e *explorer) examine(ctx context.Context, p *explore.Plan) (passed, stop b
 	}
 	c := first.judge(e.clean)
 	passed = c.Outcome == report.Passed
+	if c.Wrong() && e.Lab.Interface != "" {
+		e.checkPeer(ctx, c.Name)
+	}
 	if !passed && e.admit(ctx) {
 		if second := e.run(ctx, explore.NewPlan(p.Case), nil, func() { <-e.busy }); second != nil {
 			c = better(c, second.judge(e.clean))
@@ -140,6 +147,13 @@ func (e *explorer) examine(ctx context.Context, p *explore.Plan) (passed, stop b
 	}
 	e.record(c)
 	return passed, e.failed()
+}
+
+// checkPeer ends the search if a real peer has stopped serving, since every later case would get the blame.
+func (e *explorer) checkPeer(ctx context.Context, after string) {
+	if t := e.run(ctx, explore.NewPlan(nil), nil, nil); t != nil && (t.CutShort != nil || t.Status.ExitStatus() != 0) {
+		e.fail(fmt.Errorf("after %s the command fails without faults too, so that case or the one before has broken the peer; restart it", after))
+	}
 }
 
 // better returns what to report of two runs of a case, of which the first has not passed.
@@ -159,6 +173,12 @@ func Only(ctx context.Context, cfg Config, only explore.Case, terminal Terminal)
 	const tries = 3
 	e := newExplorer(cfg)
 	e.names = []string{only.String()}
+	if e.peer != nil && len(only) > 0 {
+		e.Notice("running the command without faults first, since a peer's first connection may change its state")
+		if e.run(ctx, explore.NewPlan(nil), nil, nil) == nil {
+			return e.result()
+		}
+	}
 	for try := 1; ; try++ {
 		t := e.run(ctx, explore.NewPlan(only), &terminal, nil)
 		if t == nil {

@@ -1,12 +1,10 @@
 package explorer
 
 import (
-	"cmp"
 	"context"
-	"errors"
 	"fmt"
 	"os/exec"
-	"strings"
+	"slices"
 	"time"
 
 	"github.com/gorxe/gorxe/internal/chans"
@@ -15,7 +13,10 @@ import (
 const (
 	// healthLimit is how long one run of the health command may take.
 	healthLimit = 30 * time.Second
+	// healthEvery is the shortest pause between two runs. It grows with the wait.
 	healthEvery = 500 * time.Millisecond
+	// A state is steady when steadyRuns runs in a row agree. steadyTries are made.
+	steadyRuns, steadyTries = 3, 20
 )
 
 // health is what the health command has said. Its status is -1 if it was killed.
@@ -25,56 +26,85 @@ type health struct {
 }
 
 func (h health) String() string {
-	fate := fmt.Sprint("status ", h.status)
 	if h.status < 0 {
-		fate = fmt.Sprint("killed, or no answer in ", healthLimit)
+		return fmt.Sprintf("killed, or no answer in %v\n%s", healthLimit, h.output)
 	}
-	return strings.TrimSpace(fate + "\n" + h.output)
+	return fmt.Sprintf("status %d\n%s", h.status, h.output)
 }
 
-func (e *explorer) askHealth(ctx context.Context) health {
+func askHealth(ctx context.Context, command string) health {
 	ctx, cancel := context.WithTimeout(ctx, healthLimit)
 	defer cancel()
 	var output tail
-	cmd := exec.CommandContext(ctx, "/bin/sh", "-c", e.Health)
+	cmd := exec.CommandContext(ctx, "/bin/sh", "-c", command)
 	cmd.Stdout, cmd.Stderr, cmd.WaitDelay = &output, &output, time.Second
 	_ = cmd.Run() // the status tells
 	return health{cmd.ProcessState.ExitCode(), string(output.text)}
 }
 
-// learnHealth notes the state before the first case.
-func (e *explorer) learnHealth(ctx context.Context) error {
+// monitor follows the state of a real peer from case to case.
+type monitor struct {
+	ask func(context.Context) health
+	// states has the one at the start, and then each that an unhealthy case has left.
+	// A return to any of them is a recovery.
+	states []health
+}
+
+// steady returns the last two answers. They differ if the state has not come to rest.
+func (m *monitor) steady(ctx context.Context, now health) (before, after health) {
+	before = now
+	for same, try := 1, 1; same < steadyRuns && try < steadyTries && now.status >= 0 && chans.Sleep(ctx, healthEvery) == nil; try++ {
+		if next := m.ask(ctx); next != now {
+			before, now, same = now, next, 1
+		} else if same++; same == steadyRuns {
+			before = now
+		}
+	}
+	return before, now
+}
+
+// learn notes the state before the first case.
+func (m *monitor) learn(ctx context.Context, notice func(string)) error {
 	const cannotRun, notFound = 126, 127
-	if e.Health == "" || e.healthy != nil {
+	if m == nil || m.states != nil {
 		return nil
 	}
-	first := e.askHealth(ctx)
-	if first.status < 0 || first.status == cannotRun || first.status == notFound {
-		return fmt.Errorf("the health command does not work: %v", first)
+	before, now := m.steady(ctx, m.ask(ctx))
+	switch {
+	case now.status < 0 || now.status == cannotRun || now.status == notFound:
+		return fmt.Errorf("the health command does not work: %v", now)
+	case before != now:
+		return fmt.Errorf("the health command keeps changing its answer; leave times and counters out of it:\n%s", compare(before, now).lines)
+	case now.status != 0:
+		notice(fmt.Sprint("the health command fails already, and that is taken for the healthy state: ", now))
 	}
-	if e.healthy = &first; e.askHealth(ctx) != first {
-		return errors.New("the health command says something else each time; leave times and counters out of its output")
-	}
+	m.states = []health{now}
 	return nil
 }
 
-// awaitHealth returns nil once the peer is as it was. If it does not get there, the next case starts from its new state.
-func (e *explorer) awaitHealth(ctx context.Context) *problem {
-	if e.healthy == nil {
+// await returns nil once the peer is as it was. If it does not get there, the next case starts from its new state.
+func (m *monitor) await(ctx context.Context, limit time.Duration) *problem {
+	if m == nil {
 		return nil
 	}
-	limit := cmp.Or(e.Timeout, DefaultTimeout)
-	for started := time.Now(); ; {
-		before, now := *e.healthy, e.askHealth(ctx)
-		if now == before {
+	started, now := time.Now(), m.ask(ctx)
+	for waited := time.Since(started); !slices.Contains(m.states, now) && waited < limit; waited = time.Since(started) {
+		if chans.Sleep(ctx, min(max(healthEvery, waited/8), limit-waited)) != nil {
 			return nil
 		}
-		if time.Since(started) >= limit || chans.Sleep(ctx, healthEvery) != nil {
-			e.healthy = &now
-			return &problem{
-				outcome: Unhealthy, summary: fmt.Sprintf("the health command still says something else after %v", limit),
-				cause: now.String(), details: fmt.Sprintf("before: %v\nafter: %v\n", before, now),
-			}
-		}
+		now = m.ask(ctx)
+	}
+	if !slices.Contains(m.states, now) {
+		_, now = m.steady(ctx, now)
+	}
+	if i := slices.Index(m.states, now); i >= 0 {
+		m.states = m.states[:i+1]
+		return nil
+	}
+	change := compare(m.states[len(m.states)-1], now)
+	m.states = append(m.states, now)
+	return &problem{
+		outcome: Unhealthy, summary: fmt.Sprintf("the health command still says something else after %v", limit),
+		cause: change.kind, details: change.lines,
 	}
 }

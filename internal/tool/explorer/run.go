@@ -1,6 +1,7 @@
 package explorer
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -57,12 +58,12 @@ func (e *explorer) run(ctx context.Context, p *explore.Plan, terminal *Terminal,
 	t := &trial{cfg: e.Lab, timeout: e.Timeout}
 	t.cfg.Plan, t.cfg.Timeline, t.cfg.Check.On = p, timeline.New(window), true
 	p.Calls, p.Lag = p.Calls || slices.Contains(e.Faults, explore.Fail), lag
-	err := e.learnHealth(ctx)
+	err := e.peer.learn(ctx, e.Notice)
 	if err == nil {
 		err = e.runIn(ctx, t, terminal, idle)
 	}
 	if err == nil {
-		t.unhealthy = e.awaitHealth(ctx)
+		t.unhealthy = e.peer.await(ctx, cmp.Or(e.Timeout, DefaultTimeout))
 	}
 	if ctx.Err() != nil {
 		return nil

@@ -1,0 +1,73 @@
+package explorer
+
+import (
+	"fmt"
+	"regexp"
+	"slices"
+	"strconv"
+	"strings"
+)
+
+// change is the difference between two answers of the health command.
+type change struct {
+	// lines has those that went, after "- ", and those that came, after "+ ".
+	lines string
+	// kind is equal for two leaks of the same things, although the second starts from higher counts.
+	kind string
+}
+
+var number = regexp.MustCompile(`\b\d+\b`)
+
+func compare(before, after health) change {
+	went, came := linesOnlyIn(before, after), linesOnlyIn(after, before)
+	var lines strings.Builder
+	var kinds []string
+	for _, line := range went {
+		fmt.Fprintln(&lines, "-", line)
+	}
+	for _, line := range came {
+		fmt.Fprintln(&lines, "+", line)
+		if i := slices.IndexFunc(went, func(old string) bool { return shape(old) == shape(line) }); i >= 0 {
+			kinds = append(kinds, growth(went[i], line))
+			went = slices.Delete(went, i, i+1)
+		} else {
+			kinds = append(kinds, "+ "+shape(line))
+		}
+	}
+	for _, line := range went {
+		kinds = append(kinds, "- "+shape(line))
+	}
+	return change{lines.String(), joinSet(kinds)}
+}
+
+// linesOnlyIn returns the lines of a that b lacks, or has less often.
+func linesOnlyIn(a, b health) (only []string) {
+	others := map[string]int{}
+	for line := range strings.Lines(b.String()) {
+		others[strings.TrimSpace(line)]++
+	}
+	for line := range strings.Lines(a.String()) {
+		line = strings.TrimSpace(line)
+		if others[line]--; others[line] < 0 {
+			only = append(only, line)
+		}
+	}
+	return only
+}
+
+// shape returns a line without its numbers.
+func shape(line string) string { return number.ReplaceAllString(line, "N") }
+
+// growth returns a line with each number's difference from the old line, which has the same shape.
+func growth(old, line string) string {
+	olds := number.FindAllString(old, -1)
+	return number.ReplaceAllStringFunc(line, func(text string) string {
+		if len(olds) == 0 { // the old line had an N in this place
+			return text
+		}
+		was, _ := strconv.Atoi(olds[0]) // a number that is too long counts as the largest
+		is, _ := strconv.Atoi(text)
+		olds = olds[1:]
+		return fmt.Sprintf("%+d", is-was)
+	})
+}
