@@ -46,11 +46,11 @@ func newDaemonCommand(a *app) *cobra.Command {
 	)
 	cmd := &cobra.Command{
 		Use:   "daemon -i IFACE [-i IFACE]...",
-		Short: "Run RDMA devices on Ethernet interfaces",
+		Short: "Run RDMA devices on network interfaces",
 		Long: `Run an RDMA device on each interface, named rxe0, rxe1 and so on, until SIGTERM or Ctrl-C.
 
 The daemon answers 'gorxe ping', rping and 'gorxe perf', and lets local commands
-share its devices through the control socket. It needs CAP_NET_RAW and nothing else.
+share its devices through the control socket. It needs no privilege, but is faster with CAP_NET_RAW.
 An interface may be down or without an address, and may be deleted and made again.
 
 The log goes to standard error, as JSON with --json. SIGHUP reopens the --pcap file.
@@ -69,6 +69,7 @@ Under systemd's Type=notify the daemon reports when it is ready.`,
 			if err := cmp.Or(cfg.Device.Link.SuperFrames.UnmarshalText([]byte(superFrames)), level.UnmarshalText([]byte(logLevel))); err != nil {
 				return err
 			}
+			cfg.Device.Link.Kind = a.linkConfig().Kind
 			if !noResponders {
 				cfg.Responders = daemonResponders()
 			}
@@ -94,7 +95,8 @@ Under systemd's Type=notify the daemon reports when it is ready.`,
 		},
 	}
 	flags := cmd.Flags()
-	flags.StringArrayVarP(&cfg.Interfaces, "interface", "i", nil, "Ethernet `interface` to own; repeat it for more")
+	flags.StringArrayVarP(&cfg.Interfaces, "interface", "i", nil, "`interface` to own; repeat it for more")
+	a.linkFlag(cmd)
 	flags.StringVar(&cfg.Group, "group", "", "open the control socket to the members of `group`")
 	pcapFlag(cmd, &cfg.Pcap)
 	flags.StringVar(&cfg.Metrics, "metrics", "", "serve Prometheus metrics on `address`, such as 127.0.0.1:9791")

@@ -18,7 +18,12 @@ func doctorJob() daemon.Call[doctor.Options, doctor.Finding, daemon.None] {
 	return daemon.Call[doctor.Options, doctor.Finding, daemon.None]{
 		Name: "doctor",
 		Serve: func(ctx context.Context, env daemon.Env, o doctor.Options, report func(doctor.Finding)) (daemon.None, error) {
-			return daemon.None{}, env.Within(func() error { return doctor.Examine(ctx, env.Device, o, report) })
+			return daemon.None{}, env.Within(func() error {
+				if env.Link() == link.KindUDP {
+					return doctor.ExamineUDP(ctx, env.Manager, env.Device, o, report)
+				}
+				return doctor.Examine(ctx, env.Device, o, report)
+			})
 		},
 	}
 }
@@ -32,13 +37,13 @@ func newDoctorCommand(a *app) *cobra.Command {
 		Use:   "doctor [HOST]",
 		Short: "Say what will not work here, and the remedy",
 		Long: `Check privileges, the kernel, who holds UDP port 4791, whether 'gorxe exec' works,
-and each interface's GIDs and MTU. That only reads, so anyone may run it. But without
-CAP_NET_RAW or a daemon no interface can be opened, so the privileges line is then fail.
+and each interface's GIDs and MTU. That only reads, so anyone may run it.
 
 With -i it also opens the interface, or asks the daemon that owns it. With HOST it
 checks the route, the neighbour, whether a connection manager answers, and the largest
 packet that gets through. It sends pings, and requests about connections and ports
-that do not exist, so HOST needs no listener and keeps no state.
+that do not exist, so HOST needs no listener and keeps no state. On the UDP link it
+sends no pings, and cannot try large packets.
 
 Each line is ok, warn, fail or unknown. The exit status is 1 if any is fail.`,
 		Example: `  gorxe doctor
@@ -57,6 +62,7 @@ Each line is ok, warn, fail or unknown. The exit status is 1 if any is fail.`,
 			return a.doctor(cmd.Context(), target, doctor.Options{Host: target.Host, DSCP: mark})
 		},
 	}
+	a.linkFlag(cmd)
 	jobFlag(cmd, &iface)
 	dscpFlag(cmd, &mark)
 	return cmd
@@ -79,7 +85,7 @@ func (a *app) doctor(ctx context.Context, target daemon.Target, o doctor.Options
 	}
 	if target.Interface == "" && !target.Host.IsValid() {
 		doctor.Survey(report)
-	} else if err := examine(ctx, target, o, report); err != nil {
+	} else if err := a.examine(ctx, target, o, report); err != nil {
 		return err
 	}
 	if failed && writeErr == nil {
@@ -89,9 +95,9 @@ func (a *app) doctor(ctx context.Context, target daemon.Target, o doctor.Options
 }
 
 // examine runs the job. If that cannot start, it reports what can be read instead.
-func examine(ctx context.Context, target daemon.Target, o doctor.Options, report func(doctor.Finding)) error {
+func (a *app) examine(ctx context.Context, target daemon.Target, o doctor.Options, report func(doctor.Finding)) error {
 	started := false
-	_, err := doctorJob().Run(ctx, target, o, func(f doctor.Finding) {
+	_, err := doctorJob().Over(a.linkConfig()).Run(ctx, target, o, func(f doctor.Finding) {
 		started = true
 		report(f)
 	})
@@ -104,7 +110,7 @@ func examine(ctx context.Context, target daemon.Target, o doctor.Options, report
 	iface := target.Interface
 	if iface == "" {
 		var routeErr error
-		if iface, routeErr = link.InterfaceFor(target.Host, link.Config{}); routeErr != nil {
+		if iface, routeErr = link.InterfaceFor(target.Host, a.linkConfig()); routeErr != nil {
 			report(doctor.NoRoute(routeErr))
 			return nil
 		}

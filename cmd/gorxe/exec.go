@@ -39,9 +39,12 @@ With --json the verdict goes to standard error, as its last two lines.`,
   gorxe exec --check --report run.html --junit run.xml -- make test
   gorxe exec --fault 'drop rate=1%' -- sh -c 'rping -s -C 9 & sleep 1; rping -c -a 127.0.0.1 -C 9 -v'
   sudo gorxe exec -i eth0 -- ib_write_bw -x 1 192.0.2.2`,
-		Args: func(_ *cobra.Command, args []string) error {
+		Args: func(cmd *cobra.Command, args []string) error {
 			if len(args) == 0 {
 				return usageError("PROG, the program to run, is missing")
+			}
+			if cmd.Flags().Changed("link") && len(o.interfaces) == 0 {
+				return usageError("--link is for a device on the wire; name its interface with -i")
 			}
 			return nil
 		},
@@ -49,7 +52,8 @@ With --json the verdict goes to standard error, as its last two lines.`,
 	}
 	flags := cmd.Flags()
 	flags.SetInterspersed(false) // what follows PROG is its own
-	flags.StringArrayVarP(&o.interfaces, "interface", "i", nil, "put a device on this Ethernet `interface`; may be repeated")
+	flags.StringArrayVarP(&o.interfaces, "interface", "i", nil, "put a device on this `interface`; may be repeated")
+	a.linkFlag(cmd)
 	o.check.flags(cmd)
 	pcapFlag(cmd, &o.pcap)
 	o.files.flags(cmd)

@@ -97,7 +97,7 @@ func runExec(ctx context.Context, a *app, o *execOptions, args []string) error {
 
 func (o *execOptions) deviceOptions(a *app, log *slog.Logger) devices.Options {
 	opts := devices.Options{
-		Interfaces: o.interfaces, Socket: a.socket(), Faults: o.faults, Quirks: o.quirks, Pcap: o.pcap, Checker: o.check.checker(), Strict: o.check.Strict,
+		Interfaces: o.interfaces, Link: a.linkConfig().Kind, Socket: a.socket(), Faults: o.faults, Quirks: o.quirks, Pcap: o.pcap, Checker: o.check.checker(), Strict: o.check.Strict,
 		Handlers: daemonJobs(), Version: buildVersion().Version, Logger: log,
 	}
 	if o.files.wanted() || a.json {
@@ -132,12 +132,7 @@ func (l execLog) Enabled(_ context.Context, level slog.Level) bool {
 }
 
 func (l execLog) Handle(_ context.Context, r slog.Record) error {
-	line := r.Message
-	r.Attrs(func(a slog.Attr) bool {
-		line += " " + a.String()
-		return true
-	})
-	_, err := fmt.Fprintf(l.w, "gorxe exec: %s\n", printable(line))
+	_, err := fmt.Fprintf(l.w, "gorxe exec: %s\n", logLine(r))
 	return err
 }
 

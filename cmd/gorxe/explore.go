@@ -63,6 +63,7 @@ The exit status is 1 if a case went wrong, or if nothing was tested.`,
 	flags.SetInterspersed(false) // what follows CMD is its own
 	hostsFlag(cmd, &o.cfg.Lab.Hosts)
 	flags.StringVarP(&o.cfg.Lab.Interface, "interface", "i", "", "test a real peer through this `interface`, in place of a lab")
+	a.linkFlag(cmd)
 	flags.StringVar(&o.cfg.Health, "health", "", "with -i: after each case, this shell `command` must come to say what it said before")
 	labFlag(cmd, &o.kind)
 	networkFlags(cmd, &o.cfg.Lab.Network)
@@ -98,6 +99,8 @@ func (o *exploreOptions) validate(cmd *cobra.Command, args []string) error {
 			return usageError("--faults fail needs a lab, so it does not go with -i")
 		}
 		senders = lab.Hosts{{Name: explore.Local, Interfaces: 1}, {Name: explore.Peer, Interfaces: 1}}
+	} else if cmd.Flags().Changed("link") {
+		return usageError("--link is for a real peer; name its interface with -i")
 	} else if cfg.Health != "" {
 		return usageError("--health is for a real peer; name its interface with -i")
 	}
@@ -141,7 +144,7 @@ func (a *app) runExplore(ctx context.Context, o *exploreOptions) (err error) {
 		return err
 	}
 	cfg.Lab.Check = lab.Check{Strict: o.check.Strict, Suppressions: o.check.Suppressions}
-	cfg.Lab.Handlers, cfg.Lab.Version = daemonJobs(), buildVersion().Version
+	cfg.Lab.Handlers, cfg.Lab.Version, cfg.Lab.Link = daemonJobs(), buildVersion().Version, a.linkConfig()
 	shown := exploreProgress{app: a}
 	cfg.Notice, cfg.Done = shown.notice, shown.done
 	cfg.Repeat = func(name string, timeout time.Duration) string { return repeatCommand(a.args, cfg.Args, name, timeout) }

@@ -61,5 +61,5 @@ func (s server[Event, Summary]) run(ctx context.Context, a *app, f serverFlags, 
 	if a.json {
 		show = func(e Event) { _ = printJSON(a.stdout, e) } // The summary reports a failure to write.
 	}
-	return s.job().Run(ctx, a.target(f.iface), listen.Config{Port: f.port, DSCP: f.dscp}, show)
+	return s.job().Over(a.linkConfig()).Run(ctx, a.target(f.iface), listen.Config{Port: f.port, DSCP: f.dscp}, show)
 }

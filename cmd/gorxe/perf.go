@@ -54,7 +54,7 @@ With --latency one message is in flight on each QP, and the result has the round
 trip: to the completion or, for send, to the server's echo. With --verify every
 message is read back or echoed and compared, also one at a time, which is slower.
 
-It needs CAP_NET_RAW, unless a daemon owns the interface: then it runs in the daemon.`,
+It opens the interface itself, unless a daemon owns that: then it runs in the daemon.`,
 		Example: `  gorxe perf write 192.0.2.2
   gorxe perf send --latency 192.0.2.2
   gorxe perf read --sweep 192.0.2.2
@@ -89,6 +89,7 @@ It needs CAP_NET_RAW, unless a daemon owns the interface: then it runs in the da
 		}
 		return a.perf(cmd.Context(), target, runs)
 	}
+	a.linkFlag(cmd)
 	perfServer.addFlags(cmd, &f, "clients")
 	flags := cmd.Flags()
 	flags.VarP(&size, "size", "s", "bytes in each message (default 1MiB, or 64 with --latency)")
@@ -124,12 +125,13 @@ func planPerf(cmd *cobra.Command, o perf.Options, sweep bool) (runs []perf.Optio
 }
 
 func (a *app) perf(ctx context.Context, target daemon.Target, runs []perf.Options) (err error) {
+	job := perfJob().Over(a.linkConfig())
 	each := runs[0].Duration
 	bar := a.newProgress(int64(each) * int64(len(runs)))
 	var results []perf.Result
 	for i := 0; i < len(runs) && err == nil && ctx.Err() == nil; i++ {
 		var r perf.Result
-		r, err = perfJob().Run(ctx, target, runs[i], func(p perf.Progress) {
+		r, err = job.Run(ctx, target, runs[i], func(p perf.Progress) {
 			bar.set(int64(i)*int64(each)+int64(min(p.Elapsed, each-1)),
 				fmt.Sprintf("%v: %.2f Gbit/s, %.0f messages/s", byteSize(runs[i].Size), p.GbitPerS, p.MsgsPerS))
 		})

@@ -46,7 +46,7 @@ func newPingCommand(a *app) *cobra.Command {
 The other end is 'gorxe daemon', 'gorxe ping --listen' or 'rping -s'; and 'rping -c'
 works against the first two. Each ping is three round trips.
 
-It needs CAP_NET_RAW, unless a daemon owns the interface: then it runs in the daemon.`,
+It opens the interface itself, unless a daemon owns that: then it runs in the daemon.`,
 		Example: `  gorxe ping 192.0.2.2
   gorxe ping -c 100 -s 60000 --interval 0 fe80::2%eth0
   gorxe ping --listen -i eth0`,
@@ -71,6 +71,7 @@ It needs CAP_NET_RAW, unless a daemon owns the interface: then it runs in the da
 		}
 		return a.ping(cmd.Context(), target, o)
 	}
+	a.linkFlag(cmd)
 	pingServer.addFlags(cmd, &f, "pings")
 	flags := cmd.Flags()
 	flags.IntVarP(&o.Count, "count", "c", 0, "stop after `n` pings (default: at Ctrl-C)")
@@ -84,7 +85,7 @@ func (a *app) ping(ctx context.Context, target daemon.Target, o ping.Options) er
 	ctx, stop := context.WithCancel(ctx)
 	defer stop()
 	var writeErr error
-	s, err := pingJob().Run(ctx, target, o, func(e ping.Event) {
+	s, err := pingJob().Over(a.linkConfig()).Run(ctx, target, o, func(e ping.Event) {
 		switch {
 		case writeErr != nil:
 		case a.json:

@@ -39,7 +39,7 @@ func newProbeCommand(a *app) *cobra.Command {
 with the time of each step. RDS has no disk, and is pinged. A probe never writes to a disk.
 Without --target, nvmeof lists what the discovery service offers.
 
-It needs CAP_NET_RAW, unless a daemon owns the interface: then it runs in the daemon.`,
+It opens the interface itself, unless a daemon owns that: then it runs in the daemon.`,
 		Example: `  gorxe probe nvmeof 192.0.2.2
   gorxe probe iser --target iqn.2026-01.org.example:disk -o start.bin 192.0.2.2
   gorxe probe srp --target 0002:c903:00a1:b2c3 --hold 5m 192.0.2.2:5555`,
@@ -70,6 +70,7 @@ It needs CAP_NET_RAW, unless a daemon owns the interface: then it runs in the da
 		}
 		return a.probe(cmd.Context(), target, o, output)
 	}
+	a.linkFlag(cmd)
 	jobFlag(cmd, &iface)
 	dscpFlag(cmd, &o.DSCP)
 	flags := cmd.Flags()
@@ -94,7 +95,7 @@ func (a *app) probe(ctx context.Context, target daemon.Target, o probe.Options, 
 	} else if err := checkOutput(output); err != nil {
 		return fmt.Errorf("cannot write %s: %w", output, err)
 	}
-	r, err := probeJob().Run(ctx, target, o, a.printProbeStep)
+	r, err := probeJob().Over(a.linkConfig()).Run(ctx, target, o, a.printProbeStep)
 	if r.Logins == 0 {
 		return err
 	}

@@ -21,6 +21,7 @@ type app struct {
 
 	json         bool
 	socketFlag   string
+	link         string // from linkFlag
 	host         string // of a lab
 	hostInMemory bool
 }

@@ -16,6 +16,7 @@ import (
 
 	"github.com/gorxe/gorxe/internal/attach"
 	"github.com/gorxe/gorxe/internal/daemon"
+	"github.com/gorxe/gorxe/rxe/link"
 )
 
 // queryTimeout is how long a daemon may take over a question, before it is told to hurry.
@@ -90,6 +91,9 @@ func printStatus(w io.Writer, s daemon.Status) error {
 			if p.Silent {
 				fmt.Fprintf(w, "\n%s\n", printable(d.Device+": "+processOf(p.Owner)+" does not answer; check that it is not stopped"))
 			}
+		}
+		if d.Link == link.KindUDP {
+			fmt.Fprintf(w, "\n%s\n", printable(d.Device+": uses the UDP link"))
 		}
 		for _, where := range d.Unfiltered {
 			fmt.Fprintf(w, "\n%s\n", printable(d.Device+": the firewall does not apply "+where))

@@ -12,6 +12,7 @@ import (
 	"github.com/gorxe/gorxe/cm"
 	"github.com/gorxe/gorxe/internal/ctlsock"
 	"github.com/gorxe/gorxe/rxe"
+	"github.com/gorxe/gorxe/rxe/link"
 )
 
 const versionRemedy = "restart it with the same version of gorxe"
@@ -65,6 +66,8 @@ type Call[Args, Event, Result any] struct {
 	// When ctx ends it returns soon, with what it has so far. It may return both
 	// a result and an error, and may call report from several goroutines.
 	Serve func(ctx context.Context, env Env, args Args, report func(Event)) (Result, error)
+
+	link link.Config // from Over
 }
 
 // Env is what a call works with.
@@ -85,6 +88,14 @@ func (env Env) DeviceName() string {
 		return ""
 	}
 	return env.Device.Name()
+}
+
+// Link returns the kind of Device's link, or [link.KindAuto] if that is on no interface of its own.
+func (env Env) Link() link.Kind {
+	if env.Device == nil {
+		return link.KindAuto
+	}
+	return env.slots[0].status().Link
 }
 
 // Within runs f in the network namespace of the daemon's interfaces. Goroutines that f starts are outside.

@@ -15,11 +15,41 @@ import (
 	"github.com/gorxe/gorxe/rxe/link"
 )
 
+// Over returns c for a Run that opens its interface with cfg.
+func (c Call[Args, Event, Result]) Over(cfg link.Config) Call[Args, Event, Result] {
+	c.link = cfg
+	return c
+}
+
+// Opener returns a [Config.Open] for links that have a logger of their own.
+func Opener(cfg link.Config) func(iface string) (link.Link, error) {
+	return func(iface string) (link.Link, error) { return link.Open(iface, cfg) }
+}
+
+// CheckLink fails if a daemon has the target with another kind of link than one that was asked for.
+func CheckLink(ctx context.Context, t Target, want link.Kind) error {
+	if want == link.KindAuto {
+		return nil
+	}
+	status, _ := StatusCall().Ask(ctx, t, None{}, nil) // The call that follows reports an error.
+	for _, d := range status.Devices {
+		if d.Link != link.KindAuto && d.Link != want {
+			return fmt.Errorf("the daemon that owns %s uses the %v link; leave out --link, or start the daemon with --link %v", d.Netdev, d.Link, want)
+		}
+	}
+	return nil
+}
+
 // Run runs c as a job: in this process on the target's interface, or in the
 // daemon that owns that. A daemon whose socket the target names is asked first.
 // Otherwise it is like Ask.
 func (c Call[Args, Event, Result]) Run(ctx context.Context, t Target, args Args, report func(Event)) (result Result, err error) {
-	ask := func() (Result, error) { return c.Ask(ctx, t, args, report) }
+	ask := func() (Result, error) {
+		if err := CheckLink(ctx, t, c.link.Kind); err != nil {
+			return result, err
+		}
+		return c.Ask(ctx, t, args, report)
+	}
 	if t.Socket != "" {
 		if result, err = ask(); !ctlsock.NotServed(err) {
 			return result, err
@@ -28,12 +58,12 @@ func (c Call[Args, Event, Result]) Run(ctx context.Context, t Target, args Args,
 	iface := t.Interface
 	if iface == "" {
 		// Every interface reaches a loopback address, so that finds the best of them.
-		if iface, err = link.InterfaceFor(cmp.Or(t.Host, netip.IPv6Loopback()), link.Config{}); err != nil {
+		if iface, err = link.InterfaceFor(cmp.Or(t.Host, netip.IPv6Loopback()), c.link); err != nil {
 			return result, err
 		}
 	}
 	return attach.OwnOrShared(func() (Result, error) {
-		d, err := Start(Config{Interfaces: []string{iface}})
+		d, err := Start(Config{Interfaces: []string{iface}, Open: Opener(c.link)})
 		if err != nil {
 			return result, explainInUse(iface, err)
 		}

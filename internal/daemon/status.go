@@ -52,6 +52,8 @@ type DeviceStatus struct {
 	SuperFrames bool         `json:"super_frames"`
 	QPs         int          `json:"qps"`
 	Faults      int          `json:"faults"`
+	// Link is left out unless the daemon has opened a real interface.
+	Link link.Kind `json:"link,omitzero"`
 	// Unfiltered says where the host's firewall does not apply, as [link.Socket.Unfiltered] does.
 	Unfiltered []string `json:"unfiltered,omitzero"`
 	// NoGID has the addresses of the interface and its uppers that the device cannot use.
@@ -104,7 +106,7 @@ func (s *slot) status() DeviceStatus {
 		Addresses: []netip.Addr{}, QPs: len(st.QPs()), Faults: len(st.Faults.List()), NoGID: st.MissingGIDs(),
 	}
 	if socket, ok := link.Find[*link.Socket](st.Faults); ok {
-		status.SuperFrames, status.Unfiltered = socket.SuperFrames(), socket.Unfiltered()
+		status.Link, status.SuperFrames, status.Unfiltered = socket.Kind(), socket.SuperFrames(), socket.Unfiltered()
 	}
 	for _, e := range st.GIDs() {
 		if e.State == gidtable.StateValid && !slices.Contains(status.Addresses, e.GID) {

@@ -38,6 +38,8 @@ type Config struct {
 	// Interface is one of the machine's. The lab then has no network of its own, and one
 	// host, [NoHost], which is the daemon for its command.
 	Interface string
+	// Link is for opening Interface.
+	Link link.Config
 	// Kind may be Veth only in a sandbox of package netns.
 	Kind    fabric.Kind
 	Hosts   Hosts

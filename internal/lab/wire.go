@@ -15,7 +15,7 @@ func (l *Lab) onWire() bool { return l.cfg.Interface != "" }
 func (h *host) startOnWire(cfg daemon.Config) (*daemon.Daemon, error) {
 	l, plan, capture := h.lab, h.lab.cfg.Plan, cfg.Tap
 	links := make(chan *fault.Link, 1)
-	cfg.Interfaces, cfg.Open = []string{l.cfg.Interface}, nil
+	cfg.Interfaces, cfg.Open = []string{l.cfg.Interface}, daemon.Opener(l.cfg.Link)
 	cfg.Intercept = func(faults *fault.Link) link.Link {
 		select {
 		case links <- faults:

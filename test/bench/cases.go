@@ -22,6 +22,10 @@ func cases() []benchCase {
 			c.baseline, c.against, c.ofRelease, c.goal, c.costGoal = c.subject, "the release", true, 1.5, 1
 			all = append(all, c)
 		}
+		all = append(all, benchCase{
+			name: fmt.Sprintf("1 MiB WRITE on the UDP link, MTU %d", mtu), unit: gbit, network: network{mtu: mtu, bare: true},
+			subject: overLink("udp", "write", "-s", "1MiB"), baseline: overLink("packet", "write", "-s", "1MiB"), against: "AF_PACKET", goal: 0.7,
+		})
 	}
 	return append(all,
 		benchCase{name: "64 KiB WRITE", unit: gbit, subject: gorxePerf("write", "-s", "64KiB"), baseline: iperf, against: "TCP", goal: 0.8},

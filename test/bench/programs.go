@@ -60,8 +60,15 @@ func standalonePerf(t *bed) (sample, error) {
 	return t.withPerfServer(gorxePerf("write", "-s", "1MiB"))
 }
 
-func (t *bed) withPerfServer(measure func(*bed) (sample, error)) (s sample, err error) {
-	server, err := testbed.Start(t.B, t.Gorxe(t.B, "perf", "--listen", "-i", t.B.Link))
+// overLink is gorxePerf without daemons, with that kind of link at both ends.
+func overLink(kind string, args ...string) func(*bed) (sample, error) {
+	return func(t *bed) (sample, error) {
+		return t.withPerfServer(gorxePerf(slices.Concat(args, []string{"--link", kind})...), "--link", kind)
+	}
+}
+
+func (t *bed) withPerfServer(measure func(*bed) (sample, error), flags ...string) (s sample, err error) {
+	server, err := testbed.Start(t.B, t.Gorxe(t.B, append([]string{"perf", "--listen", "-i", t.B.Link}, flags...)...))
 	if err != nil {
 		return s, err
 	}

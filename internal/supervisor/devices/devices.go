@@ -33,6 +33,8 @@ type Options struct {
 	// Interfaces is empty for a private device, or for all those of the daemon that Socket names.
 	Interfaces []string
 	Socket     string
+	// Link is the kind that the interfaces must have, also if they are a daemon's.
+	Link link.Kind
 
 	Faults []fault.Rule
 	Quirks rxe.Quirks
@@ -84,7 +86,7 @@ func Open(ctx context.Context, o Options) (*Set, error) {
 	tracer := new(trace.Tracer)
 	cfg := daemon.Config{
 		Interfaces: o.Interfaces, Share: true, SharedSocket: o.Socket,
-		Device: rxe.Config{Quirks: o.Quirks, NoProbes: o.NoProbes, Strict: o.Strict, Tracer: tracer}, Socket: ownSocketPrefix + rand.Text()[:12],
+		Device: rxe.Config{Link: link.Config{Kind: o.Link}, Quirks: o.Quirks, NoProbes: o.NoProbes, Strict: o.Strict, Tracer: tracer}, Socket: ownSocketPrefix + rand.Text()[:12],
 		Pcap: o.Pcap, Handlers: o.Handlers, Version: o.Version, Logger: o.Logger,
 		Recording: daemon.Recording{Timeline: o.Timeline, Host: o.Host},
 	}
@@ -97,6 +99,11 @@ func Open(ctx context.Context, o Options) (*Set, error) {
 	}
 	switch {
 	case len(o.Interfaces) > 0:
+		for _, name := range o.Interfaces {
+			if err := daemon.CheckLink(ctx, daemon.Target{Socket: o.Socket, Interface: name}, o.Link); err != nil {
+				return nil, err
+			}
+		}
 	case o.Socket == "":
 		loop, addrs := privateLink()
 		cfg.Links, cfg.Recording.Private, cfg.Recording.Addrs = []link.Link{loop}, true, addrs

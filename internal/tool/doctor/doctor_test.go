@@ -53,14 +53,17 @@ func TestMachine(t *testing.T) {
 	want(t, machineWith(udp, held).port(), Unknown, "ss -ulpn")
 	want(t, machineWith(udp, held, "sys/module/rdma_rxe/refcnt", "0").port(), OK, "rdma_rxe")
 	want(t, machineWith(udp, held, unix, owned, packet, opened).port(), OK, "another user's gorxe")
-	want(t, machineWith(udp, held, unix, owned).port(), Unknown, "ss -ulpn")
+	want(t, machineWith(udp, held, unix, owned).port(), OK, "another user's gorxe") // on the UDP link
+	want(t, machineWith(udp, held, unix, owned, "proc/9/fd/3", "-> socket:[41]", "proc/9/fd/4", "-> socket:[42]", "proc/9/comm", "app\n").port(), OK, "app (pid 9)")
+	want(t, machineWith(udp, held, unix, owned, "proc/9/fd/4", "-> socket:[42]").port(), Unknown, "ss -ulpn")
 	want(t, machineWith(udp, held, "proc/9/fd/3", "-> socket:[41]", "proc/9/comm", "nc\n").port(), Warn, "nc (pid 9)")
 	want(t, machineWith(udp, held, unix, owned, packet, opened, "proc/9/fd/3", "-> socket:[41]", "proc/9/fd/4", "-> socket:[42]", "proc/9/comm", "app\n").port(),
 		OK, "app (pid 9)")
 
-	want(t, machineWith().privileges(false), Fail, "setcap")
+	want(t, machineWith().privileges(false), Warn, "UDP link")
+	want(t, machineWith(udp, held, "sys/module/rdma_rxe/refcnt", "0").privileges(false), Fail, "modprobe -r")
 	want(t, machineWith(unix, owned, packet, opened).privileges(false), Warn, "--group")
-	want(t, machineWith(unix, owned).privileges(false), Fail, "setcap")
+	want(t, machineWith(unix, owned).privileges(false), Warn, "setcap")
 
 	want(t, machineWith().kernel(), Unknown, "/proc")
 	want(t, machineWith(release, "6.12.1").kernel(), Warn, "af_packet")

@@ -44,7 +44,7 @@ func (m machine) sockets(table string, column, inodeColumn int, match func(strin
 
 // claims returns the sockets that claim the interface with that index, or any interface
 // if it is 0. Anyone can bind such a name. A gorxe also has a packet socket that only
-// sends, there or on the interface below, so opened tells its claims from the others.
+// sends, there or on the interface below, or else the RoCE port. So opened tells its claims from the others.
 func (m machine) claims(index int, opened bool) []string {
 	const protocol, iface = 3, 4
 	sending := map[string]bool{}
@@ -58,10 +58,32 @@ func (m machine) claims(index int, opened bool) []string {
 			}
 		}
 	}
-	return m.sockets("unix", 7, 6, func(name string) bool {
-		claimed, ok := strings.CutPrefix(name, "@gorxe/interface/")
-		return ok && (index == 0 || claimed == strconv.Itoa(index)) && sending[claimed] == opened
-	})
+	var found []string
+	for _, withPacketSocket := range []bool{true, false} {
+		for _, inode := range m.sockets("unix", 7, 6, func(name string) bool {
+			claimed, ok := strings.CutPrefix(name, "@gorxe/interface/")
+			return ok && (index == 0 || claimed == strconv.Itoa(index)) && sending[claimed] == withPacketSocket
+		}) {
+			if opened == (withPacketSocket || m.isOnUDPLink(inode, len(sending) > 0)) {
+				found = append(found, inode)
+			}
+		}
+	}
+	return found
+}
+
+// isOnUDPLink reports whether the holder of a claim has the RoCE port too. One that this user
+// cannot see is taken to, unless the kernel or another gorxe may be who has it.
+func (m machine) isOnUDPLink(claim string, otherGorxe bool) bool {
+	ports := m.onRoCEPort()
+	if len(ports) == 0 {
+		return false
+	}
+	claimants, holders := m.holders([]string{claim}), m.holders(ports)
+	if len(claimants)+len(holders) == 0 {
+		return !otherGorxe && !m.has("sys/module/rdma_rxe")
+	}
+	return slices.ContainsFunc(claimants, func(c string) bool { return slices.Contains(holders, c) })
 }
 
 // owners returns the claims of gorxes.
@@ -91,15 +113,18 @@ func (m machine) holders(inodes []string) (names []string) {
 }
 
 func (m machine) privileges(netRaw bool) Finding {
+	const grant = "use sudo, run `setcap cap_net_raw+ep` on gorxe, or start a daemon with --group"
 	switch {
 	case netRaw:
 		return checkPrivileges.is(OK, "this process has CAP_NET_RAW, so it can open interfaces")
 	case len(m.owners(0)) > 0:
-		return checkPrivileges.is(Warn, "no CAP_NET_RAW, so interfaces can be used only through the gorxe that runs here").
+		return checkPrivileges.is(Warn, "no CAP_NET_RAW, so interfaces are used through the gorxe that runs here, or else the UDP link").
 			remedy("be the daemon's user or in its --group")
+	case len(m.onRoCEPort()) > 0 && m.has("sys/module/rdma_rxe"):
+		return checkPrivileges.is(Fail, "no CAP_NET_RAW and no daemon, and the kernel's rdma_rxe has the UDP link's port, so no interface can be opened").
+			remedy("run `sudo modprobe -r rdma_rxe`, or %s", grant)
 	}
-	return checkPrivileges.is(Fail, "no CAP_NET_RAW and no daemon, so no interface can be opened; demo, repro, decode and exec without -i need neither").
-		remedy("use sudo, run `setcap cap_net_raw+ep` on gorxe, or start a daemon with --group")
+	return checkPrivileges.is(Warn, "no CAP_NET_RAW, so interfaces are opened with the UDP link").remedy("for the packet link, %s", grant)
 }
 
 func (m machine) kernel() Finding {

@@ -29,38 +29,11 @@ type Options struct {
 // needs CAP_NET_RAW and the device's network namespace. The error is for what
 // kept it from finishing, and not for what it found.
 func Examine(ctx context.Context, dev *rxe.Device, opts Options, report func(Finding)) error {
-	host := opts.Host.Unmap()
-	if dev == nil {
-		return errors.New("there is no device to examine; name an interface or a host")
-	}
-	if host.IsMulticast() || host.IsUnspecified() {
-		return fmt.Errorf("%v is not the address of one host", host)
-	}
-	port, gids := dev.Port(), dev.GIDs()
-	usable := describePort(port, gids, dev.MissingGIDs(), Fail, report)
-	describeDrops(dev.Counters(), report)
-	if !usable || !host.IsValid() {
-		return nil
-	}
-	r, ok := describeRoute(gids, host, report)
+	r, path, ok, err := examineThisEnd(ctx, dev, opts, report)
 	if !ok {
-		return nil
+		return err
 	}
-	path, err := dev.Resolve(ctx, r.source.GID, host)
-	if ctx.Err() != nil {
-		return ctx.Err()
-	}
-	if errors.Is(err, link.ErrIPsec) {
-		report(checkIPsec.is(Fail, "%v", err))
-		return nil
-	}
-	if err != nil {
-		report(checkNeighbour.is(Fail, "%v", err))
-		return nil
-	}
-	report(checkNeighbour.is(OK, "%v is at %v", r.nextHop, path.DestMAC))
-
-	conn, nextHop, err := openWire(r.source.Interface.Index, host.Is4(), path.DestMAC)
+	conn, nextHop, err := openWire(r.source.Interface.Index, path.Dest.Is4(), path.DestMAC)
 	if err != nil {
 		return fmt.Errorf("cannot send probes: %w", err)
 	}
@@ -68,7 +41,7 @@ func Examine(ctx context.Context, dev *rxe.Device, opts Options, report func(Fin
 	defer context.AfterFunc(ctx, func() { conn.Close() })()
 	e := examination{
 		prober: newProber(conn, nextHop, r.source.GID, path.Dest),
-		iface:  r.source.Interface, mtu: port.MTU, routed: r.nextHop != path.Dest, report: report,
+		iface:  r.source.Interface, mtu: dev.Port().MTU, routed: r.nextHop != path.Dest, report: report,
 	}
 	e.class = opts.DSCP.TrafficClass()
 	before := dev.Counters()
@@ -78,6 +51,40 @@ func Examine(ctx context.Context, dev *rxe.Device, opts Options, report func(Fin
 		}
 	}
 	return cmp.Or(ctx.Err(), err)
+}
+
+// examineThisEnd reports on all up to the neighbour, and whether there is a peer to ask.
+func examineThisEnd(ctx context.Context, dev *rxe.Device, opts Options, report func(Finding)) (r route, path rxe.AHAttr, ok bool, err error) {
+	host := opts.Host.Unmap()
+	if dev == nil {
+		return r, path, false, errors.New("there is no device to examine; name an interface or a host")
+	}
+	if host.IsMulticast() || host.IsUnspecified() {
+		return r, path, false, fmt.Errorf("%v is not the address of one host", host)
+	}
+	port, gids := dev.Port(), dev.GIDs()
+	usable := describePort(port, gids, dev.MissingGIDs(), Fail, report)
+	describeDrops(dev.Counters(), report)
+	if !usable || !host.IsValid() {
+		return r, path, false, nil
+	}
+	if r, ok = describeRoute(gids, host, report); !ok {
+		return r, path, false, nil
+	}
+	path, err = dev.Resolve(ctx, r.source.GID, host)
+	if ctx.Err() != nil {
+		return r, path, false, ctx.Err()
+	}
+	if errors.Is(err, link.ErrIPsec) {
+		report(checkIPsec.is(Fail, "%v", err))
+		return r, path, false, nil
+	}
+	if err != nil {
+		report(checkNeighbour.is(Fail, "%v", err))
+		return r, path, false, nil
+	}
+	report(checkNeighbour.is(OK, "%v is at %v", r.nextHop, path.DestMAC))
+	return r, path, true, nil
 }
 
 type route struct {

@@ -11,6 +11,7 @@ import (
 	"github.com/gorxe/gorxe/gidtable"
 	"github.com/gorxe/gorxe/internal/netdev"
 	"github.com/gorxe/gorxe/internal/supervisor"
+	"github.com/gorxe/gorxe/roce"
 )
 
 func thisMachine() machine { return machine{root: os.DirFS("/"), served: listLinks().Served} }
@@ -143,4 +144,10 @@ func lookUpRoute(dst netip.Addr, ifaces []gidtable.Interface) (src, gateway neti
 		gateway = r.NextHop
 	}
 	return r.Src, gateway
+}
+
+// routeMTU returns the MTU of the host's route, or 0.
+func routeMTU(src, dst netip.Addr, iface int) int {
+	mtu, _ := netdev.PathMTU(netdev.Flow{Src: src, Dst: dst.WithZone(""), Port: roce.Port, Interface: iface}) // 0 with an error
+	return mtu
 }

@@ -25,6 +25,8 @@ func surveyOne(string, netip.Addr, func(Finding)) {}
 
 func lookUpRoute(netip.Addr, []gidtable.Interface) (src, gateway netip.Addr) { return src, gateway }
 
+func routeMTU(_, _ netip.Addr, _ int) int { return 0 }
+
 func openWire(int, bool, roce.MAC) (net.PacketConn, net.Addr, error) {
 	return nil, nil, errors.ErrUnsupported
 }
