@@ -66,6 +66,7 @@ linters:
             - "${base-path}/gidtable/**"
             - "${base-path}/rxe/**"
             - "${base-path}/cm/**"
+            - "${base-path}/rsocket/**"
             - "${base-path}/rxetest/**"
             - "${base-path}/internal/**"
             - "!${base-path}/internal/{daemon,tool}/**"
@@ -187,6 +188,11 @@ linters:
             - { pkg: github.com/gorxe/gorxe/rxetest, desc: *order }
             - { pkg: github.com/gorxe/gorxe/cmd, desc: *order }
             - { pkg: github.com/gorxe/gorxe/test, desc: *order }
+        rsocket:
+          files: ["${base-path}/rsocket/**", "!$test"]
+          list-mode: lax
+          allow: [github.com/gorxe/gorxe/rxe$, github.com/gorxe/gorxe/cm$, github.com/gorxe/gorxe/internal/chans, github.com/gorxe/gorxe/internal/private]
+          deny: [{ pkg: github.com/gorxe/gorxe, desc: *order }]
         internal:
           files: ["${base-path}/internal/**", "!$test"]
           deny:

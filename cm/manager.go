@@ -53,6 +53,8 @@ type Manager struct {
 	dials    map[netip.Addr]*dialLimiter
 	closed   bool
 	counters Counters // of the manager itself, and of devices that it no longer has
+
+	lingering map[*Conn]chan struct{} // closed when the connection is
 }
 
 // New returns a manager of the devices, to which more can be added later. It
@@ -132,8 +134,10 @@ func (m *Manager) Devices() []*rxe.Device {
 // Close closes every ID, which tells their peers once, and gives up the devices,
 // which stay open. The QPs of open IDs go to the error state. It does not wait
 // for any peer, but pauses for up to a second in all among a great many teardown messages,
-// so that peers can keep up. It may be called twice.
+// so that peers can keep up. Before that, it lets the closed streams of package rsocket finish.
+// It may be called twice.
 func (m *Manager) Close() error {
+	m.awaitLingering()
 	m.mu.Lock()
 	m.closed = true
 	for _, id := range m.allIDs() {

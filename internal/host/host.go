@@ -15,6 +15,7 @@ import (
 	"github.com/gorxe/gorxe/cm"
 	"github.com/gorxe/gorxe/internal/attach"
 	"github.com/gorxe/gorxe/internal/inject"
+	"github.com/gorxe/gorxe/internal/private"
 	"github.com/gorxe/gorxe/internal/vswitch"
 	"github.com/gorxe/gorxe/rxe"
 	"github.com/gorxe/gorxe/rxe/fault"
@@ -139,6 +140,7 @@ func (h *Host) Close() error {
 	if h == nil {
 		return nil
 	}
+	private.Of(h.CM).StopLingering()
 	err, closed, n := h.CM.Close(), make(chan error), 0
 	for _, d := range h.devices.Range {
 		go func() { closed <- d.(*Device).Close() }()
