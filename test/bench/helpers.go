@@ -44,7 +44,8 @@ func runHelper(name string, args []string) (err error) {
 	return map[string]func() error{
 		"pingpong-client": h.pingpongClient, "pingpong-server": h.pingpongServer,
 		"naive-client": h.naiveClient, "naive-server": h.naiveServer,
-		"attached":    h.attached,
+		"attached":       h.attached,
+		"rsocket-client": h.rsocketClient, "rsocket-server": h.rsocketServer,
 		"idle-client": h.idleClient, "idle-server": h.idleServer,
 	}[name]()
 }
@@ -64,17 +65,21 @@ func (h *helper) accept() error {
 	return err
 }
 
-// pingpongClient prints the median round trip of 64 bytes, in microseconds.
 func (h *helper) pingpongClient() error {
 	if err := h.dial(); err != nil {
 		return err
 	}
+	return h.ping(h.Conn)
+}
+
+// ping prints the median round trip of 64 bytes, in microseconds.
+func (h *helper) ping(c net.Conn) error {
 	message := make([]byte, 64)
 	return h.printMedian(func() error {
-		if _, err := h.Write(message); err != nil {
+		if _, err := c.Write(message); err != nil {
 			return err
 		}
-		_, err := io.ReadFull(h, message)
+		_, err := io.ReadFull(c, message)
 		return err
 	})
 }
@@ -83,11 +88,15 @@ func (h *helper) pingpongServer() error {
 	if err := h.accept(); err != nil {
 		return err
 	}
+	return pong(h.Conn)
+}
+
+func pong(c net.Conn) error {
 	for message := make([]byte, 64); ; {
-		if _, err := io.ReadFull(h, message); err != nil {
+		if _, err := io.ReadFull(c, message); err != nil {
 			return nil //nolint:nilerr // the client is done
 		}
-		if _, err := h.Write(message); err != nil {
+		if _, err := c.Write(message); err != nil {
 			return err
 		}
 	}

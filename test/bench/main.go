@@ -76,7 +76,7 @@ func main() {
 	}
 	fmt.Println("| Case | gorxe | Baseline | Ratio (range) | Goal | CPU per byte | Met |")
 	fmt.Println("|---|---|---|---|---|---|---|")
-	for _, c := range slices.Concat(cases(), execCases(), otherCases()) {
+	for _, c := range slices.Concat(cases(), rsocketCases(), execCases(), otherCases()) {
 		if !filter.MatchString(c.name) || c.ofRelease && s.release == "" {
 			continue
 		}
