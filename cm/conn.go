@@ -23,6 +23,11 @@ import (
 //
 // It comes from [Manager.Dial], [Listener.Accept] or [Request.Accept]; the zero
 // value is not usable. Its methods may be called concurrently.
+//
+//	conn, err := m.Dial(ctx, "192.0.2.2:7174", cm.ConnConfig{})
+//	...
+//	defer conn.Close()
+//	err = conn.QP().PostSend(rxe.SendWR{Op: rxe.OpSend, Inline: []byte("hello")})
 type Conn struct {
 	id *ID
 	// These do not change once Setup is called.

@@ -149,7 +149,7 @@ func isDeadline(err, target error) bool {
 }
 
 // netError makes any error a [net.Error].
-type netError struct{ error }
+type netError struct{ err error }
 
 // asNetError leaves this package's own types as they are, for those who assert them.
 func asNetError(err error) error {
@@ -160,13 +160,14 @@ func asNetError(err error) error {
 	return netError{err}
 }
 
-func (e netError) Unwrap() error        { return e.error }
-func (e netError) Is(target error) bool { return isDeadline(e.error, target) }
+func (e netError) Error() string        { return e.err.Error() }
+func (e netError) Unwrap() error        { return e.err }
+func (e netError) Is(target error) bool { return isDeadline(e.err, target) }
 func (e netError) Temporary() bool      { return e.Timeout() }
 
 func (e netError) Timeout() bool {
-	inner, ok := errors.AsType[net.Error](e.error)
-	return ok && inner.Timeout() || errors.Is(e.error, context.DeadlineExceeded)
+	inner, ok := errors.AsType[net.Error](e.err)
+	return ok && inner.Timeout() || errors.Is(e.err, context.DeadlineExceeded)
 }
 
 func invalid(format string, args ...any) error {

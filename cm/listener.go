@@ -37,6 +37,12 @@ type ListenConfig struct {
 // It comes from [Manager.Listen]; the zero value is not usable. Its methods may be
 // called concurrently, and each request goes to one caller. Setup runs in each
 // Accept, so several of those may call it at once.
+//
+//	for {
+//		conn, err := listener.Accept(ctx)
+//		...
+//		go handle(conn)
+//	}
 type Listener struct {
 	id    *ID
 	queue *Queue

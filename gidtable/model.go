@@ -15,6 +15,9 @@ import (
 // The zero Model has no interfaces, and can mirror another source by
 // [Model.Apply]. A Model is not safe for concurrent use. The slices that it returns
 // are the caller's.
+//
+//	eth0 := gidtable.NewModel(gidtable.Interface{Index: 2, Name: "eth0", MAC: roce.MAC{2, 0, 0, 0, 0, 1}, Up: true})
+//	eth0.AddAddr(2, addr)
 type Model struct {
 	links []*modelLink // the base comes first
 	// unplugged says that the base would have no carrier even if it were up.

@@ -58,6 +58,11 @@ type member struct {
 
 // Table is a port's GID table and state. It comes from [New], and is safe for
 // concurrent use. The slices that it returns are the caller's.
+//
+//	table := gidtable.New()
+//	for _, e := range eth0.Events() {
+//		table.Apply(e)
+//	}
 type Table struct {
 	tableMethods
 	// valid has the valid entries by GID and then index. It is replaced, never changed.

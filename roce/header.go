@@ -61,6 +61,9 @@ func MulticastMAC(group netip.Addr) MAC {
 
 // Header is what precedes the BTH: the Ethernet, IP and UDP headers, without
 // the lengths and the IPv4 checksum, which follow from the rest.
+//
+//	var h roce.Header
+//	transport, err := h.ParseFrame(frame)
 type Header struct {
 	// Src and Dst are both IPv4 or both IPv6, without zone or IPv4 mapping.
 	Src, Dst       netip.Addr

@@ -32,6 +32,9 @@ const (
 // Packet is the transport part of a RoCEv2 packet. The opcode's [Traits] say
 // which fields after the BTH are on the wire; the others are ignored when
 // encoding and zero after parsing. Other reserved bits are sent as zeros.
+//
+//	write := roce.Packet{Opcode: roce.WriteOnly, DestQP: 17, Addr: 0x1000, RKey: 7, Length: 5, Payload: []byte("hello")}
+//	transport := write.Append(nil, &h)
 type Packet struct {
 	// The base transport header (BTH).
 	Opcode    Opcode

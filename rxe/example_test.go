@@ -2,7 +2,9 @@ package rxe_test
 
 import (
 	"context"
+	"errors"
 	"fmt"
+	"log"
 	"net/netip"
 
 	"github.com/gorxe/gorxe/roce"
@@ -179,4 +181,139 @@ func ExampleAttach() {
 		fmt.Println("the port is active:", dev.Port().Active)
 	}
 	fmt.Println("the daemon or the interface is gone; attach again once it is back")
+}
+
+// A device runs on a link. On a real interface, rxe.Open or rxe.Attach makes both.
+func ExampleDevice() {
+	wire := link.NewNetwork().AddHost("eth0", netip.MustParsePrefix("192.0.2.1/24"))
+	dev, err := rxe.New(wire, rxe.Config{Name: "rxe0"})
+	if err != nil {
+		log.Panic(err)
+	}
+	defer dev.Close()
+
+	fmt.Println(dev.Name(), dev.Port().Physical, dev.Port().MTU)
+	for _, gid := range dev.GIDs() {
+		fmt.Println(gid.Index, gid.GID)
+	}
+	// Output:
+	// rxe0 LinkUp 1024
+	// 0 fe80::ff:fe00:1
+	// 1 192.0.2.1
+}
+
+// A PD can be closed only after what was made in it.
+func ExamplePD() {
+	dev := must(rxe.New(link.NewNetwork().AddHost("eth0"), rxe.Config{}))
+	defer dev.Close()
+
+	pd := must(dev.AllocPD())
+	mr := must(pd.RegisterMR(make([]byte, 64), 0))
+	fmt.Println(errors.Is(pd.Close(), rxe.ErrBusy))
+	fmt.Println(mr.Close(), pd.Close())
+	// Output:
+	// true
+	// <nil> <nil>
+}
+
+// A region has a key for its own device, and one for peers.
+func ExampleMR() {
+	a, b := twoSides()
+	defer a.dev.Close()
+	defer b.dev.Close()
+	qp, _ := connected(a, b, nil)
+
+	mr := must(b.pd.RegisterMR([]byte("for all to read"), rxe.AccessRemoteRead))
+	defer mr.Close()
+	remote := mr.Remote(4) // which a program would send to its peer
+
+	local := a.mr
+	err := qp.PostSend(rxe.SendWR{Op: rxe.OpRead, SGL: []rxe.SGE{local.SGE(0, 3)}, Remote: remote})
+	ok(err)
+	fmt.Println(a.wait().Status, string(a.buf[:3]))
+	ok(qp.PostSend(rxe.SendWR{Op: rxe.OpWrite, Inline: []byte("me"), Remote: remote}))
+	fmt.Println(a.wait().Status)
+	// Output:
+	// SUCCESS all
+	// REM_ACCESS_ERR
+}
+
+// Two QPs connect once each knows the other's Endpoint.
+func ExampleQP() {
+	ctx := context.Background()
+	a, b := twoSides()
+	defer a.dev.Close()
+	defer b.dev.Close()
+
+	qp := must(a.pd.CreateQP(rxe.QPConfig{SendCQ: a.cq, RecvCQ: a.cq}))
+	peer := must(b.pd.CreateQP(rxe.QPConfig{SendCQ: b.cq, RecvCQ: b.cq}))
+	local := must(qp.Endpoint(must(a.dev.FindGID(netip.MustParseAddr("192.0.2.1")))))
+	remote := must(peer.Endpoint(must(b.dev.FindGID(netip.MustParseAddr("192.0.2.2")))))
+	ok(peer.Connect(ctx, remote, local))
+	ok(peer.PostRecv(rxe.RecvWR{SGL: []rxe.SGE{b.mr.SGE(0, 64)}}))
+
+	if err := qp.Connect(ctx, local, remote); err != nil {
+		log.Panic(err)
+	}
+	err := qp.PostSend(rxe.SendWR{Op: rxe.OpSend, Inline: []byte("hello")})
+	fmt.Println(err, string(b.buf[:b.wait().ByteLen]))
+	// Output: <nil> hello
+}
+
+// Every request comes back in a completion, with its ID.
+func ExampleCQ() {
+	ctx := context.Background()
+	a, b := twoSides()
+	defer a.dev.Close()
+	defer b.dev.Close()
+	qp, _ := connected(a, b, nil)
+	ok(qp.PostSend(rxe.SendWR{ID: 1, Op: rxe.OpWrite}, rxe.SendWR{ID: 2, Op: rxe.OpRead}))
+
+	cq, wcs := a.cq, make([]rxe.WC, 16)
+	for left := 2; left > 0; {
+		n, err := cq.Wait(ctx, wcs)
+		for _, wc := range wcs[:n] {
+			fmt.Println(wc.ID, wc.Op, wc.Err)
+		}
+		ok(err)
+		left -= n
+	}
+	// Output:
+	// 1 RDMA_WRITE <nil>
+	// 2 RDMA_READ <nil>
+}
+
+// A datagram names its destination by an AH, and its receiver can make one for the reply.
+func ExampleAH() {
+	ctx := context.Background()
+	a, b := twoSides()
+	defer a.dev.Close()
+	defer b.dev.Close()
+	const qkey = 0x1234
+	qa := must(a.pd.CreateQP(rxe.QPConfig{Type: rxe.UD, SendCQ: a.cq, RecvCQ: a.cq}))
+	qb := must(b.pd.CreateQP(rxe.QPConfig{Type: rxe.UD, SendCQ: b.cq, RecvCQ: b.cq}))
+	ok(errors.Join(qa.Activate(qkey), qb.Activate(qkey)))
+	ok(qb.PostRecv(rxe.RecvWR{SGL: []rxe.SGE{b.mr.SGE(0, roce.GRHLen+64)}}))
+
+	ah := must(a.pd.CreateAH(ctx, must(a.dev.Resolve(ctx, netip.Addr{}, netip.MustParseAddr("192.0.2.2")))))
+	defer ah.Close()
+	ok(qa.PostSend(rxe.SendWR{Op: rxe.OpSend, Inline: []byte("ping"), AH: ah, DestQP: qb.Num(), QKey: qkey}))
+
+	wc := b.wait()
+	back := must(b.dev.ReplyAttr(wc, b.buf))
+	fmt.Printf("%s from QP %d at %v\n", b.buf[roce.GRHLen:wc.ByteLen], wc.SrcQP, back.Dest)
+	// Output: ping from QP 17 at 192.0.2.1
+}
+
+// Events tell of what no completion does, such as a change of the port.
+func ExampleEventQueue() {
+	wire := link.NewNetwork().AddHost("eth0", netip.MustParsePrefix("192.0.2.1/24"))
+	dev := must(rxe.New(wire, rxe.Config{}))
+	defer dev.Close()
+	events := dev.NewEventQueue()
+	defer events.Close()
+
+	wire.SetCarrier(false)
+	fmt.Println(must(events.Get(context.Background())).Type, dev.Port().Active)
+	// Output: PORT_ERR false
 }

@@ -15,6 +15,10 @@ import (
 //
 // A completion orders the device's access to a buffer with the program's. Where
 // there is none, as when polling memory that a peer writes, use ReadAt and WriteAt.
+//
+//	remote := mr.Remote(4) // which a program would send to its peer
+//	...
+//	err := qp.PostSend(rxe.SendWR{Op: rxe.OpRead, SGL: []rxe.SGE{local.SGE(0, 3)}, Remote: remote})
 type MR struct {
 	region region
 }

@@ -15,6 +15,10 @@ import (
 
 // Cmd is a program to run on a [Host], in the manner of [exec.Cmd]. Only [Host.Command]
 // makes one; the zero value is not usable. It may be started more than once.
+//
+//	cmd.Env, cmd.Dir, cmd.Terminal = append(os.Environ(), "PORT=7174"), t.TempDir(), true
+//	server := cmd.Start()
+//	line, err := server.WaitLine(t.Context(), "listening on")
 type Cmd struct {
 	// Env is the program's environment, where the last value of a name counts.
 	// If it is nil, the program has the test's.

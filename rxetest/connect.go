@@ -22,6 +22,10 @@ const (
 //
 // Do and Received may run at the same time, but two calls of one of them may get each
 // other's completions.
+//
+//	client, server := net.Connect(a, b)
+//	write := rxe.SendWR{Op: rxe.OpWrite, Inline: []byte("hello"), Remote: server.MR.Remote(0)}
+//	wc, _ := client.Do(t.Context(), write)
 type End struct {
 	// QP is an RC QP that is ready to send, with queues of 256.
 	QP             *rxe.QP

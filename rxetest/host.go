@@ -20,6 +20,10 @@ import (
 //
 // Only [Network.AddHost] makes one; the zero value is not usable. AddFault and Start
 // are for the test's own goroutine, and the other methods may be called from any.
+//
+//	client, server := net.AddHost("client"), net.AddHost("server")
+//	...
+//	conn, err := client.CM().Dial(t.Context(), "server:7", cm.ConnConfig{})
 type Host struct {
 	net        *Network
 	name       string

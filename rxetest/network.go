@@ -24,6 +24,10 @@ const timelineSize = 4096
 // and closes when that ends. Only [NewNetwork] and [Explore] make one; the zero value
 // is not usable. AddHost, AddFault and Connect are for the test's own goroutine, and
 // the other methods may be called from any.
+//
+//	net := rxetest.NewNetwork(t)
+//	a, b := net.AddHost("a"), net.AddHost("b")
+//	net.Partition(a)
 type Network struct {
 	t                     T
 	strict, strictDevices bool

@@ -43,6 +43,11 @@ const maxRules = 4096
 // A Link comes from [Wrap]. It may be used concurrently as [link.Link] says, and rules
 // may be added, listed and removed from any goroutine. It copies the packets that it
 // holds back or damages.
+//
+//	faults := fault.Wrap(host) // give this link to the device
+//	id, err := faults.Add(fault.Rule{Action: fault.LinkDown})
+//	...
+//	faults.Remove(id)
 type Link struct {
 	inner
 	linkMethods

@@ -89,6 +89,8 @@ func (a Action) isOutage() bool { return a >= LinkDown }
 // selected packet, which is the first to suffer from it.
 //
 // A Rule is a plain value, which a [Link] copies. The zero Rule is wrong, for it has no Action.
+//
+//	rule, err := fault.Parse("drop op=dreq nth=2")
 type Rule struct {
 	Action Action
 
