@@ -4,8 +4,10 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"net/netip"
 	"os"
 	"slices"
+	"strconv"
 	"strings"
 
 	"github.com/spf13/cobra"
@@ -16,9 +18,10 @@ import (
 
 func newDecodeCommand(a *app) *cobra.Command {
 	var (
-		opts   decode.Options
-		ladder string
-		files  reportFiles
+		opts       decode.Options
+		ladder     string
+		files      reportFiles
+		qps, peers []string
 	)
 	cmd := &cobra.Command{
 		Use:   "decode FILE...",
@@ -26,7 +29,9 @@ func newDecodeCommand(a *app) *cobra.Command {
 		Long: `Decode prints a line for each RoCEv2 packet of a capture, with a verdict on its
 ICRC, and then sums up each connection and the first thing that went wrong in it.
 
-FILE is pcap or pcapng, plain or gzip; '-' is standard input.
+FILE is pcap or pcapng, plain or gzip; '-' is standard input. Tunnels and mirrors
+(ERSPAN, GRE, VXLAN, Geneve) are opened, a mirror's copies are counted once, and
+PFC and pause frames are shown beside the stalls that they cause.
 
 Several files, such as captures from both ends, are merged: their clocks are
 corrected, each packet is shown once, and one that left its sender and never
@@ -34,6 +39,7 @@ reached the capture at its receiver is marked as lost.
 
 With --report the packets go to the page, and only the summary is printed.`,
 		Example: `  gorxe decode --summary roce.pcap
+  gorxe decode --peer 192.0.2.7 --qp 0x1d mirror.pcap
   gorxe decode --ladder=mermaid roce.pcap
   gorxe decode --report run.html client.pcap server.pcap
   tcpdump -i eth0 -U -w - udp port 4791 | gorxe decode -`,
@@ -47,6 +53,10 @@ With --report the packets go to the page, and only the summary is printed.`,
 			return wantArgs("FILE")(cmd, args[:min(len(args), 1)])
 		},
 		RunE: func(cmd *cobra.Command, args []string) error {
+			var err error
+			if opts.Filter, err = parseFilter(qps, peers); err != nil {
+				return err
+			}
 			switch {
 			case a.json && ladder != "":
 				return usageError("--ladder and --json cannot be combined")
@@ -65,8 +75,40 @@ With --report the packets go to the page, and only the summary is printed.`,
 	choiceFlag(cmd, &ladder, "ladder", "draw a sequence diagram", "text", "mermaid")
 	cmd.Flags().Lookup("ladder").NoOptDefVal = "text"
 	cmd.Flags().BoolVar(&opts.SummaryOnly, "summary", false, "leave the packets out, and only sum up the connections")
+	cmd.Flags().StringSliceVar(&qps, "qp", nil, "show only the connections with this QP `NUMBER` at either end (repeatable)")
+	cmd.Flags().StringSliceVar(&peers, "peer", nil, "show only the connections with this `ADDRESS` or prefix at either end (repeatable)")
 	files.pageFlag(cmd)
 	return cmd
+}
+
+// parseFilter returns nil if there is nothing to choose by.
+func parseFilter(qps, peers []string) (*decode.Filter, error) {
+	if len(qps)+len(peers) == 0 {
+		return nil, nil
+	}
+	f := new(decode.Filter)
+	for _, text := range qps {
+		digits, base := strings.ToLower(text), 10
+		if hex, ok := strings.CutPrefix(digits, "0x"); ok {
+			digits, base = hex, 16
+		}
+		qp, err := strconv.ParseUint(digits, base, 24)
+		if err != nil || qp == 0 {
+			return nil, usageError(fmt.Sprintf("--qp %q is no QP number; give one from 1 to 0xffffff, such as 29 or 0x1d", text))
+		}
+		f.QPs = append(f.QPs, uint32(qp))
+	}
+	for _, text := range peers {
+		prefix, err := netip.ParsePrefix(text)
+		if addr, notAddr := netip.ParseAddr(text); notAddr == nil {
+			prefix, err = addr.Unmap().Prefix(addr.Unmap().BitLen())
+		}
+		if err != nil {
+			return nil, usageError(fmt.Sprintf("--peer %q is no IP address or prefix, such as 192.0.2.7 or 192.0.2.0/24", text))
+		}
+		f.Peers = append(f.Peers, prefix)
+	}
+	return f, nil
 }
 
 func runDecode(ctx context.Context, a *app, names []string, opts decode.Options, files *reportFiles) error {

@@ -32,6 +32,11 @@ func TestDecode(t *testing.T) {
 		{file + " decode.go", nil, 1, "", "decode.go: not a pcap or pcapng capture"},
 		{file + " -", nil, 2, "", "standard input cannot be merged"},
 		{strings.Repeat(file+" ", 17), nil, 1, "", "at most 16 captures"},
+		{"--qp 44 --peer 192.0.2.2 " + file, nil, 0, "CM REJ", ""},
+		{"--qp 1,0x2c --peer 192.0.2.0/24 " + file, nil, 0, "1 of 1 connection shown", ""},
+		{"--peer 2001:db8::1 " + file, nil, 0, "no connection has that QP or peer", ""},
+		{"--qp 0x1000000 " + file, nil, 2, "", "is no QP number"},
+		{"--peer storage " + file, nil, 2, "", "is no IP address"},
 		{"", nil, 2, "", "FILE is missing"},
 		{"--json --ladder " + file, nil, 2, "", "cannot be combined"},
 	}

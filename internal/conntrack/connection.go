@@ -39,6 +39,18 @@ type Connection struct {
 	NAKs        int `json:"naks"`
 	BadICRCs    int `json:"bad_icrcs"`
 	CNPs        int `json:"cnps"`
+	// Hidden is how many of the Packets the snap length has cut out of super-frames. They make
+	// Bytes an estimate. Uncounted is how many frames may hold an unknown number besides.
+	Hidden    int `json:"hidden_packets,omitempty"`
+	Uncounted int `json:"uncounted_frames,omitempty"`
+	// Missed counts the requests that were acknowledged, and that the capture lacks.
+	Missed int `json:"missed_packets,omitempty"`
+
+	// Stalls counts the gaps that pause frames account for. Stall describes the longest, which
+	// StallFrame ends, or else the longest that has pause frames in it.
+	Stalls     int    `json:"stalls,omitempty"`
+	Stall      string `json:"stall,omitempty"`
+	StallFrame int    `json:"stall_frame,omitempty"`
 
 	// Fault is the first thing that went wrong, if anything did, in FaultFrame.
 	Fault      string `json:"fault,omitempty"`
@@ -55,13 +67,26 @@ func (c *Connection) Lines() []string {
 	if c.Service != "" {
 		head += ", service " + c.Service
 	}
-	counts := []string{fmt.Sprintf("frames %d-%d: %s, %s", c.FirstFrame, c.LastFrame, plural.Count(c.Packets, "packet"), plural.Count(c.Bytes, "byte"))}
-	for i, n := range []int{c.Retransmits, c.NAKs, c.BadICRCs, c.CNPs} {
+	packets, bytes := plural.Count(c.Packets, "packet"), plural.Count(c.Bytes, "byte")
+	if c.Uncounted > 0 {
+		packets = "at least " + packets
+	}
+	if c.Hidden+c.Uncounted > 0 {
+		bytes = "about " + bytes
+	}
+	counts := []string{fmt.Sprintf("frames %d-%d: %s, %s", c.FirstFrame, c.LastFrame, packets, bytes)}
+	for i, n := range []int{c.Retransmits, c.NAKs, c.BadICRCs, c.CNPs, c.Stalls} {
 		if n > 0 {
-			counts = append(counts, plural.Count(n, []string{"retransmission", "NAK", "bad ICRC", "congestion notification"}[i]))
+			counts = append(counts, plural.Count(n, []string{"retransmission", "NAK", "bad ICRC", "congestion notification", "stall"}[i]))
 		}
 	}
 	lines := []string{head, strings.Join(counts, ", ")}
+	if c.Missed > 0 {
+		lines = append(lines, "the capture lacks "+plural.Count(c.Missed, "packet")+" that did arrive")
+	}
+	if c.Stall != "" {
+		lines = append(lines, fmt.Sprintf("longest stall, before frame %d: %s", c.StallFrame, c.Stall))
+	}
 	if c.Fault != "" {
 		lines = append(lines, fmt.Sprintf("first fault, frame %d: %s", c.FaultFrame, c.Fault))
 	}

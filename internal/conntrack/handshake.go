@@ -9,11 +9,15 @@ import (
 	"github.com/gorxe/gorxe/roce/mad"
 )
 
+// connected is the state from the RTU on.
+const connected = "still connected"
+
 // handshake follows the CM messages of one connection.
 type handshake struct {
 	sent [2][mad.AttrAPR - mad.AttrREQ + 1]struct {
 		times int
 		last  time.Time
+		again suspect // the second time
 	}
 	// pending is the message that has not been answered, if any, and who sent it.
 	pending     mad.Attribute
@@ -51,10 +55,15 @@ func commIDs(m mad.Message) (kind keyKind, local, remote uint32) {
 	return byCommID, 0, 0
 }
 
-func (t *Tracker) findByMessage(p *dissect.Packet) binding {
+// messageKeys returns the keys of the IDs that a message's sender and receiver chose.
+func messageKeys(p *dissect.Packet) (own, peer key) {
 	kind, local, remote := commIDs(p.CM)
-	own := key{src: p.Header.Src, dst: p.Header.Dst, kind: kind, id: local}
-	peer := key{src: p.Header.Dst, dst: p.Header.Src, kind: kind, id: remote}
+	return key{src: p.Header.Src, dst: p.Header.Dst, kind: kind, id: local}, key{src: p.Header.Dst, dst: p.Header.Src, kind: kind, id: remote}
+}
+
+func (t *Tracker) findByMessage(p *dissect.Packet) binding {
+	own, peer := messageKeys(p)
+	local, remote := own.id, peer.id
 	b, found := t.bindings[peer]
 	if found = found && remote != 0; found {
 		b.side = 1 - b.side
@@ -87,7 +96,13 @@ func (t *Tracker) addMessage(b binding, p *dissect.Packet) {
 		if h.pending == attr {
 			why = "no answer came in time"
 		}
-		c.fault(p, "%v sent its %v again after %v: %s", p.Header.Src, attr, rounded(since), why)
+		s := c.suspect(p, "%v sent its %v again after %v: %s", p.Header.Src, attr, rounded(since), why)
+		if sent.times == 2 {
+			sent.again = s
+		}
+		if since >= quick || sent.times >= hopeless {
+			c.blame(sent.again)
+		}
 		return
 	}
 	switch m := p.CM.(type) {
@@ -108,7 +123,7 @@ func (t *Tracker) addMessage(b binding, p *dissect.Packet) {
 		h.await(attr, b.side)
 	case *mad.RTU:
 		if h.pending != mad.AttrDREQ && !h.ended {
-			h.pending, h.state = 0, "still connected"
+			h.pending, h.state = 0, connected
 		}
 	case *mad.DREP:
 		h.finish(h.state)

@@ -5,10 +5,9 @@ package conntrack
 import (
 	"cmp"
 	"container/list"
-	"fmt"
 	"net/netip"
 	"slices"
-	"strings"
+	"time"
 
 	"github.com/gorxe/gorxe/internal/dissect"
 	"github.com/gorxe/gorxe/roce"
@@ -47,6 +46,12 @@ type Flow struct {
 	// CommIDs are the communication IDs that the sides chose, or 0.
 	CommIDs [2]uint32
 
+	tracker *Tracker
+	partOf  *Flow
+	sides   [2]activity
+	// longestGap is the longest time between two packets since the first request.
+	longestGap, longestStall time.Duration
+
 	latest    Sighting // what is known of the packet that is being added
 	keys      []key
 	place     *list.Element
@@ -67,8 +72,11 @@ type Tracker struct {
 	// too many to follow.
 	Evicted func(*Flow)
 
-	bindings map[key]binding
-	recent   list.List // of *Flow, the longest idle first
+	bindings  map[key]binding
+	recent    list.List // of *Flow, the longest idle first
+	now       time.Time // the latest time that the capture is known to have run
+	pausers   []*pauser
+	lastPause time.Time
 }
 
 // Sighting is what a packet means for its connection.
@@ -79,8 +87,33 @@ type Sighting struct {
 	Absorbed *Flow
 	// Fault says what the packet shows to be wrong, if anything.
 	Fault string
+	// Stall describes the gap that the packet ends, if pause frames lie in it.
+	Stall string
 	// Repeat marks a retransmission, and Fatal a refusal that ends the connection.
 	Repeat, Fatal bool
+}
+
+// Advance says that the capture was still running at some time.
+func (t *Tracker) Advance(now time.Time) {
+	if now.After(t.now) {
+		t.now = now
+	}
+}
+
+// Find returns the connection of a packet that has been added, or nil if that is gone.
+func (t *Tracker) Find(p *dissect.Packet) *Flow {
+	if p.CM == nil {
+		return t.bindings[dataKey(p)].conn
+	}
+	own, peer := messageKeys(p)
+	return cmp.Or(t.bindings[peer].conn, t.bindings[own].conn)
+}
+
+func dataKey(p *dissect.Packet) key {
+	if p.Opcode.Service() == roce.ServiceUD {
+		return key{p.Header.Src, p.Header.Dst, byDatagram, p.DestQP, p.SrcQP}
+	}
+	return key{src: p.Header.Src, dst: p.Header.Dst, id: p.DestQP}
 }
 
 // Add takes the next packet.
@@ -91,13 +124,16 @@ func (t *Tracker) Add(p *dissect.Packet) Sighting {
 	case p.CM != nil:
 		b = t.findByMessage(p)
 	case p.Opcode.Service() == roce.ServiceUD:
-		b = t.find(p, key{p.Header.Src, p.Header.Dst, byDatagram, p.DestQP, p.SrcQP})
+		b = t.find(p, dataKey(p))
 	default:
 		b, absorbed = t.findByQP(p)
 	}
 	c := b.conn
 	t.recent.MoveToBack(c.place)
 	c.latest = Sighting{Flow: c, Side: b.side, Absorbed: absorbed}
+	t.Advance(p.Time)
+	c.checkStall(b.side, p)
+	c.touch(b.side, p)
 	c.LastFrame = p.Frame
 	c.Packets++
 	if p.ICRC == dissect.ICRCBad {
@@ -143,7 +179,7 @@ func (t *Tracker) find(p *dissect.Packet, k key) binding {
 			t.Evicted(idle)
 		}
 	}
-	c := &Flow{Connection: Connection{
+	c := &Flow{tracker: t, Connection: Connection{
 		Transport: p.Opcode.Service().String(), FirstFrame: p.Frame,
 		From: Endpoint{p.Header.Src, p.SrcQP}, To: Endpoint{p.Header.Dst, p.DestQP},
 	}}
@@ -174,15 +210,6 @@ func (t *Tracker) remove(c *Flow) {
 	}
 }
 
-func (c *Flow) fault(p *dissect.Packet, format string, args ...any) {
-	if c.latest.Fault == "" {
-		c.latest.Fault = fmt.Sprintf(format, args...)
-	}
-	if c.Fault == "" {
-		c.Fault, c.FaultFrame = c.latest.Fault, p.Frame
-	}
-}
-
 // End returns From for side 0, and To for side 1.
 func (c *Flow) End(side int) *Endpoint {
 	if side == 0 {
@@ -191,11 +218,5 @@ func (c *Flow) End(side int) *Endpoint {
 	return &c.To
 }
 
-// Summary returns the connection as it stands.
-func (c *Flow) Summary() Connection {
-	s := c.Connection
-	parts := []string{c.requests[0].outcome(c.From), c.requests[1].outcome(c.To), c.handshake.outcome()}
-	s.Outcome = strings.Join(slices.DeleteFunc(parts, func(s string) bool { return s == "" }), "; ")
-	s.Failed = s.Failed || max(c.requests[0].vainTries(), c.requests[1].vainTries(), c.handshake.vainTries()) >= hopeless
-	return s
-}
+// Whole returns the connection that c is, or has turned out to be one direction of.
+func (c *Flow) Whole() *Flow { return cmp.Or(c.partOf, c) }

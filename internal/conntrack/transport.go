@@ -1,12 +1,14 @@
 package conntrack
 
 import (
-	"fmt"
 	"time"
 
 	"github.com/gorxe/gorxe/internal/dissect"
 	"github.com/gorxe/gorxe/roce"
 )
+
+// maxSpan is the most PSNs that a request can take.
+const maxSpan = 1<<23 - 1
 
 // requests follows the request packets that one side sends, and the answers to them.
 type requests struct {
@@ -29,13 +31,28 @@ type requests struct {
 	tries    int      // how often retried has been sent
 	refusal  string   // the latest NAK, until the peer makes progress
 	fatal    bool
+
+	sent, asked int       // how many were new, and how many asked for an answer
+	heard       bool      // the capture has a response
+	progress    time.Time // when the oldest unanswered request became that
+	wentOn      bool      // a new request has followed the latest retransmission
+	// midMessage and midResponse are set until the last packet of a message or READ response.
+	midMessage, midResponse bool
+
+	gaps                   []gap
+	quickRounds            int
+	firstQuick, firstRetry suspect
+
+	// cutRequest and cutResponse are the latest frames, if their packets are yet to be counted.
+	cutRequest, cutResponse cutFrame
+	answersCut              bool // the snap length has cut off the latest responses
 }
 
 // findByQP finds the connection of an RC or UC packet. Packets name only their
 // destination, so without the CM's help the two directions are paired when one
 // answers a PSN of the other.
 func (t *Tracker) findByQP(p *dissect.Packet) (b binding, absorbed *Flow) {
-	k := key{src: p.Header.Src, dst: p.Header.Dst, id: p.DestQP}
+	k := dataKey(p)
 	own, known := t.bindings[k]
 	if !p.Opcode.Traits().Any(roce.IsResponse) || known && !own.conn.unpaired() {
 		return t.find(p, k), nil
@@ -92,13 +109,21 @@ func (c *Flow) absorb(o *Flow) {
 	c.NAKs += o.NAKs
 	c.BadICRCs += o.BadICRCs
 	c.CNPs += o.CNPs
-	if o.Fault != "" && (c.Fault == "" || o.FaultFrame < c.FaultFrame) {
-		c.Fault, c.FaultFrame = o.Fault, o.FaultFrame
+	c.Hidden += o.Hidden
+	c.Uncounted += o.Uncounted
+	c.Stalls += o.Stalls
+	c.blame(suspect{o.FaultFrame, o.Fault})
+	if o.longestStall > c.longestStall {
+		c.Stall, c.StallFrame, c.longestStall = o.Stall, o.StallFrame, o.longestStall
 	}
+	c.sides[1], o.partOf = o.sides[0], c
 }
 
 func (c *Flow) addData(side int, p *dissect.Packet) {
 	switch {
+	case !p.HasBTH && p.Size > roce.MaxPayload:
+		c.Uncounted++
+		return
 	case !p.HasBTH || !p.Opcode.Valid():
 		return
 	case p.Opcode == roce.CNP:
@@ -106,17 +131,26 @@ func (c *Flow) addData(side int, p *dissect.Packet) {
 		return
 	}
 	c.Bytes += p.Size
-	if p.Opcode.Service() == roce.ServiceUD {
-		return
-	}
-	c.checkMTU(p)
 	r, add := &c.requests[side], c.addRequest
+	pending := &r.cutRequest
 	if p.Opcode.Traits().Any(roce.IsResponse) {
 		r, add = &c.requests[1-side], c.addResponse
+		pending = &r.cutResponse
 	}
+	c.settle(r, pending, p)
+	cut, packets := c.cutFrameOf(p)
 	// A bad ICRC may mean a damaged PSN, after which all others would pass for repeats.
-	if damaged := p.ICRC == dissect.ICRCBad && p.Mistake == ""; !damaged || !r.started || p.PSN.Sub(r.next) <= r.slack {
-		add(r, p)
+	damaged := p.ICRC == dissect.ICRCBad && p.Mistake == ""
+	if p.Opcode.Service() != roce.ServiceUD {
+		if packets == 1 || p.Segment != 0 {
+			c.checkMTU(p)
+		}
+		if !damaged || !r.started || p.PSN.Sub(r.next) <= r.slack {
+			add(r, p)
+		}
+	}
+	if packets != 1 {
+		c.addCut(r, pending, cut, packets)
 	}
 }
 
@@ -124,7 +158,6 @@ func (c *Flow) addData(side int, p *dissect.Packet) {
 func (c *Flow) checkMTU(p *dissect.Packet) {
 	full := !p.Opcode.Traits().Any(roce.IsLast)
 	switch size := roce.MTU(p.Size); {
-	case p.Cut && (c.mtu == 0 || size > c.mtu) && !size.Valid(): // perhaps a super-frame
 	case full && !size.Valid():
 		c.fault(p, "%v sent %v with %d bytes, which is no path MTU", p.Header.Src, p.Opcode, size)
 	case full && c.mtu == 0:
@@ -135,70 +168,59 @@ func (c *Flow) checkMTU(p *dissect.Packet) {
 }
 
 func (c *Flow) addRequest(r *requests, p *dissect.Packet) {
+	if p.IsKeepAlive() { // its PSN is an old one
+		return
+	}
 	if !r.started {
 		*r = requests{started: true, srcPort: p.Header.SrcPort, first: p.PSN, next: p.PSN, answered: p.PSN, awaited: p.PSN}
 	}
+	if !r.unanswered() {
+		r.progress = p.Time
+	}
 	switch ahead := p.PSN.Sub(r.next); {
+	case ahead < 0 && r.fillGap(p):
 	case ahead < 0 && r.afterRead && p.Opcode != roce.ReadRequest && p.PSN.Sub(r.readPSN) > 0:
 		c.fault(p, "%v gave a new request PSN %#x, so it passes for a duplicate: the READ at %#x uses one PSN for each response", p.Header.Src, p.PSN, r.readPSN)
 	case ahead < 0:
 		c.addRepeat(r, p)
 	case ahead > r.slack:
-		c.fault(p, "%v skipped from PSN %#x to %#x: the packets between were lost before the capture, or by it", p.Header.Src, r.next, p.PSN)
+		c.addGap(r, p)
 		fallthrough
 	default:
 		r.next, r.slack = c.span(p)
 		r.afterRead, r.readPSN = p.Opcode == roce.ReadRequest, p.PSN
+		r.sent, r.wentOn, r.midMessage = r.sent+1, true, !p.Opcode.Traits().Any(roce.IsLast)
 	}
-	if p.Opcode.Service() == roce.ServiceRC && (p.AckReq || !p.Opcode.Traits().Any(roce.IsSend|roce.IsWrite)) {
-		r.awaited = later(r.awaited, p.PSN.Add(1))
+	// Whoever repeats a request waits for its answer, also if the snap length hides the one that asks.
+	if wantsAnswer(p) || c.latest.Repeat && p.Opcode.Service() == roce.ServiceRC {
+		r.awaited, r.asked = later(r.awaited, p.PSN.Add(1)), r.asked+1
 	}
 	r.last, r.lastPSN = p.Time, p.PSN
 }
 
 // span returns the PSN that follows request p, and how much later it may be.
 func (c *Flow) span(p *dissect.Packet) (next roce.PSN, slack int) {
-	const most = 1<<23 - 1
-	packets := func(mtu roce.MTU) int { return int(min(max(1, (int64(p.Length)+int64(mtu)-1)/int64(mtu)), most)) }
+	packets := func(mtu roce.MTU) int { return int(min(max(1, (int64(p.Length)+int64(mtu)-1)/int64(mtu)), maxSpan)) }
 	switch {
 	case !p.HasHeaders && p.Opcode == roce.ReadRequest:
-		return p.PSN.Add(1), most
+		return p.PSN.Add(1), maxSpan
 	case p.Opcode == roce.ReadRequest && c.mtu != 0:
 		return p.PSN.Add(packets(c.mtu)), 0
 	case p.Opcode == roce.ReadRequest:
 		return p.PSN.Add(1), packets(256) - 1
-	case p.Cut: // it may be a super-frame
-		return p.PSN.Add(1), p.Size / p.Opcode.HeaderLen()
 	}
 	return p.PSN.Add(1), 0
 }
 
-func (c *Flow) addRepeat(r *requests, p *dissect.Packet) {
-	c.Retransmits++
-	c.latest.Repeat = true
-	if p.PSN.Sub(r.lastPSN) <= 0 || p.Opcode == roce.ReadRequest {
-		if r.tries == 0 || r.retried != p.PSN {
-			r.retried, r.tries = p.PSN, 1
-		}
-		r.tries++
-	}
-	why := "no acknowledgement came in time, or packets were reordered"
-	switch answered := p.PSN.Sub(r.answered) < 0; {
-	case p.Opcode.Service() != roce.ServiceRC:
-		why = "packets were duplicated or reordered"
-	case p.Opcode == roce.ReadRequest:
-		why = "a READ response was lost or late"
-	case answered:
-		why = "its acknowledgement was lost or late"
-	}
-	c.fault(p, "%v sent PSN %#x again after %v: %s", p.Header.Src, p.PSN, rounded(p.Time.Sub(r.last)), why)
-}
-
 func (c *Flow) addResponse(r *requests, p *dissect.Packet) {
+	r.heard, r.answersCut = true, false
 	if p.HasHeaders && p.Opcode.Traits().Any(roce.HasAETH) && !p.Syndrome.IsAck() {
 		c.NAKs++
 		c.fault(p, "%v answered PSN %#x with %v: %s", p.Header.Src, p.PSN, p.Syndrome, nakMeaning(p.Syndrome))
 		r.answered = later(r.answered, p.PSN)
+		if c.clearGaps(r); p.Syndrome == roce.NakSequence {
+			c.blameGaps(r)
+		}
 		if !r.fatal {
 			r.refusal, r.fatal = p.Syndrome.String(), p.Syndrome.IsNak() && p.Syndrome != roce.NakSequence
 			c.latest.Fatal = r.fatal
@@ -206,13 +228,21 @@ func (c *Flow) addResponse(r *requests, p *dissect.Packet) {
 		return
 	}
 	if after := p.PSN.Add(1); r.started && after.Sub(r.answered) > 0 {
-		r.answered = after
-		if !r.fatal {
-			r.refusal = ""
-		}
-		if n := after.Sub(r.next); n > 0 && n <= r.slack {
-			r.next, r.slack = after, r.slack-n
-		}
+		r.answer(after)
+		r.progress, r.midResponse = p.Time, !p.Opcode.Traits().Any(roce.IsLast)
+		c.clearGaps(r)
+	}
+}
+
+// answer takes in that all before a PSN has been acknowledged.
+func (r *requests) answer(after roce.PSN) {
+	r.answered = later(r.answered, after)
+	r.cutRequest.acknowledged = r.answered.Sub(r.cutRequest.psn)
+	if !r.fatal {
+		r.refusal = ""
+	}
+	if n := after.Sub(r.next); n > 0 && n <= r.slack {
+		r.next, r.slack = after, r.slack-n
 	}
 }
 
@@ -230,31 +260,6 @@ func nakMeaning(s roce.Syndrome) string {
 		return "the responder failed, for instance on a receive that is too small or badly registered"
 	}
 	return "the specification does not define it"
-}
-
-// vainTries returns how often the first unanswered request has been sent, if it has been repeated.
-func (r *requests) vainTries() int {
-	if !r.started || r.awaited.Sub(r.answered) <= 0 || r.retried != r.answered {
-		return 0
-	}
-	return r.tries
-}
-
-func (r *requests) outcome(sender Endpoint) string {
-	if r.fatal {
-		return fmt.Sprintf("both QPs failed with %s", r.refusal)
-	}
-	if !r.started || r.awaited.Sub(r.answered) <= 0 {
-		return ""
-	}
-	s := fmt.Sprintf("PSN %#x of %v was never acknowledged", r.answered, sender.Addr)
-	if r.vainTries() > 0 {
-		s += fmt.Sprintf(" in %d tries", r.tries)
-	}
-	if r.refusal != "" {
-		s += ", the last answer being " + r.refusal
-	}
-	return s
 }
 
 func later(a, b roce.PSN) roce.PSN {

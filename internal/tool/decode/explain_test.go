@@ -89,8 +89,19 @@ func FuzzExplain(f *testing.F) {
 	}
 	super := superFrame(v4, 1, packet(roce.SendOnly, 1, 8), packet(roce.SendOnly, 2, 8))
 	f.Add(pcapng(be, 9, dissect.LinkEthernet, super, super), uint8(FormatMermaid))
+	for _, tt := range tunnels {
+		inside := dissect.Frame{Time: epoch, Data: tt.wrap(super.Data)}
+		f.Add(fileOf(inside, inside), uint8(FormatText))
+	}
+	paused := connect().request(1, 3).pfc(3, 0xffff).wait(ms).pfc(3, 0).answer(2, roce.NakSequence).request(2, 2).keepAlive(0)
+	f.Add(fileOf(paused.frames...), uint8(FormatLadder))
+	f.Add(fileOf(new(script).bulk(0, roce.SendFirst, roce.SendMiddle, roce.SendLast, 1, 70).ack(70).cut(96)...), uint8(0xf0))
 	f.Fuzz(func(t *testing.T, file []byte, format uint8) {
-		out, err := explain(t, file, Options{Format: Format(format % 4)})
+		opts := Options{Format: Format(format % 4)}
+		if format >= 0xf0 {
+			opts.Filter = &Filter{QPs: []uint32{17}}
+		}
+		out, err := explain(t, file, opts)
 		if err != nil {
 			out += err.Error()
 		}

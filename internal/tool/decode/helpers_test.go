@@ -96,7 +96,7 @@ func pcap(order binary.AppendByteOrder, nanos bool, link dissect.LinkType, frame
 	b := words(order, magic, 0, 0, 0, 0, uint32(link))
 	for _, f := range frames {
 		size := uint32(len(f.Data))
-		b = slices.Concat(b, words(order, uint32(f.Time.Unix()), uint32(f.Time.Nanosecond()/unit), size, max(size, uint32(f.Length))), f.Data)
+		b = append(append(b, words(order, uint32(f.Time.Unix()), uint32(f.Time.Nanosecond()/unit), size, max(size, uint32(f.Length)))...), f.Data...)
 	}
 	return b
 }

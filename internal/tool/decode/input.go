@@ -4,9 +4,13 @@ import (
 	"bufio"
 	"context"
 	"io"
+	"time"
 )
 
 const chunkSize, chunksAhead = 256 << 10, 4
+
+// idleAfter is how long a live capture must pause before the packets that are held back are shown.
+const idleAfter = 200 * time.Millisecond
 
 // input is a capture that another goroutine reads ahead, so that a context can end the
 // wait for it. Pending output is written before each chunk, and a failure of that ends the input.
@@ -14,6 +18,8 @@ type input struct {
 	ctx    context.Context
 	out    *bufio.Writer
 	chunks chan chunk
+	// idle, if set, is called in a Read that has waited for idleAfter.
+	idle func()
 	chunk
 }
 
@@ -45,12 +51,19 @@ func readAhead(ctx context.Context, from io.Reader, out *bufio.Writer) *input {
 }
 
 func (in *input) Read(b []byte) (int, error) {
-	for len(in.data) == 0 && in.err == nil {
+	for waited := false; len(in.data) == 0 && in.err == nil; {
 		if in.err = in.out.Flush(); in.err != nil {
 			break
 		}
+		var quiet <-chan time.Time
+		if !waited && in.idle != nil {
+			quiet = time.After(idleAfter)
+		}
 		select {
 		case in.chunk = <-in.chunks:
+		case <-quiet:
+			in.idle()
+			waited = true
 		case <-in.ctx.Done():
 			in.err = in.ctx.Err()
 		}

@@ -8,8 +8,6 @@ import (
 	"io"
 	"slices"
 	"time"
-
-	"github.com/gorxe/gorxe/internal/dissect"
 )
 
 const (
@@ -27,12 +25,10 @@ type Capture struct {
 
 // source reads the packets of one capture, without the copies that it has itself.
 type source struct {
-	name    string
-	reader  *Reader
-	totals  *Totals
-	earlier copies
-	ahead   []dissect.Packet // of the latest frame
-	err     error
+	*stream
+	name string
+	next *item
+	err  error
 }
 
 func openSource(c Capture, totals *Totals) (*source, error) {
@@ -43,34 +39,41 @@ func openSource(c Capture, totals *Totals) (*source, error) {
 	if err != nil {
 		return nil, fmt.Errorf("%s: %w", c.Name, err)
 	}
-	return &source{name: c.Name, reader: r, totals: totals}, nil
+	return &source{name: c.Name, stream: newStream(r, totals)}, nil
 }
 
-// peek returns the next packet, which lacks its payload, or nil at the end.
-func (s *source) peek(ctx context.Context) *dissect.Packet {
-	for len(s.ahead) == 0 && s.err == nil {
-		var f dissect.Frame
-		if f, s.err = s.reader.Next(); cmp.Or(s.err, ctx.Err()) != nil {
-			s.err = cmp.Or(s.err, ctx.Err())
-			break
+// peek returns the next item, or nil at the end.
+func (s *source) peek(ctx context.Context) *item {
+	for s.next == nil || s.next.isCopy {
+		if s.next = s.pop(s.err != nil); s.next != nil {
+			continue
 		}
-		s.totals.dissect(f, s.reader, &s.earlier, func(p *dissect.Packet, isCopy bool) {
-			if p.Payload = nil; !isCopy {
-				s.ahead = append(s.ahead, *p)
-			}
-		})
+		if s.err != nil {
+			return nil
+		}
+		s.err = cmp.Or(s.read(), ctx.Err())
 	}
-	if len(s.ahead) == 0 {
-		return nil
-	}
-	return &s.ahead[0]
+	return s.next
 }
 
-func (s *source) advance() { s.ahead = s.ahead[1:] }
+func (s *source) advance() { s.next = nil }
+
+// twinKey is what makes items of different captures the same.
+type twinKey struct {
+	identity
+	pause pauseFrame
+}
+
+func twinKeyOf(it *item) twinKey {
+	if it.pause != nil {
+		return twinKey{pause: *it.pause}
+	}
+	return twinKey{identity: identityOf(&it.Packet)}
+}
 
 // merged is a packet that waits for its other sightings.
 type merged struct {
-	dissect.Packet
+	item
 	first  int    // the capture that saw it first
 	seenBy uint16 // a bit for each capture
 	twin   int    // the number of the latest equal packet before it, or 0
@@ -95,10 +98,9 @@ func Merge(ctx context.Context, captures []Capture, out io.Writer, opts Options)
 			return nil, err
 		}
 	}
-	e := newExplainer(out, opts)
-	w := window{latest: map[identity]int{}, emit: func(m *merged, number int) {
-		lost := layout.isLost(m)
-		if lost {
+	e := newExplainer(out, opts, totals)
+	w := window{latest: map[twinKey]int{}, emit: func(m *merged, number int) {
+		if m.lost = layout.isLost(m); m.lost {
 			totals.Lost++
 		}
 		origin := ""
@@ -108,8 +110,7 @@ func Merge(ctx context.Context, captures []Capture, out io.Writer, opts Options)
 		if m.Frame, m.Segment = number, 0; number == 1 {
 			e.start = m.Time
 		}
-		e.packet(&m.Packet, lost)
-		e.track(&m.Packet, origin, lost)
+		e.add(&m.item, origin)
 	}}
 	for e.failed() == nil {
 		next, at := -1, time.Time{}
@@ -122,7 +123,7 @@ func Merge(ctx context.Context, captures []Capture, out io.Writer, opts Options)
 			break
 		}
 		p := sources[next].peek(ctx)
-		if p.Time = at; w.add(p, next) {
+		if p.Time = at; w.add(p, next) && p.pause == nil {
 			totals.Shared++
 		}
 		sources[next].advance()
@@ -131,26 +132,32 @@ func Merge(ctx context.Context, captures []Capture, out io.Writer, opts Options)
 	if i := slices.IndexFunc(sources, func(s *source) bool { return s.err != nil && !errors.Is(s.err, io.EOF) }); i >= 0 {
 		err = fmt.Errorf("%s: %w", sources[i].name, sources[i].err)
 	}
-	return totals, cmp.Or(e.finish(), err)
+	var end time.Time
+	for i, s := range sources {
+		if at := layout.correct(i, s.end()); at.After(end) {
+			end = at
+		}
+	}
+	return totals, cmp.Or(e.finish(end), err)
 }
 
 // window holds the latest packets, which are numbered from 1, until they leave by emit.
 type window struct {
 	ring   []merged
 	total  int
-	latest map[identity]int
+	latest map[twinKey]int
 	emit   func(m *merged, number int)
 }
 
 func (w *window) at(number int) *merged { return &w.ring[(number-1)%mergeWindow] }
 
 // add reports whether p is a packet that another capture has shown already.
-func (w *window) add(p *dissect.Packet, capture int) bool {
+func (w *window) add(p *item, capture int) bool {
 	const maxTwins = 64
-	id, bit := identityOf(p), uint16(1)<<capture
+	id, bit := twinKeyOf(p), uint16(1)<<capture
 	n := w.latest[id]
 	for range maxTwins {
-		if n <= max(w.total-mergeWindow, 0) || !p.HasBTH {
+		if n <= max(w.total-mergeWindow, 0) || !p.HasBTH && p.pause == nil {
 			break
 		}
 		m := w.at(n)
@@ -171,7 +178,7 @@ func (w *window) add(p *dissect.Packet, capture int) bool {
 
 func (w *window) release(number int) {
 	m := w.at(number)
-	if id := identityOf(&m.Packet); w.latest[id] == number {
+	if id := twinKeyOf(&m.item); w.latest[id] == number {
 		delete(w.latest, id)
 	}
 	w.emit(m, number)

@@ -14,6 +14,7 @@ const (
 	blockInterface      = 1
 	blockObsoletePacket = 2
 	blockSimplePacket   = 3
+	blockStatistics     = 5
 	blockPacket         = 6
 
 	byteOrderMagic   = 0x1a2b3c4d
@@ -36,6 +37,10 @@ func (r *Reader) nextBlock() (dissect.Frame, error) {
 		case err != nil:
 		case kind == blockInterface:
 			err = r.addInterface(body)
+		case kind == blockStatistics:
+			if len(body) >= 12 && r.order.Uint32(body) < uint32(len(r.interfaces)) {
+				r.stopped = r.interfaces[r.order.Uint32(body)].time(r.timestamp(body))
+			}
 		case body != nil:
 			return r.packetBlock(kind, body)
 		}
@@ -45,7 +50,7 @@ func (r *Reader) nextBlock() (dissect.Frame, error) {
 	}
 }
 
-// readBlock returns the body of an interface or packet block, and skips others.
+// readBlock returns the body of an interface, statistics or packet block, and skips others.
 func (r *Reader) readBlock() (kind uint32, body []byte, err error) {
 	b, err := r.begin(8)
 	if err != nil {
@@ -61,7 +66,7 @@ func (r *Reader) readBlock() (kind uint32, body []byte, err error) {
 		return 0, nil, fmt.Errorf("%w: a block claims %d bytes", errCorrupt, length)
 	}
 	switch kind {
-	case blockInterface, blockPacket, blockSimplePacket, blockObsoletePacket:
+	case blockInterface, blockStatistics, blockPacket, blockSimplePacket, blockObsoletePacket:
 	default:
 		_, err := io.CopyN(io.Discard, r.in, int64(length-8))
 		return kind, nil, midRecord(err)
@@ -130,6 +135,11 @@ func resolution(code byte) uint64 {
 	return n
 }
 
+// timestamp returns that of a packet or statistics block.
+func (r *Reader) timestamp(b []byte) uint64 {
+	return uint64(r.order.Uint32(b[4:]))<<32 | uint64(r.order.Uint32(b[8:]))
+}
+
 func (r *Reader) packetBlock(kind uint32, b []byte) (dissect.Frame, error) {
 	if kind == blockSimplePacket && len(b) >= 4 && len(r.interfaces) > 0 {
 		i, length := r.interfaces[0], r.order.Uint32(b)
@@ -153,7 +163,7 @@ func (r *Reader) packetBlock(kind uint32, b []byte) (dissect.Frame, error) {
 	return dissect.Frame{
 		Interface: int(index),
 		Link:      i.link,
-		Time:      i.time(uint64(r.order.Uint32(b[4:]))<<32 | uint64(r.order.Uint32(b[8:]))),
+		Time:      i.time(r.timestamp(b)),
 		Data:      b[20:][:r.order.Uint32(b[12:])],
 		Length:    int(r.order.Uint32(b[16:])),
 	}, nil

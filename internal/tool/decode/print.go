@@ -36,40 +36,71 @@ func newPrinter(w *bufio.Writer, opts Options) *printer {
 	return pt
 }
 
-func (pt *printer) packet(p *dissect.Packet, lost bool) {
-	if pt.SummaryOnly {
+func (pt *printer) print(e *entry) {
+	if pt.SummaryOnly || pt.Format == FormatJSON && e.pause != nil {
 		return
 	}
-	frame := strconv.AppendInt(make([]byte, 0, 32), int64(p.Frame), 10)
-	if p.Segment != 0 {
-		frame = strconv.AppendInt(append(frame, '.'), int64(p.Segment), 10)
+	frame := strconv.AppendInt(make([]byte, 0, 32), int64(e.Frame), 10)
+	if e.Segment != 0 {
+		frame = strconv.AppendInt(append(frame, '.'), int64(e.Segment), 10)
 	}
 	switch pt.wrote = true; {
 	case pt.Format == FormatJSON:
-		_ = pt.json.Encode(newPacketJSON(p, pt.start, lost))
+		_ = pt.json.Encode(newPacketJSON(e, pt.start))
 	case pt.ladder != nil:
-		pt.ladder.Arrow(timeline.Arrow{Time: p.Time, From: p.Header.Src.String(), To: p.Header.Dst.String(), Text: "(" + string(frame) + ") " + p.String(), Lost: lost})
+		pt.draw(e, "("+string(frame)+") ")
 	default:
-		pt.line = pt.appendLine(appendRight(pt.line[:0], frame, 5), p)
-		if lost {
-			pt.line = append(pt.line, " [lost]"...)
-		}
-		pt.line = append(pt.line, '\n')
+		pt.line = append(pt.appendLine(appendRight(pt.line[:0], frame, 5), e), '\n')
 		_, _ = pt.w.Write(pt.line)
 	}
 }
 
-// appendLine appends what follows the frame's number in a packet's line. It does without
+func (pt *printer) draw(e *entry, label string) {
+	switch {
+	case e.isCopy:
+	case e.pause != nil:
+		pt.ladder.Note(e.Time, "", label+e.pause.String())
+	default:
+		if e.stall != "" {
+			pt.ladder.Note(e.Time, e.Header.Src.String(), e.stall)
+		}
+		pt.ladder.Arrow(timeline.Arrow{Time: e.Time, From: e.Header.Src.String(), To: e.Header.Dst.String(), Text: label + e.String(), Lost: e.lost})
+	}
+}
+
+// appendLine appends what follows the frame's number in a line. It does without
 // fmt, which would take most of the time.
-func (pt *printer) appendLine(b []byte, p *dissect.Packet) []byte {
-	seconds := strconv.AppendFloat(make([]byte, 0, 32), p.Time.Sub(pt.start).Seconds(), 'f', 6, 64)
-	b = appendRight(append(b, ' '), seconds, 11)
-	b = p.Header.Dst.AppendTo(append(p.Header.Src.AppendTo(append(b, ' ')), " > "...))
-	for _, id := range p.VLANs {
+func (pt *printer) appendLine(b []byte, e *entry) []byte {
+	seconds := strconv.AppendFloat(make([]byte, 0, 32), e.Time.Sub(pt.start).Seconds(), 'f', 6, 64)
+	if b = append(appendRight(append(b, ' '), seconds, 11), ' '); e.pause != nil {
+		b = append(b, e.pause.String()...)
+	} else {
+		b = appendPacket(b, e)
+	}
+	if e.isCopy {
+		b = append(b, " [copy]"...)
+	}
+	if e.lost {
+		b = append(b, " [lost]"...)
+	}
+	if e.stall != "" {
+		b = append(b, " [stall: "+e.stall+"]"...)
+	}
+	return b
+}
+
+func appendPacket(b []byte, e *entry) []byte {
+	b = e.Header.Dst.AppendTo(append(e.Header.Src.AppendTo(b), " > "...))
+	if e.via.name != "" {
+		if b = append(append(b, " via="...), e.via.name...); e.via.id != 0 {
+			b = strconv.AppendUint(append(b, ':'), uint64(e.via.id), 10)
+		}
+	}
+	for _, id := range e.VLANs {
 		b = strconv.AppendUint(append(b, " vlan="...), uint64(id), 10)
 	}
-	b = append(append(append(b, " icrc="...), p.ICRC...), ' ')
-	return p.AppendLine(b)
+	b = append(append(append(b, " icrc="...), e.ICRC...), ' ')
+	return e.AppendLine(b)
 }
 
 // appendRight appends text at the right of a column.
@@ -112,6 +143,8 @@ type packetJSON struct {
 	Src         netip.Addr      `json:"src"`
 	Dst         netip.Addr      `json:"dst"`
 	VLANs       []uint16        `json:"vlans,omitempty"`
+	Tunnel      string          `json:"tunnel,omitempty"`
+	TunnelID    uint32          `json:"tunnel_id,omitempty"`
 	Opcode      *roce.Opcode    `json:"opcode,omitempty"`
 	Name        string          `json:"name,omitempty"`
 	DestQP      *uint32         `json:"dest_qp,omitempty"`
@@ -124,14 +157,18 @@ type packetJSON struct {
 	ICRCMistake string          `json:"icrc_mistake,omitempty"`
 	Malformed   string          `json:"malformed,omitempty"`
 	Lost        bool            `json:"lost,omitempty"`
+	Copy        bool            `json:"copy,omitempty"`
+	Stall       string          `json:"stall,omitempty"`
 	Text        string          `json:"text"`
 }
 
-func newPacketJSON(p *dissect.Packet, start time.Time, lost bool) packetJSON {
+func newPacketJSON(e *entry, start time.Time) packetJSON {
+	p := &e.Packet
 	j := packetJSON{
 		Frame: p.Frame, Segment: p.Segment, Time: p.Time.Sub(start).Seconds(),
 		Src: p.Header.Src, Dst: p.Header.Dst, VLANs: p.VLANs, Bytes: p.Size,
-		ICRC: p.ICRC, ICRCMistake: p.Mistake, Malformed: p.Malformed, Lost: lost, Text: p.String(),
+		ICRC: p.ICRC, ICRCMistake: p.Mistake, Malformed: p.Malformed, Lost: e.lost, Text: p.String(),
+		Tunnel: e.via.name, TunnelID: e.via.id, Copy: e.isCopy, Stall: e.stall,
 	}
 	if p.HasBTH {
 		j.Opcode, j.Name, j.DestQP, j.PSN = &p.Opcode, p.Opcode.String(), &p.DestQP, &p.PSN

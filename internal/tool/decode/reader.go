@@ -9,6 +9,7 @@ import (
 	"fmt"
 	"io"
 	"slices"
+	"time"
 
 	"github.com/gorxe/gorxe/internal/dissect"
 )
@@ -37,6 +38,8 @@ type Reader struct {
 	next   func() (dissect.Frame, error)
 	buf    []byte
 	frames int
+	// stopped is the time of the latest statistics in a pcapng file, which are written when a capture ends.
+	stopped time.Time
 
 	interfaces []pcapInterface
 }

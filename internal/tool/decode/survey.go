@@ -69,7 +69,9 @@ func survey(ctx context.Context, captures []Capture) (*layout, error) {
 		}
 		k := &sketch{paths: map[path]traffic{}, samples: map[identity]period{}, stride: 1}
 		for p := s.peek(ctx); p != nil; p = s.peek(ctx) { // the second reading reports a damaged end
-			k.add(p, seed)
+			if p.pause == nil {
+				k.add(&p.Packet, seed)
+			}
 			s.advance()
 		}
 		l.sketches = append(l.sketches, k)
@@ -84,7 +86,7 @@ func survey(ctx context.Context, captures []Capture) (*layout, error) {
 }
 
 func (k *sketch) add(p *dissect.Packet, seed maphash.Seed) {
-	k.period, k.hides = k.with(p.Time), k.hides || p.Cut && p.Size > roce.MaxPayload
+	k.period, k.hides = k.with(p.Time), k.hides || p.Rest > 0 || p.Cut && p.Size > roce.MaxPayload
 	way := path{p.Header.Src, p.Header.Dst}
 	if seen, known := k.paths[way]; known || len(k.paths) < maxPaths {
 		k.paths[way] = traffic{seen.with(p.Time), identityOf(p)}
@@ -222,9 +224,12 @@ func (l *layout) isLater(a, b int, way path) bool {
 
 // isLost reports whether the capture at a packet's receiver should have it, and does not.
 func (l *layout) isLost(m *merged) bool {
+	if !m.HasBTH {
+		return false
+	}
 	way := path{m.Header.Src, m.Header.Dst}
 	at := l.receiverOf(way)
-	if at < 0 || m.seenBy&(1<<at) != 0 || !m.HasBTH || l.sketches[at].hides {
+	if at < 0 || m.seenBy&(1<<at) != 0 || l.sketches[at].hides {
 		return false
 	}
 	// A capture does not say when it began and ended. It was not running yet, or any more,

@@ -1,0 +1,220 @@
+package decode
+
+import (
+	"math"
+	"net/netip"
+
+	"github.com/google/gopacket"
+	"github.com/google/gopacket/layers"
+
+	"github.com/gorxe/gorxe/internal/dissect"
+	"github.com/gorxe/gorxe/roce"
+)
+
+const (
+	udpLen = 8
+
+	portVXLAN, portLinuxVXLAN, portGeneve, portSFlow = 4789, 8472, 6081, 6343
+
+	etherERSPANIII layers.EthernetType = 0x22eb
+)
+
+// ipPacket is what an IP header says, of any protocol.
+type ipPacket struct {
+	src, dst netip.Addr
+	protocol layers.IPProtocol
+	payload  []byte
+	// missing is how many bytes of the payload the frame lacks.
+	missing       int
+	laterFragment bool
+}
+
+// parseIP stands in for gopacket's layers, which refuse a packet that is cut short.
+func parseIP(n dissect.Network) (ip ipPacket, ok bool) {
+	b, header, length := n.Data, 0, 0
+	switch {
+	case n.EtherType == dissect.EtherIPv4 && len(b) >= 20 && b[0]>>4 == 4 && b[0]&0x0f >= 5:
+		header, length = int(b[0]&0x0f)*4, int(be.Uint16(b[2:]))
+		ip.src, ip.dst = netip.AddrFrom4([4]byte(b[12:])), netip.AddrFrom4([4]byte(b[16:]))
+		ip.protocol, ip.laterFragment = layers.IPProtocol(b[9]), be.Uint16(b[6:])&0x1fff != 0
+	case n.EtherType == dissect.EtherIPv6 && len(b) >= 40 && b[0]>>4 == 6:
+		header, length = 40, 40+int(be.Uint16(b[4:]))
+		ip.src, ip.dst, ip.protocol = netip.AddrFrom16([16]byte(b[8:])), netip.AddrFrom16([16]byte(b[24:])), layers.IPProtocol(b[6])
+		for isExtension(ip.protocol) && header+8 <= len(b) {
+			size := 8 + 8*int(b[header+1])
+			if ip.protocol == layers.IPProtocolIPv6Fragment {
+				size, ip.laterFragment = 8, be.Uint16(b[header+2:])>>3 != 0
+			}
+			ip.protocol, header = layers.IPProtocol(b[header]), header+size
+		}
+	default:
+		return ip, false
+	}
+	if length <= header { // segmentation offload may leave it 0
+		length = len(b)
+	}
+	ip.payload, ip.missing = b[min(header, len(b)):min(length, len(b))], max(0, length-len(b))
+	return ip, true
+}
+
+func isExtension(p layers.IPProtocol) bool {
+	return p == layers.IPProtocolIPv6HopByHop || p == layers.IPProtocolIPv6Routing || p == layers.IPProtocolIPv6Fragment || p == layers.IPProtocolIPv6Destination
+}
+
+// ports returns those of a TCP or UDP packet.
+func (ip *ipPacket) ports() (src, dst uint16, ok bool) {
+	if ip.laterFragment || len(ip.payload) < udpLen || ip.protocol != layers.IPProtocolUDP && ip.protocol != layers.IPProtocolTCP {
+		return 0, 0, false
+	}
+	return be.Uint16(ip.payload), be.Uint16(ip.payload[2:]), true
+}
+
+// tunnel is what has carried a frame. The zero value is none.
+type tunnel struct {
+	name string
+	from netip.Addr
+	// id is its session, key or VNI, or 0.
+	id uint32
+	// port is where in the switch an ERSPAN header says that the copy was made.
+	port uint32
+}
+
+// opened is the content of a tunnel's frame.
+type opened struct {
+	tunnel
+	link dissect.LinkType
+	data []byte
+	// seq is the tunnel's own count of its frames, if numbered is set.
+	seq      uint32
+	numbered bool
+}
+
+// inside returns the frame that outer has carried. A mirror may cut frames short without a sign,
+// and so does a capture of fragments, so what it lacks is never its sender's fault.
+func (o *opened) inside(outer dissect.Frame) dissect.Frame {
+	outer.Link, outer.Data, outer.Length = o.link, o.data, math.MaxInt32
+	return outer
+}
+
+// carrying sets the content, which may be cut to nothing, if it is of a known type.
+func (o opened) carrying(t layers.EthernetType, data []byte) (opened, bool) {
+	switch o.data = data; t {
+	case layers.EthernetTypeTransparentEthernetBridging:
+		o.link = dissect.LinkEthernet
+	case layers.EthernetTypeIPv4, layers.EthernetTypeIPv6:
+		o.link = dissect.LinkRaw
+	default:
+		return o.searching(data)
+	}
+	return o, true
+}
+
+func (o opened) ethernet(data []byte) (opened, bool) {
+	return o.carrying(layers.EthernetTypeTransparentEthernetBridging, data)
+}
+
+// after returns what follows a header, or nothing if that is cut short.
+func after(b []byte, header int) []byte { return b[min(header, len(b)):] }
+
+// openIP opens an IP packet, if it is a tunnel's.
+func openIP(ip *ipPacket) (opened, bool) {
+	o := opened{tunnel: tunnel{from: ip.src}}
+	_, port, _ := ip.ports()
+	switch b := after(ip.payload, udpLen); {
+	case ip.laterFragment:
+	case ip.protocol == layers.IPProtocolGRE:
+		return o.gre(ip.payload)
+	case ip.protocol == layers.IPProtocolIPv4 || ip.protocol == layers.IPProtocolIPv6:
+		o.name = "IP-in-IP"
+		return o.carrying(layers.EthernetTypeIPv4, ip.payload)
+	case ip.protocol != layers.IPProtocolUDP || port == roce.Port || port == portSFlow: // sFlow has only samples
+	case port == portVXLAN || port == portLinuxVXLAN:
+		var v layers.VXLAN
+		_ = v.DecodeFromBytes(b, gopacket.NilDecodeFeedback) // one that is too short has no payload
+		o.name, o.id = "VXLAN", v.VNI
+		return o.ethernet(v.Payload)
+	case port == portGeneve && len(b) >= 8: // gopacket's layer misreads long options, and can panic
+		o.name, o.id = "Geneve", be.Uint32(b[4:])>>8
+		return o.carrying(layers.EthernetType(be.Uint16(b[2:])), after(b, 8+4*int(b[0]&0x3f)))
+	default:
+		o.name, o.id = "UDP", uint32(port)
+		return o.searching(b)
+	}
+	return o, false
+}
+
+func (o opened) gre(b []byte) (opened, bool) {
+	// gopacket's layers check no lengths, and so read a copy that is long enough.
+	const hasRouting = 0x40
+	var header [20]byte
+	if copy(header[:], b); header[0]&hasRouting != 0 {
+		return o, false
+	}
+	var g layers.GRE
+	_ = g.DecodeFromBytes(header[:], gopacket.NilDecodeFeedback)
+	o.name, o.id, o.seq, o.numbered = "GRE", g.Key, g.Seq, g.SeqPresent && len(b) >= len(g.Contents)
+	switch b = after(b, len(g.Contents)); {
+	case g.Protocol == 0 && len(b) == 0:
+		return o.ethernet(nil)
+	case g.Protocol == layers.EthernetTypeERSPAN && !g.SeqPresent:
+		o.name = "ERSPAN-I"
+		return o.ethernet(b)
+	case g.Protocol == layers.EthernetTypeERSPAN:
+		return o.erspanII(b)
+	case g.Protocol == etherERSPANIII:
+		return o.erspanIII(b)
+	}
+	return o.carrying(g.Protocol, b)
+}
+
+func (o opened) erspanII(b []byte) (opened, bool) {
+	const size = 8
+	if o.name = "ERSPAN-II"; len(b) < size {
+		return o.ethernet(nil)
+	}
+	var e layers.ERSPANII
+	_ = e.DecodeFromBytes(b, gopacket.NilDecodeFeedback)
+	o.id, o.port = uint32(e.SessionID), e.Index
+	return o.ethernet(e.Payload)
+}
+
+func (o opened) erspanIII(b []byte) (opened, bool) {
+	const size, platformSize, hasPlatform, hardwareAndDirection, frameTypeIP = 12, 8, 1, 0x3f8, 2
+	if o.name = "ERSPAN-III"; len(b) < size {
+		return o.ethernet(nil)
+	}
+	flags := be.Uint16(b[10:])
+	o.id, o.port = uint32(be.Uint16(b[2:])&0x3ff), uint32(flags&hardwareAndDirection)
+	if b = b[size:]; flags&hasPlatform != 0 {
+		b = after(b, platformSize)
+	}
+	if flags>>10&0x1f == frameTypeIP {
+		return o.carrying(layers.EthernetTypeIPv4, b)
+	}
+	return o.ethernet(b)
+}
+
+// searching finds RoCEv2 behind a header that is not understood, such as MPLS labels
+// or what a switch's vendor puts before a mirrored frame.
+func (o opened) searching(b []byte) (opened, bool) {
+	const farthest = 128
+	for at := 0; at <= farthest && at < len(b); at += 2 {
+		if isRoCE(b[at:]) {
+			o.link, o.data = dissect.LinkRaw, b[at:]
+			return o, true
+		}
+	}
+	return o, false
+}
+
+// isRoCE reports whether b starts with IP and UDP headers of RoCEv2 that agree with each other.
+func isRoCE(b []byte) bool {
+	const udp = byte(layers.IPProtocolUDP)
+	switch {
+	case b[0] == 0x45 && len(b) >= 28:
+		return b[9] == udp && be.Uint16(b[22:]) == roce.Port && be.Uint16(b[2:]) == 20+be.Uint16(b[24:])
+	case b[0]>>4 == 6 && len(b) >= 48:
+		return b[6] == udp && be.Uint16(b[42:]) == roce.Port && be.Uint16(b[4:]) == be.Uint16(b[44:])
+	}
+	return false
+}
