@@ -34,6 +34,10 @@ type Config struct {
 // Manager is the connection manager of one host: its devices, ports and IDs.
 // It comes from [New]; the zero value is not usable. Its methods may be called
 // concurrently. Its devices stay the caller's, who closes them after the manager.
+//
+//	m, err := cm.New(cm.Config{}, dev)
+//	...
+//	defer m.Close()
 type Manager struct {
 	managerMethods
 	cfg     Config

@@ -46,6 +46,11 @@ type CompletionSink interface {
 // A CQ that overflows raises [EventCQError] and takes no more completions. Each
 // QP that loses one fails with [EventQPFatal]. Polling returns what the queue
 // held, and then [ErrOverflow].
+//
+//	n, err := cq.Wait(ctx, wcs)
+//	for _, wc := range wcs[:n] {
+//		fmt.Println(wc.ID, wc.Op, wc.Err)
+//	}
 type CQ struct {
 	obj      object
 	cfg      CQConfig
