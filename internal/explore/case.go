@@ -10,6 +10,7 @@ import (
 	"strings"
 
 	"github.com/gorxe/gorxe/internal/fabric"
+	"github.com/gorxe/gorxe/roce"
 	"github.com/gorxe/gorxe/roce/mad"
 	"github.com/gorxe/gorxe/rxe/fault"
 )
@@ -33,7 +34,11 @@ func (f Fault) action() fault.Action {
 // Check fails if there is no such fault for a packet.
 func (f Fault) Check() error {
 	if f != Crash && f.action() == 0 {
-		return fmt.Errorf("%q is no fault; choose from %v and %s", string(f), actions, Crash)
+		var names strings.Builder
+		for _, a := range actions {
+			fmt.Fprint(&names, a, ", ")
+		}
+		return fmt.Errorf("%q is no fault; choose from %s%s", string(f), &names, Crash)
 	}
 	return nil
 }
@@ -57,6 +62,16 @@ var cmOps = func() map[string]bool {
 	}
 	return ops
 }()
+
+// isPacket reports whether [fault.OpOf] has that name for some packet.
+func (s stream) isPacket() bool {
+	for op := range 256 {
+		if op := roce.Opcode(op); op.Valid() && op != roce.Ack && strings.ToLower(op.String()) == s.op {
+			return true
+		}
+	}
+	return s.isCM() || slices.Contains([]string{"ack", "nak", "rnr", "malformed"}, s.op)
+}
 
 // point names a packet in a way that does not depend on how goroutines are scheduled.
 type point struct {
@@ -103,7 +118,7 @@ func ParseCase(name string) (Case, error) {
 		words := append(strings.Split(text, ":"), "", "", "")
 		nth, _ := strconv.Atoi(words[3])
 		s := Step{Fault(words[0]), point{stream{words[1], words[2]}, nth}}
-		if nth < 1 || s.String() != text || fabric.CheckName(s.at.sender) != nil || s.at.op == "" {
+		if nth < 1 || s.String() != text || fabric.CheckName(s.at.sender) != nil {
 			return nil, fmt.Errorf("%q is not a fault, a sender, a kind of packet and a number, such as drop:a:req:1", text)
 		}
 		if (s.Fault == Fail) != s.at.isCall() {
@@ -111,6 +126,12 @@ func ParseCase(name string) (Case, error) {
 		}
 		if err := s.Fault.Check(); err != nil && s.Fault != Fail {
 			return nil, err
+		}
+		if s.Fault != Fail && !s.at.isPacket() {
+			return nil, fmt.Errorf("in %q: %q is not one kind of packet in lower case, such as dreq, ack or rc_send_only", text, s.at.op)
+		}
+		if slices.ContainsFunc(c, func(earlier Step) bool { return earlier.at == s.at }) {
+			return nil, fmt.Errorf("%s can have only one fault", s.Place())
 		}
 		c = append(c, s)
 	}

@@ -4,6 +4,8 @@ import (
 	"testing"
 	"testing/synctest"
 	"time"
+
+	"github.com/gorxe/gorxe/rxe/fault"
 )
 
 func FuzzCaseName(f *testing.F) {
@@ -15,6 +17,20 @@ func FuzzCaseName(f *testing.F) {
 			t.Errorf("%q is read as %q", name, steps.String())
 		}
 	})
+}
+
+func TestEveryKindOfPacketCanBeNamed(t *testing.T) {
+	for op := range 256 {
+		for _, syndrome := range []byte{0, 0x20, 0x60} {
+			packet := make([]byte, 64)
+			packet[0], packet[12] = byte(op), syndrome
+			for size := 16; size <= 64; size += 4 {
+				if _, err := ParseCase("drop:a:" + fault.OpOf(packet[:size]) + ":1"); err != nil {
+					t.Fatal(err)
+				}
+			}
+		}
+	}
 }
 
 // Under the race detector, a storm takes longer than the patience.

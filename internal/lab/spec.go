@@ -31,6 +31,9 @@ func (h *Hosts) Set(list string) error {
 		if err := fabric.CheckName(name); err != nil {
 			return err
 		}
+		if strings.EqualFold(name, NoHost) {
+			return errors.New(name + " is each host's name for itself; choose another")
+		}
 		if counted {
 			if spec.Interfaces, _ = strconv.Atoi(count); spec.Interfaces < 1 || spec.Interfaces > fabric.MaxInterfaces {
 				return fmt.Errorf("%q is no number of interfaces: write 1 to %d, as in %s:2", count, fabric.MaxInterfaces, name)
