@@ -6,6 +6,7 @@ import (
 	"errors"
 	"fmt"
 	"io"
+	"maps"
 	"net"
 	"os"
 	"os/exec"
@@ -18,6 +19,7 @@ import (
 	"github.com/gorxe/gorxe/internal/ctlsock"
 	"github.com/gorxe/gorxe/internal/hostnames"
 	"github.com/gorxe/gorxe/internal/netns"
+	"github.com/gorxe/gorxe/internal/report"
 	"github.com/gorxe/gorxe/internal/timeline"
 	"github.com/gorxe/gorxe/internal/verdict"
 )
@@ -49,6 +51,9 @@ type Result struct {
 	Programs []Program
 	// Tally sums up all programs and hosts. See [Check] for when it is complete.
 	Tally verdict.Tally
+
+	// left has the command lines of what ran when the command was cut short.
+	left map[int][]string
 }
 
 // StartError means that the command could not be executed.
@@ -81,7 +86,7 @@ func (l *Lab) Run(ctx context.Context, c Command) (*Result, error) {
 	case <-gone:
 		return nil, fmt.Errorf("the command's parent process failed: %v", keeper.ProcessState)
 	}
-	r, err := l.supervise(ctx, conn, c)
+	r, err := l.supervise(ctx, conn, keeper.Process.Pid, c)
 	_ = json.NewEncoder(conn).Encode(orderEnd) // it may have been killed
 	<-gone
 	if err != nil {
@@ -92,7 +97,7 @@ func (l *Lab) Run(ctx context.Context, c Command) (*Result, error) {
 	return r, nil
 }
 
-func (l *Lab) supervise(ctx context.Context, conn *net.UnixConn, c Command) (*Result, error) {
+func (l *Lab) supervise(ctx context.Context, conn *net.UnixConn, keeper int, c Command) (*Result, error) {
 	setup := keeperSetup{Detached: c.Detached}
 	if l.outside != nil {
 		setup.Namespace = l.outside.Namespace()
@@ -112,7 +117,7 @@ func (l *Lab) supervise(ctx context.Context, conn *net.UnixConn, c Command) (*Re
 	}()
 	reason := "the lab's command had ended"
 	if !chans.Wait(ctx, ended) {
-		r.CutShort = context.Cause(ctx)
+		r.CutShort, r.left = context.Cause(ctx), commandLines(keeper, l.programs.on(""))
 		reason = r.CutShort.Error()
 		l.note("", timeline.KindFailure, reason)
 	} else if readErr == nil && fate.Error == nil {
@@ -178,6 +183,9 @@ func (l *Lab) sumUp(r *Result) {
 		if p.Host == NoHost && !l.onWire() {
 			all.sent, all.received = all.sent+p.Tally.Sent, all.received+p.Tally.Received
 		}
+	}
+	for _, pid := range slices.Sorted(maps.Keys(r.left)) {
+		r.Tally.Also(pid, report.Command(r.left[pid]...))
 	}
 	r.Tally.Sent, r.Tally.Received, r.Tally.Rules = all.sent, all.received, append(r.Tally.Rules, l.rules.List()...)
 }

@@ -75,6 +75,9 @@ func (c *Case) Describe(t *verdict.Tally) {
 	if line := t.FirstFailureLine(false); line != "" {
 		c.Notes = append(c.Notes, Note{Label: "First failed completion", Text: t.FirstFailure.String()})
 	}
+	for _, command := range t.Others {
+		c.Notes = append(c.Notes, Note{Label: "Still running, without a device", Text: command})
+	}
 	for _, s := range t.Suppressed {
 		c.Notes = append(c.Notes, Note{Label: "Suppressed", Text: s.String()})
 	}

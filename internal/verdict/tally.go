@@ -39,6 +39,8 @@ type Tally struct {
 	// FirstFailure is a flush only if no completion has failed otherwise.
 	FirstFailure *Completion `json:"first_failed_completion,omitzero"`
 	Processes    []Process   `json:"processes,omitzero"`
+	// Others has the command lines of processes that ran without a device when a run was cut short.
+	Others []string `json:"other_processes,omitzero"`
 }
 
 // End is a QP's number and that of its peer.
@@ -70,6 +72,14 @@ func (t *Tally) Process(o Owner) *Process {
 	}
 	t.Processes = append(t.Processes, Process{Owner: o})
 	return &t.Processes[len(t.Processes)-1]
+}
+
+// Also adds a running process to Others, unless it is among Processes or there is no room.
+func (t *Tally) Also(pid int, command string) {
+	const longest = 200
+	if len(t.Others) < maxShown && !slices.ContainsFunc(t.Processes, func(p Process) bool { return p.PID == pid && p.Running }) {
+		t.Others = append(t.Others, escape.Line(fmt.Sprintf("%.*s", longest, command)))
+	}
 }
 
 // Add adds the tally of programs that ran on host, and shares no memory that either may change.
@@ -156,6 +166,9 @@ func (t *Tally) Trouble(failed bool) string {
 	}
 	if len(waiting) > maxShown {
 		fmt.Fprintf(&b, "and %d more were waiting; --json lists them\n", len(waiting)-maxShown)
+	}
+	for _, command := range t.Others {
+		fmt.Fprintln(&b, "still running, without a device:", command)
 	}
 	return b.String()
 }

@@ -5,6 +5,7 @@ package interop
 import (
 	"os"
 	"path/filepath"
+	"regexp"
 	"strings"
 	"testing"
 
@@ -71,6 +72,21 @@ func TestLabVerdict(t *testing.T) {
 	h.expect(t, 12, inLab("--hosts a,b", "gorxe fault add --host b fail call=ibv_reg_mr errno=ENOMEM\n"+pair), "reg_mr failed")
 	h.expect(t, 1, inLab("--hosts a --check", "on a rping -s & gorxe wait --host a listening 7174"),
 		"on a is still running, and waits", "a connection request at")
+}
+
+func TestLabNamesWhatRunsWhenItIsCutShort(t *testing.T) {
+	t.Parallel()
+	script := inLab("--hosts a --check", `on a sleep 1001 &
+		on a rping -s -a $GORXE_ADDR_A &
+		gorxe wait --host a listening 7174
+		sh -c 'sleep 1002; :' &
+		exec sleep 1003`)
+	out := newExecHost(t, "rping", "pgrep").expect(t, 143, script+` &
+		for n in 1 2 3; do await pgrep -g 0 -xf "sleep 100$n"; done; kill $!; wait $!`,
+		"device: sleep 1001\n", "device: sleep 1002\n", "device: sleep 1003\n", "on a is still running, and waits")
+	if regexp.MustCompile(`device: (rping|idle|\S*gorxe)`).MatchString(out) {
+		t.Errorf("too much is named:\n%s", out)
+	}
 }
 
 func TestLabFallsBackToMemory(t *testing.T) {
