@@ -153,7 +153,7 @@ func (a *app) runExplore(ctx context.Context, o *exploreOptions) (err error) {
 	if o.only == nil {
 		found, err = explorer.All(ctx, cfg)
 	} else {
-		found, err = explorer.Only(ctx, cfg, o.only, a.exploreTerminal(ctx, o.pcap))
+		found, err = explorer.Only(ctx, cfg, o.only, a.exploreTerminal(ctx, o.pcap, cfg.Lab.Kind))
 	}
 	shown.bar.clear()
 	if err != nil { // the files must not show the cases so far as a pass
@@ -180,8 +180,8 @@ func (a *app) runExplore(ctx context.Context, o *exploreOptions) (err error) {
 	return nil
 }
 
-func (a *app) exploreTerminal(ctx context.Context, pcap string) explorer.Terminal {
-	t := explorer.Terminal{Stdin: a.stdin, Stdout: a.stdout, Stderr: a.stderr}
+func (a *app) exploreTerminal(ctx context.Context, pcap string, kind fabric.Kind) explorer.Terminal {
+	t := explorer.Terminal{Stdin: a.stdin, Stdout: a.stdout, Stderr: a.stderr, Lend: func() func() { return interrupts.lend(kind) }}
 	if a.json {
 		t.Stdout = a.stderr
 	}

@@ -123,7 +123,7 @@ func (a *app) runLab(ctx context.Context, o *labOptions, args []string) (err err
 		ctx, cancel = context.WithTimeoutCause(ctx, o.timeout, errTimedOut)
 		defer cancel()
 	}
-	result, err := l.Run(ctx, lab.Command{Args: args, Stdin: a.stdin, Stdout: a.stdout, Stderr: a.stderr})
+	result, err := l.Run(ctx, lab.Command{Args: args, Stdin: a.stdin, Stdout: a.stdout, Stderr: a.stderr, Ended: interrupts.lend(cfg.Kind)})
 	if err = errors.Join(err, l.Close()); err != nil {
 		return a.labFailed(o, args, err)
 	}

@@ -12,9 +12,7 @@ import (
 	"fmt"
 	"io"
 	"os"
-	"os/signal"
 	"strings"
-	"syscall"
 	"time"
 
 	"github.com/spf13/cobra"
@@ -38,11 +36,7 @@ var realTime = struct {
 }{signalEcho: 500 * time.Millisecond, stopLimit: stopLimit}
 
 func main() {
-	// The first signal cancels the command's context, so that it can end with
-	// a summary. A later one has its default effect, but not one that follows at
-	// once: timeout(1) and parents that pass signals on deliver each twice.
-	ctx, stop := signal.NotifyContext(context.Background(), os.Interrupt, syscall.SIGTERM)
-	context.AfterFunc(ctx, func() { time.AfterFunc(realTime.signalEcho, stop) })
+	ctx := interrupts.watch()
 	go osmem.Run(ctx)
 	os.Exit(run(ctx, os.Args[1:], os.Stdin, os.Stdout, os.Stderr))
 }

@@ -99,11 +99,12 @@ func TestExploreSearch(t *testing.T) {
 			"failed: duplicate:client:req:1: the command exited with status 9.\n", "| gave up", "the same cause: duplicate:server:rep:1\n",
 			"status 8. It did not repeat", "--only duplicate:client:req:1 -- sh -ec", "3 failed; 2 causes",
 		}},
-		"a call":      {0, exploreEcho + "--only fail:client:ibv_create_cq:1 -- echo-test none", []string{"ibv_create_cq failed", "1 passed"}},
-		"unreached":   {1, exploreEcho + "--only drop:client:rej:1 -- echo-test none", []string{"1 unreached"}},
-		"no packet":   {1, exploreEcho + "-- gorxe exec --host server -- ibv_devinfo", []string{"sent no packet"}},
-		"budget":      {1, exploreEcho + "--jobs 2 --budget 1ms -- echo-test none", []string{"not run; no fault was tested"}},
-		"shared file": {1, exploreEcho + "--budget 1ms -- flock -n lock echo-test none", []string{"one case at a time"}},
+		"a call":                {0, exploreEcho + "--only fail:client:ibv_create_cq:1 -- echo-test none", []string{"ibv_create_cq failed", "1 passed"}},
+		"unreached":             {1, exploreEcho + "--only drop:client:rej:1 -- echo-test none", []string{"1 unreached"}},
+		"no packet":             {1, exploreEcho + "-- gorxe exec --host server -- ibv_devinfo", []string{"sent no packet"}},
+		"no packet in one case": {1, exploreEcho + "--only no-faults -- gorxe exec --host server -- ibv_devinfo", []string{"sent no packet"}},
+		"budget":                {1, exploreEcho + "--jobs 2 --budget 1ms -- echo-test none", []string{"not run; no fault was tested"}},
+		"shared file":           {1, exploreEcho + "--budget 1ms -- flock -n lock echo-test none", []string{"one case at a time"}},
 		"interrupt": {130, "set -m; " + exploreEcho + `--jobs 1 --faults duplicate -- sh -ec 'case $GORXE_CASE in *:rep:1) touch late; sleep 1000; esac; echo-test none' &
 			await test -e late; kill -INT -$!; wait $!`, []string{"2 cases: 2 passed; ", " not run"}},
 	} {
@@ -112,4 +113,19 @@ func TestExploreSearch(t *testing.T) {
 			newEchoHost(t).expect(t, c.status, c.script, c.want...)
 		})
 	}
+}
+
+// A Ctrl-C at a debugger's prompt is the debugger's. One that ends the command ends the case too.
+func TestExploreOnATerminal(t *testing.T) {
+	inBothLabs(t, func(t *testing.T, h *execHost, lab string) {
+		h.run(t, "cp "+rig.CompileC(t, "testdata/explore_echo.c", "-g")+" explore_echo")
+		h.write(t, "debug", `#!/bin/sh
+			{ gorxe wait --host server --timeout 1h listening 7600; gorxe exec --host client -- explore_echo none $GORXE_ADDR_SERVER; } &
+			exec gorxe exec --host server -- gdb -nx -q -ex run --args ./explore_echo early-data`)
+		h.run(t, `{ await grep '(gdb)' screen; printf '\3'; await grep Quit screen; sleep 1.2; echo 'print 6*7'
+				await grep '= 42' screen; echo kill; echo y; echo quit; await grep '1 case' screen; } |
+			timeout 2m script -qfec 'exec env TERM=dumb `+exploreEcho+lab+` --timeout 0 --only drop:client:rtu:1 debug' screen`, "SIGSEGV", "= 42", "1 case: ")
+		h.expect(t, 130, `{ await grep ready ended; printf '\3'; await grep 'not run' ended; } |
+			script -qfec 'exec `+exploreEcho+lab+` --only drop:client:rtu:1 -- sh -c "echo ready; exec sleep 1000"' ended`, "0 cases; 1 not run")
+	}, "gdb", "script")
 }

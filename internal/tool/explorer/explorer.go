@@ -51,6 +51,8 @@ type Terminal struct {
 	Stdout, Stderr io.Writer
 	// Pcap, if it is set, opens the file for each run's packets.
 	Pcap func() (io.WriteCloser, error)
+	// Lend is called before each run of the command, and its result when that has ended.
+	Lend func() (ended func())
 }
 
 // Result is the cases that were judged, in the order of the search.
@@ -119,9 +121,7 @@ func (e *explorer) learn(ctx context.Context, p *explore.Plan) bool {
 		return false
 	}
 	c := t.judge(t)
-	if c.Control = true; c.Outcome == report.Passed && p.Packets() == 0 {
-		c.Outcome, c.Summary = report.Failed, "the command sent no packet, so there is nothing to explore; run its programs with `gorxe exec --host NAME`."
-	}
+	c.Control = true
 	e.record(c)
 	if e.clean = t; e.Stretch {
 		e.Timeout += (3 * t.took).Round(time.Second)

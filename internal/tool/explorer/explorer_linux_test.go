@@ -1,6 +1,7 @@
 package explorer
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"strings"
@@ -22,6 +23,7 @@ func TestSettle(t *testing.T) {
 		// during holds for a minute, and running after it.
 		during           lab.Activity
 		traffic, holding time.Duration
+		timeout          time.Duration
 		want             time.Duration
 	}{
 		"no program":      {want: 300 * time.Millisecond},
@@ -31,10 +33,16 @@ func TestSettle(t *testing.T) {
 		"a late packet":   {during: running, holding: 10 * time.Second, want: 11 * time.Second},
 		"a CM timer":      {during: lab.Activity{Programs: 1, Awaiting: true}, want: 61 * time.Second},
 		"an ended ID":     {during: lab.Activity{Programs: 1, Ending: true}, want: quietEnding},
+
+		"a CM timer beyond the timeout": {during: lab.Activity{Programs: 1, Awaiting: true}, timeout: 2050 * time.Millisecond, want: 2100 * time.Millisecond},
+		"an ended ID at the timeout":    {during: lab.Activity{Programs: 1, Ending: true}, timeout: time.Millisecond, want: quietEnding},
+		"both":                          {during: lab.Activity{Programs: 1, Awaiting: true, Ending: true}, timeout: 2050 * time.Millisecond, want: 2*time.Second + quietEnding},
 	} {
 		synctest.Test(t, func(t *testing.T) {
 			start := time.Now()
-			settle(context.Background(), func() (time.Time, bool) {
+			limited, cancel := context.WithTimeout(t.Context(), cmp.Or(c.timeout, time.Hour))
+			defer cancel()
+			settle(t.Context(), limited.Done(), func() (time.Time, bool) {
 				return start.Add(min(time.Since(start), c.traffic)), time.Since(start) <= c.holding
 			}, func() lab.Activity {
 				if time.Since(start) <= time.Minute {

@@ -115,7 +115,7 @@ func (t *trial) hang(clean *trial) *problem {
 		return nil
 	}
 	p := &problem{outcome: Hung, summary: t.CutShort.Error()}
-	running := verdict.Tally{FirstFailure: t.Tally.FirstFailure}
+	running := verdict.Tally{FirstFailure: t.Tally.FirstFailure, Others: t.Tally.Others}
 	var waits []string
 	early := false
 	for _, process := range t.Tally.Processes {
@@ -239,12 +239,7 @@ func (t *trial) findings() *problem {
 func (t *trial) failure() *problem {
 	plan := t.cfg.Plan
 	if t.Status.ExitStatus() == 0 {
-		// On a real interface the command may be one of gorxe's own, which open no device.
-		if problems := t.Tally.Problems(); len(plan.Case) == 0 && t.cfg.Interface == "" && len(problems) > 0 {
-			text := strings.Join(problems, "; ")
-			return &problem{outcome: report.Failed, summary: text, cause: text}
-		}
-		return nil
+		return t.emptiness()
 	}
 	if plan.HadOutage() {
 		return nil
@@ -260,4 +255,22 @@ func (t *trial) failure() *problem {
 		text += " (" + joinSet(fates) + ")"
 	}
 	return &problem{report.Failed, text, text, t.Tally.FirstFailureLine(false)}
+}
+
+// emptiness is the problem of a run without faults that has tested nothing.
+func (t *trial) emptiness() *problem {
+	var text string
+	switch problems, onWire := t.Tally.Problems(), t.cfg.Interface != ""; {
+	case len(t.cfg.Plan.Case) > 0:
+		return nil
+	case len(problems) > 0 && !onWire: // there the command may be one of gorxe's own, which open no device
+		text = strings.Join(problems, "; ")
+	case t.cfg.Plan.Packets() > 0:
+		return nil
+	case onWire:
+		text = "the command sent no packet, so there is nothing to explore; run its programs with `gorxe exec`"
+	default:
+		text = "the command sent no packet, so there is nothing to explore; run its programs with `gorxe exec --host NAME`"
+	}
+	return &problem{outcome: report.Failed, summary: text, cause: text}
 }

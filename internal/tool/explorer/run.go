@@ -94,9 +94,10 @@ func (e *explorer) runIn(ctx context.Context, t *trial, terminal *Terminal, idle
 		return fmt.Errorf("cannot build the lab for %v: %w", p.Case, err)
 	}
 	defer func() { err = errors.Join(err, l.Close()) }()
+	limited := ctx
 	if t.timeout > 0 {
 		var cancel context.CancelFunc
-		ctx, cancel = context.WithTimeoutCause(ctx, t.timeout, fmt.Errorf("the command outlived --timeout %v", t.timeout))
+		limited, cancel = context.WithTimeoutCause(ctx, t.timeout, fmt.Errorf("the command outlived --timeout %v", t.timeout))
 		defer cancel()
 	}
 
@@ -105,15 +106,21 @@ func (e *explorer) runIn(ctx context.Context, t *trial, terminal *Terminal, idle
 	defer watcher.Wait()
 	defer stopWatching()
 	watcher.Go(func() { e.watch(watching, l, t, idle) })
-	started := time.Now()
+	started, giveBack := time.Now(), func() {}
+	if terminal != nil {
+		giveBack = terminal.Lend()
+	}
 	c.Ended = func() {
 		t.took = time.Since(started)
+		giveBack()
 		stopWatching()
 		idle()
-		settle(ctx, p.Activity, func() lab.Activity { return l.Activity(ctx) })
+		if limited.Err() == nil {
+			settle(ctx, limited.Done(), p.Activity, func() lab.Activity { return l.Activity(ctx) })
+		}
 		t.output.closed.Store(true) // a shell would tell of the programs that the lab is about to kill
 	}
-	t.Result, err = l.Run(ctx, c)
+	t.Result, err = l.Run(limited, c)
 	return err
 }
 

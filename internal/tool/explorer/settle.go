@@ -23,16 +23,19 @@ const (
 )
 
 // settle returns when the programs that a command has left have had the time to learn of
-// their peers' fate and to act on it, or when ctx ends.
-func settle(ctx context.Context, traffic func() (last time.Time, holding bool), programs func() lab.Activity) {
+// their peers' fate and to act on it, or when ctx ends. Once timeout is closed, it waits only
+// for what has ended to be destroyed, which would else be taken for a leak.
+func settle(ctx context.Context, timeout <-chan struct{}, traffic func() (last time.Time, holding bool), programs func() lab.Activity) {
 	for calm := time.Now(); chans.Sleep(ctx, settleEvery) == nil; {
 		a := programs()
 		last, holding := traffic()
-		quiet := quietRunning
+		quiet, late := quietRunning, chans.Poll(timeout)
 		switch {
+		case late && !a.Ending:
+			return
 		case a.Programs == 0:
 			quiet = quietEmpty
-		case a.Awaiting || holding:
+		case !late && (a.Awaiting || holding):
 			calm = time.Now()
 		case a.Ending:
 			quiet = quietEnding
