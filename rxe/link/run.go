@@ -10,8 +10,8 @@ import (
 
 // RunCarrier is a [Link] that keeps runs of packets together, and leaves out the ICRC
 // of those that meet no wire. Its Send also takes a [Packet] with a Segment or that is
-// Unsealed, may fill in the ICRCs of the latter, and counts each packet of a run in its
-// result. Its Receive gives single packets with their ICRCs, like any other.
+// Unsealed, may fill in the ICRCs of the latter and change those of a run until it returns, and counts
+// each packet of a run in its result. Its Receive gives single packets with their ICRCs, like any other.
 type RunCarrier interface {
 	Link
 	// ReceiveRuns is Receive for a caller that takes runs and unsealed packets.

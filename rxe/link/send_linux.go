@@ -116,7 +116,7 @@ func (s *Socket) borrowSender() *sender {
 		w.msgs[i].hdr.Name, w.msgs[i].hdr.Namelen = (*byte)(unsafe.Pointer(&w.to)), unix.SizeofSockaddrLinklayer
 	}
 	if u := s.sys.udp; u != nil {
-		w.udp = &udpSender{udpSockets: u, icrcs: make([]byte, 0, sendIovecs*roce.ICRCLen)}
+		w.udp = &udpSender{udpSockets: u, icrcs: make([]byte, 0, sendFrames*maxSegments*roce.ICRCLen)}
 	}
 	w.transmit = w.transmitRun
 	return w
@@ -176,7 +176,9 @@ func (w *sender) transmitRun(fd uintptr) {
 // transmitFrames tries to send up to limit frames from the front of w.run.
 func (w *sender) transmitFrames(fd uintptr, limit int) {
 	frames, iovecs := w.build(w.run, w.skip, limit)
-	w.flush(fd, frames)
+	if w.flush(fd, frames); w.udp != nil {
+		w.udp.restore()
+	}
 	clear(w.iovecs[:iovecs]) // they would keep the caller's memory alive
 }
 
@@ -283,7 +285,7 @@ func (w *sender) flush(fd uintptr, frames int) {
 			return
 		}
 		if w.udp != nil {
-			w.udp.failed = 0
+			w.udp.failed, w.udp.tries = 0, 0
 		}
 		for ; n > 0; n, next = n-1, next+1 {
 			w.taken += w.counts[next]

@@ -99,6 +99,21 @@ func TestUDPKeepsClassHopLimitAndFlowLabel(t *testing.T) {
 	}
 }
 
+func TestUDPSendsRunsAndGivesThemBackUnchanged(t *testing.T) {
+	needSuperFrames(t)
+	p := mixedPair(t, netnstest.Pair(t, 0), KindUDP, KindPacket)
+	for _, dst := range []netip.Addr{addrB4, addrB6} {
+		sizes := append(repeat(1024, 130), 8) // three frames
+		want, run := p.a.packetsTo(t, dst, sizes...), p.a.packetsTo(t, dst, sizes...)[0]
+		run.Segment, run.Data = len(run.Data), run.Data[:130*len(run.Data)+len(want[130].Data)]
+		before := slices.Clone(run.Data)
+		if n, err := p.a.Send([]Packet{run}); n != len(want) || err != nil || !bytes.Equal(run.Data, before) {
+			t.Fatalf("Send took %d packets: %v; the run is unchanged: %v", n, err, bytes.Equal(run.Data, before))
+		}
+		p.b.expect(t, want)
+	}
+}
+
 func TestUDPSolvesForEachID(t *testing.T) {
 	h := roce.Header{Src: addrA4, Dst: addrB4, IPFlags: roce.DontFragment}
 	const damaged = -1
@@ -326,7 +341,7 @@ func TestUDPCountsWhatTheHostLoses(t *testing.T) {
 	if err := hosts.A.Netlink().QdiscAdd(&netlink.Tbf{QdiscAttrs: attrs, Rate: 1000, Limit: 8 << 10, Buffer: 1 << 26}); err != nil {
 		netnstest.Skip(t, "the kernel has no tbf qdisc: "+err.Error())
 	}
-	for range 3 {
+	for range 10 { // It reports no loss as long as some packet of a frame fits.
 		p.a.send(t, packets)
 	}
 	if p.a.drops(t).SendFull == 0 {
@@ -435,12 +450,4 @@ func TestUDPOverTun(t *testing.T) {
 	ends[0].socket().sys.udp.flows.forget()
 	_, err := ends[0].Send(ends[0].packetsTo(t, addrB4, 64))
 	wantError(t, err, ErrAltered)
-}
-
-func BenchmarkUDP(b *testing.B) {
-	for size, mtu := range map[int]int{1024: 1500, 4096: 9000} {
-		b.Run(fmt.Sprint("size=", size), func(b *testing.B) {
-			benchmarkLink(b, mixedPair(b, netnstest.Pair(b, mtu), KindUDP, KindUDP), size, min(124, 256<<10/size))
-		})
-	}
 }

@@ -33,12 +33,37 @@ type udpSender struct {
 	key   flow
 	flow  udpFlow
 	known bool // flow is in flows
-	// failed is the error of the last call, if that sent nothing.
+	// failed is the error of the last call if that sent nothing, and tries counts such calls.
 	failed syscall.Errno
+	tries  int
 
 	to      unix.RawSockaddrInet6
 	control [sendFrames][controlRoom / 8]uint64
 	icrcs   []byte // of the frames that are built
+	swapped []swap
+}
+
+// swap is a run, and other ICRCs for its packets.
+type swap struct {
+	run   roce.Run
+	icrcs []byte
+}
+
+// exchange trades the run's ICRCs for the others.
+func (s swap) exchange() {
+	for end, icrcs := s.run.Segment, s.icrcs; len(icrcs) > 0; end, icrcs = end+s.run.Segment, icrcs[roce.ICRCLen:] {
+		own, other := (*[roce.ICRCLen]byte)(s.run.Data[min(end, len(s.run.Data))-roce.ICRCLen:]), (*[roce.ICRCLen]byte)(icrcs)
+		*own, *other = *other, *own
+	}
+}
+
+// restore gives the runs of the frames that were built their own ICRCs back.
+func (u *udpSender) restore() {
+	for _, s := range u.swapped {
+		s.exchange()
+	}
+	clear(u.swapped) // they would keep the caller's memory alive
+	u.swapped, u.icrcs = u.swapped[:0], u.icrcs[:0]
 }
 
 // sendDatagrams sends w.run, and sets w.taken and w.err.
@@ -68,11 +93,10 @@ func (u *udpSockets) wireHeader(h roce.Header, place int) roce.Header {
 }
 
 // buildDatagram makes a frame's message of run, which has the header h, and of the
-// single packets that follow it. The packets stay as they are, so each ICRC has an iovec of its own.
+// single packets that follow it. Once the frames are sent, restore must follow.
 func (w *sender) buildDatagram(frame int, iov []unix.Iovec, h *roce.Header, run roce.Run, more []Packet) []unix.Iovec {
 	u := w.udp
 	if frame == 0 {
-		u.icrcs = u.icrcs[:0]
 		w.address(h.Dst)
 	}
 	iov = u.appendRun(iov, run, h, 0)
@@ -89,15 +113,19 @@ func (w *sender) buildDatagram(frame int, iov []unix.Iovec, h *roce.Header, run 
 	return iov
 }
 
+// appendRun adds packets with the ICRCs for the wire. A single packet must not be changed, so
+// its ICRC gets an iovec of its own. For a run that would more than double the cost of the kernel's copy.
 func (u *udpSender) appendRun(iov []unix.Iovec, run roce.Run, h *roce.Header, place int) []unix.Iovec {
 	start, wire := len(u.icrcs), u.wireHeader(*h, place)
 	u.icrcs = run.AppendResealed(u.icrcs, h, &wire)
-	for icrcs := u.icrcs[start:]; len(icrcs) > 0; icrcs = icrcs[roce.ICRCLen:] {
-		var packet roce.Run
-		packet, run = run.Cut(1)
-		iov = appendIovec(appendIovec(iov, packet.Data[:len(packet.Data)-roce.ICRCLen]), icrcs[:roce.ICRCLen])
+	icrcs := u.icrcs[start:]
+	if run.Segment == 0 {
+		return appendIovec(appendIovec(iov, run.Data[:len(run.Data)-len(icrcs)]), icrcs)
 	}
-	return appendIovec(iov, run.Data) // a packet too short for an ICRC
+	s := swap{run, icrcs}
+	s.exchange()
+	u.swapped = append(u.swapped, s)
+	return appendIovec(iov, run.Data)
 }
 
 // address sets the destination. A socket of either family takes an IPv4 one.
@@ -150,14 +178,14 @@ func (w *sender) appendControl(b []byte, h *roce.Header) []byte {
 func (w *sender) refused(fd uintptr, errno syscall.Errno, count int) (lost bool) {
 	s, u, h := w.link, w.udp, &w.run[0].Header
 	// An ICMP error about an earlier packet, to any peer, fails one call.
-	earlier := readErrorQueue(fd, nil) > 0
-	if (earlier || errno != u.failed) && errno != unix.EPERM && w.waits < sendWaits {
-		if u.failed = errno; earlier {
-			w.waits++
+	if earlier := readErrorQueue(fd, nil) > 0; (earlier || errno != u.failed) && errno != unix.EPERM {
+		if u.failed, u.tries = errno, u.tries+1; u.tries < sendWaits {
+			return false
 		}
-		return false
+		s.sendFull.Add(uint64(count))
+		return true
 	}
-	u.failed = 0
+	u.failed, u.tries = 0, 0
 	if errno == unix.EPERM {
 		u.warnFiltered.Do(func() {
 			s.sys.log.Warn(fmt.Sprintf("this host's firewall or an IPsec policy drops packets to UDP port %d of %v", roce.Port, h.Dst))
