@@ -215,18 +215,19 @@ func TestDoctorWithoutAWay(t *testing.T) {
 func TestDoctorWithoutPrivileges(t *testing.T) {
 	w := newWard(t, false, 1500, 1500)
 	w.daemon(w.b)
-	unprivileged := func() diagnosis {
+	unprivileged := func(link string) diagnosis {
 		out, status := w.run(w.a.Namespace, netnstest.Tool(t, "setpriv"), "--bounding-set=-all", "--inh-caps=-all", "--ambient-caps=-all",
-			rig.Gorxe(t), "doctor", "--json", "192.0.2.2")
+			rig.Gorxe(t), "doctor", "--json", "--link", link, "192.0.2.2")
 		return newDiagnosis(t, out, status)
 	}
-	d := unprivileged()
-	d.want(doctor.Fail, "privileges", "no CAP_NET_RAW")
+	d := unprivileged("packet")
+	d.want(doctor.Warn, "privileges", "no CAP_NET_RAW")
 	d.want(doctor.OK, "gids", "use GID index 1")
 	d.want(doctor.OK, "route", "use GID index 1")
 	d.want(doctor.Unknown, "cm", "cannot be tried")
+	unprivileged("udp").want(doctor.OK, "cm", "answers")
 	w.daemon(w.a)
-	unprivileged().wantHealthy(1500)
+	unprivileged("auto").wantHealthy(1500)
 }
 
 func TestDoctorNamesMismatchedMTUs(t *testing.T) {

@@ -96,6 +96,12 @@ func (r *Rig) Drop(t testing.TB, match string) *Rule {
 	return r.addRule(t, "iifname { cut1, tap0 } udp dport 4791 "+match+" counter drop")
 }
 
+// Count is [Rig.Drop] for a rule that only counts.
+func (r *Rig) Count(t testing.TB, match string) *Rule {
+	t.Helper()
+	return r.addRule(t, match+" counter")
+}
+
 func (r *Rig) addRule(t testing.TB, text string) *Rule {
 	t.Helper()
 	rule := &Rule{r.Wire, fmt.Sprint("drop", lastRule.Add(1))}
