@@ -90,6 +90,8 @@ func (c *Channel) config(a *Attempt) cm.ConnConfig {
 		PD: a.PD, TOS: a.TOS, PrivateData: c.terms.PrivateData,
 		// Targets read from us. Nothing here reads from them.
 		ResponderResources: 1, InitiatorDepth: -1,
+		// The target takes this count too. With 7, Linux's rxe sends for ever to a probe that has gone.
+		RetryCount: 6,
 		Setup: func(conn *cm.Conn) (err error) {
 			c.conn, c.inbox = conn, make([]byte, c.terms.Receives*c.terms.MessageSize)
 			c.inboxMR, err = conn.RegisterMR(c.inbox, rxe.AccessLocalWrite)
