@@ -1,6 +1,8 @@
 package lab
 
 import (
+	"sync/atomic"
+
 	"github.com/gorxe/gorxe/internal/daemon"
 	"github.com/gorxe/gorxe/internal/explore"
 	"github.com/gorxe/gorxe/internal/timeline"
@@ -15,7 +17,15 @@ func (l *Lab) onWire() bool { return l.cfg.Interface != "" }
 func (h *host) startOnWire(cfg daemon.Config) (*daemon.Daemon, error) {
 	l, plan, capture := h.lab, h.lab.cfg.Plan, cfg.Tap
 	links := make(chan *fault.Link, 1)
-	cfg.Interfaces, cfg.Open = []string{l.cfg.Interface}, daemon.Opener(l.cfg.Link)
+	var owner atomic.Pointer[daemon.Daemon]
+	cfg.Interfaces = []string{l.cfg.Interface}
+	cfg.Open = func(iface string) (link.Link, error) {
+		wire, err := link.Open(iface, l.cfg.Link)
+		if err != nil {
+			return nil, err
+		}
+		return withoutStrays{wire, &owner}, nil
+	}
 	cfg.Intercept = func(faults *fault.Link) link.Link {
 		select {
 		case links <- faults:
@@ -32,6 +42,7 @@ func (h *host) startOnWire(cfg daemon.Config) (*daemon.Daemon, error) {
 	if err != nil {
 		return nil, err
 	}
+	owner.Store(d)
 	err = plan.AddRules(<-links, func(s explore.Step) {
 		if l.note(h.Name, timeline.KindFault, s.String()); s.Fault == explore.Crash {
 			d.Crash()
