@@ -9,6 +9,7 @@ import (
 	"time"
 
 	"github.com/gorxe/gorxe/internal/check"
+	"github.com/gorxe/gorxe/internal/plural"
 	"github.com/gorxe/gorxe/internal/timeline"
 	"github.com/gorxe/gorxe/internal/verdict"
 )
@@ -117,6 +118,11 @@ func (r *Report) WriteJUnit(w io.Writer) error {
 			test.Output = details
 		}
 		suite.Cases, total = append(suite.Cases, test), total+c.Duration
+	}
+	if r.Omitted > 0 {
+		skipped := &junitResult{Message: "Not run: " + plural.Count(r.Omitted, "case") + "."}
+		suite.Cases = append(suite.Cases, junitCase{Name: "the other cases", Class: "gorxe", Time: seconds(0), Skipped: skipped})
+		suite.Tests, suite.Skipped = suite.Tests+1, suite.Skipped+1
 	}
 	suite.Time = seconds(total)
 	text, err := xml.MarshalIndent(struct {

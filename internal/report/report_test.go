@@ -130,6 +130,7 @@ func TestVerdicts(t *testing.T) {
 func TestJUnit(t *testing.T) {
 	r := hostileReport()
 	r.Cases = []Case{twoConnections(), {Name: "fine", Outcome: Passed}, {Outcome: Unreached}, r.Cases[0]}
+	r.Omitted = 40
 	var text bytes.Buffer
 	if err := r.WriteJUnit(&text); err != nil {
 		t.Fatal(err)
@@ -141,7 +142,8 @@ func TestJUnit(t *testing.T) {
 		t.Fatal(err)
 	}
 	s, c := got.Suite, got.Suite.Cases
-	if s.Tests != 4 || s.Failures != 2 || s.Skipped != 1 || s.Time != "1.000" || c[1].Failure != nil || c[2].Skipped == nil ||
+	if s.Tests != 5 || s.Failures != 2 || s.Skipped != 2 || c[4].Skipped.Message != "Not run: 40 cases." ||
+		s.Time != "1.000" || c[1].Failure != nil || c[2].Skipped == nil ||
 		c[0].Failure.Message != "It went wrong." || !strings.Contains(c[0].Failure.Text, "First failure, at 1.000102 s: b: 192.0.2.2 answered") ||
 		!strings.Contains(c[3].Failure.Text, `]]>&amp;\x00\x1b[2J\u202e`) {
 		t.Errorf("got %s", &text)
