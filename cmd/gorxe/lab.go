@@ -149,6 +149,9 @@ func (a *app) judgeLab(o *labOptions, r *lab.Result, c report.Case) error {
 	if r.CutShort != nil {
 		fmt.Fprintln(a.stderr, "gorxe lab:", oneLine(r.CutShort))
 	}
+	for _, fate := range r.Crashes() {
+		fmt.Fprintln(a.stderr, "gorxe lab:", printable(fate))
+	}
 	if failed := c.Outcome != report.Passed; o.check.Check {
 		_ = r.Tally.Print(a.stderr, failed) // the exit status tells too
 	} else if r.CutShort != nil {

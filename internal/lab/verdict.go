@@ -1,8 +1,10 @@
 package lab
 
 import (
+	"path/filepath"
 	"slices"
 	"strings"
+	"syscall"
 
 	"github.com/gorxe/gorxe/internal/report"
 	"github.com/gorxe/gorxe/internal/timeline"
@@ -20,6 +22,7 @@ func (r *Result) Case(cfg Config, args []string) report.Case {
 	default:
 		remarks = append(remarks, fate)
 	}
+	remarks = append(remarks, r.Crashes()...)
 	if cfg.Check.On {
 		if problems = append(problems, r.Tally.Problems()...); r.Tally.Errors == 0 {
 			remarks = append(remarks, "the checker found no error")
@@ -36,4 +39,30 @@ func (r *Result) Case(cfg Config, args []string) report.Case {
 		c.Record = cfg.Timeline.Record(r.Tally.Entries("", len(problems) > 0)...)
 	}
 	return c
+}
+
+// Crashes names the programs that have crashed, of which a shell says nothing if they
+// ran in its background. They do not decide the verdict, and a script may kill its own.
+func (r *Result) Crashes() (fates []string) {
+	for _, p := range r.Programs {
+		if signal, ok := p.Crash(); ok && signal != syscall.SIGKILL && !slices.Contains(fates, p.Fate()) {
+			fates = append(fates, p.Fate())
+		}
+	}
+	return fates
+}
+
+// Name returns the program's name and its host.
+func (p Program) Name() string { return filepath.Base(p.Args[0]) + " on " + p.Host }
+
+// Fate says how a program has ended.
+func (p Program) Fate() string { return p.Name() + " " + timeline.Fate(p.Status) }
+
+// Crash returns the signal that ended the program, unless the lab sent it, or it only asks a program to end.
+func (p Program) Crash() (s syscall.Signal, ok bool) {
+	if !p.Ended || !p.Status.Signaled() || p.Killed != "" {
+		return 0, false
+	}
+	s = p.Status.Signal()
+	return s, s != syscall.SIGTERM && s != syscall.SIGINT && s != syscall.SIGHUP
 }

@@ -67,6 +67,8 @@ func TestLabVerdict(t *testing.T) {
 		wait $!
 		`
 	h.run(t, inLab("--hosts a,b --strict --json", pair), "checked: 2 devices, 1 connection", `"outcome":"passed"`)
+	h.run(t, inLab("--hosts a --json", `gorxe exec --host a -- sh -c 'ulimit -c 0; kill -SEGV $$' & wait`),
+		"gorxe lab: sh on a was ended by a signal: segmentation fault", "status 0; sh on a was ended")
 	h.expect(t, 1, inLab("--hosts a --check", "on a true"), "no program opened an RDMA device")
 	h.expect(t, 1, inLab("--hosts a,b --check", pair+"gorxe fault add --host b drop; gorxe restart --host b"), "'drop' on b never fired", "1 connection")
 	h.expect(t, 12, inLab("--hosts a,b", "gorxe fault add --host b fail call=ibv_reg_mr errno=ENOMEM\n"+pair), "reg_mr failed")

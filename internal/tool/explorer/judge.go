@@ -4,7 +4,6 @@ import (
 	"cmp"
 	"fmt"
 	"maps"
-	"path/filepath"
 	"slices"
 	"strings"
 	"syscall"
@@ -77,27 +76,15 @@ func (t *trial) needsComparison() bool {
 	return t.CutShort == nil && t.leak(nothing) != nil
 }
 
-func programName(p lab.Program) string { return filepath.Base(p.Args[0]) + " on " + p.Host }
-
 func processName(p verdict.Process) string { return p.Program + " on " + p.Host }
-
-// signalOf returns the signal that ended a program, unless the lab sent it, or it only asks a program to end.
-func signalOf(p lab.Program) (s syscall.Signal, ok bool) {
-	if !p.Ended || !p.Status.Signaled() || p.Killed != "" {
-		return 0, false
-	}
-	s = p.Status.Signal()
-	return s, s != syscall.SIGTERM && s != syscall.SIGINT && s != syscall.SIGHUP
-}
 
 func (t *trial) crash(clean *trial) *problem {
 	for _, p := range t.Programs {
-		signal, ok := signalOf(p)
-		if !ok || signal == syscall.SIGKILL && clean.kills(programName(p)) {
+		signal, ok := p.Crash()
+		if !ok || signal == syscall.SIGKILL && clean.kills(p.Name()) {
 			continue
 		}
-		text := programName(p) + " " + timeline.Fate(p.Status)
-		return &problem{outcome: Crashed, summary: text, cause: text}
+		return &problem{outcome: Crashed, summary: p.Fate(), cause: p.Fate()}
 	}
 	return nil
 }
@@ -105,8 +92,8 @@ func (t *trial) crash(clean *trial) *problem {
 // kills reports whether SIGKILL ended such a program, as a script may have it.
 func (t *trial) kills(program string) bool {
 	return slices.ContainsFunc(t.Programs, func(p lab.Program) bool {
-		signal, _ := signalOf(p)
-		return signal == syscall.SIGKILL && programName(p) == program
+		signal, _ := p.Crash()
+		return signal == syscall.SIGKILL && p.Name() == program
 	})
 }
 
@@ -247,7 +234,7 @@ func (t *trial) failure() *problem {
 	var fates []string
 	for _, p := range t.Programs {
 		if p.Ended && p.Killed == "" && p.Status.ExitStatus() != 0 {
-			fates = append(fates, programName(p)+" "+timeline.Fate(p.Status))
+			fates = append(fates, p.Fate())
 		}
 	}
 	text := "the command " + timeline.Fate(t.Status)
