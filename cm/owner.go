@@ -120,7 +120,7 @@ func (id *ID) silence(s *gsi.Send, cause error) *TimeoutError {
 	case s.Extended():
 		e.Detail = "the peer has it, but its program has not decided"
 	case !id.passive && e.Message != mad.AttrDREQ:
-		e.Detail = fmt.Sprintf("the next hop on %s is %v, so check that the peer runs RoCEv2 and that nothing blocks UDP port 4791",
+		e.Detail = fmt.Sprintf("the next hop on %s is %v, so check that the peer runs RoCEv2 and that nothing blocks UDP port 4791 or applies NAT to it",
 			own.Name, id.path.DestMAC) + refusedByHost(id.dev.Device, id.path.Dest)
 	}
 	return e

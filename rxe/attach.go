@@ -18,7 +18,7 @@ import (
 //
 //   - If GORXE_SOCKET is set, as it is under gorxe exec, the device is that daemon's.
 //   - If the default daemon owns the interface, the device is the daemon's.
-//   - Otherwise Attach is [Open], and needs CAP_NET_RAW.
+//   - Otherwise Attach is [Open].
 //
 // A daemon's device needs no privilege besides access to its socket. The program runs its
 // own engine, and shares the interface, its addresses and the RDMA CM ports with the daemon's

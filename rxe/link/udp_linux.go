@@ -54,7 +54,7 @@ type udpSockets struct {
 
 	filtered, noRoute atomic.Uint64
 
-	warnAltered, warnFiltered, warnUnchecked sync.Once
+	warnAltered, warnFiltered, warnTooBig, warnUnchecked sync.Once
 }
 
 // openUDP opens the sockets, in the current thread's namespace.

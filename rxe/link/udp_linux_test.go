@@ -2,6 +2,7 @@ package link
 
 import (
 	"bytes"
+	"encoding/binary"
 	"errors"
 	"fmt"
 	"log/slog"
@@ -111,6 +112,31 @@ func TestUDPSendsRunsAndGivesThemBackUnchanged(t *testing.T) {
 			t.Fatalf("Send took %d packets: %v; the run is unchanged: %v", n, err, bytes.Equal(run.Data, before))
 		}
 		p.b.expect(t, want)
+	}
+}
+
+func TestUDPTakesWhatGROHasJoined(t *testing.T) {
+	needSuperFrames(t)
+	hosts := netnstest.Pair(t, 0)
+	stopOffloading(t, hosts.A)
+	check(t, hosts.B.Do(func() error {
+		return withSocket(unix.AF_INET, unix.SOCK_DGRAM, func(fd int) error {
+			_, err := ethtool(fd, "eth0", binary.NativeEndian.AppendUint32(binary.NativeEndian.AppendUint32(nil, unix.ETHTOOL_SGRO), 1), 0)
+			return err
+		})
+	}))
+	p := mixedPair(t, hosts, KindPacket, KindUDP)
+	packets := p.a.packetsTo(t, addrB4, repeat(1024, 40)...)
+	p.a.send(t, packets)
+	var ids []int
+	runs := 0
+	p.b.until(t, "packets", func() bool {
+		batch := p.b.socket().ReceiveRuns()
+		ids, runs = append(ids, idsOf(Split(nil, batch))...), runs+len(batch)
+		return len(ids) >= len(packets)
+	})
+	if !slices.Equal(ids, idsOf(packets)) || runs == len(packets) || framesSent(t, hosts.A) < uint64(len(packets)) {
+		t.Errorf("%d frames gave %d runs with the IDs %v", framesSent(t, hosts.A), runs, ids)
 	}
 }
 
@@ -269,6 +295,22 @@ func TestUDPWithoutLoopbackOrPrivilege(t *testing.T) {
 	})
 	if p.a.socket().Kind() != KindUDP || strings.Count(log.String(), "\n") != 1 || !strings.Contains(log.String(), "UDP link, since this process has no CAP_NET_RAW") {
 		t.Errorf("the link is of kind %v, and logged %q", p.a.socket().Kind(), &log)
+	}
+}
+
+func TestUDPSaysWhenItCannotSeeWhatLeaves(t *testing.T) {
+	hosts := netnstest.Pair(t, 0)
+	if hosts.A.Sysctl("core/tstamp_allow_data", "0") != nil {
+		netnstest.Skip(t, "the kernel has no net.core.tstamp_allow_data for each namespace")
+	}
+	var log bytes.Buffer
+	p := pair{
+		a: openKind(t, hosts.A.Namespace, "eth0", Config{Kind: KindUDP, Logger: slog.New(slog.NewTextHandler(&log, nil))}),
+		b: openKind(t, hosts.B.Namespace, "eth0", Config{Kind: KindUDP}),
+	}
+	p.carry(t, addrB4, 64, 64)
+	if p.carry(t, addrB6, 64, 64); strings.Count(log.String(), "would spoil their ICRCs unnoticed") != 1 {
+		t.Errorf("the log has %q", &log)
 	}
 }
 

@@ -203,6 +203,7 @@ func (w *sender) refused(fd uintptr, errno syscall.Errno, count int) (lost bool)
 		u.flow.single = true
 	case errno == unix.EMSGSIZE:
 		w.err = w.tooBig(h, len(w.run[0].Run().First()))
+		u.warnTooBig.Do(func() { s.sys.log.Warn(w.err.Error()) }) // A response has no request to fail.
 	case errno == unix.EINVAL, errno == unix.EACCES, errno == unix.ENETUNREACH, errno == unix.EHOSTUNREACH, errno == unix.ECONNREFUSED:
 		u.noRoute.Add(uint64(count)) // The first two are a "blackhole" and a "prohibit" route.
 		return true
