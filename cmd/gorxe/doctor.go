@@ -43,7 +43,8 @@ With -i it also opens the interface, or asks the daemon that owns it. With HOST 
 checks the route, the neighbour, whether a connection manager answers, and the largest
 packet that gets through. It sends pings, and requests about connections and ports
 that do not exist, so HOST needs no listener and keeps no state. On the UDP link it
-sends no pings, and cannot try large packets.
+sends no pings, and cannot try large packets. With --dscp it checks that the path
+neither drops nor remarks that class.
 
 Each line is ok, warn, fail or unknown. The exit status is 1 if any is fail.`,
 		Example: `  gorxe doctor

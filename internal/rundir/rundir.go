@@ -17,6 +17,8 @@ import (
 // Dir is made by the service manager for the user that the daemon runs as. Only tests change it.
 var Dir = "/run/gorxe"
 
+const prefix = "@gorxe/"
+
 // IsService reports whether the service manager has given Dir to this process.
 func IsService() bool { return os.Getenv("RUNTIME_DIRECTORY") == Dir }
 
@@ -27,18 +29,16 @@ func Socket(abstract string) string {
 	if err != nil {
 		return ""
 	}
-	return fmt.Sprintf("%s/%s-%s", Dir, strings.Trim(ns, "net:[]"), fileName(abstract))
+	return fmt.Sprintf("%s/%s-%s", Dir, strings.Trim(ns, "net:[]"), strings.ReplaceAll(strings.TrimPrefix(abstract, prefix), "/", "-"))
 }
 
-// Is reports whether socket is the file for an abstract name, in any network namespace.
-func Is(socket, abstract string) bool {
+// Name returns the abstract name that a file from [Socket] stands for, or "".
+func Name(socket string) string {
 	rest, inDir := strings.CutPrefix(socket, Dir+"/")
-	_, name, _ := strings.Cut(rest, "-")
-	return inDir && name == fileName(abstract)
-}
-
-func fileName(abstract string) string {
-	return strings.ReplaceAll(strings.TrimPrefix(abstract, "@gorxe/"), "/", "-")
+	if _, name, ok := strings.Cut(rest, "-"); inDir && ok {
+		return prefix + strings.ReplaceAll(name, "-", "/")
+	}
+	return ""
 }
 
 // listening keeps a socket that is bound and about to listen from passing for a stale one.

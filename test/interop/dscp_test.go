@@ -20,7 +20,7 @@ import (
 // of packet that bore it, as in "10 192.0.2.1 cm".
 func markings(t *testing.T, pcap string) []string {
 	// The capture is still being written, so its end may be cut.
-	out, _ := exec.Command(netnstest.Tool(t, "tshark"), "-r", pcap, "-Y", "infiniband || icmp.type == 8 || icmpv6.type == 128", "-T", "fields",
+	out, _ := exec.Command(netnstest.Tool(t, "tshark"), "-r", pcap, "-Y", "(infiniband && !icmp && !icmpv6) || icmp.type == 8 || icmpv6.type == 128", "-T", "fields",
 		"-e", "ip.dsfield.dscp", "-e", "ipv6.tclass.dscp", "-e", "ip.src", "-e", "ipv6.src", "-e", "infiniband.bth.destqp").Output()
 	var all []string
 	for line := range strings.Lines(string(out)) {

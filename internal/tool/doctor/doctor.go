@@ -52,6 +52,7 @@ const (
 	checkNeighbour  check = "neighbour"
 	checkCM         check = "cm"
 	checkFirewall   check = "firewall"
+	checkDSCP       check = "dscp"
 	checkPath       check = "path"
 	checkPeerMTU    check = "peer-mtu"
 )

@@ -60,6 +60,10 @@ func TestMachine(t *testing.T) {
 	want(t, machineWith(udp, held, unix, owned, packet, opened, "proc/9/fd/3", "-> socket:[41]", "proc/9/fd/4", "-> socket:[42]", "proc/9/comm", "app\n").port(),
 		OK, "app (pid 9)")
 
+	const reserved = "0000: 00000002 00000000 00010000 0001 01 44 /run/gorxe/4026531840-interface-3\n"
+	want(t, machineWith(udp, held, unix, owned+reserved, packet, opened, "proc/9/fd/3", "-> socket:[41]", "proc/9/fd/4", "-> socket:[42]", "proc/9/comm", "app\n",
+		"proc/8/fd/3", "-> socket:[44]").port(), Warn, "app (pid 9), which gets the same packets")
+
 	want(t, machineWith().privileges(false), Warn, "UDP link")
 	want(t, machineWith(udp, held, "sys/module/rdma_rxe/refcnt", "0").privileges(false), Fail, "modprobe -r")
 	want(t, machineWith(unix, owned, packet, opened).privileges(false), Warn, "--group")

@@ -11,6 +11,7 @@ import (
 
 	"github.com/gorxe/gorxe/gidtable"
 	"github.com/gorxe/gorxe/internal/netdev"
+	"github.com/gorxe/gorxe/internal/rundir"
 	"github.com/gorxe/gorxe/roce"
 )
 
@@ -46,23 +47,26 @@ func (m machine) sockets(table string, column, inodeColumn int, match func(strin
 // if it is 0. Anyone can bind such a name. A gorxe also has a packet socket that only
 // sends, there or on the interface below, or else the RoCE port. So opened tells its claims from the others.
 func (m machine) claims(index int, opened bool) []string {
-	const protocol, iface = 3, 4
 	sending := map[string]bool{}
-	for line := range strings.Lines(m.read("proc/thread-self/net/packet")) {
-		if f := strings.Fields(line); len(f) > iface && f[protocol] == "0000" {
-			sending[f[iface]] = true
-			if base, err := strconv.Atoi(f[iface]); err == nil && m.served != nil {
-				for _, upper := range m.served(base) {
-					sending[strconv.Itoa(upper)] = true
-				}
+	for _, s := range netdev.Senders(m.read("proc/thread-self/net/packet")) {
+		sending[strconv.Itoa(s.Index)] = true
+		if m.served != nil {
+			for _, upper := range m.served(s.Index) {
+				sending[strconv.Itoa(upper)] = true
 			}
 		}
 	}
+	// The packaged service's claim stands, whoever has the abstract name.
+	reserved := map[string]bool{}
+	m.sockets("unix", 7, 6, func(socket string) bool {
+		reserved[rundir.Name(socket)] = true
+		return false
+	})
 	var found []string
 	for _, withPacketSocket := range []bool{true, false} {
 		for _, inode := range m.sockets("unix", 7, 6, func(name string) bool {
-			claimed, ok := strings.CutPrefix(name, "@gorxe/interface/")
-			return ok && (index == 0 || claimed == strconv.Itoa(index)) && sending[claimed] == withPacketSocket
+			claimed, ok := strings.CutPrefix(cmp.Or(rundir.Name(name), name), "@gorxe/interface/")
+			return ok && !reserved[name] && (index == 0 || claimed == strconv.Itoa(index)) && sending[claimed] == withPacketSocket
 		}) {
 			if opened == (withPacketSocket || m.isOnUDPLink(inode, len(sending) > 0)) {
 				found = append(found, inode)
@@ -188,8 +192,5 @@ func (m machine) rivals(index int, name, mac string, trouble Verdict, report fun
 		report(checkInterface.is(trouble, "%s belongs to the kernel's device %s", name, device).
 			remedy("run `rdma link delete %s`, or use another interface", device))
 	}
-	if devices, _ := fs.ReadDir(m.root, "sys/class/net/"+name+"/device/infiniband"); len(devices) > 0 {
-		report(checkInterface.is(Warn, "%s is a port of the RDMA adapter %s, which may take RoCE packets before gorxe sees them", name, devices[0].Name()).
-			remedy("use the adapter itself, or turn its RoCE off"))
-	}
+	m.adapters(name, mac, trouble, report)
 }

@@ -6,6 +6,7 @@ import (
 	"errors"
 	"fmt"
 	"net/netip"
+	"os"
 	"slices"
 	"time"
 
@@ -21,7 +22,7 @@ import (
 type Options struct {
 	// Host is the peer, or zero for none.
 	Host netip.Addr `json:"host,omitzero"`
-	// DSCP marks the packets to the peer.
+	// DSCP marks the packets to the peer. Any but 0 is itself tested.
 	DSCP dscp.Value `json:"dscp,omitzero"`
 }
 
@@ -64,6 +65,7 @@ func examineThisEnd(ctx context.Context, dev *rxe.Device, opts Options, report f
 	}
 	port, gids := dev.Port(), dev.GIDs()
 	usable := describePort(port, gids, dev.MissingGIDs(), Fail, report)
+	machine{root: os.DirFS("/")}.adapters(port.Interface.Name, port.Interface.MAC.String(), Fail, report)
 	describeDrops(dev.Counters(), report)
 	if !usable || !host.IsValid() {
 		return r, path, false, nil
@@ -147,17 +149,26 @@ type examination struct {
 	needsChecksum bool
 }
 
-func (e *examination) run(ctx context.Context) error {
+// findQuestions finds out which kinds the peer answers, and returns the round trip to its CM.
+func (e *examination) findQuestions(ctx context.Context) (time.Duration, error) {
 	rtt, err := e.contact(ctx, e.dreq(0))
 	if err != nil {
-		return err
+		return 0, err
 	}
 	echoRTT, err := e.contact(ctx, e.echo(0, 0))
-	if err != nil {
-		return err
-	}
 	e.hasCM, e.hasEcho = rtt > 0, echoRTT > 0
-	if !e.hasCM && e.hasEcho && e.dst.Is6() {
+	return rtt, err
+}
+
+func (e *examination) run(ctx context.Context) error {
+	rtt, err := e.findQuestions(ctx)
+	if err == nil && e.class != 0 {
+		if err = e.examineClass(ctx); err == nil && e.class == 0 {
+			e.refused = complaint{}
+			rtt, err = e.findQuestions(ctx)
+		}
+	}
+	if err == nil && !e.hasCM && e.hasEcho && e.dst.Is6() {
 		var a answer
 		a, err = e.ask(ctx, e.checksummedDREQ, e.echo(0, 0))
 		e.needsChecksum = a.size > 0

@@ -62,6 +62,7 @@ type answer struct {
 	// size is that of the answer or of its first fragment.
 	size       int
 	fragmented bool
+	dscp       uint8
 	// reason is that of a REJ.
 	reason mad.RejectReason
 }
@@ -80,6 +81,8 @@ type prober struct {
 	src, dst netip.Addr
 	// class is the traffic class of every question.
 	class uint8
+	// hops is the hop limit of CM messages.
+	hops uint8
 	// nonce tells this prober's answers from those of others.
 	nonce   uint16
 	lastTag uint16
@@ -90,13 +93,15 @@ type prober struct {
 	tails int
 	// refused is about a DREQ, and tooBig about any question.
 	refused, tooBig complaint
-	badICRC         bool
-	mistake         string
+	// quotes has the first from each host for each port.
+	quotes  []quote
+	badICRC bool
+	mistake string
 }
 
 func newProber(conn net.PacketConn, nextHop net.Addr, src, dst netip.Addr) *prober {
 	return &prober{
-		conn: conn, nextHop: nextHop, src: src, dst: dst,
+		conn: conn, nextHop: nextHop, src: src, dst: dst, hops: hopLimit,
 		nonce: uint16(rand.Uint32()), lastID: uint16(rand.Uint32()), answers: map[uint16]answer{},
 	}
 }
@@ -108,7 +113,7 @@ func (p *prober) srcPort() uint16 { return 0xc000 | p.nonce }
 func (p *prober) message(tag uint16, m mad.Message, size int) []byte {
 	p.lastID++
 	h := roce.Header{
-		Src: p.src, Dst: p.dst, TrafficClass: p.class, HopLimit: hopLimit,
+		Src: p.src, Dst: p.dst, TrafficClass: p.class, HopLimit: p.hops,
 		ID: p.lastID, IPFlags: roce.DontFragment, SrcPort: p.srcPort(),
 	}
 	h.Surplus = uint16(max(size-p.messageSize(), 0))
@@ -161,10 +166,13 @@ func (p *prober) rejectsMTU(ctx context.Context, mtu roce.MTU) (bool, error) {
 // discards the usual zero checksum before it can complain of the closed port.
 func (p *prober) checksummedDREQ(tag uint16) [][]byte {
 	b := p.dreq(0)(tag)[0]
-	udp := b[ipv6Len:]
+	p.addChecksum(b[ipv6Len:])
+	return [][]byte{b}
+}
+
+func (p *prober) addChecksum(udp []byte) {
 	covered := append(append(p.src.AsSlice(), p.dst.AsSlice()...), udp[4], udp[5], 0, protoUDP)
 	binary.BigEndian.PutUint16(udp[6:], cmp.Or(checksum.Of(append(covered, udp...)), 0xffff))
-	return [][]byte{b}
 }
 
 // echo returns a question that is an IP packet of size bytes, cut into fragments
@@ -275,7 +283,7 @@ func (p *prober) receive(b []byte) {
 			if packet.ICRC == dissect.ICRCBad {
 				p.badICRC, p.mistake = true, cmp.Or(packet.Mistake, p.mistake)
 			} else if m, err := mad.Parse(packet.Payload); err == nil && m.TID>>16 == uint64(p.nonce) {
-				a := answer{size: d.size}
+				a := answer{size: d.size, dscp: d.class >> 2}
 				if rej, ok := m.Message.(*mad.REJ); ok {
 					a.reason = rej.Reason
 				}
@@ -300,7 +308,7 @@ func (p *prober) receiveICMP(d *datagram) {
 	if echo, ok := m.Body.(*icmp.Echo); ok {
 		isReply := m.Type == ipv4.ICMPTypeEchoReply || m.Type == ipv6.ICMPTypeEchoReply
 		if isReply && d.src == p.dst && echo.ID == int(p.nonce) {
-			p.answers[uint16(echo.Seq)] = answer{size: d.size, fragmented: d.more}
+			p.answers[uint16(echo.Seq)] = answer{size: d.size, fragmented: d.more, dscp: d.class >> 2}
 		}
 		return
 	}
@@ -309,11 +317,16 @@ func (p *prober) receiveICMP(d *datagram) {
 		return
 	}
 	unreachable := m.Type == ipv4.ICMPTypeDestinationUnreachable || m.Type == ipv6.ICMPTypeDestinationUnreachable
+	expired := m.Type == ipv4.ICMPTypeTimeExceeded || m.Type == ipv6.ICMPTypeTimeExceeded
+	ours, port := quoted.protocol == protoUDP && be.Uint16(quoted.payload) == p.srcPort(), be.Uint16(quoted.payload[2:])
+	if ours && (expired || unreachable) {
+		p.addQuote(quote{from: d.src, port: port, dscp: quoted.class >> 2})
+	}
 	const portUnreachable, fragmentationNeeded, portUnreachable6 = 3, 4, 4
 	switch {
 	case m.Type == ipv6.ICMPTypePacketTooBig || unreachable && p.dst.Is4() && m.Code == fragmentationNeeded:
 		p.tooBig = complaint{from: d.src, mtu: int(be.Uint16(d.payload[6:]))}
-	case unreachable && quoted.protocol == protoUDP && be.Uint16(quoted.payload) == p.srcPort():
+	case unreachable && ours && port == roce.Port:
 		noPort := p.dst.Is4() && m.Code == portUnreachable || p.dst.Is6() && m.Code == portUnreachable6
 		p.refused = complaint{from: d.src, noPort: noPort}
 	}

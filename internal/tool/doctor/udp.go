@@ -22,6 +22,15 @@ func ExamineUDP(ctx context.Context, m *cm.Manager, dev *rxe.Device, opts Option
 	host, before := opts.Host.Unmap(), dev.Counters()
 	cfg := cm.ConnConfig{LocalAddr: netip.AddrPortFrom(r.source.GID.WithZone(host.Zone()), 0), TOS: opts.DSCP.TrafficClass()}
 	rtt, err := askForPortZero(ctx, m, host, cfg)
+	if cfg.TOS != 0 && rtt > 0 {
+		report(checkDSCP.is(Unknown, "RoCE packets with DSCP %d reach %v, but the UDP link cannot try whether they keep the mark", opts.DSCP, host).
+			remedy("run this with CAP_NET_RAW and --link packet"))
+	} else if cfg.TOS != 0 {
+		cfg.TOS = 0
+		if rtt, err = askForPortZero(ctx, m, host, cfg); rtt > 0 {
+			report(droppedClass("RoCE packets", uint8(opts.DSCP), host, ""))
+		}
+	}
 	if ctx.Err() != nil {
 		return ctx.Err()
 	}
