@@ -4,6 +4,7 @@ import (
 	"errors"
 	"fmt"
 	"io/fs"
+	"log/slog"
 	"net"
 	"os"
 	"slices"
@@ -69,6 +70,20 @@ func claim(attrs *netlink.LinkAttrs) (ownership, error) {
 		return ownership{descriptor: -1}, err
 	}
 	return o, nil
+}
+
+// confirm follows the opening of the sockets. Until then the packaged service, if it
+// was just starting, may have overridden the claim.
+func (o ownership) confirm(attrs *netlink.LinkAttrs, log *slog.Logger) error {
+	if o.reserved == nil {
+		return checkService(attrs)
+	}
+	if o.descriptor < 0 {
+		cred, _ := listener(ownerAddr(attrs.Index))
+		log.Warn("overriding another user's claim on the interface; if that is a gorxe on the UDP link, end it, as it answers the same packets",
+			"netdev", attrs.Name, "holder", describeProcess(cred))
+	}
+	return nil
 }
 
 func claimName(attrs *netlink.LinkAttrs) (descriptor, error) {

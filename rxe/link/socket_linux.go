@@ -130,7 +130,10 @@ func (s *Socket) attach(iface string, cfg Config, bufferSize int) (*netlink.Link
 	}
 	s.super.Store(cfg.SuperFrames != SuperFramesOff)
 	s.sys.autoSuper = cfg.SuperFrames == SuperFramesAuto
-	return attrs, s.openSockets(l, cfg.Kind, bufferSize)
+	if err := s.openSockets(l, cfg.Kind, bufferSize); err != nil {
+		return nil, err
+	}
+	return attrs, owned.confirm(attrs, s.sys.log)
 }
 
 func (s *Socket) openSockets(l netlink.Link, kind Kind, bufferSize int) error {
