@@ -21,7 +21,7 @@ RELEASE ?= 81add39
 DIST ?= dist
 ARCHES ?= amd64 arm64
 
-.PHONY: build test race cover lint interop interop-quick interop-rtrs interop-explore pyverbs-lists exec-overhead fuzz bench soak docs dist apicheck vuln
+.PHONY: build test race cover lint interop interop-quick interop-rtrs interop-explore interop-service pyverbs-lists exec-overhead fuzz bench soak docs dist apicheck vuln
 
 build:
 	CGO_ENABLED=0 go build -trimpath -o gorxe ./cmd/gorxe
@@ -71,6 +71,15 @@ interop-rtrs:
 # Searches the echo service with each of its bugs, and ten times for equal outcomes.
 interop-explore:
 	go test -tags interop,long -count=1 -timeout 30m -run '^TestExplore' $(TESTFLAGS) ./test/interop
+
+# Installs, crashes, upgrades and purges the package under systemd in a guest.
+interop-service: $(CACHE)/dist-$(RELEASE)
+	go test -tags interop,long -count=1 -timeout 30m -run '^TestServiceUnderSystemd$$' $(TESTFLAGS) ./test/interop -release-packages '$<'
+
+$(CACHE)/dist-$(RELEASE):
+	@set -e; tree=$$(mktemp -d); trap 'rm -rf "$$tree"' EXIT; \
+	git clone -q --shared --no-checkout . "$$tree"; git -C "$$tree" checkout -q '$(RELEASE)'; \
+	"$$tree/packaging/dist" '$@.new' amd64; mv '$@.new' '$@'
 
 # Writes down which pyverbs tests Linux 7.3 passes, for the test that holds gorxe to that.
 pyverbs-lists:

@@ -37,7 +37,7 @@ func shellIn(t *testing.T, dir, script string, env ...string) string {
 }
 
 func TestPackageInstalls(t *testing.T) {
-	for _, tool := range []string{"dpkg", "systemd-analyze", "useradd", "git"} {
+	for _, tool := range []string{"dpkg", "systemd-analyze", "useradd", "git", "lintian", "ibv_devinfo"} {
 		netnstest.Tool(t, tool)
 	}
 	dir := t.TempDir()
@@ -78,6 +78,14 @@ func TestPackageInstalls(t *testing.T) {
 		t.Errorf("package %s has %s", version, out)
 	}
 	shellIn(t, dir, "root/usr/bin/gorxe demo")
+	// The second needs the binary's symbol table.
+	shellIn(t, dir, `root/usr/bin/gorxe exec -- ibv_devinfo | grep PORT_ACTIVE
+		ignored() { env --ignore-signal=USR1 "$@" grep SigIgn /proc/self/status; }
+		test "$(ignored root/usr/bin/gorxe exec --)" = "$(ignored)"`)
+	// The licence, which belongs in the copyright file, is the owner's to choose.
+	if out := shellIn(t, dir, "lintian --allow-root --fail-on none --suppress-tags no-copyright-file gorxe_*.deb"); out != "" {
+		t.Errorf("lintian:\n%s", out)
+	}
 	shellIn(t, dir, dpkg+"--purge gorxe; test ! -e root/usr/bin/gorxe -a ! -e root/etc/default/gorxe")
 }
 
