@@ -65,16 +65,15 @@ type rstreamCase struct {
 	size, count, iterations int
 	flags                   string
 	cfg                     rsocket.Config
-	// pause comes before the last message, and halfClose after it.
-	pause     time.Duration
-	halfClose bool
+	// pause awaits a keep-alive before the last message, and halfClose follows that message.
+	pause, halfClose bool
 }
 
 var rstreamCases = map[string]rstreamCase{
 	"round trips":                {size: 64, count: 1, iterations: 60, halfClose: true},
 	"more messages than credits": {size: 3, count: 900, iterations: 1},
 	"long messages":              {size: 300_001, count: 2, iterations: 1},
-	"keep-alives":                {size: 64, count: 1, iterations: 1, flags: "-k 1", cfg: rsocket.Config{KeepAlive: 300 * time.Millisecond}, pause: 1500 * time.Millisecond},
+	"keep-alives":                {size: 64, count: 1, iterations: 1, flags: "-k 1", pause: true},
 	"small odd buffers":          {size: 5000, count: 2, iterations: 2, flags: "-B 2049", cfg: rsocket.Config{Buffer: 3333}},
 }
 
@@ -96,8 +95,11 @@ func (b *rsocketBed) rstream(t *testing.T, rc rstreamCase, serves bool) {
 		return data
 	}
 	send := func(size, count int, last bool) {
-		if last {
-			time.Sleep(rc.pause)
+		if last && rc.pause {
+			time.Sleep(200 * time.Millisecond) // for the last ACK
+			dev := b.mgr.Devices()[0]
+			before := dev.Counters().PacketsReceived
+			rig.Eventually(t, "rstream sends a keep-alive", func() bool { return dev.Counters().PacketsReceived > before })
 		}
 		for range count {
 			_, err := c.Write(counting(&sent, size))
