@@ -12,7 +12,7 @@ import (
 )
 
 const (
-	defaultBuffer  = 2 << 20
+	defaultBuffer  = 4 << 20
 	minBuffer      = 1 << 10
 	maxBuffer      = 256 << 20
 	defaultBacklog = 128
@@ -23,7 +23,7 @@ type Config struct {
 	// KeepAlive is as in [cm.ConnConfig]: zero means 15 s, and a negative value none.
 	KeepAlive time.Duration
 	// Buffer is the most memory that a connection uses for each direction, from 1 KiB to
-	// 256 MiB. The default is 2 MiB. A connection starts with 64 KiB or less, and takes more
+	// 256 MiB. The default is 4 MiB. A connection starts with 64 KiB or less, and takes more
 	// only as its traffic needs it.
 	Buffer int
 	// Backlog is how many connections a listener completes ahead of Accept. The default

@@ -7,6 +7,7 @@ import (
 	"io"
 	"net"
 	"sync"
+	"sync/atomic"
 	"syscall"
 	"time"
 
@@ -34,6 +35,7 @@ type Conn struct {
 	reader           reader // guarded by reading.turn
 	writer           writer // guarded by writing.turn
 	queue            sendQueue
+	wrote            atomic.Bool // since a Read last returned data
 
 	// mu is taken under the device's locks, so its holder must not call the device.
 	mu    sync.Mutex
@@ -170,7 +172,7 @@ func (c *Conn) finish() (err error) {
 		case passed(giveUp):
 			return &failure{syscall.ETIMEDOUT, fmt.Errorf("the peer has not taken the end of the stream within %v", closeTimeout)}
 		default:
-			c.await(&c.writing, giveUp)
+			c.await(&c.writing, giveUp, false)
 		}
 	}
 }

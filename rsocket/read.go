@@ -17,6 +17,8 @@ const (
 	firstSegment = 64 << 10
 	// New segments double in size if the peer gets through all of them within quickRound.
 	quickRound = 250 * time.Millisecond
+
+	bulkBytes = 16 << 10
 )
 
 // reader is the receiving half. Offer number n names segment n modulo the segments in
@@ -31,6 +33,7 @@ type reader struct {
 	consumed         uint64 // bytes
 	granted          uint16 // state.messages at the last credit
 	size             int    // of the next offer
+	inBulk           bool   // the last Read found bulkBytes
 	roundStart       time.Time
 	scratch          [offerLen]byte
 }
@@ -47,7 +50,9 @@ func (c *Conn) Read(p []byte) (int, error) {
 
 func (c *Conn) read(p []byte) (int, error) {
 	r := &c.reader
-	for {
+	// Polling pays for a reply or within a stream. A Read that is ahead of its request, as
+	// those of net/http are, would keep the processor from the goroutine that has to write it.
+	for soon := c.wrote.Load() || r.inBulk; ; {
 		s := c.snapshot()
 		switch {
 		case s.closed:
@@ -57,6 +62,8 @@ func (c *Conn) read(p []byte) (int, error) {
 		case passed(s.readDeadline):
 			return 0, os.ErrDeadlineExceeded
 		case s.received > r.consumed:
+			c.wrote.Store(false)
+			r.inBulk = s.received-r.consumed >= bulkBytes
 			p = p[:min(uint64(len(p)), s.received-r.consumed)]
 			for rest := p; len(rest) > 0; {
 				rest = rest[r.copyTo(rest):]
@@ -71,7 +78,7 @@ func (c *Conn) read(p []byte) (int, error) {
 		if err := c.replenish(&s); err != nil {
 			return 0, err
 		}
-		c.await(&c.reading, s.readDeadline)
+		c.await(&c.reading, s.readDeadline, soon)
 	}
 }
 

@@ -30,7 +30,8 @@ func (d *direction) interrupt() {
 }
 
 // await returns when the state may have changed, or at the deadline if that is not zero.
-func (c *Conn) await(d *direction, deadline time.Time) {
+// If that is likely to be soon, it does the device's work itself for a moment before it sleeps.
+func (c *Conn) await(d *direction, deadline time.Time, soon bool) {
 	if !deadline.IsZero() {
 		if left := max(time.Until(deadline), 1); d.timer == nil {
 			d.timer = time.AfterFunc(left, d.wake)
@@ -39,7 +40,14 @@ func (c *Conn) await(d *direction, deadline time.Time) {
 		}
 		defer d.timer.Stop()
 	}
-	private.Of(c.dev).Await(d.ready, c.conn.Done())
+	if soon {
+		private.Of(c.dev).Await(d.ready, c.conn.Done())
+		return
+	}
+	select {
+	case <-d.ready:
+	case <-c.conn.Done():
+	}
 }
 
 func passed(deadline time.Time) bool { return !deadline.IsZero() && time.Until(deadline) <= 0 }

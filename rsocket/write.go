@@ -13,7 +13,8 @@ const (
 	// all are in flight.
 	minSendSegment = 16 << 10
 	// maxMessage lets the peer read the start of a long Write while the rest is on its way.
-	maxMessage = 256 << 10
+	// Shorter ones are slower, as the first and last packet of each take frames of their own.
+	maxMessage = 1 << 20
 )
 
 // writer is the sending half.
@@ -42,6 +43,7 @@ type writer struct {
 func (c *Conn) Write(p []byte) (int, error) {
 	c.writing.enter()
 	defer c.writing.leave()
+	c.wrote.Store(true)
 	n, err := c.write(p)
 	return n, c.opError("write", err)
 }
@@ -68,7 +70,7 @@ func (c *Conn) write(p []byte) (total int, err error) {
 			return total, err
 		}
 		if n == 0 {
-			c.await(&c.writing, s.writeDeadline)
+			c.await(&c.writing, s.writeDeadline, true)
 		}
 	}
 }
