@@ -131,7 +131,7 @@ linters:
         rxe-link:
           files: ["${base-path}/rxe/link/**", "!$test"]
           list-mode: lax
-          allow: [github.com/gorxe/gorxe/internal/inject, github.com/gorxe/gorxe/internal/chans, github.com/gorxe/gorxe/internal/checksum, github.com/gorxe/gorxe/internal/netdev, github.com/gorxe/gorxe/internal/backlog, github.com/gorxe/gorxe/internal/shaping, github.com/gorxe/gorxe/internal/spin, github.com/gorxe/gorxe/internal/private, github.com/gorxe/gorxe/internal/ifstate, github.com/gorxe/gorxe/internal/loopback]
+          allow: [github.com/gorxe/gorxe/internal/diagnose, github.com/gorxe/gorxe/internal/drop, github.com/gorxe/gorxe/internal/inject, github.com/gorxe/gorxe/internal/chans, github.com/gorxe/gorxe/internal/checksum, github.com/gorxe/gorxe/internal/netdev, github.com/gorxe/gorxe/internal/backlog, github.com/gorxe/gorxe/internal/shaping, github.com/gorxe/gorxe/internal/spin, github.com/gorxe/gorxe/internal/private, github.com/gorxe/gorxe/internal/ifstate, github.com/gorxe/gorxe/internal/loopback]
           deny:
             - { pkg: github.com/gorxe/gorxe/roce/layers, desc: *tools }
             - { pkg: github.com/gorxe/gorxe/rxe/fault, desc: *order }
@@ -156,11 +156,11 @@ linters:
         rxe-internal:
           files: ["${base-path}/rxe/internal/**"]
           list-mode: strict
-          allow: [$gostd, github.com/gorxe/gorxe/roce$, github.com/gorxe/gorxe/rxe/internal/]
+          allow: [$gostd, github.com/gorxe/gorxe/roce$, github.com/gorxe/gorxe/internal/drop, github.com/gorxe/gorxe/rxe/internal/]
         rxe:
           files: ["${base-path}/rxe/*.go", "!$test"]
           list-mode: lax
-          allow: [github.com/gorxe/gorxe/internal/memlock, github.com/gorxe/gorxe/internal/inject, github.com/gorxe/gorxe/internal/chans, github.com/gorxe/gorxe/internal/attach, github.com/gorxe/gorxe/internal/ctlsock, github.com/gorxe/gorxe/internal/private, github.com/gorxe/gorxe/internal/spin, github.com/gorxe/gorxe/internal/ifstate, github.com/gorxe/gorxe/internal/loopback]
+          allow: [github.com/gorxe/gorxe/internal/diagnose, github.com/gorxe/gorxe/internal/drop, github.com/gorxe/gorxe/internal/memlock, github.com/gorxe/gorxe/internal/inject, github.com/gorxe/gorxe/internal/chans, github.com/gorxe/gorxe/internal/attach, github.com/gorxe/gorxe/internal/ctlsock, github.com/gorxe/gorxe/internal/private, github.com/gorxe/gorxe/internal/spin, github.com/gorxe/gorxe/internal/ifstate, github.com/gorxe/gorxe/internal/loopback]
           deny:
             - { pkg: github.com/gorxe/gorxe/roce/layers, desc: *tools }
             - { pkg: github.com/gorxe/gorxe/internal, desc: *order }
@@ -207,7 +207,7 @@ linters:
             - "!${base-path}/internal/{attach,callstack,check,conntrack,daemon,dissect,explore,fabric,host,ifstate,lab,netns,report,supervisor,timeline,tool,uverbs,verdict,vswitch}/**"
             - "!$test"
           list-mode: lax
-          allow: [github.com/gorxe/gorxe/roce$, github.com/gorxe/gorxe/roce/mad, github.com/gorxe/gorxe/internal/chans, github.com/gorxe/gorxe/internal/private, github.com/gorxe/gorxe/internal/loopback]
+          allow: [github.com/gorxe/gorxe/internal/checksum, github.com/gorxe/gorxe/internal/drop, github.com/gorxe/gorxe/roce$, github.com/gorxe/gorxe/roce/mad, github.com/gorxe/gorxe/internal/chans, github.com/gorxe/gorxe/internal/private, github.com/gorxe/gorxe/internal/loopback]
           deny: [{ pkg: github.com/gorxe/gorxe, desc: *order }]
         internal-2:
           files: ["${base-path}/internal/attach/**", "${base-path}/internal/callstack/**", "${base-path}/internal/ifstate/**", "${base-path}/internal/netns/**", "!$test"]
@@ -219,6 +219,8 @@ linters:
               &checksum github.com/gorxe/gorxe/internal/checksum,
               &cmports github.com/gorxe/gorxe/internal/cmports,
               &ctlsock github.com/gorxe/gorxe/internal/ctlsock,
+              &diagnose github.com/gorxe/gorxe/internal/diagnose,
+              &drop github.com/gorxe/gorxe/internal/drop,
               &dscp github.com/gorxe/gorxe/internal/dscp,
               &escape github.com/gorxe/gorxe/internal/escape,
               &inject github.com/gorxe/gorxe/internal/inject,
@@ -246,7 +248,7 @@ linters:
           list-mode: lax
           allow:
             [
-              *backlog, *chans, *checksum, *cmports, *ctlsock, *dscp, *escape, *inject, *memlock, *netdev, *osmem, *plural, *private, *procmem, *recent, *shaping, *spin, *attach, *callstack, *ifstate, *netns,
+              *backlog, *chans, *checksum, *cmports, *ctlsock, *diagnose, *drop, *dscp, *escape, *inject, *memlock, *netdev, *osmem, *plural, *private, *procmem, *recent, *shaping, *spin, *attach, *callstack, *ifstate, *netns,
               github.com/gorxe/gorxe/internal/loopback,
               &check github.com/gorxe/gorxe/internal/check,
               &conntrack github.com/gorxe/gorxe/internal/conntrack,
@@ -260,7 +262,7 @@ linters:
           list-mode: lax
           allow:
             [
-              *backlog, *chans, *checksum, *cmports, *ctlsock, *dscp, *escape, *inject, *memlock, *netdev, *osmem, *plural, *private, *procmem, *recent, *shaping, *spin, *attach, *callstack, *ifstate, *netns, *check, *conntrack, *dissect, *fabric, *vswitch,
+              *backlog, *chans, *checksum, *cmports, *ctlsock, *diagnose, *drop, *dscp, *escape, *inject, *memlock, *netdev, *osmem, *plural, *private, *procmem, *recent, *shaping, *spin, *attach, *callstack, *ifstate, *netns, *check, *conntrack, *dissect, *fabric, *vswitch,
               &explore github.com/gorxe/gorxe/internal/explore,
               &host github.com/gorxe/gorxe/internal/host,
               &report github.com/gorxe/gorxe/internal/report,
@@ -273,7 +275,7 @@ linters:
           list-mode: lax
           allow:
             [
-              *backlog, *chans, *checksum, *cmports, *ctlsock, *dscp, *escape, *inject, *memlock, *netdev, *osmem, *plural, *private, *procmem, *recent, *shaping, *spin, *attach, *callstack, *ifstate, *netns, *check, *conntrack, *dissect, *fabric, *vswitch, *explore, *host, *report, *timeline, *verdict,
+              *backlog, *chans, *checksum, *cmports, *ctlsock, *diagnose, *drop, *dscp, *escape, *inject, *memlock, *netdev, *osmem, *plural, *private, *procmem, *recent, *shaping, *spin, *attach, *callstack, *ifstate, *netns, *check, *conntrack, *dissect, *fabric, *vswitch, *explore, *host, *report, *timeline, *verdict,
               github.com/gorxe/gorxe/internal/supervisor/maphook,
               github.com/gorxe/gorxe/internal/supervisor/patch,
               github.com/gorxe/gorxe/internal/supervisor/redirect,
@@ -286,7 +288,7 @@ linters:
           list-mode: lax
           allow:
             [
-              *backlog, *chans, *checksum, *cmports, *ctlsock, *dscp, *escape, *inject, *memlock, *netdev, *osmem, *plural, *private, *procmem, *recent, *shaping, *spin, *attach, *callstack, *ifstate, *netns, *check, *conntrack, *dissect, *fabric, *vswitch, *explore, *host, *report, *timeline, *verdict, *supervisor, *uverbs,
+              *backlog, *chans, *checksum, *cmports, *ctlsock, *diagnose, *drop, *dscp, *escape, *inject, *memlock, *netdev, *osmem, *plural, *private, *procmem, *recent, *shaping, *spin, *attach, *callstack, *ifstate, *netns, *check, *conntrack, *dissect, *fabric, *vswitch, *explore, *host, *report, *timeline, *verdict, *supervisor, *uverbs,
               &daemon github.com/gorxe/gorxe/internal/daemon,
               &devices github.com/gorxe/gorxe/internal/supervisor/devices,
             ]

@@ -7,11 +7,9 @@ import (
 	"sync/atomic"
 	"time"
 
-	"github.com/gorxe/gorxe/roce"
-	"github.com/gorxe/gorxe/rxe/internal/drop"
+	"github.com/gorxe/gorxe/internal/drop"
 	"github.com/gorxe/gorxe/rxe/internal/transport"
 	"github.com/gorxe/gorxe/rxe/link"
-	"github.com/gorxe/gorxe/rxe/trace"
 )
 
 // Counters count what a device has done since it was made.
@@ -52,6 +50,8 @@ type DropCount struct {
 	LastSrc netip.Addr `json:"last_src,omitzero"`
 	LastDst netip.Addr `json:"last_dst,omitzero"`
 	LastQPN uint32     `json:"last_qpn,omitzero"`
+	// LastDetail says what that packet had and what it should have had, where there is more to say than Meaning.
+	LastDetail string `json:"last_detail,omitzero"`
 }
 
 // Dropped returns the count for a [DropCount.Reason], or 0 if there is no such reason.
@@ -97,28 +97,9 @@ func (d *privateDevice) NextCount() <-chan struct{} {
 	}
 }
 
-type dropRecord struct {
-	count    uint64
-	at       transport.Time
-	src, dst netip.Addr
-	qpn      uint32
-}
-
 // Counters returns the device's counters.
 func (d *Device) Counters() Counters {
 	c := &d.counters
-	c.mu.Lock()
-	drops := c.drops
-	c.mu.Unlock()
-	if l, ok := link.Find[link.DropCounter](d.link); ok {
-		own := l.Drops()
-		drops[drop.BadFrame].count += own.Malformed
-		drops[drop.ForeignFrame].count += own.Foreign
-		drops[drop.ReceiveQueueFull].count += own.ReceiveFull
-		drops[drop.SendQueueFull].count += own.SendFull
-		drops[drop.Firewall].count += own.Filtered
-		drops[drop.NoRoute].count += own.NoRoute
-	}
 	all := Counters{
 		PacketsSent: c.packetsSent.Load(), BytesSent: c.bytesSent.Load(),
 		PacketsReceived: c.packetsReceived.Load(), BytesReceived: c.bytesReceived.Load(),
@@ -128,25 +109,22 @@ func (d *Device) Counters() Counters {
 		CNPsSent: c.CNPsSent.Load(), CNPsReceived: c.CNPsReceived.Load(),
 		RetriesExceeded: c.RetriesExceeded.Load(), RNRRetriesExceeded: c.RNRRetriesExceeded.Load(),
 	}
-	for r := drop.None + 1; r < drop.Count; r++ {
-		all.Drops = append(all.Drops, DropCount{r.String(), r.Meaning(), drops[r].count, drops[r].src, drops[r].dst, drops[r].qpn})
+	all.Drops = d.dropCounts()
+	l, ok := link.Find[link.DropCounter](d.link)
+	if !ok {
+		return all
+	}
+	own := l.Drops()
+	if d.refusals != nil { // which has shown each of these with its reason
+		own.Malformed, own.Foreign = 0, 0
+	}
+	for reason, n := range map[drop.Reason]uint64{
+		drop.BadFrame: own.Malformed, drop.ForeignFrame: own.Foreign, drop.ReceiveQueueFull: own.ReceiveFull,
+		drop.SendQueueFull: own.SendFull, drop.Firewall: own.Filtered, drop.NoRoute: own.NoRoute,
+	} {
+		all.Drops[reason-1].Count += n
 	}
 	return all
-}
-
-// drop counts n packets like the one with header h.
-func (d *Device) drop(reason drop.Reason, n int, h *roce.Header, qpn uint32, now transport.Time) {
-	c := &d.counters
-	c.mu.Lock()
-	c.drops[reason] = dropRecord{c.drops[reason].count + uint64(n), now, h.Src, h.Dst, qpn}
-	c.mu.Unlock()
-	c.changed()
-	if d.tracing() {
-		d.trace(trace.Event{
-			Name: trace.PacketDrop, Status: reason.String(), Detail: reason.Meaning(),
-			Src: netip.AddrPortFrom(h.Src, 0), Dst: netip.AddrPortFrom(h.Dst, 0), QPN: qpn,
-		})
-	}
 }
 
 // timeoutHint returns what the device knows of why a QP hears nothing from its
@@ -159,15 +137,16 @@ func (d *Device) timeoutHint(peer netip.Addr, qpn, peerQPN uint32) string {
 	}
 	d.counters.mu.Lock()
 	defer d.counters.mu.Unlock()
-	if r := d.counters.drops[drop.UnknownQP]; r.dst == peer && r.qpn == peerQPN && d.now()-r.at < recent {
+	if r := &d.counters.drops[drop.UnknownQP]; r.last.Header.Dst == peer && r.last.qpn == peerQPN && d.now()-r.at < recent {
 		text += fmt.Sprintf("; %v is this device's own address, and it has no QP %d: "+
 			"the peer has closed that QP, or uses another device, as under a separate gorxe exec", peer, peerQPN)
 	}
-	for i, r := range d.counters.drops {
-		reason := drop.Reason(i)
-		ours := r.qpn == qpn && (r.src == peer || reason == drop.WrongAddress) || r.src == peer && reason == drop.BadICRC
+	for reason := range drop.Count {
+		r := &d.counters.drops[reason]
+		h := &r.last.Header
+		ours := r.last.qpn == qpn && (h.Src == peer || reason == drop.WrongAddress) || h.Src == peer && reason == drop.BadICRC
 		if r.count > 0 && ours && !reason.Routine() && d.now()-r.at < recent {
-			text += fmt.Sprintf("; a packet from %v to %v was dropped here because %s", r.src, r.dst, reason.Meaning())
+			text += fmt.Sprintf("; a packet from %v to %v was dropped here because %s", h.Src, h.Dst, reason.Meaning())
 		}
 	}
 	return text

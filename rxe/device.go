@@ -9,10 +9,12 @@ import (
 	"log/slog"
 	"net/netip"
 	"sync"
+	"sync/atomic"
 	"time"
 
 	"github.com/gorxe/gorxe/gidtable"
 	"github.com/gorxe/gorxe/internal/attach"
+	"github.com/gorxe/gorxe/internal/diagnose"
 	"github.com/gorxe/gorxe/internal/memlock"
 	"github.com/gorxe/gorxe/internal/private"
 	"github.com/gorxe/gorxe/roce"
@@ -95,6 +97,8 @@ type Device struct {
 	reorder  transport.ReorderBudget
 	schedule schedule
 	counters counters
+	refusals diagnose.Source            // nil if the link only counts the frames that it refuses
+	fixed    atomic.Pointer[[]*fixedQP] // changed under mu; each slice is replaced, never changed
 
 	// For Config.Strict.
 	stores     *storeLog
@@ -164,6 +168,7 @@ func New(l link.Link, cfg Config) (*Device, error) {
 	}
 	d.ctx, d.cancel = context.WithCancel(context.Background())
 	d.hops.init(d)
+	d.watchRefusals()
 	d.reportToDaemon()
 	d.workers.Go(d.run)
 	return d, nil

@@ -8,8 +8,8 @@ import (
 	"time"
 
 	"github.com/gorxe/gorxe/internal/chans"
+	"github.com/gorxe/gorxe/internal/drop"
 	"github.com/gorxe/gorxe/roce"
-	"github.com/gorxe/gorxe/rxe/internal/drop"
 	"github.com/gorxe/gorxe/rxe/internal/ring"
 	"github.com/gorxe/gorxe/rxe/internal/transport"
 	"github.com/gorxe/gorxe/rxe/link"

@@ -63,6 +63,7 @@ type QP struct {
 	pd     *PD
 	cfg    QPConfig
 	num    uint32
+	fixed  *fixedQP    // nil unless its number was chosen
 	closed atomic.Bool // set under mu
 
 	sched schedEntry
@@ -91,12 +92,15 @@ type QP struct {
 }
 
 // CreateQP makes a queue pair in the RESET state.
-func (pd *PD) CreateQP(cfg QPConfig) (*QP, error) {
+func (pd *PD) CreateQP(cfg QPConfig) (*QP, error) { return pd.createQP(cfg, 0, nil) }
+
+// createQP takes qpn only for a fixed QP.
+func (pd *PD) createQP(cfg QPConfig, qpn uint32, fixed *fixedQP) (*QP, error) {
 	if err := cfg.prepare(); err != nil {
 		return nil, err
 	}
 	d := pd.Device()
-	qp := &QP{dev: d, pd: pd, cfg: cfg}
+	qp := &QP{dev: d, pd: pd, cfg: cfg, num: qpn, fixed: fixed}
 	private.Set(qp, (*privateQP)(qp))
 	uses := []*object{&pd.obj, &cfg.SendCQ.obj, &cfg.RecvCQ.obj}
 	if cfg.SRQ != nil {
@@ -113,7 +117,9 @@ func (pd *PD) CreateQP(cfg QPConfig) (*QP, error) {
 		Wired: !d.inMemory, Reorder: &d.reorder, Probes: !d.cfg.NoProbes, LateAcks: cfg.LateAcks, NICSegments: d.nicSegments,
 		StuckCursor: d.cfg.Quirks&QuirkStuckCursor != 0,
 	}
-	if d.cfg.Strict && cfg.Type != GSI {
+	if fixed != nil {
+		qp.proto.Reorder, qp.proto.Probes, qp.proto.Forgiving = nil, false, true
+	} else if d.cfg.Strict && cfg.Type != GSI {
 		qp.makeStrict()
 	}
 	qp.resetLocked()
@@ -138,6 +144,9 @@ func (cfg *QPConfig) prepare() error {
 }
 
 func (d *Device) addQP(qp *QP, uses []*object) (err error) {
+	if qp.fixed != nil {
+		return d.addFixedQP(qp, uses)
+	}
 	if qp.cfg.Type == GSI {
 		qp.num = roce.GSIQPN
 	} else if qp.num, err = d.leaseQPN(); err != nil {
@@ -267,7 +276,11 @@ func (qp *QP) Close() error {
 	qp.dev.mu.Lock()
 	delete(qp.dev.qps, qp.num)
 	qp.dev.mu.Unlock()
-	qp.dev.returnQPN(qp.num)
+	if qp.fixed != nil {
+		qp.dev.removeFixed(qp.fixed)
+	} else {
+		qp.dev.returnQPN(qp.num)
+	}
 	_, _ = qp.obj.release() // nothing uses a QP
 	qp.traceDiscard(e)
 	return err

@@ -4,8 +4,8 @@ import (
 	"fmt"
 	"syscall"
 
+	"github.com/gorxe/gorxe/internal/drop"
 	"github.com/gorxe/gorxe/roce"
-	"github.com/gorxe/gorxe/rxe/internal/drop"
 	"github.com/gorxe/gorxe/rxe/internal/transport"
 	"github.com/gorxe/gorxe/rxe/trace"
 )

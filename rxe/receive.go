@@ -4,8 +4,9 @@ import (
 	"math"
 	"net/netip"
 
+	"github.com/gorxe/gorxe/internal/diagnose"
+	"github.com/gorxe/gorxe/internal/drop"
 	"github.com/gorxe/gorxe/roce"
-	"github.com/gorxe/gorxe/rxe/internal/drop"
 	"github.com/gorxe/gorxe/rxe/internal/transport"
 	"github.com/gorxe/gorxe/rxe/link"
 )
@@ -94,6 +95,8 @@ type receiver struct {
 	dev *Device
 	now transport.Time
 	qp  *QP
+	// observers are the fixed QPs, which see every packet.
+	observers []*fixedQP
 
 	// The last destination that was found in the GID table.
 	dst      netip.Addr
@@ -103,10 +106,14 @@ type receiver struct {
 
 // receive returns the number of packets in the runs.
 func (d *Device) receive(runs []link.Packet, now transport.Time) int {
-	r := receiver{dev: d, now: now}
+	r := receiver{dev: d, now: now, observers: d.observers()}
 	packets, bytes := link.Measure(runs, math.MaxInt)
 	for i := range runs {
-		r.handleRun(&runs[i])
+		if len(r.observers) > 0 {
+			r.handleObserved(&runs[i])
+		} else {
+			r.handleRun(&runs[i])
+		}
 	}
 	r.switchTo(nil)
 	d.counters.packetsReceived.Add(uint64(packets))
@@ -138,10 +145,24 @@ func (r *receiver) handleAll(from *link.Packet, run roce.Run, intact bool) {
 	p := &r.dev.parsed
 	for more := true; more; more = len(run.Data) > 0 {
 		taken, reason := r.handle(from, p, run, intact)
-		if reason != drop.None {
-			r.dev.drop(reason, taken, &from.Header, p.DestQP, r.now)
+		if reason != drop.None || len(r.observers) > 0 {
+			r.report(from, p, run.First(), reason, taken)
 		}
 		_, run = run.Cut(taken)
+	}
+}
+
+// report counts n packets like p if they were dropped, and shows them to the observers.
+func (r *receiver) report(from *link.Packet, p *roce.Packet, data []byte, reason drop.Reason, n int) {
+	fate := dropped{Refusal: diagnose.Refusal{Reason: reason, Packets: n, Header: from.Header, Transport: data}, qpn: p.DestQP, iface: from.Interface}
+	if fate.byQP = r.qp != nil && r.qp.num == p.DestQP && (reason == drop.None || reason >= drop.WrongService); fate.byQP {
+		fate.want = r.qp.proto.Expectation(p)
+	}
+	if reason != drop.None {
+		r.dev.count(&fate, r.now)
+	}
+	if len(r.observers) > 0 {
+		r.dev.observe(r.observers, &fate)
 	}
 }
 
@@ -156,6 +177,9 @@ func (r *receiver) handle(from *link.Packet, p *roce.Packet, run roce.Run, intac
 	if r.qp == nil || r.qp.num != p.DestQP {
 		r.switchTo(r.dev.findQP(p.DestQP))
 	}
+	if r.qp == nil && !diagnose.IsDefaultPKey(p.PKey) { // which no QP would take
+		return 1, drop.BadPKey
+	}
 	if r.qp == nil {
 		return 1, drop.UnknownQP
 	}
@@ -163,15 +187,11 @@ func (r *receiver) handle(from *link.Packet, p *roce.Packet, run roce.Run, intac
 }
 
 func (r *receiver) check(packet *link.Packet, p *roce.Packet, data []byte, intact bool) drop.Reason {
-	switch err := p.Parse(data); {
+	switch malformed := diagnose.BTH(p, p.Parse(data)); {
 	case !r.isOurs(packet):
 		return drop.UnknownGID
-	case err == roce.ErrOpcode: //nolint:errorlint // never wrapped
-		return drop.BadOpcode
-	case err != nil:
-		return drop.Truncated
-	case p.Version != 0:
-		return drop.BadVersion
+	case malformed != drop.None:
+		return malformed
 	case !intact:
 		return drop.BadICRC
 	case packet.Verdict != link.Admitted:
@@ -211,8 +231,11 @@ func verify(packet *link.Packet) bool {
 	if roce.Verify(h, data) || roce.VerifyRxeFlush(h, data) {
 		return true
 	}
+	if !packet.HasAltID {
+		return false
+	}
 	h.ID = packet.AltID
-	return packet.HasAltID && (roce.Verify(h, data) || roce.VerifyRxeFlush(h, data))
+	return roce.Verify(h, data) || roce.VerifyRxeFlush(h, data)
 }
 
 // multicast gives each attached QP a copy. It counts as dropped if none takes it.

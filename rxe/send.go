@@ -6,8 +6,8 @@ import (
 	"sync"
 
 	"github.com/gorxe/gorxe/gidtable"
+	"github.com/gorxe/gorxe/internal/drop"
 	"github.com/gorxe/gorxe/roce"
-	"github.com/gorxe/gorxe/rxe/internal/drop"
 	"github.com/gorxe/gorxe/rxe/internal/transport"
 	"github.com/gorxe/gorxe/rxe/link"
 )
@@ -90,7 +90,9 @@ func (qp *QP) receiveLocked(now transport.Time, from *link.Packet, p *roce.Packe
 	t := qp.burst
 	t.packet, t.gidIndex = from, gidIndex
 	taken, reason := qp.proto.Receive(now, &from.Header, p, run, &t.out)
-	if qp.overflowed != nil || !qp.proto.HasRoom(&t.out) {
+	if qp.fixed != nil { // whose burst ends once the packet has been shown
+		qp.fixed.hear(&from.Header, qp.proto.Path.Header.Dst)
+	} else if qp.overflowed != nil || !qp.proto.HasRoom(&t.out) {
 		qp.transmitLocked(now)
 	}
 	return taken, reason
@@ -134,7 +136,9 @@ func (qp *QP) sendLocked(out *transport.Batch, now transport.Time) (err error) {
 			runs[i].Header.ID = f.ID
 		}
 	}
-	qp.burst.runs = runs
+	if qp.burst.runs = runs; qp.fixed != nil {
+		qp.fixed.prepare(runs)
+	}
 	if source := sourceOf(out.Path); source.Valid() {
 		if d.dropUnroutable(out, qp.proto.DestQP, now) {
 			return nil
@@ -142,6 +146,9 @@ func (qp *QP) sendLocked(out *transport.Batch, now transport.Time) (err error) {
 		n, err = d.runs.Send(runs)
 	} else {
 		err = deletedGID(source)
+	}
+	if qp.fixed != nil {
+		qp.fixed.observeSent(runs, n)
 	}
 	_, bytes := link.Measure(runs, n)
 	d.counters.packetsSent.Add(uint64(n))

@@ -17,7 +17,8 @@ func newStatsCommand(a *app) *cobra.Command {
 		Use:   "stats",
 		Short: "Show traffic, retries, and why packets were dropped",
 		Long: `Show what each device has counted since its interface was opened. Every packet
-that was dropped is counted under a reason, with its meaning and its latest sender.`,
+that was dropped is counted under a reason, with its meaning, its latest sender,
+and what that packet had and should have had.`,
 	}
 	var all bool
 	cmd.Flags().BoolVarP(&all, "all", "a", false, "list every reason for a drop, even with a count of 0")
@@ -57,6 +58,9 @@ func formatDeviceStats(b *strings.Builder, d daemon.DeviceStats, all bool) {
 	for _, drop := range d.Drops {
 		if drop.Count > 0 || all {
 			fmt.Fprintf(&drops, "\n  %8d %s", drop.Count, printable(drop.Reason+": "+drop.Meaning+latestDrop(drop)))
+			if drop.LastDetail != "" {
+				fmt.Fprintf(&drops, "\n  %8s %s", "", printable(drop.LastDetail))
+			}
 		}
 	}
 	if drops.Len() == 0 {

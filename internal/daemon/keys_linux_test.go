@@ -49,7 +49,9 @@ func TestOnlyTheOwnerSeesKeys(t *testing.T) {
 		must(t, err)
 		conns, err := ConnsCall().Serve(t.Context(), env, ConnsArgs{}, nil)
 		must(t, err)
-		for _, text := range []string{fmt.Sprint(events), fmt.Sprint(qps), fmt.Sprint(conns)} {
+		stats, err := StatsCall().Serve(t.Context(), env, None{}, nil)
+		must(t, err)
+		for _, text := range []string{fmt.Sprint(stats), fmt.Sprint(events), fmt.Sprint(qps), fmt.Sprint(conns)} {
 			if strings.Contains(text, fmt.Sprintf("%#x", mr.Key())) != wantKey || !strings.Contains(text, "key ") {
 				t.Errorf("uid %d is shown %s", uid, text)
 			}

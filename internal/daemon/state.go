@@ -7,6 +7,7 @@ import (
 
 	"github.com/gorxe/gorxe/cm"
 	"github.com/gorxe/gorxe/internal/attach"
+	"github.com/gorxe/gorxe/internal/drop"
 	"github.com/gorxe/gorxe/internal/vswitch"
 	"github.com/gorxe/gorxe/rxe"
 )
@@ -131,7 +132,17 @@ type DeviceStats struct {
 
 // StatsCall returns the call that reads the counters.
 func StatsCall() Call[None, None, Stats] {
-	return query("stats", func(ctx context.Context, env Env) Stats { return env.daemon.stats(ctx, env.slots) })
+	return query("stats", func(ctx context.Context, env Env) Stats {
+		stats := env.daemon.stats(ctx, env.slots)
+		for _, device := range stats.Devices {
+			for i, d := range device.Drops {
+				if !env.Client.IsOwner() && drop.Confidential(d.Reason) {
+					device.Drops[i].LastDetail = hideKeys(d.LastDetail)
+				}
+			}
+		}
+		return stats
+	})
 }
 
 // stats returns the counts of the slots' devices, and of connection management on all.

@@ -6,6 +6,7 @@ import (
 	"sync"
 	"sync/atomic"
 
+	"github.com/gorxe/gorxe/internal/drop"
 	"github.com/gorxe/gorxe/internal/vswitch"
 	"github.com/gorxe/gorxe/rxe/trace"
 )
@@ -51,7 +52,9 @@ func streamTrace(ctx context.Context, env Env, _ None, report func(TraceBatch)) 
 		}
 		if !env.Client.IsOwner() {
 			for i := range batch {
-				batch[i].Key, batch[i].Detail = 0, hideKeys(batch[i].Detail)
+				if e := &batch[i]; e.Name != trace.PacketDrop || drop.Confidential(e.Status) {
+					e.Key, e.Detail = 0, hideKeys(e.Detail)
+				}
 			}
 		}
 		report(TraceBatch{batch, lost.Swap(0)})
@@ -138,6 +141,6 @@ func (t *traceReaders) record(e trace.Event, lostBefore uint64) {
 
 var hexNumber = regexp.MustCompile(`0x[0-9a-f]+`)
 
-// hideKeys blanks the keys and addresses in the cause of a failure. They are all
+// hideKeys blanks the keys, addresses and sequence numbers in the cause of a failure. They are all
 // that guards one user's memory from another's packets.
 func hideKeys(cause string) string { return hexNumber.ReplaceAllLiteralString(cause, "(hidden)") }

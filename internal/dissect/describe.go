@@ -6,6 +6,7 @@ import (
 	"fmt"
 	"strconv"
 
+	"github.com/gorxe/gorxe/internal/diagnose"
 	"github.com/gorxe/gorxe/internal/escape"
 	"github.com/gorxe/gorxe/roce"
 	"github.com/gorxe/gorxe/roce/mad"
@@ -28,12 +29,7 @@ func (p *Packet) AppendLine(b []byte) []byte {
 }
 
 // BadICRC says what is known of why the ICRC is wrong.
-func (p *Packet) BadICRC() string {
-	if p.Mistake == "" {
-		return "bad ICRC: no usual mistake fits, so the packet may be damaged or rewritten"
-	}
-	return "bad ICRC: " + p.Mistake
-}
+func (p *Packet) BadICRC() string { return "bad ICRC: " + diagnose.BadICRC(p.Mistake) }
 
 // line is text for a data packet. A capture has millions, and fmt would take most of its time.
 type line []byte

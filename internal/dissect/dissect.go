@@ -7,6 +7,8 @@ import (
 	"fmt"
 	"time"
 
+	"github.com/gorxe/gorxe/internal/diagnose"
+	"github.com/gorxe/gorxe/internal/drop"
 	"github.com/gorxe/gorxe/roce"
 	"github.com/gorxe/gorxe/roce/mad"
 )
@@ -17,7 +19,7 @@ const bthLen, madHeaderLen = 12, 24
 // the end of any header or CM message.
 const filledTo = 320
 
-var be, le = binary.BigEndian, binary.LittleEndian
+var be = binary.BigEndian
 
 // Frame is one record of a capture.
 type Frame struct {
@@ -74,6 +76,8 @@ type Packet struct {
 	Mistake string
 	// Malformed says why a receiver would refuse the packet, its ICRC apart.
 	Malformed string
+	// Reason is what a device would count it as, if that is known without its QP.
+	Reason drop.Reason
 }
 
 // Dissect calls yield with each RoCEv2 packet in a frame: one, or several for a
@@ -84,42 +88,36 @@ func Dissect(f Frame, yield func(*Packet)) Kind {
 		return kind
 	}
 	p := Packet{Frame: f.Number, Time: f.Time, VLANs: n.VLANs, ICRC: ICRCUnchecked}
-	transport, err := p.Header.ParseIP(n.Data)
+	d, isRoCE := diagnose.Headers(&p.Header, n.Data, max(f.Length-len(f.Data), 0))
 	p.Header.SrcMAC, p.Header.DstMAC, p.Header.VLAN = n.SrcMAC, n.DstMAC, n.Tag
-	truncated := errors.Is(err, roce.ErrTruncated)
 	switch {
-	case errors.Is(err, roce.ErrNotRoCE):
+	case !isRoCE:
 		return KindOther
-	case truncated && transport == nil:
+	case d.Reason == drop.BadFrame:
 		return KindTooShort
-	case err != nil && !truncated:
-		p.Malformed = err.Error()
+	case d.Reason != drop.None:
+		p.Reason, p.Malformed = d.Reason, d.Explain()
+	case n.DstMAC == diagnose.Broadcast && !p.Header.Dst.IsMulticast():
+		r := diagnose.Refusal{Reason: drop.BroadcastMAC, Header: p.Header}
+		p.Reason, p.Malformed = r.Reason, r.Explain()
+	}
+	switch {
+	case !p.headersFitICRC():
+		p.dissect(d.Transport, d.Length)
 		yield(&p)
-		return KindRoCEv2
-	}
-	length := int(be.Uint16(n.Data[p.Header.IPLen()-4:])) - 8
-	if truncated && f.Length <= len(f.Data) {
-		p.Malformed = fmt.Sprintf("the frame lacks %d of the bytes that its headers claim", length+int(p.Header.Surplus)-len(n.Data[p.Header.IPLen():]))
-	} else if p.Header.Dst.Is4() {
-		p.checkIPChecksum(n.Data, length)
-	}
-	if !truncated && roce.Verify(&p.Header, transport) {
+	case len(d.Transport) == d.Length && roce.Verify(&p.Header, d.Transport):
 		p.ICRC = ICRCGood
-		p.dissect(transport, length)
+		p.dissect(d.Transport, d.Length)
 		yield(&p)
-	} else {
-		p.split(transport, length, yield)
+	default:
+		p.split(d.Transport, d.Length, yield)
 	}
 	return KindRoCEv2
 }
 
-// checkIPChecksum checks an IPv4 header's checksum, which the ICRC leaves out.
-func (p *Packet) checkIPChecksum(ip []byte, length int) {
-	const at = 10
-	got, want := be.Uint16(ip[at:]), be.Uint16(p.Header.AppendIP(make([]byte, 0, 64), length)[at:])
-	if got%0xffff != want%0xffff { // one's complement has two zeros
-		p.Malformed = fmt.Sprintf("the IPv4 header checksum is %#04x, and should be %#04x", got, want)
-	}
+// headersFitICRC reports whether the IP and UDP headers are right as far as the ICRC covers them.
+func (p *Packet) headersFitICRC() bool {
+	return p.Reason == drop.None || p.Reason == drop.BroadcastMAC || p.Reason == drop.BadIPChecksum || p.Reason == drop.ShortFrame
 }
 
 // split yields the packets of a datagram that is not one good packet. In a
@@ -171,7 +169,7 @@ func (p *Packet) dissect(b []byte, length int) {
 	captured := len(b)
 	if p.Cut = captured < length; p.Cut {
 		b = append(b[:captured:captured], make([]byte, min(length, max(captured, filledTo))-captured)...)
-	} else if p.ICRC != ICRCGood {
+	} else if p.ICRC != ICRCGood && p.headersFitICRC() {
 		p.checkICRC(b)
 	}
 	err := p.Parse(b)
@@ -188,20 +186,24 @@ func (p *Packet) dissect(b []byte, length int) {
 		}
 		p.Payload = nil
 	}
+	reason := diagnose.BTH(&p.Packet, err)
 	switch {
 	case p.Malformed != "" || p.Cut && !p.HasBTH:
-	case err != nil:
-		p.Malformed = err.Error()
-	case p.Version != 0:
-		p.Malformed = fmt.Sprintf("transport version %d is not 0", p.Version)
+	case reason != drop.None:
+		p.Reason, p.Malformed = reason, diagnose.Transport(reason, &p.Header, b)
 	case length%4 != 0:
 		p.Malformed = "the payload is not padded to four bytes"
 	case p.Size > roce.MaxPayload && !p.Cut:
 		p.Malformed = "the payload is larger than any path MTU"
 	case p.Size > 0 && !p.Opcode.Traits().Any(roce.HasPayload) && !p.Cut:
 		p.Malformed = "this opcode carries no payload"
+	case p.PKey&0x7fff == 0: // which is no partition's
+		p.Reason, p.Malformed = drop.BadPKey, diagnose.Transport(drop.BadPKey, &p.Header, b)
 	case p.isGSI() && !p.Cut:
 		p.dissectMAD()
+	}
+	if p.ICRC == ICRCBad && (p.Reason == drop.None || p.Reason == drop.BadPKey) {
+		p.Reason = drop.BadICRC
 	}
 }
 
@@ -218,7 +220,7 @@ func (p *Packet) checkICRC(b []byte) {
 	case roce.Verify(&p.Header, b):
 		p.ICRC = ICRCGood
 	default:
-		p.ICRC, p.Mistake = ICRCBad, icrcMistake(&p.Header, b)
+		p.ICRC, p.Mistake = ICRCBad, diagnose.ICRCMistake(&p.Header, b)
 	}
 }
 

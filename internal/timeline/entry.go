@@ -145,7 +145,7 @@ func eventLevel(e *trace.Event) Level {
 			return Handshake
 		}
 	case trace.PacketDrop:
-		if is("duplicate_request", "stale_response", "out_of_sequence") { // part of any recovery
+		if is("duplicate_request", "stale_response", "out_of_sequence", "foreign_frame") { // part of any recovery, or of any network
 			return Detail
 		}
 		return Trouble

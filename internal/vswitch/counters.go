@@ -15,8 +15,8 @@ import (
 	"github.com/gorxe/gorxe/rxe/link"
 )
 
-// maxReported bounds what one client can add to a count.
-const maxReported = 1 << 44
+// maxReported bounds what one client can add to a count, and maxDetail its words for a drop.
+const maxReported, maxDetail = 1 << 44, 512
 
 // Counters are those of some engines.
 type Counters struct {
@@ -127,6 +127,7 @@ func (c *Counters) merge(other Counters, combine func(own, other uint64) uint64)
 		own := &c.Device.Drops[i]
 		if own.Count = combine(own.Count, d.Count); d.LastSrc.IsValid() {
 			own.LastSrc, own.LastDst, own.LastQPN = plain(d.LastSrc), plain(d.LastDst), d.LastQPN
+			own.LastDetail = d.LastDetail[:min(len(d.LastDetail), maxDetail)]
 		}
 	}
 }

@@ -68,13 +68,31 @@ func (s *Switch) lease(m *member) (uint16, error) {
 	for range 1 << 16 {
 		s.lastBlock++
 		// The first block has QP1, and the last the number for multicast.
-		if _, taken := s.blocks[s.lastBlock]; !taken && s.lastBlock != 0 && s.lastBlock != attach.Block(roce.MulticastQPN) {
+		if _, taken := s.blocks[s.lastBlock]; !taken && s.reserved[s.lastBlock] == 0 && s.lastBlock != 0 && s.lastBlock != attach.Block(roce.MulticastQPN) {
 			s.blocks[s.lastBlock], m.blocks[s.lastBlock] = m, true
 			return s.lastBlock, nil
 		}
 	}
 	m.user.give(qpBlocks)
 	return 0, fmt.Errorf("%w: the device has no QP numbers left; try again in %v", attach.ErrLimit, timewait)
+}
+
+// ReserveQPN keeps a number for the own device, until release is called.
+func (s *Switch) ReserveQPN(qpn uint32) (release func(), err error) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	block := attach.Block(qpn)
+	if s.blocks[block] != nil {
+		return nil, fmt.Errorf("the daemon has given the QP numbers around %#x to a program; choose another, such as one below 256", qpn)
+	}
+	s.reserved[block]++
+	return func() {
+		s.mu.Lock()
+		defer s.mu.Unlock()
+		if s.reserved[block]--; s.reserved[block] == 0 {
+			delete(s.reserved, block)
+		}
+	}, nil
 }
 
 func (s *Switch) release(m *member, block uint16) {

@@ -66,6 +66,7 @@ type Switch struct {
 	blocks       map[uint16]*member
 	freed        []freedBlock // oldest first
 	lastBlock    uint16
+	reserved     map[uint16]int // how many of each block's numbers were chosen by the own device
 	tags         map[uint16]*member
 	freedTags    map[uint16]freedTag
 	lastTag      uint16
@@ -102,7 +103,7 @@ var (
 func New(l link.Link, users *Users) *Switch {
 	s := &Switch{
 		Link: l, runs: link.Runs(l), users: users, lastBlock: uint16(rand.Uint32()), lastTag: uint16(rand.Uint32()),
-		clients: map[*member]struct{}{}, blocks: map[uint16]*member{}, tags: map[uint16]*member{}, freedTags: map[uint16]freedTag{},
+		clients: map[*member]struct{}{}, blocks: map[uint16]*member{}, reserved: map[uint16]int{}, tags: map[uint16]*member{}, freedTags: map[uint16]freedTag{},
 		ports: map[mad.ServiceID]map[*binding]struct{}{}, groups: map[netip.Addr]map[*member]int{}, rows: newRows(),
 	}
 	s.addresses.Store(new(addresses))

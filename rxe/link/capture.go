@@ -7,6 +7,8 @@ import (
 	"sync/atomic"
 	"time"
 
+	"github.com/gorxe/gorxe/internal/diagnose"
+	"github.com/gorxe/gorxe/internal/drop"
 	"github.com/gorxe/gorxe/internal/private"
 )
 
@@ -30,11 +32,14 @@ func (d Direction) String() string {
 	return fmt.Sprintf("Direction(%d)", uint8(d))
 }
 
-// Record is a packet as a [Tap] sees it. The tap must neither change nor keep Packet.Data.
+// Record is a packet as a [Tap] sees it. The tap must neither change nor keep its bytes.
 type Record struct {
 	Time      time.Time
 	Direction Direction
 	Packet    Packet
+	// Frame is set for an Ethernet frame that the link refused, which only a tap from
+	// [Capture.AttachAll] sees. Packet then has no Data, and what could be read of the Header.
+	Frame []byte
 }
 
 // Tap is called for each packet, on the goroutine that sends or receives it, and so
@@ -48,10 +53,12 @@ type Tap func(Record)
 type Capture struct {
 	inner
 	captureMethods
-	runs    RunCarrier         // of inner
-	single  []Packet           // what was last received, if that was split
-	admit   func([]Packet) int // nil if the innermost link cannot say
-	leaving func([]Packet)     // showLeaving, bound once so as not to allocate
+	runs     RunCarrier         // of inner
+	single   []Packet           // what was last received, if that was split
+	admit    func([]Packet) int // nil if the innermost link cannot say
+	leaving  func([]Packet)     // showLeaving, bound once so as not to allocate
+	refusals diagnose.Source    // nil if the innermost link has none
+	frame    []byte             // the last that it refused
 
 	active atomic.Bool // changed under mu
 	mu     sync.RWMutex
@@ -62,6 +69,8 @@ type attachedTap struct {
 	show Tap
 	// looped says that it sees looped packets a second time, as they come back.
 	looped bool
+	// refused says that it sees the frames that the link refuses.
+	refused bool
 }
 
 // captureMethods is Attach for a tap that sees looped packets come back.
@@ -100,8 +109,12 @@ func NewCapture(l Link) *Capture {
 	} else if port, ok := Find[daemonPort](l); ok {
 		c.admit = private.Of(port)
 	}
+	if base, ok := Find[refuser](l); ok {
+		c.refusals = base.refusalSource()
+		c.refusals.Watch(c.showRefused)
+	}
 	c.leaving = c.showLeaving
-	private.Set(c, func(tap Tap) func() { return c.attach(&attachedTap{tap, true}) })
+	private.Set(c, func(tap Tap) func() { return c.attach(&attachedTap{show: tap, looped: true}) })
 	return c
 }
 
@@ -111,6 +124,33 @@ func (c *Capture) Unwrap() Link { return c.inner }
 // Attach adds a tap, at any time. Once detach has returned, the tap is not
 // running and is never called again. A tap must not call Attach or detach.
 func (c *Capture) Attach(tap Tap) (detach func()) { return c.attach(&attachedTap{show: tap}) }
+
+// AttachAll is Attach for a tap that also sees the frames which an interface's link refuses for
+// their sender's mistake, such as a wrong length or MAC address. It sees none of other hosts.
+func (c *Capture) AttachAll(tap Tap) (detach func()) {
+	if c.refusals == nil {
+		return c.Attach(tap)
+	}
+	stop, remove := c.refusals.KeepOrder(), c.attach(&attachedTap{show: tap, refused: true})
+	return func() {
+		remove()
+		stop()
+	}
+}
+
+func (c *Capture) showRefused(r *diagnose.Refusal) {
+	if !c.active.Load() || r.Frame == nil || r.Reason == drop.ForeignFrame {
+		return
+	}
+	c.mu.RLock()
+	defer c.mu.RUnlock()
+	c.frame = r.AppendFrame(c.frame[:0])
+	for _, tap := range c.taps {
+		if tap.refused {
+			tap.show(Record{Time: time.Now(), Direction: Received, Packet: Packet{Header: r.Header}, Frame: c.frame})
+		}
+	}
+}
 
 func (c *Capture) attach(tap *attachedTap) (detach func()) {
 	c.mu.Lock()

@@ -96,7 +96,7 @@ func TestPcapWriter(t *testing.T) {
 	var file bytes.Buffer
 	w, when := NewPcapWriter(&file), time.Unix(1700000000, 123456789)
 	for _, p := range packets {
-		w.Record(Record{when, Received, p})
+		w.Record(Record{Time: when, Direction: Received, Packet: p})
 	}
 	check(t, w.Flush())
 
@@ -122,7 +122,7 @@ func TestPcapWriterKeepsItsError(t *testing.T) {
 		r.CloseWithError(full)
 		w := NewPcapWriter(file)
 		for _, p := range makePackets(roce.Header{Src: addrA4, Dst: addrB4}, 1, repeat(1024, count)...) {
-			w.Record(Record{time.Now(), Sent, p})
+			w.Record(Record{Time: time.Now(), Direction: Sent, Packet: p})
 		}
 		wantError(t, w.Flush(), full)
 		wantError(t, w.Flush(), full)

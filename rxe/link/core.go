@@ -10,11 +10,13 @@ import (
 	"time"
 
 	"github.com/gorxe/gorxe/gidtable"
+	"github.com/gorxe/gorxe/internal/private"
 )
 
 // core is what the base links have in common: interface state and its events,
 // multicast memberships, the loop and the drop counters.
 type core struct {
+	refusalMethods
 	view   atomic.Pointer[view]
 	closed atomic.Bool
 	done   chan struct{} // closed by Close
@@ -26,6 +28,7 @@ type core struct {
 	onRoute atomic.Pointer[func(RouteChange)]
 
 	malformed, foreign, receiveFull, sendFull atomic.Uint64
+	refusals                                  refusals
 
 	hasEvents atomic.Bool // changed under eventsMu
 	eventsMu  sync.Mutex
@@ -35,6 +38,7 @@ type core struct {
 func (c *core) init(simulated bool) {
 	c.view.Store(&view{simulated: simulated})
 	c.done = make(chan struct{})
+	private.Set(c, c.refusalSource())
 }
 
 // report applies interface changes and queues them for Events.
@@ -61,8 +65,10 @@ func (c *core) Events() []gidtable.Event {
 	return events
 }
 
-// pending reports whether there are events or looped packets.
-func (c *core) pending() bool { return c.hasEvents.Load() || c.loop.size.Load() > 0 }
+// pending reports whether there are events, or packets that were looped or held back.
+func (c *core) pending() bool {
+	return c.hasEvents.Load() || c.loop.size.Load() > 0 || c.refusals.behind.Load()
+}
 
 // loopBack queues the packets of a run if this link is among their receivers.
 // It reports whether it did, and whether they must go on the wire.

@@ -9,6 +9,7 @@ import (
 	"golang.org/x/net/bpf"
 	"golang.org/x/sys/unix"
 
+	"github.com/gorxe/gorxe/internal/diagnose"
 	"github.com/gorxe/gorxe/roce"
 )
 
@@ -32,30 +33,45 @@ const (
 func accept() bpf.Instruction { return bpf.RetConstant{Val: 1 << 20} }
 func reject() bpf.Instruction { return bpf.RetConstant{} }
 
-// roceFilter rejects all but UDP to the RoCE port, which goes on to the next instruction.
-// Addresses are left to the device, which counts what it does not want.
+// roceFilter rejects all but UDP to the RoCE port, and what may have been meant as that. The
+// rest goes on to the next instruction. Addresses are left to the device, which counts what it does not want.
 func roceFilter() []bpf.Instruction {
-	const ip = networkHeader
-	return []bpf.Instruction{
-		bpf.LoadExtension{Num: bpf.ExtProto},
-		bpf.JumpIf{Val: unix.ETH_P_IP, SkipFalse: 7},
-
-		bpf.LoadAbsolute{Off: ip + 9, Size: 1},
-		bpf.JumpIf{Val: protocolUDP, SkipFalse: 10},
-		bpf.LoadAbsolute{Off: ip + 6, Size: 2},
-		bpf.JumpIf{Cond: bpf.JumpBitsSet, Val: 0x1fff, SkipTrue: 8}, // a later fragment has no port
-		bpf.LoadMemShift{Off: ip},
+	const ip, etherType = networkHeader, 12
+	// X is the length of the IP header. Other programs may use the wrong ports, so
+	// there a packet must also have the default P_Key.
+	ports := []bpf.Instruction{
 		bpf.LoadIndirect{Off: ip + 2, Size: 2},
-		bpf.Jump{Skip: 4},
-
-		bpf.JumpIf{Val: unix.ETH_P_IPV6, SkipFalse: 4},
-		bpf.LoadAbsolute{Off: ip + 6, Size: 1},
-		bpf.JumpIf{Val: protocolUDP, SkipFalse: 2},
-		bpf.LoadAbsolute{Off: ip + 40 + 2, Size: 2},
-
-		bpf.JumpIf{Val: roce.Port, SkipTrue: 1},
+		bpf.JumpIf{Val: roce.Port, SkipTrue: 7},
+		bpf.JumpIf{Val: diagnose.SwappedPort, SkipTrue: 2},
+		bpf.LoadIndirect{Off: ip, Size: 2},
+		bpf.JumpIf{Val: roce.Port, SkipFalse: 3},
+		bpf.LoadIndirect{Off: ip + udpLen + 2, Size: 2},
+		bpf.ALUOpConstant{Op: bpf.ALUOpOr, Val: 0x8000},
+		bpf.JumpIf{Val: roce.DefaultPKey, SkipTrue: 1},
 		reject(),
 	}
+	past := uint8(len(ports)) // from the first of them
+	return append([]bpf.Instruction{
+		bpf.LoadExtension{Num: bpf.ExtProto},
+		bpf.JumpIf{Val: unix.ETH_P_IP, SkipFalse: 6},
+
+		bpf.LoadAbsolute{Off: ip + 9, Size: 1},
+		bpf.JumpIf{Val: protocolUDP, SkipFalse: 11 + past},
+		bpf.LoadAbsolute{Off: ip + 6, Size: 2},
+		bpf.JumpIf{Cond: bpf.JumpBitsSet, Val: 0x1fff, SkipTrue: 9 + past}, // a later fragment has no port
+		bpf.LoadMemShift{Off: ip},
+		bpf.Jump{Skip: 8},
+
+		bpf.JumpIf{Val: unix.ETH_P_IPV6, SkipTrue: 4},
+		bpf.LoadAbsolute{Off: etherType, Size: 2},
+		bpf.JumpIf{Val: diagnose.EtherRoCEv1, SkipTrue: 5 + past},
+		bpf.JumpIf{Val: diagnose.EtherSwappedIPv4, SkipTrue: 4 + past},
+		bpf.JumpIf{Val: diagnose.EtherSwappedIPv6, SkipTrue: 3 + past, SkipFalse: 2 + past},
+
+		bpf.LoadAbsolute{Off: ip + 6, Size: 1},
+		bpf.JumpIf{Val: protocolUDP, SkipFalse: past},
+		bpf.LoadConstant{Dst: bpf.RegX, Val: 40},
+	}, ports...)
 }
 
 // stackFilter is for a socket that sees every interface. It rejects the frames of

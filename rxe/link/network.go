@@ -8,6 +8,7 @@ import (
 	"time"
 
 	"github.com/gorxe/gorxe/gidtable"
+	"github.com/gorxe/gorxe/internal/diagnose"
 	"github.com/gorxe/gorxe/internal/shaping"
 	"github.com/gorxe/gorxe/roce"
 )
@@ -206,7 +207,9 @@ func (n *Network) deliverLocked(from, to *host, header *roce.Header, packets []P
 	in := v.arrival(header, &m.groups)
 	if in == nil {
 		if !header.Dst.IsMulticast() {
-			m.foreign.Add(uint64(Count(packets)))
+			r := diagnose.Refusal{Packets: Count(packets), Header: *header, Transport: packets[0].Data}
+			v.whyForeign(v.base(), &r)
+			m.refuse(&r)
 		}
 		return
 	}

@@ -42,7 +42,7 @@ func (p *PcapWriter) writeWords(words ...uint32) {
 	}
 }
 
-// Record writes one packet; it is a [Tap]. After a failure it writes no more,
+// Record writes one packet or frame; it is a [Tap]. After a failure it writes no more,
 // and Flush returns the error.
 func (p *PcapWriter) Record(r Record) {
 	h, data := &r.Packet.Header, r.Packet.Data
@@ -57,10 +57,13 @@ func (p *PcapWriter) Record(r Record) {
 	}
 	p.mu.Lock()
 	defer p.mu.Unlock()
-	p.frame = append(h.AppendFrame(p.frame[:0], len(data)), data...)
-	p.frame = append(p.frame, make([]byte, h.Surplus)...)
-	p.writeWords(uint32(r.Time.Unix()), uint32(r.Time.Nanosecond()), uint32(len(p.frame)), uint32(len(p.frame)))
-	_, _ = p.buffer.Write(p.frame)
+	if r.Frame == nil {
+		p.frame = append(h.AppendFrame(p.frame[:0], len(data)), data...)
+		p.frame = append(p.frame, make([]byte, h.Surplus)...)
+		r.Frame = p.frame
+	}
+	p.writeWords(uint32(r.Time.Unix()), uint32(r.Time.Nanosecond()), uint32(len(r.Frame)), uint32(len(r.Frame)))
+	_, _ = p.buffer.Write(r.Frame)
 }
 
 // Flush writes what is buffered, and returns the first error that the writer has had.

@@ -190,7 +190,7 @@ func (g *portGuard) wakeOnDelivery(on bool) {
 func (g *portGuard) caughtUp() (empty bool) {
 	r := &g.link.sys.rx
 	_ = r.gate.raw.Control(func(uintptr) { // fails only after Close
-		empty = true
+		empty = !g.link.refusals.behind.Load()
 		r.each(func(p *packetSocket) {
 			n, err := unix.Poll([]unix.PollFd{{Fd: int32(p.descriptor), Events: unix.POLLIN}}, 0)
 			empty = empty && n == 0 && err == nil

@@ -156,9 +156,12 @@ func (r *packetSocket) close() (err error) {
 }
 
 func (s *Socket) receive() {
+	if s.catchUp() {
+		return
+	}
 	r := &s.sys.rx
 	r.each(func(p *packetSocket) { _ = r.gate.raw.Control(p.read) }) // fails only after Close
-	if len(s.batch) > 0 {
+	if s.holdBack(); len(s.batch) > 0 {
 		afterReceive()
 		r.gate.delivered()
 	}
@@ -188,7 +191,7 @@ func (s *Socket) recvmmsg(fd uintptr, msgs []mmsghdr) int {
 		case unix.EAGAIN:
 			return 0
 		case unix.EINVAL: // a super-frame that this kernel cannot describe, and has discarded
-			s.malformed.Add(1)
+			s.refuseUnreadable()
 		}
 	}
 	return 0

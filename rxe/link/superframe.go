@@ -2,7 +2,6 @@ package link
 
 import (
 	"encoding/binary"
-	"errors"
 
 	"github.com/gorxe/gorxe/internal/checksum"
 	"github.com/gorxe/gorxe/roce"
@@ -113,6 +112,11 @@ func checksumIsBad(h *roce.Header, frame, data []byte) bool {
 	return h.Dst.Is4() && checksum.Of(frame[udp+udpLen-h.IPLen():udp]) != 0
 }
 
+// endsWith reports whether no more than the padding of a short frame follows data.
+func endsWith(h *roce.Header, frame, data []byte) bool {
+	return h.Surplus == 0 && cap(frame)-cap(data)+len(data)+roce.ICRCLen > len(frame)
+}
+
 // unpack appends the packets of a frame, which starts with its virtio_net_hdr, to
 // the batch. The kernel showed it on the interface with index iface, and took tag out
 // of it, if it had one.
@@ -122,28 +126,23 @@ func (c *core) unpack(v *view, raw []byte, iface int, tag uint16) {
 		return
 	}
 	if len(raw) < vnetLen {
-		c.malformed.Add(1)
+		c.refuseUnreadable()
 		return
 	}
 	var p Packet
-	data, err := p.Header.ParseFrame(raw[vnetLen:])
+	frame := raw[vnetLen:]
+	data, err := p.Header.ParseFrame(frame)
 	segment := len(data)
 	if raw[1] == vnetSegmentUDP {
 		segment = int(binary.NativeEndian.Uint16(raw[vnetSegmentSize:]))
 	}
-	if errors.Is(err, roce.ErrNotRoCE) {
-		return
-	}
 	p.Header.VLAN = tag // One in the frame is that of a VLAN interface without reorder_hdr.
 	seen := v.classify(n, &p.Header, &c.groups)
-	switch {
-	case seen == elsewhere:
+	if seen == elsewhere {
 		return
-	case err != nil || segment < minSegment && segment < len(data) || checksumIsBad(&p.Header, raw, data):
-		c.malformed.Add(1)
-		return
-	case seen == foreign:
-		c.foreign.Add(uint64(max(1, (len(data)+segment-1)/max(1, segment))))
+	}
+	usual := err == nil && seen == take && segment >= minSegment && endsWith(&p.Header, frame, data) && !checksumIsBad(&p.Header, frame, data)
+	if !usual && c.refuses(v, n, seen, &p.Header, frame, segment) {
 		return
 	}
 	p.Header.VLAN |= n.VLAN

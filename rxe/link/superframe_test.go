@@ -2,6 +2,7 @@ package link
 
 import (
 	"bytes"
+	"net/netip"
 	"slices"
 	"testing"
 
@@ -63,6 +64,7 @@ func unpackOnB(raw []byte, tag uint16) *core {
 	c := new(core)
 	c.init(false)
 	c.report([]gidtable.Event{{Kind: gidtable.LinkChanged, Interface: gidtable.Interface{Index: 1, MAC: macB, Up: true}}})
+	c.report([]gidtable.Event{{Kind: gidtable.AddrAdded, Interface: gidtable.Interface{Index: 1}, Addr: netip.PrefixFrom(addrB4, 24)}})
 	c.unpack(c.view.Load(), raw, 1, tag)
 	return c
 }

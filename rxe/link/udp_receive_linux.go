@@ -11,6 +11,7 @@ import (
 	"github.com/vishvananda/netlink"
 	"golang.org/x/sys/unix"
 
+	"github.com/gorxe/gorxe/internal/drop"
 	"github.com/gorxe/gorxe/roce"
 )
 
@@ -202,9 +203,9 @@ func (c *core) unpackDatagram(v *view, n *netif, data []byte, src netip.AddrPort
 	switch {
 	case seen == elsewhere, v.removed:
 	case seen == foreign:
-		c.foreign.Add(uint64(p.Run().Len()))
+		c.refuseDatagram(drop.ForeignFrame, &p, p.Run().Len())
 	case p.Segment != 0 && p.Segment < minSegment:
-		c.malformed.Add(1)
+		c.refuseDatagram(drop.BadFrame, &p, 1)
 	case h.Dst.Is4():
 		p.Interface, h.VLAN, h.IPFlags = n.Index, n.VLAN, roce.DontFragment
 		c.batch = appendSolved(c.batch, p)

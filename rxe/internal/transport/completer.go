@@ -4,8 +4,8 @@ import (
 	"encoding/binary"
 	"fmt"
 
+	"github.com/gorxe/gorxe/internal/drop"
 	"github.com/gorxe/gorxe/roce"
-	"github.com/gorxe/gorxe/rxe/internal/drop"
 )
 
 // receiveResponse handles an acknowledgement or an answer on an RC QP.
@@ -110,7 +110,7 @@ func (q *QP) receiveAnswer(now Time, p *arrival, out *Batch) drop.Reason {
 	data, err := q.answerData(w, index, p.Packet)
 	if err != nil {
 		q.failOldest(BadResponse, err)
-		return drop.UnexpectedResponse
+		return q.dropFor(drop.UnexpectedResponse, err)
 	}
 	// The last packet of a piece ends it whatever it calls itself, and the last of all may be short.
 	payloads := p.extend(r.reads.pieces.At(r.reads.pieces.Head()).to.Since(r.una)-1, out)

@@ -28,11 +28,12 @@
 //	reply.go      acknowledges and answers those
 //	exchange.go   saves acknowledgements in a quick exchange of messages
 //	unreliable.go receives on UC and UD
+//	expect.go     says what a dropped packet should have been
 package transport
 
 import (
+	"github.com/gorxe/gorxe/internal/drop"
 	"github.com/gorxe/gorxe/roce"
-	"github.com/gorxe/gorxe/rxe/internal/drop"
 )
 
 // Params are the attributes that the protocol reads. The driver may change
@@ -79,6 +80,8 @@ type Config struct {
 	LateAcks bool
 	// NICSegments says that super-frames are cut apart by a NIC, which may spoil them.
 	NICSegments bool
+	// Forgiving has an RC responder go on after a request that it refuses.
+	Forgiving bool
 	// StuckCursor leaves the transmit cursor on a request that failed.
 	StuckCursor bool
 }
@@ -102,6 +105,7 @@ type QP struct {
 	answersFilled bool
 	flushICRC     flushICRC
 	keepAlive     keepAlive
+	dropCause     error // of the packet that Receive has just dropped
 
 	wc      Completion
 	scratch [roce.GRHLen]byte

@@ -5,8 +5,8 @@ import (
 	"sync/atomic"
 	"time"
 
+	"github.com/gorxe/gorxe/internal/drop"
 	"github.com/gorxe/gorxe/roce"
-	"github.com/gorxe/gorxe/rxe/internal/drop"
 )
 
 // An RC responder keeps the SEND and WRITE packets that arrive after a gap, and executes

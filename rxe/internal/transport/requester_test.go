@@ -8,8 +8,8 @@ import (
 	"testing"
 	"time"
 
+	"github.com/gorxe/gorxe/internal/drop"
 	"github.com/gorxe/gorxe/roce"
-	"github.com/gorxe/gorxe/rxe/internal/drop"
 	"github.com/gorxe/gorxe/rxe/internal/transport"
 )
 

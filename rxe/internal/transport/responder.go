@@ -5,8 +5,8 @@ import (
 	"fmt"
 	"math"
 
+	"github.com/gorxe/gorxe/internal/drop"
 	"github.com/gorxe/gorxe/roce"
-	"github.com/gorxe/gorxe/rxe/internal/drop"
 )
 
 // MaxMessage is the length of the longest message. Where an int has 32 bits, it
@@ -151,7 +151,7 @@ func (q *QP) execute(p *arrival, out *Batch) drop.Reason {
 	}
 	if v != nil {
 		q.refuse(v)
-		return v.reason()
+		return q.dropFor(v.reason(), v.err)
 	}
 	return drop.None
 }
@@ -322,6 +322,11 @@ func (q *QP) refuse(v *violation, later ...withheld) {
 	r := &q.resp
 	if q.commit(); q.state == Error {
 		return // for an earlier cause
+	}
+	if q.Forgiving && q.Service == roce.ServiceRC {
+		r.message = 0
+		r.nak(v.nak)
+		return
 	}
 	cause := fmt.Errorf("request from %v: %w", q.Path.Header.Dst, v.err)
 	switch {

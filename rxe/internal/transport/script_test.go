@@ -12,8 +12,8 @@ import (
 	"testing"
 	"time"
 
+	"github.com/gorxe/gorxe/internal/drop"
 	"github.com/gorxe/gorxe/roce"
-	"github.com/gorxe/gorxe/rxe/internal/drop"
 	"github.com/gorxe/gorxe/rxe/internal/ladder"
 	"github.com/gorxe/gorxe/rxe/internal/transport"
 )

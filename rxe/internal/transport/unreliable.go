@@ -3,8 +3,8 @@ package transport
 import (
 	"cmp"
 
+	"github.com/gorxe/gorxe/internal/drop"
 	"github.com/gorxe/gorxe/roce"
-	"github.com/gorxe/gorxe/rxe/internal/drop"
 )
 
 // receiveUnreliable handles a packet on a UC QP. Nothing is sent again there,
@@ -32,7 +32,7 @@ func (q *QP) receiveUnreliable(p *arrival, out *Batch) drop.Reason {
 	}
 	if r.psn = p.PSN.Add(p.taken); v != nil {
 		q.discard(v)
-		return v.reason()
+		return q.dropFor(v.reason(), v.err)
 	}
 	return drop.None
 }

@@ -1,6 +1,7 @@
-package dissect
+package diagnose
 
 import (
+	"cmp"
 	"hash/crc32"
 	"math/bits"
 	"slices"
@@ -8,6 +9,9 @@ import (
 
 	"github.com/gorxe/gorxe/roce"
 )
+
+// lead is the number of 0xff bytes that the ICRC starts with.
+const lead = 8
 
 // maskedField is a field that the ICRC takes as all ones.
 type maskedField struct {
@@ -51,8 +55,9 @@ func mask(b []byte, fields []maskedField, skip int) {
 	}
 }
 
-// icrcMistake names the error that gives a packet's bad ICRC, or returns "".
-func icrcMistake(h *roce.Header, transport []byte) string {
+// ICRCMistake names the error that gives a packet's bad ICRC, or returns "". The packet
+// must have room for a BTH and an ICRC.
+func ICRCMistake(h *roce.Header, transport []byte) string {
 	stored := le.Uint32(transport[len(transport)-roce.ICRCLen:])
 	if stored == 0 {
 		return "it was left as zero"
@@ -70,12 +75,36 @@ func icrcMistake(h *roce.Header, transport []byte) string {
 		}
 		return stored == crc || order != ""
 	})
+	if mistake == "" && lacksICRC(transport) {
+		return "it is missing, as the packet ends with the data that its RETH announces"
+	}
 	return mistake + order
+}
+
+// lacksICRC reports whether p would be a whole WRITE if its ICRC were data.
+func lacksICRC(transport []byte) bool {
+	var p roce.Packet
+	if p.Parse(transport) != nil {
+		return false
+	}
+	t := p.Opcode.Traits()
+	return t.Any(roce.IsWrite) && t.Any(roce.IsFirst) && t.Any(roce.IsLast) && int(p.Length) == len(p.Payload)+roce.ICRCLen
+}
+
+// BadICRC words the result of [ICRCMistake].
+func BadICRC(mistake string) string {
+	return cmp.Or(mistake, "no usual mistake fits, so the packet may be damaged or rewritten")
+}
+
+// icrcAsSent returns the ICRC of b, which runs from the IP header to the padding, whatever its length fields say.
+func icrcAsSent(h *roce.Header, b []byte) uint32 {
+	b = append(slices.Repeat([]byte{0xff}, lead), b...)
+	mask(b[lead:], maskedFields(h), 0)
+	return crc32.ChecksumIEEE(b)
 }
 
 // firstMistake tries the usual mistakes, the simplest first, until the result of one fits.
 func firstMistake(h *roce.Header, transport []byte, fits func(crc uint32) bool) string {
-	const lead = 8
 	sum, fields := crc32.ChecksumIEEE, maskedFields(h)
 	headers := append(h.AppendIP(slices.Repeat([]byte{0xff}, lead), len(transport)), transport[:bthLen]...)
 	b := slices.Concat(headers, transport[bthLen:len(transport)-roce.ICRCLen])

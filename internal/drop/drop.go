@@ -9,6 +9,17 @@ const (
 	None Reason = iota
 	BadFrame
 	ForeignFrame
+	WrongMAC
+	BroadcastMAC
+	UnknownVLAN
+	WrongEtherType
+	WrongPort
+	IPOptions
+	IPFragment
+	BadIPLength
+	BadUDPLength
+	ShortFrame
+	BadIPChecksum
 	ReceiveQueueFull
 	UnknownGID
 	Truncated
@@ -47,8 +58,19 @@ const (
 )
 
 var reasons = [Count]struct{ name, meaning string }{
-	BadFrame:           {"bad_frame", "the IP or UDP header is malformed, or the IPv4 header checksum is wrong"},
-	ForeignFrame:       {"foreign_frame", "the frame is for another MAC address or an unknown VLAN"},
+	BadFrame:           {"bad_frame", "the frame ends inside its IP or UDP header, or is a super-frame that cannot be cut apart"},
+	ForeignFrame:       {"foreign_frame", "the frame is another host's, or is for a group that was not joined"},
+	WrongMAC:           {"wrong_mac", "the frame is for an IP address of this device, but for another MAC address"},
+	BroadcastMAC:       {"broadcast_mac", "the frame is for an IP address of this device, but for the broadcast MAC address"},
+	UnknownVLAN:        {"unknown_vlan", "the frame has the tag of a VLAN that this device has no interface on"},
+	WrongEtherType:     {"wrong_ethertype", "the EtherType is RoCEv1's, or is that of IP with its bytes swapped"},
+	WrongPort:          {"wrong_port", "the UDP port 4791 has its bytes swapped, or is the source port"},
+	IPOptions:          {"ip_options", "the IPv4 header has options"},
+	IPFragment:         {"ip_fragment", "the packet is an IPv4 fragment"},
+	BadIPLength:        {"bad_ip_length", "the IP header's length is not that of the packet"},
+	BadUDPLength:       {"bad_udp_length", "the UDP header's length is not that of the datagram"},
+	ShortFrame:         {"short_frame", "the frame is shorter than its IP and UDP headers say"},
+	BadIPChecksum:      {"bad_ip_checksum", "the IPv4 header checksum is wrong"},
 	ReceiveQueueFull:   {"receive_queue_full", "packets came faster than the device read them"},
 	UnknownGID:         {"unknown_gid", "the destination address is no valid GID of this device"},
 	Truncated:          {"truncated", "the packet is shorter than its opcode's headers"},
@@ -93,4 +115,15 @@ func (r Reason) Meaning() string { return reasons[r].meaning }
 // and so says nothing about why a connection fails.
 func (r Reason) Routine() bool {
 	return r == DuplicateRequest || r == StaleResponse || r == OutOfSequence
+}
+
+// Confidential reports whether the values that explain a drop for the reason with that name
+// may be a connection's sequence numbers or keys, with which one could send into it.
+func Confidential(name string) bool {
+	for r := BadQKey; r <= LocalError; r++ {
+		if r.String() == name {
+			return true
+		}
+	}
+	return false
 }
