@@ -59,6 +59,9 @@ type Call[Args, Event, Result any] struct {
 	// checked. A daemon refuses a call that its budget has no room for. Without
 	// Memory, a call takes too little to count.
 	Memory func(args Args) int
+	// Input, if set, returns the part of args that is too large for a request, and that JSON
+	// leaves out. It may have 64 MiB.
+	Input func(args *Args) *[]byte
 	// lists marks a call that collects the programs' QPs or connections, of which
 	// there are as many as they say. A user's calls of that kind take turns.
 	lists bool
@@ -80,6 +83,7 @@ type Env struct {
 
 	daemon *Daemon
 	slots  []*slot // that of Device, or all
+	input  []byte
 }
 
 // DeviceName returns the name of Device, which outlasts the interface's removal, or "" if that is nil.
@@ -111,6 +115,7 @@ type Handler struct {
 	name      string
 	ownerOnly bool
 	lists     bool
+	hasInput  bool
 	memory    func(args json.RawMessage) int
 
 	serve func(ctx context.Context, env Env, args json.RawMessage, report func(reply)) (json.RawMessage, error)
@@ -125,6 +130,9 @@ func (c Call[Args, Event, Result]) Handler() Handler {
 		if err != nil {
 			return nil, fmt.Errorf("bad arguments for %s: %w; if the daemon is older, %s", c.Name, err, versionRemedy)
 		}
+		if c.Input != nil {
+			*c.Input(&args) = env.input
+		}
 		result, err := c.Serve(ctx, env, args, func(e Event) {
 			if text, err := json.Marshal(e); err == nil {
 				bulk := *bulkOf(&e)
@@ -134,7 +142,7 @@ func (c Call[Args, Event, Result]) Handler() Handler {
 		text, encodeErr := json.Marshal(result)
 		return text, errors.Join(err, encodeErr)
 	}
-	h := Handler{name: c.Name, ownerOnly: c.OwnerOnly, lists: c.lists, serve: serve}
+	h := Handler{name: c.Name, ownerOnly: c.OwnerOnly, lists: c.lists, hasInput: c.Input != nil, serve: serve}
 	if c.Memory != nil {
 		h.memory = func(text json.RawMessage) int {
 			args, _ := decodeArgs[Args](text) // serve reports the error

@@ -30,6 +30,11 @@ func (c Call[Args, Event, Result]) Ask(ctx context.Context, t Target, args Args,
 		return result, err
 	}
 	defer conn.Close()
+	if c.Input != nil {
+		if err := writeInput(conn, *c.Input(&args)); err != nil {
+			return result, ctlsock.Lost(err)
+		}
+	}
 	defer context.AfterFunc(ctx, func() {
 		_ = conn.CloseWrite() // If it fails, so does the read.
 		_ = conn.SetReadDeadline(time.Now().Add(ctlsock.AnswerTimeout))

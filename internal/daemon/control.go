@@ -156,6 +156,12 @@ func (c *control) route(line []byte, peer ctlsock.Peer) (req ctlsock.Request, h 
 func (c *control) run(h Handler, env Env, args json.RawMessage, out *replier) (json.RawMessage, error) {
 	ctx, cancel := context.WithCancel(c.ctx)
 	defer cancel()
+	if h.hasInput {
+		var err error
+		if env.input, err = readInput(ctx, out.conn); err != nil {
+			return nil, fmt.Errorf("reading the input of %s: %w", h.name, err)
+		}
+	}
 	c.workers.Go(func() {
 		_, _ = out.conn.Read(make([]byte, 1)) // Anything at all means stop.
 		if c.ctx.Err() == nil {
