@@ -116,7 +116,10 @@ func (s *pauser) overlap(from, to time.Time) overlap {
 			if o.most == 0 {
 				o.firstFrame = p.firstFrame
 			}
-			o.most, o.spanned, o.lastFrame = o.most+d, o.spanned+within(p.start, p.last), p.lastFrame
+			o.most, o.lastFrame = o.most+d, p.lastFrame
+			if from.Sub(p.start) <= minStall { // else packets have passed in spite of it
+				o.spanned += within(p.start, p.last)
+			}
 		}
 	}
 	return o

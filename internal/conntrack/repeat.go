@@ -15,7 +15,7 @@ const (
 	// quick is less than the usual ACK timeouts, which start at 67 ms.
 	quick = 50 * time.Millisecond
 	// Quick retransmissions are a fault once there are manyRounds of them, and one in manyShare requests.
-	manyRounds, manyShare = 3, 100
+	manyRounds, manyShare = 3, 10
 	maxGaps               = 16
 )
 

@@ -43,7 +43,7 @@ func (c *Flow) cutFrameOf(p *dissect.Packet) (f cutFrame, packets int) {
 	f.length = f.sizeWith(p.Size) + p.Rest
 	// Segmentation and receive offload both need a UDP checksum, which RoCE otherwise does without.
 	offloaded, traits := p.Header.Checksum != 0, p.Opcode.Traits()
-	size := 0
+	var size int
 	switch {
 	case p.Rest > 0:
 		size = f.sizeWith(p.Size)

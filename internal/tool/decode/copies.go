@@ -25,7 +25,7 @@ const (
 	maxRemembered = 1 << 15
 	// maxCopies is how often a mirror may show a packet at one place.
 	maxCopies = 4
-	// maxPlaces is how many places of a path are told apart.
+	// maxPlaces is how many places of a path are remembered.
 	maxPlaces = 32
 	// A copy that follows within promptDelay is too early for a timeout. After maxDelay it is
 	// more likely a retransmission, unless that would have another IPv4 ID.
@@ -137,9 +137,10 @@ func (d *direction) spot(at place) *spot {
 			return s
 		}
 	}
-	if len(d.spots) < maxPlaces {
-		d.spots = append(d.spots, &spot{place: at})
+	if len(d.spots) == maxPlaces {
+		d.spots = slices.Delete(d.spots, 0, 1)
 	}
+	d.spots = append(d.spots, &spot{place: at})
 	return d.spots[len(d.spots)-1]
 }
 

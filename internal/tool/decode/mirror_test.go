@@ -240,7 +240,7 @@ func TestTrailers(t *testing.T) {
 	frames, _ := readAll(capture(t, "rping-ipv6"))
 	want := track(frames...)
 	for i, f := range frames { // an FCS, and a switch's timestamp
-		frames[i].Data = append(f.Data, bytes.Repeat([]byte{byte(i)}, 4+12)...)
+		frames[i].Data = slices.Concat(f.Data, bytes.Repeat([]byte{byte(i)}, 4+12))
 	}
 	if diff := differences(want, summaries(t, frames...)); diff != "" {
 		t.Error(diff)

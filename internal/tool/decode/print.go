@@ -59,7 +59,7 @@ func (pt *printer) draw(e *entry, label string) {
 	switch {
 	case e.isCopy:
 	case e.pause != nil:
-		pt.ladder.Note(e.Time, "", label+e.pause.String())
+		pt.ladder.Note(e.Time, e.pause.from.String(), label+e.pause.String())
 	default:
 		if e.stall != "" {
 			pt.ladder.Note(e.Time, e.Header.Src.String(), e.stall)

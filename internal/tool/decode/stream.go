@@ -78,13 +78,14 @@ func (s *stream) addFrame(f dissect.Frame) dissect.Kind {
 			if !isIP {
 				o.name = fmt.Sprintf("EtherType-%#04x", n.EtherType)
 			}
-			if f, via = o.inside(f), o.tunnel; depth == 0 {
+			if f.Link, f.Data, via = o.link, o.data, o.tunnel; depth == 0 {
 				outermost = via
 				s.countTunnel(&o)
 			}
 			continue
 		}
-		if depth == 0 && s.cutByMirror(f, &ip) {
+		// A tunnel may carry only the start of a frame without a sign, and so does its first fragment.
+		if depth > 0 || s.cutByMirror(f, &ip) {
 			f.Length = len(f.Data) + ip.missing
 		}
 		if kind = dissect.Dissect(f, func(p *dissect.Packet) { s.addPacket(p, in, outermost, via) }); kind != dissect.KindOther {

@@ -193,6 +193,11 @@ func TestPauses(t *testing.T) {
 	start().paused(3).want(t, "after the last packet 02:00:00:00:00:09 paused priority 3")
 	start().ack(2).paused(3).request(3).want(t, "1 stall")
 
+	steady := start().ack(2)
+	for psn := range roce.PSN(5) { // another port is paused, or the pauses run out
+		steady.pfc(3, 0xffff).wait(ms).request(3 + psn).ack(3 + psn)
+	}
+	steady.want(t, "!stall")
 	start().paused(5).ack(2).want(t, "10 PFC frames for priority 5", "!stall")
 	start().ack(2).pfc(3, 0xffff).wait(20*ms).request(3).want(t, "!stall")
 	start().pfc(3, 0xffff).pfc(3, 0).wait(time.Second).ack(2).want(t, "but for at most 10µs", "!1 stall")
@@ -213,9 +218,10 @@ func (s *script) bulk(side int, first, middle, last roce.Opcode, psn roce.PSN, n
 	var run []*roce.Packet
 	for i := range n {
 		p := packet(middle, psn.Add(i), 1024)
-		if i == 0 {
+		switch i {
+		case 0:
 			p.Opcode = first
-		} else if i == n-1 {
+		case n - 1:
 			p.Opcode, p.Payload, p.AckReq = last, p.Payload[:500], side == 0
 		}
 		if run = append(run, p); len(run) == 62 || i == n-1 || p.Opcode.HeaderLen() > middle.HeaderLen() {

@@ -126,6 +126,9 @@ func (t *Totals) otherLines() (lines []string) {
 		}
 	}
 	explained := len(lines) > 0 || len(t.Verdicts) > 0 || len(t.tunnels) > 0
+	if t.Frames == [dissect.Kinds]int{} {
+		lines = append(lines, "the capture is empty; check its interface and its filter")
+	}
 	if lines = append(lines, t.other.lines(len(t.Verdicts) > 0)...); !explained {
 		lines = append(lines, "an adapter's RoCE traffic bypasses the kernel and its interfaces; "+
 			"capture it on a mirror port, or on the RDMA device, as with tcpdump -i mlx5_0")

@@ -1,7 +1,6 @@
 package decode
 
 import (
-	"math"
 	"net/netip"
 
 	"github.com/google/gopacket"
@@ -31,7 +30,8 @@ type ipPacket struct {
 
 // parseIP stands in for gopacket's layers, which refuse a packet that is cut short.
 func parseIP(n dissect.Network) (ip ipPacket, ok bool) {
-	b, header, length := n.Data, 0, 0
+	b := n.Data
+	var header, length int
 	switch {
 	case n.EtherType == dissect.EtherIPv4 && len(b) >= 20 && b[0]>>4 == 4 && b[0]&0x0f >= 5:
 		header, length = int(b[0]&0x0f)*4, int(be.Uint16(b[2:]))
@@ -87,13 +87,6 @@ type opened struct {
 	// seq is the tunnel's own count of its frames, if numbered is set.
 	seq      uint32
 	numbered bool
-}
-
-// inside returns the frame that outer has carried. A mirror may cut frames short without a sign,
-// and so does a capture of fragments, so what it lacks is never its sender's fault.
-func (o *opened) inside(outer dissect.Frame) dissect.Frame {
-	outer.Link, outer.Data, outer.Length = o.link, o.data, math.MaxInt32
-	return outer
 }
 
 // carrying sets the content, which may be cut to nothing, if it is of a known type.

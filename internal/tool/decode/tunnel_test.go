@@ -88,7 +88,7 @@ func TestTunnels(t *testing.T) {
 			if !strings.HasPrefix(tt.via, "EtherType") {
 				wantText(t, textOf(t, append(tt.wrap(inner[:len(inner)-4]), "FCS."...)), "psn=0x9 bytes=40\n", "!malformed")
 			}
-			for n := range len(whole) {
+			for n := range whole {
 				s := newStream(nil, newTotals())
 				s.addFrame(dissect.Frame{Link: dissect.LinkEthernet, Data: whole[:n:n], Length: len(whole)})
 				if it := s.pop(true); it != nil && (it.Malformed != "" || it.ICRC != dissect.ICRCUnchecked) || it == nil && n >= len(whole)-44 {
