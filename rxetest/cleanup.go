@@ -93,7 +93,7 @@ func (n *Network) close() error {
 		errs = append(errs, e.close())
 	}
 	for _, h := range n.hosts {
-		errs = append(errs, h.current.Load().endLocked())
+		errs = append(errs, h.life.Stop())
 	}
 	return errors.Join(append(errs, n.fabric.Close())...)
 }

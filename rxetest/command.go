@@ -61,7 +61,7 @@ func (c *Cmd) Start() *Program {
 	}
 	p := &Program{name: fmt.Sprintf("%s on %v", c.args[0], h), terminal: c.Terminal, done: make(chan struct{})}
 	err := n.locked(func() error {
-		if p.on = h.current.Load(); p.on.Crashed() {
+		if p.on = h.life.Latest(); p.on.Crashed() {
 			return errors.New("the host has crashed; call Restart first")
 		}
 		n.note(h, timeline.KindStep, "start "+strings.Join(c.args, " "))

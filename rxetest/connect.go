@@ -104,7 +104,7 @@ func (e *End) build(h *Host) (at rxe.Endpoint, err error) {
 	e.parts = append(e.parts, e.QP)
 	for _, part := range e.parts { // nobody will close them, so the end of the test must not wait
 		serial, _, _ := private.Of(dev).Describe(part)
-		h.current.Load().open.forget(serial)
+		h.life.Latest().open.forget(serial)
 	}
 	return e.QP.Endpoint(gid)
 }

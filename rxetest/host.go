@@ -4,10 +4,10 @@ import (
 	"context"
 	"errors"
 	"net/netip"
-	"sync/atomic"
 
 	"github.com/gorxe/gorxe/cm"
 	"github.com/gorxe/gorxe/internal/fabric"
+	"github.com/gorxe/gorxe/internal/host"
 	"github.com/gorxe/gorxe/rxe"
 )
 
@@ -30,7 +30,7 @@ type Host struct {
 	opts       []HostOption
 	machine    *fabric.Machine
 	interfaces []*Interface
-	current    atomic.Pointer[incarnation] // changed under net.mu
+	life       host.Lifecycle[*incarnation] // under net.mu
 }
 
 // Name returns the host's name.
@@ -53,7 +53,7 @@ func (h *Host) Device() *rxe.Device { return h.interfaces[0].Device() }
 
 // CM returns the host's connection manager, which the network closes. Restart makes
 // a new one.
-func (h *Host) CM() *cm.Manager { return h.current.Load().CM }
+func (h *Host) CM() *cm.Manager { return h.life.Latest().CM }
 
 // LinkDown sets the interface down, as "ip link set down" does. Sends fail at once,
 // and the IPv6 addresses go.
@@ -126,19 +126,14 @@ func (h *Host) RemoveDevice() {
 // are killed. What was open is no leak.
 func (h *Host) Crash() {
 	h.net.t.Helper()
-	h.net.change(h, "crash", h.crashLocked)
+	h.disrupt("crash", h.life.Crash)
 }
 
 // Restart gives the host a new device and manager, with the same addresses and GUID,
 // other QP numbers and no memory of its connections. A host that is running crashes first.
 func (h *Host) Restart() {
 	h.net.t.Helper()
-	h.net.change(h, "restart", func() error {
-		if err := h.crashLocked(); err != nil {
-			return err
-		}
-		return h.startLocked()
-	})
+	h.disrupt("restart", func() error { return h.life.Restart(h.startLocked) })
 }
 
 // Go runs f in a goroutine, as a program on the host, and returns a channel that is
@@ -146,7 +141,7 @@ func (h *Host) Restart() {
 // crashes. The network waits for f before it looks for leaks, and fails the test if
 // f does not return.
 func (h *Host) Go(f func(ctx context.Context)) (done <-chan struct{}) {
-	return h.net.spawn(h.current.Load().ctx, f)
+	return h.net.spawn(h.life.Latest().ctx, f)
 }
 
 func (h *Host) disrupt(what string, f func() error) {
@@ -164,7 +159,7 @@ func (h *Host) change(what string, f func() error) {
 
 // syncLocked returns once the devices have seen the state of the interfaces.
 func (h *Host) syncLocked() error {
-	in := h.current.Load()
+	in := h.life.Latest()
 	for _, dev := range in.devices {
 		if err := dev.Sync(context.Background()); err != nil && !in.Crashed() && !errors.Is(err, rxe.ErrClosed) {
 			return err

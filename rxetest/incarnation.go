@@ -51,7 +51,7 @@ func (h *Host) startLocked() error {
 		}
 	})))
 	in.ctx, in.cancel = context.WithCancel(n.ctx)
-	h.current.Store(in)
+	h.life.Begin(in)
 	for _, r := range n.rules {
 		err = errors.Join(err, r.installLocked(h))
 	}
@@ -116,22 +116,15 @@ func (h *Host) beforeFault(s explore.Step, to roce.MAC) {
 			n.disrupted.Store(true)
 		}
 	} else if peer, ok := n.byMAC.Load(to); ok {
-		victim := peer.(*Host).current.Load()
 		n.disrupted.Store(true)
-		victim.Crash()
-		go n.change(peer.(*Host), "crash", victim.endLocked)
+		if end := peer.(*Host).life.CutOff(); end != nil {
+			go n.change(peer.(*Host), "crash", end)
+		}
 	}
 }
 
-func (h *Host) crashLocked() error {
-	in := h.current.Load()
-	h.net.disrupted.Store(true)
-	in.Crash()
-	return in.endLocked()
-}
-
-// endLocked may be called twice.
-func (in *incarnation) endLocked() error {
+// End implements [host.Incarnation]. The interfaces stay as they are.
+func (in *incarnation) End(bool) error {
 	in.cancel()
 	in.killProgramsLocked()
 	return in.Close()

@@ -55,7 +55,7 @@ func (i *Interface) Addr6() netip.Addr {
 func (i *Interface) HostPort(port uint16) string { return netip.AddrPortFrom(i.Addr(), port).String() }
 
 // Device returns the interface's device.
-func (i *Interface) Device() *rxe.Device { return i.host.current.Load().devices[i.index].Device }
+func (i *Interface) Device() *rxe.Device { return i.host.life.Latest().devices[i.index].Device }
 
 // LinkDown is [Host.LinkDown].
 func (i *Interface) LinkDown() {

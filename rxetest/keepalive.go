@@ -15,7 +15,7 @@ func (n *Network) boundKeepAlives() {
 		_ = n.locked(func() error { // a network that has closed sends nothing
 			n.t.Logf("rxetest: after %v of virtual time, open connections send no more keep-alives", keepAliveSpan)
 			for _, h := range n.hosts {
-				for _, dev := range h.current.Load().devices {
+				for _, dev := range h.life.Latest().devices {
 					for _, qp := range dev.QPs() {
 						private.Of(qp).SetKeepAlive(0)
 					}

@@ -116,7 +116,7 @@ func (n *Network) AddHost(name string, opts ...HostOption) *Host {
 		for i, p := range h.machine.Ports {
 			h.interfaces = append(h.interfaces, &Interface{h, i, p})
 		}
-		if err = h.startLocked(); h.current.Load() != nil { // every host of the network has an incarnation
+		if err = h.startLocked(); h.life.Latest() != nil { // every host of the network has an incarnation
 			n.hosts = append(n.hosts, h)
 			for _, p := range h.machine.Ports {
 				n.byMAC.Store(p.MAC, h)

@@ -58,7 +58,7 @@ func (n *Network) awaitObjects() {
 	var running []*incarnation
 	_ = n.locked(func() error { // a network that has closed has nothing open
 		for _, h := range n.hosts {
-			if in := h.current.Load(); !in.Crashed() {
+			if in := h.life.Latest(); !in.Crashed() {
 				in.killProgramsLocked()
 				running = append(running, in)
 			}

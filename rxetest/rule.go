@@ -75,7 +75,7 @@ func (r *Rule) installLocked(h *Host) (err error) {
 
 func (r *Rule) placeLocked(i *Interface) error {
 	h := i.host
-	in, rule := h.current.Load(), r.rule
+	in, rule := h.life.Latest(), r.rule
 	if r.host != nil && r.host != h || r.iface != nil && r.iface != i || in.Crashed() || r.placed[i].usedUp() {
 		return nil
 	}

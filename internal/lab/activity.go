@@ -23,7 +23,7 @@ type Activity struct {
 func (l *Lab) Activity(ctx context.Context) Activity {
 	a := Activity{Programs: l.Programs()}
 	for _, h := range l.hosts {
-		in := h.current.Load()
+		in := h.life.Running()
 		if in == nil {
 			continue
 		}

@@ -13,6 +13,7 @@ import (
 	"github.com/gorxe/gorxe/internal/daemon"
 	"github.com/gorxe/gorxe/internal/explore"
 	"github.com/gorxe/gorxe/internal/fabric"
+	rdmahost "github.com/gorxe/gorxe/internal/host"
 	"github.com/gorxe/gorxe/internal/timeline"
 	"github.com/gorxe/gorxe/roce"
 	"github.com/gorxe/gorxe/rxe"
@@ -43,9 +44,8 @@ type Host struct {
 // host is a machine with a daemon on its interfaces.
 type host struct {
 	*fabric.Machine
-	lab *Lab
-	// current is nil while it has crashed. It changes under the lab's mu.
-	current atomic.Pointer[incarnation]
+	lab  *Lab
+	life rdmahost.Lifecycle[*incarnation] // under the lab's mu
 	// past has the packets of earlier incarnations, and is guarded by the lab's mu.
 	past packets
 }
@@ -53,6 +53,7 @@ type host struct {
 // incarnation is a host from a start until it crashes or the lab ends.
 type incarnation struct {
 	*daemon.Daemon
+	host    *host
 	outages *outages
 }
 
@@ -70,7 +71,7 @@ func (h *host) describe() Host {
 	for _, p := range h.Ports {
 		d.Addresses = append(d.Addresses, p.Addr)
 	}
-	if h.current.Load() != nil {
+	if h.life.Running() != nil {
 		d.State = Running
 	}
 	if len(h.Ports) > 0 {
@@ -88,7 +89,7 @@ func crashedError(host string) error {
 }
 
 func (h *host) start() (err error) {
-	l, in := h.lab, &incarnation{outages: newOutages(h)}
+	l, in := h.lab, &incarnation{host: h, outages: newOutages(h)}
 	var opened atomic.Pointer[fabric.Port] // the daemon intercepts each link right after it has opened it
 	tracer := new(trace.Tracer)
 	cfg := daemon.Config{
@@ -98,7 +99,7 @@ func (h *host) start() (err error) {
 		Follow:    func(o attach.Owner) func(trace.Event, uint64) { return l.follow(h, o) },
 		Open: func(iface string) (link.Link, error) {
 			port := h.Ports[slices.IndexFunc(h.Ports, func(p *fabric.Port) bool { return p.Name == iface })]
-			if h.current.Load() == in && !port.Plugged() {
+			if h.life.Running() == in && !port.Plugged() {
 				return nil, fmt.Errorf("%s was removed, and comes back with a restart", iface)
 			}
 			opened.Store(port)
@@ -129,12 +130,12 @@ func (h *host) start() (err error) {
 	}
 	if t := l.cfg.Timeline; t != nil {
 		tracer.Attach(trace.RecorderFunc(func(e trace.Event) {
-			if h.current.Load() == in {
+			if h.life.Running() == in {
 				t.Event(h.Name, e)
 			}
 		}))
 	}
-	h.current.Store(in)
+	h.life.Begin(in)
 	return nil
 }
 
@@ -143,16 +144,18 @@ func (h *host) beforeFault(s explore.Step, to roce.MAC) {
 	l := h.lab
 	l.note(h.Name, timeline.KindFault, s.String())
 	for _, peer := range l.hosts {
-		if in := peer.current.Load(); s.Fault == explore.Crash && peer.Has(to) && in != nil {
-			in.Crash()
-			go l.Crash(peer.Name) //nolint:errcheck // it fails only if the host or the lab has ended already
+		if s.Fault != explore.Crash || !peer.Has(to) {
+			continue
+		}
+		if end := peer.life.CutOff(); end != nil {
+			go l.change(peer.Name, "crash", end) //nolint:errcheck // nobody is there to tell
 		}
 	}
 }
 
 // sync returns once the host's devices have seen the state of their interfaces.
 func (h *host) sync() {
-	if in := h.current.Load(); in != nil {
+	if in := h.life.Running(); in != nil {
 		_, _ = daemon.GIDsCall().On(context.Background(), in.Daemon, "", daemon.None{}, nil) // any query waits for that
 	}
 }
@@ -171,10 +174,10 @@ func (l *Lab) Crash(name string) error {
 	if err != nil {
 		return err
 	}
-	if h.current.Load() == nil {
+	if h.life.Running() == nil {
 		return fmt.Errorf("%s has crashed already", name)
 	}
-	return l.change(name, "crash", h.crash)
+	return l.change(name, "crash", h.life.Crash)
 }
 
 // Restart starts a host again, with the same addresses and nothing else of its past.
@@ -184,32 +187,22 @@ func (l *Lab) Restart(name string) error {
 	if err != nil {
 		return err
 	}
-	return l.change(name, "restart", func() error {
-		if err := h.crash(); err != nil {
-			return err
-		}
-		return h.start()
-	})
+	return l.change(name, "restart", func() error { return h.life.Restart(h.start) })
 }
 
-func (h *host) crash() error {
-	in := h.current.Swap(nil)
-	if in == nil {
-		return nil
+func (h *host) stop() error { return h.life.Stop() }
+
+// End implements [rdmahost.Incarnation]. A crash takes the interfaces too.
+func (in *incarnation) End(crashed bool) error {
+	h := in.host
+	if !crashed {
+		return in.close()
 	}
 	// Programs must not see their devices go, nor peers see their TCP connections close.
-	in.Crash()
 	err := h.Each((*fabric.Port).Detach)
 	h.lab.programs.stop(h.Name, hostCrashed)
 	in.count(&h.past)
 	return errors.Join(err, in.close(), h.Each((*fabric.Port).Remove))
-}
-
-func (h *host) stop() error {
-	if in := h.current.Swap(nil); in != nil {
-		return in.close()
-	}
-	return nil
 }
 
 func (in *incarnation) close() error {

@@ -86,7 +86,7 @@ func (l *Lab) join(conn *net.UnixConn, pid int, args joinArgs) (serve func(), er
 	p := &l.programs
 	p.mu.Lock()
 	defer p.mu.Unlock()
-	if h, err := l.find(args.Host); err == nil && h.current.Load() == nil {
+	if h, err := l.find(args.Host); err == nil && h.life.Running() == nil {
 		return nil, crashedError(h.Name)
 	}
 	if p.over {

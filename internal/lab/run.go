@@ -131,7 +131,7 @@ func (l *Lab) supervise(ctx context.Context, conn *net.UnixConn, keeper int, c C
 		l.cfg.Plan.Finish()
 	}
 	for _, h := range l.hosts { // what the killed programs send is no part of the run
-		if in := h.current.Load(); in != nil {
+		if in := h.life.Running(); in != nil {
 			in.Crash()
 		}
 	}
@@ -173,7 +173,7 @@ func (l *Lab) sumUp(r *Result) {
 	defer l.mu.Unlock()
 	var all packets
 	for _, h := range l.hosts { // first, since it also brings the last events of attached programs
-		if in := h.current.Load(); in != nil {
+		if in := h.life.Running(); in != nil {
 			in.count(&all)
 		}
 		all.sent, all.received = all.sent+h.past.sent, all.received+h.past.received
