@@ -166,6 +166,9 @@ func testUDPLinkOnOtherInterfaces(t *testing.T, r *rig.Rig) {
 					ip link set lo up; ip addr add 10.0.0.$me/24 dev e; ip link set e up; %s'; done`, name, c.each)
 			r.Guest.Start(t, "cd /; exec ip netns exec %s2 %s ping --listen -i %s", name, guestNobody, c.iface).WaitFor(t, "listening")
 			r.Guest.Run(t, "cd /; ip netns exec %s1 %s ping -c 2 -s 60000 --interval 0 --timeout 60s -i %s %s", name, guestNobody, c.iface, c.peer)
+			if name == "IPIP" {
+				r.Guest.Run(t, "cd /; ip netns exec IPIP1 %s doctor >/run/doctor || true; grep 'i0 is up, and takes the UDP link' /run/doctor", guestNobody)
+			}
 		})
 	}
 }

@@ -62,7 +62,7 @@ func describeExec(mode supervisor.Mode, err error) Finding {
 	return checkExec.is(OK, "gorxe exec works, in %s mode", mode)
 }
 
-// Survey reports on every Ethernet interface that is no port of a bridge or bond,
+// Survey reports on every interface that is no port of a bridge or bond,
 // without opening any. It fails only if none is usable.
 func Survey(report func(Finding)) {
 	links, err := netlink.LinkList()
@@ -76,6 +76,9 @@ func Survey(report func(Finding)) {
 		if netdev.Ethernet(l) && attrs.Index != vrf && (attrs.MasterIndex == 0 || attrs.MasterIndex == vrf) {
 			_, usable := surveyInterface(attrs.Name, Warn, report)
 			found = found || usable
+		} else if !netdev.Ethernet(l) && attrs.RawFlags&(unix.IFF_LOWER_UP|unix.IFF_LOOPBACK) == unix.IFF_LOWER_UP {
+			report(checkInterface.is(OK, "%s is up, and takes the UDP link since it is not Ethernet", attrs.Name))
+			found = true
 		}
 	}
 	if !found {
