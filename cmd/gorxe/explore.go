@@ -73,6 +73,7 @@ The exit status is 1 if a case went wrong, or if nothing was tested.`,
 		o.only, err = explore.ParseCase(name)
 		return err
 	})
+	flags.StringVar(&o.cfg.From, "from", "", "go on with a search at the case of this `name`")
 	flags.IntVar(&o.cfg.Sample.Between, "sample", 1, "of each kind of data packet, take this `number` beside the first and the last")
 	flags.Uint64Var(&o.cfg.Sample.Seed, "seed", 0, "the `number` that chooses the sample")
 	flags.IntVar(&o.cfg.Pairs, "pairs", 0, "also run up to this `number` of cases with two faults")
@@ -112,6 +113,8 @@ func (o *exploreOptions) validate(cmd *cobra.Command, args []string) error {
 		return usageError("--sample, --pairs, --jobs and --budget must not be negative")
 	case len(o.faults) == 0:
 		return usageError("--faults names no fault")
+	case o.only != nil && cfg.From != "":
+		return usageError("--only runs one case, so it does not go with --from")
 	case o.only == nil && o.pcap != "":
 		return usageError("--pcap holds one case; name it with --only")
 	}
@@ -160,7 +163,9 @@ func (a *app) runExplore(ctx context.Context, o *exploreOptions) (err error) {
 		found.Cases = append(found.Cases, report.Case{Name: "explore", Outcome: report.Failed, Summary: oneLine(err), Command: a.newReport("").Command})
 	}
 	result := a.newReport("explore "+report.Command(cfg.Args...), found.Cases...)
-	result.Omitted = found.Omitted
+	if result.Omitted = found.Omitted; found.Next != "" {
+		defer shown.notice("to go on with the cases that were not run, add --from " + found.Next)
+	}
 	if a.json {
 		if err != nil {
 			shown.done(&found.Cases[len(found.Cases)-1], 0)
@@ -194,7 +199,7 @@ func (a *app) exploreTerminal(ctx context.Context, pcap string, kind fabric.Kind
 // repeatCommand returns the command line that runs one case of the search that all has
 // asked for, and overwrites none of its files.
 func repeatCommand(all, command []string, name string, timeout time.Duration) string {
-	dropped := strings.Fields("only timeout report junit pcap faults sample seed pairs budget jobs")
+	dropped := strings.Fields("only from timeout report junit pcap faults sample seed pairs budget jobs")
 	words, own := []string{"gorxe"}, all[:len(all)-len(command)]
 	for i := 0; i < len(own); i++ {
 		flag, isFlag := strings.CutPrefix(own[i], "--")

@@ -16,7 +16,13 @@ type change struct {
 	kind string
 }
 
-var number = regexp.MustCompile(`\b\d+\b`)
+// shrunk reports whether lines have only gone and numbers only fallen.
+func (c change) shrunk() bool { return !grown.MatchString(c.kind) }
+
+var (
+	number = regexp.MustCompile(`\b\d+\b`)
+	grown  = regexp.MustCompile(`\+[ 1-9]`)
+)
 
 func compare(before, after health) change {
 	went, came := linesOnlyIn(before, after), linesOnlyIn(after, before)

@@ -6,6 +6,8 @@ import (
 	"context"
 	"fmt"
 	"io"
+	"slices"
+	"strings"
 	"sync"
 	"time"
 
@@ -28,6 +30,8 @@ type Config struct {
 	Faults []explore.Fault
 	Sample explore.Sample
 	Pairs  int
+	// From, if it is set, names the case before which none runs.
+	From string
 	// Timeout limits a case, unless it is 0. With Stretch it grows by three times what the
 	// run without faults has taken.
 	Timeout time.Duration
@@ -58,8 +62,10 @@ type Terminal struct {
 // Result is the cases that were judged, in the order of the search.
 type Result struct {
 	Cases []report.Case
-	// Omitted counts those that the budget or an interruption has left out.
+	// Omitted counts those that From, the budget or an interruption has left out.
 	Omitted int
+	// Next is the first of those from Config.From on, unless that has two faults.
+	Next string
 }
 
 // explorer is one search.
@@ -94,6 +100,9 @@ func All(ctx context.Context, cfg Config) (Result, error) {
 		if len(p.Case) == 0 {
 			return e.learn(ctx, p), false
 		}
+		if skip, known := e.skips(p.Case); skip {
+			return false, !known
+		}
 		if !e.admit(ctx) {
 			return false, true
 		}
@@ -105,9 +114,19 @@ func All(ctx context.Context, cfg Config) (Result, error) {
 	}
 	if s.Learn() {
 		s.Jobs = e.jobs(ctx)
-		s.Rest()
+		if s.Rest(); cfg.From != "" && !slices.Contains(e.names, cfg.From) {
+			e.fail(fmt.Errorf("--from: this search has no case %s; give it the same flags and command as the one that it continues", cfg.From))
+		}
 	}
 	return e.result()
+}
+
+// skips reports whether a case comes before From, and whether that is among the cases.
+func (e *explorer) skips(c explore.Case) (skip, known bool) {
+	e.mu.Lock()
+	defer e.mu.Unlock()
+	from := slices.Index(e.names, e.From)
+	return e.From != "" && (from < 0 || slices.Contains(e.names[:from], c.String())), from >= 0
 }
 
 // learn runs the case without faults, and reports whether the search can build on it.
@@ -235,11 +254,12 @@ func (e *explorer) failed() bool {
 
 func (e *explorer) result() (Result, error) {
 	var r Result
-	for _, name := range e.names {
+	from := max(slices.Index(e.names, e.From), 1)
+	for i, name := range e.names {
 		if c, ok := e.judged[name]; ok {
 			r.Cases = append(r.Cases, c)
-		} else {
-			r.Omitted++
+		} else if r.Omitted++; r.Next == "" && i >= from && !strings.Contains(name, ",") {
+			r.Next = name
 		}
 	}
 	return r, e.err

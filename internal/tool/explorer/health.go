@@ -102,6 +102,9 @@ func (m *monitor) await(ctx context.Context, limit time.Duration) *problem {
 		return nil
 	}
 	change := compare(m.states[len(m.states)-1], now)
+	if change.shrunk() { // the peer was still busy with something, and may pass through that state again
+		m.states = m.states[:len(m.states)-1]
+	}
 	m.states = append(m.states, now)
 	return &problem{
 		outcome: Unhealthy, summary: fmt.Sprintf("the health command still says something else after %v", limit),

@@ -62,6 +62,10 @@ func TestAnEarlierStateIsARecovery(t *testing.T) {
 			{[]string{"qp 3"}, true},
 			{[]string{"qp 1"}, false}, // a login has ended the old sessions
 			{[]string{"qp 2"}, true},
+			{[]string{"qp 1"}, false},
+			{[]string{"qp 0"}, true}, // the start was no state of rest
+			{[]string{"qp 1", "qp 0"}, false},
+			{[]string{"qp 0"}, false},
 		} {
 			m.says(c.answers...)
 			if p := m.await(t.Context(), time.Minute); (p != nil) != c.unhealthy {
