@@ -19,7 +19,7 @@ func linkDownHang() Scenario {
 			"The first cannot be sent, and rxe leaves its transmit cursor on that slot. The DREQs behind it are never sent " +
 			"and never complete, so their timers never start and their references never come back.",
 		Fix:      "Move the cursor past a request that failed, as Linux 6.0 does. Here that is the quirk stuck-cursor, turned off.",
-		Inferred: "The report has the trace and no cause. The cursor is deduced from the source of 5.10, and it gives that trace line for line.",
+		Inferred: "Only that Linux 6.0 is where the hang ends. A running 5.10 gives this trace, and tries the first DREQ's slot again for each later one.",
 
 		affected: "target", peer: "client", quirk: rxe.QuirkStuckCursor, everyCMEvent: true,
 		program: func(s *stage) outcome {
@@ -38,7 +38,7 @@ func ifdown() Scenario {
 		Cause: "ifdown removes the address, and with it the GID. No DREQ can be built, so none takes a reference or reaches " +
 			"QP1 and its stuck cursor. The IDs go straight to TIMEWAIT, and the fallback DREP is refused.",
 		Fix:      "None is needed. But no DISCONNECTED follows and the client is never told, so a program must not wait for that event without a limit.",
-		Inferred: "The trace is the report's. That the missing GID is what stops the DREQ is read from the source.",
+		Inferred: "The trace is the report's, and a running 5.10 gives it too. That the missing GID is what stops the DREQ is read from the source.",
 
 		affected: "target", peer: "client", quirk: rxe.QuirkStuckCursor, everyCMEvent: true, control: true,
 		program: func(s *stage) outcome {
