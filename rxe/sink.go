@@ -14,11 +14,10 @@ func (d *privateDevice) InMemory() bool { return d.inMemory }
 
 // Await is [CQ.Wait] for the owner of a sink. It returns once it has taken a token from
 // ready, or stop is closed.
-func (p *privateDevice) Await(ready, stop <-chan struct{}) {
-	d := (*Device)(p)
+func (d *privateDevice) Await(ready, stop <-chan struct{}) {
 	d.handoff.waiters.Add(1)
 	for try := 0; !chans.Poll(ready) && !chans.Poll(stop); try++ {
-		if d.help(true) {
+		if (*Device)(d).help(true) {
 			try = -1
 		} else if d.spinner == nil || !d.spinner.Spin(try) {
 			d.handoff.sleep()
