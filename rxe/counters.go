@@ -129,8 +129,11 @@ func (d *Device) Counters() Counters {
 
 // timeoutHint returns what the device knows of why a QP hears nothing from its
 // peer, as clauses to append to the error.
-func (d *Device) timeoutHint(peer netip.Addr, qpn, peerQPN uint32) string {
+func (d *Device) timeoutHint(attr *QPAttr, qpn uint32) string {
 	const recent = time.Minute
+	peer, peerQPN := attr.AH.Dest, attr.DestQP
+	// Another QP's damaged packet says something only if it came while this QP was trying.
+	trying := 2 * time.Duration(attr.RetryCount+1) * attr.Timeout.Duration()
 	text := ""
 	if port := d.Port(); !port.Active {
 		text = "; " + condition(port)
@@ -144,7 +147,7 @@ func (d *Device) timeoutHint(peer netip.Addr, qpn, peerQPN uint32) string {
 	for reason := range drop.Count {
 		r := &d.counters.drops[reason]
 		h := &r.last.Header
-		ours := r.last.qpn == qpn && (h.Src == peer || reason == drop.WrongAddress) || h.Src == peer && reason == drop.BadICRC
+		ours := r.last.qpn == qpn && (h.Src == peer || reason == drop.WrongAddress) || h.Src == peer && reason == drop.BadICRC && d.now()-r.at < trying
 		if r.count > 0 && ours && !reason.Routine() && d.now()-r.at < recent {
 			text += fmt.Sprintf("; a packet from %v to %v was dropped here because %s", h.Src, h.Dst, reason.Meaning())
 		}

@@ -93,6 +93,23 @@ func TestAFloodIsCountedAndOnlyPartlyExplained(t *testing.T) {
 	})
 }
 
+func TestATimeoutBlamesOnlyATimelyBadICRC(t *testing.T) {
+	for pause, blamed := range map[time.Duration]bool{0: true, 20 * time.Second: false} {
+		scripted(t, rxe.RC, func(s *script) {
+			bad := s.encode(roce.Packet{Opcode: roce.SendOnly, DestQP: 999})
+			bad.Data[len(bad.Data)-1]++
+			s.sendRaw(bad)
+			time.Sleep(pause)
+			check(t, s.qp.PostSend(s.request(1, rxe.OpWrite, 8)))
+			var wc [1]rxe.WC
+			must(s.qp.Config().SendCQ.Wait(s.t.Context(), wc[:]))
+			if wc[0].Err == nil || strings.Contains(wc[0].Err.Error(), "ICRC") != blamed {
+				t.Errorf("%v after a bad ICRC: %v", pause, wc[0].Err)
+			}
+		})
+	}
+}
+
 // replay is a link that has the same batch for every Progress, and never wakes its device.
 type replay struct {
 	link.Link

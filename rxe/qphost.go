@@ -82,7 +82,7 @@ func (qp *QP) failureLocked(c *transport.Completion) error {
 func (qp *QP) timeoutErrorLocked(err error) error {
 	d := qp.dev
 	return errorOf(syscall.ETIMEDOUT,
-		fmt.Errorf("%w%s%s", err, d.timeoutHint(qp.attr.AH.Dest, qp.num, qp.attr.DestQP), d.hops.timeoutHint(qp.proto.Path.Hop)))
+		fmt.Errorf("%w%s%s", err, d.timeoutHint(&qp.attr, qp.num), d.hops.timeoutHint(qp.proto.Path.Hop)))
 }
 
 func (h *qpHost) Dropped(reason drop.Reason, n int) {

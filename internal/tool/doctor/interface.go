@@ -85,8 +85,9 @@ func describeDrops(counters rxe.Counters, report func(Finding)) {
 
 func dropRemedy(reason string) string {
 	switch reason {
-	case "bad_icrc":
-		return "`gorxe capture -w - | gorxe decode -` names the sender's mistake"
+	case "bad_icrc", "bad_ip_length", "bad_udp_length", "bad_ip_checksum", "short_frame", "ip_options", "ip_fragment",
+		"wrong_port", "wrong_ethertype", "wrong_mac", "broadcast_mac", "unknown_vlan":
+		return "`gorxe stats` names the sender's mistake"
 	case "unknown_gid", "wrong_address":
 		return "give each end the GID index that `gorxe doctor PEER` recommends there"
 	case "firewall":
