@@ -22,6 +22,7 @@ import (
 func daemonJobs() []daemon.Handler {
 	return []daemon.Handler{
 		doctorJob().Handler(),
+		peerJob().Handler(),
 		pingJob().Handler(),
 		pingServer.job().Handler(),
 		perfJob().Handler(),

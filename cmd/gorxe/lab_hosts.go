@@ -17,7 +17,7 @@ import (
 // addHostFlags adds --host to the commands that ask a daemon or use a device.
 func addHostFlags(a *app, root *cobra.Command) {
 	for _, cmd := range root.Commands() {
-		if cmd.GroupID == "daemon" || slices.Contains([]string{"exec", "ping", "perf", "probe", "doctor", "wait"}, cmd.Name()) {
+		if cmd.GroupID == "daemon" || slices.Contains([]string{"exec", "ping", "perf", "probe", "peer", "doctor", "wait"}, cmd.Name()) {
 			hostFlag(cmd, &a.host)
 			a.runOnHost(cmd)
 		}

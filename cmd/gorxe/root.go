@@ -65,6 +65,7 @@ Start with 'gorxe demo', which needs no privileges and touches no real interface
 		newPingCommand(a),
 		newPerfCommand(a),
 		newProbeCommand(a),
+		newPeerCommand(a),
 	})
 	addGroup(root, "daemon", "Ask a running daemon:", []*cobra.Command{
 		newStatusCommand(a),

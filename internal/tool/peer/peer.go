@@ -247,14 +247,18 @@ func (p *peer) activate(ctx context.Context, pd *rxe.PD, path rxe.AHAttr) (err e
 
 // respond waits for the host's requests, which the engine serves.
 func (p *peer) respond(ctx context.Context) error {
+	private.Of(p.qp).NotifyStop(func() { chans.Signal(p.log.served) })
 	for {
-		served, frames, changed := p.log.progress()
+		served, sent, changed := p.log.progress()
+		if info, err := p.qp.Query(); err != nil || info.State != rxe.StateRTS {
+			return fmt.Errorf("the QP has stopped, as when its interface is removed: %w", cmp.Or(info.Err, err, rxe.ErrClosed))
+		}
 		switch done := p.Count > 0 && served >= p.Count; {
 		case done:
 			if chans.Sleep(ctx, linger) != nil {
 				return nil
 			}
-			if _, now, _ := p.log.progress(); now == frames {
+			if servedNow, sentNow, _ := p.log.progress(); sentNow == sent || servedNow > served {
 				return nil
 			}
 		case ctx.Err() != nil && p.Count > 0:

@@ -113,6 +113,29 @@ func TestNumbersThatAreTakenAreRefused(t *testing.T) {
 	})
 }
 
+func TestAResponderEndsAtItsCountWhileRequestsGoOn(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		net := rxetest.NewNetwork(t)
+		net.SetLatency(time.Millisecond)
+		a, b := net.AddHost("a"), net.AddHost("b")
+		var running sync.WaitGroup
+		running.Go(func() {
+			run(t.Context(), a, "10.0.0.2", func(o *Options) { o.Ops, o.Length, o.Count = []string{"send"}, 8, 5000 }).want(t, "retry count")
+		})
+		run(t.Context(), b, "10.0.0.1", func(o *Options) { o.Count = 1 }).want(t, "")
+		running.Wait()
+	})
+}
+
+func TestAResponderEndsWithItsInterface(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		net := rxetest.NewNetwork(t)
+		a, _ := net.AddHost("a"), net.AddHost("b")
+		time.AfterFunc(time.Minute, a.RemoveDevice)
+		run(t.Context(), a, "10.0.0.2", func(*Options) {}).want(t, "removed")
+	})
+}
+
 func TestASlowReaderLosesLinesAndNoCounts(t *testing.T) {
 	const frames, kept = maxBacklog/lineBytes + 10, maxBacklog / lineBytes
 	l := newLog(Options{})
