@@ -12,10 +12,11 @@ const maxSpan = 1<<23 - 1
 
 // requests follows the request packets that one side sends, and the answers to them.
 type requests struct {
-	started bool
-	srcPort uint16
-	first   roce.PSN
-	next    roce.PSN // after the highest sent
+	started   bool
+	keptAlive bool // one has been sent
+	srcPort   uint16
+	first     roce.PSN
+	next      roce.PSN // after the highest sent
 	// slack is how far past next the next request may start, since the path MTU,
 	// and so the number of responses to a READ, may be unknown.
 	slack int
@@ -169,6 +170,7 @@ func (c *Flow) checkMTU(p *dissect.Packet) {
 
 func (c *Flow) addRequest(r *requests, p *dissect.Packet) {
 	if p.IsKeepAlive() { // its PSN is an old one
+		r.keptAlive = true
 		return
 	}
 	if !r.started {
@@ -226,6 +228,9 @@ func (c *Flow) addResponse(r *requests, p *dissect.Packet) {
 			c.latest.Fatal = r.fatal
 		}
 		return
+	}
+	if r.keptAlive && p.Opcode == roce.Ack && p.PSN.Sub(r.next) >= r.slack {
+		return // kernel rxe answers a keep-alive with any PSN if it has had only READs
 	}
 	if after := p.PSN.Add(1); r.started && after.Sub(r.answered) > 0 {
 		r.answer(after)

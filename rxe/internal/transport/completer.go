@@ -16,7 +16,7 @@ func (q *QP) receiveResponse(now Time, p *arrival, out *Batch) drop.Reason {
 		outstanding++ // it names the packet after the last that arrived
 	}
 	switch {
-	case ahead == -1 && q.keepAlive.isAnswer(p.Packet):
+	case (ahead < 0 || ahead >= outstanding) && q.keepAlive.isAnswer(p.Packet):
 		return drop.None
 	case ahead < 0:
 		return drop.StaleResponse

@@ -36,7 +36,9 @@ func (q *QP) SetKeepAlive(now Time, idle time.Duration) {
 
 func (k *keepAlive) hear(now Time) { k.heard, k.tries = now, 0 }
 
-// isAnswer reports whether a stale response is one that a keep-alive has asked for.
+// isAnswer reports whether a response for nothing in flight is one that a keep-alive has asked
+// for. Its PSN tells nothing: kernel rxe gives that of the last request other than a READ,
+// or 0xffffff.
 func (k *keepAlive) isAnswer(p *roce.Packet) bool {
 	if k.unanswered == 0 || p.Opcode != roce.Ack || !p.Syndrome.IsAck() {
 		return false

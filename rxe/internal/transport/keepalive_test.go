@@ -1,0 +1,34 @@
+package transport_test
+
+import (
+	"testing"
+	"time"
+
+	"github.com/gorxe/gorxe/internal/drop"
+	"github.com/gorxe/gorxe/roce"
+	"github.com/gorxe/gorxe/rxe/internal/transport"
+)
+
+// Kernel rxe's answer has the PSN of the last request other than a READ, or 0xffffff.
+func TestAnyPSNAnswersAKeepAlive(t *testing.T) {
+	s := newScript(t)
+	s.qp.SetKeepAlive(s.now, 8*time.Second)
+	for _, psn := range []roce.PSN{1<<24 - 1, 1<<24 - 1000, 0, 1000} { // relative to the first
+		s.sleep(15 * time.Second)
+		if sent, p := len(s.drain()), s.packet(0); sent != 8 || !p.IsKeepAlive() || p.PSN != outPSN.Add(-1) {
+			t.Fatalf("%d packets, the first being %+v", sent, p)
+		}
+		s.send(ack(psn))
+	}
+	s.expectDrops(drop.StaleResponse, 0)
+	s.expectDrops(drop.UnexpectedResponse, 0)
+
+	// The answer to a request still counts, while keep-alives await theirs.
+	s.post(request(1, transport.OpSend, 8))
+	s.send(ack(0))
+	s.expect(1, transport.Success)
+	s.sleep(16*time.Second - 1)
+	s.expectState(transport.RTS)
+	s.sleep(1)
+	s.expectState(transport.Error)
+}
