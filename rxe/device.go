@@ -55,6 +55,10 @@ type Config struct {
 
 // Device is an RDMA device with one port. [Open] and [New] make one. It is safe for
 // concurrent use.
+//
+//	dev, err := rxe.New(wire, rxe.Config{Name: "rxe0"})
+//	...
+//	defer dev.Close()
 type Device struct {
 	deviceMethods
 	cfg     Config

@@ -56,6 +56,11 @@ type QPConfig struct {
 // QP is a queue pair: one end of a connection, or a datagram socket. [PD.CreateQP]
 // makes one. It is safe for concurrent use, and the requests of one call stay together
 // in their queue.
+//
+//	if err := qp.Connect(ctx, local, remote); err != nil {
+//		...
+//	}
+//	err := qp.PostSend(rxe.SendWR{Op: rxe.OpSend, Inline: []byte("hello")})
 type QP struct {
 	qpMethods
 	obj    object

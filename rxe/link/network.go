@@ -17,6 +17,9 @@ import (
 // every VLAN and has no router. It starts no goroutine and needs no closing, and
 // it works inside a testing/synctest bubble if its hosts are added there.
 // A Network comes from [NewNetwork]. Its methods may be called concurrently.
+//
+//	network := link.NewNetwork()
+//	a := network.AddHost("a", netip.MustParsePrefix("192.0.2.1/24"))
 type Network struct {
 	mu        sync.RWMutex
 	hosts     []*host
