@@ -194,7 +194,7 @@ func (r *receiver) check(packet *link.Packet, p *roce.Packet, data []byte, intac
 		return malformed
 	case !intact:
 		return drop.BadICRC
-	case packet.Verdict != link.Admitted:
+	case packet.Verdict != link.VerdictAdmitted:
 		return refusedByHost(packet.Verdict)
 	}
 	return drop.None
@@ -215,11 +215,11 @@ func (r *receiver) isOurs(packet *link.Packet) bool {
 
 func refusedByHost(v link.Verdict) drop.Reason {
 	switch v {
-	case link.NoRouteBack:
+	case link.VerdictNoRouteBack:
 		return drop.NoRouteBack
-	case link.NeedsIPsec:
+	case link.VerdictNeedsIPsec:
 		return drop.IPsec
-	case link.PortFull:
+	case link.VerdictPortFull:
 		return drop.PortQueueFull
 	default:
 		return drop.Firewall

@@ -81,7 +81,7 @@ func New(cfg Config) (*Host, error) {
 func (h *Host) Plug(name string, l link.Link, prepare func(*Device)) (d *Device, err error) {
 	port, shared := l.(*attach.Port)
 	d = &Device{Faults: fault.Wrap(l)}
-	rules := callRules{d.Faults.Serve(engines{h, d})}
+	rules := callRules{private.Of(d.Faults).Serve(engines{h, d})}
 	if shared {
 		rules[1] = port
 	}

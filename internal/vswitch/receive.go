@@ -73,7 +73,7 @@ func (s *Switch) dispatch(packets []link.Packet) []link.Packet {
 		}
 		run, own := packets[start:next], true
 		switch {
-		case verdict != link.Admitted: // the own device counts it
+		case verdict != link.VerdictAdmitted: // the own device counts it
 		case qpn == roce.GSIQPN:
 			own = s.dispatchMAD(run)
 		case shared:

@@ -12,6 +12,7 @@ import (
 
 	"github.com/gorxe/gorxe/gidtable"
 	"github.com/gorxe/gorxe/internal/inject"
+	"github.com/gorxe/gorxe/internal/private"
 	"github.com/gorxe/gorxe/rxe/link"
 )
 
@@ -72,7 +73,7 @@ func TestCallsThatFail(t *testing.T) {
 			if _, err := l.Add(rule); !errors.Is(err, ErrRule) {
 				t.Fatalf("a link without a host says %v", err)
 			}
-			calls, hooks, got := l.Serve(watcher), 0, ""
+			calls, hooks, got := private.Of(l).Serve(watcher), 0, ""
 			l.AddFunc(rule, func() { hooks++ })
 			if l.Sync(t.Context()); len(watcher.names) != 1 || calls.Watches("rdma_listen") || l.busy.Load() {
 				t.Errorf("%s: the engines watch %v, and busy is %v", selectors, watcher.names, l.busy.Load())

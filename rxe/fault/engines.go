@@ -16,9 +16,8 @@ type engines struct {
 	idle   chan struct{} // closed when the goroutine ends; nil if there is none
 }
 
-// Serve lets the link take [Fail] and [QPError] rules, and returns those of the first kind.
-// It is for gorxe's own hosts, which call it once and before they add a rule.
-func (l *Link) Serve(e inject.Engines) inject.Calls {
+// serve lets the link take [Fail] and [QPError] rules, and returns those of the first kind.
+func (l *Link) serve(e inject.Engines) inject.Calls {
 	l.mu.Lock()
 	defer l.mu.Unlock()
 	l.engines.Engines = e

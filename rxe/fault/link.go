@@ -11,6 +11,7 @@ import (
 
 	"github.com/gorxe/gorxe/gidtable"
 	"github.com/gorxe/gorxe/internal/chans"
+	"github.com/gorxe/gorxe/internal/inject"
 	"github.com/gorxe/gorxe/internal/private"
 	"github.com/gorxe/gorxe/rxe/link"
 )
@@ -85,8 +86,7 @@ type Link struct {
 // inner lets a [Link] embed the one that it wraps without exporting the field.
 type inner = link.Link
 
-// linkMethods is sendShowing, for a [link.Capture] directly above.
-type linkMethods = private.Methods[func([]link.Packet, func([]link.Packet)) (int, error)]
+type linkMethods = private.Methods[inject.LinkMethods[link.Packet]]
 
 var (
 	_ link.Link        = (*Link)(nil)
@@ -101,7 +101,7 @@ var (
 func Wrap(l link.Link) *Link {
 	wrapped := &Link{inner: l, runs: link.Runs(l)}
 	wrapped.alarm.Ring = wrapped.tick
-	private.Set(wrapped, wrapped.sendShowing)
+	private.Set(wrapped, inject.LinkMethods[link.Packet]{SendShowing: wrapped.sendShowing, Serve: wrapped.serve})
 	return wrapped
 }
 

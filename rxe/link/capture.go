@@ -9,6 +9,7 @@ import (
 
 	"github.com/gorxe/gorxe/internal/diagnose"
 	"github.com/gorxe/gorxe/internal/drop"
+	"github.com/gorxe/gorxe/internal/inject"
 	"github.com/gorxe/gorxe/internal/private"
 )
 
@@ -50,6 +51,9 @@ type Tap func(Record)
 // shown before it is sent, so an answer never comes ahead of its question, even
 // for a tap on several links. A looped packet is shown only as sent.
 // A Capture comes from [NewCapture], and may be used concurrently as [Link] says.
+//
+//	capture := link.NewCapture(a) // give this link to the device
+//	detach := capture.Attach(func(r link.Record) { fmt.Println(r.Direction, r.Packet.Header.Dst) })
 type Capture struct {
 	inner
 	captureMethods
@@ -90,10 +94,6 @@ type daemonPort interface {
 	Link
 	private.Holder[func([]Packet) int]
 }
-
-// sendShowing is the Send of a fault link, which first passes to show the packets that it
-// does not refuse, in order and in any number of parts.
-type sendShowing = func(packets []Packet, show func([]Packet)) (int, error)
 
 var (
 	_ Wrapper    = (*Capture)(nil)
@@ -176,8 +176,8 @@ func (c *Capture) Send(packets []Packet) (int, error) {
 }
 
 func (c *Capture) sendShown(packets []Packet) (int, error) {
-	if refuser, ok := c.inner.(private.Holder[sendShowing]); ok {
-		return private.Of(refuser)(packets, c.leaving)
+	if refuser, ok := c.inner.(private.Holder[inject.LinkMethods[Packet]]); ok {
+		return private.Of(refuser).SendShowing(packets, c.leaving)
 	}
 	c.showLeaving(packets)
 	return c.inner.Send(packets)

@@ -28,18 +28,23 @@ type Verdict uint8
 
 // The verdicts. Only a [Socket] gives any but the first.
 const (
-	// Admitted is also the verdict on a packet that was not checked.
-	Admitted Verdict = iota
-	// Filtered means that the host's IP stack did not deliver the packet.
-	Filtered
-	// NoRouteBack means that the link has no route to the sender.
-	NoRouteBack
-	// PortFull means that UDP port 4791 had no room for the stack's copy.
-	PortFull
-	// NeedsIPsec means that an IPsec policy covers the sender of an RC or UC packet.
+	// VerdictAdmitted is also the verdict on a packet that was not checked.
+	VerdictAdmitted Verdict = iota
+	// VerdictFiltered means that the host's IP stack did not deliver the packet.
+	VerdictFiltered
+	// VerdictNoRouteBack means that the link has no route to the sender.
+	VerdictNoRouteBack
+	// VerdictPortFull means that UDP port 4791 had no room for the stack's copy.
+	VerdictPortFull
+	// VerdictNeedsIPsec means that an IPsec policy covers the sender of an RC or UC packet.
 	// The verdicts before it are given only to UD packets.
-	NeedsIPsec
+	VerdictNeedsIPsec
 )
+
+// String returns a name such as "filtered".
+func (v Verdict) String() string {
+	return nameOf(v, "Verdict", []string{"admitted", "filtered", "no-route-back", "port-full", "needs-ipsec"})
+}
 
 const (
 	// holdTime is how long the stack may take over a packet. It is also the period of
@@ -225,7 +230,7 @@ func (g *guard) takeCopy(digest uint64) bool {
 
 func (g *guard) arrive(p *Packet) {
 	digest := g.digest(netip.AddrPortFrom(p.Header.Src, p.Header.SrcPort), p.Header.Dst, p.Data)
-	p.Verdict = Filtered
+	p.Verdict = VerdictFiltered
 	if g.takeCopy(digest) || !g.stack.canAsk(p.Interface) {
 		g.pass(p, true)
 	} else if !g.passWithoutCopy(p) {
@@ -244,8 +249,8 @@ func (g *guard) pass(p *Packet, delivered bool) {
 		state.delivered = g.now
 	}
 	g.remember(f, state)
-	if p.Verdict = Admitted; !state.exists {
-		p.Verdict = NoRouteBack
+	if p.Verdict = VerdictAdmitted; !state.exists {
+		p.Verdict = VerdictNoRouteBack
 	}
 	g.out = append(g.out, *p)
 }
@@ -283,11 +288,11 @@ func (g *guard) passWithoutCopy(p *Packet) bool {
 	case g.lost > 0 && g.now.Sub(state.delivered) < senderTime:
 		g.lost-- // A copy that was lost had passed the firewall.
 	case !state.lookedUp.IsZero() && !state.exists:
-		p.Verdict = NoRouteBack // With rp_filter, that is why the stack drops it.
+		p.Verdict = VerdictNoRouteBack // With rp_filter, that is why the stack drops it.
 		return false
 	default:
 		if g.lost > 0 {
-			p.Verdict = PortFull
+			p.Verdict = VerdictPortFull
 		}
 		return false
 	}

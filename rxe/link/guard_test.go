@@ -96,13 +96,13 @@ func datagramsFrom(src netip.Addr, qpn uint32, count int) (packets []Packet) {
 func TestGuardWaitsForALateStack(t *testing.T) {
 	withScriptedHost(t, func(h *scriptedHost) {
 		late, connected := datagramsFrom(addrA4, 17, 3), makePackets(roce.Header{Src: addrA4, Dst: addrB4}, 1, 64)
-		h.screen(slices.Concat(late[:2], connected), Admitted, connected...)
+		h.screen(slices.Concat(late[:2], connected), VerdictAdmitted, connected...)
 		if h.sleep(holdTime - 1); !h.waking {
 			h.Error("the stack's copy would not end a Wait")
 		}
-		h.screen(nil, Admitted)
+		h.screen(nil, VerdictAdmitted)
 		h.queue = late
-		h.screen(late[2:], Admitted, late...)
+		h.screen(late[2:], VerdictAdmitted, late...)
 	})
 }
 
@@ -110,11 +110,11 @@ func TestGuardGivesUpAndThenRests(t *testing.T) {
 	withScriptedHost(t, func(h *scriptedHost) {
 		dropped, passed := datagramsFrom(addrA4, 17, 2), datagramsFrom(addr("192.0.2.3"), 17, 1)
 		h.queue = passed
-		h.screen(slices.Concat(dropped, passed), Admitted, passed...)
+		h.screen(slices.Concat(dropped, passed), VerdictAdmitted, passed...)
 		if h.sleep(holdTime); h.wakes.Load() != 1 {
 			h.Fatalf("woken %d times", h.wakes.Load())
 		}
-		h.screen(nil, Filtered, dropped...)
+		h.screen(nil, VerdictFiltered, dropped...)
 		if h.sleep(time.Hour); h.wakes.Load() != 1 || !h.waking || h.guard.held != nil || h.guard.flows != nil {
 			h.Errorf("an idle guard was woken %d times, or keeps memory", h.wakes.Load()-1)
 		}
@@ -125,9 +125,9 @@ func TestGuardUsesEachCopyOnce(t *testing.T) {
 	withScriptedHost(t, func(h *scriptedHost) {
 		p := datagramsFrom(addrA4, roce.GSIQPN, 1)[0]
 		h.queue = []Packet{p, p}
-		h.screen([]Packet{p, p, p}, Admitted, p, p)
+		h.screen([]Packet{p, p, p}, VerdictAdmitted, p, p)
 		h.sleep(holdTime)
-		h.screen(nil, Filtered, p)
+		h.screen(nil, VerdictFiltered, p)
 	})
 }
 
@@ -135,17 +135,17 @@ func TestGuardKeepsCopiesOnlyWhileItIsBehind(t *testing.T) {
 	withScriptedHost(t, func(h *scriptedHost) {
 		packets := datagramsFrom(addrA4, 17, 3)
 		h.queue, h.lost, h.backlog = packets, 1, true
-		h.screen(packets[:1], Admitted, packets[0])
+		h.screen(packets[:1], VerdictAdmitted, packets[0])
 		h.sleep(time.Minute)
-		h.screen(nil, Admitted)
-		h.screen(packets[1:2], Admitted, packets[1])
+		h.screen(nil, VerdictAdmitted)
+		h.screen(packets[1:2], VerdictAdmitted, packets[1])
 
 		h.backlog = false
 		h.sleep(holdTime)
-		h.screen(nil, Admitted)
-		h.screen(packets[2:], Admitted)
+		h.screen(nil, VerdictAdmitted)
+		h.screen(packets[2:], VerdictAdmitted)
 		h.sleep(holdTime)
-		h.screen(nil, Filtered, packets[2])
+		h.screen(nil, VerdictFiltered, packets[2])
 	})
 }
 
@@ -153,17 +153,17 @@ func TestGuardAfterAnOverflow(t *testing.T) {
 	withScriptedHost(t, func(h *scriptedHost) {
 		known, stranger := datagramsFrom(addrA4, 17, 4), datagramsFrom(addr("192.0.2.3"), 17, 1)
 		h.queue, h.lost = known[:1], 2
-		h.screen(slices.Concat(stranger, known), Admitted, known[:3]...)
+		h.screen(slices.Concat(stranger, known), VerdictAdmitted, known[:3]...)
 		h.sleep(holdTime)
-		if got := h.guard.screen(nil); len(got) != 2 || got[0].Verdict != PortFull || got[1].Verdict != Filtered {
+		if got := h.guard.screen(nil); len(got) != 2 || got[0].Verdict != VerdictPortFull || got[1].Verdict != VerdictFiltered {
 			h.Errorf("the stranger's packet and the one beyond the overflow are %+v", got)
 		}
 
 		h.sleep(senderTime)
 		h.lost = 1
-		h.screen(known[:1], Admitted)
+		h.screen(known[:1], VerdictAdmitted)
 		h.sleep(holdTime)
-		h.screen(nil, PortFull, known[0])
+		h.screen(nil, VerdictPortFull, known[0])
 	})
 }
 
@@ -171,8 +171,8 @@ func TestGuardFollowsRoutes(t *testing.T) {
 	for qpn, delay := range map[uint32]time.Duration{roce.GSIQPN: 1, 17: holdTime} {
 		withScriptedHost(t, func(h *scriptedHost) {
 			packets := datagramsFrom(addrA4, qpn, 10)
-			for _, verdict := range []Verdict{Admitted, NoRouteBack, Admitted} {
-				h.queue, h.unrouted = packets, verdict == NoRouteBack
+			for _, verdict := range []Verdict{VerdictAdmitted, VerdictNoRouteBack, VerdictAdmitted} {
+				h.queue, h.unrouted = packets, verdict == VerdictNoRouteBack
 				h.screen(packets, verdict, packets...)
 				h.sleep(delay)
 			}

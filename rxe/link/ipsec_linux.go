@@ -100,7 +100,7 @@ func (s *Socket) screenConnected(batch []Packet) {
 			last, refused = f, s.refusal(f, maxSenders) != nil
 		}
 		if refused {
-			p.Verdict = NeedsIPsec
+			p.Verdict = VerdictNeedsIPsec
 		}
 	}
 }

@@ -95,7 +95,7 @@ func TestIPsecPolicyRefusesAPath(t *testing.T) {
 							p.b.socket().readPolicies()
 						}
 						p.b.resolve(t, peer)
-						p.judge(t, in, Admitted)
+						p.judge(t, in, VerdictAdmitted)
 					} else {
 						awaitRefusal(t, p.b, out, true)
 						_, err := p.b.Send(out)
@@ -104,7 +104,7 @@ func TestIPsecPolicyRefusesAPath(t *testing.T) {
 						wantError(t, err, ErrNoRoute, "IPsec", c.says)
 						_, err = p.b.socket().LookUp(own, peer, 0, false)
 						wantError(t, err, ErrIPsec)
-						p.judge(t, in, NeedsIPsec)
+						p.judge(t, in, VerdictNeedsIPsec)
 						p.b.resolve(t, own)
 					}
 					if runIP(t, b, "xfrm policy flush"); strings.HasPrefix(c.commands, "route") {

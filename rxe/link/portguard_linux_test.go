@@ -94,10 +94,10 @@ func TestFirewallDecidesOnDatagrams(t *testing.T) {
 		}
 		connected := p.a.packetsTo(t, addrB4, repeat(1024, 10)...)
 		for _, where := range [][2]string{{"inet", "input"}, {"inet", "prerouting"}, {"netdev", "ingress device eth0"}} {
-			p.judge(t, packets, Admitted)
+			p.judge(t, packets, VerdictAdmitted)
 			remove := firewall(t, hosts.B, where[0], where[1], "udp dport 4791 drop")
-			p.judge(t, packets, Filtered)
-			p.judge(t, connected, Admitted)
+			p.judge(t, packets, VerdictFiltered)
+			p.judge(t, connected, VerdictAdmitted)
 			remove()
 		}
 		if gaps := p.b.socket().Unfiltered(); gaps != nil {
@@ -122,7 +122,7 @@ func TestOnePacketDoesNotStandForAnother(t *testing.T) {
 			change(&twin.Header)
 			p.a.send(t, []Packet{twin, allowed[0]})
 			for _, got := range p.b.receive(t, 2) {
-				if (got.Verdict == Admitted) != (got.Header == allowed[0].Header) {
+				if (got.Verdict == VerdictAdmitted) != (got.Header == allowed[0].Header) {
 					t.Errorf("with %s dropped, %+v has verdict %d", rule, got.Header, got.Verdict)
 				}
 			}
@@ -141,17 +141,17 @@ func TestSenderNeedsARouteBack(t *testing.T) {
 			src := packets[0].Header.Src
 			for _, kind := range []int{unix.RTN_BLACKHOLE, unix.RTN_UNREACHABLE, unix.RTN_PROHIBIT} {
 				route := &netlink.Route{Type: kind, Dst: netlink.NewIPNet(src.AsSlice())}
-				p.judge(t, packets, Admitted)
+				p.judge(t, packets, VerdictAdmitted)
 				check(t, hosts.B.Netlink().RouteAdd(route))
-				p.judge(t, packets, NoRouteBack)
+				p.judge(t, packets, VerdictNoRouteBack)
 				check(t, hosts.B.Netlink().RouteDel(route))
 			}
 		}
 		stranger := addr("203.0.113." + rpFilter)
 		packets := from(p.a.datagramsTo(t, addrB4, roce.GSIQPN, 1), func(int) netip.Addr { return stranger })
-		p.judge(t, packets, NoRouteBack)
+		p.judge(t, packets, VerdictNoRouteBack)
 		check(t, hosts.B.AddRoute("eth0", netip.PrefixFrom(stranger, 32), addrA4))
-		p.judge(t, packets, Admitted)
+		p.judge(t, packets, VerdictAdmitted)
 	}
 }
 
@@ -161,13 +161,13 @@ func TestDefaultGIDWithoutItsAddressIsNoWayIn(t *testing.T) {
 	p := socketPair(t, hosts, SuperFramesAuto, receiveBuffer)
 	gid := gidtable.DefaultGID(p.b.iface.MAC)
 	packets := p.a.datagramsTo(t, gid, roce.GSIQPN, 1)
-	p.judge(t, packets, Admitted)
+	p.judge(t, packets, VerdictAdmitted)
 	check(t, hosts.B.RemoveAddr("eth0", netip.PrefixFrom(gid, 64)))
-	p.judge(t, packets, Filtered)
+	p.judge(t, packets, VerdictFiltered)
 
 	looped := p.b.datagramsTo(t, gid, roce.GSIQPN, 1)
 	p.b.send(t, looped)
-	wantVerdict(t, p.b.expect(t, looped), Admitted)
+	wantVerdict(t, p.b.expect(t, looped), VerdictAdmitted)
 }
 
 func TestDatagramsFromAnotherInterfaceOfTheHost(t *testing.T) {
@@ -178,15 +178,15 @@ func TestDatagramsFromAnotherInterfaceOfTheHost(t *testing.T) {
 
 	forged := slices.Clone(packets)
 	forged[0].Header.SrcMAC = macB
-	p.judge(t, forged, Filtered)
+	p.judge(t, forged, VerdictFiltered)
 	forged = from(packets, func(int) netip.Addr { return addr("198.51.100.1") })
 	forged[0].Header.SrcMAC = p.b.iface.MAC
-	p.judge(t, forged, NoRouteBack)
+	p.judge(t, forged, VerdictNoRouteBack)
 	if gaps := p.b.socket().Unfiltered(); gaps != nil {
 		t.Errorf("the firewall is said not to apply %v", gaps)
 	}
 
-	p.judge(t, packets, Admitted)
+	p.judge(t, packets, VerdictAdmitted)
 	if gaps := p.b.socket().Unfiltered(); len(gaps) != 1 || !strings.Contains(gaps[0], "another interface of this host") {
 		t.Errorf("the firewall is said not to apply %v", gaps)
 	}
@@ -208,9 +208,9 @@ func TestFirewallOnUppers(t *testing.T) {
 			check(t, p.b.Sync(t.Context()))
 			p.hostA.AddAddr(prefix("198.51.100.1/24"))
 			packets := p.a.datagramsTo(t, addr("198.51.100.2"), roce.GSIQPN, 2)
-			p.judge(t, packets, Admitted)
+			p.judge(t, packets, VerdictAdmitted)
 			firewall(t, hosts.B, "inet", "input", "iifname up0 drop")
-			p.judge(t, packets, Filtered)
+			p.judge(t, packets, VerdictFiltered)
 		})
 	}
 }
@@ -239,9 +239,9 @@ func testDatagramsInASuperFrame(t *testing.T, hosts *netns.Pair, p pair) {
 			t.Error("the frame did not arrive whole")
 		}
 	}
-	judge(Admitted)
+	judge(VerdictAdmitted)
 	firewall(t, hosts.B, "inet", "input", "udp dport 4791 drop")
-	judge(Filtered)
+	judge(VerdictFiltered)
 }
 
 // unprivilegedPair has a receiver with only CAP_NET_RAW, and the buffers of Debian's net.core.rmem_max.
@@ -261,8 +261,8 @@ func unprivilegedPair(t *testing.T) (p pair, strangers func(int) netip.Addr) {
 func TestBurstOfRequestsWithoutNetAdmin(t *testing.T) {
 	p, strangers := unprivilegedPair(t)
 	packets := p.a.datagramsTo(t, addrB4, roce.GSIQPN, 512)
-	p.judge(t, from(packets, strangers), Admitted)
-	p.judge(t, packets, Admitted)
+	p.judge(t, from(packets, strangers), VerdictAdmitted)
+	p.judge(t, packets, VerdictAdmitted)
 }
 
 func TestPortOverflow(t *testing.T) {
@@ -274,7 +274,7 @@ func TestPortOverflow(t *testing.T) {
 	for _, got := range p.b.receive(t, burst) {
 		verdicts[got.Verdict]++
 	}
-	if verdicts[PortFull] == 0 || verdicts[Admitted] < 512 || len(verdicts) != 2 {
+	if verdicts[VerdictPortFull] == 0 || verdicts[VerdictAdmitted] < 512 || len(verdicts) != 2 {
 		t.Errorf("the verdicts are %v", verdicts)
 	}
 }
@@ -304,7 +304,7 @@ func TestStackThatCannotBeAsked(t *testing.T) {
 		s.sys.ports.follow(s.view.Load())
 	})
 	firewall(t, hosts.B, "inet", "input", "udp dport 4791 drop")
-	p.judge(t, p.a.datagramsTo(t, addrB4, roce.GSIQPN, 1), Admitted)
+	p.judge(t, p.a.datagramsTo(t, addrB4, roce.GSIQPN, 1), VerdictAdmitted)
 	if gaps := s.Unfiltered(); len(gaps) != 1 || !strings.Contains(gaps[0], "on eth0") || !strings.Contains(gaps[0], "not permitted") {
 		t.Errorf("the firewall is said not to apply %v", gaps)
 	}

@@ -188,7 +188,7 @@ func TestUnreliableServicesShareFramesOnlyWhereTheKernelCutsThem(t *testing.T) {
 				before := framesSent(t, hosts.A)
 				p.a.send(t, packets)
 				got := p.b.receive(t, len(packets))
-				wantVerdict(t, got, Admitted)
+				wantVerdict(t, got, VerdictAdmitted)
 				return framesSent(t, hosts.A)-before < uint64(len(packets)) || got[1].Header.Checksum != 0
 			}
 			for _, offload := range []string{"on", "off", "on"} {

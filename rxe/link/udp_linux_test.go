@@ -415,9 +415,9 @@ func TestUDPPeersThatAreGoneHarmNoOther(t *testing.T) {
 func TestUDPSenderNeedsARouteBack(t *testing.T) {
 	hosts := netnstest.Pair(t, 0)
 	p := mixedPair(t, hosts, KindUDP, KindUDP)
-	p.judge(t, p.a.datagramsTo(t, addrB4, roce.GSIQPN, 2), Admitted)
+	p.judge(t, p.a.datagramsTo(t, addrB4, roce.GSIQPN, 2), VerdictAdmitted)
 	runIP(t, hosts.B, "route add blackhole 192.0.2.1")
-	p.judge(t, p.a.datagramsTo(t, addrB4, roce.GSIQPN, 2), NoRouteBack)
+	p.judge(t, p.a.datagramsTo(t, addrB4, roce.GSIQPN, 2), VerdictNoRouteBack)
 }
 
 func TestUDPBetweenTwoInterfacesOfOneHost(t *testing.T) {
@@ -441,7 +441,7 @@ func TestUDPOnUppers(t *testing.T) {
 		expectOnce(t, p.a, b, dst)
 	}
 	expectOnce(t, b, p.a, addrA4)
-	p.judge(t, p.a.datagramsTo(t, group, roce.MulticastQPN, 2), Admitted)
+	p.judge(t, p.a.datagramsTo(t, group, roce.MulticastQPN, 2), VerdictAdmitted)
 
 	check(t, errors.Join(hosts.B.Remove("br0"), hosts.B.Restore(), p.b.Sync(t.Context()), hosts.A.Flush("eth0"), hosts.A.Restore()))
 	expectOnce(t, p.a, p.b, addrB4)

@@ -14,6 +14,7 @@ import (
 
 	"github.com/gorxe/gorxe/internal/ifstate"
 	"github.com/gorxe/gorxe/internal/netdev"
+	"github.com/gorxe/gorxe/internal/private"
 	"github.com/gorxe/gorxe/roce"
 )
 
@@ -239,14 +240,9 @@ func (w *sender) tooBig(h *roce.Header, size int) error {
 	if size += h.IPLen(); mtu == 0 || mtu >= size {
 		return w.explain(unix.EMSGSIZE)
 	}
-	return pathTooSmall{fmt.Errorf("%s: the route to %v has an MTU of %d, too small for a packet of %d bytes; "+
-		"lower the QP's path MTU, as `ip link set %[1]s mtu %[3]d` does", w.via.Name, h.Dst, mtu, size)}
+	return private.ErrorKind(fmt.Sprintf("%s: the route to %v has an MTU of %d, too small for a packet of %d bytes; "+
+		"lower the QP's path MTU, as `ip link set %[1]s mtu %[3]d` does", w.via.Name, h.Dst, mtu, size), ErrTooBig)
 }
-
-// pathTooSmall is an [ErrTooBig] in other words.
-type pathTooSmall struct{ error }
-
-func (pathTooSmall) Is(target error) bool { return target == ErrTooBig }
 
 // readErrorQueue empties a socket's error queue, and returns how many ICMP errors it had.
 // It passes the start of each frame that the kernel has echoed there to echo, unless that is nil.

@@ -268,7 +268,7 @@ func TestGroupJoinedOnABridgesPort(t *testing.T) {
 	raise(t, hosts.B.Namespace, "br0", "192.0.2.2/24", "2001:db8::2/64")
 	check(t, errors.Join(p.b.Sync(t.Context()), p.b.socket().Join(after, 0)))
 	for _, group := range []netip.Addr{before, after} {
-		p.judge(t, p.a.datagramsTo(t, group, roce.MulticastQPN, 2), Admitted)
+		p.judge(t, p.a.datagramsTo(t, group, roce.MulticastQPN, 2), VerdictAdmitted)
 	}
 }
 
