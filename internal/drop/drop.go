@@ -77,7 +77,7 @@ var reasons = [Count]struct{ name, meaning string }{
 	BadOpcode:          {"bad_opcode", "the opcode is not one of RC, UC or UD"},
 	BadVersion:         {"bad_version", "the transport header version is not 0"},
 	BadICRC:            {"bad_icrc", "the ICRC is wrong: the packet was damaged, or its sender computes it wrongly"},
-	Firewall:           {"firewall", "the host's own IP stack did not deliver the packet: a firewall rule, an IPsec policy or rp_filter drops it, or the interface lacks the address"},
+	Firewall:           {"firewall", "the host's own IP stack did not pass the packet: a firewall rule, an IPsec policy or rp_filter drops it, or the interface lacks the address"},
 	NoRouteBack:        {"no_route_back", "the interface has no route to the sender, or a null route"},
 	PortQueueFull:      {"port_queue_full", "UDP port 4791 overflowed, so it is not known whether the firewall passed the packet"},
 	IPsec:              {"ipsec", "an IPsec policy of this host covers the peer, and gorxe cannot apply it"},
