@@ -26,6 +26,14 @@ type handshake struct {
 	ended       bool
 }
 
+// messageOf returns a packet's CM message, as far as it was captured, or nil.
+func messageOf(p *dissect.Packet) mad.Message {
+	if p.CM != nil {
+		return p.CM
+	}
+	return p.StartOfCM
+}
+
 // commIDs returns the IDs that a message's sender and receiver chose, or 0.
 func commIDs(m mad.Message) (kind keyKind, local, remote uint32) {
 	switch m := m.(type) {
@@ -57,7 +65,7 @@ func commIDs(m mad.Message) (kind keyKind, local, remote uint32) {
 
 // messageKeys returns the keys of the IDs that a message's sender and receiver chose.
 func messageKeys(p *dissect.Packet) (own, peer key) {
-	kind, local, remote := commIDs(p.CM)
+	kind, local, remote := commIDs(messageOf(p))
 	return key{src: p.Header.Src, dst: p.Header.Dst, kind: kind, id: local}, key{src: p.Header.Dst, dst: p.Header.Src, kind: kind, id: remote}
 }
 
@@ -67,7 +75,7 @@ func (t *Tracker) findByMessage(p *dissect.Packet) binding {
 	b, found := t.bindings[peer]
 	if found = found && remote != 0; found {
 		b.side = 1 - b.side
-	} else if dreq, ok := p.CM.(*mad.DREQ); ok && t.bindings[own].conn == nil { // the capture began after the handshake
+	} else if dreq, ok := messageOf(p).(*mad.DREQ); ok && t.bindings[own].conn == nil { // the capture began after the handshake
 		b, found = t.bindings[key{src: own.src, dst: own.dst, id: dreq.RemoteQPN}]
 	}
 	if !found {
@@ -86,7 +94,7 @@ func (t *Tracker) findByMessage(p *dissect.Packet) binding {
 }
 
 func (t *Tracker) addMessage(b binding, p *dissect.Packet) {
-	c, h, attr := b.conn, &b.conn.handshake, p.CM.Attribute()
+	c, h, attr := b.conn, &b.conn.handshake, messageOf(p).Attribute()
 	sent := &h.sent[b.side][attr-mad.AttrREQ]
 	since := p.Time.Sub(sent.last)
 	if sent.times, sent.last = sent.times+1, p.Time; sent.times > 1 {
@@ -105,16 +113,18 @@ func (t *Tracker) addMessage(b binding, p *dissect.Packet) {
 		}
 		return
 	}
-	switch m := p.CM.(type) {
+	switch m := messageOf(p).(type) {
 	case *mad.REQ:
-		c.Transport, c.Service, c.mtu = m.Transport.String(), m.ServiceID.String(), m.PathMTU
+		if c.Service, c.mtu = serviceOf(p, m.ServiceID), m.PathMTU; !p.Cut || m.PathMTU != 0 { // which comes after the transport
+			c.Transport = m.Transport.String()
+		}
 		t.bindQP(b, m.QPN)
 		h.await(attr, b.side)
 	case *mad.REP:
 		t.bindQP(b, m.QPN)
 		h.await(attr, b.side)
 	case *mad.SIDRREQ:
-		c.Transport, c.Service = "SIDR", m.ServiceID.String()
+		c.Transport, c.Service = "SIDR", serviceOf(p, m.ServiceID)
 		h.await(attr, b.side)
 	case *mad.DREQ:
 		if !h.ended {
@@ -128,7 +138,10 @@ func (t *Tracker) addMessage(b binding, p *dissect.Packet) {
 	case *mad.DREP:
 		h.finish(h.state)
 	case *mad.REJ:
-		c.latest.Fatal = true
+		if c.latest.Fatal = true; p.Cut && m.Reason == 0 {
+			h.finish(fmt.Sprintf("rejected by %v", p.Header.Src))
+			break
+		}
 		c.fault(p, "%v rejected the connection: %v (reason %d)%s", p.Header.Src, m.Reason, m.Reason, dissect.QuotePrivateData(m.PrivateData[:]))
 		h.finish(fmt.Sprintf("rejected by %v: %v", p.Header.Src, m.Reason))
 	case *mad.SIDRREP:
@@ -140,12 +153,19 @@ func (t *Tracker) addMessage(b binding, p *dissect.Packet) {
 	}
 }
 
+func serviceOf(p *dissect.Packet, id mad.ServiceID) string {
+	if p.Cut && id == 0 {
+		return ""
+	}
+	return id.String()
+}
+
 // bindQP records the QP of b's side.
 func (t *Tracker) bindQP(b binding, qpn uint32) {
 	own, peer := b.conn.End(b.side), b.conn.End(1-b.side)
 	own.QP = qpn
 	// A request that is refused must not take a live connection's packets.
-	if peer.QP != 0 {
+	if own.QP != 0 && peer.QP != 0 {
 		t.bind(key{src: peer.Addr, dst: own.Addr, id: own.QP}, binding{b.conn, 1 - b.side})
 		t.bind(key{src: own.Addr, dst: peer.Addr, id: peer.QP}, b)
 	}

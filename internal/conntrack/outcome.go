@@ -143,6 +143,8 @@ func (c *Flow) openOutcome() string {
 	switch silence := now.Sub(c.lastTime()); {
 	case c.oneWay():
 		return "connected, but the capture has only this direction"
+	case c.From.QP == 0 || c.To.QP == 0:
+		return "connected, but the capture does not say which QPs are its"
 	case silence >= max(minSilence, 2*c.longestGap):
 		return fmt.Sprintf("never disconnected, but silent for %v, since frame %d: idle, or a side has gone", rounded(silence), c.LastFrame)
 	case c.unfinished(0) || c.unfinished(1) || c.requests[0].unanswered() || c.requests[1].unanswered():

@@ -102,7 +102,7 @@ func (t *Tracker) Advance(now time.Time) {
 
 // Find returns the connection of a packet that has been added, or nil if that is gone.
 func (t *Tracker) Find(p *dissect.Packet) *Flow {
-	if p.CM == nil {
+	if messageOf(p) == nil {
 		return t.bindings[dataKey(p)].conn
 	}
 	own, peer := messageKeys(p)
@@ -121,7 +121,7 @@ func (t *Tracker) Add(p *dissect.Packet) Sighting {
 	var b binding
 	var absorbed *Flow
 	switch {
-	case p.CM != nil:
+	case messageOf(p) != nil:
 		b = t.findByMessage(p)
 	case p.Opcode.Service() == roce.ServiceUD:
 		b = t.find(p, dataKey(p))
@@ -143,14 +143,14 @@ func (t *Tracker) Add(p *dissect.Packet) Sighting {
 	if p.Malformed != "" {
 		c.fault(p, "%v sent a malformed packet: %s", p.Header.Src, p.Malformed)
 	}
-	if p.CutCM == mad.AttrREJ {
-		c.latest.Fatal = true
-		c.fault(p, "%v rejected a connection, for a reason that the snap length has cut off", p.Header.Src)
-	}
-	if p.CM != nil {
+	if messageOf(p) != nil {
 		t.addMessage(b, p)
 	} else {
 		c.addData(b.side, p)
+	}
+	if p.CutCM == mad.AttrREJ && c.latest.Fault == "" {
+		c.latest.Fatal = true
+		c.fault(p, "%v rejected a connection, for a reason that the snap length has cut off", p.Header.Src)
 	}
 	c.Failed = c.Failed || c.latest.Fatal
 	seen := c.latest

@@ -131,7 +131,9 @@ func (c *Flow) addData(side int, p *dissect.Packet) {
 		c.CNPs++
 		return
 	}
-	c.Bytes += p.Size
+	if c.Bytes += p.Size; c.Transport == "CM" { // its REQ is missing, or cut short
+		c.Transport = p.Opcode.Service().String()
+	}
 	r, add := &c.requests[side], c.addRequest
 	pending := &r.cutRequest
 	if p.Opcode.Traits().Any(roce.IsResponse) {

@@ -70,6 +70,8 @@ type Packet struct {
 	ECE mad.ECE
 	// CutCM says which message it is if the packet is Cut, and so CM is nil.
 	CutCM mad.Attribute
+	// StartOfCM is that message with zeros for what is missing, if its IDs are there.
+	StartOfCM mad.Message
 
 	ICRC Verdict
 	// Mistake is the sender's error that would give this bad ICRC, if one does.
@@ -181,7 +183,7 @@ func (p *Packet) dissect(b []byte, length int) {
 	if p.Cut {
 		if p.isGSI() && captured >= p.Opcode.HeaderLen()+madHeaderLen {
 			if attr, err := mad.Peek(p.Payload); err == nil {
-				p.CutCM = attr
+				p.CutCM, p.StartOfCM = attr, startOfCM(p.Payload, captured-p.Opcode.HeaderLen())
 			}
 		}
 		p.Payload = nil
@@ -205,6 +207,18 @@ func (p *Packet) dissect(b []byte, length int) {
 	if p.ICRC == ICRCBad && (p.Reason == drop.None || p.Reason == drop.BadPKey) {
 		p.Reason = drop.BadICRC
 	}
+}
+
+// startOfCM parses a copy of a MAD of which some bytes were captured. It leaves out
+// what may be only part of a field.
+func startOfCM(b []byte, captured int) mad.Message {
+	const ids, longestField = 8, 8
+	if captured < madHeaderLen+ids {
+		return nil
+	}
+	clear(b[min(captured&^(longestField-1), len(b)):])
+	m, _ := mad.Parse(b)
+	return m.Message
 }
 
 func (p *Packet) isGSI() bool { return p.Opcode.Service() == roce.ServiceUD && p.DestQP == roce.GSIQPN }

@@ -131,7 +131,12 @@ func TestWhatTheSnapLengthHidesIsSaid(t *testing.T) {
 		warned bool
 	}{
 		{"cm-rej-consumer", 128, "CM REJ, cut by the snap length", true},
-		{"cm-rej-consumer", 128, "first fault, frame 2: 192.0.2.2 rejected a connection", true},
+		{"cm-rej-consumer", 128, "first fault, frame 2: 192.0.2.2 rejected the connection: refused by the program", true},
+		{"cm-rej-consumer", 96, "first fault, frame 2: 192.0.2.2 rejected a connection, for a reason that", true},
+		{"cm-rej-consumer", 88, "first fault, frame 2: 192.0.2.2 rejected a connection, for a reason that", true},
+		{"cm-req-timeout", 96, "no answer to 16 REQs", true},
+		{"rping-ipv4", 128, "RC 192.0.2.1 qp 0x11 to 192.0.2.2 qp 0x11, service tcp/7174\n  frames 3-31: 29 packets, 384 bytes\n  at the end: disconnected", true},
+		{"ulp-rds", 96, "connected, but the capture does not say which QPs", true},
 		{"cm-rej-consumer", 64, "UD_SEND_ONLY qp=0x1 ", true},
 		{"rc-nak-remote-access", 56, "RC_ACK", true},
 		{"rc-nak-remote-access", 74, "NAK remote access error", false},

@@ -55,7 +55,7 @@ func (c *chooser) decide(e *entry) (takes, final bool) {
 		conn = &e.flow.Whole().Connection
 	}
 	takes = c.takes(conn)
-	named := conn.From.QP != 0 && conn.To.QP != 0 || e.flow == nil || e.CM == nil && e.Opcode.Service() != roce.ServiceRC
+	named := conn.From.QP != 0 && conn.To.QP != 0 || e.flow == nil || e.DestQP != roce.GSIQPN && e.Opcode.Service() != roce.ServiceRC
 	return takes, takes || named || !c.hasPeer(conn)
 }
 

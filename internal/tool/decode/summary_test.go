@@ -290,6 +290,25 @@ func TestSuperFramesCutShort(t *testing.T) {
 	(&script{frames: new(script).send(0, packet(roce.SendOnly, 1, 1000)).request(3).cut(96)}).want(t, "skipped from PSN 0x2")
 }
 
+// No snap length may make up a fault or a failure, or change the count.
+func TestEverySnapLength(t *testing.T) {
+	for _, name := range []string{"rping-ipv6", "rping-vlan", "ulp-rds", "cm-sidr-udaddy", "rc-read", "rc-atomic", "uc-send-write"} {
+		frames, _ := readAll(capture(t, name))
+		want := len(rewritten(frames, func(*roce.Header) {}))
+		for snap := 66; snap < 180; snap += 3 {
+			packets := 0
+			for _, c := range track((&script{frames: frames}).cut(snap)...) {
+				if packets += c.Packets; c.Fault != "" || c.Failed || c.Retransmits+c.Missed+c.Hidden > 0 || strings.Contains(c.Outcome, "never") {
+					t.Fatalf("%s cut to %d: %q", name, snap, c.Lines())
+				}
+			}
+			if packets != want {
+				t.Fatalf("%s cut to %d: %d packets, want %d", name, snap, packets, want)
+			}
+		}
+	}
+}
+
 func TestFilter(t *testing.T) {
 	nvme, _ := readAll(capture(t, "ulp-nvme-rdma"))
 	six, _ := readAll(capture(t, "rping-ipv6"))
