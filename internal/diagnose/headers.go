@@ -54,7 +54,7 @@ func Headers(h *roce.Header, ip []byte, missing int) (d Datagram, isRoCE bool) {
 	case be.Uint16(udp[2:]) != roce.Port:
 		d.Reason = drop.WrongPort
 		d.setLength(min(d.byUDP, d.onWire))
-		return d, (be.Uint16(udp[2:]) == SwappedPort || be.Uint16(udp) == roce.Port) && looksLikeBTH(d.Transport)
+		return d, looksLikeBTH(d.Transport)
 	case err == roce.ErrIPOptions: //nolint:errorlint // never wrapped
 		d.Reason = drop.IPOptions
 	case err == roce.ErrFragment: //nolint:errorlint // never wrapped
@@ -126,9 +126,11 @@ func (d *Datagram) Explain() string {
 		return fmt.Sprintf("the frame ends %d bytes into its IP and UDP headers", len(d.ip))
 	case drop.WrongPort:
 		udp := d.ip[d.headerLen:]
-		port, why := be.Uint16(udp[2:]), ": that is the source port"
+		port, why := be.Uint16(udp[2:]), ""
 		if port == SwappedPort {
 			why = Swapped(SwappedPort, roce.Port, 2)
+		} else if be.Uint16(udp) == roce.Port {
+			why = ": that is the source port"
 		}
 		return fmt.Sprintf("the UDP destination port is %d (%#04x), and should be %d (%#04x)%s", port, port, roce.Port, roce.Port, why)
 	case drop.IPOptions:

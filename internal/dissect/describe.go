@@ -70,7 +70,7 @@ func (p *Packet) appendContent(b line) line {
 	if p.PKey != roce.DefaultPKey {
 		b = append(b, fmt.Sprintf(" pkey=%#04x", p.PKey)...)
 	}
-	return b.flag(p.AckReq, " ackreq").flag(p.Solicited, " solicited").flag(p.FECN, " fecn").flag(p.BECN, " becn").
+	return b.flag(p.AckReq, " ackreq").flag(p.IsKeepAlive(), " keep-alive").flag(p.Solicited, " solicited").flag(p.FECN, " fecn").flag(p.BECN, " becn").
 		flag(p.Header.TrafficClass&roce.ECNMask == roce.ECNCongested, " congested").
 		flag(p.Rest > 0 || p.Cut && p.Size > roce.MaxPayload, " (the rest of the super-frame is cut off)")
 }

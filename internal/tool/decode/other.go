@@ -12,7 +12,6 @@ import (
 
 	"github.com/gorxe/gorxe/internal/dissect"
 	"github.com/gorxe/gorxe/internal/plural"
-	"github.com/gorxe/gorxe/roce"
 )
 
 const maxTrafficKinds, maxKindsShown = 4096, 8
@@ -22,7 +21,6 @@ type sign uint8
 
 const (
 	noSign sign = iota
-	signOtherPort
 	signUnreachable
 	signIWARP
 	signEncrypted
@@ -32,7 +30,6 @@ const (
 )
 
 var signs = [...]string{
-	signOtherPort:   "it looks like RoCEv2, which adapters take only on port 4791",
 	signUnreachable: "these answer RoCEv2 packets that were not delivered, as to a host without an RDMA device",
 	signIWARP:       "it starts iWARP, which is not RoCE; tshark reads it",
 	signEncrypted:   "it is encrypted, and may hide RoCEv2",
@@ -74,8 +71,6 @@ func kindOfTraffic(n dissect.Network, ip *ipPacket, isIP bool) trafficKind {
 		}
 	case ip.protocol == layers.IPProtocolUDP && dst == portSFlow:
 		k.port, k.sign = dst, signSamples
-	case ip.protocol == layers.IPProtocolUDP && looksLikeBTH(after(ip.payload, udpLen), ip.missing):
-		k.port, k.sign = dst, signOtherPort
 	case ip.protocol != layers.IPProtocolTCP:
 	case len(ip.payload) > 12 && bytes.HasPrefix(after(ip.payload, int(ip.payload[12]>>4)*4), []byte("MPA ID Re")):
 		k.sign = signIWARP
@@ -83,12 +78,6 @@ func kindOfTraffic(n dissect.Network, ip *ipPacket, isIP bool) trafficKind {
 		k.port, k.sign = portPerftest, signSetup
 	}
 	return k
-}
-
-func looksLikeBTH(b []byte, missing int) bool {
-	var p roce.Packet
-	err := p.Parse(b)
-	return (err == nil || missing > 0) && p.Opcode.Valid() && p.Version == 0 && p.PKey == roce.DefaultPKey && p.DestQP != 0 && (len(b)+missing)%4 == 0
 }
 
 func (k trafficKind) String() string {
@@ -149,7 +138,7 @@ func (o *otherTraffic) lines(besideRoCE bool) (lines []string) {
 	})
 	rest := o.frames
 	for _, k := range kinds {
-		if len(lines) < maxKindsShown && (!besideRoCE || k.sign == signOtherPort || k.sign == signUnreachable || k.sign == signFragment) {
+		if len(lines) < maxKindsShown && (!besideRoCE || k.sign == signUnreachable || k.sign == signFragment) {
 			lines, rest = append(lines, fmt.Sprintf("%s of %v", plural.Count(o.kinds[k], "frame"), k)), rest-o.kinds[k]
 		}
 	}

@@ -10,6 +10,7 @@ import (
 
 	"github.com/gorxe/gorxe/internal/conntrack"
 	"github.com/gorxe/gorxe/internal/dissect"
+	"github.com/gorxe/gorxe/internal/drop"
 	"github.com/gorxe/gorxe/internal/timeline"
 	"github.com/gorxe/gorxe/roce"
 )
@@ -156,6 +157,7 @@ type packetJSON struct {
 	ICRC        dissect.Verdict `json:"icrc"`
 	ICRCMistake string          `json:"icrc_mistake,omitempty"`
 	Malformed   string          `json:"malformed,omitempty"`
+	Reason      string          `json:"reason,omitempty"`
 	Lost        bool            `json:"lost,omitempty"`
 	Copy        bool            `json:"copy,omitempty"`
 	Stall       string          `json:"stall,omitempty"`
@@ -169,6 +171,9 @@ func newPacketJSON(e *entry, start time.Time) packetJSON {
 		Src: p.Header.Src, Dst: p.Header.Dst, VLANs: p.VLANs, Bytes: p.Size,
 		ICRC: p.ICRC, ICRCMistake: p.Mistake, Malformed: p.Malformed, Lost: e.lost, Text: p.String(),
 		Tunnel: e.via.name, TunnelID: e.via.id, Copy: e.isCopy, Stall: e.stall,
+	}
+	if p.Reason != drop.None {
+		j.Reason = p.Reason.String()
 	}
 	if p.HasBTH {
 		j.Opcode, j.Name, j.DestQP, j.PSN = &p.Opcode, p.Opcode.String(), &p.DestQP, &p.PSN

@@ -130,7 +130,7 @@ func TestWhichRepeatsAndGapsAreFaults(t *testing.T) {
 	connect().request(1, 3).wait(67*ms).request(2, 3).ack(3).want(t, "first fault, frame 5: 192.0.2.1 skipped", "!lacks")
 	connect().request(1, 3).ack(3).request(5).want(t, "lacks 1 packet", "first fault, frame 7: ")
 
-	connect().keepAlive(0).ack(0).request(2).ack(2).wait(15*time.Second).keepAlive(1).ack(2).want(t, "!retransmission", "!fault", "!lacks")
+	connect().keepAlive(0).ack(0).request(2).ack(2).wait(15*time.Second).keepAlive(1).ack(2).want(t, " keep-alive\n", "!retransmission", "!fault", "!lacks")
 }
 
 func TestHowAConnectionEnds(t *testing.T) {

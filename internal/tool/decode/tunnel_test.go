@@ -124,7 +124,6 @@ func TestWhatIsFoundInsteadOfRoCE(t *testing.T) {
 		"TCP port 18515: perftest":                    tcp(18515, ""),
 		"TCP port 7174: it starts iWARP":              tcp(7174, "MPA ID Req Frame"),
 		"UDP port 53\n":                               inUDP(53, make([]byte, 40)),
-		"UDP port 4792: it looks like RoCEv2":         inUDP(4792, send[42:]),
 		"UDP port 6343: sFlow":                        inUDP(6343, send),
 		"ICMPv4: these answer RoCEv2":                 inIPv4(1, words(be, 3<<24|3<<16, 0), send[14:]),
 		"it is encrypted":                             inIPv6(50, make([]byte, 40)),
@@ -135,6 +134,9 @@ func TestWhatIsFoundInsteadOfRoCE(t *testing.T) {
 	} {
 		wantText(t, textOf(t, frame, frame), "2 frames, 0 RoCEv2 packets\n", want)
 	}
+	wantText(t, textOf(t, inUDP(4792, send[42:])), "RC_SEND_ONLY qp=0x11 psn=0x9 bytes=40", "port is 4792 (0x12b8), and should be 4791 (0x12b7)]")
+	out, _ := explain(t, fileOf(dissect.Frame{Time: epoch, Data: inERSPAN(1, inUDP(4792, send[42:]))}), Options{Format: FormatJSON})
+	wantText(t, out, `"tunnel":"ERSPAN-II","tunnel_id":7,`, `"reason":"wrong_port"`)
 	wantText(t, textOf(t, send, tcp(22, "")), "!TCP", "!bypasses")
 	var many [][]byte
 	for port := range uint32(20) {
