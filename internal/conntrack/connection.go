@@ -61,6 +61,10 @@ type Connection struct {
 	Failed bool `json:"failed,omitempty"`
 }
 
+// Estimated reports whether the counts may be off. After a loss, the packets that are cut out
+// of a super-frame need not have the PSNs that follow its first.
+func (c *Connection) Estimated() bool { return c.Hidden > 0 && c.Retransmits+c.NAKs > 0 }
+
 // Lines describes the connection: a heading, then details.
 func (c *Connection) Lines() []string {
 	head := fmt.Sprintf("%s %v to %v", c.Transport, c.From, c.To)
@@ -68,7 +72,9 @@ func (c *Connection) Lines() []string {
 		head += ", service " + c.Service
 	}
 	packets, bytes := plural.Count(c.Packets, "packet"), plural.Count(c.Bytes, "byte")
-	if c.Uncounted > 0 {
+	if c.Estimated() {
+		packets = "about " + packets
+	} else if c.Uncounted > 0 {
 		packets = "at least " + packets
 	}
 	if c.Hidden+c.Uncounted > 0 {
@@ -79,6 +85,9 @@ func (c *Connection) Lines() []string {
 		if n > 0 {
 			counts = append(counts, plural.Count(n, []string{"retransmission", "NAK", "bad ICRC", "congestion notification", "stall"}[i]))
 		}
+	}
+	if c.Estimated() && c.Retransmits > 0 {
+		counts[1] = "about " + counts[1]
 	}
 	lines := []string{head, strings.Join(counts, ", ")}
 	if c.Missed > 0 {

@@ -63,6 +63,7 @@ func (c *Flow) Summary() Connection {
 		r := &c.requests[side]
 		r.countAtEnd(&r.cutRequest, &s, c.mtu)
 		r.countAtEnd(&r.cutResponse, &s, c.mtu)
+		s.Retransmits -= r.miscounted
 		r.blameAtEnd(&s)
 	}
 	parts := []string{c.requestsOutcome(0), c.requestsOutcome(1), c.handshakeOutcome(), c.pausedAtEnd()}

@@ -8,6 +8,9 @@ import (
 // minPacket is a BTH and an ICRC.
 const minPacket = 12 + roce.ICRCLen
 
+// maxPerFrame is how many packets Linux puts in a super-frame.
+const maxPerFrame = 128
+
 // cutFrame is what the snap length has left of a frame that may be a super-frame. All packets
 // of one but the last have one size, so that size says how many there are. If it is unknown,
 // the PSNs that follow tell.
@@ -124,8 +127,9 @@ func (c *Flow) settle(r *requests, f *cutFrame, p *dissect.Packet) {
 		return
 	}
 	n := p.PSN.Sub(f.psn)
-	// An ACK may skip PSNs, and the packets of a READ response do not.
-	if mtu, ok := f.fits(n); ok && (p.Opcode != roce.Ack || n == 1) {
+	// An ACK may skip PSNs, and so may a request, after new ones that were hidden behind a repeat.
+	maySkip := p.Opcode == roce.Ack || r.hiddenRepeats > 0 && !f.several
+	if mtu, ok := f.fits(n); ok && (n == 1 || !maySkip) {
 		if c.mtu == 0 && n > 2 { // the size of two packets fits more than one MTU
 			c.mtu = mtu
 		}
@@ -143,6 +147,8 @@ func (c *Flow) reveal(r *requests, f *cutFrame, n int) {
 	case !r.started:
 	case f.opcode == roce.ReadRequest:
 		r.slack = maxSpan
+	case f.repeat: // new requests may follow it in its frame
+		r.slack, r.hiddenRepeats = min(r.slack+n-1, maxSpan), r.hiddenRepeats+n-1
 	case !f.opcode.Traits().Any(roce.IsResponse):
 		if after.Sub(r.next) >= 0 {
 			r.next, r.slack = after, 0
@@ -150,6 +156,12 @@ func (c *Flow) reveal(r *requests, f *cutFrame, n int) {
 	case f.opcode != roce.Ack:
 		r.answer(after)
 	}
+}
+
+// passHidden takes in that n PSNs from r.next on were used in packets that do not show.
+func (r *requests) passHidden(n int) {
+	n = min(max(n, 0), r.hiddenRepeats)
+	r.hiddenRepeats, r.miscounted = r.hiddenRepeats-n, r.miscounted+n
 }
 
 // addCut follows the addition of p, the first packet of f, which has n or, for 0, an unknown number.

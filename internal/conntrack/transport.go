@@ -47,6 +47,9 @@ type requests struct {
 	// cutRequest and cutResponse are the latest frames, if their packets are yet to be counted.
 	cutRequest, cutResponse cutFrame
 	answersCut              bool // the snap length has cut off the latest responses
+	// hiddenRepeats counts the packets that are cut off behind a repeat, and taken for repeats too.
+	// miscounted is how many such have turned out to be new.
+	hiddenRepeats, miscounted int
 }
 
 // findByQP finds the connection of an RC or UC packet. Packets name only their
@@ -85,7 +88,7 @@ func (t *Tracker) requester(p *dissect.Packet, not *Flow) (best *Flow) {
 		if c == not || !c.unpaired() || !r.started || c.From.Addr != p.Header.Dst || c.To.Addr != p.Header.Src {
 			continue
 		}
-		distance := r.next.Add(r.slack).Sub(p.PSN)
+		distance := r.next.Sub(p.PSN) + r.slack
 		if distance < 0 || distance > r.next.Since(r.first)+r.slack+1 {
 			continue
 		}
@@ -102,6 +105,7 @@ func (t *Tracker) requester(p *dissect.Packet, not *Flow) (best *Flow) {
 // absorb makes o, which so far was a connection of its own, c's other direction.
 func (c *Flow) absorb(o *Flow) {
 	c.requests[1], c.mtu = o.requests[0], max(c.mtu, o.mtu)
+	o.requests[1].countAtEnd(&o.requests[1].cutResponse, &o.Connection, c.mtu)
 	c.Failed = c.Failed || o.Failed
 	c.FirstFrame = min(c.FirstFrame, o.FirstFrame)
 	c.Packets += o.Packets
@@ -187,10 +191,11 @@ func (c *Flow) addRequest(r *requests, p *dissect.Packet) {
 		c.fault(p, "%v gave a new request PSN %#x, so it passes for a duplicate: the READ at %#x uses one PSN for each response", p.Header.Src, p.PSN, r.readPSN)
 	case ahead < 0:
 		c.addRepeat(r, p)
-	case ahead > r.slack:
+	case ahead > max(r.slack, min(r.hiddenRepeats, maxPerFrame)):
 		c.addGap(r, p)
 		fallthrough
 	default:
+		r.passHidden(ahead)
 		r.next, r.slack = c.span(p)
 		r.afterRead, r.readPSN = p.Opcode == roce.ReadRequest, p.PSN
 		r.sent, r.wentOn, r.midMessage = r.sent+1, true, !p.Opcode.Traits().Any(roce.IsLast)
@@ -249,6 +254,7 @@ func (r *requests) answer(after roce.PSN) {
 		r.refusal = ""
 	}
 	if n := after.Sub(r.next); n > 0 && n <= r.slack {
+		r.passHidden(n)
 		r.next, r.slack = after, r.slack-n
 	}
 }

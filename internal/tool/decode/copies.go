@@ -349,7 +349,12 @@ func (c *copies) judge(n int) bool {
 	s.sent = 1
 	if here := c.at(s.here); here != nil {
 		s.sent = here.sent + 1
-		if s.replayed || here.copies+1 < d.multiple(s.spot) && here.frame != s.frame && here.content == s.content && (s.time-here.time).Abs() <= delay {
+		switch {
+		case here.frame == s.frame: // a super-frame is copied as a whole
+			if here.copies > 0 {
+				s.sent, s.copies = here.sent, here.copies
+			}
+		case s.replayed || here.copies+1 < d.multiple(s.spot) && here.content == s.content && (s.time-here.time).Abs() <= delay:
 			s.sent, s.copies = here.sent, here.copies+1
 		}
 	}

@@ -180,6 +180,18 @@ func TestMirrorsThatQueueDropOrCopyOneWay(t *testing.T) {
 	}
 }
 
+func TestMirrorOfASuperFrameThatRepeatsAPacket(t *testing.T) {
+	sent := lossyTransfer(rand.New(rand.NewPCG(1, 1)), v6, 20, 0)
+	twice := superFrame(v6, 0, packet(roce.SendOnly, 20, 8), packet(roce.SendOnly, 20, 8))
+	twice.Time = epoch.Add(time.Millisecond)
+	sent = append(sent, twice)
+	for _, shown := range [][]dissect.Frame{sent, interleaved(sent, sent)} {
+		if diff := differences(track(sent...), summaries(t, shown...)); diff != "" {
+			t.Errorf("(-sent +decoded):\n%s", diff)
+		}
+	}
+}
+
 func TestMirrorOfMoreThanIsRemembered(t *testing.T) {
 	sent := lossyTransfer(rand.New(rand.NewPCG(5, 6)), v6, maxRemembered/2, 0.01)
 	if diff := differences(track(sent...), summaries(t, interleaved(sent, delayed(sent, 2*time.Microsecond))...)); diff != "" {

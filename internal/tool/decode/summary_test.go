@@ -255,11 +255,13 @@ func TestSuperFramesCutShort(t *testing.T) {
 		return s.bulk(0, roce.SendFirst, roce.SendMiddle, roce.SendLast, psn, n)
 	}
 	for name, s := range map[string]*script{
-		"WRITE":        new(script).bulk(0, roce.WriteFirst, roce.WriteMiddle, roce.WriteLast, 1, 130).ack(130),
-		"SEND":         send(new(script), 1, 130).ack(130),
-		"one frame":    send(new(script), 1, 3).ack(3),
-		"going back":   send(send(new(script), 1, 130).wait(time.Second), 1, 130).ack(130),
-		"READ":         new(script).send(0, read).bulk(1, roce.ReadResponseFirst, roce.ReadResponseMiddle, roce.ReadResponseLast, 1, 130),
+		"WRITE":      new(script).bulk(0, roce.WriteFirst, roce.WriteMiddle, roce.WriteLast, 1, 130).ack(130),
+		"SEND":       send(new(script), 1, 130).ack(130),
+		"one frame":  send(new(script), 1, 3).ack(3),
+		"going back": send(send(new(script), 1, 130).wait(time.Second), 1, 130).ack(130),
+		"READ":       new(script).send(0, read).bulk(1, roce.ReadResponseFirst, roce.ReadResponseMiddle, roce.ReadResponseLast, 1, 130),
+		"new ones behind a repeat": new(script).send(0, run(roce.WriteOnly, 1, 4, 64)...).answer(4, roce.NakSequence).
+			send(0, slices.Concat(run(roce.WriteOnly, 4, 1, 64), run(roce.WriteOnly, 4, 6, 64))...).send(0, run(roce.WriteOnly, 10, 2, 64)...).ack(11),
 		"small SENDs":  new(script).send(0, run(roce.SendOnly, 1, 9, 64)...).send(0, run(roce.SendOnly, 10, 50, 200)...).ack(59),
 		"small WRITEs": new(script).send(0, run(roce.WriteOnly, 1, 40, 64)...).send(1, run(roce.Ack, 1, 40, 0)...),
 	} {
@@ -267,8 +269,8 @@ func TestSuperFramesCutShort(t *testing.T) {
 		for _, snap := range []int{64, 96, 128, 400, 1090, 1514, 9000} {
 			all := summaries(t, s.cut(snap)...)
 			got := all[0]
-			if name == "small WRITEs" && snap < 70 { // neither their length nor the last ACK is there
-				if got.Uncounted != 1 {
+			if (name == "small WRITEs" || name == "new ones behind a repeat") && snap < 70 { // their length is cut off
+				if got.Uncounted == 0 && !got.Estimated() {
 					t.Errorf("%s cut to %d: got %+v", name, snap, got)
 				}
 				continue
@@ -278,7 +280,7 @@ func TestSuperFramesCutShort(t *testing.T) {
 				t.Errorf("%s cut to %d: got %+v, want %+v", name, snap, all, want)
 			}
 			out, _ := explain(t, fileOf(s.cut(snap)...), Options{SummaryOnly: true})
-			if wantText(t, out, fmt.Sprintf(" frames, %d RoCEv2 packets", want.Packets)); got.Hidden > 0 {
+			if wantText(t, out, fmt.Sprintf(" %d RoCEv2 packets", want.Packets)); got.Hidden > 0 {
 				wantText(t, out, "out of super-frames", "about ")
 			}
 		}

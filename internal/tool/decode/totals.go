@@ -27,7 +27,7 @@ type Totals struct {
 	// UnknownLink is the last link type that was not understood.
 	UnknownLink dissect.LinkType
 
-	merged bool
+	merged, estimated bool
 	// hidden, uncounted and stalls are the sums over all connections.
 	hidden, uncounted, stalls int
 	tunnels                   map[string]int // frames, by the outermost's name
@@ -43,6 +43,7 @@ func newTotals() *Totals {
 
 func (t *Totals) addConnection(c *conntrack.Connection, shown bool) {
 	t.hidden, t.uncounted, t.stalls = t.hidden+c.Hidden, t.uncounted+c.Uncounted, t.stalls+c.Stalls
+	t.estimated = t.estimated || c.Estimated()
 	t.choice.add(c, shown)
 }
 
@@ -77,7 +78,9 @@ func (t *Totals) headline() string {
 		}
 	}
 	line := plural.Count(packets, "RoCEv2 packet")
-	if t.uncounted > 0 {
+	if t.estimated {
+		line = "about " + line
+	} else if t.uncounted > 0 {
 		line = "at least " + line
 	}
 	if packets > 0 {
