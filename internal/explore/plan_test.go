@@ -20,15 +20,19 @@ func FuzzCaseName(f *testing.F) {
 }
 
 func TestEveryKindOfPacketCanBeNamed(t *testing.T) {
+	kinds := map[string]bool{}
 	for op := range 256 {
 		for _, syndrome := range []byte{0, 0x20, 0x60} {
 			packet := make([]byte, 64)
 			packet[0], packet[12] = byte(op), syndrome
 			for size := 16; size <= 64; size += 4 {
-				if _, err := ParseCase("drop:a:" + fault.OpOf(packet[:size]) + ":1"); err != nil {
-					t.Fatal(err)
-				}
+				kinds[fault.OpOf(packet[:size])] = true
 			}
+		}
+	}
+	for kind := range kinds {
+		if _, err := ParseCase("drop:a:" + kind + ":1"); err != nil {
+			t.Error(err)
 		}
 	}
 }
