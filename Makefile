@@ -8,7 +8,7 @@ FUZZPKGS ?= ./...
 # A regular expression that picks the interop tests to run.
 RUN ?= .
 # The interop tests that `make interop-quick` leaves out. Most boot a guest of their own.
-SLOW := ^Test(DecodeKernelMirrors|DoctorOnASoundPath|DoctorNames.*|ExecAgainstKernel|GIDParity|IPsecIsNotBypassed|LinkDownIncident|OnNICs|PackageByGoInstall|PingAgainstKernelRping|Probe|ProgramsOutliveTheirDaemon|UDPLinkOnEachKernel|Uppers|VerbsLinux61)$$
+SLOW := ^Test(DecodeKernelMirrors|DoctorOnASoundPath|DoctorNames.*|ExecAgainstKernel|GIDParity|IPsecIsNotBypassed|LinkDownIncident|OnNICs|PackageByGoInstall|PingAgainstKernelRping|Probe|ProgramsOutliveTheirDaemon|UDPLinkOnEachKernel|RsocketLoss.*|RsocketOnKernel|Uppers|VerbsLinux61)$$
 # How many times in a row `make race` runs the tests.
 RUNS ?= 1
 # How long `make soak` runs.
