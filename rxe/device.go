@@ -110,8 +110,8 @@ type Device struct {
 	pinRefused sync.Once
 }
 
-// Open makes a device on the named Ethernet interface. It needs Linux and
-// CAP_NET_RAW.
+// Open makes a device on the named interface. It needs Linux, and without CAP_NET_RAW
+// takes a link of [link.KindUDP].
 func Open(iface string, cfg Config) (*Device, error) {
 	cfg.Link.Logger = cmp.Or(cfg.Link.Logger, cfg.Logger)
 	l, err := link.Open(iface, cfg.Link)
