@@ -42,6 +42,11 @@ func compile(t *testing.T) (file string, start, end uint64) {
 	return file, start, end
 }
 
+// sameLine compares a frame with a line of addr2line, which may end in "(discriminator 1)".
+func sameLine(f Frame, line string) bool {
+	return strings.HasSuffix(strings.Fields(line)[0], fmt.Sprint(":", f.Line))
+}
+
 func TestInlinedFramesAreThoseOfAddr2line(t *testing.T) {
 	file, start, end := compile(t)
 	o, inlined := &object{name: "libx.so"}, 0
@@ -49,7 +54,7 @@ func TestInlinedFramesAreThoseOfAddr2line(t *testing.T) {
 		output, err := exec.Command(netnstest.Tool(t, "addr2line"), "-is", "-e", file, fmt.Sprintf("%x", addr)).Output()
 		netnstest.Must(t, err)
 		want, frames := strings.Split(strings.TrimSpace(string(output)), "\n"), o.at("", file, addr).frames
-		if !slices.EqualFunc(frames, want, func(f Frame, line string) bool { return strings.HasSuffix(line, fmt.Sprint(":", f.Line)) }) ||
+		if !slices.EqualFunc(frames, want, sameLine) ||
 			frames[len(frames)-1].Function != "net::outer" || len(frames) > 1 && !strings.HasSuffix(frames[0].Function, "inner") {
 			t.Errorf("at %#x: %v, want %q", addr, frames, want)
 		}

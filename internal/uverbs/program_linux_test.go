@@ -246,13 +246,13 @@ func (p *program) newCQ(entries uint32) *testCQ {
 
 func (c *testCQ) waiting() uint32 { return c.ring.Between(c.ring.Consumer(), c.ring.Producer()) }
 
-func (c *testCQ) expect(id uint64, status rxe.Status) abi.CQE {
+func (c *testCQ) expect(id uint64, oneOf ...rxe.Status) abi.CQE {
 	c.t.Helper()
 	eventually(c.t, "a completion", func() bool { return c.waiting() > 0 })
 	e := abi.ReadCQE(c.ring.Slot(c.ring.Consumer()))
 	c.ring.SetConsumer(c.ring.Consumer() + 1)
-	if e.WRID != id || e.Status != uint32(status) {
-		c.t.Fatalf("request %d completed with %v, want request %d and %v", e.WRID, rxe.Status(e.Status), id, status)
+	if e.WRID != id || !slices.Contains(oneOf, rxe.Status(e.Status)) {
+		c.t.Fatalf("request %d completed with %v, want request %d and %v", e.WRID, rxe.Status(e.Status), id, oneOf)
 	}
 	return e
 }

@@ -303,7 +303,7 @@ func TestNothingWaitsForALostDevice(t *testing.T) {
 			p.event(cm.EventDeviceRemoval, 5)
 			sender.send(3, rxe.OpSend, 0)
 			receiver.recv(4)
-			sendCQ.expect(1, rxe.StatusFlushed)
+			sendCQ.expect(1, rxe.StatusFlushed, rxe.StatusLocalQPOperation) // the latter if it was being repeated just then
 			sendCQ.expect(3, rxe.StatusFlushed)
 			recvCQ.expect(2, rxe.StatusFlushed)
 			recvCQ.expect(4, rxe.StatusFlushed)

@@ -13,8 +13,14 @@ import (
 )
 
 // Gorxe builds the command once and returns its path, which works on every [Machine].
+// On a machine without Go, it is the one beside the test binary.
 func Gorxe(t testing.TB) string {
 	t.Helper()
+	if _, err := exec.LookPath("go"); err != nil {
+		self, err := os.Executable()
+		netnstest.Must(t, err)
+		return netnstest.Tool(t, filepath.Join(filepath.Dir(self), "gorxe"))
+	}
 	return CompileGo(t, "github.com/gorxe/gorxe/cmd/gorxe")
 }
 
