@@ -1,0 +1,50 @@
+//go:build interop && linux
+
+package interop
+
+import (
+	"os"
+	"path/filepath"
+	"regexp"
+	"strings"
+	"testing"
+
+	"github.com/gorxe/gorxe/internal/netns/netnstest"
+)
+
+// withExamples returns a host whose directory has the examples, as a clone does.
+func withExamples(t *testing.T, tools ...string) *execHost {
+	h := newExecHost(t, append(tools, "cc")...)
+	examples, err := filepath.Abs("../../examples")
+	netnstest.Must(t, err)
+	netnstest.Must(t, os.Symlink(examples, filepath.Join(h.dir, "examples")))
+	return h
+}
+
+// TestTutorial runs each sh block of the page, and looks for the lines of the text block after it.
+// In those, "..." stands for anything, and a number of four digits or more for any number.
+func TestTutorial(t *testing.T) {
+	t.Parallel()
+	h := withExamples(t, "patch", "ibv_devices")
+	page, err := os.ReadFile("../../docs/tutorial.md")
+	netnstest.Must(t, err)
+	steps := regexp.MustCompile("(?s)```sh\n(.*?)```.*?```text\n(.*?)```").FindAllStringSubmatch(string(page), -1)
+	if want := strings.Count(string(page), "```sh\n"); want == 0 || len(steps) != want {
+		t.Fatalf("%d of %d commands have an output", len(steps), want)
+	}
+	varying := regexp.MustCompile(`\d{4,}|\\\.\\\.\\\.`)
+	for _, step := range steps {
+		_, output := h.try(t, step[1])
+		for line := range strings.Lines(step[2]) {
+			pattern := varying.ReplaceAllString(regexp.QuoteMeta(strings.TrimSpace(line)), ".*")
+			if !regexp.MustCompile(pattern).MatchString(output) {
+				t.Fatalf("%s\ndid not print %q:\n%s", step[1], line, output)
+			}
+		}
+	}
+}
+
+func TestFailoverExample(t *testing.T) {
+	t.Parallel()
+	withExamples(t).run(t, "examples/failover/test.sh", "10.0.16.1: 50 of 50 done", "on server: 1 hit", ": 0 errors")
+}
