@@ -3,6 +3,7 @@
 package interop
 
 import (
+	"fmt"
 	"os"
 	"path/filepath"
 	"regexp"
@@ -10,6 +11,7 @@ import (
 	"testing"
 
 	"github.com/gorxe/gorxe/internal/netns/netnstest"
+	"github.com/gorxe/gorxe/test/rig"
 )
 
 // withExamples returns a host whose directory has the examples, as a clone does.
@@ -47,4 +49,12 @@ func TestTutorial(t *testing.T) {
 func TestFailoverExample(t *testing.T) {
 	t.Parallel()
 	withExamples(t).run(t, "examples/failover/test.sh", "10.0.16.1: 50 of 50 done", "on server: 1 hit", ": 0 errors")
+}
+
+func TestHTTPExample(t *testing.T) {
+	t.Parallel()
+	script := fmt.Sprintf(`%[1]s serve examples & gorxe wait listening 8080
+		%[1]s get http://127.0.0.1:8080/http/main.go | cmp - examples/http/main.go
+		! %[1]s get http://127.0.0.1:8080/nothing; kill $!`, rig.CompileGo(t, "github.com/gorxe/gorxe/examples/http"))
+	withExamples(t).run(t, underExec("--check", script), "404 Not Found", "2 connections")
 }
