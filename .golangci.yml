@@ -131,7 +131,7 @@ linters:
         rxe-link:
           files: ["${base-path}/rxe/link/**", "!$test"]
           list-mode: lax
-          allow: [github.com/gorxe/gorxe/internal/diagnose, github.com/gorxe/gorxe/internal/drop, github.com/gorxe/gorxe/internal/inject, github.com/gorxe/gorxe/internal/chans, github.com/gorxe/gorxe/internal/checksum, github.com/gorxe/gorxe/internal/netdev, github.com/gorxe/gorxe/internal/backlog, github.com/gorxe/gorxe/internal/shaping, github.com/gorxe/gorxe/internal/spin, github.com/gorxe/gorxe/internal/private, github.com/gorxe/gorxe/internal/ifstate, github.com/gorxe/gorxe/internal/loopback]
+          allow: [github.com/gorxe/gorxe/internal/diagnose, github.com/gorxe/gorxe/internal/drop, github.com/gorxe/gorxe/internal/inject, github.com/gorxe/gorxe/internal/chans, github.com/gorxe/gorxe/internal/checksum, github.com/gorxe/gorxe/internal/netdev, github.com/gorxe/gorxe/internal/backlog, github.com/gorxe/gorxe/internal/rundir, github.com/gorxe/gorxe/internal/shaping, github.com/gorxe/gorxe/internal/spin, github.com/gorxe/gorxe/internal/private, github.com/gorxe/gorxe/internal/ifstate, github.com/gorxe/gorxe/internal/loopback]
           deny:
             - { pkg: github.com/gorxe/gorxe/roce/layers, desc: *tools }
             - { pkg: github.com/gorxe/gorxe/rxe/fault, desc: *order }
@@ -207,7 +207,7 @@ linters:
             - "!${base-path}/internal/{attach,callstack,check,conntrack,daemon,dissect,explore,fabric,host,ifstate,lab,netns,report,supervisor,timeline,tool,uverbs,verdict,vswitch}/**"
             - "!$test"
           list-mode: lax
-          allow: [github.com/gorxe/gorxe/internal/checksum, github.com/gorxe/gorxe/internal/drop, github.com/gorxe/gorxe/roce$, github.com/gorxe/gorxe/roce/mad, github.com/gorxe/gorxe/internal/chans, github.com/gorxe/gorxe/internal/private, github.com/gorxe/gorxe/internal/loopback]
+          allow: [github.com/gorxe/gorxe/internal/checksum, github.com/gorxe/gorxe/internal/drop, github.com/gorxe/gorxe/roce$, github.com/gorxe/gorxe/roce/mad, github.com/gorxe/gorxe/internal/rundir, github.com/gorxe/gorxe/internal/chans, github.com/gorxe/gorxe/internal/private, github.com/gorxe/gorxe/internal/loopback]
           deny: [{ pkg: github.com/gorxe/gorxe, desc: *order }]
         internal-2:
           files: ["${base-path}/internal/attach/**", "${base-path}/internal/callstack/**", "${base-path}/internal/ifstate/**", "${base-path}/internal/netns/**", "!$test"]
@@ -289,6 +289,7 @@ linters:
           allow:
             [
               *backlog, *chans, *checksum, *cmports, *ctlsock, *diagnose, *drop, *dscp, *escape, *inject, *memlock, *netdev, *osmem, *plural, *private, *procmem, *recent, *shaping, *spin, *attach, *callstack, *ifstate, *netns, *check, *conntrack, *dissect, *fabric, *vswitch, *explore, *host, *report, *timeline, *verdict, *supervisor, *uverbs,
+              github.com/gorxe/gorxe/internal/rundir,
               &daemon github.com/gorxe/gorxe/internal/daemon,
               &devices github.com/gorxe/gorxe/internal/supervisor/devices,
             ]

@@ -86,7 +86,8 @@ func (m machine) describeAdapter(dir, name, netdev string, trouble Verdict) Find
 	device, driver := path.Base(dir), cmp.Or(m.target(dir+"/device/driver"), "unknown")
 	handle := m.target(dir+"/device/subsystem") + "/" + m.target(dir+"/device")
 	set := "`devlink dev param set " + handle + " name enable_roce value false cmode "
-	verb, steps := "keeps", ""
+	verb := "keeps"
+	var steps string
 	switch driver {
 	case "mlx5_core", "mlx5_core.sf":
 		steps = "run " + set + "driverinit` and `devlink dev reload " + handle + "`, which takes the interface down"
