@@ -168,11 +168,15 @@ func (e *explorer) examine(ctx context.Context, p *explore.Plan) (passed, stop b
 	return passed, e.failed()
 }
 
-// checkPeer ends the search if a real peer has stopped serving, since every later case would get the blame.
+// checkPeer ends the search if a real peer has stopped serving, since every later case would get
+// the blame. A peer that is only slow for a moment has a second try.
 func (e *explorer) checkPeer(ctx context.Context, after string) {
-	if t := e.run(ctx, explore.NewPlan(nil), nil, nil); t != nil && (t.CutShort != nil || t.Status.ExitStatus() != 0) {
-		e.fail(fmt.Errorf("after %s the command fails without faults too, so that case or the one before has broken the peer; restart it", after))
+	for range 2 {
+		if t := e.run(ctx, explore.NewPlan(nil), nil, nil); t == nil || t.CutShort == nil && t.Status.ExitStatus() == 0 {
+			return
+		}
 	}
+	e.fail(fmt.Errorf("after %s the command fails without faults too, so that case or the one before has broken the peer; restart it", after))
 }
 
 // better returns what to report of two runs of a case, of which the first has not passed.
