@@ -8,7 +8,7 @@ FUZZPKGS ?= ./...
 # A regular expression that picks the interop tests to run.
 RUN ?= .
 # The interop tests that `make interop-quick` leaves out. Most boot a guest of their own.
-SLOW := ^Test(DecodeKernelMirrors|DoctorOnASoundPath|DoctorNames.*|ExecAgainstKernel|GIDParity|IPsecIsNotBypassed|LinkDownIncident|OnNICs|PackageByGoInstall|PingAgainstKernelRping|Probe|ProgramsOutliveTheirDaemon|UDPLinkOnEachKernel|RsocketLoss.*|RsocketOnKernel|Uppers|VerbsLinux61)$$
+SLOW := ^Test(DecodeKernelMirrors|DoctorOnASoundPath|DoctorNames.*|ExecAgainstKernel|ExploreKernel|GIDParity|IPsecIsNotBypassed|LinkDownIncident|OnNICs|PackageByGoInstall|PingAgainstKernelRping|Probe|ProgramsOutliveTheirDaemon|UDPLinkOnEachKernel|RsocketLoss.*|RsocketOnKernel|Uppers|VerbsLinux61)$$
 # How many times in a row `make race` runs the tests.
 RUNS ?= 1
 # How long `make soak` runs.
@@ -21,7 +21,7 @@ RELEASE ?= 81add39
 DIST ?= dist
 ARCHES ?= amd64 arm64
 
-.PHONY: build test race cover lint interop interop-quick interop-rtrs interop-explore interop-service pyverbs-lists exec-overhead fuzz bench soak docs dist apicheck vuln
+.PHONY: build test race cover lint interop interop-quick interop-rtrs interop-explore interop-targets interop-service pyverbs-lists exec-overhead fuzz bench soak docs dist apicheck vuln
 
 build:
 	CGO_ENABLED=0 go build -trimpath -o gorxe ./cmd/gorxe
@@ -65,12 +65,18 @@ interop-quick:
 
 # Debian ships no RTRS modules. The first run downloads its kernel source and builds them.
 interop-rtrs:
-	test/rig/storage-peers rtrs
+	test/rig/storage-peers rtrs-6.12
 	go test -tags interop,rtrs -count=1 -timeout 20m -run TestProbeRTRS $(TESTFLAGS) ./test/interop
 
-# Searches the echo service with each of its bugs, and ten times for equal outcomes.
+# Searches the echo service with each of its bugs, and ten times for equal outcomes, and repeats
+# the bugs of real programs.
 interop-explore:
 	go test -tags interop,long -count=1 -timeout 30m -run '^TestExplore' $(TESTFLAGS) ./test/interop
+
+# Searches the five targets of Linux 7.3, with one guest on each processor. RUN picks protocols.
+interop-targets:
+	test/rig/storage-peers rtrs-7.3
+	go test -tags interop,long -count=1 -timeout 4h -run '^TestKernelTargetsSurviveFaults$$/$(RUN)' $(TESTFLAGS) ./test/interop
 
 # Installs, crashes, upgrades and purges the package under systemd in a guest.
 interop-service: $(CACHE)/dist-$(RELEASE)

@@ -29,6 +29,16 @@ unpack() {
 	rm -- *.deb
 }
 
+# unpack_with_dependencies PACKAGE... unpacks all that they need too. With an empty status
+# file, apt lists every dependency.
+unpack_with_dependencies() {
+	local packages
+	packages=$(apt-get -s "${apt[@]}" -o Dir::State::status=/dev/null install --no-install-recommends "$@" |
+		awk '$1 == "Inst" { print $2 }')
+	# shellcheck disable=SC2086 # one word each
+	unpack $packages
+}
+
 # fill DIR COMMAND runs COMMAND in an empty directory that then becomes DIR, unless DIR exists.
 fill() {
 	mkdir -p "${1%/*}"
