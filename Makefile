@@ -8,7 +8,7 @@ FUZZPKGS ?= ./...
 # A regular expression that picks the interop tests to run.
 RUN ?= .
 # The interop tests that `make interop-quick` leaves out. Most boot a guest of their own.
-SLOW := ^Test(DecodeKernelMirrors|DoctorOnASoundPath|DoctorNames.*|ExecAgainstKernel|ExploreKernel|GIDParity|IPsecIsNotBypassed|LinkDownIncident|OnNICs|PackageByGoInstall|PingAgainstKernelRping|Probe|ProgramsOutliveTheirDaemon|UDPLinkOnEachKernel|RsocketLoss.*|RsocketOnKernel|Uppers|VerbsLinux61)$$
+SLOW := ^Test(DecodeKernelMirrors|DoctorOnASoundPath|DoctorNames.*|ExecAgainstKernel|ExploreKernel|GIDParity|IPsecIsNotBypassed|LinkDownIncident|OnNICs|PackageByGoInstall|PingAgainstKernelRping|Probe|ProgramsOutliveTheirDaemon|UDPLinkOnEachKernel|RsocketLoss.*|RsocketOnKernel|Tutorial|Uppers|VerbsLinux61)$$
 # How many times in a row `make race` runs the tests.
 RUNS ?= 1
 # How long `make soak` runs.
@@ -21,13 +21,17 @@ RELEASE ?= 81add39
 DIST ?= dist
 ARCHES ?= amd64 arm64
 
-.PHONY: build test race cover lint interop interop-quick interop-rtrs interop-explore interop-targets interop-service pyverbs-lists exec-overhead fuzz bench soak docs dist apicheck vuln
+.PHONY: build test test-arm64 race cover lint interop interop-quick interop-rtrs interop-explore interop-targets interop-service pyverbs-lists exec-overhead fuzz bench soak docs dist apicheck vuln
 
 build:
 	CGO_ENABLED=0 go build -trimpath -o gorxe ./cmd/gorxe
 
 test:
 	go test $(TESTFLAGS) ./...
+
+# In an emulated guest, which needs qemu-system-arm. The first run downloads Debian 13 for it.
+test-arm64:
+	test/rig/arm64-tests
 
 # The race detector needs a C compiler.
 race:
