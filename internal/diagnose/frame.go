@@ -15,8 +15,10 @@ const (
 	etherVLAN   = 0x8100
 	etherQinQ   = 0x88a8
 	vlanIDMask  = 0x0fff
+)
 
-	// The EtherTypes that are a mistake.
+// The EtherTypes that are a mistake.
+const (
 	EtherRoCEv1      = 0x8915
 	EtherSwappedIPv4 = 0x0008
 	EtherSwappedIPv6 = 0xdd86
