@@ -22,6 +22,11 @@ const (
 // Flush is what an [OpFlush] request asks for. Its completion says that the QP's
 // earlier writes to the range have that placement. A gorxe peer executes no later
 // request before then.
+//
+// A FLUSH counts against the depth for READs and atomics. [QP.Connect] gives a QP both rights
+// to flush, and so does the connection manager if the QP has responder resources. A gorxe peer
+// answers [FlushGlobal] at once. For [FlushPersistent] it first calls [PersistentMemory.Sync],
+// so the QP's timeout must outlast that. If Sync fails, the status is REM_OP_ERR.
 type Flush struct {
 	// Length is the size of the range, which starts at [SendWR.Remote].
 	Length uint32

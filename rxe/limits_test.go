@@ -8,7 +8,7 @@ import (
 	"github.com/gorxe/gorxe/rxe"
 )
 
-// These tests go through the table of limits in docs/verbs.md, with its numbers.
+// These tests go through the table of limits in docs/limits.md, with its numbers.
 // The rows that need the device's insides are in capacity_test.go.
 
 func TestDepthLimit(t *testing.T) {

@@ -218,7 +218,9 @@ func TestLongFatPipe(t *testing.T) {
 	}
 }
 
-// TestRandomLoads draws each dimension from a logarithmic scale.
+// TestRandomLoads draws each dimension from a logarithmic scale: 10 Mbit/s to 25 Gbit/s, up to
+// 50 ms, 64 peers and 10,000 QPs. No request may fail, and a long run on a short path must use
+// 0.8 of the link and send at most 1.1 times the payload. -load-seeds runs more loads.
 func TestRandomLoads(t *testing.T) {
 	for seed := range *loadSeeds {
 		randomLoad(rand.New(rand.NewPCG(seed, 14))).test(t)

@@ -50,6 +50,8 @@ type QPConfig struct {
 	// LateAcks lets two RC QPs that both have it save frames in a quick exchange of unsignalled
 	// messages: a reply carries the ACK of its request. A message may then be shown up to 0.5 ms
 	// before its ACK leaves, and fails at its sender if the program ends without closing the QP.
+	// An exchange is quick after 48 requests and replies, each within 0.5 ms. The option needs a
+	// SendDepth of at least 4, and does nothing with [Config.NoProbes].
 	LateAcks bool
 }
 

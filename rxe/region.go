@@ -30,7 +30,7 @@ const (
 	AccessFlushGlobal     Access = 1 << 8
 	AccessFlushPersistent Access = 1 << 9
 
-	// AccessRemote is every kind of remote access to data.
+	// AccessRemote is every kind of remote access to data. It has neither right to flush.
 	AccessRemote = AccessRemoteWrite | AccessRemoteRead | AccessRemoteAtomic
 
 	accessFlush   = AccessFlushGlobal | AccessFlushPersistent

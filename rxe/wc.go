@@ -83,6 +83,23 @@ func (o WCOp) String() string { return nameOf(wcOpNames, o) }
 func (o WCOp) IsRecv() bool { return o&WCRecv != 0 }
 
 // Status is the verbs code for the outcome of a request.
+//
+// On RC, a request that the responder refuses fails the QP at both ends. It touches no
+// memory outside the receive, or outside the range that its key allows:
+//
+//	Mistake                        NAK   Requester        Responder
+//	SEND larger than the receive   0x61  REM_INV_REQ_ERR  LOC_LEN_ERR on the receive
+//	Invalid request                0x61  REM_INV_REQ_ERR  event QP_REQ_ERR
+//	Access violation               0x62  REM_ACCESS_ERR   event QP_ACCESS_ERR
+//	Receive with a bad key         0x63  REM_OP_ERR       LOC_PROT_ERR on the receive
+//
+// A request is invalid for its order of opcodes, length or alignment, if the QP does not allow
+// it, if it is one READ too many, or if it is a FLUSH of an unknown placement type or
+// selectivity level. An access violation is a wrong key, PD, right or range, or the
+// invalidation of a key that does not allow it. A receive that it took gets LOC_ACCESS_ERR.
+//
+// On UC and UD such packets are dropped, and only the receiver's own mistakes fail its QP:
+// a receive with a bad key or, on UC, one that is too small.
 type Status uint8
 
 // The outcomes of a request.

@@ -74,6 +74,11 @@ func (r Report) String() string {
 //
 // The body must keep to the rules of synctest: it makes its own channels and timers,
 // and blocks where it waits. Call Explore outside any bubble, and once in a test.
+// After a minute of real time in which a case sends no packet, Explore reports where its
+// goroutines are, and stops.
+//
+// A panic in the body or in [Host.Go] fails the case. When the body returns, the packets in
+// flight get ten times the latency to arrive and be answered. Keep-alives make no cases.
 func Explore(t *testing.T, body func(t T, net *Network), opts ...Option) Report {
 	t.Helper()
 	s := newSearch(t, body, opts)

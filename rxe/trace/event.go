@@ -44,7 +44,8 @@ const (
 	SRQShort Name = "srq_short"
 	// AsyncEvent has the event's verbs name in Status, and Detail.
 	AsyncEvent Name = "async_event"
-	// PacketDrop has the reason in Status, and Src, Dst, QPN and Detail.
+	// PacketDrop has the reason in Status, and Src, Dst and QPN. Up to 100 a second of
+	// each reason have the packet's values in Detail.
 	PacketDrop Name = "packet_drop"
 
 	// BufferChanged is a send whose buffer the program changed before a strict device

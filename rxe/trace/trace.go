@@ -3,6 +3,13 @@
 // Events have the names of the kernel's tracepoints where it has them, so that
 // a trace can be laid beside a kernel's. While no [Recorder] is attached,
 // tracing costs one branch for each event.
+//
+// The text of CM events differs from the kernel's in these ways:
+//
+//   - cm.id is the ID's serial number among all objects of its tracer.
+//   - cm_qp_create has only qp_num after the addresses.
+//   - lap_state is always LAP_UNINIT, and the consumer always returns 0.
+//   - cm_event_done means that an event was queued, not that the program has handled it.
 package trace
 
 import (

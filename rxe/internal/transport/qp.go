@@ -97,7 +97,7 @@ type QP struct {
 	req      requester
 	resp     responder
 	exchange exchange
-	ipID     uint16 // consecutive IDs let the link pack packets into super-frames
+	ipID     uint16 // consecutive, as the ICRC covers it and the kernel numbers a super-frame's packets so
 	packed   bool   // some may have been
 	// queue is the batch that has the QP's queued copies, or nil if there are none.
 	queue *Batch
