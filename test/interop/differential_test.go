@@ -48,8 +48,8 @@ func TestExecDifferential(t *testing.T) {
 		if !met[known.pattern] {
 			t.Errorf("no run shows the known difference %q: remove it, or add a call that shows it", known.pattern)
 		}
-		if !strings.Contains(string(page), "| "+known.matter+" |") {
-			t.Errorf("docs/differences.md has no row for %q", known.matter)
+		if !strings.Contains(string(page), "\n- **"+known.matter+":** ") {
+			t.Errorf("docs/differences.md has no entry for %q", known.matter)
 		}
 	}
 }
@@ -119,7 +119,7 @@ func differences(kernel, ours string) (all []string) {
 
 // knownDifference is a kind of call on which gorxe differs from Linux on purpose.
 type knownDifference struct {
-	matter   string // its row in docs/differences.md, which has the reason
+	matter   string // its entry in docs/differences.md, which has the reason
 	pattern  string // for what [differences] returns
 	diverges bool   // later calls of the run cannot be compared
 }

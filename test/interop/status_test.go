@@ -15,8 +15,8 @@ func (x *exchange) either(s side, specified, kernels rxe.Status) rxe.Status {
 	return specified
 }
 
-// statuses makes the mistakes of docs/differences.md's tables, and so checks
-// both of their columns.
+// statuses makes the mistakes of docs/differences.md, and so checks what that
+// says of both gorxe and Linux.
 func (x *exchange) statuses() {
 	wrongKey := x.target(0)
 	wrongKey.RKey ^= 1
