@@ -52,6 +52,9 @@ func (m *Manager) dial(ctx context.Context, address string, cfg *ConnConfig) (*C
 	if err != nil {
 		return nil, err
 	}
+	if p := peers[0]; p.Addr() == netip.IPv6Unspecified() { // this host, whose listener may have only IPv4
+		peers = append(peers, netip.AddrPortFrom(netip.IPv4Unspecified(), p.Port()))
+	}
 	var unreachable []error
 	var firstFailure error // of a handshake, which says more
 	for i, peer := range peers {

@@ -77,3 +77,23 @@ func TestASimulatedNetworkNeverAsksTheMachinesResolver(t *testing.T) {
 		})
 	}
 }
+
+func TestDialWithoutAHostReachesEitherFamily(t *testing.T) {
+	for _, address := range []string{":7", "0.0.0.0:7", "127.0.0.1:7", "[::1]:7"} {
+		inWorld(t, func(w *world, a, _ *host) {
+			l := must(a.Listen(address, cm.ListenConfig{}))
+			defer l.Close()
+			accepted := make(chan *cm.Conn, 1)
+			go func() {
+				c, _ := l.Accept(w.t.Context())
+				accepted <- c
+			}()
+			c, err := a.Dial(w.t.Context(), ":7", cm.ConnConfig{})
+			if err != nil {
+				w.t.Fatalf("with a listener at %s: %v", address, err)
+			}
+			check(c.Close())
+			check((<-accepted).Close())
+		})
+	}
+}
