@@ -4,6 +4,7 @@ import (
 	"fmt"
 	"net"
 	"os"
+	"slices"
 	"sync"
 	"syscall"
 	"time"
@@ -208,7 +209,10 @@ func (w *sender) build(packets []Packet, skip, limit int) (frames, iovecs int) {
 			joined = count
 		}
 		iov := w.iovecs[iovecs:iovecs]
-		if w.udp != nil {
+		if u := w.udp; u != nil {
+			if u.isSwapped(run.Data) || slices.ContainsFunc(packets[1:joined], func(p Packet) bool { return u.isSwapped(p.Data) }) {
+				break
+			}
 			iov = w.buildDatagram(frames, iov, &h, run, packets[1:joined])
 		} else {
 			if w.via.VLAN != 0 {

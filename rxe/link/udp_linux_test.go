@@ -115,6 +115,17 @@ func TestUDPSendsRunsAndGivesThemBackUnchanged(t *testing.T) {
 	}
 }
 
+func TestUDPSendsTheSameBytesTwice(t *testing.T) {
+	needSuperFrames(t)
+	p := mixedPair(t, netnstest.Pair(t, 0), KindUDP, KindPacket)
+	p.carry(t, addrB4, 8) // the first frame of a flow leaves alone
+	want, singles := p.a.packetsTo(t, addrB4, repeat(1024, 3)...), p.a.packetsTo(t, addrB4, repeat(1024, 3)...)
+	run := singles[0]
+	run.Segment, run.Data = len(run.Data), run.Data[:3*len(run.Data)]
+	p.a.Send(slices.Concat([]Packet{run, run}, singles))
+	p.b.expect(t, slices.Concat(want, want, want))
+}
+
 func TestUDPTakesWhatGROHasJoined(t *testing.T) {
 	needSuperFrames(t)
 	hosts := netnstest.Pair(t, 0)

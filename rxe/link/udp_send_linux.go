@@ -6,6 +6,7 @@ import (
 	"fmt"
 	"net"
 	"net/netip"
+	"slices"
 	"syscall"
 	"unsafe"
 
@@ -65,6 +66,15 @@ func (u *udpSender) restore() {
 	}
 	clear(u.swapped) // they would keep the caller's memory alive
 	u.swapped, u.icrcs = u.swapped[:0], u.icrcs[:0]
+}
+
+// isSwapped reports whether data is part of a run that waits for restore, as when a caller sends
+// one run twice. Its frame must then be built afterwards.
+func (u *udpSender) isSwapped(data []byte) bool {
+	start := func(b []byte) uintptr { return uintptr(unsafe.Pointer(unsafe.SliceData(b))) }
+	return slices.ContainsFunc(u.swapped, func(s swap) bool {
+		return start(data) < start(s.run.Data)+uintptr(len(s.run.Data)) && start(s.run.Data) < start(data)+uintptr(len(data))
+	})
 }
 
 // sendDatagrams sends w.run, and sets w.taken and w.err.
