@@ -10,6 +10,7 @@ import (
 	"net/http"
 	"net/netip"
 	"os"
+	"time"
 
 	"github.com/gorxe/gorxe/cm"
 	"github.com/gorxe/gorxe/rsocket"
@@ -73,6 +74,41 @@ func Example_http() {
 	defer response.Body.Close()
 	io.Copy(os.Stdout, response.Body)
 	// Output: you asked for /hello
+}
+
+// A Read that meets its deadline leaves the connection usable.
+func ExampleConn() {
+	m, stop := open()
+	defer stop()
+
+	l := must(rsocket.Listen(m, ":7471"))
+	defer l.Close()
+	client := must(rsocket.Dial(context.Background(), m, "192.0.2.1:7471"))
+	server := must(l.Accept())
+	defer server.Close()
+
+	server.SetReadDeadline(time.Now().Add(time.Millisecond))
+	_, err := server.Read(make([]byte, 1))
+	fmt.Println(errors.Is(err, os.ErrDeadlineExceeded))
+
+	server.SetReadDeadline(time.Time{})
+	fmt.Fprintln(client, "late")
+	client.Close()
+	io.Copy(os.Stdout, server)
+	// Output:
+	// true
+	// late
+}
+
+// A server with many clients can limit its memory, and notice sooner that one is gone.
+func ExampleConfig() {
+	m, stop := open()
+	defer stop()
+
+	l := must(rsocket.Config{Buffer: 64 << 10, KeepAlive: 2 * time.Second}.Listen(m, "192.0.2.1:7471"))
+	defer l.Close()
+	fmt.Println(l.Addr())
+	// Output: 192.0.2.1:7471
 }
 
 func ExampleConn_CloseWrite() {
