@@ -36,6 +36,8 @@ type Conn struct {
 	sendCQ, recvCQ *rxe.CQ
 	ownPD          *rxe.PD
 	ownCQ          *rxe.CQ
+	// defaultKeepAlive is what a KeepAlive of zero stands for.
+	defaultKeepAlive time.Duration
 
 	settled chan struct{} // closed when the handshake is over, either way
 	done    chan struct{}
@@ -85,6 +87,7 @@ func (c *Conn) build(cfg *ConnConfig) (err error) {
 		return err
 	}
 	c.watchQP()
+	c.defaultKeepAlive = cfg.defaultKeepAlive()
 	if err := c.SetKeepAlive(cfg.KeepAlive); err != nil || cfg.Setup == nil {
 		return err
 	}

@@ -50,10 +50,10 @@ type ConnConfig struct {
 	// MinRNRTimer is as for [ID.SetMinRNRTimer], but zero means 0.64 ms.
 	MinRNRTimer roce.RNRTimer
 	// KeepAlive is how long the peer may be silent before it is asked whether it is still
-	// there. As in [net.Dialer], zero means 15 s and a negative time means never. If no
-	// answer comes in as long again, and in at least a second, the QP fails with
-	// [syscall.ETIMEDOUT]. Any RC peer answers, and neither side's queues see anything of it.
-	// UC has no keep-alive.
+	// there. As in [net.Dialer], a negative time means never, and zero means 15 s, or eight
+	// times ACKTimeout if that is longer. If no answer comes in as long again, and in at least
+	// a second, the QP fails with [syscall.ETIMEDOUT]. Any RC peer answers, and neither side's
+	// queues see anything of it. UC has no keep-alive.
 	KeepAlive time.Duration
 	// TOS is the traffic class for Dial, which counts for both directions.
 	TOS uint8

@@ -26,8 +26,13 @@ func (c *Conn) SetKeepAlive(d time.Duration) error {
 // applyKeepAlive waits for the end of the handshake, which has timers of its own.
 func (c *Conn) applyKeepAlive() {
 	if c.established && c.qp != nil && c.id.qpType == rxe.RC {
-		private.Of(c.qp).SetKeepAlive(max(cmp.Or(c.keepAlive, defaultKeepAlive), 0))
+		private.Of(c.qp).SetKeepAlive(max(cmp.Or(c.keepAlive, c.defaultKeepAlive), 0))
 	}
+}
+
+// defaultKeepAlive does not cut short the retries that a long ACKTimeout asks for.
+func (cfg *ConnConfig) defaultKeepAlive() time.Duration {
+	return max(defaultKeepAlive, (maxRetryCount+1)*cfg.ACKTimeout.Duration())
 }
 
 func checkKeepAlive(t rxe.QPType, d time.Duration) error {

@@ -96,6 +96,38 @@ func TestKeepAliveOutlastsAShortOutage(t *testing.T) {
 	}
 }
 
+func TestDefaultKeepAliveLeavesRetriesTheirTime(t *testing.T) {
+	inWorld(t, func(w *world, a, b *host) {
+		cfg := cm.ConnConfig{ACKTimeout: 23} // 34 s
+		client, server := pair(a, b, serverAddress, cfg, cfg)
+		a.fault("drop")
+		check(client.QP().PostSend(rxe.SendWR{}))
+		time.Sleep(3 * time.Minute)
+		a.faults.Clear()
+		check(completion(w.t, client.CQ()).Err)
+
+		a.fault("drop")
+		time.Sleep(10 * time.Minute)
+		fails(w.t, server.Err(), syscall.ETIMEDOUT, "keep-alives")
+		a.faults.Clear()
+		check(errors.Join(client.Close(), server.Close()))
+		time.Sleep(time.Hour) // the timewait is as patient
+	})
+}
+
+// Otherwise synctest could not report a deadlock.
+func TestKeepAlivesComeToAnEndInABubble(t *testing.T) {
+	inEmptyWorld(t, func(w *world) {
+		a, b := w.host(), w.host()
+		client, _ := pair(a, b, serverAddress, cm.ConnConfig{KeepAlive: time.Second}, cm.ConnConfig{KeepAlive: -1})
+		time.Sleep(3 * time.Hour)
+		sent := a.dev.Counters().PacketsSent
+		time.Sleep(time.Hour)
+		equal(w.t, "the packets", a.dev.Counters().PacketsSent, sent)
+		check(client.Err())
+	})
+}
+
 func TestTrafficReplacesKeepAlives(t *testing.T) {
 	inWorld(t, func(w *world, a, b *host) {
 		client, _ := pair(a, b, serverAddress, cm.ConnConfig{}, cm.ConnConfig{})

@@ -5,6 +5,7 @@ import (
 	"slices"
 	"time"
 
+	"github.com/gorxe/gorxe/internal/chans"
 	"github.com/gorxe/gorxe/internal/private"
 	"github.com/gorxe/gorxe/rxe/link"
 	"github.com/gorxe/gorxe/rxe/trace"
@@ -88,9 +89,14 @@ func (qp *privateQP) NotifyStop(f func()) {
 // answer comes. Zero ends that.
 func (p *privateQP) SetKeepAlive(idle time.Duration) {
 	qp := (*QP)(p)
+	// While keep-alives go on, virtual time never stops, and synctest cannot report a deadlock.
+	maxRounds := 0
+	if qp.dev.inMemory && chans.InBubble() {
+		maxRounds = 10_000
+	}
 	qp.mu.Lock()
 	qp.beginBurstLocked()
 	now := qp.dev.now()
-	qp.proto.SetKeepAlive(now, idle)
+	qp.proto.SetKeepAlive(now, idle, maxRounds)
 	qp.finishBurst(now)
 }

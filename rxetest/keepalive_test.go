@@ -36,7 +36,7 @@ func TestKeepAlivesAreNoCases(t *testing.T) {
 			time.Sleep(idle)
 		}, rxetest.Faults(rxetest.Duplicate)).Packets
 	}
-	if short, long := packets(time.Second), packets(5*time.Minute); short != long {
+	if short, long := packets(time.Second), packets(5*time.Minute+time.Second); short != long {
 		t.Errorf("%d packets, and %d after a pause", short, long)
 	}
 }
@@ -45,7 +45,7 @@ func TestKeepAlivesStayOffTheLadder(t *testing.T) {
 	if isChild() {
 		virtual(t, func(t rxetest.T, net *rxetest.Network) {
 			connected(t, net, cm.ConnConfig{})
-			time.Sleep(time.Hour)
+			time.Sleep(time.Hour + time.Second) // between two, or one might meet the closed QP
 			t.Error("on purpose")
 		})
 		return

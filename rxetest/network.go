@@ -63,11 +63,7 @@ func NewNetwork(t T, opts ...Option) *Network {
 	if err := s.take(opts); err != nil {
 		t.Fatalf("rxetest: %v", err)
 	}
-	n := newNetwork(t, &s, nil, timeline.New(timelineSize))
-	if inBubble() {
-		n.boundKeepAlives()
-	}
-	return n
+	return newNetwork(t, &s, nil, timeline.New(timelineSize))
 }
 
 func newNetwork(t T, s *settings, p *explore.Plan, record *timeline.Timeline) *Network {

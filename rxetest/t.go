@@ -3,8 +3,8 @@ package rxetest
 import (
 	"context"
 	"testing"
-	"time"
 
+	"github.com/gorxe/gorxe/internal/chans"
 	"github.com/gorxe/gorxe/internal/netns"
 	"github.com/gorxe/gorxe/internal/netns/netnstest"
 )
@@ -68,5 +68,4 @@ func skip(t T, err error) {
 	t.Fatalf("rxetest: %v", err)
 }
 
-// inBubble reports whether time is that of testing/synctest, which starts in 2000 by UTC.
-func inBubble() bool { return time.Now().UTC().Year() == 2000 }
+func inBubble() bool { return chans.InBubble() }

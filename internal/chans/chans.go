@@ -73,3 +73,6 @@ func (b *Broadcast) Raise() {
 		b.c = nil
 	}
 }
+
+// InBubble reports whether time is that of testing/synctest, which starts in 2000 by UTC.
+func InBubble() bool { return time.Now().UTC().Year() == 2000 }

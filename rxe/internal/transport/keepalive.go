@@ -26,13 +26,22 @@ type keepAlive struct {
 	tries      int // since heard
 	due        bool
 	unanswered int // how many acknowledgements may still come
+
+	// After maxRounds silences with no request in either direction, the QP asks no more
+	// until there is one. 0 means no limit.
+	rounds, maxRounds int
+	psns              [2]roce.PSN // during those rounds
 }
 
 // SetKeepAlive has an RC QP ask for its peer after a silence of idle, counted from now. 0 ends that.
-func (q *QP) SetKeepAlive(now Time, idle time.Duration) {
+// Unless maxRounds is 0, it does so only that many times between two requests.
+func (q *QP) SetKeepAlive(now Time, idle time.Duration, maxRounds int) {
 	const century = 100 * 365 * 24 * time.Hour // and no deadline overflows
-	q.keepAlive = keepAlive{idle: min(idle, century), heard: now, unanswered: q.keepAlive.unanswered}
+	q.keepAlive = keepAlive{idle: min(idle, century), heard: now, unanswered: q.keepAlive.unanswered, maxRounds: maxRounds}
 }
+
+// nextPSNs changes with every request, of either side.
+func (q *QP) nextPSNs() [2]roce.PSN { return [2]roce.PSN{q.req.end, q.resp.psn} }
 
 func (k *keepAlive) hear(now Time) { k.heard, k.tries = now, 0 }
 
@@ -51,10 +60,12 @@ func (q *QP) keepAliveDeadline() Time {
 	switch k := &q.keepAlive; {
 	case k.idle == 0 || q.state != RTS && q.state != SQD:
 		return 0
-	case k.tries == 0:
-		return k.heard + k.idle
-	default:
+	case k.tries > 0:
 		return k.askedAt + max(k.idle, minKeepAliveWait)/keepAliveTries
+	case k.maxRounds > 0 && k.rounds >= k.maxRounds && k.psns == q.nextPSNs():
+		return 0
+	default:
+		return k.heard + k.idle
 	}
 }
 
@@ -63,6 +74,12 @@ func (q *QP) expireKeepAlive(now Time) {
 	k := &q.keepAlive
 	if deadline := q.keepAliveDeadline(); deadline == 0 || now < deadline {
 		return
+	}
+	if k.psns != q.nextPSNs() {
+		k.psns, k.rounds = q.nextPSNs(), 0
+	}
+	if k.tries == 0 {
+		k.rounds++
 	}
 	if k.tries < keepAliveTries {
 		k.tries, k.askedAt, k.due = k.tries+1, now, true

@@ -12,7 +12,7 @@ import (
 // Kernel rxe's answer has the PSN of the last request other than a READ, or 0xffffff.
 func TestAnyPSNAnswersAKeepAlive(t *testing.T) {
 	s := newScript(t)
-	s.qp.SetKeepAlive(s.now, 8*time.Second)
+	s.qp.SetKeepAlive(s.now, 8*time.Second, 0)
 	for _, psn := range []roce.PSN{1<<24 - 1, 1<<24 - 1000, 0, 1000} { // relative to the first
 		s.sleep(15 * time.Second)
 		if sent, p := len(s.drain()), s.packet(0); sent != 8 || !p.IsKeepAlive() || p.PSN != outPSN.Add(-1) {
@@ -31,4 +31,25 @@ func TestAnyPSNAnswersAKeepAlive(t *testing.T) {
 	s.expectState(transport.RTS)
 	s.sleep(1)
 	s.expectState(transport.Error)
+}
+
+func TestARequestRenewsTheRoundsOfKeepAlives(t *testing.T) {
+	s := newScript(t)
+	s.qp.SetKeepAlive(s.now, time.Second, 3)
+	for psn := range roce.PSN(2) {
+		asked := 0
+		for range 10 {
+			if s.sleep(time.Second); len(s.drain()) > 0 {
+				asked++
+				s.send(ack(psn.Add(-1)))
+			}
+		}
+		if asked != 3 || s.qp.Deadline() != 0 {
+			t.Fatalf("%d rounds, and then the deadline %v", asked, s.qp.Deadline())
+		}
+		s.post(request(1, transport.OpSend, 8))
+		s.send(ack(psn))
+		s.expect(1, transport.Success)
+		s.drain()
+	}
 }
