@@ -49,8 +49,9 @@ func TestKernelTargetsSurviveFaults(t *testing.T) {
 			if k.protocol == "rtrs" {
 				startRTRS(t, r, rig.StoragePeers(t, "rtrs-"+rig.Linux73))
 			}
-			// To the peer a link that is down is a crash. The budget ends before the guest does.
-			p := r.Host.Start(t, "%s--faults drop,duplicate,delay,crash --sample 0 --budget 50m --json --report %q -- gorxe probe %s %s %v",
+			// To the peer a link that is down is a crash. NVMe-oF takes 75 s to end a session,
+			// and the budget ends before the guest does.
+			p := r.Host.Start(t, "%s--faults drop,duplicate,delay,crash --sample 0 --timeout 2m --budget 50m --json --report %q -- gorxe probe %s %s %v",
 				explore, filepath.Join(t.ArtifactDir(), "cases.html"), k.protocol, k.flags, rig.GuestIPv4)
 			for p.Running() {
 				time.Sleep(time.Second)
