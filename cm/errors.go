@@ -145,7 +145,7 @@ func (e *StuckError) Error() string {
 
 // isDeadline makes a context's deadline [os.ErrDeadlineExceeded] too.
 func isDeadline(err, target error) bool {
-	return target == os.ErrDeadlineExceeded && errors.Is(err, context.DeadlineExceeded)
+	return errors.Is(target, os.ErrDeadlineExceeded) && errors.Is(err, context.DeadlineExceeded)
 }
 
 // netError makes any error a [net.Error].

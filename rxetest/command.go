@@ -7,8 +7,10 @@ import (
 	"log/slog"
 	"os"
 	"os/exec"
+	"slices"
 	"strings"
 
+	"github.com/gorxe/gorxe/internal/ctlsock"
 	"github.com/gorxe/gorxe/internal/supervisor"
 	"github.com/gorxe/gorxe/internal/timeline"
 )
@@ -76,6 +78,23 @@ func (c *Cmd) Start() *Program {
 	return p
 }
 
+// noDaemon is a control socket that cannot exist. Without one, rxe.Attach and the gorxe
+// command would take the machine's own daemon or interface.
+const noDaemon = os.DevNull + "/rxetest-has-no-daemon"
+
+func (c *Cmd) environ() []string {
+	cmd := exec.Cmd{Env: c.Env, Dir: c.Dir}
+	cmd.Env = cmd.Environ()
+	chosen := func(v string) bool {
+		socket, ok := strings.CutPrefix(v, ctlsock.Env+"=")
+		return ok && socket != os.Getenv(ctlsock.Env)
+	}
+	if !slices.ContainsFunc(cmd.Env, chosen) {
+		cmd.Env = append(cmd.Env, ctlsock.Env+"="+noDaemon)
+	}
+	return cmd.Environ()
+}
+
 func (c *Cmd) startLocked(p *Program) error {
 	h, n, open := c.host, c.host.net, os.Pipe
 	if c.Terminal {
@@ -89,7 +108,7 @@ func (c *Cmd) startLocked(p *Program) error {
 	p.on.hasPrograms.Store(true)
 	err = h.machine.Ports[0].Within(func() (err error) {
 		p.process, err = supervisor.Start(supervisor.Config{
-			Args: c.args, Env: (&exec.Cmd{Env: c.Env, Dir: c.Dir}).Environ(), Dir: c.Dir,
+			Args: c.args, Env: c.environ(), Dir: c.Dir,
 			Stdout: w, Stderr: w, Backend: p.on.server.Connect, Logger: slog.New(slog.NewTextHandler(&p.output, nil)),
 		})
 		return err

@@ -114,3 +114,12 @@ func TestATerminalShowsEachLineAtOnce(t *testing.T) {
 		t.Errorf("%v, with the output %q", err, p.Output())
 	}
 }
+
+func TestAProgramFindsNoDaemonOfTheMachine(t *testing.T) {
+	t.Setenv("GORXE_SOCKET", filepath.Join(t.TempDir(), "inherited"))
+	cmd := rxetest.NewNetwork(t).AddHost("a").Command(netnstest.Tool(t, "sh"), "-c", "echo $GORXE_SOCKET")
+	for want, env := range map[string][]string{"no-daemon": nil, "has-no-daemon": os.Environ(), "chosen": {"GORXE_SOCKET=chosen"}} {
+		cmd.Env = env
+		contains(t, must(cmd.Start().WaitLine(t.Context(), "")), want)
+	}
+}
