@@ -41,7 +41,7 @@ type AHAttr struct {
 	LearnedMAC roce.MAC
 
 	// TrafficClass is the DSCP and the ECN bits. A switch marks congestion only on packets that
-	// have an ECT bit. On RC such a mark draws a CNP, which slows the sender as a loss does.
+	// set an ECN bit. On RC such a mark draws a CNP, which slows the sender as a loss does.
 	TrafficClass uint8
 	// FlowLabel has 20 bits. On a connection it also decides the UDP source port.
 	FlowLabel uint32
