@@ -10,6 +10,7 @@ import (
 	"slices"
 	"strings"
 
+	"github.com/gorxe/gorxe/internal/chans"
 	"github.com/gorxe/gorxe/internal/ctlsock"
 	"github.com/gorxe/gorxe/internal/supervisor"
 	"github.com/gorxe/gorxe/internal/timeline"
@@ -58,7 +59,7 @@ func (h *Host) Start(name string, args ...string) *Program {
 func (c *Cmd) Start() *Program {
 	h, n := c.host, c.host.net
 	n.t.Helper()
-	if inBubble() {
+	if chans.InBubble() {
 		n.t.Fatalf("rxetest: Start needs real time, so it works neither under Explore nor in a synctest bubble")
 	}
 	p := &Program{name: fmt.Sprintf("%s on %v", c.args[0], h), terminal: c.Terminal, done: make(chan struct{})}

@@ -66,7 +66,7 @@ func (n *Network) awaitObjects() {
 		return nil
 	})
 	lull, grace := realLull, realGrace
-	if inBubble() {
+	if chans.InBubble() {
 		lull, grace = virtualLull, virtualGrace
 	}
 	if !n.hangsAt.IsZero() { // a leak must not pass for a hang

@@ -5,6 +5,7 @@ import (
 	"testing"
 	"time"
 
+	"github.com/gorxe/gorxe/internal/chans"
 	"github.com/gorxe/gorxe/internal/check"
 	"github.com/gorxe/gorxe/internal/explore"
 	"github.com/gorxe/gorxe/internal/report"
@@ -39,7 +40,7 @@ func newSearch(t *testing.T, body func(T, *Network), opts []Option) *search {
 	if err := s.take(append([]Option{Faults(Drop, Duplicate, Delay, LinkDown, Crash)}, opts...)); err != nil {
 		t.Fatalf("rxetest: %v", err)
 	}
-	if inBubble() {
+	if chans.InBubble() {
 		t.Fatal("rxetest: Explore makes a synctest bubble for each case, so call it outside of one")
 	}
 	return s

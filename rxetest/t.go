@@ -48,7 +48,7 @@ func Main(m *testing.M) int {
 // requireSandbox ends the test unless it can make a Veth network.
 func requireSandbox(t T) {
 	t.Helper()
-	if inBubble() {
+	if chans.InBubble() {
 		t.Fatalf("rxetest: Veth needs real time: leave it out, or make the network outside the synctest bubble")
 	}
 	if !netns.Inside() {
@@ -67,5 +67,3 @@ func skip(t T, err error) {
 	}
 	t.Fatalf("rxetest: %v", err)
 }
-
-func inBubble() bool { return chans.InBubble() }

@@ -47,7 +47,7 @@ func (n *Network) spawn(ctx context.Context, f func(context.Context)) <-chan str
 // awaitWorkers returns the goroutines that are still running after the grace.
 func (n *Network) awaitWorkers() []worker {
 	grace := realGrace
-	if inBubble() {
+	if chans.InBubble() {
 		grace = virtualGrace
 		time.Sleep(time.Nanosecond) // until all other goroutines have done what they can
 	}
