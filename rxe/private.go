@@ -87,16 +87,15 @@ func (qp *privateQP) NotifyStop(f func()) {
 
 // SetKeepAlive has an RC QP ask for its peer after a silence of idle, and fail if no
 // answer comes. Zero ends that.
-func (p *privateQP) SetKeepAlive(idle time.Duration) {
-	qp := (*QP)(p)
+func (qp *privateQP) SetKeepAlive(idle time.Duration) {
 	// While keep-alives go on, virtual time never stops, and synctest cannot report a deadlock.
 	maxRounds := 0
 	if qp.dev.inMemory && chans.InBubble() {
 		maxRounds = 10_000
 	}
 	qp.mu.Lock()
-	qp.beginBurstLocked()
+	(*QP)(qp).beginBurstLocked()
 	now := qp.dev.now()
 	qp.proto.SetKeepAlive(now, idle, maxRounds)
-	qp.finishBurst(now)
+	(*QP)(qp).finishBurst(now)
 }

@@ -99,9 +99,9 @@ func (p *Process) release(f *file) {
 	})
 }
 
-// newPipeFile returns a file and the end that is the program's.
-func (p *Process) newPipeFile(kind fileKind, recordSize int) (f *file, fd int, err error) {
-	f = p.newFile(kind)
+// addPipeFile gives a new file its pipe, and returns the end that is the program's. Other
+// goroutines can then find the file, so its other fields must be set.
+func (p *Process) addPipeFile(f *file, recordSize int) (_ *file, fd int, err error) {
 	if f.pipe, fd, err = newPipe(p.epoll, int32(f.id), recordSize); err != nil {
 		return nil, -1, err
 	}
@@ -148,12 +148,12 @@ func replyError(r uverbs.Reply) error {
 }
 
 func (p *Process) openCM(t thread) (*file, int, error) {
-	f, fd, err := p.newPipeFile(cmFile, 1)
+	f := p.newFile(cmFile)
+	f.rdev, f.opener = cmRdev, t.credentials()
+	f, fd, err := p.addPipeFile(f, 1)
 	if err != nil {
 		return nil, -1, err
 	}
-	f.rdev = cmRdev
-	f.opener = t.credentials()
 	if err := replyError(p.backend.Do(uverbs.Request{Action: uverbs.OpenCM, File: f.id})); err != nil {
 		closeFD(fd)
 		return nil, -1, err

@@ -114,7 +114,7 @@ func (p *Process) retire(f *file, o *uverbs.Object) []byte {
 }
 
 func (p *Process) giveEventFile(c *call, kind fileKind, recordSize int) (*file, int, error) {
-	f, fd, err := p.newPipeFile(kind, recordSize)
+	f, fd, err := p.addPipeFile(p.newFile(kind), recordSize)
 	if err == nil {
 		defer closeFD(fd)
 		var number int
