@@ -12,6 +12,7 @@ import (
 	"time"
 
 	"github.com/gorxe/gorxe/cm"
+	"github.com/gorxe/gorxe/internal/chans"
 	"github.com/gorxe/gorxe/internal/private"
 	"github.com/gorxe/gorxe/rxe"
 )
@@ -62,7 +63,7 @@ func newConn(m *cm.Manager, cfg Config) (*Conn, cm.ConnConfig) {
 // setup registers what the peer may write to at once. Dial calls it for each address that it tries.
 func (c *Conn) setup(conn *cm.Conn) (h hello, err error) {
 	c.conn, c.dev = conn, conn.Device()
-	c.lingers = private.Of(c.dev).InMemory()
+	c.lingers = private.Of(c.dev).InMemory() && chans.InBubble()
 	private.Of(c.dev).SetSink(conn.CQ(), (*inbound)(c))
 	if c.writer.table, err = conn.RegisterMR(make([]byte, segments*offerLen), peerWrites); err != nil {
 		return h, err
@@ -133,7 +134,7 @@ func (c *Conn) CloseWrite() error {
 // never waits for more than 30 s. It reports an error if data may not have arrived,
 // unless the peer has ended the connection itself.
 //
-// On a network in memory no peer outlives the program, so Close returns at once and
+// In a [testing/synctest] bubble, which no peer outlives, Close returns at once and
 // leaves the waiting to [cm.Manager.Close].
 func (c *Conn) Close() error {
 	var again bool
@@ -143,7 +144,7 @@ func (c *Conn) Close() error {
 	}
 	c.reading.interrupt()
 	c.writing.interrupt()
-	// net/http holds a mutex around Close. In a synctest bubble, a goroutine that then waits
+	// net/http holds a mutex around Close. In a bubble, a goroutine that then waits
 	// for that mutex stops the clock, and the acknowledgement would never come.
 	if c.lingers {
 		private.Of(c.mgr).Linger(c.conn, func() { _ = c.finish() })

@@ -223,7 +223,7 @@ func TestCloseDeliversWhatWasWritten(t *testing.T) {
 	})
 }
 
-func TestManagerFinishesACloseInMemory(t *testing.T) {
+func TestManagerFinishesACloseInABubble(t *testing.T) {
 	inBubble(t, func(t *testing.T, w *world) {
 		client, server := w.pair(Config{})
 		client.lingers = true

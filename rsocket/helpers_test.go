@@ -53,7 +53,7 @@ func (w *world) listen(cfg Config) net.Listener {
 	return l
 }
 
-// keep closes a connection when the test ends, and has it close as it would on an interface.
+// keep closes a connection when the test ends, and has it close as it would outside a bubble.
 func (w *world) keep(c net.Conn, err error) *Conn {
 	w.t.Helper()
 	w.must(err)
