@@ -1,10 +1,12 @@
 package daemon
 
 import (
+	"context"
 	"fmt"
 	"net"
 	"os"
 	"testing"
+	"time"
 
 	"golang.org/x/sys/unix"
 
@@ -12,6 +14,7 @@ import (
 	"github.com/gorxe/gorxe/internal/netns"
 	"github.com/gorxe/gorxe/internal/netns/netnstest"
 	"github.com/gorxe/gorxe/internal/rundir"
+	"github.com/gorxe/gorxe/rxe"
 	"github.com/gorxe/gorxe/rxe/link"
 )
 
@@ -110,6 +113,31 @@ func TestServiceStartsThoughItsNamesAreTaken(t *testing.T) {
 			_, err = h.start(false, onEth0)
 			must(t, err)
 		})
+	}
+}
+
+// Otherwise two devices would answer each packet.
+func TestAStrangersUDPLinkYieldsToTheService(t *testing.T) {
+	h := newServiceHost(t)
+	var l *link.Socket
+	var err error
+	asStranger(t, h.Namespace, func() { l, err = link.Open("eth0", link.Config{Kind: link.KindUDP}) })
+	must(t, err)
+	dev, err := rxe.New(l, rxe.Config{})
+	must(t, err)
+	defer dev.Close()
+	events := dev.NewEventQueue()
+	defer events.Close()
+
+	_, err = h.start(false, Config{Interfaces: []string{"eth0"}})
+	wantError(t, err, "in use")
+	_, err = h.start(true, Config{Interfaces: []string{"eth0"}})
+	must(t, err)
+	ctx, cancel := context.WithTimeout(t.Context(), 30*time.Second)
+	defer cancel()
+	for e := (rxe.Event{}); e.Type != rxe.EventDeviceFatal; {
+		e, err = events.Get(ctx)
+		must(t, err)
 	}
 }
 

@@ -34,7 +34,7 @@ const (
 	claimPause = 5 * time.Millisecond
 )
 
-// ownership is the listening socket of an interface's owner. It never accepts a
+// ownership is the listening socket of an interface's owner. It never talks on a
 // connection: connecting is enough for another process to learn who listens.
 type ownership struct {
 	descriptor // negative if the packaged service does without the abstract name
@@ -80,8 +80,7 @@ func (o ownership) confirm(attrs *netlink.LinkAttrs, log *slog.Logger) error {
 	}
 	if o.descriptor < 0 {
 		cred, _ := listener(ownerAddr(attrs.Index))
-		log.Warn("overriding another user's claim on the interface; if that is a gorxe on the UDP link, end it, as it answers the same packets",
-			"netdev", attrs.Name, "holder", describeProcess(cred))
+		log.Warn("overriding another user's claim on the interface", "netdev", attrs.Name, "holder", describeProcess(cred))
 	}
 	return nil
 }

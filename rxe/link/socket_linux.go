@@ -5,7 +5,6 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"io"
 	"log/slog"
 	"net"
 	"net/netip"
@@ -49,11 +48,13 @@ type system struct {
 	udp     *udpSockets // nil for KindPacket; KindUDP uses only the gate of rx, and no ports
 	tables  tables
 	watcher *gidtable.Watcher
-	claim   io.Closer
+	claim   *ownership
 	ports   portGuard
 	uppers  upperClaims
 	routes  monitor
 	ipsec   ipsecCheck
+	// claimWatch is for a link whose claim the packaged service overrides.
+	claimWatch claimWatch
 	// masters has the stackInterface of each port. Only deliver uses it.
 	masters map[int]int
 	// autoSuper says that super-frames of UC and UD depend on the offloads.
@@ -94,6 +95,9 @@ func openSized(iface string, cfg Config, bufferSize int) (*Socket, error) {
 	if err == nil {
 		err = s.watch(attrs, cfg.Namespace)
 	}
+	if err == nil && s.sys.udp != nil && s.sys.claim.reserved == nil && os.Geteuid() != 0 {
+		err = s.yieldToService(s.sys.claim.descriptor, attrs.Index)
+	}
 	if err != nil {
 		_ = s.Close() // the first error is the one that matters
 		return nil, err
@@ -124,7 +128,7 @@ func (s *Socket) attach(iface string, cfg Config, bufferSize int) (*netlink.Link
 	if err != nil {
 		return nil, err
 	}
-	s.sys.claim = owned
+	s.sys.claim = &owned
 	if err := checkKernelRxe(os.DirFS("/sys"), attrs); err != nil {
 		return nil, err
 	}
@@ -299,6 +303,7 @@ func (s *Socket) Close() (err error) {
 	// This also undoes a part of Open. The claim goes last, so that the next owner finds the port free.
 	s.sys.closing.Do(func() {
 		s.shut()
+		s.sys.claimWatch.close()
 		if s.sys.watcher != nil {
 			err = s.sys.watcher.Close()
 		}
