@@ -66,8 +66,12 @@ func newRecorder(slots []*slot, limit int) *recorder {
 }
 
 func (r *recorder) record(packet link.Record) {
+	limit := r.limit
+	if packet.Frame != nil { // A flood of refused frames must leave room for the packets.
+		limit /= 2
+	}
 	r.mu.Lock()
-	if r.pending.Len() < r.limit {
+	if r.pending.Len() < limit {
 		r.pcap.Record(packet)
 		r.packets++
 	} else {

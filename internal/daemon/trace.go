@@ -38,6 +38,10 @@ func streamTrace(ctx context.Context, env Env, _ None, report func(TraceBatch)) 
 			return
 		}
 		lost.Add(lostBefore)
+		if e.Name == trace.PacketDrop && len(events) >= traceBacklog/2 { // A flood must leave room for other events.
+			lost.Add(1)
+			return
+		}
 		select {
 		case events <- e:
 		default:
@@ -139,8 +143,9 @@ func (t *traceReaders) record(e trace.Event, lostBefore uint64) {
 	}
 }
 
-var hexNumber = regexp.MustCompile(`0x[0-9a-f]+`)
+// hexNumber also matches the four bytes of an ICRC.
+var hexNumber = regexp.MustCompile(`0x[0-9a-f]+|\b(?:[0-9a-f]{2} ){3}[0-9a-f]{2}([,:])`)
 
 // hideKeys blanks the keys, addresses and sequence numbers in the cause of a failure. They are all
 // that guards one user's memory from another's packets.
-func hideKeys(cause string) string { return hexNumber.ReplaceAllLiteralString(cause, "(hidden)") }
+func hideKeys(cause string) string { return hexNumber.ReplaceAllString(cause, "(hidden)$1") }

@@ -118,12 +118,13 @@ func (r Reason) Routine() bool {
 }
 
 // Confidential reports whether the values that explain a drop for the reason with that name
-// may be a connection's sequence numbers or keys, with which one could send into it.
+// may be a connection's sequence numbers or keys, with which one could send into it, or its
+// data: what stands in the place of a missing ICRC is that.
 func Confidential(name string) bool {
 	for r := BadQKey; r <= LocalError; r++ {
 		if r.String() == name {
 			return true
 		}
 	}
-	return false
+	return name == BadICRC.String()
 }
