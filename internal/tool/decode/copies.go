@@ -224,10 +224,12 @@ func (c *copies) direction(h *roce.Header) *direction {
 	return d
 }
 
+// hash includes the packet's fault, since one that was damaged between two places must not pass for a copy.
 func (c *copies) hash(p *dissect.Packet) uint64 {
 	id := identityOf(p)
 	return maphash.Comparable(c.seed, hashed{id.src.As16(), id.dst.As16(), [3]uint64{
-		uint64(id.id)<<32 | uint64(id.srcPort)<<16 | uint64(id.opcode)<<8 | uint64(id.syndrome), uint64(id.qp)<<32 | uint64(id.srcQP), uint64(id.psn),
+		uint64(id.id)<<32 | uint64(id.srcPort)<<16 | uint64(id.opcode)<<8 | uint64(id.syndrome), uint64(id.qp)<<32 | uint64(id.srcQP),
+		uint64(p.Reason)<<32 | uint64(id.psn),
 	}})
 }
 

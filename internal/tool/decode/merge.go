@@ -8,6 +8,8 @@ import (
 	"io"
 	"slices"
 	"time"
+
+	"github.com/gorxe/gorxe/internal/drop"
 )
 
 const (
@@ -162,7 +164,9 @@ func (w *window) add(p *item, capture int) bool {
 		}
 		m := w.at(n)
 		if n = m.twin; m.seenBy&bit == 0 {
-			m.seenBy |= bit
+			if m.seenBy |= bit; m.Reason == drop.None && p.Reason != drop.None { // it was damaged on the way
+				m.ICRC, m.Mistake, m.Malformed, m.Reason = p.ICRC, p.Mistake, p.Malformed, p.Reason
+			}
 			return true
 		}
 	}

@@ -5,6 +5,7 @@ import (
 	"encoding/json"
 	"fmt"
 	"io"
+	"math/rand/v2"
 	"path/filepath"
 	"slices"
 	"strings"
@@ -91,6 +92,18 @@ func TestMergeShowsEachPacketOnce(t *testing.T) {
 				}
 			}
 		}
+	}
+}
+
+func TestMergeShowsDamageOnTheWay(t *testing.T) {
+	sent := lossyTransfer(rand.New(rand.NewPCG(1, 2)), v4, 20, 0)
+	arrived := rewritten(delayed(sent, time.Microsecond), routed)
+	data := arrived[0].Data
+	data[len(data)-roce.ICRCLen-1] ^= 1
+	var out strings.Builder
+	_, err := Merge(t.Context(), []Capture{{"a", bytes.NewReader(fileOf(sent...))}, {"b", bytes.NewReader(fileOf(arrived...))}}, &out, Options{SummaryOnly: true})
+	if err != nil || !strings.Contains(out.String(), "sent a packet with a bad ICRC") {
+		t.Errorf("got %v and:\n%s", err, &out)
 	}
 }
 

@@ -114,6 +114,16 @@ func TestMirrorsOfKernelCaptures(t *testing.T) {
 	}
 }
 
+func TestDamageBetweenTwoPlacesIsNoCopy(t *testing.T) {
+	sent := lossyTransfer(rand.New(rand.NewPCG(1, 2)), v4, 20, 0)
+	beyond := rewritten(delayed(sent, time.Microsecond), routed)
+	data := beyond[0].Data
+	data[len(data)-roce.ICRCLen-1] ^= 1
+	if got := summaries(t, interleaved(sent, beyond)...); len(got) != 1 || got[0].BadICRCs != 1 || !strings.Contains(got[0].Fault, "bad ICRC") {
+		t.Errorf("got %+v", got)
+	}
+}
+
 // lossyTransfer returns SENDs in bursts, of which the responder misses a share. It then NAKs, and
 // the requester goes back within microseconds.
 func lossyTransfer(random *rand.Rand, h roce.Header, messages int, loss float64) (frames []dissect.Frame) {
