@@ -134,6 +134,9 @@ func (f *peerFlags) apply(cmd *cobra.Command, o *peer.Options) error {
 		if o.Fill, err = readUpTo(f.fill, peer.MaxSize+1); err != nil {
 			return fmt.Errorf("--fill: %w", err)
 		}
+		if len(o.Fill) > peer.MaxSize {
+			return usageError(fmt.Sprintf("--fill: %s is longer than the largest memory, which has %d MiB", f.fill, peer.MaxSize>>20))
+		}
 		if !given("size") {
 			o.Size = max(o.Size, len(o.Fill))
 		}

@@ -54,7 +54,7 @@ type Line struct {
 // Batch is the next lines.
 type Batch struct {
 	Lines []Line `json:"lines"`
-	// Lost counts the frames after these that have no line, because the reader was too slow.
+	// Lost counts the frames among or after these that have no line, because the reader was too slow.
 	Lost int `json:"lost,omitzero"`
 }
 
@@ -187,7 +187,7 @@ func (l *log) observe(s *diagnose.Sighting) {
 	default:
 		l.summary.Received++
 	}
-	if l.size < maxBacklog {
+	if l.size < maxBacklog/2 || l.size < maxBacklog && s.Reason == drop.None { // A flood of drops leaves room for the rest.
 		l.addLocked(l.describe(s, &p, seen))
 	} else {
 		l.batch.Lost++

@@ -10,6 +10,7 @@ import (
 	"time"
 
 	"github.com/gorxe/gorxe/internal/diagnose"
+	"github.com/gorxe/gorxe/internal/drop"
 	"github.com/gorxe/gorxe/rxetest"
 )
 
@@ -91,6 +92,36 @@ func TestBothEndsExplainARefusal(t *testing.T) {
 
 	resp, _ = meet(t, func(o *Options) { o.MTU = 512 }, func(o *Options) { o.Ops = []string{"send"} })
 	resp.want(t, "", "invalid_request: RC_SEND_FIRST carries 1024 bytes, but this QP's path MTU is 512")
+}
+
+func TestAnotherQPsKeyIsNotHeldAgainstThisOnes(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		net := rxetest.NewNetwork(t)
+		a, b := net.AddHost("a"), net.AddHost("b")
+		var running sync.WaitGroup
+		running.Go(func() { run(t.Context(), b, "10.0.0.1", func(o *Options) { o.Timeout, o.RKey = time.Minute, 0x100 }) })
+		running.Go(func() {
+			bystander := run(t.Context(), b, "10.0.0.1", func(o *Options) { o.Timeout, o.QPN, o.RKey = time.Minute, 18, 0x200 })
+			if bystander.want(t, "", "access_denied"); strings.Contains(bystander.text, "should be 0x200") {
+				t.Error(bystander.text)
+			}
+		})
+		time.Sleep(2 * arpPatience)
+		run(t.Context(), a, "10.0.0.2", func(o *Options) { o.Ops, o.RemoteRKey = []string{"read"}, 0x300 })
+		running.Wait()
+	})
+}
+
+func TestDropsLeaveRoomForOtherLines(t *testing.T) {
+	l := newLog(Options{})
+	l.size = maxBacklog - 10*lineBytes
+	for range 20 {
+		l.observe(&diagnose.Sighting{Refusal: diagnose.Refusal{Reason: drop.BadFrame}, Detail: func() string { return "" }})
+	}
+	l.add(Line{Type: Completed})
+	if lines := l.batch.Lines; len(lines) == 0 || lines[len(lines)-1].Type != Completed || len(lines)+l.batch.Lost != 21 {
+		t.Errorf("the batch is %+v", l.batch)
+	}
 }
 
 func TestUCTakesAnyFirstPSNAndSaysSo(t *testing.T) {

@@ -80,6 +80,9 @@ func (l *log) describe(s *diagnose.Sighting, p *roce.Packet, seen taken) Line {
 func (l *log) explainDrop(s *diagnose.Sighting, p *roce.Packet) string {
 	o, t := &l.o, p.Opcode.Traits()
 	text := cmp.Or(s.Detail(), s.Reason.Meaning())
+	if s.ByQP && p.DestQP != o.QPN { // It has reached another QP of a daemon, which has other numbers.
+		return text
+	}
 	switch s.Reason {
 	case drop.UnknownQP:
 		why := diagnose.Swapped(uint64(p.DestQP), uint64(o.QPN), 3)
