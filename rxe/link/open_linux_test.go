@@ -105,7 +105,7 @@ func TestOneOwner(t *testing.T) {
 func TestReopenWhileAChildIsStarting(t *testing.T) {
 	hosts := netnstest.Pair(t, 0)
 	a := openEnd(t, hosts.A.Namespace, "eth0", SuperFramesAuto, receiveBuffer)
-	copied, err := unix.Dup(int(a.socket().sys.claim.(ownership).descriptor))
+	copied, err := unix.Dup(int(a.socket().sys.claim.descriptor))
 	check(t, err)
 	check(t, a.Close())
 	check(t, hosts.A.Do(func() error {
