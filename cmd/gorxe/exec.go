@@ -31,10 +31,13 @@ and client under one 'gorxe exec'. It answers for loopback and this host's
 addresses, and GID 1 is IPv4. Each -i is a device on the wire. If a daemon owns
 that interface, or --socket or GORXE_SOCKET names one, PROG shares its devices.
 
-Streams, signals and the exit status pass through, as with env. PROG needs
-libibverbs' rxe provider (the Debian package ibverbs-providers).
+Streams, signals and the exit status pass through, as with env. The status is
+127 if PROG is missing, 126 if it cannot be executed, and 1 if gorxe fails. PROG
+needs libibverbs' rxe provider (the Debian package ibverbs-providers). It gets
+GORXE_SOCKET, which leads gorxe's other commands to its device.
 
-With --json the verdict goes to standard error, as its last two lines.`,
+gorxe prints only to standard error. With --json the verdict is the last two
+lines there.`,
 		Example: `  gorxe exec -- ibv_devinfo
   gorxe exec --check --report run.html --junit run.xml -- make test
   gorxe exec --fault 'drop rate=1%' -- sh -c 'rping -s -C 9 & sleep 1; rping -c -a 127.0.0.1 -C 9 -v'
@@ -59,7 +62,7 @@ With --json the verdict goes to standard error, as its last two lines.`,
 	o.files.flags(cmd)
 	flags.BoolVar(&o.trace, "trace", false, "print the device's events")
 	flags.BoolVarP(&o.verbose, "verbose", "v", false, "say which mode is used, and why requests fail and packets are dropped")
-	flags.Func("fault", "apply a fault `rule`, such as 'link-down after=1s'; may be repeated", func(text string) error {
+	flags.Func("fault", "apply a fault `rule`, such as 'link-down after=1s', timed from the start; may be repeated", func(text string) error {
 		rule, err := fault.Parse(text)
 		o.faults = append(o.faults, rule)
 		return err

@@ -44,11 +44,27 @@ CMD must succeed when one packet is lost, repeated or late. After an outage or a
 it may fail, but it must end. Leave servers in the background: they are watched until
 things have settled, and then ended.
 
+A case is named as in drop:client:rtu:1, and the first run is no-faults. The faults:
+
+  drop, duplicate  the packet is lost, or arrives twice
+  delay            it arrives 0.2 s after its sender's next packet, or after 10 s
+  link-down        its sender has that outage for good; so for carrier-loss, ifdown
+                   and device-remove
+  crash            the host that it is for crashes
+  fail             a call returns ENOMEM, as in fail:server:ibv_reg_mr:2; for calls that
+                   open, create, register, resize, bind, resolve, listen, connect,
+                   accept or join
+
+--pairs adds a later fault to one that passed, as in drop:client:req:1,crash:client:req:2.
+
 With -i there is no lab. CMD gets a device on that interface, the faults go on its
 packets in both directions, and one case runs at a time. THIS CAN HANG THE PEER, so
-that it needs a reboot: use it only on a machine that you may break.
+that it needs a reboot: use it only on a machine that you may break. A delayed packet
+then comes right behind the next, and there are no pairs and no failed calls. One run of
+--health may take 30 s, and three in a row must agree.
 
-The exit status is 1 if a case went wrong, or if nothing was tested.`,
+The exit status is 1 if a case went wrong, if the run without faults failed, or if nothing
+was tested. Otherwise it is 130 after Ctrl-C or SIGTERM, and the cases so far are reported.`,
 		Example: `  gorxe explore --hosts server,client --report cases.html -- sh -ec '
     gorxe exec --host server -- rping -s -P &
     gorxe wait --host server listening 7174

@@ -25,6 +25,35 @@ A rule is an action and key=value words:
   times       after=2s for=500ms
   details     by=10ms (delay), behind=N (reorder), addr=ADDR (addr-remove)`
 
+const faultAddHelp = faultHelp + `
+
+op= takes a list of these kinds:
+
+  CM messages req, mra, rej, rep, rtu, dreq, drep, sidr_req, sidr_rep, lap, apr;
+              cm for all
+  answers     ack (positive), nak, rnr
+  operations  send, write; read and atomic, with their responses; read_response;
+              request, response
+  services    rc, uc, ud
+  one opcode  rc_write_first; write_first in any service; a number such as 0x06
+  others      cnp; malformed, for what does not parse
+
+call= takes one of these:
+
+  ibv_        open_device, query_device, query_port, query_gid, query_gid_table,
+              alloc_pd, dealloc_pd, create_ah, destroy_ah, reg_mr, rereg_mr,
+              advise_mr, dereg_mr, alloc_mw, dealloc_mw, create_comp_channel,
+              create_cq, resize_cq, req_notify_cq, destroy_cq, create_qp,
+              modify_qp, query_qp, destroy_qp, attach_mcast, detach_mcast,
+              create_srq, modify_srq, query_srq, destroy_srq
+  rdma_       create_id, bind_addr, resolve_addr, resolve_route, listen, connect,
+              accept, establish, reject, disconnect, init_qp_attr, set_option,
+              notify, join_multicast, leave_multicast, migrate_id,
+              write_cm_event, destroy_id, and get_cm_event when it has an event,
+              which then stays in the channel
+
+An outage with a selector, count=N and for=TIME happens N times.`
+
 const faultExample = `  gorxe fault add drop op=dreq count=1
   gorxe fault add drop rate=1% seed=7
   gorxe fault add link-down after=2s for=500ms
@@ -63,7 +92,7 @@ func newFaultAddCommand(a *app, iface *string) *cobra.Command {
 	return &cobra.Command{
 		Use:     "add RULE",
 		Short:   "Add a rule to every device, or to the one that -i names",
-		Long:    faultHelp,
+		Long:    faultAddHelp,
 		Example: faultExample,
 		RunE: func(cmd *cobra.Command, args []string) error {
 			rule, err := fault.Parse(strings.Join(args, " "))

@@ -45,11 +45,13 @@ func newLabCommand(a *app) *cobra.Command {
 		Use:   "lab --hosts LIST [flags] [--] CMD [ARG...]",
 		Short: "Run a command beside a network of RDMA hosts, with no root",
 		Long: `Run CMD beside some hosts on a switch, and exit with its status. When it ends,
-so does everything that it has started.
+so does everything that it has started. The status is 128+N if signal N ended CMD,
+127 or 126 if CMD is missing or cannot be executed, and 1 if the lab could not be built
+or only --check failed. In an interactive shell Ctrl-C goes to CMD, which may be a debugger.
 
 CMD puts programs on a host with 'gorxe exec --host NAME', and finds the host's address
 in GORXE_ADDR_NAME. A host written as NAME:2 has two interfaces, whose addresses are
-in GORXE_ADDR_NAME_ETH0 and GORXE_ADDR_NAME_ETH1.
+in GORXE_ADDR_NAME_ETH0 and GORXE_ADDR_NAME_ETH1. GORXE_LAB is the lab's control socket.
 
 On veth each host is a network namespace, so TCP fails when RDMA does, and nothing
 outside the lab can be reached. In memory the hosts have addresses in 127.0.0.0/8.

@@ -17,7 +17,8 @@ func newNetworkCommand() *cobra.Command {
 		Use:   "network [flags]",
 		Short: "Change the lab's latency, bandwidth or MTU, or partition it",
 		Long: `Change the lab's switch. A partition cuts its hosts off from all others, and nobody
-loses carrier. Latency, bandwidth and the switch's MTU apply to RDMA alone.`,
+loses carrier. The lab's command stays with the others. Latency, bandwidth and the
+switch's MTU apply to RDMA alone.`,
 		Example: `  gorxe network --latency 5ms --bandwidth 100Mbit
   gorxe network --partition a,b
   gorxe network --heal`,

@@ -1,5 +1,9 @@
 // Package callstack finds where in its code a thread of another process is, while it is in a
 // system call. It reads /proc and the process's files, and neither stops nor changes it.
+//
+// A stack ends at a signal handler, or at code without an unwind table. A function that ends
+// by jumping to the library has no frame, so its caller is named. Debug information is read
+// from the file itself, or by its build ID from /usr/lib/debug.
 package callstack
 
 import (

@@ -33,7 +33,9 @@ const (
 	SendQueueStuck         Rule = "send-queue-stuck"
 )
 
-// Risks.
+// Risks. An object that is LeftOpen draws no other finding for how it ended. A cm.Conn is
+// exempt from DestroyConnected, since its manager goes on repeating the DREQ. StaleReject
+// is reported even if Dial then gets through.
 const (
 	WorkOutstanding    Rule = "work-outstanding"
 	DestroyInTimewait  Rule = "destroy-in-timewait"

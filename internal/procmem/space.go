@@ -3,6 +3,17 @@
 // The kernel pins the pages of a region. Nothing outside a process can do that without
 // privilege, so a [Region] goes by address, and is told through [Space.Begin] when the
 // process gives up its pages. From then on an access to them fails.
+//
+// A region loses these pages:
+//
+//	munmap, shmdt, MADV_REMOVE              all that the call names
+//	mremap                                  those that it moves, cuts off or replaces
+//	MAP_FIXED, SHM_REMAP, remap_file_pages  those that it replaces with other pages
+//	MADV_DONTNEED                           private ones
+//	execve                                  all
+//
+// A region with IBV_ACCESS_ON_DEMAND loses none. It is whatever its addresses hold at the
+// time, within their protections.
 package procmem
 
 import (

@@ -10,6 +10,33 @@
 // [Start] executes the running binary once more, as a launcher that prepares
 // the program's process. This package's initialisation turns that process into
 // the launcher, so neither main nor TestMain needs to do anything.
+//
+// # Intercepted calls
+//
+// In every mode the filter takes opens with exactly O_RDWR|O_CLOEXEC, RDMA netlink sockets,
+// the uverbs ioctl, and marked calls. When a process asks for devices, the imports of open,
+// fstat, ioctl and write in its libibverbs and librdmacm, and the sends of its netlink
+// library, are pointed at stubs. A stub marks its call, and repeats one that a signal has
+// withdrawn. gdb shows it as ?? and <signal handler called>.
+//
+// So a device or channel gets the lowest free descriptor, and works after dup. A channel is
+// readable exactly while it has events, and each event gives EPOLLET an edge. A thread in
+// rdma_get_cm_event sleeps in the kernel, where signals and pthread_cancel act as usual.
+//
+// A statically linked program has no imports, so its devices are known by their numbers.
+// write and fstat on those are intercepted only in programs at fixed addresses, unless the
+// hard limit on open files is 262,144 or more, the first program is a static PIE, the mode
+// is trap, or the kernel forbids edits through /proc/PID/mem. Its threads that wait for a CM
+// event notice a signal within half a second.
+//
+// Posts, receives and polls are not intercepted: a post is a plain write to a memory file.
+// Every other call is a round trip to the supervisor.
+//
+// # When a process ends
+//
+// A request that arrives while a killed program dies gets no answer, like any later one. If
+// the supervisor is killed, so is the process that opened each open device, and the last
+// that registered memory on it. A wait on any other channel fails.
 package supervisor
 
 import (

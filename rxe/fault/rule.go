@@ -134,7 +134,7 @@ type Rule struct {
 	For time.Duration
 
 	// Delay is how long Delay holds a packet, and the longest that Reorder does,
-	// for which 0 means 1 ms.
+	// for which 0 means 1 ms. A packet that both select is only delayed.
 	Delay time.Duration
 	// Behind is how many packets Reorder lets by; 0 means 1.
 	Behind int

@@ -80,6 +80,8 @@ func condaEnvironment(t *testing.T) string {
 	return fmt.Sprintf("export CONDA=%q PATH=%[1]q/bin:$PATH MPI_JOB=%q TMPDIR=$PWD\n", prefix, mpiJob)
 }
 
+// TestExecCondaForge runs each job under --check, in namespace mode and in redirect mode under a
+// container's seccomp policy. All but ucx_perftest check their data.
 func TestExecCondaForge(t *testing.T) {
 	environment := condaEnvironment(t)
 	for mode, confine := range map[string]string{"namespace": "", "redirect": "exec_confine container "} {

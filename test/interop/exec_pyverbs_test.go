@@ -65,6 +65,10 @@ func recordKernelPyverbs(t *testing.T, command, path string) {
 	netnstest.Must(t, os.WriteFile(path, []byte(list), 0o644))
 }
 
+// TestExecPyverbs runs rdma-core's tests that are not for mlx5, EFA or CUDA, and compares each
+// outcome with the one that make pyverbs-lists has recorded on Linux 7.3. Those that skip need
+// device memory, dma-buf, XRC, raw packet QPs, flow steering, tag matching, parent domains, huge
+// pages, or a call that the provider does not pass on: ibv_rereg_mr, ibv_advise_mr or ibv_import_device.
 func TestExecPyverbs(t *testing.T) {
 	script, err := filepath.Abs("testdata/exec_pyverbs.py")
 	netnstest.Must(t, err)

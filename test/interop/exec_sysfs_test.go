@@ -49,7 +49,7 @@ func generalize(output string) []string {
 		{`key 0x[0-9a-f]+`, "key K"},
 		{`(192\.0\.2\.)\d:(7174)?\d*`, "${1}N:$2"},
 		{`([0-9a-f]{4}:){3,7}[0-9a-f]{3}[1-9a-f]|(0x[0-9a-f]{16})|([0-9a-f]{4}:){3,7}[0-9a-f]{2}[1-9a-f]0`, "ID"},
-		// The differences that docs/exec.md lists.
+		// The differences that docs/differences.md lists.
 		{`(?m)^.*\[(ib_core|gorxe)\] *$`, "the connection manager's"},
 		{`(node_desc|lifespan|cap_mask|Capability mask|rate|Rate):.*`, "$1"},
 		{` comp_cntr 0`, ""},

@@ -14,6 +14,8 @@ import (
 // for loopback and for the addresses that the host has now. It bears the name of
 // the host's first Ethernet interface with an IPv4 address, and that address is
 // GID 1, because scripts get from a device to an address by way of its interface.
+// Without one GID 1 is 127.0.0.1. Another address in the host's subnets times out like
+// an absent neighbour, and the rest have no route.
 func privateLink() (link.Link, []netip.Prefix) {
 	const loopbackMTU = 65536
 	own := gidtable.Interface{Index: 1, Name: "lo", MTU: loopbackMTU}

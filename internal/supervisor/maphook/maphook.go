@@ -16,6 +16,10 @@
 //
 // It repeats either madvise after EINTR. The call itself is never trapped, so neither
 // a signal nor the loss of the supervisor can fail it.
+//
+// The hooks go into the C library, the loader and the program at a process's first
+// registration, which takes about 10 ms. From then on each such call costs a round trip to
+// the supervisor, which strace shows as madvise with an advice of 0x6772xxxx.
 package maphook
 
 import (

@@ -6,6 +6,9 @@
 // Only the start of a path changes, and its length stays. Compilers copy short strings
 // in pieces of 8 bytes or more, which they store apart, so a directory whose name has
 // 8 bytes, such as /tmp/.A/, serves the most programs.
+//
+// The supervisor does this as a program starts and whenever it loads a library, before any
+// constructor runs. The loader reports a library with the system call set_tid_address.
 package redirect
 
 import (

@@ -1,5 +1,13 @@
 // Package explorer is the search of package explore for any command. Each case runs in a
 // lab of its own, and is judged by what becomes of the command and of its programs.
+//
+// Failures have one cause if they agree in the program and its signal, in the places where
+// the processes sleep, in what is held after which event, in the checker's rule and its
+// place, or in the exit statuses.
+//
+// A real peer may change its state once in the first run without faults, as when a kernel
+// fills its pool of CQs, so a single case starts with such a run too. Packets for the QPs of
+// earlier cases are ignored.
 package explorer
 
 import (
