@@ -17,6 +17,8 @@ import (
 // device such as "rxe0", or empty for the one that GORXE_INTERFACE names or else the first.
 //
 //   - If GORXE_SOCKET is set, as it is under gorxe exec, the device is that daemon's.
+//     Where gorxe exec itself shares a daemon's device, Attach goes to that daemon, whose
+//     faults, captures and traces then cover the program.
 //   - If the default daemon owns the interface, the device is the daemon's.
 //   - Otherwise Attach is [Open].
 //
@@ -25,6 +27,9 @@ import (
 // other programs. The device has the daemon's name, GUID, quirks and GID indexes, and ignores
 // cfg.GUID, cfg.LowestQPN and cfg.Link. If the daemon ends, the device fails as it would if
 // its interface were removed, and the program may attach again.
+//
+// If two programs of one user register the same page, their atomics on it exclude each other.
+// While one is stopped in the middle of an atomic, the other's are dropped as atomic_busy.
 func Attach(name string, cfg Config) (*Device, error) {
 	cfg.Link.Logger = cmp.Or(cfg.Link.Logger, cfg.Logger)
 	l, err := attach.Find(context.Background(), cmp.Or(name, os.Getenv(ctlsock.InterfaceEnv)), os.Getenv(ctlsock.Env), cfg.Link)

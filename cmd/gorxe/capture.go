@@ -19,6 +19,11 @@ func newCaptureCommand(a *app) *cobra.Command {
 		Long: `Record the daemon's RoCEv2 packets until Ctrl-C. Unlike tcpdump on the interface,
 it shows single packets with their final ICRCs, and those to the host itself too.
 
+It records between the device and the fault rules. So it has a sent packet that a rule
+then drops, and lacks a received one that a rule dropped. It has the frames that were
+refused for their sender's mistake, and none of other hosts. A new file has mode 0600,
+since packets carry memory and its keys.
+
 A reader that is too slow loses packets, and is told how many. It never slows the daemon.`,
 		Example: `  gorxe capture -w roce.pcap
   gorxe capture -w - | wireshark -k -i -

@@ -52,10 +52,17 @@ func newDaemonCommand(a *app) *cobra.Command {
 
 The daemon answers 'gorxe ping', rping and 'gorxe perf', and lets local commands
 share its devices through the control socket. It needs no privilege, but is faster with CAP_NET_RAW.
-An interface may be down or without an address, and may be deleted and made again.
+At the start each interface must exist and have no other owner. It may be down or
+without an address, and may later be deleted and made again.
 
-The log goes to standard error, as JSON with --json. SIGHUP reopens the --pcap file.
-Under systemd's Type=notify the daemon reports when it is ready.`,
+The log goes to standard error, as JSON with --json. Level debug adds GID changes and
+every control request. Above it, a message may appear 20 times at once and then once
+a second, and says how many were suppressed.
+
+The --pcap file may be a named pipe that has a reader within 1 s. SIGHUP reopens the
+file if it was renamed, deleted or emptied, or has failed; after a rename no packet is
+lost. SIGTERM disconnects the peers, and ends the daemon within 2 s. Under systemd's
+Type=notify the daemon reports when it is ready.`,
 		Example: `  sudo gorxe daemon -i eth0
   sudo gorxe daemon -i eth0 -i eth1 --group rdma --metrics 127.0.0.1:9791`,
 		Args: wantArgs(),

@@ -29,15 +29,24 @@ func newDecodeCommand(a *app) *cobra.Command {
 		Long: `Decode prints a line for each RoCEv2 packet of a capture, with a verdict on its
 ICRC, and then sums up each connection and the first thing that went wrong in it.
 
-FILE is pcap or pcapng, plain or gzip; '-' is standard input. Tunnels and mirrors
-(ERSPAN, GRE, VXLAN, Geneve) are opened, a mirror's copies are counted once, and
-PFC and pause frames are shown beside the stalls that they cause.
+FILE is pcap or pcapng, plain or gzip; '-' is standard input. Its link type may be
+Ethernet (with VLAN tags, an FCS or a trailer), Linux cooked, raw IP, BSD loopback or
+ERF. RoCEv1 and native InfiniBand are named but not decoded. If there is no RoCEv2,
+the totals list the other traffic.
+
+Tunnels and mirrors (ERSPAN I to III, GRE, VXLAN, Geneve, IP in IP) are opened, and
+RoCEv2 is found up to 128 bytes behind an unknown header such as MPLS. A mirror's
+copies are counted once, and PFC and pause frames are shown beside the stalls that
+they cause. --qp and --peer filter neither those frames nor the totals.
 
 Several files, such as captures from both ends, are merged: their clocks are
-corrected, each packet is shown once, and one that left its sender and never
-reached the capture at its receiver is marked as lost.
+corrected, each packet is shown once with any damage from the way, and one that left
+its sender and never reached the capture at its receiver is marked as lost. Each is
+read twice, so none may be a pipe.
 
-With --report the packets go to the page, and only the summary is printed.`,
+With --report the packets go to the page, and only the summary is printed. Ctrl-C
+ends a live capture with the summaries. The exit status is 0 whatever the packets
+show, and 1 if a file is cut short or corrupt.`,
 		Example: `  gorxe decode --summary roce.pcap
   gorxe decode --peer 192.0.2.7 --qp 0x1d mirror.pcap
   gorxe decode --ladder=mermaid roce.pcap

@@ -54,6 +54,9 @@ With --latency one message is in flight on each QP, and the result has the round
 trip: to the completion or, for send, to the server's echo. With --verify every
 message is read back or echoed and compared, also one at a time, which is slower.
 
+The server is asked to use the client's --dscp too. With --listen, a --dscp other
+than 0 replaces that.
+
 It opens the interface itself, unless a daemon owns that: then it runs in the daemon.`,
 		Example: `  gorxe perf write 192.0.2.2
   gorxe perf send --latency 192.0.2.2

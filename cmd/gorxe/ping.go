@@ -44,7 +44,11 @@ func newPingCommand(a *app) *cobra.Command {
 		Short: "Check a peer with SEND, READ and WRITE, as rping does",
 		Long: `Connect to HOST and have it read some data and write it back, and verify every byte.
 The other end is 'gorxe daemon', 'gorxe ping --listen' or 'rping -s'; and 'rping -c'
-works against the first two. Each ping is three round trips.
+works against the first two. Each ping is three round trips. 'rping -s' needs a -S
+at least as large as the client's size. The first failure ends it with status 1.
+
+The server is asked to use the client's --dscp too. With --listen, a --dscp other
+than 0 replaces that.
 
 It opens the interface itself, unless a daemon owns that: then it runs in the daemon.`,
 		Example: `  gorxe ping 192.0.2.2

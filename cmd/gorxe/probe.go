@@ -37,7 +37,11 @@ func newProbeCommand(a *app) *cobra.Command {
 		Short: "Log in to an NVMe-oF, iSER, SRP, RTRS or RDS target",
 		Long: `Connect to a target, log in, say what it is, read the first 4 KiB of its disk and log out,
 with the time of each step. RDS has no disk, and is pinged. A probe never writes to a disk.
-Without --target, nvmeof lists what the discovery service offers.
+Without --target, nvmeof lists what the discovery service offers. SRP's IDs are 16 or
+32 hex digits, with or without 0x and colons.
+
+The -o file is written only if something was read, and a new one has mode 0600. After
+Ctrl-C the target has 3 s to finish a read and confirm the logout.
 
 It opens the interface itself, unless a daemon owns that: then it runs in the daemon.`,
 		Example: `  gorxe probe nvmeof 192.0.2.2

@@ -126,7 +126,8 @@ func newGIDsCommand(a *app) *cobra.Command {
 		Use:   "gids",
 		Short: "List the GID tables",
 		Long: `List the GID table of each device. An entry whose address was deleted stays
-pending_del, and keeps its index, for as long as REFS queue pairs or connections hold it.`,
+pending_del, and keeps its index, for as long as REFS queue pairs or connections hold it.
+REFS counts the daemon's own, and not those of its programs.`,
 	}
 	return newQueryCommand(a, cmd, daemon.GIDsCall(), &daemon.None{}, func(w io.Writer, gids []daemon.GID) error {
 		return printTable(w, strings.Fields("DEVICE INDEX GID STATE NETDEV REFS"), gids, func(g daemon.GID) []string {

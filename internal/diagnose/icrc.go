@@ -56,7 +56,14 @@ func mask(b []byte, fields []maskedField, skip int) {
 }
 
 // ICRCMistake names the error that gives a packet's bad ICRC, or returns "". The packet
-// must have room for a BTH and an ICRC.
+// must have room for a BTH and an ICRC. It tries these:
+//
+//   - the bytes in the wrong order, alone or with another mistake
+//   - the field missing or left as zero, the result not inverted, or CRC-32C
+//   - the padding, the IP and UDP headers or the leading 0xff bytes left out, or those bytes zero
+//   - no mask on any combination of the masked fields
+//   - an IP ID of 0 in place of the one that was sent
+//   - the headers of a FLUSH covered twice, as kernel rxe needs them
 func ICRCMistake(h *roce.Header, transport []byte) string {
 	stored := le.Uint32(transport[len(transport)-roce.ICRCLen:])
 	if stored == 0 {

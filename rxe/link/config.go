@@ -31,7 +31,12 @@ const (
 	KindPacket
 	// KindUDP uses UDP sockets, behind the host's firewall. It needs no privilege, but
 	// UDP port 4791 must be free. The host chooses each packet's source port, IPv4 ID and
-	// MACs, and the ICRC of a received IPv4 packet has 16 bits left to detect damage.
+	// MACs, and the ICRC of a received IPv4 packet has 16 bits left to detect damage. So a
+	// chosen destination MAC is ignored, and senders show as 02:75:64:70:00:00.
+	//
+	// A received IPv4 packet without the DF flag counts as bad_icrc. Sending fails with
+	// [ErrTooBig] above a route's MTU, and with [ErrAltered] if the host changes what the ICRC
+	// covers. To see NAT the link needs net.core.tstamp_allow_data, and warns if that is 0.
 	KindUDP
 )
 
@@ -52,7 +57,8 @@ type SuperFrames uint8
 // The choices.
 const (
 	// SuperFramesAuto sends them for RC, whose acknowledgements show whether they arrive,
-	// and for UC and UD where the kernel cuts them apart.
+	// and for UC and UD where the kernel cuts them apart: where tx-udp-segmentation is off on
+	// the link's interfaces, or on all that those lie on. A change is noticed within a second.
 	SuperFramesAuto SuperFrames = iota
 	// SuperFramesOn sends them for UC and UD everywhere too.
 	SuperFramesOn

@@ -30,11 +30,16 @@ type Verdict uint8
 const (
 	// VerdictAdmitted is also the verdict on a packet that was not checked.
 	VerdictAdmitted Verdict = iota
-	// VerdictFiltered means that the host's IP stack did not deliver the packet.
+	// VerdictFiltered means that the host's IP stack did not deliver the packet within 100 ms.
+	// Causes are a netfilter, tc or IPsec rule, rp_filter, a wrong UDP checksum, and a GID whose
+	// address the interface lacks. That can be GID 0, where IPv6 is off or its link-local
+	// address is not made from the MAC.
 	VerdictFiltered
-	// VerdictNoRouteBack means that the link has no route to the sender.
+	// VerdictNoRouteBack means that the link has no route to the sender, or a blackhole,
+	// unreachable or prohibit route. An IPv6 link-local sender needs none.
 	VerdictNoRouteBack
-	// VerdictPortFull means that UDP port 4791 had no room for the stack's copy.
+	// VerdictPortFull means that UDP port 4791 had no room for the stack's copy. A sender
+	// that was admitted during the last second is admitted then too.
 	VerdictPortFull
 	// VerdictNeedsIPsec means that an IPsec policy covers the sender of an RC or UC packet.
 	// The verdicts before it are given only to UD packets.

@@ -1,6 +1,3 @@
-// Package link is what a device plugs into: the [Link] interface, the AF_PACKET and
-// UDP links to a real interface, an in-memory network, and a wrapper that records
-// packets.
 package link
 
 import (
@@ -163,7 +160,7 @@ type Offloader interface {
 // Drops counts, since a link was made, the packets that it lost by itself.
 type Drops struct {
 	Malformed   uint64 // frames for the RoCE port with bad IP or UDP headers
-	Foreign     uint64 // frames for another host's MAC or an unknown VLAN
+	Foreign     uint64 // frames for another host's MAC, an unknown VLAN or a group that is not joined
 	ReceiveFull uint64 // the receive queue was full
 	SendFull    uint64 // the send queue was full
 	Filtered    uint64 // the host's firewall did not let them leave

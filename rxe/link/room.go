@@ -9,7 +9,12 @@ import (
 )
 
 // Pacer is a [Link] that can hold its sender back, where Send would lose packets or
-// leave them in a long queue on this host.
+// leave them in a long queue on this host. A device's QPs then take turns, RC in alternation
+// with UC and UD, while acknowledgements and connection management pass them. After a second
+// without room the device sends anyway.
+//
+// This package's links hold a sender back at 2 MiB in the loop, at what leaves an interface in
+// about 4 ms, at 2 ms of an in-memory cable's bandwidth, and at 8 MiB in an in-memory receiver.
 type Pacer interface {
 	Link
 	// Room returns how many bytes of packets with that header Send should be given

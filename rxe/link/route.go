@@ -7,7 +7,8 @@ import (
 	"github.com/gorxe/gorxe/roce"
 )
 
-// RouteWatcher is a [Link] that can keep a resolved route up to date.
+// RouteWatcher is a [Link] that can keep a resolved route up to date. On any other link,
+// a device calls Resolve once a second for each path that carries packets.
 type RouteWatcher interface {
 	Link
 	// LookUp is Resolve from what the host knows now, for the address src of the

@@ -4,7 +4,8 @@
 // transfers, loss, link flaps, address changes and killed clients. It fails on a
 // wrong byte, a hang, a failure that no outage explains, anything left over at
 // the end, or growth in memory. Before that, another pair of daemons meets a flood
-// of connection requests that never finish.
+// of connection requests that never finish, during and after which a real client must be
+// served. With a time of 0 only that runs.
 package main
 
 import (

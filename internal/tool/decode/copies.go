@@ -18,7 +18,8 @@ import (
 //     its place has seen it less often than some other place has.
 //   - At one place, a mirror copies all packets of a path, and at once. A sender repeats only
 //     some, after a timeout or a NAK. So each packet votes on how often its path is copied,
-//     and is judged only when those after it have voted too.
+//     and is judged only when those after it have voted too. Three quarters of the votes
+//     decide, or a third if the sender counts its IPv4 IDs.
 
 const (
 	// maxRemembered is how many packets may pass between one and its copy.
