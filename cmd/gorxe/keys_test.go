@@ -24,7 +24,7 @@ func jsonKeys[T any]() string {
 
 // Scripts depend on the keys, so none may change unnoticed.
 func TestJSONKeysAreAsDocumented(t *testing.T) {
-	page, err := os.ReadFile("../../docs/daemon.md")
+	page, err := os.ReadFile("../../docs/json.md")
 	if err != nil {
 		t.Fatal(err)
 	}
@@ -35,7 +35,7 @@ func TestJSONKeysAreAsDocumented(t *testing.T) {
 		jsonKeys[perf.Result](), jsonKeys[perf.ServerEvent](), jsonKeys[perf.ServerSummary](),
 	} {
 		if !strings.Contains(string(page), keys) {
-			t.Errorf("docs/daemon.md has no row with %s", keys)
+			t.Errorf("docs/json.md has no row with %s", keys)
 		}
 	}
 }

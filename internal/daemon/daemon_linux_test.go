@@ -268,7 +268,7 @@ func TestMetricsAreAsDocumented(t *testing.T) {
 	for _, family := range families {
 		got = append(got, family.GetName())
 	}
-	page, err := os.ReadFile("../../docs/daemon.md")
+	page, err := os.ReadFile("../../docs/json.md")
 	must(t, err)
 	if want := slices.Sorted(slices.Values(regexp.MustCompile(`gorxe_\w+`).FindAllString(string(page), -1))); !slices.Equal(got, want) {
 		t.Errorf("the daemon has\n%v, and its page\n%v", got, want)
