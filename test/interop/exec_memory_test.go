@@ -65,7 +65,6 @@ func TestExecKeyEndsWithItsPages(t *testing.T) {
 	program := rig.CompileC(t, execMemory)
 	for _, c := range []struct{ name, tool, command, want string }{
 		{"plain", "true", program + " changes", afterChanges},
-		{"newer glibc", "true", onTrixie(t, program) + " unmapping", afterUnmapping},
 		{"valgrind", "valgrind", "valgrind -q --undef-value-errors=no " + program + " unmapping", afterUnmapping},
 		{"UCX hooks first", "ucx_info", program + " ucx-first", afterUnmapping},
 		{"UCX hooks later", "ucx_info", program + " ucx-later", afterUnmapping},
@@ -79,6 +78,9 @@ func TestExecKeyEndsWithItsPages(t *testing.T) {
 			wantOutput(t, newExecHost(t, c.tool).run(t, "gorxe exec -- "+c.command), c.want)
 		})
 	}
+	t.Run("newer glibc", func(t *testing.T) {
+		wantOutput(t, newExecHost(t).run(t, "gorxe exec -- "+onTrixie(t, program)+" unmapping"), afterUnmapping)
+	})
 	t.Run("the failure says why", func(t *testing.T) {
 		newExecHost(t).expect(t, 1, "gorxe exec -v --check -- "+program+" unmapping", "is not accessible: the memory at 0x",
 			"error: stale-registration: MR 0x", "ibv_reg_mr in reg of exec_memory.c.out) was used, but the memory at 0x", "was given up by munmap while it was registered")
