@@ -105,6 +105,7 @@ func TestLabFallsBackToMemory(t *testing.T) {
 func TestLabPerftest(t *testing.T) {
 	inBothLabs(t, func(t *testing.T, h *execHost, lab string) {
 		h.run(t, inLab(lab+" --hosts a,b --mtu 9000 --check", `
+			gorxe fault add --host b delay op=req nth=2 by=700ms # until the server listens again
 			for flags in '-x 1' -R; do
 				on a ib_write_bw -n 100 $flags &
 				gorxe wait --host a listening 18515
