@@ -39,13 +39,13 @@ func TestLinksLeadSomewhere(t *testing.T) {
 	}
 	err := fs.WalkDir(root, ".", func(name string, _ fs.DirEntry, err error) error {
 		var text []byte
-		switch ext := path.Ext(name); {
-		case ext == ".md":
+		switch path.Ext(name) {
+		case ".md":
 			text, err = fs.ReadFile(root, name)
 			for _, link := range markdownLink.FindAllStringSubmatch(codeBlock.ReplaceAllString(string(text), ""), -1) {
 				check(name, path.Join(path.Dir(name), cmp.Or(link[1], path.Base(name))), link[2])
 			}
-		case ext == ".go":
+		case ".go":
 			text, err = fs.ReadFile(root, name)
 			for _, link := range pageInCode.FindAllStringSubmatch(string(text), -1) {
 				check(name, link[1], link[2])
