@@ -215,22 +215,34 @@ static long own_mmap(void *addr, size_t length, int prot, int flags, int fd, off
 	return syscall(SYS_mmap, addr, length, prot, flags, fd, offset);
 }
 
+// A jump to the address that is stored at JUMP_TARGET.
+#ifdef __aarch64__
+static const char jump[16] = "\x51\x00\x00\x58\x20\x02\x1f\xd6"; // ldr x17, target; br x17
+#define JUMP_TARGET 8
+#else
+static const char jump[13] = "\x49\xbb        \x41\xff\xe3"; // mov r11, target; jmp r11
+#define JUMP_TARGET 2
+#endif
+
 // unhooked does what Open MPI and libfabric do: they overwrite functions, and may restore them when they finish.
 static void unhooked(void)
 {
-	char *entries[] = { (char *)munmap, (char *)mmap }, originals[2][13];
+	char *entries[] = { (char *)munmap, (char *)mmap }, originals[2][sizeof jump];
 	void *replacements[] = { own_munmap, own_mmap };
 
 	for (int i = 0; i < 2; i++) {
 		MUST(!mprotect(entries[i] - (uintptr_t)entries[i] % page, 2 * page, RW | PROT_EXEC));
-		memcpy(originals[i], entries[i], 13);
-		memcpy(entries[i], "\x49\xbb        \x41\xff\xe3", 13); // mov r11, replacement; jmp r11
-		memcpy(entries[i] + 2, &replacements[i], 8);
+		memcpy(originals[i], entries[i], sizeof jump);
+		memcpy(entries[i], jump, sizeof jump);
+		memcpy(entries[i] + JUMP_TARGET, &replacements[i], 8);
+		__builtin___clear_cache(entries[i], entries[i] + sizeof jump);
 	}
 	open_device();
 	unmapping();
-	for (int i = 0; i < 2; i++)
-		memcpy(entries[i], originals[i], 13);
+	for (int i = 0; i < 2; i++) {
+		memcpy(entries[i], originals[i], sizeof jump);
+		__builtin___clear_cache(entries[i], entries[i] + sizeof jump);
+	}
 	unmapping();
 }
 
