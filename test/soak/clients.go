@@ -6,7 +6,9 @@ import (
 	"encoding/json"
 	"errors"
 	"fmt"
+	"math"
 	"math/rand/v2"
+	"os/exec"
 	"strings"
 	"time"
 
@@ -16,7 +18,7 @@ import (
 )
 
 // connectTimeout outlasts several lost CM messages.
-const connectTimeout = "30s"
+const connectTimeout = 30 * time.Second
 
 // pick returns a host, and an address of the other one.
 func (s *soak) pick(rng *rand.Rand) (h *netns.Host, peer string) {
@@ -28,32 +30,47 @@ func (s *soak) pick(rng *rand.Rand) (h *netns.Host, peer string) {
 	return h, other.IPv4.Addr().String()
 }
 
-// client runs a command to its end, and returns its output if it succeeded.
-func (s *soak) client(h *netns.Host, args ...string) []byte {
+// client runs a command to its end, and reports whether it succeeded. If its status is 0,
+// read gets its output, and may find it incomplete.
+func (s *soak) client(h *netns.Host, cmd *exec.Cmd, read func(out []byte) error) bool {
 	begun := time.Now()
-	p, err := testbed.Run(h, s.Gorxe(h, args...))
+	p, err := testbed.Run(h, cmd)
+	if err == nil && read != nil {
+		if err = read(p.Out.Bytes()); err != nil {
+			err = fmt.Errorf("%v: %w\n%s", p.Args, err, &p.Err)
+		}
+	}
 	s.mu.Lock()
 	excused := begun.Before(s.calmSince)
 	s.mu.Unlock()
-	switch text := p.Err.String(); {
+	switch {
+	case wrongData(p):
+		s.check("wrong data", fmt.Errorf("%v: %s", p.Args, &p.Err))
 	case err == nil:
 		s.count("clients that succeeded", 1)
-		return p.Out.Bytes()
+		return true
 	case time.Since(begun) >= testbed.Patience:
 		s.check("a client hung", err)
-	case strings.Contains(text, "verification failed") || strings.Contains(text, "came back"):
-		s.check("wrong data", err)
-	case !excused || text == "":
+	case !excused || p.Err.Len() == 0:
 		s.check("a failure without an outage or a reason", err)
+	case strings.Contains(p.Err.String(), "timeout: sending signal"):
+		s.count("C programs left waiting after an outage", 1)
 	default:
 		s.count("clients that an outage ended", 1)
 	}
-	return nil
+	return false
+}
+
+// wrongData knows the words of perf and the streams, of ping, and of rping.
+func wrongData(p *testbed.Process) bool {
+	text := p.Err.String()
+	return strings.Contains(text, "verification failed") || strings.Contains(text, "came back") || strings.Contains(text, "data mismatch")
 }
 
 func (s *soak) ping(rng *rand.Rand) {
 	h, peer := s.pick(rng)
-	if s.client(h, "ping", "-c", "10", "--interval", "0", "--timeout", connectTimeout, "-s", fmt.Sprint(32+rng.IntN(60000)), peer) != nil {
+	cmd := s.Gorxe(h, "ping", "-c", "10", "--interval", "0", "--timeout", connectTimeout.String(), "-s", fmt.Sprint(32+rng.IntN(60000)), peer)
+	if s.client(h, cmd, nil) {
 		s.count("pings", 10)
 		s.count("connections", 1)
 	}
@@ -65,13 +82,12 @@ func (s *soak) transfer(rng *rand.Rand) {
 	if op == perf.Atomic {
 		size = 8
 	}
-	out := s.client(h, "perf", string(op), "--verify", "--json", "--duration", "100ms", "--timeout", connectTimeout,
+	cmd := s.Gorxe(h, "perf", string(op), "--verify", "--json", "--duration", "100ms", "--timeout", connectTimeout.String(),
 		"-s", fmt.Sprint(size), "--qps", fmt.Sprint(1+rng.IntN(8)), peer)
-	if out == nil {
+	var r perf.Result
+	if !s.client(h, cmd, func(out []byte) error { s.check("reading a result", json.Unmarshal(out, &r)); return nil }) {
 		return
 	}
-	var r perf.Result
-	s.check("reading a result", json.Unmarshal(out, &r))
 	s.count("connections", uint64(r.QPs))
 	s.count("verified messages", r.Messages)
 	s.count("verified bytes", r.Messages*uint64(r.Size))
@@ -81,25 +97,40 @@ func (s *soak) transfer(rng *rand.Rand) {
 // kill starts a client that would run for ever, and kills it.
 func (s *soak) kill(rng *rand.Rand) {
 	h, peer := s.pick(rng)
-	args := [][]string{
-		{"ping", "--interval", "1ms", peer},
-		{"perf", "send", "-s", "4096", "--duration", "1h", peer},
-		{"exec", "--", "timeout", "--signal", "KILL", "0.2", "rping", "-c", "-a", peer},
-	}[rng.IntN(3)]
-	p, err := testbed.Start(h, s.Gorxe(h, args...))
+	victims := []*exec.Cmd{
+		s.Gorxe(h, "exec", "--", "timeout", "--signal", "KILL", "0.2", "rping", "-c", "-V", "-a", peer),
+		s.Gorxe(h, "exec", "--", "rping", "-c", "-V", "-a", peer),
+		s.Gorxe(h, "ping", "--interval", "1ms", peer),
+		s.Gorxe(h, "perf", "send", "-s", "4096", "--duration", "1h", peer),
+		s.streamer(h, peer, echoPort, math.MaxInt, rng),
+	}
+	i := rng.IntN(len(victims))
+	p, err := testbed.Start(h, victims[i])
 	if s.check("starting a client", err); err != nil {
 		return
 	}
-	if args[0] != "exec" { // where it is the program that dies
-		pause(rng, 200*time.Millisecond)
-		_ = p.Process.Kill() // an outage may have ended it
-	}
-	begun := time.Now()
-	if err := p.Finish(); time.Since(begun) >= testbed.Patience {
-		s.check("a killed client hung", err)
+	if i == 0 { // it is the program that dies, and not gorxe exec
+		s.awaitKilled(p)
+	} else {
+		pause(rng, 400*time.Millisecond)
+		s.killProcess(p)
 	}
 	s.count("killed clients", 1)
 	pause(rng, 2*time.Second)
+}
+
+func (s *soak) killProcess(p *testbed.Process) {
+	_ = p.Process.Kill() // an outage may have ended it
+	s.awaitKilled(p)
+}
+
+func (s *soak) awaitKilled(p *testbed.Process) {
+	begun := time.Now()
+	if err := p.Finish(); time.Since(begun) >= testbed.Patience {
+		s.check("a killed program hung", err)
+	} else if wrongData(p) {
+		s.check("wrong data", err)
+	}
 }
 
 // disturb lets some time pass under loss, and then causes an outage.

@@ -1,11 +1,12 @@
 //go:build linux
 
-// Soak runs two daemons on a veth pair under connection churn, verified
-// transfers, loss, link flaps, address changes and killed clients. It fails on a
-// wrong byte, a hang, a failure that no outage explains, anything left over at
-// the end, or growth in memory. Before that, another pair of daemons meets a flood
-// of connection requests that never finish, during and after which a real client must be
-// served. With a time of 0 only that runs.
+// Soak runs two daemons on a veth pair under connection churn, verified transfers, loss,
+// link flaps and address changes. Go programs with rsocket streams and C programs under
+// gorxe exec attach to them, leave and get killed. It fails on a wrong byte, a hang, a
+// failure that no outage explains, anything left over at the end, or growth in memory.
+// Before that, another pair of daemons meets a flood of connection requests that never
+// finish, during and after which a real client must be served. With a time of 0 only that
+// runs.
 package main
 
 import (
@@ -15,6 +16,7 @@ import (
 	"fmt"
 	"log"
 	"math/rand/v2"
+	"os"
 	"os/exec"
 	"sync"
 	"time"
@@ -34,6 +36,12 @@ type soak struct {
 
 func main() {
 	log.SetFlags(log.Ltime)
+	if len(os.Args) > 1 && os.Args[1] == attachedArg {
+		if err := attached(os.Args[2:]); err != nil {
+			log.Fatal(err)
+		}
+		return
+	}
 	gorxe := flag.String("gorxe", "./gorxe", "the binary to test")
 	length := flag.Duration("time", 20*time.Minute, "how long to run after the flood; 0 runs only that")
 	seed := flag.Uint64("seed", 1, "seed of the clients and faults")
@@ -64,6 +72,17 @@ func run(gorxe string, length time.Duration, seed uint64) error {
 		return err
 	}
 	s := &soak{Testbed: t, counts: map[string]uint64{}}
+	for _, h := range s.Hosts() {
+		server, err := s.serve(h, s.goProgram(h, "echo", ":"+echoPort), echoPort)
+		if err != nil {
+			return err
+		}
+		defer func() {
+			if server.Stop(); server.Err.Len() > 0 {
+				log.Printf("the echo server on %s said: %s", h.Name(), &server.Err)
+			}
+		}()
+	}
 	before := s.vitals()
 
 	ctx, cancel := context.WithTimeout(context.Background(), length)
@@ -80,7 +99,7 @@ func run(gorxe string, length time.Duration, seed uint64) error {
 			}
 		})
 	}
-	for _, step := range []func(*rand.Rand){s.ping, s.ping, s.transfer, s.transfer, s.kill, s.disturb} {
+	for _, step := range []func(*rand.Rand){s.ping, s.ping, s.transfer, s.transfer, s.stream, s.stream, s.rping, s.kill, s.killServer, s.disturb} {
 		repeat(step)
 	}
 	history := s.watch(ctx, length)

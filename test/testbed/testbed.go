@@ -63,8 +63,14 @@ func (t *Testbed) StartDaemons(flags ...string) error {
 func (t *Testbed) Gorxe(h *netns.Host, args ...string) *exec.Cmd {
 	cmd := exec.Command(t.gorxe, args...)
 	if args[0] == "daemon" || len(t.Daemons) > 0 {
-		cmd.Env = append(os.Environ(), "GORXE_SOCKET="+filepath.Join(t.dir, h.Name()))
+		return t.OnDaemon(h, cmd)
 	}
+	return cmd
+}
+
+// OnDaemon points cmd at h's daemon, and returns it.
+func (t *Testbed) OnDaemon(h *netns.Host, cmd *exec.Cmd) *exec.Cmd {
+	cmd.Env = append(os.Environ(), "GORXE_SOCKET="+filepath.Join(t.dir, h.Name()))
 	return cmd
 }
 
