@@ -80,7 +80,7 @@ interop-explore:
 # Searches the five targets of Linux 7.3, with one guest on each processor. RUN picks protocols.
 interop-targets:
 	test/rig/storage-peers rtrs-7.3
-	go test -tags interop,long -count=1 -timeout 4h -run '^TestKernelTargetsSurviveFaults$$/$(RUN)' $(TESTFLAGS) ./test/interop
+	go test -tags interop,long -count=1 -timeout 4h -run '^TestKernelTargetsSurviveFaults$$/($(RUN))' $(TESTFLAGS) ./test/interop
 
 # Installs, crashes, upgrades and purges the package under systemd in a guest.
 interop-service: $(CACHE)/dist-$(RELEASE)
