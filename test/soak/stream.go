@@ -99,13 +99,13 @@ func send(conn net.Conn, data io.Reader, rng *rand.Rand) error {
 }
 
 // compare reads conn to its end, which must be that of data.
-func compare(conn net.Conn, data io.Reader) error {
+func compare(conn, data io.Reader) error {
 	got, want := make([]byte, 64<<10), make([]byte, 64<<10)
 	for offset := 0; ; {
 		n, err := conn.Read(got)
 		if errors.Is(err, io.EOF) {
 			if more, _ := data.Read(want); more > 0 {
-				return fmt.Errorf("the stream ended early, after %d bytes", offset)
+				return fmt.Errorf("verification failed: the stream ended early, after %d bytes", offset)
 			}
 			return nil
 		} else if err != nil {
