@@ -36,6 +36,17 @@ func TestADeviceAndDecodeAgree(t *testing.T) {
 	}
 }
 
+func TestTheEtherTypeMustBeThatOfTheIPVersion(t *testing.T) {
+	for words, frame := range map[string][]byte{
+		"the EtherType is 0x86dd, and should be 0x0800": slices.Replace(diagnosetest.Write(v4), 12, 14, 0x86, 0xdd),
+		"the EtherType is 0x0800, and should be 0x86dd": slices.Replace(diagnosetest.Write(v6), 12, 14, 0x08, 0x00),
+	} {
+		if r := (diagnose.Refusal{Frame: frame}); !r.Check() || r.Reason != drop.WrongEtherType || r.Explain() != words {
+			t.Errorf("%v, %q; want %q", r.Reason, r.Explain(), words)
+		}
+	}
+}
+
 func TestDecodeNamesTheBroadcastMAC(t *testing.T) {
 	h := v4
 	h.DstMAC = diagnose.Broadcast

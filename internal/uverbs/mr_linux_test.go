@@ -45,6 +45,11 @@ func TestRegistration(t *testing.T) {
 		unix.Mprotect(p.buf[last:], unix.PROT_READ)
 		writable := p.region(last, 1)
 		p.refused(p.register(abi.RegMR, abi.Encode(writable)), syscall.EFAULT)
+		for _, access := range []rxe.Access{rxe.AccessLocalWrite, rxe.AccessLocalWrite | rxe.AccessRemoteAtomic, rxe.AccessBindMW} {
+			request := writable
+			request.Access = uint32(access)
+			p.refused(p.register(abi.RegMR, abi.Encode(request)), syscall.EFAULT)
+		}
 		readOnly := writable
 		readOnly.Access = 0
 		change := abi.ReregMRRequest{Handle: le.Uint32(p.ok(p.register(abi.RegMR, abi.Encode(readOnly)))), Flags: abi.ReregAccess, RegMRRequest: writable}

@@ -8,6 +8,7 @@ import (
 	"testing"
 	"time"
 
+	"github.com/gorxe/gorxe/internal/check"
 	"github.com/gorxe/gorxe/rxe/fault"
 	"github.com/gorxe/gorxe/rxe/trace"
 )
@@ -70,6 +71,17 @@ func TestHostsAddUp(t *testing.T) {
 	}
 	if got := sum.Counts(); got != "3 devices, 3 connections, 12 packets sent and 0 received" || sum.FirstFailure.Host != "c" {
 		t.Errorf("%s; the first failure is %+v", got, sum.FirstFailure)
+	}
+}
+
+func TestACleanHostHidesNoErrorOfAnother(t *testing.T) {
+	faulty := Tally{Devices: 1, Result: check.Result{Errors: 1, Findings: []check.Finding{{Severity: check.Error, Count: 1}}}}
+	var sum Tally
+	sum.Add("a", Tally{Devices: 1})
+	sum.Add("b", faulty)
+	sum.Add("c", Tally{Devices: 1})
+	if got := sum.Problems(); !slices.Equal(got, []string{"the checker found 1 error"}) || len(sum.Findings) != 1 || sum.Findings[0].Host != "b" {
+		t.Errorf("the problems are %q, and the findings %+v", got, sum.Findings)
 	}
 }
 

@@ -212,6 +212,25 @@ func TestNobodySendsIntoAnothersConnection(t *testing.T) {
 	}
 }
 
+// The check of one packet must not vouch for another of its record.
+func TestNobodyHidesAPacketBehindAnAllowedOne(t *testing.T) {
+	b := newBench(t)
+	b.accept(b.server(1), peerAddr, 1, peerQP)
+	stranger, h := b.program(2), b.way(hostAddr, peerAddr).header
+	packet := func(p roce.Packet) link.Packet {
+		return link.Packet{Header: h, Interface: b.iface, Data: p.Append(nil, &h)}
+	}
+	allowed, forbidden := packet(roce.Packet{Opcode: roce.SendOnly, DestQP: peerQP + 1}), packet(roce.Packet{Opcode: roce.SendOnly, DestQP: peerQP})
+	for what, first := range map[string]link.Packet{
+		"a datagram to that number": packet(roce.Packet{Opcode: roce.SendOnly.In(roce.ServiceUD), SrcQP: b.qp(stranger), DestQP: peerQP}),
+		"a packet to another QP":    allowed,
+	} {
+		if n := len(b.admit(stranger, []link.Packet{first, forbidden})); n != 1 {
+			t.Errorf("after %s, %d of the two packets may leave", what, n)
+		}
+	}
+}
+
 func TestARequestOutlastsManyConnections(t *testing.T) {
 	b := newBench(t)
 	server := b.server(1)

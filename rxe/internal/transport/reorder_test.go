@@ -96,6 +96,45 @@ func TestKeptPacketsPassEveryCheck(t *testing.T) {
 	})
 }
 
+// lateMemory queues its stores, as that of another process does.
+type lateMemory struct {
+	*script
+	stores       []func()
+	beforeCommit func()
+}
+
+func (m *lateMemory) Copy(parts [][]byte, key uint32, addr uint64, access transport.Access, store bool) (bool, error) {
+	parts = slices.Clone(parts)
+	m.stores = append(m.stores, func() { _, _ = m.script.Copy(parts, key, addr, access, store) })
+	return true, nil
+}
+
+func (m *lateMemory) Commit() (int, error) {
+	m.beforeCommit()
+	for _, store := range m.stores {
+		store()
+	}
+	m.stores = nil
+	return 0, nil
+}
+
+func TestKeptPacketsAreStoredBeforeAnotherQPGetsTheirMemory(t *testing.T) {
+	budget := new(transport.ReorderBudget)
+	s := newScript(t, keeping(budget))
+	s.qp.Memory = &lateMemory{script: s, beforeCommit: func() {
+		other := at(data(roce.WriteOnly, 1, scriptMTU), 0, scriptMTU)
+		other.Payload = bytes.Repeat([]byte{0xee}, scriptMTU)
+		newScript(t, keeping(budget)).send(other)
+	}}
+	w, payload := longWrite(4)
+	s.sendBatch(w[1:]...)
+	s.send(w[0])
+	s.expectWire("NAK 0x60 0", "ACK 3")
+	if !bytes.Equal(s.buf[:len(payload)], payload) {
+		t.Error("the memory has another QP's bytes")
+	}
+}
+
 func TestKeptPacketsAreBounded(t *testing.T) {
 	write := func(psn int) roce.Packet { return at(data(roce.WriteOnly, roce.PSN(psn), scriptMTU), 0, scriptMTU) }
 	budget := new(transport.ReorderBudget)
