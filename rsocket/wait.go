@@ -13,10 +13,12 @@ type direction struct {
 	// turn is a lock. A goroutine that waits for a mutex would stop the clock of a synctest bubble.
 	turn  chan struct{}
 	ready chan struct{}
-	timer *time.Timer // guarded by turn
+	alarm chans.Alarm // guarded by turn
 }
 
-func (d *direction) init() { d.turn, d.ready = make(chan struct{}, 1), make(chan struct{}, 1) }
+func (d *direction) init() {
+	d.turn, d.ready, d.alarm.Ring = make(chan struct{}, 1), make(chan struct{}, 1), d.wake
+}
 
 func (d *direction) enter() { d.turn <- struct{}{} }
 func (d *direction) leave() { <-d.turn }
@@ -33,12 +35,8 @@ func (d *direction) interrupt() {
 // If that is likely to be soon, it does the device's work itself for a moment before it sleeps.
 func (c *Conn) await(d *direction, deadline time.Time, soon bool) {
 	if !deadline.IsZero() {
-		if left := max(time.Until(deadline), 1); d.timer == nil {
-			d.timer = time.AfterFunc(left, d.wake)
-		} else {
-			d.timer.Reset(left)
-		}
-		defer d.timer.Stop()
+		d.alarm.Set(time.Until(deadline))
+		defer d.alarm.Stop()
 	}
 	if soon {
 		private.Of(c.dev).Await(d.ready, c.conn.Done())

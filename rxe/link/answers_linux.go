@@ -3,6 +3,8 @@ package link
 import (
 	"sync"
 	"time"
+
+	"github.com/gorxe/gorxe/internal/chans"
 )
 
 const (
@@ -21,7 +23,7 @@ type answers[T any] struct {
 	mu     sync.RWMutex
 	byFlow map[flow]T
 	oldest time.Time
-	timer  *time.Timer // runs while there are answers
+	alarm  chans.Alarm // runs while there are answers
 }
 
 // get also returns how many answers there are.
@@ -37,10 +39,10 @@ func (a *answers[T]) remember(f flow, answer T) {
 	defer a.mu.Unlock()
 	if a.byFlow == nil || len(a.byFlow) == maxAnswers {
 		a.byFlow, a.oldest = map[flow]T{}, time.Now()
-		if a.timer == nil {
-			a.timer = time.AfterFunc(a.least, a.expire)
+		if a.alarm.Ring == nil {
+			a.alarm.Ring = a.expire
 		}
-		a.timer.Reset(a.least)
+		a.alarm.Set(a.least)
 	}
 	a.byFlow[f] = answer
 }
@@ -48,16 +50,15 @@ func (a *answers[T]) remember(f flow, answer T) {
 func (a *answers[T]) forget() {
 	a.mu.Lock()
 	defer a.mu.Unlock()
-	if a.byFlow = nil; a.timer != nil {
-		a.timer.Stop()
-	}
+	a.byFlow = nil
+	a.alarm.Stop()
 }
 
 func (a *answers[T]) expire() {
 	a.mu.Lock()
 	defer a.mu.Unlock()
 	if left := min(time.Duration(len(a.byFlow))*answerTime, 10*a.least) - time.Since(a.oldest); left > 0 {
-		a.timer.Reset(left)
+		a.alarm.Set(left)
 	} else {
 		a.byFlow = nil
 	}

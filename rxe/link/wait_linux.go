@@ -12,6 +12,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
+	"github.com/gorxe/gorxe/internal/chans"
 	"github.com/gorxe/gorxe/internal/spin"
 )
 
@@ -45,7 +46,7 @@ type gate struct {
 
 	muted   atomic.Bool // changed under mu
 	mu      sync.Mutex
-	guard   *time.Timer // ends a mute that nobody else has
+	guard   chans.Alarm // ends a mute that nobody else has
 	guarded bool
 }
 
@@ -58,7 +59,7 @@ func (g *gate) open(socket int) error {
 		unix.EpollCtl(fd, unix.EPOLL_CTL_ADD, socket, &unix.EpollEvent{Events: unix.EPOLLIN}),
 		unix.SetNonblock(fd, true)) // which makes NewFile use the poller
 	g.file, g.socket = os.NewFile(uintptr(fd), "epoll"), socket
-	g.check, g.apply = g.isReadable, g.applyMute
+	g.check, g.apply, g.guard.Ring = g.isReadable, g.applyMute, g.endMute
 	if err != nil {
 		return os.NewSyscallError("epoll_ctl", err)
 	}
@@ -73,9 +74,7 @@ func (g *gate) close() error {
 	err := g.file.Close()
 	g.mu.Lock()
 	defer g.mu.Unlock()
-	if g.guard != nil {
-		g.guard.Stop()
-	}
+	g.guard.Stop()
 	return err
 }
 
@@ -104,11 +103,8 @@ func (g *gate) setMuted(muted bool) {
 		return
 	}
 	// The timer is left to run out, since stopping and starting it would cost more.
-	if g.guarded = true; g.guard == nil {
-		g.guard = time.AfterFunc(maxMute, g.endMute)
-	} else {
-		g.guard.Reset(maxMute)
-	}
+	g.guarded = true
+	g.guard.Set(maxMute)
 }
 
 func (g *gate) endMute() {
