@@ -1,5 +1,6 @@
 // Package cmports has the rules by which RDMA CM ports are shared, both among the IDs
-// of one connection manager and among the programs on a daemon's device.
+// of one connection manager and among the programs on a daemon's device. It also
+// tells which IDs a message is between.
 package cmports
 
 import (

@@ -4,6 +4,7 @@ import (
 	"fmt"
 	"time"
 
+	"github.com/gorxe/gorxe/internal/cmports"
 	"github.com/gorxe/gorxe/internal/dissect"
 	"github.com/gorxe/gorxe/internal/plural"
 	"github.com/gorxe/gorxe/roce/mad"
@@ -34,38 +35,14 @@ func messageOf(p *dissect.Packet) mad.Message {
 	return p.StartOfCM
 }
 
-// commIDs returns the IDs that a message's sender and receiver chose, or 0.
-func commIDs(m mad.Message) (kind keyKind, local, remote uint32) {
-	switch m := m.(type) {
-	case *mad.REQ:
-		return byCommID, m.LocalID, 0
-	case *mad.MRA:
-		return byCommID, m.LocalID, m.RemoteID
-	case *mad.REJ:
-		return byCommID, m.LocalID, m.RemoteID
-	case *mad.REP:
-		return byCommID, m.LocalID, m.RemoteID
-	case *mad.RTU:
-		return byCommID, m.LocalID, m.RemoteID
-	case *mad.DREQ:
-		return byCommID, m.LocalID, m.RemoteID
-	case *mad.DREP:
-		return byCommID, m.LocalID, m.RemoteID
-	case *mad.LAP:
-		return byCommID, m.LocalID, m.RemoteID
-	case *mad.APR:
-		return byCommID, m.LocalID, m.RemoteID
-	case *mad.SIDRREQ:
-		return bySIDRID, m.RequestID, 0
-	case *mad.SIDRREP:
-		return bySIDRID, 0, m.RequestID
-	}
-	return byCommID, 0, 0
-}
-
 // messageKeys returns the keys of the IDs that a message's sender and receiver chose.
 func messageKeys(p *dissect.Packet) (own, peer key) {
-	kind, local, remote := commIDs(messageOf(p))
+	m, kind := messageOf(p), byCommID
+	switch m.(type) {
+	case *mad.SIDRREQ, *mad.SIDRREP:
+		kind = bySIDRID
+	}
+	local, remote := cmports.CommIDs(m)
 	return key{src: p.Header.Src, dst: p.Header.Dst, kind: kind, id: local}, key{src: p.Header.Dst, dst: p.Header.Src, kind: kind, id: remote}
 }
 

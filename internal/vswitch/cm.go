@@ -21,32 +21,6 @@ func parseMAD(packet *link.Packet) (mad.MAD, bool) {
 	return m, err == nil
 }
 
-// ids returns the communication IDs in a message: its sender's, and its receiver's.
-// One that the message does not have is 0.
-func ids(message mad.Message) (sender, receiver uint32) {
-	switch m := message.(type) {
-	case *mad.REQ:
-		return m.LocalID, 0
-	case *mad.SIDRREQ:
-		return m.RequestID, 0
-	case *mad.SIDRREP:
-		return 0, m.RequestID
-	case *mad.REP:
-		return m.LocalID, m.RemoteID
-	case *mad.RTU:
-		return m.LocalID, m.RemoteID
-	case *mad.MRA:
-		return m.LocalID, m.RemoteID
-	case *mad.REJ:
-		return m.LocalID, m.RemoteID
-	case *mad.DREQ:
-		return m.LocalID, m.RemoteID
-	case *mad.DREP:
-		return m.LocalID, m.RemoteID
-	}
-	return 0, 0
-}
-
 // routeMAD returns the member that gets a packet for QP1, or nil and the switch's own answer.
 // What nobody claims goes to the daemon's own engine.
 func (s *Switch) routeMAD(packet *link.Packet) (*member, link.Packet) {
@@ -70,7 +44,7 @@ func intact(p *link.Packet) bool {
 }
 
 func (s *Switch) routeLocked(packet *link.Packet, m mad.MAD) (*member, mad.Message) {
-	sender, receiver := ids(m.Message)
+	sender, receiver := cmports.CommIDs(m.Message)
 	key := rowKey{packet.Header.Src, sender}
 	r, named := s.rows.byKey[key], s.tags[attach.Tag(receiver)]
 	fresh := &row{rowKey: key, request: m.Message.Attribute(), tid: m.TID, way: wayBack(packet)}
@@ -87,6 +61,8 @@ func (s *Switch) routeLocked(packet *link.Packet, m mad.MAD) (*member, mad.Messa
 		fresh.owner, fresh.localID, fresh.qp = named, receiver, remoteQP{msg.GUID, msg.QPN}
 		fresh.target = s.targetOf(key.peer, packet.Interface, msg.QPN)
 		return s.routeREPLocked(fresh, r)
+	case *mad.LAP, *mad.APR: // no engine has alternate paths
+		return s.own, nil
 	case *mad.REJ:
 		if msg.Reason == mad.RejectTimeout && r != nil {
 			named = r.owner // its sender may never have learnt our ID
@@ -208,7 +184,7 @@ func (s *Switch) admitMAD(from *member, packet *link.Packet) bool {
 	if !ok {
 		return false
 	}
-	sender, receiver := ids(m.Message)
+	sender, receiver := cmports.CommIDs(m.Message)
 	if sender != 0 && attach.Tag(sender) != from.tag {
 		return false
 	}
