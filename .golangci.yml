@@ -160,7 +160,7 @@ linters:
         rxe:
           files: ["${base-path}/rxe/*.go", "!$test"]
           list-mode: lax
-          allow: [github.com/gorxe/gorxe/internal/diagnose, github.com/gorxe/gorxe/internal/drop, github.com/gorxe/gorxe/internal/memlock, github.com/gorxe/gorxe/internal/inject, github.com/gorxe/gorxe/internal/chans, github.com/gorxe/gorxe/internal/attach, github.com/gorxe/gorxe/internal/ctlsock, github.com/gorxe/gorxe/internal/private, github.com/gorxe/gorxe/internal/spin, github.com/gorxe/gorxe/internal/ifstate, github.com/gorxe/gorxe/internal/loopback]
+          allow: [github.com/gorxe/gorxe/internal/diagnose, github.com/gorxe/gorxe/internal/drop, github.com/gorxe/gorxe/internal/memlock, github.com/gorxe/gorxe/internal/inject, github.com/gorxe/gorxe/internal/chans, github.com/gorxe/gorxe/internal/attach, github.com/gorxe/gorxe/internal/runsize, github.com/gorxe/gorxe/internal/ctlsock, github.com/gorxe/gorxe/internal/private, github.com/gorxe/gorxe/internal/spin, github.com/gorxe/gorxe/internal/ifstate, github.com/gorxe/gorxe/internal/loopback]
           deny:
             - { pkg: github.com/gorxe/gorxe/roce/layers, desc: *tools }
             - { pkg: github.com/gorxe/gorxe/internal, desc: *order }
@@ -204,13 +204,13 @@ linters:
         internal-1:
           files:
             - "${base-path}/internal/**"
-            - "!${base-path}/internal/{attach,callstack,check,conntrack,daemon,dissect,explore,fabric,host,ifstate,lab,netns,report,supervisor,timeline,tool,uverbs,verdict,vswitch}/**"
+            - "!${base-path}/internal/{attach,callstack,check,conntrack,daemon,dissect,explore,fabric,host,ifstate,lab,netns,report,runsize,supervisor,timeline,tool,uverbs,verdict,vswitch}/**"
             - "!$test"
           list-mode: lax
           allow: [github.com/gorxe/gorxe/internal/checksum, github.com/gorxe/gorxe/internal/drop, github.com/gorxe/gorxe/roce$, github.com/gorxe/gorxe/roce/mad, github.com/gorxe/gorxe/internal/rundir, github.com/gorxe/gorxe/internal/chans, github.com/gorxe/gorxe/internal/private, github.com/gorxe/gorxe/internal/loopback]
           deny: [{ pkg: github.com/gorxe/gorxe, desc: *order }]
         internal-2:
-          files: ["${base-path}/internal/attach/**", "${base-path}/internal/callstack/**", "${base-path}/internal/ifstate/**", "${base-path}/internal/netns/**", "!$test"]
+          files: ["${base-path}/internal/attach/**", "${base-path}/internal/callstack/**", "${base-path}/internal/ifstate/**", "${base-path}/internal/netns/**", "${base-path}/internal/runsize/**", "!$test"]
           list-mode: lax
           allow:
             [
@@ -237,6 +237,7 @@ linters:
               &callstack github.com/gorxe/gorxe/internal/callstack,
               &ifstate github.com/gorxe/gorxe/internal/ifstate,
               &netns github.com/gorxe/gorxe/internal/netns,
+              &runsize github.com/gorxe/gorxe/internal/runsize,
             ]
           deny:
             - { pkg: github.com/gorxe/gorxe/internal, desc: *order }
@@ -248,7 +249,7 @@ linters:
           list-mode: lax
           allow:
             [
-              *backlog, *chans, *checksum, *cmports, *ctlsock, *diagnose, *drop, *dscp, *escape, *inject, *memlock, *netdev, *osmem, *plural, *private, *procmem, *recent, *shaping, *spin, *attach, *callstack, *ifstate, *netns,
+              *backlog, *chans, *checksum, *cmports, *ctlsock, *diagnose, *drop, *dscp, *escape, *inject, *memlock, *netdev, *osmem, *plural, *private, *procmem, *recent, *shaping, *spin, *attach, *callstack, *ifstate, *netns, *runsize,
               github.com/gorxe/gorxe/internal/loopback,
               &check github.com/gorxe/gorxe/internal/check,
               &conntrack github.com/gorxe/gorxe/internal/conntrack,
@@ -262,7 +263,7 @@ linters:
           list-mode: lax
           allow:
             [
-              *backlog, *chans, *checksum, *cmports, *ctlsock, *diagnose, *drop, *dscp, *escape, *inject, *memlock, *netdev, *osmem, *plural, *private, *procmem, *recent, *shaping, *spin, *attach, *callstack, *ifstate, *netns, *check, *conntrack, *dissect, *fabric, *vswitch,
+              *backlog, *chans, *checksum, *cmports, *ctlsock, *diagnose, *drop, *dscp, *escape, *inject, *memlock, *netdev, *osmem, *plural, *private, *procmem, *recent, *shaping, *spin, *attach, *callstack, *ifstate, *netns, *runsize, *check, *conntrack, *dissect, *fabric, *vswitch,
               &explore github.com/gorxe/gorxe/internal/explore,
               &host github.com/gorxe/gorxe/internal/host,
               &report github.com/gorxe/gorxe/internal/report,
@@ -275,7 +276,7 @@ linters:
           list-mode: lax
           allow:
             [
-              *backlog, *chans, *checksum, *cmports, *ctlsock, *diagnose, *drop, *dscp, *escape, *inject, *memlock, *netdev, *osmem, *plural, *private, *procmem, *recent, *shaping, *spin, *attach, *callstack, *ifstate, *netns, *check, *conntrack, *dissect, *fabric, *vswitch, *explore, *host, *report, *timeline, *verdict,
+              *backlog, *chans, *checksum, *cmports, *ctlsock, *diagnose, *drop, *dscp, *escape, *inject, *memlock, *netdev, *osmem, *plural, *private, *procmem, *recent, *shaping, *spin, *attach, *callstack, *ifstate, *netns, *runsize, *check, *conntrack, *dissect, *fabric, *vswitch, *explore, *host, *report, *timeline, *verdict,
               github.com/gorxe/gorxe/internal/supervisor/maphook,
               github.com/gorxe/gorxe/internal/supervisor/patch,
               github.com/gorxe/gorxe/internal/supervisor/redirect,
@@ -288,7 +289,7 @@ linters:
           list-mode: lax
           allow:
             [
-              *backlog, *chans, *checksum, *cmports, *ctlsock, *diagnose, *drop, *dscp, *escape, *inject, *memlock, *netdev, *osmem, *plural, *private, *procmem, *recent, *shaping, *spin, *attach, *callstack, *ifstate, *netns, *check, *conntrack, *dissect, *fabric, *vswitch, *explore, *host, *report, *timeline, *verdict, *supervisor, *uverbs,
+              *backlog, *chans, *checksum, *cmports, *ctlsock, *diagnose, *drop, *dscp, *escape, *inject, *memlock, *netdev, *osmem, *plural, *private, *procmem, *recent, *shaping, *spin, *attach, *callstack, *ifstate, *netns, *runsize, *check, *conntrack, *dissect, *fabric, *vswitch, *explore, *host, *report, *timeline, *verdict, *supervisor, *uverbs,
               github.com/gorxe/gorxe/internal/rundir,
               &daemon github.com/gorxe/gorxe/internal/daemon,
               &devices github.com/gorxe/gorxe/internal/supervisor/devices,

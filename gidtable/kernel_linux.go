@@ -93,7 +93,7 @@ func (k *kernelState) stack(base int, mac roce.MAC) (m *Model, excluded []Exclus
 		index := u.Attrs().Index
 		if u.Barrier != nil {
 			l := k.links[index]
-			excluded = append(excluded, Exclude(l.state(), l.addrs.prefixes(), whyExcluded(u, all[base].Attrs().Name)))
+			excluded = append(excluded, Exclusion{index, l.Attrs().Name, netdev.WithoutIPv6LinkLocal(l.addrs.prefixes()), whyExcluded(u, all[base].Attrs().Name)})
 		} else if vlan, ok := u.Link.(*netlink.Vlan); ok {
 			tags[index] = cmp.Or(uint16(vlan.VlanId), tags[u.On])
 		} else {

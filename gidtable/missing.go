@@ -32,17 +32,6 @@ type Exclusion struct {
 	Reason string
 }
 
-// Exclude describes an upper with those addresses that is not served.
-func Exclude(iface Interface, addrs []netip.Prefix, reason string) Exclusion {
-	x := Exclusion{Index: iface.Index, Name: iface.Name, Reason: reason}
-	for _, p := range addrs {
-		if a := p.Addr(); a.Is4() || !a.IsLinkLocalUnicast() {
-			x.Addrs = append(x.Addrs, a)
-		}
-	}
-	return x
-}
-
 // Missing returns the addresses that the table was told of and has no valid entry
 // for, followed by those of the excluded uppers.
 func (t *Table) Missing(excluded []Exclusion) (missing []Missing) {

@@ -10,6 +10,7 @@ import (
 	"testing"
 
 	"github.com/gorxe/gorxe/gidtable"
+	"github.com/gorxe/gorxe/internal/netdev"
 	"github.com/gorxe/gorxe/roce"
 )
 
@@ -283,7 +284,7 @@ func TestMissingSaysWhy(t *testing.T) {
 	for i := range gidtable.Size - 1 { // one too many, beside the default GID and the peer
 		p.do(p.m.AddAddr(base, numbered(i)))
 	}
-	tunnel := gidtable.Exclude(gidtable.Interface{Name: "vx"}, []netip.Prefix{prefix("fe80::1/64"), prefix("2001:db8::1/64")}, "a tunnel")
+	tunnel := gidtable.Exclusion{Name: "vx", Addrs: netdev.WithoutIPv6LinkLocal([]netip.Prefix{prefix("fe80::1/64"), prefix("2001:db8::1/64")}), Reason: "a tunnel"}
 	want := []string{"192.0.2.1 on v0 has no GID: its netmask was changed", "point-to-point", "all 1024 slots", "2001:db8::1 on vx has no GID: a tunnel"}
 	got := p.Missing([]gidtable.Exclusion{tunnel})
 	if !slices.EqualFunc(got, want, func(m gidtable.Missing, words string) bool { return strings.Contains(m.String(), words) }) {

@@ -6,6 +6,7 @@ import (
 
 	"github.com/gorxe/gorxe/internal/diagnose"
 	"github.com/gorxe/gorxe/internal/drop"
+	"github.com/gorxe/gorxe/internal/runsize"
 	"github.com/gorxe/gorxe/roce"
 	"github.com/gorxe/gorxe/rxe/internal/transport"
 	"github.com/gorxe/gorxe/rxe/link"
@@ -107,7 +108,7 @@ type receiver struct {
 // receive returns the number of packets in the runs.
 func (d *Device) receive(runs []link.Packet, now transport.Time) int {
 	r := receiver{dev: d, now: now, observers: d.observers()}
-	packets, bytes := link.Measure(runs, math.MaxInt)
+	packets, bytes := runsize.Measure(runs, math.MaxInt)
 	for i := range runs {
 		if len(r.observers) > 0 {
 			r.handleObserved(&runs[i])

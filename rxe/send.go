@@ -7,6 +7,7 @@ import (
 
 	"github.com/gorxe/gorxe/gidtable"
 	"github.com/gorxe/gorxe/internal/drop"
+	"github.com/gorxe/gorxe/internal/runsize"
 	"github.com/gorxe/gorxe/roce"
 	"github.com/gorxe/gorxe/rxe/internal/transport"
 	"github.com/gorxe/gorxe/rxe/link"
@@ -150,7 +151,7 @@ func (qp *QP) sendLocked(out *transport.Batch, now transport.Time) (err error) {
 	if qp.fixed != nil {
 		qp.fixed.observeSent(runs, n)
 	}
-	_, bytes := link.Measure(runs, n)
+	_, bytes := runsize.Measure(runs, n)
 	d.counters.packetsSent.Add(uint64(n))
 	d.counters.bytesSent.Add(uint64(bytes))
 	d.counters.changed()

@@ -352,7 +352,7 @@ func (p *Port) ReceiveRuns() []link.Packet {
 		}
 	}
 	for i := range p.batch { // the other engines on the host are peers like any
-		p.batch[i].Looped = p.batch[i].Looped && p.batch[i].Mark == p.tag
+		p.batch[i].Looped = p.batch[i].Looped && private.Of(&p.batch[i]) == p.tag
 	}
 	p.read.Store(p.in.Position())
 	return p.batch

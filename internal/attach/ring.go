@@ -6,6 +6,7 @@ import (
 	"sync/atomic"
 	"unsafe"
 
+	"github.com/gorxe/gorxe/internal/private"
 	"github.com/gorxe/gorxe/roce"
 	"github.com/gorxe/gorxe/rxe/link"
 )
@@ -152,7 +153,7 @@ func encode(record []byte, run []link.Packet) {
 	for i := range run {
 		p := &run[i]
 		entries[i] = entry{
-			length: uint16(len(p.Data)), segment: uint16(p.Segment), id: p.Header.ID, altID: p.AltID, checksum: p.Header.Checksum, mark: p.Mark,
+			length: uint16(len(p.Data)), segment: uint16(p.Segment), id: p.Header.ID, altID: p.AltID, checksum: p.Header.Checksum, mark: private.Of(p),
 			flags: flagIf(p.Alone, flagAlone) | flagIf(p.LoopOnly, flagLoopOnly) | flagIf(p.Looped, flagLooped) |
 				flagIf(p.HasAltID, flagAltID) | flagIf(p.Unsealed, flagUnsealed) | flagIf(p.Checksummed, flagChecksummed),
 		}
@@ -225,10 +226,11 @@ func Decode(packets []link.Packet, record []byte) ([]link.Packet, error) {
 		}
 		p.Data, data = data[:e.length:e.length], data[e.length:]
 		p.Segment, p.Unsealed, p.Checksummed = int(e.segment), e.flags&flagUnsealed != 0, e.flags&flagChecksummed != 0
-		p.Header.ID, p.AltID, p.Header.Checksum, p.Mark = e.id, e.altID, e.checksum, e.mark
+		p.Header.ID, p.AltID, p.Header.Checksum = e.id, e.altID, e.checksum
 		p.Alone, p.LoopOnly = e.flags&flagAlone != 0, e.flags&flagLoopOnly != 0
 		p.Looped, p.HasAltID = e.flags&flagLooped != 0, e.flags&flagAltID != 0
 		packets = append(packets, p)
+		private.Set(&packets[len(packets)-1], e.mark)
 	}
 	return packets, nil
 }

@@ -2,6 +2,7 @@ package attach
 
 import (
 	"bytes"
+	"encoding/binary"
 	"errors"
 	"math/rand/v2"
 	"net/netip"
@@ -9,6 +10,7 @@ import (
 	"slices"
 	"testing"
 
+	"github.com/gorxe/gorxe/internal/private"
 	"github.com/gorxe/gorxe/roce"
 	"github.com/gorxe/gorxe/rxe/link"
 )
@@ -23,9 +25,10 @@ func randomPackets(rng *rand.Rand) (packets []link.Packet) {
 		for range 1 + rng.IntN(200) {
 			h.ID, h.Checksum = uint16(rng.Uint32()), uint16(rng.Uint32())
 			packets = append(packets, link.Packet{
-				Header: h, Interface: 3, Data: bytes.Repeat([]byte{byte(h.ID)}, 1+rng.IntN(roce.MaxTransportLen)), Mark: 11, AltID: 12,
+				Header: h, Interface: 3, Data: bytes.Repeat([]byte{byte(h.ID)}, 1+rng.IntN(roce.MaxTransportLen)), AltID: 12,
 				Alone: rng.IntN(2) == 0, LoopOnly: rng.IntN(2) == 0, Looped: rng.IntN(2) == 0, HasAltID: rng.IntN(2) == 0,
 			})
+			private.Set(&packets[len(packets)-1], 11)
 		}
 	}
 	return packets
@@ -78,6 +81,28 @@ func TestOnlyASleepingReaderIsWoken(t *testing.T) {
 	}
 	if !slices.Equal(wakes, []bool{false, true, false}) {
 		t.Errorf("the writes asked for the doorbell as %v", wakes)
+	}
+}
+
+func TestARecordStaysWithinItsRingAndWhatWasWritten(t *testing.T) {
+	mem := make([]byte, FileLen)
+	for what, c := range map[string]struct {
+		offset, length, queued uint32
+		want                   error
+	}{
+		"up to the end":        {sendRingLen - 128, 128, 256, nil},
+		"into the other ring":  {sendRingLen - 128, 136, 256, ErrCorrupt},
+		"beyond what is there": {0, 136, 128, ErrCorrupt},
+		"too long":             {0, MaxRecord + recordUnit, sendRingLen, ErrCorrupt},
+		"unaligned":            {0, 129, 256, ErrCorrupt},
+	} {
+		ring, _ := Rings(mem)
+		ring.position = c.offset
+		ring.shared.written.Store(c.offset + c.queued)
+		binary.NativeEndian.PutUint32(ring.data[c.offset:], c.length)
+		if record, err := ring.Next(); !errors.Is(err, c.want) {
+			t.Errorf("%s: a record of %d bytes and %v, want %v", what, len(record), err, c.want)
+		}
 	}
 }
 

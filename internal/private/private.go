@@ -1,8 +1,8 @@
 // Package private is what gorxe's public packages share with its own and not with users.
 package private
 
-// Methods gives an exported type methods that only this module can call. The type
-// embeds it under an unexported alias, and its constructor calls [Set].
+// Methods gives an exported type methods, or a value, that only this module can reach.
+// The type embeds it under an unexported alias, and [Set] fills it in.
 type Methods[T any] struct{ methods T }
 
 func (m *Methods[T]) private() *T { return &m.methods }

@@ -4,6 +4,7 @@ import (
 	"encoding/binary"
 
 	"github.com/gorxe/gorxe/internal/attach"
+	"github.com/gorxe/gorxe/internal/private"
 	"github.com/gorxe/gorxe/roce"
 	"github.com/gorxe/gorxe/rxe/link"
 )
@@ -24,7 +25,8 @@ func (s *Switch) admit(m *member, run []link.Packet) []link.Packet {
 			s.traffic.forbidden.add(p.Run().Len(), p)
 			continue
 		}
-		p.Header.SrcMAC, p.Header.VLAN, p.Header.Checksum, p.Mark = iface.MAC, iface.VLAN, 0, m.tag
+		p.Header.SrcMAC, p.Header.VLAN, p.Header.Checksum = iface.MAC, iface.VLAN, 0
+		private.Set(p, m.tag)
 		if kept != i {
 			run[kept] = *p
 		}

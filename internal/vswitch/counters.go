@@ -11,6 +11,7 @@ import (
 
 	"github.com/gorxe/gorxe/cm"
 	"github.com/gorxe/gorxe/internal/attach"
+	"github.com/gorxe/gorxe/internal/runsize"
 	"github.com/gorxe/gorxe/rxe"
 	"github.com/gorxe/gorxe/rxe/link"
 )
@@ -34,13 +35,13 @@ type traffic struct {
 
 // sent counts the first n packets of the runs.
 func (t *traffic) sent(runs []link.Packet, n int) {
-	packets, bytes := link.Measure(runs, n)
+	packets, bytes := runsize.Measure(runs, n)
 	t.packetsSent.Add(uint64(packets))
 	t.bytesSent.Add(uint64(bytes))
 }
 
 func (t *traffic) received(runs []link.Packet) {
-	packets, bytes := link.Measure(runs, math.MaxInt)
+	packets, bytes := runsize.Measure(runs, math.MaxInt)
 	t.packetsReceived.Add(uint64(packets))
 	t.bytesReceived.Add(uint64(bytes))
 }

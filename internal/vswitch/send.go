@@ -9,6 +9,7 @@ import (
 	"time"
 
 	"github.com/gorxe/gorxe/internal/attach"
+	"github.com/gorxe/gorxe/internal/runsize"
 	"github.com/gorxe/gorxe/roce"
 	"github.com/gorxe/gorxe/rxe/link"
 )
@@ -178,7 +179,7 @@ func (s *Switch) awaitReceiver(packets []link.Packet) {
 	if to == nil {
 		return
 	}
-	if _, bytes := link.Measure(packets, math.MaxInt); to.sentBehind.Add(uint64(bytes)) < receiverQuantum {
+	if _, bytes := runsize.Measure(packets, math.MaxInt); to.sentBehind.Add(uint64(bytes)) < receiverQuantum {
 		return
 	}
 	to.sentBehind.Store(0)

@@ -30,6 +30,9 @@ var (
 	ErrNotEthernet = gidtable.ErrNotEthernet
 )
 
+// mark stays on a looped packet, so that engines which share a link can tell whose it is.
+type mark = private.Methods[uint16]
+
 // Packet is one RoCEv2 packet as a wire would carry it. Its Data stays the caller's
 // in [Link.Send], and is lent by the link in [Link.Receive].
 type Packet struct {
@@ -60,8 +63,7 @@ type Packet struct {
 	// Looped marks a received packet that this link sent itself, so that a wrapper
 	// which saw it leave can let it pass. Send ignores it.
 	Looped bool
-	// Mark stays on a looped packet, so that engines which share a link can tell whose it is.
-	Mark uint16
+	mark
 	// Verdict says whether a received packet may be acted on. Send ignores it.
 	Verdict Verdict
 }

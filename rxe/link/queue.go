@@ -54,7 +54,7 @@ func (q *queue) putLocked(p *Packet, due time.Time) *Packet {
 	start := len(c.data)
 	c.data = append(c.data, p.Data...)
 	data := c.data[start : start+n : start+n]
-	c.entries = append(c.entries, entry{Packet{Header: p.Header, Mark: p.Mark, Data: data, Segment: p.Segment, Unsealed: p.Unsealed}, due})
+	c.entries = append(c.entries, entry{Packet{Header: p.Header, mark: p.mark, Data: data, Segment: p.Segment, Unsealed: p.Unsealed}, due})
 	q.size.Add(int64(queuedSize(p)))
 	return &c.entries[len(c.entries)-1].packet
 }

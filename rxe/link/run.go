@@ -2,7 +2,6 @@ package link
 
 import (
 	"encoding/binary"
-	"math"
 	"sync"
 
 	"github.com/gorxe/gorxe/roce"
@@ -110,23 +109,11 @@ func split(list *[]Packet, runs []Packet) []Packet {
 	return *list
 }
 
-// Measure returns how many packets the runs hold, up to limit, and the bytes of those.
-func Measure(runs []Packet, limit int) (packets, bytes int) {
-	for i := 0; i < len(runs) && packets < limit; i++ {
-		run := runs[i].Run()
-		n := run.Len()
-		if n > limit-packets {
-			n = limit - packets
-			run, _ = run.Cut(n)
-		}
-		packets, bytes = packets+n, bytes+len(run.Data)
-	}
-	return packets, bytes
-}
-
 // Count returns how many packets the runs hold.
-func Count(runs []Packet) int {
-	packets, _ := Measure(runs, math.MaxInt)
+func Count(runs []Packet) (packets int) {
+	for i := range runs {
+		packets += runs[i].Run().Len()
+	}
 	return packets
 }
 

@@ -8,6 +8,7 @@ import (
 	"github.com/vishvananda/netlink"
 
 	"github.com/gorxe/gorxe/gidtable"
+	"github.com/gorxe/gorxe/internal/netdev"
 )
 
 // upperClaims makes a link the one owner of each upper that it serves. Interfaces
@@ -41,7 +42,8 @@ func (s *Socket) claimUppers(events []gidtable.Event) (ours []gidtable.Event) {
 			continue
 		}
 		if err := s.sys.ns.do(func() error { return s.claimUpper(iface) }); err != nil {
-			refused = append(refused, gidtable.Exclude(iface, c.all.Addrs(iface.Index), err.Error()))
+			addrs := netdev.WithoutIPv6LinkLocal(c.all.Addrs(iface.Index))
+			refused = append(refused, gidtable.Exclusion{Index: iface.Index, Name: iface.Name, Addrs: addrs, Reason: err.Error()})
 		} else {
 			added[iface.Index] = true
 		}
