@@ -69,9 +69,10 @@ func TestUpperReachesTheWireAndContainers(t *testing.T) {
 				return err
 			}
 			defer handle.Close()
-			attrs := netlink.LinkAttrs{Name: "eth0", ParentIndex: parent.Index, Namespace: netlink.NsFd(handle.Fd())}
+			// Linux 6.12 refuses a name that the parent's namespace has.
+			attrs := netlink.LinkAttrs{Name: "child", ParentIndex: parent.Index, Namespace: netlink.NsFd(handle.Fd())}
 			return errors.Join(host.AddMacvlan("up0", "eth0"), host.Sysctl("ipv4/conf/all/arp_ignore", "1"),
-				host.Netlink().LinkAdd(&netlink.Macvlan{LinkAttrs: attrs, Mode: netlink.MACVLAN_MODE_BRIDGE}))
+				host.Netlink().LinkAdd(&netlink.Macvlan{LinkAttrs: attrs, Mode: netlink.MACVLAN_MODE_BRIDGE}), container.Rename("child", "eth0"))
 		},
 	} {
 		t.Run(name, func(t *testing.T) {
