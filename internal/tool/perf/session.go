@@ -5,9 +5,9 @@ import (
 	"errors"
 	"math"
 	"net/netip"
-	"time"
 
 	"github.com/gorxe/gorxe/cm"
+	"github.com/gorxe/gorxe/internal/chans"
 	"github.com/gorxe/gorxe/rxe"
 )
 
@@ -102,24 +102,12 @@ const inlineEcho = math.MaxUint64
 func (s *session) serve(ctx context.Context, req *cm.Request) {
 	accepting, cancel := context.WithTimeout(ctx, acceptTimeout)
 	conn, err := req.Accept(accepting, cm.ConnConfig{
-		PrivateData: encodeAcceptance(s.mr.Remote(0)), PD: s.pd, MinRNRTimer: 1,
+		PrivateData: encodeAcceptance(s.mr.Remote(0)), PD: s.pd, MinRNRTimer: 1, KeepAlive: keepAlive,
 		QP: rxe.QPConfig{SendCQ: s.cq, RecvCQ: s.cq, SRQ: s.srq, LateAcks: true},
 	})
 	if cancel(); err != nil {
 		return
 	}
 	defer conn.Close()
-	tick := time.Tick(keepAlive)
-	for {
-		select {
-		case <-ctx.Done():
-			return
-		case <-conn.Done():
-			return
-		case <-tick:
-			if conn.QP().PostSend(rxe.SendWR{Op: rxe.OpWrite, Flags: rxe.SendUnsignaled}) != nil {
-				return
-			}
-		}
-	}
+	chans.Wait(ctx, conn.Done())
 }

@@ -215,10 +215,10 @@ func TestQuietClients(t *testing.T) {
 	inWorld(t, func(w *world) {
 		w.serve()
 		c := w.dial()
-		time.Sleep(10 * quietProbe)
+		time.Sleep(5 * time.Minute)
 		w.must(c.conn.Err())
 		w.client.AddFault("drop")
-		wantError(w.T, errors.New(w.nextEnd().Error), "retry count exceeded")
+		wantError(w.T, errors.New(w.nextEnd().Error), "has been silent for 30s")
 	})
 }
 

@@ -7,7 +7,6 @@ import (
 	"fmt"
 	"net/netip"
 	"sync"
-	"time"
 
 	"github.com/gorxe/gorxe/cm"
 	"github.com/gorxe/gorxe/internal/osmem"
@@ -21,8 +20,6 @@ const (
 	maxClients = 1024
 	// ServerMemory is the most that [Serve] takes for its clients' data.
 	ServerMemory = 2 * maxClients * maxSize
-	// quietProbe is the silence after which the server checks that a client is still there.
-	quietProbe = 30 * time.Second
 )
 
 var errEvicted = fmt.Errorf("it was the quietest of %d clients, and another came", maxClients)
@@ -142,7 +139,7 @@ func (s *server) serve(ctx context.Context, c *session) {
 
 // answer answers one ping.
 func (c *session) answer(ctx context.Context) error {
-	source, err := c.listen(ctx)
+	source, err := c.receive(ctx)
 	if err != nil {
 		return err
 	}
@@ -152,28 +149,12 @@ func (c *session) answer(ctx context.Context) error {
 	if err := c.move(ctx, rxe.OpRead, rxe.WCRead, source); err != nil {
 		return err
 	}
-	sink, err := c.listen(ctx)
+	sink, err := c.receive(ctx)
 	if err != nil {
 		return err
 	}
 	sink.size = min(sink.size, source.size)
 	return c.move(ctx, rxe.OpWrite, rxe.WCWrite, sink)
-}
-
-// listen waits for a message for as long as the client's QP is there.
-func (c *session) listen(ctx context.Context) (advert, error) {
-	for {
-		quiet, cancel := context.WithTimeout(ctx, quietProbe)
-		a, err := c.receive(quiet)
-		cancel()
-		if !errors.Is(err, context.DeadlineExceeded) || ctx.Err() != nil {
-			return a, err
-		}
-		// A WRITE of nothing is acknowledged without the program's knowledge.
-		if err := c.conn.QP().PostSend(rxe.SendWR{Op: rxe.OpWrite, Flags: rxe.SendUnsignaled}); err != nil {
-			return a, err
-		}
-	}
 }
 
 func (c *session) reserve(size uint32) (err error) {
