@@ -25,6 +25,8 @@ func closingSessions(port string) string {
 // Only the bugs that docs/explore.md lists may show. With -artifacts, the reports are kept.
 func TestKernelTargetsSurviveFaults(t *testing.T) {
 	const leak = `.* unhealthy: [^;]* qp \+[12] [^;]*$` // and no task is blocked
+	// Leaked connections fill the kernel's pool of CQs, which then grows at some later case.
+	poolGrows := regexp.MustCompile(`unhealthy: [^;]* pd \+0 cq \+1 qp \+0 cm_id \+0 mr \+0 [^;]*$`)
 	for _, k := range []struct {
 		protocol, flags string
 		// reset runs before the health command. Neither iSER nor SRP has a keep-alive,
@@ -85,7 +87,7 @@ func TestKernelTargetsSurviveFaults(t *testing.T) {
 					t.Error("no case matches", pattern)
 				}
 			}
-			for _, c := range wrong {
+			for _, c := range slices.DeleteFunc(wrong, poolGrows.MatchString) {
 				t.Error(c)
 			}
 			for _, line := range regexp.MustCompile(`(WARNING:|BUG:|INFO: task).*`).FindAllString(r.KernelLog(), -1) {
