@@ -49,6 +49,8 @@ func (s *soak) client(h *netns.Host, cmd *exec.Cmd, read func(out []byte) error)
 	case err == nil:
 		s.count("clients that succeeded", 1)
 		return true
+	case strings.HasSuffix(p.Err.String(), "rdma_get_cm_event: Bad file descriptor\n") && read != nil && read(p.Out.Bytes()) == nil:
+		s.count("C programs that closed their channel under another thread", 1) // as rping 44 may at its end
 	case time.Since(begun) >= testbed.Patience:
 		s.check("a client hung", err)
 	case !excused || p.Err.Len() == 0:
