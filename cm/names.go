@@ -12,7 +12,6 @@ import (
 	"github.com/gorxe/gorxe/internal/hostnames"
 	"github.com/gorxe/gorxe/internal/private"
 	"github.com/gorxe/gorxe/rxe"
-	"github.com/gorxe/gorxe/rxe/link"
 )
 
 // Resolver finds the addresses of a host by its name. A [*net.Resolver] is one.
@@ -33,10 +32,7 @@ func (m *Manager) resolver(devices []*rxe.Device) Resolver {
 	return hostnames.Resolver{Remedy: "without a device on a real network, give an address or set cm.Config.Resolver"}
 }
 
-func isReal(dev *rxe.Device) bool {
-	_, inMemory := link.Find[*link.Memory](private.Of(dev).Link())
-	return !inMemory
-}
+func isReal(dev *rxe.Device) bool { return !private.Of(dev).InMemory() }
 
 // lookup returns what host:port stands for, which is at least one address. An empty host
 // is the IPv6 wildcard.

@@ -69,7 +69,7 @@ type Device struct {
 	nicSegments bool
 	pacer       link.Pacer    // nil if the link holds nothing back
 	member      attach.Member // nil unless the interface is shared through a daemon
-	inMemory    bool          // the link needs no ICRCs
+	memoryLink  *link.Memory  // nil unless the link is in memory, and so needs no ICRCs
 	gids        *gidtable.Table
 	epoch       time.Time
 
@@ -157,7 +157,7 @@ func New(l link.Link, cfg Config) (*Device, error) {
 		d.nicSegments = follower.Identity().NICSegments
 	}
 	d.lastQPN = startingQPN(l) - 1
-	_, d.inMemory = link.Find[*link.Memory](l)
+	d.memoryLink, _ = link.Find[*link.Memory](l)
 	d.pacer, _ = link.Find[link.Pacer](l)
 	d.spinner, _ = link.Find[link.Spinner](l)
 	d.schedule.wake, d.schedule.alarm.Ring, d.handoff.handBack = l.Wake, d.schedule.fire, newSignal()

@@ -53,7 +53,7 @@ func (d *Device) watchRefusals() {
 	}
 	if s, ok := link.Find[socket](d.link); ok {
 		d.refusals = private.Of(s)
-	} else if m, ok := link.Find[*link.Memory](d.link); ok {
+	} else if m := d.memoryLink; m != nil {
 		d.refusals = private.Of(m).Refusals()
 	} else {
 		return

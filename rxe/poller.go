@@ -2,7 +2,6 @@ package rxe
 
 import (
 	"github.com/gorxe/gorxe/internal/private"
-	"github.com/gorxe/gorxe/rxe/link"
 )
 
 // A poller is a goroutine that posts for others and then does the device's work itself, as
@@ -34,7 +33,7 @@ func (d *privateDevice) StopPolling() {
 
 func (d *privateDevice) setPolled(polled bool) {
 	d.schedule.polled.Store(polled)
-	if m, ok := link.Find[*link.Memory](d.link); ok {
+	if m := d.memoryLink; m != nil {
 		private.Of(m).SetPolled(polled)
 	}
 }

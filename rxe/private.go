@@ -90,7 +90,7 @@ func (qp *privateQP) NotifyStop(f func()) {
 func (qp *privateQP) SetKeepAlive(idle time.Duration) {
 	// While keep-alives go on, virtual time never stops, and synctest cannot report a deadlock.
 	maxRounds := 0
-	if qp.dev.inMemory && chans.InBubble() {
+	if qp.dev.memoryLink != nil && chans.InBubble() {
 		maxRounds = 10_000
 	}
 	qp.mu.Lock()

@@ -121,7 +121,7 @@ func (pd *PD) createQP(cfg QPConfig, qpn uint32, fixed *fixedQP) (*QP, error) {
 	qp.proto.Config = transport.Config{
 		Service: map[QPType]roce.Service{RC: roce.ServiceRC, UC: roce.ServiceUC, UD: roce.ServiceUD, GSI: roce.ServiceUD}[cfg.Type],
 		QPN:     qp.num, SendDepth: cfg.SendDepth, Host: (*qpHost)(qp), Driver: (*qpHost)(qp), Memory: (*qpMemory)(qp), Counters: &d.counters.Counters,
-		Wired: !d.inMemory, Reorder: &d.reorder, Probes: !d.cfg.NoProbes, LateAcks: cfg.LateAcks, NICSegments: d.nicSegments,
+		Wired: d.memoryLink == nil, Reorder: &d.reorder, Probes: !d.cfg.NoProbes, LateAcks: cfg.LateAcks, NICSegments: d.nicSegments,
 		StuckCursor: d.cfg.Quirks&QuirkStuckCursor != 0,
 	}
 	if fixed != nil {

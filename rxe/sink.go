@@ -10,7 +10,7 @@ func (*privateDevice) SetSink(cq *CQ, sink CompletionSink) {
 }
 
 // InMemory reports whether all the device's peers are in this process.
-func (d *privateDevice) InMemory() bool { return d.inMemory }
+func (d *privateDevice) InMemory() bool { return d.memoryLink != nil }
 
 // Await is [CQ.Wait] for the owner of a sink. It returns once it has taken a token from
 // ready, or stop is closed.
