@@ -3,7 +3,9 @@ package vswitch
 import (
 	"container/list"
 	"net/netip"
+	"time"
 
+	"github.com/gorxe/gorxe/internal/chans"
 	"github.com/gorxe/gorxe/roce"
 	"github.com/gorxe/gorxe/roce/mad"
 	"github.com/gorxe/gorxe/rxe/link"
@@ -12,6 +14,9 @@ import (
 // maxLooseRows bounds a member's rows that are asked, and those that have ended. The oldest
 // go first, and a request that is repeated gets a new one.
 const maxLooseRows = 8192
+
+// linger is how long an ended row stays at least, and half of how long it stays at most.
+const linger = 30 * time.Second
 
 // rowKey names a connection as each of its peer's messages does.
 type rowKey struct {
@@ -60,6 +65,7 @@ type row struct {
 	target  target
 	tid     uint64
 	way     way
+	aged    bool          // it has ended, and a sweep has passed over it
 	place   *list.Element // in one of the owner's lists
 }
 
@@ -114,9 +120,13 @@ type rows struct {
 	byKey    map[rowKey]*row
 	byQP     map[remoteQP]*row
 	byTarget map[target]*row
+	sweep    chans.Alarm
+	sweeping bool // sweep is set, which it is while any row has ended
 }
 
-func newRows() rows { return rows{map[rowKey]*row{}, map[remoteQP]*row{}, map[target]*row{}} }
+func newRows(sweep func()) rows {
+	return rows{byKey: map[rowKey]*row{}, byQP: map[remoteQP]*row{}, byTarget: map[target]*row{}, sweep: chans.Alarm{Ring: sweep}}
+}
 
 // add enters a row that is asked, in place of any with its key.
 func (t *rows) add(r *row) {
@@ -133,6 +143,16 @@ func (t *rows) link(r *row) {
 		t.byQP[r.qp], t.byTarget[r.target] = r, r
 	} else if l.Len() > maxLooseRows {
 		t.remove(l.Front().Value.(*row))
+	}
+	if r.state == ended {
+		t.sweepLater()
+	}
+}
+
+func (t *rows) sweepLater() {
+	if !t.sweeping {
+		t.sweeping = true
+		t.sweep.Set(linger)
 	}
 }
 
@@ -167,13 +187,29 @@ func (t *rows) advance(r *row, to rowState) bool {
 	return true
 }
 
-// end follows a member's word that a connection is over. The row stays, since the
+// end follows a member's word that a connection is over. The row lingers, since the
 // member's last messages may still be in its ring.
 func (s *Switch) end(m *member, key rowKey) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	if r := s.rows.byKey[key]; r != nil && r.owner == m {
 		s.rows.advance(r, ended)
+	}
+}
+
+// sweepRows removes the rows that had ended at the sweep before.
+func (s *Switch) sweepRows() {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	s.rows.sweeping = false
+	for _, r := range s.rows.byKey {
+		switch {
+		case r.aged:
+			s.rows.remove(r)
+		case r.state == ended:
+			r.aged = true
+			s.rows.sweepLater()
+		}
 	}
 }
 

@@ -104,8 +104,9 @@ func New(l link.Link, users *Users) *Switch {
 	s := &Switch{
 		Link: l, runs: link.Runs(l), users: users, lastBlock: uint16(rand.Uint32()), lastTag: uint16(rand.Uint32()),
 		clients: map[*member]struct{}{}, blocks: map[uint16]*member{}, reserved: map[uint16]int{}, tags: map[uint16]*member{}, freedTags: map[uint16]freedTag{},
-		ports: map[mad.ServiceID]map[*binding]struct{}{}, groups: map[netip.Addr]map[*member]int{}, rows: newRows(),
+		ports: map[mad.ServiceID]map[*binding]struct{}{}, groups: map[netip.Addr]map[*member]int{},
 	}
+	s.rows = newRows(s.sweepRows)
 	s.addresses.Store(new(addresses))
 	s.spins.Store(-1)
 	s.own, _ = s.newMemberLocked(nil, &user{uid: os.Geteuid(), unlimited: true}) // the first finds a tag

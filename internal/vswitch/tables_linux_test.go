@@ -247,6 +247,33 @@ func TestARequestOutlastsManyConnections(t *testing.T) {
 	}
 }
 
+func TestEndedRowsLingerAndThenGo(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		b := newBench(t)
+		server := b.server(1)
+		b.accept(server, peerAddr, 1, peerQP)
+		// The second round finds the sweeps stopped.
+		for round := range uint32(2) {
+			early, late := 10+round, 20+round
+			for _, id := range []uint32{early, late} {
+				b.hears(peerAddr, request(id, peerGUID, id, netip.AddrPortFrom(peerAddr, 1)))
+				b.end(server, rowKey{peerAddr, id})
+				time.Sleep(linger - time.Second)
+			}
+			if !b.says(server, peerAddr, &mad.REJ{RemoteID: late, Reason: mad.RejectConsumer}) {
+				t.Error("a connection's last message may not leave")
+			}
+			time.Sleep(2 * linger)
+			synctest.Wait()
+			b.mu.Lock()
+			if n := len(b.rows.byKey); n != 1 || b.rows.sweeping {
+				t.Errorf("%d rows are left, want the live one; still sweeping: %t", n, b.rows.sweeping)
+			}
+			b.mu.Unlock()
+		}
+	})
+}
+
 func TestDatagramsOfClosedQPsStillLeave(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
 		b := newBench(t)
