@@ -9,6 +9,8 @@ FUZZPKGS ?= ./...
 RUN ?= .
 # The interop tests that `make interop-quick` leaves out. Most boot a guest of their own.
 SLOW := ^Test(DecodeKernelMirrors|DoctorOnASoundPath|DoctorNames.*|ExecAgainstKernel|ExploreKernel|GIDParity|IPsecIsNotBypassed|LinkDownIncident|OnNICs|PackageByGoInstall|PingAgainstKernelRping|Probe|ProgramsOutliveTheirDaemon|UDPLinkOnEachKernel|RsocketLoss.*|RsocketOnKernel|Tutorial|Uppers|VerbsLinux61)$$
+# It also leaves out those that need micromamba, which Debian does not package.
+CONDA := ^Test(ExecCondaForge|LabOpenMPI)$$|^TestVerbsLinux73$$/^registration_under_exec$$
 # How many times in a row `make race` runs the tests.
 RUNS ?= 1
 # How long `make soak` runs.
@@ -65,7 +67,7 @@ interop:
 
 # The part that CI runs.
 interop-quick:
-	go test -tags interop -count=1 -timeout 20m -run '$(RUN)' -skip '$(SLOW)' $(TESTFLAGS) ./test/interop/...
+	go test -tags interop -count=1 -timeout 20m -run '$(RUN)' -skip '$(SLOW)|$(CONDA)' $(TESTFLAGS) ./test/interop/...
 
 # Debian ships no RTRS modules. The first run downloads its kernel source and builds them.
 interop-rtrs:
