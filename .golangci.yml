@@ -290,6 +290,7 @@ linters:
           allow:
             [
               *backlog, *chans, *checksum, *cmports, *ctlsock, *diagnose, *drop, *dscp, *escape, *inject, *memlock, *netdev, *osmem, *plural, *private, *procmem, *recent, *shaping, *spin, *attach, *callstack, *ifstate, *netns, *runsize, *check, *conntrack, *dissect, *fabric, *vswitch, *explore, *host, *report, *timeline, *verdict, *supervisor, *uverbs,
+              github.com/gorxe/gorxe/internal/outfile,
               github.com/gorxe/gorxe/internal/rundir,
               &daemon github.com/gorxe/gorxe/internal/daemon,
               &devices github.com/gorxe/gorxe/internal/supervisor/devices,

@@ -9,6 +9,7 @@ import (
 	"github.com/spf13/cobra"
 
 	"github.com/gorxe/gorxe/internal/daemon"
+	"github.com/gorxe/gorxe/internal/outfile"
 )
 
 func newCaptureCommand(a *app) *cobra.Command {
@@ -106,7 +107,7 @@ func (a *app) capture(ctx context.Context, iface, path string) error {
 func (a *app) createCapture(ctx context.Context, path string) (io.WriteCloser, error) {
 	var out io.WriteCloser = unclosed{a.stdout}
 	if path != "-" {
-		file, err := daemon.CreateCaptureFile(ctx, path)
+		file, err := outfile.PrepareCapture(ctx, path)
 		if err != nil {
 			return nil, err
 		}

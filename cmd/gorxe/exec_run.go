@@ -68,15 +68,22 @@ func runExec(ctx context.Context, a *app, o *execOptions, args []string) error {
 	front.Detach(p)
 	member.Started(p.PID(), set.Tally)
 
-	status, failed := p.Wait(), false
+	failed := false
+	fail := func(err error) {
+		log.Error(oneLine(err))
+		run.fail(err)
+		failed = true
+	}
+	if err := set.BeginPcap(); err != nil {
+		fail(err)
+	}
+	status := p.Wait()
 	run.ended(status)
 	member.Ended(status)
 	if survivors := p.Settle(); survivors {
 		run.remarks = append(run.remarks, "some of its descendants are still running")
 	} else if err := set.Close(); err != nil { // the interface must be free, and the capture whole, when the command returns
-		log.Error(oneLine(err))
-		run.fail(err)
-		failed = true
+		fail(err)
 	}
 	if tally := set.Tally(); o.check.Check {
 		failed = !run.judge(a.stderr, &tally) || failed

@@ -12,11 +12,11 @@ import (
 
 	"github.com/spf13/cobra"
 
-	"github.com/gorxe/gorxe/internal/daemon"
 	"github.com/gorxe/gorxe/internal/explore"
 	"github.com/gorxe/gorxe/internal/fabric"
 	"github.com/gorxe/gorxe/internal/lab"
 	"github.com/gorxe/gorxe/internal/netns"
+	"github.com/gorxe/gorxe/internal/outfile"
 	"github.com/gorxe/gorxe/internal/report"
 	"github.com/gorxe/gorxe/internal/tool/explorer"
 )
@@ -207,7 +207,7 @@ func (a *app) exploreTerminal(ctx context.Context, pcap string, kind fabric.Kind
 		t.Stdout = a.stderr
 	}
 	if pcap != "" {
-		t.Pcap = func() (io.WriteCloser, error) { return daemon.CreateCaptureFile(ctx, pcap) }
+		t.Pcap = func() (io.WriteCloser, error) { return outfile.PrepareCapture(ctx, pcap) }
 	}
 	return t
 }

@@ -8,10 +8,10 @@ import (
 
 	"github.com/spf13/cobra"
 
-	"github.com/gorxe/gorxe/internal/daemon"
 	"github.com/gorxe/gorxe/internal/fabric"
 	"github.com/gorxe/gorxe/internal/lab"
 	"github.com/gorxe/gorxe/internal/netns"
+	"github.com/gorxe/gorxe/internal/outfile"
 	"github.com/gorxe/gorxe/internal/report"
 	"github.com/gorxe/gorxe/internal/timeline"
 )
@@ -109,7 +109,7 @@ func (a *app) runLab(ctx context.Context, o *labOptions, args []string) (err err
 		cfg.Timeline = timeline.New(labWindow)
 	}
 	if o.pcap != "" {
-		file, err := daemon.CreateCaptureFile(ctx, o.pcap)
+		file, err := outfile.PrepareCapture(ctx, o.pcap)
 		if err != nil {
 			return err
 		}

@@ -16,6 +16,7 @@ import (
 	"github.com/spf13/cobra"
 
 	"github.com/gorxe/gorxe/internal/daemon"
+	"github.com/gorxe/gorxe/internal/outfile"
 	"github.com/gorxe/gorxe/internal/tool/peer"
 	"github.com/gorxe/gorxe/roce"
 	"github.com/gorxe/gorxe/rxe/link"
@@ -191,25 +192,21 @@ func (a *app) peer(ctx context.Context, target daemon.Target, o peer.Options, f 
 type peerOutput struct {
 	*app
 	text             *bufio.Writer
-	pcap             *link.PcapWriter
-	pcapFile, memory *os.File
+	pcap             *link.PcapWriter // from the first line on
+	pcapFile, memory *outfile.File
 }
 
-// open opens the files ahead of the run, so that a wrong path does not lose its result.
-// The memory's keeps its content until there is a new one, as it may be the file of --fill.
+// open checks the files ahead of the run, so that a wrong path does not lose its result.
 func (p *peerOutput) open(ctx context.Context, f peerFlags) (err error) {
 	if f.output != "" {
-		if p.memory, err = os.OpenFile(f.output, os.O_WRONLY|os.O_CREATE, 0o666); err != nil {
+		if p.memory, err = outfile.Prepare(ctx, f.output, 0o666); err != nil {
 			return fmt.Errorf("cannot write the memory: %w", err)
 		}
 	}
 	if f.pcap != "" {
-		if p.pcapFile, err = daemon.CreateCaptureFile(ctx, f.pcap); err != nil {
-			return err
-		}
-		p.pcap = link.NewPcapWriter(p.pcapFile)
+		p.pcapFile, err = outfile.PrepareCapture(ctx, f.pcap)
 	}
-	return nil
+	return err
 }
 
 func (p *peerOutput) flush() error {
@@ -221,21 +218,17 @@ func (p *peerOutput) flush() error {
 
 func (p *peerOutput) close(memory []byte) error {
 	err := p.flush()
-	if p.pcapFile != nil {
-		err = errors.Join(err, p.pcapFile.Close())
-	}
-	if p.memory == nil {
-		return err
-	}
-	if memory != nil {
-		_ = p.memory.Truncate(0) // A pipe has nothing to cut.
+	if memory != nil && p.memory != nil {
 		_, writeErr := p.memory.Write(memory)
 		err = errors.Join(err, writeErr)
 	}
-	return errors.Join(err, p.memory.Close())
+	return errors.Join(err, p.pcapFile.Close(), p.memory.Close())
 }
 
 func (p *peerOutput) print(b peer.Batch) error {
+	if p.pcapFile != nil && p.pcap == nil {
+		p.pcap = link.NewPcapWriter(p.pcapFile)
+	}
 	for _, line := range b.Lines {
 		if line.Frame != nil && p.pcap != nil {
 			p.pcap.Record(link.Record{Time: line.Time, Frame: line.Frame})

@@ -6,13 +6,12 @@ import (
 	"errors"
 	"fmt"
 	"io"
-	"io/fs"
-	"os"
 	"strings"
 
 	"github.com/spf13/cobra"
 
 	"github.com/gorxe/gorxe/internal/daemon"
+	"github.com/gorxe/gorxe/internal/outfile"
 	"github.com/gorxe/gorxe/internal/tool/probe"
 	"github.com/gorxe/gorxe/internal/tool/probe/ulp"
 )
@@ -88,16 +87,16 @@ It opens the interface itself, unless a daemon owns that: then it runs in the da
 }
 
 func (a *app) probe(ctx context.Context, target daemon.Target, o probe.Options, output string) error {
-	save := func(data []byte) error { return os.WriteFile(output, data, 0o600) }
+	var disk io.WriteCloser = unclosed{a.stdout}
 	if output == "-" {
-		stdout := a.stdout
-		save = func(data []byte) error {
-			_, err := stdout.Write(data)
-			return err
-		}
 		a = a.withResultsOnStderr()
-	} else if err := checkOutput(output); err != nil {
-		return fmt.Errorf("cannot write %s: %w", output, err)
+	} else if output != "" {
+		file, err := outfile.Prepare(ctx, output, 0o600)
+		if err != nil {
+			return fmt.Errorf("cannot write %s: %w", output, cmp.Or(errors.Unwrap(err), err))
+		}
+		defer file.Close()
+		disk = file
 	}
 	r, err := probeJob().Over(a.linkConfig()).Run(ctx, target, o, a.printProbeStep)
 	if r.Logins == 0 {
@@ -105,7 +104,8 @@ func (a *app) probe(ctx context.Context, target daemon.Target, o probe.Options, 
 	}
 	// The file is written here and not by the job, which may run as another user.
 	if output != "" && r.Data != nil {
-		err = cmp.Or(err, save(r.Data))
+		_, writeErr := disk.Write(r.Data)
+		err = cmp.Or(err, writeErr, disk.Close())
 	} else if output != "" && err == nil {
 		err = fmt.Errorf("nothing was written for -o: %s is a discovery service, which has no disk", o.Target)
 	}
@@ -118,29 +118,6 @@ func (a *app) probe(ctx context.Context, target daemon.Target, o probe.Options, 
 		OK   bool   `json:"ok"`
 		probe.Result
 	}{"summary", err == nil, r}))
-}
-
-// checkOutput finds out, before a hold of hours, whether the file can be written. It
-// leaves the file as it was, or absent.
-func checkOutput(path string) error {
-	if path == "" {
-		return nil
-	}
-	if info, err := os.Stat(path); err == nil && !info.IsDir() && !info.Mode().IsRegular() {
-		return nil // opening a pipe would wait for its reader, and closing would end it
-	}
-	f, err := os.OpenFile(path, os.O_WRONLY, 0)
-	if err == nil {
-		return f.Close()
-	} else if !errors.Is(err, fs.ErrNotExist) {
-		return errors.Unwrap(err)
-	}
-	if f, err = os.OpenFile(path, os.O_WRONLY|os.O_CREATE|os.O_EXCL, 0o600); err == nil {
-		return errors.Join(f.Close(), os.Remove(path))
-	} else if errors.Is(err, fs.ErrExist) {
-		return nil // a link to a file that is yet to be made
-	}
-	return errors.Unwrap(err)
 }
 
 // printProbeStep leaves it to the summary to report a failure to write.

@@ -3,12 +3,7 @@ package daemon
 import (
 	"bytes"
 	"context"
-	"errors"
-	"fmt"
-	"os"
 	"sync"
-	"syscall"
-	"time"
 
 	"github.com/gorxe/gorxe/internal/chans"
 	"github.com/gorxe/gorxe/rxe/link"
@@ -102,27 +97,4 @@ func (r *recorder) run(ctx context.Context, report func(CaptureChunk)) {
 		detach()
 	}
 	flush()
-}
-
-// CreateCaptureFile creates or empties a file for packets. A new one is closed to
-// other users, since packets carry memory and the keys to it. For a named pipe it
-// waits until there is a reader or ctx ends.
-func CreateCaptureFile(ctx context.Context, path string) (*os.File, error) {
-	flags := os.O_WRONLY | os.O_CREATE | os.O_TRUNC
-	info, err := os.Stat(path)
-	isPipe := err == nil && info.Mode().Type() == os.ModeNamedPipe
-	if isPipe {
-		flags |= syscall.O_NONBLOCK
-	}
-	file, err := os.OpenFile(path, flags, 0o600)
-	for isPipe && errors.Is(err, syscall.ENXIO) {
-		if chans.Sleep(ctx, 20*time.Millisecond) != nil {
-			return nil, fmt.Errorf("nothing reads the pipe %s; start its reader first", path)
-		}
-		file, err = os.OpenFile(path, flags, 0o600)
-	}
-	if err != nil {
-		return nil, fmt.Errorf("cannot write the capture: %w; name a file in a directory that you may write to", err)
-	}
-	return file, nil
 }

@@ -67,7 +67,9 @@ type Config struct {
 	// Pcap is a file to write every packet to.
 	Pcap string
 	// KeepPcap renames an earlier capture of that name, with ".old" added.
-	KeepPcap  bool
+	KeepPcap bool
+	// DeferPcap leaves the file as it is until [Daemon.BeginPcap].
+	DeferPcap bool
 	Recording Recording
 	// Metrics is a TCP address on which to serve /metrics.
 	Metrics string
@@ -131,14 +133,19 @@ func (d *Daemon) start(ctx context.Context) (err error) {
 			return err
 		}
 	}
-	// Only a daemon that is sure to run may overwrite a file.
 	if d.cfg.Pcap != "" {
-		if d.pcap, err = d.createPcap(); err != nil {
+		if d.pcap, err = d.preparePcap(); err != nil {
 			return err
 		}
 	}
 	for _, r := range d.cfg.Responders {
 		if err := d.startResponder(r); err != nil {
+			return err
+		}
+	}
+	// Only a daemon that is sure to run may overwrite a file.
+	if !d.cfg.DeferPcap {
+		if err := d.BeginPcap(); err != nil {
 			return err
 		}
 	}

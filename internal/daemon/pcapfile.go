@@ -11,6 +11,7 @@ import (
 	"syscall"
 	"time"
 
+	"github.com/gorxe/gorxe/internal/outfile"
 	"github.com/gorxe/gorxe/rxe/link"
 )
 
@@ -30,15 +31,18 @@ type pcapFile struct {
 	stop    context.CancelFunc
 	writing sync.WaitGroup
 
-	mu   sync.Mutex // held during a write, which may block
-	file *os.File
+	mu sync.Mutex // held during a write, which may block
+	// Until BeginPcap the packets wait in early, and prepared stands for file.
+	early    *recorder
+	prepared *outfile.File
+	file     *os.File
 	// size counts the header and the whole packets in file.
 	size int64
 	// err is why nothing is being recorded.
 	err error
 }
 
-func (d *Daemon) createPcap() (*pcapFile, error) {
+func (d *Daemon) preparePcap() (*pcapFile, error) {
 	if info, err := os.Lstat(d.cfg.Pcap); d.cfg.KeepPcap && err == nil && info.Mode().IsRegular() {
 		if err := os.Rename(d.cfg.Pcap, d.cfg.Pcap+".old"); err != nil {
 			d.log.Warn("the earlier capture is overwritten", "error", err)
@@ -46,25 +50,55 @@ func (d *Daemon) createPcap() (*pcapFile, error) {
 	}
 	var header bytes.Buffer
 	_ = link.NewPcapWriter(&header).Flush() // A bytes.Buffer does not fail.
-	p := &pcapFile{d: d, header: header.Bytes()}
-	if err := p.create(); err != nil {
+	prepared, err := d.preparePcapFile()
+	if err != nil {
 		return nil, err
 	}
+	p := &pcapFile{d: d, header: header.Bytes(), early: newRecorder(d.slots, fileBacklog), prepared: prepared}
 	p.ctx, p.stop = context.WithCancel(context.Background())
-	p.record()
 	return p, nil
+}
+
+func (d *Daemon) preparePcapFile() (*outfile.File, error) {
+	opening, cancel := context.WithTimeout(d.ctx, readerGrace)
+	defer cancel()
+	return outfile.PrepareCapture(opening, d.cfg.Pcap)
+}
+
+// BeginPcap replaces the capture file, if there is one, and writes the packets since the
+// daemon's start to it. With [Config.DeferPcap] it is called once, ahead of any ReopenPcap.
+func (d *Daemon) BeginPcap() error {
+	p := d.pcap
+	if p == nil {
+		return nil
+	}
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	prepared, early := p.prepared, p.early
+	p.prepared, p.early = nil, nil
+	if err := p.use(prepared); err != nil {
+		return err
+	}
+	p.record(early)
+	return nil
 }
 
 // create replaces the file, unless it fails.
 func (p *pcapFile) create() error {
-	opening, cancel := context.WithTimeout(p.d.ctx, readerGrace)
-	defer cancel()
-	file, err := CreateCaptureFile(opening, p.d.cfg.Pcap)
+	next, err := p.d.preparePcapFile()
 	if err != nil {
 		return err
 	}
-	if _, err := file.Write(p.header); err != nil {
-		file.Close()
+	return p.use(next)
+}
+
+func (p *pcapFile) use(next *outfile.File) error {
+	file, err := next.Open()
+	if err == nil {
+		_, err = file.Write(p.header)
+	}
+	if err != nil {
+		next.Close()
 		return fmt.Errorf("cannot write the capture: %w", err)
 	}
 	if err := p.closeFile(); err != nil {
@@ -82,9 +116,9 @@ func (p *pcapFile) closeFile() error {
 }
 
 // record writes packets to the file until that fails or the daemon ends.
-func (p *pcapFile) record() {
+func (p *pcapFile) record(r *recorder) {
 	ctx, stop := context.WithCancel(p.ctx)
-	r, skip, failed := newRecorder(p.d.slots, fileBacklog), len(p.header), false
+	skip, failed := len(p.header), false
 	p.writing.Go(func() {
 		defer stop()
 		r.run(ctx, func(chunk CaptureChunk) {
@@ -133,7 +167,7 @@ func (d *Daemon) ReopenPcap() error {
 	}
 	if p.err != nil {
 		p.err = nil
-		p.record()
+		p.record(newRecorder(d.slots, fileBacklog))
 	}
 	return nil
 }
@@ -175,7 +209,7 @@ func (p *pcapFile) close() error {
 		p.stop()
 		p.mu.Unlock()
 		p.writing.Wait()
-		err = errors.Join(p.err, p.closeFile())
+		err = errors.Join(p.err, p.closeFile(), p.prepared.Close())
 	}, fileGrace) {
 		return errors.New("the capture file did not take its last packets in time")
 	}

@@ -1,7 +1,5 @@
 package lab
 
-import "syscall"
-
 // The keeper is the parent of a lab's command, and inherits its orphans. It is a process of
 // its own so that it can end them all when the lab does, even if the lab was killed.
 const keeperName = "gorxe-lab"
@@ -21,8 +19,7 @@ const (
 	orderEnd       order = "end"       // and then exit
 )
 
-// commandFate is the keeper's only message.
-type commandFate struct {
-	Status syscall.WaitStatus `json:"status"`
-	Error  *StartError        `json:"error"`
+// commandStart is the keeper's first message. Without an error, the command's wait status follows.
+type commandStart struct {
+	Error *StartError `json:"error"`
 }

@@ -51,13 +51,14 @@ func keep(c Client, args []string) error {
 	cmd.SysProcAttr = &syscall.SysProcAttr{Setsid: setup.Detached}
 	if err := cmd.Start(); err != nil {
 		notFound := errors.Is(err, exec.ErrNotFound) || errors.Is(err, fs.ErrNotExist)
-		return out.Encode(commandFate{Error: &StartError{fmt.Sprintf("cannot run %s: %v", args[0], errors.Unwrap(err)), notFound}})
+		return out.Encode(commandStart{Error: &StartError{fmt.Sprintf("cannot run %s: %v", args[0], errors.Unwrap(err)), notFound}})
 	}
-	_, _ = unix.Setsid() // the terminal and the job's signals are the command's
+	_ = out.Encode(commandStart{}) // if this fails, so does reading
+	_, _ = unix.Setsid()           // the terminal and the job's signals are the command's
 	reaped := make(chan struct{})
 	go func() {
 		defer close(reaped)
-		reap(cmd.Process.Pid, func(status syscall.WaitStatus) { _ = out.Encode(commandFate{Status: status}) })
+		reap(cmd.Process.Pid, func(status syscall.WaitStatus) { _ = out.Encode(status) })
 	}()
 	for next := order(""); next != orderEnd; {
 		if in.Decode(&next) != nil { // the lab was killed

@@ -50,7 +50,8 @@ type Config struct {
 
 	// Timeline gets the packets, events, faults and exits.
 	Timeline *timeline.Timeline
-	// Pcap gets every packet that a host sends. Senders wait for it.
+	// Pcap gets every packet that a host sends. Senders wait for it. It gets nothing if
+	// the command does not start.
 	Pcap io.Writer
 	// Plan puts its faults on the packets that the hosts send.
 	Plan *explore.Plan
@@ -75,6 +76,8 @@ type Lab struct {
 	keepers  chan *net.UnixConn
 	programs programs
 	rules    verdict.Rules
+
+	started bool // the command
 
 	pcapMu sync.Mutex
 	pcap   *link.PcapWriter
@@ -252,7 +255,7 @@ func (l *Lab) Close() (err error) {
 		if l.fabric != nil {
 			err = errors.Join(err, l.fabric.Close())
 		}
-		if l.pcap != nil {
+		if l.pcap != nil && l.started {
 			err = errors.Join(err, l.pcap.Flush())
 		}
 		err = errors.Join(err, os.RemoveAll(l.dir))

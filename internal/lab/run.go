@@ -106,22 +106,29 @@ func (l *Lab) supervise(ctx context.Context, conn *net.UnixConn, keeper int, c C
 	orders := json.NewEncoder(conn)
 	_ = orders.Encode(setup) // if this fails, so does reading
 	var (
-		fate    commandFate
+		start   commandStart
+		status  syscall.WaitStatus
 		readErr error
 		r       Result
 	)
 	ended := make(chan struct{})
 	go func() {
 		defer close(ended)
-		readErr = json.NewDecoder(conn).Decode(&fate)
+		messages := json.NewDecoder(conn)
+		if readErr = messages.Decode(&start); readErr == nil && start.Error == nil {
+			if l.started = true; l.pcap != nil {
+				_ = l.pcap.Flush() // Close has the error
+			}
+			readErr = messages.Decode(&status)
+		}
 	}()
 	reason := "the lab's command had ended"
 	if !chans.Wait(ctx, ended) {
 		r.CutShort, r.left = context.Cause(ctx), commandLines(keeper, l.programs.on(""))
 		reason = r.CutShort.Error()
 		l.note("", timeline.KindFailure, reason)
-	} else if readErr == nil && fate.Error == nil {
-		exit := timeline.Exit("", "", "the command", fate.Status)
+	} else if readErr == nil && start.Error == nil {
+		exit := timeline.Exit("", "", "the command", status)
 		l.note("", exit.Kind, exit.Note)
 	}
 	if c.Ended != nil {
@@ -143,10 +150,10 @@ func (l *Lab) supervise(ctx context.Context, conn *net.UnixConn, keeper int, c C
 	switch <-ended; {
 	case readErr != nil:
 		return nil, errors.New("the command's parent process was killed")
-	case fate.Error != nil:
-		return nil, fate.Error
+	case start.Error != nil:
+		return nil, start.Error
 	}
-	r.Status = fate.Status
+	r.Status = status
 	return &r, nil
 }
 

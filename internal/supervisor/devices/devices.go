@@ -41,7 +41,8 @@ type Options struct {
 	// NoProbes is that of [rxe.Config].
 	NoProbes bool
 	Strict   bool
-	Pcap     string
+	// Pcap is a file for the packets, which is left as it is until [Set.BeginPcap].
+	Pcap string
 	// Checker and Trace, if set, get the device's events.
 	Checker *check.Checker
 	Trace   trace.Recorder
@@ -87,7 +88,7 @@ func Open(ctx context.Context, o Options) (*Set, error) {
 	cfg := daemon.Config{
 		Interfaces: o.Interfaces, Share: true, SharedSocket: o.Socket,
 		Device: rxe.Config{Link: link.Config{Kind: o.Link}, Quirks: o.Quirks, NoProbes: o.NoProbes, Strict: o.Strict, Tracer: tracer}, Socket: ownSocketPrefix + rand.Text()[:12],
-		Pcap: o.Pcap, Handlers: o.Handlers, Version: o.Version, Logger: o.Logger,
+		Pcap: o.Pcap, DeferPcap: true, Handlers: o.Handlers, Version: o.Version, Logger: o.Logger,
 		Recording: daemon.Recording{Timeline: o.Timeline, Host: o.Host},
 	}
 	attached := &verdict.Attached{Check: true, Timeline: o.Timeline}
@@ -164,6 +165,9 @@ func Open(ctx context.Context, o Options) (*Set, error) {
 		stopTrace: func() { stopTrace(); stopEvents() }, timeline: o.Timeline, attached: attached,
 	}, nil
 }
+
+// BeginPcap starts to write the capture file, once the program has started.
+func (s *Set) BeginPcap() error { return s.host.BeginPcap() }
 
 // Tally returns what the programs have done so far, and what they wait for. Without a
 // checker it has only the first failed completion. It may follow Close.
