@@ -16,7 +16,7 @@ func (q *QP) receiveResponse(now Time, p *arrival, out *Batch) drop.Reason {
 		outstanding++ // it names the packet after the last that arrived
 	}
 	switch {
-	case (ahead < 0 || ahead >= outstanding) && q.keepAlive.isAnswer(p.Packet):
+	case q.answersKeepAlive(p.Packet, ahead >= 0 && ahead < outstanding):
 		return drop.None
 	case ahead < 0:
 		return drop.StaleResponse
@@ -86,6 +86,9 @@ func (q *QP) advance(now Time, n int) {
 	r.flight.bytes -= q.cost(w, r.una.Since(w.first), n)
 	if r.una = r.una.Add(n); w.Op.Answered() {
 		r.reads.answered(r.una)
+	}
+	if w.Op != OpRead {
+		r.afterNonRead = r.una
 	}
 	q.noteProgress(now)
 	q.retire()

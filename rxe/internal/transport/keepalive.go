@@ -45,11 +45,14 @@ func (q *QP) nextPSNs() [2]roce.PSN { return [2]roce.PSN{q.req.end, q.resp.psn} 
 
 func (k *keepAlive) hear(now Time) { k.heard, k.tries = now, 0 }
 
-// isAnswer reports whether a response for nothing in flight is one that a keep-alive has asked
-// for. Its PSN tells nothing: kernel rxe gives that of the last request other than a READ,
-// or 0xffffff.
-func (k *keepAlive) isAnswer(p *roce.Packet) bool {
-	if k.unanswered == 0 || p.Opcode != roce.Ack || !p.Syndrome.IsAck() {
+// answersKeepAlive reports whether a response is one that a keep-alive has asked for.
+//
+// Kernel rxe answers with the PSN of the last request other than a READ, or with 0xffffff.
+// A packet in flight can have the same PSN, so that one acknowledges nothing while an answer
+// may still come. If it was the packet's own ACK, it counts as lost.
+func (q *QP) answersKeepAlive(p *roce.Packet, inFlight bool) bool {
+	k := &q.keepAlive
+	if k.unanswered == 0 || p.Opcode != roce.Ack || !p.Syndrome.IsAck() || inFlight && p.PSN != q.req.afterNonRead.Add(-1) {
 		return false
 	}
 	k.unanswered--

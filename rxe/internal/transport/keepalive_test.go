@@ -33,6 +33,30 @@ func TestAnyPSNAnswersAKeepAlive(t *testing.T) {
 	s.expectState(transport.Error)
 }
 
+func TestAKeepAlivesAnswerAcknowledgesNothing(t *testing.T) {
+	s := newScript(t)
+	s.qp.SetKeepAlive(s.now, time.Second, 0)
+	crosses := func(answer roce.PSN) {
+		t.Helper()
+		s.sleep(time.Second)
+		s.post(request(1, transport.OpSend, 8))
+		s.send(ack(answer))
+		s.expectNothing()
+		s.send(ack(answer))
+		s.expect(1, transport.Success)
+	}
+	s.qp.SetSendPSN(1<<24 - 1)
+	crosses(1)
+
+	// With READs alone, the numbers come round to that of the last SEND.
+	s.post(request(2, transport.OpSend, 8), request(3, transport.OpRead, 8))
+	s.send(data(roce.ReadResponseOnly, 3, 8))
+	s.expect(2, transport.Success)
+	s.expect(3, transport.Success)
+	s.qp.SetSendPSN(outPSN.Add(2))
+	crosses(2)
+}
+
 func TestARequestRenewsTheRoundsOfKeepAlives(t *testing.T) {
 	s := newScript(t)
 	s.qp.SetKeepAlive(s.now, time.Second, 3)

@@ -16,6 +16,7 @@ type requester struct {
 	queue         ring.Ring[Send]
 	next, fresh   uint32
 	una, psn, end roce.PSN
+	afterNonRead  roce.PSN // follows the last acknowledged packet that was not a READ, or is 0
 
 	held       int  // requests at the tail that may not start yet
 	unanswered int  // started READs and atomics that have not completed
