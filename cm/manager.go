@@ -57,8 +57,6 @@ type Manager struct {
 	dials    map[netip.Addr]*dialLimiter
 	closed   bool
 	counters Counters // of the manager itself, and of devices that it no longer has
-
-	lingering map[*Conn]chan struct{} // closed when the connection is
 }
 
 // New returns a manager of the devices, to which more can be added later. It
@@ -112,6 +110,9 @@ func (m *Manager) AddDevice(dev *rxe.Device) error {
 // connections end, and its IDs get [EventDeviceRemoval]. The same happens by
 // itself when a device is closed or its interface disappears.
 func (m *Manager) RemoveDevice(dev *rxe.Device) error {
+	if slices.Contains(m.Devices(), dev) {
+		private.Of(dev).AwaitLingering()
+	}
 	m.mu.Lock()
 	d := m.find(dev)
 	if d == nil {
@@ -136,12 +137,15 @@ func (m *Manager) Devices() []*rxe.Device {
 }
 
 // Close closes every ID, which tells their peers once, and gives up the devices,
-// which stay open. The QPs of open IDs go to the error state. It does not wait
-// for any peer, but pauses for up to a second in all among a great many teardown messages,
-// so that peers can keep up. Before that, it lets the closed streams of package rsocket finish.
-// It may be called twice.
+// which stay open. The QPs of open IDs go to the error state. It may be called twice.
+//
+// Close waits for peers only while closed streams of package rsocket are still sending, as
+// RemoveDevice does. Among a great many teardown messages it pauses for up to a second
+// in all, so that peers can keep up.
 func (m *Manager) Close() error {
-	m.awaitLingering()
+	for _, dev := range m.Devices() {
+		private.Of(dev).AwaitLingering()
+	}
 	m.mu.Lock()
 	m.closed = true
 	for _, id := range m.allIDs() {

@@ -62,7 +62,7 @@ func (cfg Config) dial(ctx context.Context, m *cm.Manager, addr string) (*Conn, 
 	if err := cfg.check(); err != nil {
 		return nil, err
 	}
-	c, terms := newConn(m, cfg)
+	c, terms := newConn(cfg)
 	conn, err := m.Dial(ctx, addr, terms)
 	if err != nil {
 		return nil, err

@@ -2,14 +2,10 @@ package rsocket
 
 import (
 	"encoding/binary"
-	"errors"
-	"fmt"
 	"io"
 	"net"
 	"sync"
 	"sync/atomic"
-	"syscall"
-	"time"
 
 	"github.com/gorxe/gorxe/cm"
 	"github.com/gorxe/gorxe/internal/chans"
@@ -17,20 +13,16 @@ import (
 	"github.com/gorxe/gorxe/rxe"
 )
 
-// closeTimeout ends a Close whose peer answers, but does not take the last messages.
-const closeTimeout = 30 * time.Second
-
 // Conn is a stream over a connected queue pair. It comes from [Dial] or a listener's
 // Accept, and must be closed however it ended. Its methods may be called concurrently,
 // and the bytes of one Write stay together.
 type Conn struct {
 	// These do not change once the connection is handed out.
-	mgr           *cm.Manager
 	conn          *cm.Conn
 	dev           *rxe.Device
 	local, remote *net.TCPAddr
 	maxSegment    int
-	lingers       bool // Close finishes in the background
+	inBubble      bool // of testing/synctest
 
 	reading, writing direction
 	reader           reader // guarded by reading.turn
@@ -44,8 +36,8 @@ type Conn struct {
 }
 
 // newConn returns a connection, and the terms on which package cm is to make its QP.
-func newConn(m *cm.Manager, cfg Config) (*Conn, cm.ConnConfig) {
-	c := &Conn{mgr: m, maxSegment: cfg.buffer() / segments}
+func newConn(cfg Config) (*Conn, cm.ConnConfig) {
+	c := &Conn{maxSegment: cfg.buffer() / segments}
 	c.reading.init()
 	c.writing.init()
 	greeting := make([]byte, helloLen)
@@ -63,7 +55,7 @@ func newConn(m *cm.Manager, cfg Config) (*Conn, cm.ConnConfig) {
 // setup registers what the peer may write to at once. Dial calls it for each address that it tries.
 func (c *Conn) setup(conn *cm.Conn) (h hello, err error) {
 	c.conn, c.dev = conn, conn.Device()
-	c.lingers = private.Of(c.dev).InMemory() && chans.InBubble()
+	c.inBubble = private.Of(c.dev).InMemory() && chans.InBubble()
 	private.Of(c.dev).SetSink(conn.CQ(), (*inbound)(c))
 	if c.writer.table, err = conn.RegisterMR(make([]byte, segments*offerLen), peerWrites); err != nil {
 		return h, err
@@ -100,80 +92,4 @@ func (c *Conn) opError(op string, err error) error {
 		return err
 	}
 	return &net.OpError{Op: op, Net: network, Source: c.local, Addr: c.remote, Err: err}
-}
-
-// CloseWrite ends this side's stream, and any Write that waits. The peer reads what
-// was written and then [io.EOF], and may go on writing.
-func (c *Conn) CloseWrite() error {
-	var before state
-	c.update(func(s *state) { before, s.writeClosed = *s, true })
-	if before.closed {
-		return c.opError("close", net.ErrClosed)
-	}
-	if before.writeClosed {
-		return nil
-	}
-	c.writing.wake()
-	c.writing.enter()
-	defer c.writing.leave()
-	switch s := c.snapshot(); {
-	case s.closed:
-		return c.opError("close", net.ErrClosed)
-	case s.peerClosed:
-		return nil
-	case s.failed():
-		return c.opError("close", c.failure(&s))
-	}
-	_, err := c.post(rxe.SendWR{Imm: msgShutdown}, true)
-	return c.opError("close", err)
-}
-
-// Close ends the connection, and every Read and Write that waits. It returns once the
-// peer's device has acknowledged all that was written, which needs no Read by the peer,
-// so the program may then exit. If the peer is gone that fails after about 4 s, and Close
-// never waits for more than 30 s. It reports an error if data may not have arrived,
-// unless the peer has ended the connection itself.
-//
-// In a [testing/synctest] bubble, which no peer outlives, Close returns at once and
-// leaves the waiting to [cm.Manager.Close].
-func (c *Conn) Close() error {
-	var again bool
-	c.update(func(s *state) { again, s.closed = s.closed, true })
-	if again {
-		return c.opError("close", net.ErrClosed)
-	}
-	c.reading.interrupt()
-	c.writing.interrupt()
-	// net/http holds a mutex around Close. In a bubble, a goroutine that then waits
-	// for that mutex stops the clock, and the acknowledgement would never come.
-	if c.lingers {
-		private.Of(c.mgr).Linger(c.conn, func() { _ = c.finish() })
-		return nil
-	}
-	return c.opError("close", errors.Join(c.finish(), c.conn.Close()))
-}
-
-// finish tells the peer of the end, and waits for its acknowledgement. It has the place
-// of the writer, as every Write now fails at once.
-func (c *Conn) finish() (err error) {
-	var last uint64
-	for giveUp := time.Now().Add(closeTimeout); ; {
-		switch s := c.snapshot(); {
-		case s.peerClosed, last != 0 && s.completed == last:
-			return nil
-		case s.failed():
-			if err := c.failure(&s); s.completed < c.writer.lastData && !errors.Is(err, cm.ErrDisconnected) {
-				return fmt.Errorf("the last data may not have arrived: %w", err)
-			}
-			return nil
-		case last == 0:
-			if last, err = c.post(rxe.SendWR{Imm: msgDisconnect}, true); err != nil {
-				return err
-			}
-		case passed(giveUp):
-			return &failure{syscall.ETIMEDOUT, fmt.Errorf("the peer has not taken the end of the stream within %v", closeTimeout)}
-		default:
-			c.await(&c.writing, giveUp, false)
-		}
-	}
 }

@@ -209,46 +209,6 @@ func TestHalfClose(t *testing.T) {
 	})
 }
 
-func TestCloseDeliversWhatWasWritten(t *testing.T) {
-	inBubble(t, func(t *testing.T, w *world) {
-		client, server := w.pair(Config{})
-		w.client.AddFault("drop dir=out op=write count=3")
-		data := noise(50_000)
-		w.must(errors.Join(second(client.Write(data)), client.Close()))
-		w.client.Crash()
-		time.Sleep(time.Hour)
-		w.fails(second(server.Write(data)), "write", syscall.EPIPE)
-		w.reads(server, data)
-		w.must(server.Close())
-	})
-}
-
-func TestManagerFinishesACloseInABubble(t *testing.T) {
-	inBubble(t, func(t *testing.T, w *world) {
-		client, server := w.pair(Config{})
-		client.lingers = true
-		w.client.AddFault("drop dir=out op=write count=3")
-		data, start := noise(50_000), time.Now()
-		if w.must(errors.Join(second(client.Write(data)), client.Close())); time.Since(start) != 0 {
-			t.Errorf("Close took %v", time.Since(start))
-		}
-		w.must(w.client.CM().Close())
-		w.reads(server, data)
-	})
-}
-
-func TestCrashDoesNotWaitForAClose(t *testing.T) {
-	inBubble(t, func(t *testing.T, w *world) {
-		client, _ := w.pair(Config{})
-		client.lingers = true
-		w.must(client.Close())
-		start := time.Now()
-		if w.client.Crash(); time.Since(start) != 0 {
-			t.Errorf("Crash took %v", time.Since(start))
-		}
-	})
-}
-
 func TestKeepAliveOption(t *testing.T) {
 	for keepAlive, want := range map[time.Duration]error{time.Second: syscall.ETIMEDOUT, -1: os.ErrDeadlineExceeded} {
 		inBubble(t, func(_ *testing.T, w *world) {
@@ -267,30 +227,6 @@ func TestKeepAliveOption(t *testing.T) {
 			}
 		})
 	}
-}
-
-func TestCloseEndsEveryCallAtOnce(t *testing.T) {
-	inBubble(t, func(t *testing.T, w *world) {
-		client, _ := w.pair(Config{})
-		w.server.Crash()
-		read := func() error { return second(client.Read(make([]byte, 1))) }
-		write := func() error { return second(client.Write(make([]byte, 1<<20))) }
-		reading, writing, start := later(read), later(write), time.Now()
-		closing := later(client.Close)
-		w.fails(<-reading, "read", net.ErrClosed)
-		w.fails(<-writing, "write", net.ErrClosed)
-		w.fails(read(), "read", net.ErrClosed)
-		w.fails(write(), "write", net.ErrClosed)
-		w.fails(client.Close(), "close", net.ErrClosed)
-		w.fails(client.CloseWrite(), "close", net.ErrClosed)
-		if w.fails(client.SetDeadline(start), "set", net.ErrClosed); time.Since(start) != 0 {
-			t.Errorf("that took %v", time.Since(start))
-		}
-		err := <-closing
-		if w.fails(err, "close", syscall.ETIMEDOUT); time.Since(start) > 5*time.Second || !strings.Contains(err.Error(), "may not have arrived") {
-			t.Errorf("after %v: %v", time.Since(start), err)
-		}
-	})
 }
 
 func TestFailures(t *testing.T) {

@@ -12,7 +12,7 @@
 // have the type [*net.TCPAddr].
 //
 // A connection behaves as one of TCP does, but no kernel finishes its work once the
-// program has ended. So [Conn.Close] waits until the peer's device has all that was written.
+// program has ended. So close the manager or the device before that: see [Conn.Close].
 //
 // # Errors
 //
@@ -28,7 +28,7 @@
 //   - [syscall.ECONNABORTED]: the QP or the device failed, for the cause that is wrapped.
 //   - [syscall.EPROTO]: the peer broke the protocol.
 //
-// A connection has no goroutine, and a listener one for itself and one for each
+// An open connection has no goroutine, and a listener one for itself and one for each
 // handshake. Both work in a [testing/synctest] bubble.
 package rsocket
 
@@ -38,4 +38,5 @@ package rsocket
 //	post.go     numbers the requests, and signals enough of them to free slots and buffers
 //	inbound.go  is called by the device, counts what has arrived and wakes the caller
 //	read.go     copies them out, and offers the buffer again
+//	close.go    ends the stream, and has the device finish that in the background
 //	wait.go     blocks a caller until the device, a deadline or Close wakes it

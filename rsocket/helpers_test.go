@@ -59,7 +59,7 @@ func (w *world) keep(c net.Conn, err error) *Conn {
 	w.must(err)
 	w.t.Cleanup(func() { c.Close() })
 	conn := c.(*Conn)
-	conn.lingers = false
+	conn.inBubble = false
 	return conn
 }
 

@@ -26,7 +26,7 @@ func Listen(m *cm.Manager, addr string) (net.Listener, error) { return Config{}.
 
 // Listen is the function [Listen] with options.
 func (cfg Config) Listen(m *cm.Manager, addr string) (net.Listener, error) {
-	l := &listener{mgr: m, cfg: cfg, changed: make(chan struct{}, 1)}
+	l := &listener{cfg: cfg, changed: make(chan struct{}, 1)}
 	err := cfg.check()
 	if err == nil {
 		l.requests, err = m.Listen(addr, cm.ListenConfig{})
@@ -42,7 +42,6 @@ func (cfg Config) Listen(m *cm.Manager, addr string) (net.Listener, error) {
 
 // listener completes handshakes ahead of Accept, as TCP does.
 type listener struct {
-	mgr      *cm.Manager
 	cfg      Config
 	requests *cm.Listener
 	addr     *net.TCPAddr
@@ -101,7 +100,7 @@ func (l *listener) admit(r *cm.Request) {
 	l.mu.Unlock()
 	l.running.Go(func() {
 		defer cancel()
-		c, terms := newConn(l.mgr, l.cfg)
+		c, terms := newConn(l.cfg)
 		_, err := r.Accept(ctx, terms)
 		if err == nil {
 			c.start(peer)

@@ -205,10 +205,8 @@ func TestCloseIsBounded(t *testing.T) {
 	inBubble(t, func(t *testing.T, w *world) {
 		_, c := w.script(Config{}, 0, plain)
 		w.must(second(c.Write([]byte("x"))))
-		start := time.Now()
-		if w.fails(c.Close(), "close", syscall.ETIMEDOUT); time.Since(start) != closeTimeout {
-			t.Errorf("Close took %v", time.Since(start))
-		}
+		w.takes(closeWait, c.Close)
+		w.takes(lingerTimeout, w.server.CM().Close)
 	})
 }
 
@@ -297,7 +295,7 @@ func FuzzHostilePeer(f *testing.F) {
 				}
 			}
 			start := time.Now()
-			if c.Close(); time.Since(start) > closeTimeout {
+			if c.Close(); time.Since(start) > closeWait {
 				t.Errorf("Close took %v", time.Since(start))
 			}
 		})

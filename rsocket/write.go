@@ -4,6 +4,7 @@ import (
 	"encoding/binary"
 	"net"
 	"os"
+	"time"
 
 	"github.com/gorxe/gorxe/rxe"
 )
@@ -24,7 +25,10 @@ type writer struct {
 	nextSlot int
 	target   offer
 	messages uint16 // of data, to compare with state.credit
-	lastData uint64 // the number of the latest such request
+
+	// lastData and disconnect are the numbers of the latest such request and of Close's, or 0.
+	lastData, disconnect uint64
+	lastWrite            time.Time // when a Write last succeeded
 
 	// Segment number current is filled from offset on. lastUse has the signalled request
 	// that ends the use of each of the others.
@@ -45,6 +49,9 @@ func (c *Conn) Write(p []byte) (int, error) {
 	defer c.writing.leave()
 	c.wrote.Store(true)
 	n, err := c.write(p)
+	if n > 0 && err == nil {
+		c.writer.lastWrite = time.Now()
+	}
 	return n, c.opError("write", err)
 }
 

@@ -96,13 +96,14 @@ type Device struct {
 	groups   map[netip.Addr][]*QP // each slice is replaced, never changed
 	watchers map[*EventQueue]struct{}
 
-	hops     nextHops
-	ingress  transport.Ingress
-	reorder  transport.ReorderBudget
-	schedule schedule
-	counters counters
-	refusals diagnose.Source            // nil if the link only counts the frames that it refuses
-	fixed    atomic.Pointer[[]*fixedQP] // changed under mu; each slice is replaced, never changed
+	hops      nextHops
+	ingress   transport.Ingress
+	reorder   transport.ReorderBudget
+	schedule  schedule
+	counters  counters
+	lingering lingering
+	refusals  diagnose.Source            // nil if the link only counts the frames that it refuses
+	fixed     atomic.Pointer[[]*fixedQP] // changed under mu; each slice is replaced, never changed
 
 	// For Config.Strict.
 	stores     *storeLog
@@ -192,7 +193,9 @@ func (d *Device) Tracer() *trace.Tracer { return d.cfg.Tracer }
 
 // Close closes every object of the device, and then its link. Requests that
 // are still queued are discarded without completions.
+// First it lets the closed streams of package rsocket finish sending.
 func (d *Device) Close() (err error) {
+	private.Of(d).AwaitLingering()
 	d.closing.Do(func() {
 		d.mu.Lock()
 		d.closed = true

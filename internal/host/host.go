@@ -140,7 +140,9 @@ func (h *Host) Close() error {
 	if h == nil {
 		return nil
 	}
-	private.Of(h.CM).StopLingering()
+	for _, dev := range h.CM.Devices() {
+		private.Of(dev).StopLingering()
+	}
 	err, closed, n := h.CM.Close(), make(chan error), 0
 	for _, d := range h.devices.Range {
 		go func() { closed <- d.(*Device).Close() }()

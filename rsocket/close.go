@@ -1,0 +1,100 @@
+package rsocket
+
+import (
+	"errors"
+	"fmt"
+	"net"
+	"time"
+
+	"github.com/gorxe/gorxe/cm"
+	"github.com/gorxe/gorxe/internal/private"
+	"github.com/gorxe/gorxe/rxe"
+)
+
+const (
+	// closeWait is how long after a Write a Close still waits for the peer's acknowledgement.
+	// It saves the data of a program that exits without closing its manager or device.
+	closeWait = 200 * time.Millisecond
+	// lingerTimeout ends a closed stream whose peer answers, but does not take the last messages.
+	lingerTimeout = 30 * time.Second
+)
+
+// CloseWrite ends this side's stream, and any Write that waits. The peer reads what
+// was written and then [io.EOF], and may go on writing.
+func (c *Conn) CloseWrite() error {
+	var before state
+	c.update(func(s *state) { before, s.writeClosed = *s, true })
+	if before.closed {
+		return c.opError("close", net.ErrClosed)
+	}
+	if before.writeClosed {
+		return nil
+	}
+	c.writing.wake()
+	c.writing.enter()
+	defer c.writing.leave()
+	switch s := c.snapshot(); {
+	case s.closed:
+		return c.opError("close", net.ErrClosed)
+	case s.peerClosed:
+		return nil
+	case s.failed():
+		return c.opError("close", c.failure(&s))
+	}
+	_, err := c.post(rxe.SendWR{Imm: msgShutdown}, true)
+	return c.opError("close", err)
+}
+
+// Close ends the connection, and every Read and Write that waits. As with TCP, what was
+// written is still delivered, and the peer then reads [io.EOF]. Close waits for that only
+// until 200 ms after the last Write, and not at all in a [testing/synctest] bubble. It
+// reports an error if it knows by then that data may not have arrived.
+//
+// The rest happens in the background, for up to 30 s, or about 4 s if the peer is gone.
+// [cm.Manager.Close] and [rxe.Device.Close] wait for it, so call one of them before the
+// program exits.
+func (c *Conn) Close() error {
+	var again bool
+	c.update(func(s *state) { again, s.closed = s.closed, true })
+	if again {
+		return c.opError("close", net.ErrClosed)
+	}
+	c.reading.interrupt()
+	c.writing.interrupt()
+	until := c.writer.lastWrite.Add(closeWait)
+	if c.inBubble {
+		// net/http holds a mutex around Close. A goroutine that then waits for
+		// that mutex stops the bubble's clock, and the acknowledgement would never come.
+		until = time.Now()
+	}
+	if over, err := c.finish(until); over {
+		return c.opError("close", errors.Join(err, c.conn.Close()))
+	}
+	private.Of(c.dev).Linger(c.conn, func() { _, _ = c.finish(time.Now().Add(lingerTimeout)) })
+	return nil
+}
+
+// finish tells the peer of the end, and waits until that is acknowledged, the connection fails
+// or the deadline passes. It takes the place of the writer, as every Write now fails at once.
+func (c *Conn) finish(deadline time.Time) (over bool, err error) {
+	w := &c.writer
+	for {
+		switch s := c.snapshot(); {
+		case s.peerClosed, w.disconnect != 0 && s.completed == w.disconnect:
+			return true, nil
+		case s.failed():
+			if err := c.failure(&s); s.completed < w.lastData && !errors.Is(err, cm.ErrDisconnected) {
+				return true, fmt.Errorf("the last data may not have arrived: %w", err)
+			}
+			return true, nil
+		case w.disconnect == 0:
+			if w.disconnect, err = c.post(rxe.SendWR{Imm: msgDisconnect}, true); err != nil {
+				return true, err
+			}
+		case passed(deadline):
+			return false, nil
+		default:
+			c.await(&c.writing, deadline, false)
+		}
+	}
+}
