@@ -39,16 +39,17 @@ const (
 
 // From the daemon.
 const (
-	OpHello    Op = "hello"    // Identity, Number for the tag, and Changes
-	OpChanges  Op = "changes"  // Changes
-	OpRoute    Op = "route"    // RouteChange
-	OpStale    Op = "stale"    // Number, a communication ID
-	OpTrace    Op = "trace"    // Flag, for on
-	OpWatch    Op = "watch"    // Calls, the ones to ask about with OpJudge
-	OpFailQPs  Op = "fail qps" // QPs; replied to with Number
-	OpQPs      Op = "qps"      // replied to with a part for each QP
-	OpConns    Op = "conns"    // replied to with a part for each Conn
-	OpCounters Op = "counters" // replied to with Counters and CMCounters
+	OpHello      Op = "hello"       // Identity, Number for the tag, and Changes
+	OpChanges    Op = "changes"     // Changes
+	OpRoute      Op = "route"       // RouteChange
+	OpStale      Op = "stale"       // Number, a communication ID
+	OpTrace      Op = "trace"       // Flag, for on
+	OpKeepEvents Op = "keep events" // the engine is to wait for the daemon, and not lose events
+	OpWatch      Op = "watch"       // Calls, the ones to ask about with OpJudge
+	OpFailQPs    Op = "fail qps"    // QPs; replied to with Number
+	OpQPs        Op = "qps"         // replied to with a part for each QP
+	OpConns      Op = "conns"       // replied to with a part for each Conn
+	OpCounters   Op = "counters"    // replied to with Counters and CMCounters
 )
 
 // Message is a line of JSON on the control connection.

@@ -5,7 +5,9 @@ import (
 	"strings"
 	"sync"
 	"sync/atomic"
+	"time"
 
+	"github.com/gorxe/gorxe/internal/chans"
 	"github.com/gorxe/gorxe/rxe/trace"
 )
 
@@ -16,6 +18,8 @@ const (
 	maxText = 2 << 10
 	// maxWaitingEvents bounds the trace events that wait for the daemon to read them.
 	maxWaitingEvents = 4096
+	// eventPatience is how long an engine that is to keep its events waits for room, before it starts to lose them.
+	eventPatience = 10 * time.Second
 )
 
 // reporter answers the daemon's questions about the engine.
@@ -26,6 +30,7 @@ type reporter struct {
 
 	watchedCalls atomic.Pointer[[]string]
 
+	keepEvents atomic.Bool
 	lostEvents atomic.Uint32
 	traceMu    sync.Mutex
 	traced     bool
@@ -55,6 +60,8 @@ func (r *reporter) answer(m *Message, running *sync.WaitGroup) {
 	case OpTrace:
 		r.trace(m.Flag)
 		r.to.Send(Message{Seq: m.Seq})
+	case OpKeepEvents:
+		r.keepEvents.Store(true)
 	case OpWatch:
 		r.watchedCalls.Store(&m.Calls)
 	case OpQPs, OpConns, OpCounters, OpFailQPs:
@@ -141,11 +148,24 @@ func (r *reporter) updateTraceLocked() {
 		case e.Device != "" && e.Device != d.Name: // the tracer has other devices too
 		case e.Name == trace.GIDAdd || e.Name == trace.GIDDelete || e.Name == trace.PortState || e.Name == trace.DeviceRemoval:
 			// The daemon's own device has said so.
-		case r.to.Waiting() >= maxWaitingEvents:
+		case !r.roomForEvent():
 			r.lostEvents.Add(1)
 		default:
 			e = Shorten(e)
 			r.to.Send(Message{Op: OpEvent, Event: &e, Number: r.lostEvents.Swap(0)})
 		}
 	}))
+}
+
+// roomForEvent reports whether another event may be queued. A checker needs them all, so for
+// one it waits, until a daemon has once taken too long.
+func (r *reporter) roomForEvent() bool {
+	const pause = time.Millisecond
+	for waited := time.Duration(0); r.to.Waiting() >= maxWaitingEvents; waited += pause {
+		if waited >= eventPatience || !r.keepEvents.Load() || chans.Within(r.to.done, pause) {
+			r.keepEvents.Store(false)
+			return false
+		}
+	}
+	return true
 }

@@ -77,7 +77,16 @@ func job(name string) error {
 	if err != nil {
 		return err
 	}
-	if name == "leak" {
+	if name == "burst" { // more events than may wait for the lab
+		for range 5000 {
+			pd, err := dev.AllocPD()
+			if err != nil {
+				return err
+			}
+			pd.Close()
+		}
+	}
+	if name == "leak" || name == "burst" {
 		if _, err := dev.AllocPD(); err != nil {
 			return err
 		}
@@ -127,6 +136,13 @@ func TestGoPrograms(t *testing.T) {
 			t.Errorf("the timeline has the event ESTABLISHED only on %v", seen)
 		}
 	})
+}
+
+func TestABurstOfEventsDoesNotEndTheCheck(t *testing.T) {
+	r, c, output := run(t, lab.Config{Kind: fabric.Memory, Check: lab.Check{On: true}}, "burst")
+	if text := r.Tally.Text(); c.Outcome != report.Passed || !strings.Contains(text, "left-open: client: PD") {
+		t.Errorf("%s\n%s%s", c.Summary, text, output)
+	}
 }
 
 func TestNothingTestedFails(t *testing.T) {

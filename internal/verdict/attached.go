@@ -24,9 +24,8 @@ type Attached struct {
 
 // engine is one attached device.
 type engine struct {
-	owner    Owner
-	timeline *timeline.Timeline
-	record   trace.RecorderFunc // nil without a timeline
+	owner  Owner
+	record trace.RecorderFunc // nil without a timeline
 
 	mu       sync.Mutex
 	checker  check.Checker
@@ -37,7 +36,7 @@ type engine struct {
 // Follow returns what takes the events of a device that o has attached, each with the
 // number that were lost before it.
 func (a *Attached) Follow(o Owner) func(e trace.Event, lost uint64) {
-	e := &engine{owner: o, timeline: a.Timeline, checking: a.Check}
+	e := &engine{owner: o, checking: a.Check}
 	e.checker.Suppressions, e.tally.Devices = a.Suppressions, 1
 	if a.Timeline != nil {
 		e.record = a.Timeline.NewRecorder(o.Host, timeline.ProcessName(o.Program, o.PID))
@@ -62,11 +61,7 @@ func (e *engine) take(event trace.Event, lost uint64) {
 	e.mu.Lock()
 	defer e.mu.Unlock()
 	if lost > 0 && e.checking { // the checker would report what it has missed as mistakes
-		e.checking = false
-		if e.timeline != nil {
-			note := e.owner.Program + " is checked no further, since its events came faster than they were read"
-			e.timeline.Add(timeline.Entry{Time: event.Time, Host: e.owner.Host, Kind: timeline.KindStep, Note: note})
-		}
+		e.checking, e.tally.Unchecked = false, []Owner{e.owner}
 	}
 	if e.checking {
 		e.checker.Record(event)

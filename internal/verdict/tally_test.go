@@ -113,3 +113,15 @@ func TestEndedProcessesMakeRoom(t *testing.T) {
 		t.Errorf("%d processes, the first %+v", len(list), list[0])
 	}
 }
+
+func TestAProgramWhoseEventsWereLostFailsTheCheck(t *testing.T) {
+	for lost, want := range []string{"", "server[7] on a was checked only in part"} {
+		attached := Attached{Check: true}
+		attached.Follow(Owner{"a", "server", 7})(trace.Event{}, uint64(lost))
+		var sum Tally
+		attached.AddTo(&sum)
+		if got, _, _ := strings.Cut(strings.Join(sum.Problems(), ""), ","); got != want {
+			t.Errorf("with %d lost, the problems are %q", lost, sum.Problems())
+		}
+	}
+}

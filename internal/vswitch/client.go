@@ -33,7 +33,7 @@ type Client struct {
 	UID int
 	// Events gets the engine's trace events while [Switch.Trace] is on, after the number that were lost.
 	Events func(e trace.Event, lost uint64)
-	// Traced has it send them all the time.
+	// Traced has it send them all the time, and wait for Events if that is slower.
 	Traced bool
 }
 
@@ -114,16 +114,20 @@ func (s *Switch) addClient(c *client, u *user) (*member, error) {
 	}
 	s.clients[m] = struct{}{}
 	s.attached.Add(1)
-	if s.watchedCalls != nil { // first, as the client may make a call once it has been greeted
+	// The greeting comes last, as the client may then make calls and objects.
+	if m.Traced {
+		m.tell(attach.Message{Op: attach.OpKeepEvents})
+	}
+	if s.tracing > 0 || m.Traced {
+		m.tell(attach.Message{Op: attach.OpTrace, Flag: true})
+	}
+	if s.watchedCalls != nil {
 		m.tell(attach.Message{Op: attach.OpWatch, Calls: s.watchedCalls})
 	}
 	m.tell(attach.Message{
 		Op: attach.OpHello, Identity: &s.device.Load().Identity, Number: uint32(m.tag),
 		Changes: &attach.Changes{Events: s.model.Events(), GIDs: s.gids, Excluded: excluded},
 	})
-	if s.tracing > 0 || m.Traced {
-		m.tell(attach.Message{Op: attach.OpTrace, Flag: true})
-	}
 	return m, nil
 }
 
