@@ -11,10 +11,11 @@ import (
 	"github.com/gorxe/gorxe/internal/escape"
 	"github.com/gorxe/gorxe/internal/plural"
 	"github.com/gorxe/gorxe/internal/timeline"
+	"github.com/gorxe/gorxe/rxe"
 	"github.com/gorxe/gorxe/rxe/trace"
 )
 
-// maxListed bounds a process's waits of each kind, and the objects that it holds.
+// maxListed bounds a process's waits of each kind, its live objects, its ended QPs and its ended IDs.
 const maxListed = 64
 
 // Owner is a process on a host.
@@ -48,6 +49,9 @@ type Process struct {
 	// MoreWaits and MoreHolds count what is not listed.
 	MoreWaits int `json:"more_waits,omitzero"`
 	MoreHolds int `json:"more_holds,omitzero"`
+	// EndedQPs and EndedIDs count what it holds that has [Object.Ended], listed or not.
+	EndedQPs int `json:"ended_qps,omitzero"`
+	EndedIDs int `json:"ended_ids,omitzero"`
 	// Blocked has the calls in which the threads of a running process sleep.
 	Blocked []callstack.Call `json:"blocked,omitzero"`
 }
@@ -65,6 +69,15 @@ type Object struct {
 	// Told is the last event that the program has read of an ID, or of the ID that a QP
 	// had, such as "DISCONNECTED".
 	Told string `json:"told,omitzero"`
+}
+
+// endings are the events that tell a program of the end of a connection.
+var endings = []string{"DISCONNECTED", "TIMEWAIT_EXIT", "REJECTED", "UNREACHABLE", "CONNECT_ERROR", "DEVICE_REMOVAL"}
+
+// Ended reports whether the object is left of a connection whose end its program was told.
+// A QP that has been reset is kept for another connection.
+func (o Object) Ended() bool {
+	return slices.Contains(endings, o.Told) && (o.Kind != trace.KindQP || o.State != rxe.StateReset.String())
 }
 
 // AwaitsAnswer reports whether an ID in that state is sure to get an event.
@@ -141,9 +154,19 @@ func (p *Process) Wait(w Wait) {
 	}
 }
 
-// Hold adds an object that the process holds.
+// Hold adds an object that the process holds. Those that have ended are listed apart from
+// the others, so that live connections cannot hide a leak.
 func (p *Process) Hold(o Object) {
-	if len(p.Holds) < maxListed {
+	listed := len(p.Holds) - min(p.EndedQPs, maxListed) - min(p.EndedIDs, maxListed)
+	if o.Ended() {
+		count := &p.EndedIDs
+		if o.Kind == trace.KindQP {
+			count = &p.EndedQPs
+		}
+		listed = *count
+		*count++
+	}
+	if listed < maxListed {
 		p.Holds = append(p.Holds, o)
 	} else {
 		p.MoreHolds++

@@ -3,7 +3,6 @@ package explorer
 import (
 	"fmt"
 	"regexp"
-	"slices"
 	"strconv"
 	"strings"
 )
@@ -25,25 +24,29 @@ var (
 )
 
 func compare(before, after health) change {
-	went, came := linesOnlyIn(before, after), linesOnlyIn(after, before)
-	var lines strings.Builder
-	var kinds []string
-	for _, line := range went {
-		fmt.Fprintln(&lines, "-", line)
+	const mostLines = 200
+	var lines, kinds []string
+	went := map[string][]string{} // by shape
+	for _, line := range linesOnlyIn(before, after) {
+		lines, went[shape(line)] = append(lines, "- "+line+"\n"), append(went[shape(line)], line)
 	}
-	for _, line := range came {
-		fmt.Fprintln(&lines, "+", line)
-		if i := slices.IndexFunc(went, func(old string) bool { return shape(old) == shape(line) }); i >= 0 {
-			kinds = append(kinds, growth(went[i], line))
-			went = slices.Delete(went, i, i+1)
+	for _, line := range linesOnlyIn(after, before) {
+		lines = append(lines, "+ "+line+"\n")
+		if alike := went[shape(line)]; len(alike) > 0 {
+			kinds, went[shape(line)] = append(kinds, growth(alike[0], line)), alike[1:]
 		} else {
 			kinds = append(kinds, "+ "+shape(line))
 		}
 	}
-	for _, line := range went {
-		kinds = append(kinds, "- "+shape(line))
+	for shape, unmatched := range went {
+		if len(unmatched) > 0 {
+			kinds = append(kinds, "- "+shape)
+		}
 	}
-	return change{lines.String(), joinSet(kinds)}
+	if len(lines) > mostLines {
+		lines = append(lines[:mostLines], fmt.Sprintf("and %d more\n", len(lines)-mostLines))
+	}
+	return change{strings.Join(lines, ""), joinSet(kinds)}
 }
 
 // linesOnlyIn returns the lines of a that b lacks, or has less often.

@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"context"
 	"errors"
+	"slices"
 	"strings"
 	"syscall"
 	"testing"
@@ -57,6 +58,17 @@ func TestSettle(t *testing.T) {
 	}
 }
 
+func TestALongAnswerOfTheHealthCommand(t *testing.T) {
+	before, after := askHealth(t.Context(), "echo qp 1; seq 10000"), askHealth(t.Context(), "echo qp 2; seq 10000")
+	if got := compare(before, after).lines; got != "- qp 1\n+ qp 2\n" {
+		t.Errorf("the change is %q", got)
+	}
+	m := &monitor{ask: func(ctx context.Context) health { return askHealth(ctx, "yes") }}
+	if err := m.learn(t.Context(), nil); err == nil || !strings.Contains(err.Error(), "more than 1 MiB") || len(err.Error()) > 200 {
+		t.Errorf("an endless answer gives %.200v", err)
+	}
+}
+
 func TestRoom(t *testing.T) {
 	for _, c := range []struct {
 		kind                                  fabric.Kind
@@ -79,7 +91,10 @@ func endedBy(s syscall.Signal, killed string) *trial {
 }
 
 func holds(running bool, objects ...verdict.Object) *trial {
-	p := verdict.Process{Owner: verdict.Owner{Host: "a", Program: "server"}, Running: running, Holds: objects}
+	p := verdict.Process{Owner: verdict.Owner{Host: "a", Program: "server"}, Running: running}
+	for _, o := range objects {
+		p.Hold(o)
+	}
 	return &trial{Result: &lab.Result{Tally: verdict.Tally{Processes: []verdict.Process{p}}}}
 }
 
@@ -88,6 +103,9 @@ func TestWhatIsACrashAndWhatALeak(t *testing.T) {
 	id := func(told string) verdict.Object { return verdict.Object{Kind: trace.KindID, Told: told} }
 	qp := func(state string) verdict.Object {
 		return verdict.Object{Kind: trace.KindQP, State: state, Told: "REJECTED"}
+	}
+	behind := func(n int, others, last verdict.Object) *trial {
+		return holds(true, append(slices.Repeat([]verdict.Object{others}, n), last)...)
 	}
 	for name, c := range map[string]struct {
 		got  *problem
@@ -107,6 +125,10 @@ func TestWhatIsACrashAndWhatALeak(t *testing.T) {
 		"a program that ended": {holds(false, id("REJECTED")).leak(clean), ""},
 		"as without faults":    {holds(true, id("REJECTED")).leak(holds(true, id("DISCONNECTED"))), ""},
 		"one more":             {holds(true, id("REJECTED"), id("REJECTED")).leak(holds(true, id("DISCONNECTED"))), "1 ID"},
+
+		"behind many live IDs":   {behind(100, id("ESTABLISHED"), id("REJECTED")).leak(clean), "1 ID after REJECTED"},
+		"behind many ended QPs":  {behind(100, qp("ERR"), id("REJECTED")).leak(clean), "1 ID after REJECTED; server on a still holds 100 QPs"},
+		"one more than the many": {behind(100, qp("ERR"), qp("ERR")).leak(behind(99, qp("ERR"), qp("ERR"))), "holds 1 QP"},
 	} {
 		if (c.got == nil) != (c.want == "") || c.got != nil && !strings.Contains(c.got.summary, c.want) {
 			t.Errorf("%s: got %+v, want %q", name, c.got, c.want)

@@ -3,6 +3,7 @@ package explorer
 import (
 	"context"
 	"fmt"
+	"io"
 	"os/exec"
 	"slices"
 	"time"
@@ -17,17 +18,28 @@ const (
 	healthEvery = 500 * time.Millisecond
 	// A state is steady when steadyRuns runs in a row agree. steadyTries are made.
 	steadyRuns, steadyTries = 3, 20
+	// maxAnswer bounds the output of one run.
+	maxAnswer = 1 << 20
 )
 
-// health is what the health command has said. Its status is -1 if it was killed.
+// The statuses of a health command that has not exited by itself.
+const (
+	statusKilled  = -1
+	statusTooLong = -2
+)
+
+// health is what the health command has said.
 type health struct {
 	status int
 	output string
 }
 
 func (h health) String() string {
-	if h.status < 0 {
+	switch h.status {
+	case statusKilled:
 		return fmt.Sprintf("killed, or no answer in %v\n%s", healthLimit, h.output)
+	case statusTooLong:
+		return fmt.Sprintf("more than %d MiB of output; have it print only what a leak or a crash would change", maxAnswer>>20)
 	}
 	return fmt.Sprintf("status %d\n%s", h.status, h.output)
 }
@@ -35,11 +47,24 @@ func (h health) String() string {
 func askHealth(ctx context.Context, command string) health {
 	ctx, cancel := context.WithTimeout(ctx, healthLimit)
 	defer cancel()
-	var output tail
+	var output answer
 	cmd := exec.CommandContext(ctx, "/bin/sh", "-c", command)
 	cmd.Stdout, cmd.Stderr, cmd.WaitDelay = &output, &output, time.Second
 	_ = cmd.Run() // the status tells
-	return health{cmd.ProcessState.ExitCode(), string(output.text)}
+	if len(output) > maxAnswer {
+		return health{status: statusTooLong}
+	}
+	return health{cmd.ProcessState.ExitCode(), string(output)}
+}
+
+// answer keeps all that is written to it, and fails once that exceeds maxAnswer.
+type answer []byte
+
+func (a *answer) Write(b []byte) (int, error) {
+	if *a = append(*a, b...); len(*a) > maxAnswer {
+		return len(b), io.ErrShortBuffer
+	}
+	return len(b), nil
 }
 
 // monitor follows the state of a real peer from case to case.
@@ -72,11 +97,11 @@ func (m *monitor) learn(ctx context.Context, notice func(string)) error {
 	before, now := m.steady(ctx, m.ask(ctx))
 	switch {
 	case now.status < 0 || now.status == cannotRun || now.status == notFound:
-		return fmt.Errorf("the health command does not work: %v", now)
+		return fmt.Errorf("the health command does not work: %.*v", maxOutput, now)
 	case before != now:
 		return fmt.Errorf("the health command keeps changing its answer; leave times and counters out of it:\n%s", compare(before, now).lines)
 	case now.status != 0:
-		notice(fmt.Sprint("the health command fails already, and that is taken for the healthy state: ", now))
+		notice(fmt.Sprintf("the health command fails already, and that is taken for the healthy state: %.*v", maxOutput, now))
 	}
 	m.states = []health{now}
 	return nil

@@ -14,7 +14,6 @@ import (
 	"github.com/gorxe/gorxe/internal/report"
 	"github.com/gorxe/gorxe/internal/timeline"
 	"github.com/gorxe/gorxe/internal/verdict"
-	"github.com/gorxe/gorxe/rxe"
 	"github.com/gorxe/gorxe/rxe/trace"
 )
 
@@ -146,38 +145,40 @@ func joinSet(words []string) string {
 	return strings.Join(slices.Compact(slices.Sorted(slices.Values(words))), "; ")
 }
 
-// endings are the events that tell a program of the end of a connection.
-var endings = []string{"DISCONNECTED", "TIMEWAIT_EXIT", "REJECTED", "UNREACHABLE", "CONNECT_ERROR", "DEVICE_REMOVAL"}
-
 // holding is a kind of object in a program.
 type holding struct {
 	process string
 	kind    trace.Kind
 }
 
-// ended returns what running programs still hold of connections whose end they were told.
-// A QP that has been reset is kept for another connection.
-func (t *trial) ended() map[holding][]verdict.Object {
-	found := map[holding][]verdict.Object{}
+// ended counts what running programs still hold of connections whose end they were told,
+// and returns those objects that the tally lists.
+func (t *trial) ended() (counts map[holding]int, listed map[holding][]verdict.Object) {
+	counts, listed = map[holding]int{}, map[holding][]verdict.Object{}
 	for _, p := range t.Tally.Processes {
+		if !p.Running {
+			continue
+		}
+		counts[holding{processName(p), trace.KindQP}] += p.EndedQPs
+		counts[holding{processName(p), trace.KindID}] += p.EndedIDs
 		for _, o := range p.Holds {
-			if p.Running && slices.Contains(endings, o.Told) && (o.Kind != trace.KindQP || o.State != rxe.StateReset.String()) {
-				h := holding{processName(p), o.Kind}
-				found[h] = append(found[h], o)
+			if h := (holding{processName(p), o.Kind}); o.Ended() {
+				listed[h] = append(listed[h], o)
 			}
 		}
 	}
-	return found
+	return counts, listed
 }
 
 func (t *trial) leak(clean *trial) *problem {
-	held, usual := t.ended(), clean.ended()
+	now, held := t.ended()
+	usual, _ := clean.ended()
 	var counts, causes []string
 	var details strings.Builder
 	for _, h := range slices.SortedFunc(maps.Keys(held), func(a, b holding) int {
 		return cmp.Or(cmp.Compare(a.process, b.process), cmp.Compare(a.kind, b.kind))
 	}) {
-		extra := len(held[h]) - len(usual[h])
+		extra := now[h] - usual[h]
 		if extra <= 0 {
 			continue
 		}
