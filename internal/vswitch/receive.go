@@ -136,3 +136,15 @@ func (s *Switch) deliverLocked(to *member, packets []link.Packet) {
 	s.traffic.received(packets[:n])
 	s.traffic.ringFull.add(link.Count(packets[n:]), &packets[len(packets)-1])
 }
+
+// Stray reports whether a packet is for a QP number that no member has, or had until lately.
+func (s *Switch) Stray(p *link.Packet) bool {
+	qpn := destQP(p)
+	if qpn == noQP || qpn == roce.GSIQPN || qpn == roce.MulticastQPN {
+		return false
+	}
+	s.mu.RLock()
+	defer s.mu.RUnlock()
+	_, leased := s.blocks[attach.Block(qpn)]
+	return !leased
+}

@@ -13,6 +13,8 @@
 //	client.go   a client's control connection
 //	faults.go   carries the fault rules for calls and QPs to the clients
 //	report.go   asks the clients about their engines
+//	counters.go sums up the engines' counters
+//	users.go    limits what the clients of one user hold
 package vswitch
 
 import (
@@ -135,6 +137,9 @@ func (s *Switch) Close() error {
 	for _, m := range clients {
 		<-m.gone
 	}
+	s.mu.Lock()
+	s.rows.sweep.Stop()
+	s.mu.Unlock()
 	return s.Link.Close()
 }
 
