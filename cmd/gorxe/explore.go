@@ -112,8 +112,8 @@ func (o *exploreOptions) validate(cmd *cobra.Command, args []string) error {
 		if err := refuseFlags(cmd, "-i", "hosts", "lab", "latency", "bandwidth", "mtu", "switch-mtu", "jobs", "pairs"); err != nil {
 			return err
 		}
-		if slices.Contains(o.faults, string(explore.Fail)) {
-			return usageError("--faults fail needs a lab, so it does not go with -i")
+		if slices.Contains(o.faults, string(explore.Fail)) || o.only.FailsCalls() {
+			return usageError("the fault fail needs a lab, so it does not go with -i")
 		}
 		senders = lab.Hosts{{Name: explore.Local, Interfaces: 1}, {Name: explore.Peer, Interfaces: 1}}
 	} else if cmd.Flags().Changed("link") {

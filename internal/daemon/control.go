@@ -172,7 +172,7 @@ func (c *control) run(h Handler, env Env, args json.RawMessage, out *replier) (j
 
 	result, err := h.serve(ctx, env, args, out.send)
 	if c.ctx.Err() != nil {
-		err = errStopping
+		err = context.Cause(c.ctx)
 	}
 	return result, err
 }

@@ -213,10 +213,13 @@ func (d *Daemon) Logger() *slog.Logger { return d.log }
 // Close disconnects every peer and client, and releases the interfaces and the
 // socket. It waits about a second at most for each of the clients, the peers and
 // the capture file, and may be called twice.
-func (d *Daemon) Close() (err error) {
+func (d *Daemon) Close() error { return d.CloseCause(errStopping) }
+
+// CloseCause is Close, with the error that the calls in progress get.
+func (d *Daemon) CloseCause(cause error) (err error) {
 	d.closing.Do(func() {
 		defer d.logged.close()
-		d.stop(errStopping)
+		d.stop(cause)
 		if !finishes(d.workers.Wait, closeGrace) {
 			d.log.Warn("stopping without waiting any longer for clients")
 		}

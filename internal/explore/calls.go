@@ -20,6 +20,11 @@ var failingCalls = strings.Fields(`ibv_open_device ibv_alloc_pd ibv_reg_mr ibv_r
 
 func (s stream) isCall() bool { return slices.Contains(failingCalls, s.op) }
 
+// FailsCalls reports whether one of the faults is Fail.
+func (c Case) FailsCalls() bool {
+	return slices.ContainsFunc(c, func(s Step) bool { return s.Fault == Fail })
+}
+
 // Calls implements [inject.Interceptor], as do Watches and Judge.
 func (in *injector) Calls() []string {
 	if !in.plan.Calls {

@@ -57,7 +57,7 @@ type span struct {
 // NewPlan returns the plan for one run of a case.
 func NewPlan(c Case) *Plan {
 	return &Plan{
-		Case: c, Calls: slices.ContainsFunc(c, func(s Step) bool { return s.Fault == Fail }),
+		Case: c, Calls: c.FailsCalls(),
 		pending: slices.Clone(c), counts: map[stream]int{}, spans: map[stream]*span{}, held: map[string]time.Time{},
 	}
 }

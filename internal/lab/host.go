@@ -84,6 +84,14 @@ func (h *host) describe() Host {
 
 func (h *host) socket() string { return filepath.Join(h.lab.dir, h.Name+".sock") }
 
+// crashedError is what the host's commands get once it has crashed.
+func (h *host) crashedError() error {
+	if h.lab.onWire() {
+		return errors.New("a fault has crashed the local end, inside gorxe")
+	}
+	return crashedError(h.Name)
+}
+
 func crashedError(host string) error {
 	return fmt.Errorf("%s has crashed; start it again with `gorxe restart --host %[1]s`", host)
 }
@@ -196,16 +204,16 @@ func (h *host) stop() error { return h.life.Stop() }
 func (in *incarnation) End(crashed bool) error {
 	h := in.host
 	if !crashed {
-		return in.close()
+		return in.close(errEnded)
 	}
 	// Programs must not see their devices go, nor peers see their TCP connections close.
 	err := h.Each((*fabric.Port).Detach)
 	h.lab.programs.stop(h.Name, hostCrashed)
 	in.count(&h.past)
-	return errors.Join(err, in.close(), h.Each((*fabric.Port).Remove))
+	return errors.Join(err, in.close(h.crashedError()), h.Each((*fabric.Port).Remove))
 }
 
-func (in *incarnation) close() error {
+func (in *incarnation) close(cause error) error {
 	defer in.outages.close()
-	return in.Close()
+	return in.CloseCause(cause)
 }
