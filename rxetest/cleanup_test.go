@@ -14,11 +14,19 @@ import (
 	"github.com/gorxe/gorxe/internal/dissect"
 	"github.com/gorxe/gorxe/internal/netns/netnstest"
 	"github.com/gorxe/gorxe/internal/tool/decode"
+	"github.com/gorxe/gorxe/rsocket"
 	"github.com/gorxe/gorxe/rxe"
 	"github.com/gorxe/gorxe/rxetest"
 )
 
 func blockForEver() { <-make(chan struct{}) }
+
+func dialStream(t rxetest.T, net *rxetest.Network) io.Reader {
+	m := net.AddHost("a").CM()
+	l := must(rsocket.Listen(m, ":1"))
+	t.Cleanup(func() { l.Close() })
+	return must(rsocket.Dial(t.Context(), m, "a:1"))
+}
 
 // closeWithWork takes a risk that does no harm.
 func closeWithWork(t rxetest.T, net *rxetest.Network) {
@@ -39,6 +47,10 @@ func TestVerdicts(t *testing.T) {
 			want: rxetest.Leaked, says: []string{"left-open", "on a (made at rxetest/cleanup_test.go:"}},
 		"listener": {body: func(_ rxetest.T, n network) { must(n.AddHost("a").CM().Listen(":1", cm.ListenConfig{})) },
 			want: rxetest.Leaked, says: []string{"ID#", "left open"}},
+		"stream": {body: func(t rxetest.T, n network) { dialStream(t, n) },
+			want: rxetest.Leaked, says: []string{"(made at rxetest/cleanup_test.go:"}},
+		"Read of a stream": {body: func(t rxetest.T, n network) { dialStream(t, n).Read(make([]byte, 1)) },
+			opt: rxetest.Timeout(time.Second), want: rxetest.Hung, says: []string{"cleanup_test.go:", "calling rsocket.(*Conn).Read"}},
 		"object of a pair's PD": {body: func(_ rxetest.T, n network) {
 			end, _ := n.Connect(n.AddHost("a"), n.AddHost("b"))
 			must(end.PD.RegisterMR(make([]byte, 1), 0))

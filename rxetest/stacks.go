@@ -24,7 +24,7 @@ func ownBubble() string {
 func isTheirs(function, file string) bool {
 	const module = "github.com/gorxe/gorxe/"
 	ours := []string{
-		module + "rxe.", module + "rxe/", module + "cm.", module + "cm/", module + "rxetest.",
+		module + "rxe.", module + "rxe/", module + "cm.", module + "cm/", module + "rsocket.", module + "rxetest.",
 		module + "internal/chans.", module + "internal/explore.", module + "internal/fabric.", module + "internal/host.", module + "internal/timeline.",
 		"runtime.", "sync.", "sync/", "time.", "context.", "testing.", "testing/", "internal/",
 	}

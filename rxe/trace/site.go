@@ -14,7 +14,7 @@ const module = "github.com/gorxe/gorxe/"
 var sites sync.Map
 
 // Site returns the file and line of the innermost call on the stack from outside
-// the packages rxe, cm and rxetest, or "" if there is none.
+// the packages rxe, cm, rsocket and rxetest, or "" if there is none.
 func Site() string {
 	var pcs [24]uintptr
 	for _, pc := range pcs[:runtime.Callers(2, pcs[:])] {
@@ -42,7 +42,7 @@ func siteOf(pc uintptr) string {
 
 func isLibrary(function string) bool {
 	for _, prefix := range []string{
-		module + "rxe.", module + "rxe/", module + "cm.", module + "cm/", module + "rxetest.",
+		module + "rxe.", module + "rxe/", module + "cm.", module + "cm/", module + "rsocket.", module + "rxetest.",
 		"runtime.", "sync.", "time.",
 	} {
 		if strings.HasPrefix(function, prefix) {
