@@ -65,7 +65,7 @@ func newDevice(m *Manager, dev *rxe.Device) (*device, error) {
 	}
 	cfg := ibcm.Config{
 		GUID: dev.GUID(), Device: dev.Name(), Tracer: dev.Tracer(),
-		Wire: d.agent, Timers: &d.timers, Now: time.Now, Request: d.request,
+		Wire: d.agent, Timers: &d.timers, Request: d.request,
 	}
 	d.share(&cfg)
 	d.engine = ibcm.New(cfg)

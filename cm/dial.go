@@ -186,13 +186,13 @@ func (m *Manager) locate(ctx context.Context, peer netip.AddrPort, cfg *ConnConf
 	id.options.tos = cfg.TOS
 	cfg.apply(&id.options)
 	c := newConn(id)
-	q, err := id.startResolving(ctx, cfg.LocalAddr, peer)
+	s, err := id.startResolving(ctx, cfg.LocalAddr, peer)
 	m.mu.Unlock()
 	if err == nil {
 		if cfg.PD != nil {
-			q.restrict(cfg.PD.Device())
+			s.restrict(cfg.PD.Device())
 		}
-		q.run()
+		s.run()
 		err = c.Err()
 	}
 	if err == nil {

@@ -43,11 +43,11 @@ type positions struct {
 // A record is packets with the same headers: a runHeader, an entry for each packet or
 // run, and their bytes back to back. A length of 0 says that the ring starts over.
 type runHeader struct {
-	length, iface, flowLabel    uint32
-	src, dst                    [16]byte
-	srcMAC, dstMAC              roce.MAC
-	count, vlan, srcPort, extra uint16
-	is4, class, hops, ipFlags   uint8
+	length, iface, flowLabel      uint32
+	src, dst                      [16]byte
+	srcMAC, dstMAC                roce.MAC
+	count, vlan, srcPort, surplus uint16
+	is4, class, hops, ipFlags     uint8
 }
 
 type entry struct{ length, segment, id, altID, checksum, flags, mark uint16 }
@@ -146,7 +146,7 @@ func encode(record []byte, run []link.Packet) {
 	*(*runHeader)(unsafe.Pointer(&record[0])) = runHeader{
 		length: uint32(len(record)), iface: uint32(run[0].Interface), flowLabel: h.FlowLabel,
 		src: h.Src.As16(), dst: h.Dst.As16(), srcMAC: h.SrcMAC, dstMAC: h.DstMAC,
-		count: uint16(len(run)), vlan: h.VLAN, srcPort: h.SrcPort, extra: h.Surplus,
+		count: uint16(len(run)), vlan: h.VLAN, srcPort: h.SrcPort, surplus: h.Surplus,
 		is4: uint8(flagIf(h.Dst.Is4(), 1)), class: h.TrafficClass, hops: h.HopLimit, ipFlags: h.IPFlags,
 	}
 	entries, data := entriesOf(record, len(run)), record[runHeaderLen+len(run)*entryLen:]
@@ -214,7 +214,7 @@ func Decode(packets []link.Packet, record []byte) ([]link.Packet, error) {
 	}
 	p := link.Packet{Interface: int(int32(run.iface)), Header: roce.Header{
 		Src: netip.AddrFrom16(run.src), Dst: netip.AddrFrom16(run.dst), SrcMAC: run.srcMAC, DstMAC: run.dstMAC, VLAN: run.vlan,
-		TrafficClass: run.class, HopLimit: run.hops, FlowLabel: run.flowLabel, IPFlags: run.ipFlags, SrcPort: run.srcPort, Surplus: run.extra,
+		TrafficClass: run.class, HopLimit: run.hops, FlowLabel: run.flowLabel, IPFlags: run.ipFlags, SrcPort: run.srcPort, Surplus: run.surplus,
 	}}
 	if run.is4 != 0 {
 		p.Header.Src, p.Header.Dst = p.Header.Src.Unmap(), p.Header.Dst.Unmap()

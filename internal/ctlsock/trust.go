@@ -10,6 +10,17 @@ import (
 	"github.com/gorxe/gorxe/internal/rundir"
 )
 
+// Peer is the process at the other end of a control socket, when it connected.
+type Peer struct {
+	// PID is 0 for a process that is not in this one's PID namespace.
+	PID, UID int
+	// Groups has its primary and supplementary groups.
+	Groups []int
+}
+
+// IsOwner reports whether the process is root's, or this process's user's.
+func (p Peer) IsOwner() bool { return p.UID == 0 || p.UID == os.Geteuid() }
+
 // checkDaemon is every client's check of who answers on a socket, where "" is the
 // default one. Any user can bind an abstract name, or a path in /tmp, and would then get
 // the client's requests and the memory of its program, and make up the answers.

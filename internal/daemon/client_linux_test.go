@@ -21,7 +21,7 @@ func TestAskGivesUpOnAStoppedDaemon(t *testing.T) {
 	if !finishes(func() { _, err = TraceCall().Ask(context.Background(), target, None{}, nil) }, time.Minute) {
 		t.Fatal("the client waits for ever")
 	}
-	wantError(t, err, "check that it is not stopped")
+	wantError(t, err, "in 50ms; check that it is not stopped")
 }
 
 func TestInterruptEndsTheWaitForAStoppedDaemon(t *testing.T) {

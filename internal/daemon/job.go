@@ -21,11 +21,6 @@ func (c Call[Args, Event, Result]) Over(cfg link.Config) Call[Args, Event, Resul
 	return c
 }
 
-// Opener returns a [Config.Open] for links that have a logger of their own.
-func Opener(cfg link.Config) func(iface string) (link.Link, error) {
-	return func(iface string) (link.Link, error) { return link.Open(iface, cfg) }
-}
-
 // CheckLink fails if a daemon has the target with another kind of link than one that was asked for.
 func CheckLink(ctx context.Context, t Target, want link.Kind) error {
 	if want == link.KindAuto {
@@ -63,7 +58,8 @@ func (c Call[Args, Event, Result]) Run(ctx context.Context, t Target, args Args,
 		}
 	}
 	return attach.OwnOrShared(func() (Result, error) {
-		d, err := Start(Config{Interfaces: []string{iface}, Open: Opener(c.link)})
+		// Config.Device.Link would get the daemon's logger in place of c.link's.
+		d, err := Start(Config{Interfaces: []string{iface}, Open: func(iface string) (link.Link, error) { return link.Open(iface, c.link) }})
 		if err != nil {
 			return result, explainInUse(iface, err)
 		}

@@ -112,7 +112,11 @@ func (s samples) port(status DeviceStatus) {
 	s.one("qps", "Open queue pairs.", uint64(status.QPs))
 	programs := map[string]uint64{"answering": 0, "silent": 0}
 	for _, p := range status.Programs {
-		programs[map[bool]string{false: "answering", true: "silent"}[p.Silent]]++
+		if p.Silent {
+			programs["silent"]++
+		} else {
+			programs["answering"]++
+		}
 	}
 	s.each("programs", "Programs that share the device.", "state", programs)
 	s.one("fault_rules", "Fault rules in place.", uint64(status.Faults))
@@ -128,7 +132,7 @@ func (s samples) counters(c DeviceStats) {
 	both("rnr_naks_total", "NAKs for a missing receive.", c.RNRNaksSent, c.RNRNaksReceived)
 	both("cnps_total", "Congestion notifications.", c.CNPsSent, c.CNPsReceived)
 	s.one("retransmits_total", "Packets sent again after a NAK or a timeout.", c.Retransmits)
-	s.one("probes_total", "Packets sent again on suspicion.", c.Probes)
+	s.one("probes_total", "Packets sent again ahead of the timeout.", c.Probes)
 	s.one("timeouts_total", "Acknowledgements that did not come in time.", c.Timeouts)
 	s.one("retries_exceeded_total", "Requests that failed for lack of an answer.", c.RetriesExceeded)
 	s.one("rnr_retries_exceeded_total", "Requests that failed for lack of a receive.", c.RNRRetriesExceeded)

@@ -44,6 +44,5 @@ func (r *replier) send(message reply) {
 }
 
 func (r *replier) end(result json.RawMessage, err error) {
-	message := reply{End: true, Result: result, Outcome: ctlsock.OutcomeOf(err)}
-	r.send(message)
+	r.send(reply{End: true, Result: result, Outcome: ctlsock.OutcomeOf(err)})
 }

@@ -18,14 +18,6 @@ type QP = attach.QP
 // Conn describes a connection, or an attempt at one, or a listener.
 type Conn = attach.Conn
 
-// explain returns the cause of a failure, as far as the client may see it.
-func (env Env) explain(cause string) string {
-	if env.Client.IsOwner() {
-		return cause
-	}
-	return hideKeys(cause)
-}
-
 // query returns a call that reads the daemon's state, once that has caught up
 // with the changes made to its interfaces.
 func query[Result any](name string, read func(context.Context, Env) Result) Call[None, None, Result] {
@@ -79,7 +71,7 @@ func QPsCall() Call[None, None, []QP] {
 		for _, s := range env.slots {
 			qps, programs := s.qps(ctx, func(uid int) bool { return env.Client.IsOwner() || uid == env.Client.UID })
 			for _, q := range qps {
-				q.Error = env.explain(q.Error)
+				q.Error = env.redact(q.Error)
 				all = append(all, q)
 			}
 			for _, p := range programs {
@@ -103,7 +95,7 @@ func ConnsCall() Call[ConnsArgs, None, []Conn] {
 	return Call[ConnsArgs, None, []Conn]{Name: "conns", lists: true, Serve: func(ctx context.Context, env Env, args ConnsArgs, _ func(None)) ([]Conn, error) {
 		all := slices.DeleteFunc(conns(ctx, env.slots), func(c Conn) bool { return c.State == attach.StateListen && !args.Listeners })
 		for i := range all {
-			all[i].Error = env.explain(all[i].Error)
+			all[i].Error = env.redact(all[i].Error)
 		}
 		return all, nil
 	}}
@@ -136,8 +128,8 @@ func StatsCall() Call[None, None, Stats] {
 		stats := env.daemon.stats(ctx, env.slots)
 		for _, device := range stats.Devices {
 			for i, d := range device.Drops {
-				if !env.Client.IsOwner() && drop.Confidential(d.Reason) {
-					device.Drops[i].LastDetail = hideKeys(d.LastDetail)
+				if drop.Confidential(d.Reason) {
+					device.Drops[i].LastDetail = env.redact(d.LastDetail)
 				}
 			}
 		}

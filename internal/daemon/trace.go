@@ -2,7 +2,6 @@ package daemon
 
 import (
 	"context"
-	"regexp"
 	"sync"
 	"sync/atomic"
 
@@ -142,10 +141,3 @@ func (t *traceReaders) record(e trace.Event, lostBefore uint64) {
 		r.record(e, lostBefore)
 	}
 }
-
-// hexNumber also matches the four bytes of an ICRC.
-var hexNumber = regexp.MustCompile(`0x[0-9a-f]+|\b(?:[0-9a-f]{2} ){3}[0-9a-f]{2}([,:])`)
-
-// hideKeys blanks the keys, addresses and sequence numbers in the cause of a failure. They are all
-// that guards one user's memory from another's packets.
-func hideKeys(cause string) string { return hexNumber.ReplaceAllString(cause, "(hidden)$1") }

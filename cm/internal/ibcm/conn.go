@@ -194,8 +194,7 @@ func (c *Conn) enterIdle() {
 func (c *Conn) enterTimewait() {
 	c.enterIdle()
 	c.state = Timewait
-	cfg := &c.engine.cfg
-	cfg.Timers.Start(&c.timewait, cfg.Now().Add(wait(c.Terms.ACKTimeout)), c)
+	c.engine.cfg.Timers.Start(&c.timewait, time.Now().Add(wait(c.Terms.ACKTimeout)), c)
 }
 
 // Expire ends timewait.

@@ -39,7 +39,6 @@ type Config struct {
 	Tracer *trace.Tracer
 	Wire   Wire
 	Timers *timer.Set
-	Now    func() time.Time
 	// Request is called for each new REQ or SIDR_REQ. It gives the connection an
 	// owner, or calls [Conn.Refuse] or [Conn.Forget].
 	Request func(c *Conn, from gsi.Origin, m mad.Message)
