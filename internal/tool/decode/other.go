@@ -8,7 +8,7 @@ import (
 	"slices"
 	"strings"
 
-	"github.com/google/gopacket/layers"
+	"github.com/gopacket/gopacket/layers"
 
 	"github.com/gorxe/gorxe/internal/dissect"
 	"github.com/gorxe/gorxe/internal/plural"

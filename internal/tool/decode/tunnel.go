@@ -3,8 +3,9 @@ package decode
 import (
 	"net/netip"
 
-	"github.com/google/gopacket"
-	"github.com/google/gopacket/layers"
+	// This is the maintained fork. The original, which roce/layers serves, would add 2 ms to the start of every command.
+	"github.com/gopacket/gopacket"
+	"github.com/gopacket/gopacket/layers"
 
 	"github.com/gorxe/gorxe/internal/dissect"
 	"github.com/gorxe/gorxe/roce"
@@ -126,7 +127,7 @@ func openIP(ip *ipPacket) (opened, bool) {
 		_ = v.DecodeFromBytes(b, gopacket.NilDecodeFeedback) // one that is too short has no payload
 		o.name, o.id = "VXLAN", v.VNI
 		return o.ethernet(v.Payload)
-	case port == portGeneve && len(b) >= 8: // gopacket's layer misreads long options, and can panic
+	case port == portGeneve && len(b) >= 8: // gopacket's layer refuses options that are cut short
 		o.name, o.id = "Geneve", be.Uint32(b[4:])>>8
 		return o.carrying(layers.EthernetType(be.Uint16(b[2:])), after(b, 8+4*int(b[0]&0x3f)))
 	default:
@@ -137,7 +138,7 @@ func openIP(ip *ipPacket) (opened, bool) {
 }
 
 func (o opened) gre(b []byte) (opened, bool) {
-	// gopacket's layers check no lengths, and so read a copy that is long enough.
+	// gopacket's layer refuses a header that is cut short, and so reads a copy that is long enough.
 	const hasRouting = 0x40
 	var header [20]byte
 	if copy(header[:], b); header[0]&hasRouting != 0 {
@@ -166,7 +167,9 @@ func (o opened) erspanII(b []byte) (opened, bool) {
 		return o.ethernet(nil)
 	}
 	var e layers.ERSPANII
-	_ = e.DecodeFromBytes(b, gopacket.NilDecodeFeedback)
+	if e.DecodeFromBytes(b, gopacket.NilDecodeFeedback) != nil { // it has another version
+		return o.searching(b)
+	}
 	o.id, o.port = uint32(e.SessionID), e.Index
 	return o.ethernet(e.Payload)
 }

@@ -40,6 +40,7 @@ var tunnels = []struct {
 }{
 	{"ERSPAN-I", func(f []byte) []byte { return inIPv4(47, words(be, 0x88be), f) }},
 	{"ERSPAN-II:7", func(f []byte) []byte { return inERSPAN(1, f) }},
+	{"ERSPAN-II", func(f []byte) []byte { return inIPv4(47, words(be, 0x100088be, 1, 3<<28|7, 0), f) }}, // an unknown version
 	{"ERSPAN-III:8", func(f []byte) []byte { return inIPv4(47, words(be, 0x100022eb, 1, 2<<28|8, 0, 0), f) }},
 	{"ERSPAN-III:8", func(f []byte) []byte { return inIPv4(47, words(be, 0x22eb, 2<<28|8, 0, 1, 3<<26, 0), f) }}, // a platform's header
 	{"ERSPAN-III:8", func(f []byte) []byte { return inIPv4(47, words(be, 0x22eb, 2<<28|8, 0, 2<<10), f[14:]) }},
