@@ -84,12 +84,15 @@ type Packet struct {
 
 // Dissect calls yield with each RoCEv2 packet in a frame: one, or several for a
 // super-frame. It returns what kind of frame it was.
-func Dissect(f Frame, yield func(*Packet)) Kind {
+func Dissect(f Frame, yield func(*Packet)) Kind { return new(Packet).Dissect(f, yield) }
+
+// Dissect is [Dissect] without an allocation for each frame: yield may get p itself.
+func (p *Packet) Dissect(f Frame, yield func(*Packet)) Kind {
 	n, kind := StripLink(f.Link, f.Data)
 	if kind != KindRoCEv2 {
 		return kind
 	}
-	p := Packet{Frame: f.Number, Time: f.Time, VLANs: n.VLANs, ICRC: ICRCUnchecked}
+	*p = Packet{Frame: f.Number, Time: f.Time, VLANs: n.VLANs, ICRC: ICRCUnchecked}
 	d, isRoCE := diagnose.Headers(&p.Header, n.Data, max(f.Length-len(f.Data), 0))
 	p.Header.SrcMAC, p.Header.DstMAC, p.Header.VLAN = n.SrcMAC, n.DstMAC, n.Tag
 	switch {
@@ -106,11 +109,11 @@ func Dissect(f Frame, yield func(*Packet)) Kind {
 	switch {
 	case !p.headersFitICRC():
 		p.dissect(d.Transport, d.Length)
-		yield(&p)
+		yield(p)
 	case len(d.Transport) == d.Length && roce.Verify(&p.Header, d.Transport):
 		p.ICRC = ICRCGood
 		p.dissect(d.Transport, d.Length)
-		yield(&p)
+		yield(p)
 	default:
 		p.split(d.Transport, d.Length, yield)
 	}

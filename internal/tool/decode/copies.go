@@ -173,6 +173,8 @@ type sighting struct {
 	frame             int
 	// previous is the same packet's sighting before, and here that at this place.
 	previous, here int
+	// chain is the sighting before it in its bucket.
+	chain int
 	// It is in a burst of repeats without a visible cause, and in one of those that come at once.
 	// These are the sightings that start them, which count them and vote.
 	slowFirst, quickFirst int
@@ -192,14 +194,16 @@ type sighting struct {
 type copies struct {
 	ring         []sighting
 	total, voted int
-	latest       map[uint64]int
-	paths        recent.Map[path, *direction]
-	seed         maphash.Seed
-	start        time.Time
-	furthest     time.Duration
+	// buckets has the latest sighting for each hash of an identity. A chain ends where the ring
+	// has forgotten, so unlike a map it needs no deletions.
+	buckets  [4 * maxRemembered]int
+	paths    recent.Map[path, *direction]
+	seed     maphash.Seed
+	start    time.Time
+	furthest time.Duration
 }
 
-func newCopies() *copies { return &copies{latest: map[uint64]int{}, seed: maphash.MakeSeed()} }
+func newCopies() *copies { return &copies{seed: maphash.MakeSeed()} }
 
 // at returns a sighting, or nil if it is forgotten.
 func (c *copies) at(n int) *sighting {
@@ -259,7 +263,7 @@ func (c *copies) add(p *dissect.Packet, in inlet, via tunnel) int {
 	if response {
 		s.causes = d.reverse.repeats
 	}
-	s.previous = c.latest[s.identity]
+	s.previous = c.latest(s.identity)
 	caused := c.link(&s)
 	switch behind := d.reverse.lastResponse.Since(p.PSN); {
 	case response:
@@ -305,14 +309,26 @@ func (c *copies) link(s *sighting) (caused bool) {
 	return false
 }
 
+func (c *copies) bucket(identity uint64) *int { return &c.buckets[identity%uint64(len(c.buckets))] }
+
+// latest returns the latest sighting of a packet, or 0.
+func (c *copies) latest(identity uint64) int {
+	for n := *c.bucket(identity); c.at(n) != nil; n = c.at(n).chain {
+		if c.at(n).identity == identity {
+			return n
+		}
+	}
+	return 0
+}
+
 func (c *copies) push(s *sighting) {
-	if c.total < maxRemembered {
-		c.ring = append(c.ring, sighting{})
-	} else if n := c.total + 1 - maxRemembered; c.latest[c.at(n).identity] == n {
-		delete(c.latest, c.at(n).identity)
+	if c.total == len(c.ring) && c.total < maxRemembered {
+		c.ring = append(c.ring, make([]sighting, max(c.total, 16))...)
 	}
 	c.total++
-	*c.at(c.total), c.latest[s.identity] = *s, c.total
+	bucket := c.bucket(s.identity)
+	s.chain, *bucket = *bucket, c.total
+	*c.at(c.total) = *s
 }
 
 // countVotes lets the packets vote whose copies have had time to come, or all, and in any case

@@ -2,6 +2,7 @@ package decode
 
 import (
 	"encoding/binary"
+	"math/rand/v2"
 	"slices"
 	"strings"
 	"testing"
@@ -46,5 +47,21 @@ func TestCopiesOnOtherInterfacesAreNoRetransmissions(t *testing.T) {
 				t.Errorf("%s: got %s, %v, want %s", name, got, err, want)
 			}
 		}
+	}
+}
+
+func TestLatestSightingIsFoundUntilItIsForgotten(t *testing.T) {
+	c, latest, random := newCopies(), map[uint64]int{}, rand.New(rand.NewPCG(1, 2))
+	for n := 1; n <= 3*maxRemembered; n++ {
+		identity := random.Uint64N(maxRemembered/4) + random.Uint64N(4)<<32 // four to a bucket
+		want := latest[identity]
+		if n-want > maxRemembered {
+			want = 0
+		}
+		if got := c.latest(identity); got != want {
+			t.Fatalf("sighting %d follows %d, want %d", n, got, want)
+		}
+		c.push(&sighting{identity: identity})
+		latest[identity] = n
 	}
 }

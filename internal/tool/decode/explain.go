@@ -87,7 +87,7 @@ func newExplainer(out io.Writer, opts Options, totals *Totals) *explainer {
 
 // add takes the next item. origin says which of several captures it is from.
 func (e *explainer) add(it *item, origin string) {
-	e.entry = entry{item: *it, origin: origin}
+	e.entry = entry{item: it, origin: origin}
 	switch {
 	case it.pause == nil && it.isCopy:
 		e.entry.flow = e.tracker.Find(&it.Packet)

@@ -29,9 +29,9 @@ func (f *Filter) takes(c *conntrack.Connection) bool {
 	return f == nil || f.hasPeer(c) && (len(f.QPs) == 0 || slices.Contains(f.QPs, c.From.QP) || slices.Contains(f.QPs, c.To.QP))
 }
 
-// entry is an item and what its connection makes of it.
+// entry is an item and what its connection makes of it. The item is lent.
 type entry struct {
-	item
+	*item
 	flow   *conntrack.Flow // nil for a pause frame
 	stall  string
 	origin string
@@ -66,7 +66,9 @@ func (c *chooser) add(e *entry) {
 		}
 		return
 	} else if takes || !final {
-		c.waiting = append(c.waiting, *e)
+		kept := *e
+		kept.item = new(*e.item)
+		c.waiting = append(c.waiting, kept)
 	}
 	for len(c.waiting) > 0 {
 		takes, final := c.decide(&c.waiting[0])

@@ -56,12 +56,13 @@ func (r *Reader) readBlock() (kind uint32, body []byte, err error) {
 	if err != nil {
 		return 0, nil, err
 	}
-	if kind = r.order.Uint32(b); kind == blockSection {
+	head := [8]byte(b)
+	if kind = r.order.Uint32(head[:]); kind == blockSection {
 		if err := r.startSection(); err != nil {
 			return 0, nil, err
 		}
 	}
-	length := r.order.Uint32(b[4:])
+	length := r.order.Uint32(head[4:])
 	if length < 12 || length%4 != 0 {
 		return 0, nil, fmt.Errorf("%w: a block claims %d bytes", errCorrupt, length)
 	}

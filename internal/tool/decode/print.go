@@ -72,7 +72,7 @@ func (pt *printer) draw(e *entry, label string) {
 // appendLine appends what follows the frame's number in a line. It does without
 // fmt, which would take most of the time.
 func (pt *printer) appendLine(b []byte, e *entry) []byte {
-	seconds := strconv.AppendFloat(make([]byte, 0, 32), e.Time.Sub(pt.start).Seconds(), 'f', 6, 64)
+	seconds := appendSeconds(make([]byte, 0, 32), e.Time.Sub(pt.start))
 	if b = append(appendRight(append(b, ' '), seconds, 11), ' '); e.pause != nil {
 		b = append(b, e.pause.String()...)
 	} else {
@@ -87,6 +87,19 @@ func (pt *printer) appendLine(b []byte, e *entry) []byte {
 	if e.stall != "" {
 		b = append(b, " [stall: "+e.stall+"]"...)
 	}
+	return b
+}
+
+// appendSeconds appends d with six decimals.
+func appendSeconds(b []byte, d time.Duration) []byte {
+	if d < 0 {
+		b = append(b, '-')
+	}
+	micros := d.Abs().Round(time.Microsecond).Microseconds()
+	b = strconv.AppendInt(b, micros/1e6, 10)
+	point := len(b)
+	b = strconv.AppendInt(b, 1e6+micros%1e6, 10) // the 1 keeps the leading zeros
+	b[point] = '.'
 	return b
 }
 

@@ -121,10 +121,16 @@ func (r *Reader) explain(err error) error {
 	return fmt.Errorf("after frame %d: %w", r.frames, err)
 }
 
-// read returns the next n bytes, inside a record.
+// read returns the next n bytes, inside a record. They are valid until r.in is used again.
 func (r *Reader) read(n uint32) ([]byte, error) {
 	if n > maxRecord {
 		return nil, fmt.Errorf("%w: a record claims %d bytes", errCorrupt, n)
+	}
+	if b, err := r.in.Peek(int(n)); err == nil { // which saves a copy
+		_, err = r.in.Discard(len(b))
+		return b[:n:n], err
+	} else if !errors.Is(err, bufio.ErrBufferFull) {
+		return nil, midRecord(err)
 	}
 	r.buf = slices.Grow(r.buf[:0], int(n))[:n]
 	_, err := io.ReadFull(r.in, r.buf)

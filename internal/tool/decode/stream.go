@@ -28,6 +28,7 @@ type stream struct {
 	reader *Reader
 	totals *Totals
 	copies *copies
+	packet dissect.Packet // the one that is being read
 
 	held        []item // a ring
 	first, size int
@@ -88,7 +89,7 @@ func (s *stream) addFrame(f dissect.Frame) dissect.Kind {
 		if depth > 0 || s.cutByMirror(f, &ip) {
 			f.Length = len(f.Data) + ip.missing
 		}
-		if kind = dissect.Dissect(f, func(p *dissect.Packet) { s.addPacket(p, in, outermost, via) }); kind != dissect.KindOther {
+		if kind = s.packet.Dissect(f, func(p *dissect.Packet) { s.addPacket(p, in, outermost, via) }); kind != dissect.KindOther {
 			return kind
 		}
 		if pause := parsePause(n); pause != nil {
@@ -148,7 +149,8 @@ func (s *stream) addPacket(p *dissect.Packet, in inlet, outermost, via tunnel) {
 		s.totals.Obscured++
 	}
 	it := s.push()
-	*it = item{Packet: *p, via: via}
+	*it = item{via: via}
+	it.Packet = *p
 	if it.Payload = nil; p.HasBTH {
 		it.sighting = s.copies.add(p, in, outermost)
 	}
