@@ -24,9 +24,9 @@ const (
 	FlushPersistent = 1 << 1 // the placement type for persistence
 	FlushRegion     = 1 << 4 // the selectivity level for a whole region, where 0 is a range
 
-	// FlushPlacement and FlushSelectivity are the two fields, with their undefined bits.
-	FlushPlacement   = 0x0f
-	FlushSelectivity = 0x30
+	// FlushPlacementMask and FlushSelectivityMask cover the two fields, with their undefined bits.
+	FlushPlacementMask   = 0x0f
+	FlushSelectivityMask = 0x30
 )
 
 // Packet is the transport part of a RoCEv2 packet. The opcode's [Traits] say

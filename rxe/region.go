@@ -32,7 +32,9 @@ const (
 
 	// AccessRemote is every kind of remote access to data. It has neither right to flush.
 	AccessRemote = AccessRemoteWrite | AccessRemoteRead | AccessRemoteAtomic
+)
 
+const (
 	accessFlush   = AccessFlushGlobal | AccessFlushPersistent
 	accessOfPeers = AccessRemote | accessFlush
 	accessKnown   = AccessLocalWrite | AccessBindMW | AccessZeroBased | accessOfPeers

@@ -60,7 +60,7 @@ func (s *slot) netdev() string {
 func (s *slot) attach(tap link.Tap) (detach func()) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	s.taps[&tap] = s.stack.Capture.AttachAll(tap)
+	s.taps[&tap] = s.stack.Capture.AttachWithRefused(tap)
 	return func() {
 		s.mu.Lock()
 		defer s.mu.Unlock()
@@ -79,7 +79,7 @@ func (s *slot) replace(st stack) {
 	s.stack = st
 	for tap, detach := range s.taps {
 		detach()
-		s.taps[tap] = st.Capture.AttachAll(*tap)
+		s.taps[tap] = st.Capture.AttachWithRefused(*tap)
 	}
 }
 

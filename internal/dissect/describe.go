@@ -114,9 +114,9 @@ func describeFlush(feth uint32) string {
 	field := func(value uint32, names map[uint32]string) string {
 		return cmp.Or(names[value], fmt.Sprintf("%#x", value))
 	}
-	return " placement=" + field(feth&roce.FlushPlacement, map[uint32]string{
+	return " placement=" + field(feth&roce.FlushPlacementMask, map[uint32]string{
 		roce.FlushGlobal: "global", roce.FlushPersistent: "persistent", roce.FlushGlobal | roce.FlushPersistent: "global,persistent",
-	}) + " level=" + field(feth&roce.FlushSelectivity/roce.FlushRegion, map[uint32]string{0: "range", 1: "region"})
+	}) + " level=" + field(feth&roce.FlushSelectivityMask/roce.FlushRegion, map[uint32]string{0: "range", 1: "region"})
 }
 
 func describeCM(m mad.Message) string {

@@ -39,7 +39,7 @@ type Record struct {
 	Direction Direction
 	Packet    Packet
 	// Frame is set for an Ethernet frame that the link refused, which only a tap from
-	// [Capture.AttachAll] sees. Packet then has no Data, and what could be read of the Header.
+	// [Capture.AttachWithRefused] sees. Packet then has no Data, and what could be read of the Header.
 	Frame []byte
 }
 
@@ -125,9 +125,9 @@ func (c *Capture) Unwrap() Link { return c.inner }
 // running and is never called again. A tap must not call Attach or detach.
 func (c *Capture) Attach(tap Tap) (detach func()) { return c.attach(&attachedTap{show: tap}) }
 
-// AttachAll is Attach for a tap that also sees the frames which an interface's link refuses for
+// AttachWithRefused is Attach for a tap that also sees the frames which an interface's link refuses for
 // their sender's mistake, such as a wrong length or MAC address. It sees none of other hosts.
-func (c *Capture) AttachAll(tap Tap) (detach func()) {
+func (c *Capture) AttachWithRefused(tap Tap) (detach func()) {
 	if c.refusals == nil {
 		return c.Attach(tap)
 	}

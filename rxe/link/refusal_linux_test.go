@@ -62,7 +62,7 @@ func TestRefusedFramesAreShownInTheirPlace(t *testing.T) {
 		var packets int
 		capture.refusals.Watch(func(r *diagnose.Refusal) { reasons, words = append(reasons, r.Reason), append(words, r.Explain()) })
 		capture.Attach(func(Record) { packets++ })
-		capture.AttachAll(func(r Record) {
+		capture.AttachWithRefused(func(r Record) {
 			if r.Frame == nil {
 				r.Frame = append(r.Packet.Header.AppendFrame(nil, len(r.Packet.Data)), r.Packet.Data...)
 			}

@@ -57,7 +57,7 @@ func (q *QP) answer(p *roce.Packet, out *Batch) *violation {
 // To acknowledge an unknown placement type would promise what was not done.
 func knownFlush(feth uint32) bool {
 	const defined = roce.FlushGlobal | roce.FlushPersistent | roce.FlushRegion
-	return feth&roce.FlushPlacement != 0 && feth&(roce.FlushPlacement|roce.FlushSelectivity)&^defined == 0
+	return feth&roce.FlushPlacementMask != 0 && feth&(roce.FlushPlacementMask|roce.FlushSelectivityMask)&^defined == 0
 }
 
 // flushAccess returns the rights that a FLUSH needs.
