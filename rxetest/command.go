@@ -123,7 +123,7 @@ func (c *Cmd) startLocked(p *Program) error {
 		_, _ = io.Copy(&p.output, pipe) // a terminal ends with an error
 		<-p.process.Done()
 		p.status = p.process.Wait()
-		n.timeline.Add(timeline.Exit(h.name, "", c.args[0], p.status))
+		n.timeline.Add(timeline.Exit(h.name, c.args[0], p.status))
 	}()
 	return nil
 }

@@ -10,6 +10,7 @@ import (
 
 	"github.com/gorxe/gorxe/internal/daemon"
 	"github.com/gorxe/gorxe/internal/outfile"
+	"github.com/gorxe/gorxe/internal/plural"
 )
 
 func newCaptureCommand(a *app) *cobra.Command {
@@ -51,7 +52,7 @@ type captureSummary struct {
 }
 
 func (s captureSummary) String() string {
-	text := counted(s.Packets, "packet") + " captured"
+	text := plural.Count(s.Packets, "packet") + " captured"
 	if s.Lost > 0 {
 		text += fmt.Sprintf(", %d lost because they came faster than they were read", s.Lost)
 	}

@@ -35,7 +35,7 @@ type execRun struct {
 
 // ended records how the program has ended.
 func (r *execRun) ended(status syscall.WaitStatus) {
-	exit := timeline.Exit(execHost, "", filepath.Base(r.args[0]), status)
+	exit := timeline.Exit(execHost, filepath.Base(r.args[0]), status)
 	if r.closing = append(r.closing, exit); exit.Kind == timeline.KindBadExit {
 		r.problems = append(r.problems, exit.Note)
 	} else {
@@ -73,16 +73,10 @@ func (r *execRun) result() report.Case {
 	return c
 }
 
-// report writes the files, and the JSON for --json. That goes to standard error, since
-// standard output is the program's.
+// report writes the verdict, if one is wanted.
 func (r *execRun) report(a *app, files *reportFiles) error {
 	if r.timeline == nil {
 		return nil
 	}
-	c := r.result()
-	result := a.newReport(c.Name, c)
-	if err := files.write(result); err != nil || !a.json {
-		return err
-	}
-	return printReportJSON(a.stderr, result)
+	return a.writeVerdict(files, r.result())
 }

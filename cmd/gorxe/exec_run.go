@@ -5,8 +5,6 @@ package main
 import (
 	"context"
 	"errors"
-	"fmt"
-	"io"
 	"io/fs"
 	"log/slog"
 	"os"
@@ -34,7 +32,7 @@ func runExec(ctx context.Context, a *app, o *execOptions, args []string) error {
 	if front == nil {
 		return supervisor.RunFront()
 	}
-	log := slog.New(execLog{a.stderr, o.verbose})
+	log := slog.New(lineLog{w: a.stderr, prefix: "gorxe exec", verbose: o.verbose})
 	if err := errors.Join(o.files.create(), o.check.load()); err != nil {
 		o.files.discard()
 		return err
@@ -127,21 +125,3 @@ func startStatus(err error, log *slog.Logger) error {
 	}
 	return exitStatus(exitCannotRun)
 }
-
-// execLog prints each message as a line of its own, among the program's.
-type execLog struct {
-	w       io.Writer
-	verbose bool
-}
-
-func (l execLog) Enabled(_ context.Context, level slog.Level) bool {
-	return l.verbose || level >= slog.LevelWarn
-}
-
-func (l execLog) Handle(_ context.Context, r slog.Record) error {
-	_, err := fmt.Fprintf(l.w, "gorxe exec: %s\n", logLine(r))
-	return err
-}
-
-func (l execLog) WithAttrs([]slog.Attr) slog.Handler { return l }
-func (l execLog) WithGroup(string) slog.Handler      { return l }

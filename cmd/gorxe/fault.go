@@ -9,6 +9,7 @@ import (
 	"github.com/spf13/cobra"
 
 	"github.com/gorxe/gorxe/internal/daemon"
+	"github.com/gorxe/gorxe/internal/plural"
 	"github.com/gorxe/gorxe/rxe/fault"
 )
 
@@ -119,7 +120,7 @@ its own rules, so an ID that stands for different ones needs -i.`,
 				}
 			}
 			return ask(cmd.Context(), a, *iface, daemon.FaultClearCall(), fault.ID(id), func(w io.Writer, removed []daemon.Fault) error {
-				_, err := fmt.Fprintf(w, "removed %s\n", counted(len(removed), "rule"))
+				_, err := fmt.Fprintf(w, "removed %s\n", plural.Count(len(removed), "rule"))
 				return err
 			})
 		},

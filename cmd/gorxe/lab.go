@@ -16,15 +16,6 @@ import (
 	"github.com/gorxe/gorxe/internal/timeline"
 )
 
-// The statuses that env and shells have for a program that did not start or was ended by
-// a signal, and that timeout has for one that took too long.
-const (
-	exitTimedOut  = 124
-	exitCannotRun = 126
-	exitNotFound  = 127
-	exitSignalled = 128
-)
-
 // labWindow is how many packets and events may pass while one packet is on its way.
 const labWindow = 1 << 14
 
@@ -172,14 +163,4 @@ func (a *app) judgeLab(o *labOptions, r *lab.Result, c report.Case) error {
 		return exitStatus(exitFailure)
 	}
 	return nil
-}
-
-// writeVerdict writes the files, and the JSON for --json. That goes to standard error, since
-// standard output is the command's.
-func (a *app) writeVerdict(files *reportFiles, c report.Case) error {
-	result := a.newReport(c.Name, c)
-	if err := files.write(result); err != nil || !a.json {
-		return err
-	}
-	return printReportJSON(a.stderr, result)
 }

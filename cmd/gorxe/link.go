@@ -1,9 +1,6 @@
 package main
 
 import (
-	"context"
-	"fmt"
-	"io"
 	"log/slog"
 	"sync"
 
@@ -19,38 +16,10 @@ func (a *app) linkFlag(cmd *cobra.Command) {
 		link.KindAuto.String(), link.KindPacket.String(), link.KindUDP.String())
 }
 
-// linkConfig is what --link asks for. The link's warnings go to standard error.
+// linkConfig is what --link asks for. The link's warnings go to standard error, each once
+// however often it is opened.
 func (a *app) linkConfig() link.Config {
-	cfg := link.Config{Logger: slog.New(&linkWarnings{w: a.stderr})}
+	cfg := link.Config{Logger: slog.New(lineLog{w: a.stderr, prefix: "gorxe", said: new(sync.Map)})}
 	_ = cfg.Kind.UnmarshalText([]byte(a.link)) // The flag takes no other word.
 	return cfg
-}
-
-// linkWarnings prints each warning once, however often the link is opened.
-type linkWarnings struct {
-	w    io.Writer
-	said sync.Map
-}
-
-func (*linkWarnings) Enabled(_ context.Context, level slog.Level) bool {
-	return level >= slog.LevelWarn
-}
-func (l *linkWarnings) WithAttrs([]slog.Attr) slog.Handler { return l }
-func (l *linkWarnings) WithGroup(string) slog.Handler      { return l }
-
-func (l *linkWarnings) Handle(_ context.Context, r slog.Record) (err error) {
-	if _, said := l.said.LoadOrStore(r.Message, true); !said {
-		_, err = fmt.Fprintf(l.w, "gorxe: %s\n", logLine(r))
-	}
-	return err
-}
-
-// logLine returns a record's message and attributes.
-func logLine(r slog.Record) string {
-	line := r.Message
-	r.Attrs(func(a slog.Attr) bool {
-		line += " " + a.String()
-		return true
-	})
-	return printable(line)
 }

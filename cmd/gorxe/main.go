@@ -26,6 +26,15 @@ const (
 	exitUsage   = 2
 )
 
+// The statuses that env and shells have for a program that did not start or was ended by
+// a signal, and that timeout has for one that took too long.
+const (
+	exitTimedOut  = 124
+	exitCannotRun = 126
+	exitNotFound  = 127
+	exitSignalled = 128
+)
+
 // realTime has the short limits that no flag changes. Tests that run the command
 // as a process raise them, since a busy machine may stall one for longer.
 var realTime = struct {

@@ -17,6 +17,7 @@ import (
 
 	"github.com/gorxe/gorxe/internal/daemon"
 	"github.com/gorxe/gorxe/internal/outfile"
+	"github.com/gorxe/gorxe/internal/plural"
 	"github.com/gorxe/gorxe/internal/tool/peer"
 	"github.com/gorxe/gorxe/roce"
 	"github.com/gorxe/gorxe/rxe/link"
@@ -242,7 +243,7 @@ func (p *peerOutput) print(b peer.Batch) error {
 	if b.Lost > 0 && p.json {
 		fmt.Fprintf(p.text, "{\"type\":\"lost\",\"lost\":%d}\n", b.Lost)
 	} else if b.Lost > 0 {
-		fmt.Fprintf(p.text, "%s lost: frames came faster than their lines were read\n", counted(b.Lost, "line"))
+		fmt.Fprintf(p.text, "%s lost: frames came faster than their lines were read\n", plural.Count(b.Lost, "line"))
 	}
 	return p.flush()
 }
@@ -274,7 +275,7 @@ func (p *peerOutput) printSummary(s peer.Summary, o peer.Options) {
 		}{"summary", s})
 		return
 	}
-	fmt.Fprintf(p.text, "\n%s received, %d sent; %s served, %d completed\n", counted(s.Received, "frame"), s.Sent, counted(s.Served, "request"), s.Completed)
+	fmt.Fprintf(p.text, "\n%s received, %d sent; %s served, %d completed\n", plural.Count(s.Received, "frame"), s.Sent, plural.Count(s.Served, "request"), s.Completed)
 	var drops []string
 	for _, reason := range slices.Sorted(maps.Keys(s.Drops)) {
 		drops = append(drops, fmt.Sprintf("%d %s", s.Drops[reason], printable(reason)))
@@ -283,6 +284,6 @@ func (p *peerOutput) printSummary(s peer.Summary, o peer.Options) {
 		fmt.Fprintf(p.text, "dropped: %s\n", strings.Join(drops, ", "))
 	}
 	if o.Expect != "" {
-		fmt.Fprintf(p.text, "%s checked, %s with wrong data\n", counted(s.CheckedBytes, "byte"), counted(s.WrongData, "message"))
+		fmt.Fprintf(p.text, "%s checked, %s with wrong data\n", plural.Count(s.CheckedBytes, "byte"), plural.Count(s.WrongData, "message"))
 	}
 }

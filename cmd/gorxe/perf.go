@@ -12,6 +12,7 @@ import (
 	"github.com/spf13/cobra"
 
 	"github.com/gorxe/gorxe/internal/daemon"
+	"github.com/gorxe/gorxe/internal/plural"
 	"github.com/gorxe/gorxe/internal/tool/perf"
 )
 
@@ -162,7 +163,7 @@ func (a *app) perfListen(ctx context.Context, f serverFlags) error {
 		case "listening":
 			fmt.Fprintf(a.stderr, listeningText, e.Port)
 		case "connected":
-			fmt.Fprintf(a.stdout, "%v connected: %s of %d bytes on %s\n", e.Client, printable(strings.ToUpper(string(e.Op))), e.Size, counted(e.QPs, "QP"))
+			fmt.Fprintf(a.stdout, "%v connected: %s of %d bytes on %s\n", e.Client, printable(strings.ToUpper(string(e.Op))), e.Size, plural.Count(e.QPs, "QP"))
 		case "refused":
 			fmt.Fprintf(a.stdout, "%v refused: %s\n", e.Client, printable(e.Error))
 		default:
@@ -178,14 +179,14 @@ func (a *app) perfListen(ctx context.Context, f serverFlags) error {
 			perf.ServerSummary
 		}{"summary", s})
 	}
-	_, err = fmt.Fprintf(a.stdout, "\nanswered %s\n", counted(s.Clients, "client"))
+	_, err = fmt.Fprintf(a.stdout, "\nanswered %s\n", plural.Count(s.Clients, "client"))
 	return err
 }
 
 func perfSummary(r perf.Result, latency bool) string {
 	text := fmt.Sprintf("%s of %d bytes on %s, path MTU %d: %s in %.2f s, %s\n",
-		strings.ToUpper(string(r.Op)), r.Size, counted(r.QPs, "QP"), r.PathMTU,
-		counted(r.Messages, "message"), r.Seconds, counted(r.Retransmits, "retransmit"))
+		strings.ToUpper(string(r.Op)), r.Size, plural.Count(r.QPs, "QP"), r.PathMTU,
+		plural.Count(r.Messages, "message"), r.Seconds, plural.Count(r.Retransmits, "retransmit"))
 	if latency {
 		text += fmt.Sprintf("round trip: median %.1f µs, 99%% %.1f µs, longest %.1f µs\n", r.RTTP50us, r.RTTP99us, r.RTTMaxus)
 	} else {

@@ -10,6 +10,7 @@ import (
 	"github.com/spf13/cobra"
 
 	"github.com/gorxe/gorxe/internal/daemon"
+	"github.com/gorxe/gorxe/internal/plural"
 	"github.com/gorxe/gorxe/internal/tool/ping"
 )
 
@@ -112,7 +113,7 @@ func (a *app) ping(ctx context.Context, target daemon.Target, o ping.Options) er
 			ping.Summary
 		}{"summary", s}))
 	}
-	text := fmt.Sprintf("\n%s sent, %d verified, %s\n", counted(s.Sent, "ping"), s.Verified, counted(s.Retransmits, "retransmit"))
+	text := fmt.Sprintf("\n%s sent, %d verified, %s\n", plural.Count(s.Sent, "ping"), s.Verified, plural.Count(s.Retransmits, "retransmit"))
 	if s.Verified > 0 {
 		text += fmt.Sprintf("time min/avg/max = %.3f/%.3f/%.3f ms\n", s.MinMicros/1000, s.AvgMicros/1000, s.MaxMicros/1000)
 	}
@@ -128,9 +129,9 @@ func (a *app) pingListen(ctx context.Context, f serverFlags) error {
 		case e.Type == "connected":
 			fmt.Fprintf(a.stdout, "%v connected\n", e.Client)
 		case e.Error != "":
-			fmt.Fprintf(a.stdout, "%v failed after %s: %s\n", e.Client, counted(e.Pings, "ping"), printable(e.Error))
+			fmt.Fprintf(a.stdout, "%v failed after %s: %s\n", e.Client, plural.Count(e.Pings, "ping"), printable(e.Error))
 		default:
-			fmt.Fprintf(a.stdout, "%v disconnected after %s\n", e.Client, counted(e.Pings, "ping"))
+			fmt.Fprintf(a.stdout, "%v disconnected after %s\n", e.Client, plural.Count(e.Pings, "ping"))
 		}
 	})
 	switch {
@@ -142,6 +143,6 @@ func (a *app) pingListen(ctx context.Context, f serverFlags) error {
 			ping.ServerSummary
 		}{"summary", s})
 	}
-	_, err = fmt.Fprintf(a.stdout, "\nanswered %s from %s\n", counted(s.Pings, "ping"), counted(s.Clients, "client"))
+	_, err = fmt.Fprintf(a.stdout, "\nanswered %s from %s\n", plural.Count(s.Pings, "ping"), plural.Count(s.Clients, "client"))
 	return err
 }

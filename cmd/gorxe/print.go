@@ -56,11 +56,3 @@ func printTable[T any](w io.Writer, heading []string, rows []T, cells func(T) []
 
 // printable escapes whatever in s could steer a terminal.
 func printable(s string) string { return escape.Line(s) }
-
-// counted returns a number and its noun, such as "1 ping" or "2 pings".
-func counted[N int | uint64](n N, noun string) string {
-	if n != 1 {
-		noun += "s"
-	}
-	return fmt.Sprintf("%d %s", n, noun)
-}

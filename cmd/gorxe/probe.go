@@ -12,6 +12,7 @@ import (
 
 	"github.com/gorxe/gorxe/internal/daemon"
 	"github.com/gorxe/gorxe/internal/outfile"
+	"github.com/gorxe/gorxe/internal/plural"
 	"github.com/gorxe/gorxe/internal/tool/probe"
 	"github.com/gorxe/gorxe/internal/tool/probe/ulp"
 )
@@ -149,14 +150,14 @@ func printProbeResult(w io.Writer, r probe.Result, held bool) error {
 	field("serial", r.Serial)
 	if d := r.Disk; d != nil {
 		field("disk", fmt.Sprintf("%s, %s of %d bytes (%.1f MiB)",
-			d.Name, counted(d.Blocks, "block"), d.BlockSize, float64(d.Blocks)*float64(d.BlockSize)/(1<<20)))
+			d.Name, plural.Count(d.Blocks, "block"), d.BlockSize, float64(d.Blocks)*float64(d.BlockSize)/(1<<20)))
 	}
 	field("SHA-256", r.SHA256)
 	if held {
-		field("held", fmt.Sprintf("%s, %s, %s", counted(r.Reads, "read"), counted(r.Outages, "outage"), counted(r.Logins, "login")))
+		field("held", fmt.Sprintf("%s, %s, %s", plural.Count(r.Reads, "read"), plural.Count(r.Outages, "outage"), plural.Count(r.Logins, "login")))
 	}
 	if r.Subsystems != nil {
-		field("offers", counted(len(r.Subsystems), "subsystem"))
+		field("offers", plural.Count(len(r.Subsystems), "subsystem"))
 	}
 	if len(r.Subsystems) == 0 {
 		_, err := io.WriteString(w, text)

@@ -1,6 +1,7 @@
 package main
 
 import (
+	"cmp"
 	"errors"
 	"fmt"
 	"io"
@@ -111,12 +112,12 @@ func (a *app) newReport(title string, cases ...report.Case) *report.Report {
 	return &report.Report{Title: title, Command: command, Version: buildVersion().Version, Cases: cases}
 }
 
-// printReportJSON writes a line for each case, and then one that sums them up.
-func printReportJSON(w io.Writer, r *report.Report) error {
-	for i := range r.Cases {
-		if err := printJSON(w, r.Cases[i].JSON()); err != nil {
-			return err
-		}
+// writeVerdict writes the files, and the JSON for --json. That goes to standard error, since
+// standard output is the command's.
+func (a *app) writeVerdict(files *reportFiles, c report.Case) error {
+	result := a.newReport(c.Name, c)
+	if err := files.write(result); err != nil || !a.json {
+		return err
 	}
-	return printJSON(w, r.Summary())
+	return cmp.Or(printJSON(a.stderr, c.JSON()), printJSON(a.stderr, result.Summary()))
 }

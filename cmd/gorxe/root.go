@@ -10,9 +10,6 @@ import (
 	"github.com/gorxe/gorxe/internal/ctlsock"
 )
 
-// socketEnv names the control socket when --socket does not.
-const socketEnv = ctlsock.Env
-
 // app is what every command shares: the standard streams and the global flags.
 type app struct {
 	args           []string // the command line, without the program
@@ -27,7 +24,7 @@ type app struct {
 }
 
 // socket returns the control socket that the user named, or "" for the default.
-func (a *app) socket() string { return cmp.Or(a.socketFlag, os.Getenv(socketEnv)) }
+func (a *app) socket() string { return cmp.Or(a.socketFlag, os.Getenv(ctlsock.Env)) }
 
 // withResultsOnStderr is for a command whose standard output takes binary data.
 func (a *app) withResultsOnStderr() *app {
@@ -54,7 +51,7 @@ Start with 'gorxe demo', which needs no privileges and touches no real interface
 	flags := root.PersistentFlags()
 	flags.BoolVar(&a.json, "json", false, "print results as JSON; a stream is one object per line")
 	flags.StringVar(&a.socketFlag, "socket", "",
-		"`path` of the daemon's control socket (default $"+socketEnv+", or one for this network namespace)")
+		"`path` of the daemon's control socket (default $"+ctlsock.Env+", or one for this network namespace)")
 
 	addGroup(root, "run", "Run RDMA:", []*cobra.Command{
 		newExecCommand(a),

@@ -9,6 +9,7 @@ import (
 	"github.com/spf13/cobra"
 
 	"github.com/gorxe/gorxe/internal/daemon"
+	"github.com/gorxe/gorxe/internal/plural"
 	"github.com/gorxe/gorxe/rxe/trace"
 )
 
@@ -53,7 +54,7 @@ func (a *app) followTrace(ctx context.Context, iface string, onlyCM bool) error 
 			cancel()
 		}
 		if batch.Lost > 0 {
-			fmt.Fprintf(a.stderr, "lost %s: they came faster than they were read\n", counted(batch.Lost, "event"))
+			fmt.Fprintf(a.stderr, "lost %s: they came faster than they were read\n", plural.Count(batch.Lost, "event"))
 		}
 	})
 	if err != nil {

@@ -41,9 +41,6 @@ func (c *Checker) NewRecorder() trace.Recorder {
 	return trace.RecorderFunc(func(e trace.Event) { c.check(s, &e, nil) })
 }
 
-// Watch attaches a new recorder to t, until stop is called.
-func (c *Checker) Watch(t *trace.Tracer) (stop func()) { return t.Attach(c.NewRecorder()) }
-
 func (c *Checker) check(s *scope, e *trace.Event, call *callstack.Call) {
 	step := steps[e.Name]
 	if step == nil {
@@ -86,13 +83,3 @@ func (c *Checker) Result() (r Result) {
 
 // Findings returns those of [Checker.Result].
 func (c *Checker) Findings() []Finding { return c.Result().Findings }
-
-// Count returns how often anything of that severity has happened.
-func (c *Checker) Count(s Severity) int {
-	c.mu.Lock()
-	defer c.mu.Unlock()
-	if s == Error {
-		return c.result.Errors
-	}
-	return c.result.Warnings
-}

@@ -86,7 +86,7 @@ func TestTracersAreKeptApart(t *testing.T) {
 	var tracers [2]trace.Tracer
 	var all sync.WaitGroup
 	for i := range tracers {
-		defer c.Watch(&tracers[i])()
+		defer tracers[i].Attach(c.NewRecorder())()
 		tracers[i].Emit(trace.Event{Name: trace.ObjectCreate, Object: obj(trace.KindPD, 1), Site: fmt.Sprint("host.go:", i)})
 	}
 	for i := range tracers {

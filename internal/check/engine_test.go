@@ -50,7 +50,7 @@ func checked(t *testing.T, program func(a, b *node), pattern string, want ...Rul
 					n.faults = fault.Wrap(network.AddHost("eth0", netip.PrefixFrom(n.addr, 24)))
 					n.dev = must(rxe.New(n.faults, rxe.Config{Name: fmt.Sprint("rxe", i), Tracer: tracer, NoProbes: true}))
 					if i == 0 || tracer == nil {
-						c.Watch(n.dev.Tracer())
+						n.dev.Tracer().Attach(c.NewRecorder())
 					}
 					n.pd, n.cq = must(n.dev.AllocPD()), must(n.dev.CreateCQ(0))
 					n.mr = must(n.pd.RegisterMR(make([]byte, 4096), rxe.AccessLocalWrite))

@@ -40,7 +40,7 @@ func TestLibfabricIsExcusedOnlyWhereItDoesNoHarm(t *testing.T) {
 	} {
 		var checker Checker
 		pollLate(&checker, 1, c.status, c.opcode, c.by, inProgram)
-		if text := report(&checker); checker.Count(Error) != c.errors || strings.Contains(text, "(built in)") != (c.errors == 0) {
+		if text := report(&checker); checker.Result().Errors != c.errors || strings.Contains(text, "(built in)") != (c.errors == 0) {
 			t.Errorf("%+v:\n%s", c, text)
 		}
 	}

@@ -174,6 +174,8 @@ func (l *Lab) claimSubnet() {
 	}
 }
 
+const namesFile = "/etc/hosts"
+
 // writeNames makes the /etc/hosts of the lab's processes.
 func (l *Lab) writeNames() error {
 	var text strings.Builder

@@ -128,7 +128,7 @@ func (m *Member) Ended(status syscall.WaitStatus) {
 	m.mu.Lock()
 	defer m.mu.Unlock()
 	m.account.Status, m.account.Ended = status, true
-	exit := timeline.Exit("", "", m.name(), status)
+	exit := timeline.Exit("", m.name(), status)
 	if why := m.account.Killed; why != "" && status.Signaled() && status.Signal() == syscall.SIGKILL {
 		exit = timeline.Entry{Time: time.Now(), Note: m.name() + " was killed, since " + why}
 	} else {

@@ -121,13 +121,13 @@ func (l *Lab) receive(m *member) {
 	t := l.cfg.Timeline
 	if t == nil {
 		_, _ = m.conn.Read(make([]byte, 1)) // nothing comes but the end
-	} else if err := t.Receive(m.conn, m.host, process, nil); err != nil && l.ctx.Err() == nil {
+	} else if err := t.Receive(m.conn, m.host, process); err != nil && l.ctx.Err() == nil {
 		l.note(m.host, timeline.KindStep, fmt.Sprintf("some events of %s are missing: %v", process, err))
 	}
 }
 
-// settle takes the account of a member that is about to leave.
-func (p *programs) settle(pid int, account Program) {
+// takeAccount takes the account of a member that is about to leave.
+func (p *programs) takeAccount(pid int, account Program) {
 	p.mu.Lock()
 	defer p.mu.Unlock()
 	if m := p.running[pid]; m != nil {

@@ -128,7 +128,7 @@ func (l *Lab) supervise(ctx context.Context, conn *net.UnixConn, keeper int, c C
 		reason = r.CutShort.Error()
 		l.note("", timeline.KindFailure, reason)
 	} else if readErr == nil && start.Error == nil {
-		exit := timeline.Exit("", "", "the command", status)
+		exit := timeline.Exit("", "the command", status)
 		l.note("", exit.Kind, exit.Note)
 	}
 	if c.Ended != nil {
@@ -192,7 +192,7 @@ func (l *Lab) sumUp(r *Result) {
 		}
 	}
 	for _, pid := range slices.Sorted(maps.Keys(r.left)) {
-		r.Tally.Also(pid, report.Command(r.left[pid]...))
+		r.Tally.AddOther(pid, report.Command(r.left[pid]...))
 	}
 	r.Tally.Sent, r.Tally.Received, r.Tally.Rules = all.sent, all.received, append(r.Tally.Rules, l.rules.List()...)
 }

@@ -91,7 +91,7 @@ func (l *Lab) serveCall(conn *net.UnixConn) error {
 	case callAccount:
 		var account Program
 		if accept(conn, nil); json.NewDecoder(io.LimitReader(conn, maxAccount)).Decode(&account) == nil {
-			l.programs.settle(peer.PID, account)
+			l.programs.takeAccount(peer.PID, account)
 		}
 		return nil
 	case callKeep:

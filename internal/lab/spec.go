@@ -10,8 +10,8 @@ import (
 	"github.com/gorxe/gorxe/internal/hostnames"
 )
 
-// maxHosts is about what one bridge of Linux takes.
-const maxHosts = 1000
+// maxPorts is about what one bridge of Linux takes.
+const maxPorts = 1000
 
 // Spec describes a host.
 type Spec struct {
@@ -42,8 +42,8 @@ func (h *Hosts) Set(list string) error {
 		*h = append(*h, spec)
 	}
 	for _, spec := range *h {
-		if ports += spec.Interfaces; ports > maxHosts {
-			return fmt.Errorf("a lab has at most %d interfaces", maxHosts)
+		if ports += spec.Interfaces; ports > maxPorts {
+			return fmt.Errorf("a lab has at most %d interfaces", maxPorts)
 		}
 		for i := -1; i < spec.Interfaces; i++ {
 			v := hostnames.AddrVariable(spec.Name, i)

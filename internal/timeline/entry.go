@@ -60,8 +60,8 @@ func (e *Entry) IsPacket() bool { return len(e.Packet.Data) > 0 }
 func ProcessName(name string, pid int) string { return fmt.Sprintf("%s[%d]", name, pid) }
 
 // Exit returns the entry for the end of a program, which was just now.
-func Exit(host, process, program string, status syscall.WaitStatus) Entry {
-	e := Entry{Time: time.Now(), Host: host, Process: process, Kind: KindBadExit, Note: program + " " + Fate(status)}
+func Exit(host, program string, status syscall.WaitStatus) Entry {
+	e := Entry{Time: time.Now(), Host: host, Kind: KindBadExit, Note: program + " " + Fate(status)}
 	if status.ExitStatus() == 0 {
 		e.Kind = KindExit
 	}

@@ -165,9 +165,8 @@ func TestEntriesOfOtherProcessesMergeByTime(t *testing.T) {
 		p.Now = at.Add(time.Nanosecond)
 	}
 	p.Exchange(2, 1)
-	seen := 0
 	for i := range streams {
-		if err := p.Receive(&streams[i], "a", fmt.Sprint("sh", i), func(timeline.Entry) { seen++ }); err != nil {
+		if err := p.Receive(&streams[i], "a", fmt.Sprint("sh", i)); err != nil {
 			t.Fatal(err)
 		}
 	}
@@ -180,8 +179,8 @@ func TestEntriesOfOtherProcessesMergeByTime(t *testing.T) {
 		"0 {a client[8]} { } [1]", "1 {a client[8]} {b } [1]", "1 {b } {a client[8]} [1]", "5 {a client[8]} { } [1]", "5 {a client[8]} { } [1]", "4 {a sh1} { } []",
 		"1 {a } {b } [2]", "1 {b } {a } [2]",
 	}
-	if diff := cmp.Diff(want, got); diff != "" || seen != 8 {
-		t.Error(seen, diff)
+	if diff := cmp.Diff(want, got); diff != "" {
+		t.Error(diff)
 	}
 }
 
@@ -195,13 +194,15 @@ func TestASlowReaderCostsOnlyMinorEntries(t *testing.T) {
 	go func() { w.CloseWithError(s.Close()) }()
 	var notes []timeline.Entry
 	events := 0
-	err := timeline.New(1).Receive(r, "a", "", func(e timeline.Entry) {
+	received := timeline.New(10000)
+	err := received.Receive(r, "a", "")
+	for _, e := range received.Entries() {
 		if e.Event != nil {
 			events++
 		} else {
 			notes = append(notes, e)
 		}
-	})
+	}
 	if err != nil || len(notes) != 2 || notes[0].Kind != timeline.KindFailure || !strings.Contains(notes[1].Note, fmt.Sprintf(" %d events ", 10000-events)) {
 		t.Errorf("%d events, %d notes, %v", events, len(notes), err)
 	}
@@ -209,7 +210,7 @@ func TestASlowReaderCostsOnlyMinorEntries(t *testing.T) {
 
 func TestReceiveRefusesWhatIsNoEntry(t *testing.T) {
 	for input, want := range map[string]string{"{}\nhello\n": "entry 2 from a", strings.Repeat(" ", 1<<20): "too long"} {
-		if err := timeline.New(1).Receive(strings.NewReader(input), "a", "", nil); err == nil || !strings.Contains(err.Error(), want) {
+		if err := timeline.New(1).Receive(strings.NewReader(input), "a", ""); err == nil || !strings.Contains(err.Error(), want) {
 			t.Errorf("got %v, want %q", err, want)
 		}
 	}

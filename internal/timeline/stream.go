@@ -88,9 +88,8 @@ func (s *Sender) Close() error {
 }
 
 // Receive adds the entries of one [Sender] until r ends. They become those of host, and
-// of process if they name none. Their times put them among the packets. If each is not
-// nil, it sees every entry first.
-func (t *Timeline) Receive(r io.Reader, host, process string, each func(Entry)) error {
+// of process if they name none. Their times put them among the packets.
+func (t *Timeline) Receive(r io.Reader, host, process string) error {
 	stream := t.newStream()
 	lines := bufio.NewScanner(r)
 	lines.Buffer(nil, maxLine)
@@ -101,9 +100,6 @@ func (t *Timeline) Receive(r io.Reader, host, process string, each func(Entry)) 
 		}
 		if e.Host = host; e.Time.IsZero() {
 			e.Time = time.Now()
-		}
-		if each != nil {
-			each(e)
 		}
 		t.Add(e)
 	}

@@ -206,7 +206,7 @@ func TestCheckerSeesWhatTheProgramPolls(t *testing.T) {
 			cq.expect(2, rxe.StatusFlushed)
 		}
 		p.backend.Close()
-		if checker.Count(check.Error) != want || checker.Count(check.Warning) != 3 { // the PD, the MR and the CQ are left
+		if checker.Result().Errors != want || checker.Result().Warnings != 3 { // the PD, the MR and the CQ are left
 			t.Errorf("with %d late polls: %v", polled, checker.Findings())
 		}
 	}

@@ -76,8 +76,8 @@ func (t *Tally) Process(o Owner) *Process {
 	return &t.Processes[len(t.Processes)-1]
 }
 
-// Also adds a running process to Others, unless it is among Processes or there is no room.
-func (t *Tally) Also(pid int, command string) {
+// AddOther adds a running process to Others, unless it is among Processes or there is no room.
+func (t *Tally) AddOther(pid int, command string) {
 	const longest = 200
 	if len(t.Others) < maxShown && !slices.ContainsFunc(t.Processes, func(p Process) bool { return p.PID == pid && p.Running }) {
 		t.Others = append(t.Others, escape.Line(fmt.Sprintf("%.*s", longest, command)))
@@ -132,7 +132,7 @@ func (t *Tally) Problems() (problems []string) {
 // Counts returns the closing line, which says how much the run has tested.
 func (t *Tally) Counts() string {
 	text := fmt.Sprintf("%s, %s, %s sent and %d received",
-		plural.Count(t.Devices, "device"), plural.Count(t.Connections, "connection"), plural.Count(int(t.Sent), "packet"), t.Received)
+		plural.Count(t.Devices, "device"), plural.Count(t.Connections, "connection"), plural.Count(t.Sent, "packet"), t.Received)
 	for _, r := range t.Rules {
 		text += fmt.Sprintf("; '%s'%s: %s", r.Rule, on(r.Host), plural.Count(r.Hits, "hit"))
 	}

@@ -116,7 +116,7 @@ func newHost(t *testing.T, network *link.Network, n byte, checker *check.Checker
 	h.faults = fault.Wrap(network.AddHost(fmt.Sprint("host", n), netip.PrefixFrom(h.addr, 24)))
 	var err error
 	if h.dev, err = rxe.New(h.faults, rxe.Config{LowestQPN: n == 1}); err == nil {
-		checker.Watch(h.dev.Tracer())
+		h.dev.Tracer().Attach(checker.NewRecorder())
 		h.mgr, err = cm.New(cm.Config{}, h.dev)
 	}
 	if err != nil {

@@ -107,6 +107,8 @@ func TestWhatIsACrashAndWhatALeak(t *testing.T) {
 	behind := func(n int, others, last verdict.Object) *trial {
 		return holds(true, append(slices.Repeat([]verdict.Object{others}, n), last)...)
 	}
+	unchecked := holds(true)
+	unchecked.Tally.Unchecked = []verdict.Owner{{Program: "server"}}
 	for name, c := range map[string]struct {
 		got  *problem
 		want string
@@ -129,6 +131,8 @@ func TestWhatIsACrashAndWhatALeak(t *testing.T) {
 		"behind many live IDs":   {behind(100, id("ESTABLISHED"), id("REJECTED")).leak(clean), "1 ID after REJECTED"},
 		"behind many ended QPs":  {behind(100, qp("ERR"), id("REJECTED")).leak(clean), "1 ID after REJECTED; server on a still holds 100 QPs"},
 		"one more than the many": {behind(100, qp("ERR"), qp("ERR")).leak(behind(99, qp("ERR"), qp("ERR"))), "holds 1 QP"},
+
+		"lost events": {unchecked.findings(), "checked only in part"},
 	} {
 		if (c.got == nil) != (c.want == "") || c.got != nil && !strings.Contains(c.got.summary, c.want) {
 			t.Errorf("%s: got %+v, want %q", name, c.got, c.want)

@@ -218,6 +218,9 @@ func (t *trial) findings() *problem {
 		rules, causes = append(rules, string(f.Rule)), append(causes, cause)
 		fmt.Fprintln(&details, f)
 	}
+	if len(rules) == 0 && len(t.Tally.Unchecked) > 0 {
+		return &problem{outcome: report.Failed, summary: strings.Join(t.Tally.Problems(), "; "), cause: "events were lost"}
+	}
 	if len(rules) == 0 {
 		return nil
 	}

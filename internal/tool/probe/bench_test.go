@@ -48,7 +48,7 @@ func onBench(t *testing.T, name string, protocol Protocol, body func(*testing.T,
 			near := must(rxe.New(b.link, rxe.Config{}))
 			far := must(rxe.New(network.AddHost("b", netip.MustParsePrefix("192.0.2.2/24")), rxe.Config{}))
 			var checker check.Checker
-			defer checker.Watch(near.Tracer())()
+			defer near.Tracer().Attach(checker.NewRecorder())()
 			b.client, b.server, b.pd = must(cm.New(cm.Config{}, near)), must(cm.New(cm.Config{}, far)), must(far.AllocPD())
 			listener := must(b.server.Listen(fmt.Sprint(":", b.port), cm.ListenConfig{}))
 			b.running.Go(func() { b.listen(listener) })
