@@ -14,6 +14,7 @@ import (
 	"github.com/gorxe/gorxe/internal/tool/listen"
 	"github.com/gorxe/gorxe/internal/tool/ping"
 	"github.com/gorxe/gorxe/roce"
+	"github.com/gorxe/gorxe/rxe"
 	"github.com/gorxe/gorxe/rxe/link"
 	"github.com/gorxe/gorxe/test/rig"
 )
@@ -178,7 +179,7 @@ func answerPings(t *testing.T, r *rig.Rig) *idRecorder {
 	recorder := new(idRecorder)
 	d, err := daemon.Start(daemon.Config{
 		Interfaces: []string{rig.Interface}, Tap: recorder.tap,
-		Open: daemon.Opener(link.Config{Namespace: r.Net.Path(), Kind: link.KindPacket}),
+		Device: rxe.Config{Link: link.Config{Namespace: r.Net.Path(), Kind: link.KindPacket}},
 	})
 	netnstest.Must(t, err)
 	var serving sync.WaitGroup
