@@ -92,6 +92,7 @@ type sender struct {
 	iovecs  [sendIovecs]unix.Iovec
 	to      unix.RawSockaddrLinklayer
 	waits   int
+	drained bool       // the queue was found empty, and no frame has left since
 	udp     *udpSender // nil for KindPacket
 
 	// The arguments and results of transmit, which is bound once so as not to allocate.
@@ -124,7 +125,7 @@ func (s *Socket) borrowSender() *sender {
 }
 
 func (s *Socket) returnSender(w *sender) {
-	w.run, w.via, w.err, w.waits = nil, nil, nil, 0
+	w.run, w.via, w.err, w.waits, w.drained = nil, nil, nil, 0, false
 	t := &s.sys.tx
 	t.mu.Lock()
 	defer t.mu.Unlock()
@@ -270,6 +271,7 @@ func (w *sender) flush(fd uintptr, frames int) {
 		n, errno := mmsg(unix.SYS_SENDMMSG, fd, w.msgs[next:frames])
 		switch {
 		case errno == 0:
+			w.drained = false
 		case errno == unix.EINTR, (errno == unix.EAGAIN || errno == unix.ENOBUFS) && w.awaitRoom(fd):
 			continue
 		case errno == unix.EAGAIN, errno == unix.ENOBUFS, errno == unix.ENOMEM:
@@ -298,11 +300,17 @@ func (w *sender) flush(fd uintptr, frames int) {
 	}
 }
 
-// awaitRoom waits a moment for the socket's buffer or the qdisc, unless this Send has
-// waited enough. With no frame of this socket queued, the refusal has another cause.
+// awaitRoom follows a refusal by the socket's buffer or the qdisc, and reports whether to try
+// again. It waits a moment for that, unless this Send has waited enough.
 func (w *sender) awaitRoom(fd uintptr) bool {
-	if w.waits == sendWaits || queuedBytes(fd) == 0 {
+	if w.waits == sendWaits {
 		return false
+	}
+	// The queue may have run empty since the refusal, if this thread lost its processor.
+	// If an empty queue refuses the frame too, waiting will not help.
+	before := w.drained
+	if w.drained = queuedBytes(fd) == 0; w.drained {
+		return !before
 	}
 	w.waits++
 	pause := unix.NsecToTimespec(int64(sendWait)) // time.Sleep would take a millisecond

@@ -272,6 +272,23 @@ func TestFullSendQueueIsLoss(t *testing.T) {
 	}
 }
 
+// A full queue may run empty between its refusal of a frame and the link's look at it.
+func TestFrameThatAnEmptyQueueRefusesIsTriedOnceMore(t *testing.T) {
+	hosts := netnstest.Pair(t, 0)
+	p := socketPair(t, hosts, SuperFramesOff, receiveBuffer)
+	const rate, burst = 1e6, 512 // it refuses every longer frame
+	attrs := netlink.QdiscAttrs{LinkIndex: p.a.iface.Index, Parent: netlink.HANDLE_ROOT}
+	if err := hosts.A.Netlink().QdiscAdd(&netlink.Tbf{QdiscAttrs: attrs, Rate: rate, Limit: 1 << 20, Buffer: netlink.Xmittime(rate, burst)}); err != nil {
+		netnstest.Skip(t, "the kernel has no tbf qdisc: "+err.Error())
+	}
+	p.a.send(t, p.a.packetsTo(t, addrB4, repeat(2*burst, 3)...))
+	qdiscs, err := hosts.A.Netlink().QdiscList(&netlink.Device{LinkAttrs: netlink.LinkAttrs{Index: p.a.iface.Index}})
+	netnstest.Must(t, err)
+	if tries, lost := qdiscs[0].Attrs().Statistics.Queue.Drops, p.a.drops(t).SendFull; tries != 4 || lost != 3 {
+		t.Errorf("%d packets were lost in %d tries, want 3 in 4", lost, tries)
+	}
+}
+
 // This needs no VLAN interface, which the kernel may lack. The interop tests have real ones.
 func TestTaggedFrames(t *testing.T) {
 	forEachReceiver(t, func(t *testing.T, buffer int) {
