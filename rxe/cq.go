@@ -101,12 +101,16 @@ func checkDepth(field string, depth int) error {
 // Poll moves completions into wcs and returns how many. It does not block, but
 // in a busy loop it offers the processor to others between the calls.
 func (cq *CQ) Poll(wcs []WC) (int, error) {
-	n, helped, err := cq.poll(wcs, false)
-	if d := cq.obj.dev; n == 0 && !helped && err == nil {
-		d.handoff.polling.Idle(d.source())
-	} else {
-		d.handoff.polling.Found()
+	d := cq.obj.dev
+	n, err := cq.poll(wcs)
+	if n == 0 && err == nil {
+		if !d.help(false) {
+			d.handoff.polling.Idle(d.source())
+			return 0, nil
+		}
+		n, err = cq.take(wcs)
 	}
+	d.handoff.polling.Found()
 	return n, err
 }
 
@@ -121,16 +125,12 @@ func (d *Device) source() spin.Source {
 	return spin.Wire
 }
 
-// poll also reports whether it did any of the device's work.
-func (cq *CQ) poll(wcs []WC, mayBlock bool) (n int, helped bool, err error) {
+// poll is take for the program.
+func (cq *CQ) poll(wcs []WC) (int, error) {
 	if cq.cfg.Handler != nil || cq.cfg.Sink != nil {
-		return 0, false, invalid(errors.New("a CQ with a Handler or a Sink cannot be polled"))
+		return 0, invalid(errors.New("a CQ with a Handler or a Sink cannot be polled"))
 	}
-	if n, err = cq.take(wcs); n > 0 || err != nil || !cq.obj.dev.help(mayBlock) {
-		return n, false, err
-	}
-	n, err = cq.take(wcs)
-	return n, true, err
+	return cq.take(wcs)
 }
 
 // Wait is like Poll, but waits until there is at least one completion.
@@ -139,36 +139,14 @@ func (cq *CQ) Wait(ctx context.Context, wcs []WC) (int, error) {
 	if len(wcs) == 0 {
 		return 0, invalid(errors.New("Wait needs room for at least one completion"))
 	}
-	spinner, waiters := cq.obj.dev.spinner, &cq.obj.dev.handoff.waiters
-	waiters.Add(1)
-	defer waiters.Add(-1)
-	for try := 0; ; try++ {
-		n, helped, err := cq.poll(wcs, true)
-		if n > 0 || err != nil {
+	for {
+		if n, err := cq.poll(wcs); n > 0 || err != nil {
 			return n, err
 		}
-		if helped && ctx.Err() == nil {
-			try = -1
-			continue
-		}
-		if !helped && spinner != nil && spinner.Spin(try) {
-			continue
-		}
-		if err := cq.sleep(ctx); err != nil {
+		if err := ctx.Err(); err != nil {
 			return 0, err
 		}
-		try = -1
-	}
-}
-
-func (cq *CQ) sleep(ctx context.Context) error {
-	cq.obj.dev.handoff.sleep()
-	defer cq.obj.dev.handoff.waiters.Add(1)
-	select {
-	case <-cq.ready:
-		return nil
-	case <-ctx.Done():
-		return ctx.Err()
+		cq.obj.dev.await(cq.ready, ctx.Done())
 	}
 }
 

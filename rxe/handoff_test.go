@@ -27,7 +27,7 @@ func TestDevicePausesOnlyWhileAWaiterCarriesAStream(t *testing.T) {
 		expectPause("before a stream", 0)
 		work(1)
 		expectPause("with a waiter that stays", maxPause)
-		time.AfterFunc(time.Microsecond, r.sleep)
+		time.AfterFunc(time.Microsecond, r.leave)
 		expectPause("with a waiter that goes to sleep", time.Microsecond)
 		expectPause("with no waiter", 0)
 

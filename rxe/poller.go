@@ -1,8 +1,6 @@
 package rxe
 
-import (
-	"github.com/gorxe/gorxe/internal/private"
-)
+import "github.com/gorxe/gorxe/internal/private"
 
 // A poller is a goroutine that posts for others and then does the device's work itself, as
 // one in CQ.Wait does, until none is left. What it causes meanwhile wakes no other thread,
@@ -25,7 +23,7 @@ func (d *privateDevice) Spin(try int) bool {
 // StopPolling leaves the work to the device's goroutine again.
 func (d *privateDevice) StopPolling() {
 	d.setPolled(false)
-	d.handoff.sleep()
+	d.handoff.leave()
 	if d.schedule.due.Load() == 1 {
 		d.link.Wake()
 	}

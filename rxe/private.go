@@ -11,7 +11,7 @@ import (
 	"github.com/gorxe/gorxe/rxe/trace"
 )
 
-// What packages cm and uverbs need of a device and a QP, and users do not.
+// What gorxe's own packages need of a device and a QP, and users do not.
 type (
 	privateDevice Device
 	privateQP     QP
@@ -24,6 +24,26 @@ func (d *privateDevice) Link() link.Link { return d.link }
 
 // QP returns the open QP with that number, or nil.
 func (d *privateDevice) QP(num uint32) *QP { return (*Device)(d).findQP(num) }
+
+// InMemory reports whether all the device's peers are in this process.
+func (d *privateDevice) InMemory() bool { return d.memoryLink != nil }
+
+// SetSink gives a sink to a CQ that another package has made, before it has had a completion.
+func (*privateDevice) SetSink(cq *CQ, sink CompletionSink) {
+	cq.mu.Lock()
+	defer cq.mu.Unlock()
+	cq.cfg.Sink = sink
+}
+
+// Await is [CQ.Wait] for the owner of a sink. It returns once it has taken a token from
+// ready, or stop is closed.
+func (d *privateDevice) Await(ready, stop <-chan struct{}) { (*Device)(d).await(ready, stop) }
+
+// TraceStale records an access to pages of an MR that its program has given up. The
+// MR's [Memory] may call it.
+func (d *privateDevice) TraceStale(mr *MR, cause error) {
+	(*Device)(d).trace(trace.Event{Name: trace.StaleMemory, Object: mr.region.obj.id, Detail: cause.Error()})
+}
 
 // Abandon closes objects of the device for an owner that has gone away, and traces them
 // as leaked. It sorts them into the order of closing. One that others use stays open.

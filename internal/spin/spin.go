@@ -1,4 +1,5 @@
-// Package spin bounds the time that a reader polls before it sleeps.
+// Package spin has gorxe's two rules for busy waiting. A [Budget] bounds the time that a reader
+// polls before it sleeps. A [Loop] is for a program's own polling loop, which gorxe cannot end.
 package spin
 
 import (
