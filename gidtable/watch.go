@@ -3,11 +3,10 @@ package gidtable
 import (
 	"context"
 	"errors"
-
-	"github.com/gorxe/gorxe/roce"
 	"syscall"
 
 	"github.com/gorxe/gorxe/internal/private"
+	"github.com/gorxe/gorxe/roce"
 )
 
 // Errors from [Watch], wrapped in words that name the interface.

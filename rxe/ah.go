@@ -104,7 +104,7 @@ func (d *Device) resolveOwn(src netip.Addr, want4 bool) (AHAttr, error) {
 func (d *Device) makePath(ctx context.Context, a *AHAttr) (transport.Path, error) {
 	source, err := d.holdSource(a)
 	if err != nil {
-		return transport.Path{}, errorOf(ErrInvalid, err)
+		return transport.Path{}, invalid(err)
 	}
 	a.Dest, a.GIDIndex, a.GIDRef = plain(a.Dest), source.Index(), nil
 	switch {

@@ -1,10 +1,6 @@
 package rxe
 
-import (
-	"math"
-
-	"github.com/gorxe/gorxe/roce"
-)
+import "github.com/gorxe/gorxe/rxe/internal/transport"
 
 // The limits of a device. Queues take memory as they fill, not when they are made.
 const (
@@ -20,7 +16,7 @@ const (
 	MaxRdAtomic = 128
 	// MaxMessage is the length of the longest message: 2 GiB, or a little less
 	// where an int has 32 bits.
-	MaxMessage int64 = min(1<<31, math.MaxInt-roce.MaxPayload)
+	MaxMessage int64 = transport.MaxMessage
 	// MaxMulticastGroups limits the groups that have QPs attached.
 	MaxMulticastGroups = 8192
 	// MaxMulticastQPs limits the QPs attached to one group.

@@ -19,7 +19,7 @@ const servedPerRound = 4
 // deadline is now later is served with nothing to do, and enters the new one.
 type schedule struct {
 	wake func()
-	// due is 0 if nothing is scheduled, and otherwise when to look next.
+	// due is 0 if nothing is scheduled, 1 if a QP may be ready now, and otherwise when to look next.
 	due atomic.Int64
 	// polled is set while a poller will find a ready QP without being woken.
 	polled atomic.Bool
@@ -64,17 +64,17 @@ func (s *schedule) soon(qp *QP) {
 
 // by gives qp a turn no later than the deadline.
 func (s *schedule) by(qp *QP, deadline, now transport.Time) {
-	a := &qp.sched
-	if at := a.at.Load(); deadline == 0 || at != 0 && at <= int64(deadline) {
+	e := &qp.sched
+	if at := e.at.Load(); deadline == 0 || at != 0 && at <= int64(deadline) {
 		return
 	}
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	a.at.Store(int64(deadline))
-	if a.index == 0 {
+	e.at.Store(int64(deadline))
+	if e.index == 0 {
 		heap.Push(&s.timed, qp)
 	} else {
-		heap.Fix(&s.timed, a.index-1)
+		heap.Fix(&s.timed, e.index-1)
 	}
 	s.armLocked(now)
 }

@@ -88,12 +88,12 @@ func (qp *QP) receiveLocked(now transport.Time, from *link.Packet, p *roce.Packe
 	if qp.closed.Load() {
 		return 1, drop.UnknownQP
 	}
-	t := qp.burst
-	t.packet, t.gidIndex = from, gidIndex
-	taken, reason := qp.proto.Receive(now, &from.Header, p, run, &t.out)
+	b := qp.burst
+	b.packet, b.gidIndex = from, gidIndex
+	taken, reason := qp.proto.Receive(now, &from.Header, p, run, &b.out)
 	if qp.fixed != nil { // whose burst ends once the packet has been shown
 		qp.fixed.hear(&from.Header, qp.proto.Path.Header.Dst)
-	} else if qp.overflowed != nil || !qp.proto.HasRoom(&t.out) {
+	} else if qp.overflowed != nil || !qp.proto.HasRoom(&b.out) {
 		qp.transmitLocked(now)
 	}
 	return taken, reason

@@ -4,7 +4,8 @@ package drop
 // Reason is why a packet was discarded.
 type Reason uint8
 
-// The reasons, roughly in the order of the checks. None means that it was not.
+// The reasons, roughly in the order of the checks. None means that it was not. Code relies on
+// two ranges: a received packet has reached its QP from WrongService on, and see [Confidential].
 const (
 	None Reason = iota
 	BadFrame

@@ -11,6 +11,8 @@ import (
 )
 
 const (
+	// datagramBatch is the most that one recvmmsg reads.
+	datagramBatch = 16
 	// controlRoom holds the control messages of one datagram, sent or received.
 	controlRoom = 192
 	// ipv6FlowInfo is IPV6_FLOWINFO, which package unix lacks.
@@ -18,18 +20,18 @@ const (
 	flowLabelMask = 1<<20 - 1
 )
 
-// copyScratch is the room for one recvmmsg.
-type copyScratch struct {
+// datagramBuffers is the room for one recvmmsg.
+type datagramBuffers struct {
 	events  [maxPortQueues]unix.EpollEvent
-	msgs    [copyBatch]mmsghdr
-	iovecs  [copyBatch]unix.Iovec
-	names   [copyBatch]unix.RawSockaddrInet6
-	control [copyBatch][controlRoom]byte
+	msgs    [datagramBatch]mmsghdr
+	iovecs  [datagramBatch]unix.Iovec
+	names   [datagramBatch]unix.RawSockaddrInet6
+	control [datagramBatch][controlRoom]byte
 	buffers []byte
 }
 
-func newCopyScratch() *copyScratch {
-	c := &copyScratch{buffers: make([]byte, copyBatch*frameRoom)}
+func newDatagramBuffers() *datagramBuffers {
+	c := &datagramBuffers{buffers: make([]byte, datagramBatch*frameRoom)}
 	for i := range c.msgs {
 		c.iovecs[i].Base = &c.buffers[i*frameRoom]
 		c.iovecs[i].SetLen(frameRoom)
@@ -39,13 +41,13 @@ func newCopyScratch() *copyScratch {
 	return c
 }
 
-func (c *copyScratch) rewind(i int) {
+func (c *datagramBuffers) rewind(i int) {
 	c.msgs[i].hdr.Namelen = unix.SizeofSockaddrInet6
 	c.msgs[i].hdr.SetControllen(len(c.control[i]))
 }
 
 // ready returns up to limit events of an epoll instance, without waiting.
-func (c *copyScratch) ready(epoll, limit int) []unix.EpollEvent {
+func (c *datagramBuffers) ready(epoll, limit int) []unix.EpollEvent {
 	n, _, errno := unix.RawSyscall6(unix.SYS_EPOLL_PWAIT, uintptr(epoll), uintptr(unsafe.Pointer(&c.events[0])), uintptr(min(limit, len(c.events))), 0, 0, 0)
 	if errno != 0 {
 		return nil
@@ -54,7 +56,7 @@ func (c *copyScratch) ready(epoll, limit int) []unix.EpollEvent {
 }
 
 // take returns the i'th datagram, and makes its message ready for the next call.
-func (c *copyScratch) take(i int) (data []byte, src netip.AddrPort, info control) {
+func (c *datagramBuffers) take(i int) (data []byte, src netip.AddrPort, info control) {
 	info = parseControl(c.control[i][:c.msgs[i].hdr.Controllen])
 	c.rewind(i)
 	return c.buffers[i*frameRoom:][:c.msgs[i].len], senderOf(&c.names[i]), info

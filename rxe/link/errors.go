@@ -4,13 +4,11 @@ import (
 	"errors"
 	"fmt"
 	"net/netip"
-	"time"
 
 	"github.com/gorxe/gorxe/internal/ifstate"
 )
 
-// neighbourTimeout is how long Linux asks for a neighbour: three times, a second apart.
-const neighbourTimeout = 3 * time.Second
+const neighbourTimeout = ifstate.NeighbourTimeout
 
 // ErrIPsec means that the host would encrypt or block the packets of a path, which a
 // [Socket] therefore refuses. From Resolve it comes together with [ErrNoRoute].

@@ -155,7 +155,7 @@ func rejectBelow(n *netif, addr netip.Addr) []bpf.Instruction {
 }
 
 func attachFilter(fd int, program []bpf.Instruction) error {
-	return attach(fd, unix.SO_ATTACH_FILTER, program)
+	return attachProgram(fd, unix.SO_ATTACH_FILTER, program)
 }
 
 // followUppers makes the link receive on the interfaces of v. With uppers, a socket must

@@ -66,8 +66,8 @@ func (c *ipsecCheck) close() {
 	c.answers.forget()
 }
 
-// bareRun returns how many packets at the front may leave without IPsec, and why the next may not.
-func (s *Socket) bareRun(packets []Packet) (int, error) {
+// countUnprotected returns how many packets at the front may leave without IPsec, and why the next may not.
+func (s *Socket) countUnprotected(packets []Packet) (int, error) {
 	if s.sys.ipsec.none.Load() {
 		return len(packets), nil
 	}
@@ -75,7 +75,7 @@ func (s *Socket) bareRun(packets []Packet) (int, error) {
 	for i := range packets {
 		p := &packets[i]
 		if f := (flow{p.Header.Dst, p.Header.Src, p.Interface}); f != last && !p.LoopOnly {
-			if err := s.refusal(f, maxAnswers); err != nil {
+			if err := s.ipsecError(f, maxAnswers); err != nil {
 				return i, err
 			}
 			last = f
@@ -97,7 +97,7 @@ func (s *Socket) screenConnected(batch []Packet) {
 			continue
 		}
 		if f := (flow{p.Header.Src, p.Header.Dst, p.Interface}); f != last {
-			last, refused = f, s.refusal(f, maxSenders) != nil
+			last, refused = f, s.ipsecError(f, maxSenders) != nil
 		}
 		if refused {
 			p.Verdict = VerdictNeedsIPsec
@@ -105,9 +105,9 @@ func (s *Socket) screenConnected(batch []Packet) {
 	}
 }
 
-// refusal says why a flow and its reverse must not travel bare, from a recent answer if
+// ipsecError says why a flow and its reverse must not travel without IPsec, from a recent answer if
 // there is one. Beyond limit answers it does not probe, so that forged senders cost little.
-func (s *Socket) refusal(f flow, limit int) error {
+func (s *Socket) ipsecError(f flow, limit int) error {
 	c := &s.sys.ipsec
 	v := s.view.Load()
 	n := v.find(f.iface)
@@ -119,7 +119,7 @@ func (s *Socket) refusal(f flow, limit int) error {
 	case known:
 		return refusal
 	case count > limit:
-		return s.listedRefusal(f, n)
+		return s.listedPolicyError(f, n)
 	}
 	refusal = s.checkFlow(f, n)
 	// A lack of descriptors must not end the connections of a host that has shown no policy.
@@ -139,7 +139,7 @@ func (s *Socket) checkRoute(v *view, r Route, q query) error {
 	if u := s.sys.udp; u != nil {
 		return u.refusal(f)
 	}
-	if s.listedRefusal(f, n) != nil {
+	if s.listedPolicyError(f, n) != nil {
 		s.readPolicies() // in case a notification is on its way
 	}
 	err := s.checkFlow(f, n)
@@ -162,27 +162,27 @@ func (s *Socket) checkFlow(f flow, n *netif) error {
 	case err != nil:
 		return fmt.Errorf("cannot tell whether an IPsec policy covers %v: %w", f.src, err)
 	case demand != netdev.Bare:
-		return s.refuse(f, netdev.Out, demand)
+		return s.demandError(f, netdev.Out, demand)
 	}
-	return s.listedRefusal(f, n)
+	return s.listedPolicyError(f, n)
 }
 
-// listedRefusal checks a flow against the policies, if they can be read.
-func (s *Socket) listedRefusal(f flow, n *netif) error {
+// listedPolicyError checks a flow against the policies, if they can be read.
+func (s *Socket) listedPolicyError(f flow, n *netif) error {
 	policies := s.sys.ipsec.policies.Load()
 	if policies == nil {
 		return nil
 	}
 	out := policies.Demand(netdev.Out, netdev.Flow{Src: f.dst, Dst: f.src, Port: roce.Port, Interface: n.Index})
 	if out != netdev.Bare && (f.src.Is6() || !s.isSet("ipv4/conf/"+n.Name+"/disable_xfrm")) {
-		return s.refuse(f, netdev.Out, out)
+		return s.demandError(f, netdev.Out, out)
 	}
 	in, family := policies.Demand(netdev.In, netdev.Flow{Src: f.src, Dst: f.dst, Port: roce.Port, Interface: n.Index}), "ipv6"
 	if f.src.Is4() {
 		family = "ipv4"
 	}
 	if in != netdev.Bare && !f.src.IsMulticast() && !s.isSet(family+"/conf/"+n.Name+"/disable_policy") {
-		return s.refuse(f, netdev.In, in)
+		return s.demandError(f, netdev.In, in)
 	}
 	return nil
 }
@@ -198,7 +198,8 @@ func (s *Socket) sysctl(name string) (value int, err error) {
 	return value, err
 }
 
-func (s *Socket) refuse(f flow, dir netdev.Direction, demand netdev.Demand) error {
+// demandError explains a policy's demand, and notes that the host has shown one.
+func (s *Socket) demandError(f flow, dir netdev.Direction, demand netdev.Demand) error {
 	s.sys.ipsec.seen.Store(true)
 	from, to := f.dst, f.src
 	if dir == netdev.In {

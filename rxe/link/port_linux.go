@@ -75,7 +75,7 @@ func holdPort(index, bufferSize int) (*port, error) {
 		}
 	}
 	if err == nil {
-		err = attach(int(sink), unix.SO_ATTACH_REUSEPORT_CBPF, steering(len(p.queues)))
+		err = attachProgram(int(sink), unix.SO_ATTACH_REUSEPORT_CBPF, steering(len(p.queues)))
 	}
 	if err != nil {
 		return nil, errors.Join(err, p.close())
@@ -180,8 +180,8 @@ func rawFilter(family int) []bpf.Instruction {
 	}
 }
 
-// attach gives a socket a classic BPF program, by the socket option that says what for.
-func attach(fd, option int, program []bpf.Instruction) error {
+// attachProgram gives a socket a classic BPF program, by the socket option that says what for.
+func attachProgram(fd, option int, program []bpf.Instruction) error {
 	raw, err := bpf.Assemble(program)
 	if err != nil {
 		return err

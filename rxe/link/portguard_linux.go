@@ -15,10 +15,9 @@ import (
 )
 
 const (
-	// One collect reads up to copyBatch datagrams from each queue, copyRounds times.
+	// One collect reads a batch of datagrams from each queue, copyRounds times.
 	// That stays ahead of the packet socket, even if a whole batch went to one queue.
-	copyBatch  = 16
-	copyRounds = 2 * receiveFrames / copyBatch
+	copyRounds = 2 * receiveFrames / datagramBatch
 
 	// portEvent tells the events of the ports from the packet socket's, in the gate.
 	portEvent = 1
@@ -35,7 +34,7 @@ type portGuard struct {
 	queues  map[int32]*portQueue
 	waking  bool
 	rewake  func(gate uintptr) // bound once so as not to allocate
-	scratch *copyScratch       // made for the first datagram
+	scratch *datagramBuffers   // made for the first datagram
 }
 
 // open follows the opening of the link's gate.
@@ -225,7 +224,7 @@ func (g *portGuard) collect(each func(src netip.AddrPort, dst netip.Addr, data [
 		return 0
 	}
 	if g.scratch == nil {
-		g.scratch = newCopyScratch()
+		g.scratch = newDatagramBuffers()
 	}
 	c := g.scratch
 	// It ends on a look at all the queues, so it has no datagram without those before it.
@@ -244,7 +243,7 @@ func (g *portGuard) collect(each func(src netip.AddrPort, dst netip.Addr, data [
 }
 
 // read passes on a batch of q's datagrams, and returns its size.
-func (c *copyScratch) read(q *portQueue, each func(src netip.AddrPort, dst netip.Addr, data []byte)) int {
+func (c *datagramBuffers) read(q *portQueue, each func(src netip.AddrPort, dst netip.Addr, data []byte)) int {
 	n, errno := mmsg(unix.SYS_RECVMMSG, uintptr(q.descriptor), c.msgs[:])
 	if errno != 0 {
 		return 0

@@ -62,7 +62,7 @@ func (s *Socket) LookUp(src, dst netip.Addr, iface int, inUse bool) (Route, erro
 	if err == nil && s.sys.udp != nil {
 		err = s.checkRoute(v, r, q)
 	} else if err == nil && !s.sys.ipsec.none.Load() {
-		err = s.refusal(flow{q.dst, r.Src, q.via.Index}, maxAnswers)
+		err = s.ipsecError(flow{q.dst, r.Src, q.via.Index}, maxAnswers)
 	}
 	if err != nil || r.MAC != (roce.MAC{}) {
 		return r, err

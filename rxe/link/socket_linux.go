@@ -239,7 +239,7 @@ func (s *Socket) Send(packets []Packet) (int, error) {
 	if s.closed.Load() {
 		return 0, net.ErrClosed
 	}
-	bare, refusal := s.bareRun(packets)
+	bare, refusal := s.countUnprotected(packets)
 	n, err := s.send(packets[:bare])
 	return n, cmp.Or(err, refusal)
 }
@@ -285,7 +285,7 @@ func (s *Socket) Drops() Drops {
 }
 
 func (s *Socket) admit(packets []Packet) int {
-	bare, _ := s.bareRun(packets) // Send reports it.
+	bare, _ := s.countUnprotected(packets) // Send reports it.
 	return s.core.admit(packets[:bare])
 }
 

@@ -153,8 +153,7 @@ func (c *core) unpack(v *view, raw []byte, iface int, tag uint16) {
 	c.batch = appendSegments(c.batch, p, data, segment)
 }
 
-// appendSegments appends p with the segments of data: as a run, or else one by one, so that
-// no datagram hides behind another packet. Segmentation counts the IPv4 ID up, but
+// appendSegments appends p with the segments of data. Segmentation counts the IPv4 ID up, but
 // receive offload also merges packets that all have the first's.
 func appendSegments(batch []Packet, p Packet, data []byte, segment int) []Packet {
 	if p.Data = data[:len(data):len(data)]; segment >= len(data) {
@@ -163,8 +162,17 @@ func appendSegments(batch []Packet, p Packet, data []byte, segment int) []Packet
 	if p.Segment = segment; p.Header.Dst.Is4() {
 		p.HasAltID, p.AltID = true, p.Header.ID
 	}
+	return appendRun(batch, p)
+}
+
+// appendRun appends p whole if it is a run, and otherwise packet by packet, so that no
+// datagram hides behind another packet.
+func appendRun(batch []Packet, p Packet) []Packet {
 	if p.IsRun() {
 		return append(batch, p)
 	}
-	return Split(batch, []Packet{p})
+	for len(p.Data) > 0 {
+		batch = append(batch, p.Take(1))
+	}
+	return batch
 }

@@ -29,7 +29,7 @@ type udpReceiver struct {
 
 	// Used by Receive.
 	read    func(gate uintptr) // bound once so as not to allocate
-	scratch *copyScratch
+	scratch *datagramBuffers
 	limit   int // datagrams in the next batch
 }
 
@@ -39,7 +39,7 @@ func (r *udpReceiver) open(s *Socket, attrs *netlink.LinkAttrs, bufferSize int) 
 		return os.NewSyscallError("epoll_create1", err)
 	}
 	r.link, r.bufferSize, r.epoll, r.ports = s, bufferSize, descriptor(fd), map[int]*portQueue{}
-	r.read, r.scratch, r.limit = r.readPorts, newCopyScratch(), copyBatch
+	r.read, r.scratch, r.limit = r.readPorts, newDatagramBuffers(), datagramBatch
 	s.guard.init(passedStack{s}, s.Wake)
 	if r.own, err = r.hold(attrs.Index, attrs.Name); err != nil {
 		return err
@@ -163,7 +163,7 @@ func (r *udpReceiver) readPorts(uintptr) {
 		used, size = r.readPort(r.own, 0, 0, r.limit)
 	}
 	if used > 0 {
-		if r.limit = copyBatch; size > used*largeFrame {
+		if r.limit = datagramBatch; size > used*largeFrame {
 			r.limit = receiveSuperFrames
 		}
 	}
@@ -255,17 +255,6 @@ func countNumbered(run roce.Run, h roce.Header) int {
 	}
 	h.ID++
 	return 1 + rest.Verify(&h)
-}
-
-// appendRun appends p whole if it is what a [Packet] may be, and else packet by packet.
-func appendRun(batch []Packet, p Packet) []Packet {
-	if p.IsRun() {
-		return append(batch, p)
-	}
-	for len(p.Data) > 0 {
-		batch = append(batch, p.Take(1))
-	}
-	return batch
 }
 
 // passedStack is the [hostStack] of a link whose packets have all come through it. The

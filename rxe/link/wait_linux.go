@@ -44,10 +44,10 @@ type gate struct {
 
 	spins spin.Budget
 
-	muted   atomic.Bool // changed under mu
-	mu      sync.Mutex
-	guard   chans.Alarm // ends a mute that nobody else has
-	guarded bool
+	muted    atomic.Bool // changed under mu
+	mu       sync.Mutex
+	unmute   chans.Alarm // ends a mute that nobody else has ended
+	unmuting bool        // unmute is set
 }
 
 func (g *gate) open(socket int) error {
@@ -59,7 +59,7 @@ func (g *gate) open(socket int) error {
 		unix.EpollCtl(fd, unix.EPOLL_CTL_ADD, socket, &unix.EpollEvent{Events: unix.EPOLLIN}),
 		unix.SetNonblock(fd, true)) // which makes NewFile use the poller
 	g.file, g.socket = os.NewFile(uintptr(fd), "epoll"), socket
-	g.check, g.apply, g.guard.Ring = g.isReadable, g.applyMute, g.endMute
+	g.check, g.apply, g.unmute.Ring = g.isReadable, g.applyMute, g.endMute
 	if err != nil {
 		return os.NewSyscallError("epoll_ctl", err)
 	}
@@ -74,7 +74,7 @@ func (g *gate) close() error {
 	err := g.file.Close()
 	g.mu.Lock()
 	defer g.mu.Unlock()
-	g.guard.Stop()
+	g.unmute.Stop()
 	return err
 }
 
@@ -99,17 +99,17 @@ func (g *gate) setMuted(muted bool) {
 	g.mu.Lock()
 	defer g.mu.Unlock()
 	g.muted.Store(muted)
-	if g.raw.Control(g.apply) != nil || !muted || g.guarded {
+	if g.raw.Control(g.apply) != nil || !muted || g.unmuting {
 		return
 	}
 	// The timer is left to run out, since stopping and starting it would cost more.
-	g.guarded = true
-	g.guard.Set(maxMute)
+	g.unmuting = true
+	g.unmute.Set(maxMute)
 }
 
 func (g *gate) endMute() {
 	g.mu.Lock()
-	g.guarded = false
+	g.unmuting = false
 	g.mu.Unlock()
 	g.listen()
 }
