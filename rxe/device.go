@@ -157,7 +157,9 @@ func New(l link.Link, cfg Config) (*Device, error) {
 	} else if follows {
 		d.nicSegments = follower.Identity().NICSegments
 	}
-	d.lastQPN = startingQPN(l) - 1
+	if d.lastQPN = startingQPN(l) - 1; cfg.LowestQPN {
+		d.lastQPN = 0
+	}
 	d.memoryLink, _ = link.Find[*link.Memory](l)
 	d.pacer, _ = link.Find[link.Pacer](l)
 	d.spinner, _ = link.Find[link.Spinner](l)

@@ -95,6 +95,24 @@ func TestQPNumbers(t *testing.T) {
 	}
 }
 
+func TestLowestQPNFillsGapsFromBelow(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		h := newHost(t, link.NewNetwork(), 1, rxe.Config{LowestQPN: true})
+		var qps []*rxe.QP
+		for range 6 {
+			qps = append(qps, h.newQP(rxe.QPConfig{}))
+		}
+		for _, i := range []int{3, 1, 4} {
+			check(t, qps[i].Close())
+		}
+		for _, want := range []uint32{18, 20, 21, 23} {
+			if got := h.newQP(rxe.QPConfig{}).Num(); got != want {
+				t.Errorf("got QP %d, want %d", got, want)
+			}
+		}
+	})
+}
+
 func TestGUIDComesFromTheMAC(t *testing.T) {
 	wire := link.NewLoopback(gidtable.Interface{Index: 1, Name: "eth0", MAC: roce.MAC{2, 0, 0, 0, 1, 1}, MTU: 1500, Up: true, Carrier: true})
 	dev := must(rxe.New(wire, rxe.Config{}))

@@ -280,9 +280,7 @@ func (qp *QP) Close() error {
 	}
 	qp.resetLocked()
 	qp.dev.schedule.forget(qp)
-	qp.dev.mu.Lock()
-	delete(qp.dev.qps, qp.num)
-	qp.dev.mu.Unlock()
+	qp.dev.removeQP(qp.num)
 	if qp.fixed != nil {
 		qp.dev.removeFixed(qp.fixed)
 	} else {

@@ -34,13 +34,19 @@ func startingQPN(l link.Link) uint32 {
 
 // nextQPNLocked returns a free number, of which MaxObjects always leaves some.
 func (d *Device) nextQPNLocked() uint32 {
-	if d.cfg.LowestQPN {
-		d.lastQPN = 0
-	}
 	for {
 		d.lastQPN = max((d.lastQPN+1)%roce.MulticastQPN, firstQPN)
 		if d.qps[d.lastQPN] == nil {
 			return d.lastQPN
 		}
+	}
+}
+
+// removeQP frees a QP's number. With LowestQPN, no number up to lastQPN is free.
+func (d *Device) removeQP(num uint32) {
+	d.mu.Lock()
+	defer d.mu.Unlock()
+	if delete(d.qps, num); d.cfg.LowestQPN {
+		d.lastQPN = min(d.lastQPN, num-1)
 	}
 }
