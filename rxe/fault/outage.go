@@ -9,10 +9,12 @@ import (
 	"time"
 
 	"github.com/gorxe/gorxe/gidtable"
-	"github.com/gorxe/gorxe/internal/ifstate"
 	"github.com/gorxe/gorxe/internal/loopback"
 	"github.com/gorxe/gorxe/rxe/link"
 )
+
+// neighbourTimeout is how long Linux asks for a neighbour.
+const neighbourTimeout = 3 * time.Second
 
 // outage is the sum of the outages in force.
 type outage struct {
@@ -201,7 +203,7 @@ func (l *Link) awaitCarrier(ctx context.Context, dst netip.Addr) error {
 		silence := l.errorLocked(fmt.Errorf("%w from %v, as there is no carrier", link.ErrNoNeighbor, dst))
 		l.mu.Unlock()
 		if timeout == nil {
-			timeout = time.After(ifstate.NeighbourTimeout)
+			timeout = time.After(neighbourTimeout)
 		}
 		select {
 		case <-changed:
