@@ -77,7 +77,8 @@ func parseMapping(line string) (m Mapping, ok bool) {
 
 // Mappings returns those of a thread's process, in order of address.
 func Mappings(tid int) (all []Mapping, err error) {
-	maps, err := os.Open(procFile(tid, "maps"))
+	// Without O_NONBLOCK, package os would set and clear that flag, in four more system calls.
+	maps, err := os.OpenFile(procFile(tid, "maps"), os.O_RDONLY|syscall.O_NONBLOCK, 0)
 	if err != nil {
 		return nil, err
 	}

@@ -4,7 +4,6 @@ package supervisor
 
 import (
 	"fmt"
-	"os"
 	"strconv"
 	"strings"
 
@@ -25,8 +24,7 @@ type credentials struct {
 }
 
 func (t thread) credentials() (c credentials) {
-	status, _ := os.ReadFile(t.file("status"))
-	for line := range strings.Lines(string(status)) {
+	for line := range strings.Lines(t.read("status")) {
 		switch key, value, _ := strings.Cut(line, ":"); key {
 		case "Tgid":
 			c.process = strings.TrimSpace(value)

@@ -89,9 +89,8 @@ func markSends(t thread) error {
 // returnAddress returns the top of the stack of a thread in a system call, which on
 // amd64 is where a simple wrapper of the C library returns to.
 func returnAddress(t thread, process *patch.Process) uint64 {
-	text, _ := os.ReadFile(t.file("syscall"))
 	var top [8]byte
-	if fields := strings.Fields(string(text)); len(fields) > 2 {
+	if fields := strings.Fields(t.read("syscall")); len(fields) > 2 {
 		sp, _ := strconv.ParseUint(fields[len(fields)-2], 0, 64)
 		_ = process.Read(sp, top[:])
 	}

@@ -3,9 +3,7 @@
 package supervisor
 
 import (
-	"bytes"
 	"fmt"
-	"os"
 	"strconv"
 	"strings"
 
@@ -19,19 +17,46 @@ type thread uint32
 
 func (t thread) file(name string) string { return "/proc/" + strconv.Itoa(int(t)) + "/" + name }
 
+// read returns the text of one of the thread's files, or "" if the thread has ended.
+// os.ReadFile would take ten system calls, and this takes four.
+func (t thread) read(name string) string {
+	fd, err := unix.Open(t.file(name), unix.O_RDONLY|unix.O_CLOEXEC, 0)
+	if err != nil {
+		return ""
+	}
+	defer closeFD(fd)
+	var text strings.Builder
+	for part := make([]byte, 2048); ; {
+		n, _ := ignoringEINTR(func() (int, error) { return unix.Read(fd, part) })
+		if n <= 0 {
+			return text.String()
+		}
+		text.Write(part[:n])
+	}
+}
+
+func (t thread) name() string { return strings.TrimSpace(t.read("comm")) }
+
 // String names the thread for a message.
 func (t thread) String() string {
-	name, err := os.ReadFile(t.file("comm"))
-	if err != nil {
-		return fmt.Sprintf("process %d", uint32(t))
+	if name := t.name(); name != "" {
+		return fmt.Sprintf("%s[%d]", escape.Line(name), uint32(t))
 	}
-	return fmt.Sprintf("%s[%d]", escape.Line(string(bytes.TrimSpace(name))), uint32(t))
+	return fmt.Sprintf("process %d", uint32(t))
+}
+
+// ID returns the thread's ID.
+func (t thread) ID() uint32 { return uint32(t) }
+
+// Process returns the name and the ID of the thread's process, or 0 if it has ended.
+func (t thread) Process() (name string, pid int) {
+	pid = t.pid()
+	return thread(pid).name(), pid
 }
 
 // field returns the first word of the line of a /proc file that has that key.
 func (t thread) field(file, key string) string {
-	text, _ := os.ReadFile(t.file(file))
-	for line := range strings.Lines(string(text)) {
+	for line := range strings.Lines(t.read(file)) {
 		if rest, ok := strings.CutPrefix(line, key+":"); ok {
 			word, _, _ := strings.Cut(strings.TrimSpace(rest), " ")
 			return word
@@ -75,8 +100,7 @@ func (t thread) nonblocking(fd uint32) bool {
 func (t thread) signalled() bool { return t.field("status", "State") == "D" }
 
 func (t thread) getenv(name string) string {
-	environ, _ := os.ReadFile(t.file("environ"))
-	for entry := range strings.SplitSeq(string(environ), "\x00") {
+	for entry := range strings.SplitSeq(t.read("environ"), "\x00") {
 		if value, ok := strings.CutPrefix(entry, name+"="); ok {
 			return value
 		}

@@ -51,10 +51,11 @@ type Process struct {
 	files    map[uverbs.File]*file
 	inodes   map[inode]*file
 	warned   map[string]bool
-	listers  recent.Map[int, struct{}]   // processes that have listed the devices
-	openers  recent.Map[objectKey, bool] // whether an object can open a device
-	reaped   bool                        // pid may name another process
-	finished bool                        // stop is closed
+	listers  recent.Map[int, struct{}]       // processes that have listed the devices
+	openers  recent.Map[objectKey, bool]     // whether an object can open a device
+	scripts  recent.Map[scriptKey, struct{}] // that have been searched for the devices' paths
+	reaped   bool                            // pid may name another process
+	finished bool                            // stop is closed
 }
 
 // Start runs a program with the back end's devices. If the program itself

@@ -4,6 +4,7 @@ package supervisor
 
 import (
 	"fmt"
+	"runtime"
 	"unsafe"
 
 	"golang.org/x/sys/unix"
@@ -83,6 +84,7 @@ func (p *Process) dispatch(c *call) {
 		p.later(c, p.sendNetlink)
 	case unix.SYS_SET_TID_ADDRESS, unix.SYS_SCHED_GETAFFINITY:
 		p.later(c, p.started)
+		runtime.Gosched() // This thread is awake, so it runs the new goroutine, and another goes on serving.
 	case unix.SYS_FSTAT:
 		p.stat(c, uint32(c.args[0]), 0, c.args[1])
 	case sysStat:

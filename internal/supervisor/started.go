@@ -46,13 +46,12 @@ var interpreter = regexp.MustCompile(`^(a|ba|da|k|z)?sh$|^(python|perl|ruby|node
 
 // warnOfScript names the remedy for a program that gets a device's path from its arguments or its script.
 func (p *Process) warnOfScript(t thread) {
-	line, _ := os.ReadFile(t.file("cmdline"))
-	args := strings.Split(string(line), "\x00")
+	args := strings.Split(t.read("cmdline"), "\x00")
 	names := strings.HasPrefix
 	if interpreter.MatchString(filepath.Base(args[0])) {
 		names = strings.Contains
 		if i := slices.IndexFunc(args[1:], func(arg string) bool { return !strings.HasPrefix(arg, "-") }); i >= 0 {
-			args = append(args, readScript(t, args[1+i]))
+			args = append(args, p.readNewScript(t, args[1+i]))
 		}
 	}
 	for path, instead := range map[string]string{redirect.ClassDir: "/class/infiniband", redirect.NodeDir: redirect.NodeDir} {
@@ -65,14 +64,31 @@ func (p *Process) warnOfScript(t thread) {
 	}
 }
 
-// readScript returns the start of a file that a thread names.
-func readScript(t thread, name string) string {
+// scriptKey names a script as it was at one time.
+type scriptKey struct {
+	inode
+	size    int64
+	changed unix.Timespec
+}
+
+// readNewScript returns the start of a file that a thread names, unless it has been read
+// before. A build starts the same long script, such as libtool, for each file.
+func (p *Process) readNewScript(t thread, name string) string {
 	path := t.file("cwd/" + name)
 	if filepath.IsAbs(name) {
 		path = t.file("root" + name)
 	}
 	// Opening a device or a pipe has effects, and /dev/stdin would be the supervisor's.
-	if info, err := os.Stat(path); err != nil || !info.Mode().IsRegular() || strings.HasPrefix(name, "/dev/") || strings.HasPrefix(name, "/proc/") {
+	var st unix.Stat_t
+	if unix.Stat(path, &st) != nil || st.Mode&unix.S_IFMT != unix.S_IFREG || strings.HasPrefix(name, "/dev/") || strings.HasPrefix(name, "/proc/") {
+		return ""
+	}
+	key := scriptKey{inode{st.Dev, st.Ino}, st.Size, st.Ctim}
+	p.mu.Lock()
+	_, known := p.scripts.Get(key)
+	p.scripts.Put(key, struct{}{})
+	p.mu.Unlock()
+	if known {
 		return ""
 	}
 	f, err := os.Open(path)

@@ -128,6 +128,8 @@ func TestExecTellsScriptsTheRemedy(t *testing.T) {
 	for _, command := range []string{"ibstatus", "ls /sys/class/infiniband", "sh -c 'cd /sys/class/infiniband'"} {
 		h.run(t, "! gorxe exec --mode redirect -- "+command, remedy)
 	}
+	h.write(t, "line", ": /sys/class/infiniband")
+	h.run(t, underExec("--mode redirect", "echo : >edited; sh edited; cat line >>edited; sh edited"), remedy)
 	if got := h.run(t, "gorxe exec --mode redirect -- ./follows", "1: CA", "rdma_cm"); strings.Contains(got, "redirect mode") {
 		t.Error(got)
 	}
