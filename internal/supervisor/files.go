@@ -7,8 +7,6 @@ import (
 	"sync"
 	"sync/atomic"
 
-	"golang.org/x/sys/unix"
-
 	"github.com/gorxe/gorxe/internal/procmem"
 	"github.com/gorxe/gorxe/internal/uverbs"
 )
@@ -119,7 +117,7 @@ func (p *Process) open(c *call, device int) {
 	var f *file
 	var fd int
 	var err error
-	if device == isCM {
+	if device == cmDevice {
 		f, fd, err = p.openCM(thread(c.tid))
 	} else {
 		f, fd, err = p.openVerbs(thread(c.tid), device)
@@ -159,8 +157,4 @@ func (p *Process) openCM(t thread) (*file, int, error) {
 		return nil, -1, err
 	}
 	return f, fd, nil
-}
-
-func (p *Process) verbsRdev(device int) uint64 {
-	return unix.Mkdev(verbsMajor, uint32(firstVerbMinor+p.tree.first+device))
 }

@@ -43,7 +43,7 @@ func (p *Process) openVerbs(t thread, device int) (_ *file, _ int, err error) {
 		return nil, -1, err
 	}
 	f := p.newFile(verbsFile)
-	f.rdev = p.verbsRdev(device)
+	f.rdev = p.tree.rdev(device)
 	var rings *os.File
 	if f.inode, err = inodeOf(ours); err == nil {
 		rings, err = duplicate(ours, "rings")

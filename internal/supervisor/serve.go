@@ -147,22 +147,29 @@ func (p *Process) openPath(c *call, addr uint64) {
 	p.later(c, func(c *call) { p.open(c, device) })
 }
 
+// statTarget returns the number of the device that a call names by a path or, if that is empty, by fd.
+func (p *Process) statTarget(c *call, fd uint32, pathAddr uint64) (rdev uint64, ours bool) {
+	if pathAddr != 0 {
+		if path, err := c.path(pathAddr); err != nil || path != "" {
+			device, ours := p.tree.lookup(path)
+			return p.tree.rdev(device), ours && err == nil
+		}
+	}
+	if f := p.deviceAt(c, fd); f != nil {
+		return f.rdev, true
+	}
+	return 0, false
+}
+
 // stat shows a device file or a device's path as a character device.
 func (p *Process) stat(c *call, fd uint32, pathAddr, result uint64) {
-	var path string
-	var err error
-	if pathAddr != 0 {
-		path, err = c.path(pathAddr)
-	}
-	var rdev uint64
-	if device, ours := p.tree.lookup(path); err == nil && ours {
-		rdev = p.verbsRdev(device)
-	} else if f := p.deviceAt(c, fd); err == nil && path == "" && f != nil {
-		rdev = f.rdev
-	} else if pathAddr == 0 {
+	rdev, ours := p.statTarget(c, fd, pathAddr)
+	switch {
+	case ours:
+	case pathAddr == 0:
 		c.decline()
 		return
-	} else { // the function would be intercepted too
+	default: // After a decline the stub would call stat, which trap mode intercepts again.
 		c.pass()
 		return
 	}

@@ -34,7 +34,7 @@ const scenarioVariable = "GORXE_TEST_SCENARIO"
 var scenarios = map[string]func() error{
 	"device": useDevice, "signal": interruptWait, "nested": nest, "exhaust": exhaust, "hoard": hoard,
 	"hideBeforeOpen": hideBeforeOpen, "hideAfterOpen": hideAfterOpen, "hideWithoutRDMA": hideWithoutRDMA,
-	"register":   registerMemory,
+	"register": registerMemory, "stat": statNodes,
 	"write-only": writeCommands, "events": readEvents, "openVerbs": failToOpenVerbs, "command": actAsCommand,
 }
 
@@ -113,6 +113,19 @@ func TestProgramFindsAndOpensTheDevice(t *testing.T) {
 			}
 		})
 	}
+}
+
+func TestTrappedStatGivesTheNumberOfTheOpenNode(t *testing.T) { runScenario(t, "stat", Trap) }
+
+func statNodes() error {
+	for _, path := range []string{verbsNode(), deviceDir + "/" + cmNode} {
+		var named, open unix.Stat_t
+		fd, err := unix.Open(path, deviceOpenFlags, 0)
+		if err = errors.Join(err, unix.Stat(path, &named), unix.Fstat(fd, &open)); err != nil || named.Rdev != open.Rdev {
+			return fmt.Errorf("%s has the number %#x, and %#x once open (%w)", path, named.Rdev, open.Rdev, err)
+		}
+	}
+	return nil
 }
 
 // nodeFormat is the constant that libibverbs has, and that redirect mode changes.

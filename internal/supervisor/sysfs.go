@@ -108,8 +108,16 @@ func (t *tree) nodeDir() string {
 
 func (t *tree) nodeName(device int) string { return "uverbs" + strconv.Itoa(t.first+device) }
 
-// isCM is what lookup returns for rdma_cm.
-const isCM = -1
+// cmDevice stands for rdma_cm where a device is named by its position.
+const cmDevice = -1
+
+// rdev returns the major and minor number of a device's node.
+func (t *tree) rdev(device int) uint64 {
+	if device == cmDevice {
+		return cmRdev
+	}
+	return unix.Mkdev(verbsMajor, uint32(firstVerbMinor+t.first+device))
+}
 
 // lookup returns the device whose node is at path.
 func (t *tree) lookup(path string) (device int, ok bool) {
@@ -122,7 +130,7 @@ func (t *tree) lookup(path string) (device int, ok bool) {
 	if i := slices.IndexFunc(t.devices, func(d nldev.Device) bool { return d.Node.Name == name }); i >= 0 {
 		return i, true
 	}
-	return isCM, name == cmNode
+	return cmDevice, name == cmNode
 }
 
 // netlinkDevices returns the devices that are present.
@@ -144,9 +152,7 @@ func (t *tree) update(devices []uverbs.Device) error {
 	t.devices = nil
 	for i, given := range devices {
 		own := visible(given.Interface)
-		d := nldev.Device{Device: given, Netdev: own.Name, NetdevIndex: own.Index, Node: nldev.Node{
-			Name: t.nodeName(i), Number: unix.Mkdev(verbsMajor, uint32(firstVerbMinor+t.first+i)),
-		}}
+		d := nldev.Device{Device: given, Netdev: own.Name, NetdevIndex: own.Index, Node: nldev.Node{Name: t.nodeName(i), Number: t.rdev(i)}}
 		t.devices = append(t.devices, d)
 		errs = append(errs, t.putAll(nodeFile(d.Node.Name)))
 		if d.Removed {
