@@ -5,7 +5,6 @@ package supervisor
 import (
 	"debug/elf"
 	"encoding/binary"
-	"runtime"
 	"strconv"
 	"sync"
 	"syscall"
@@ -70,12 +69,7 @@ func (g *groupSignals) startLocked() {
 		return
 	}
 	defer closeFD(pipe[0])
-	runtime.LockOSThread() // the child gets this thread's mask
-	defer runtime.UnlockOSThread()
-	var all, old unix.Sigset_t
-	all.Val[0] = ^uint64(0)
-	_ = unix.PthreadSigmask(unix.SIG_SETMASK, &all, &old)
-	defer func() { _ = unix.PthreadSigmask(unix.SIG_SETMASK, &old, nil) }()
+	defer blockSignals()() // the child gets this thread's mask
 	const closed = ^uintptr(0)
 	attr := &syscall.ProcAttr{Dir: "/", Files: []uintptr{uintptr(pipe[0]), closed, closed, uintptr(image)}}
 	if g.pid, err = syscall.ForkExec("/proc/self/fd/3", []string{name}, attr); err != nil {

@@ -28,7 +28,7 @@ func namespaceAttr(attr *syscall.SysProcAttr) {
 // mountDevices makes the tree's devices appear in /dev and /sys/class of the
 // launcher's mount namespace, and gives up the capability that was lent for it.
 func mountDevices(tree string) error {
-	if err := mount("", "/", "", unix.MS_REC|unix.MS_SLAVE); err != nil {
+	if err := mount("", "/", unix.MS_REC|unix.MS_SLAVE); err != nil {
 		return err
 	}
 	stage := filepath.Join(tree, stageDir)
@@ -74,7 +74,7 @@ func cover(dir, stage string, add func() error) error {
 	if err := add(); err != nil {
 		return err
 	}
-	return mount(stage, dir, "", unix.MS_MOVE)
+	return mount(stage, dir, unix.MS_MOVE)
 }
 
 func carryOver(dir, stage string, e fs.DirEntry) error {
@@ -134,11 +134,11 @@ func bind(from, to string, isDir bool) error {
 	if err != nil {
 		return err
 	}
-	return mount(from, to, "", unix.MS_BIND|unix.MS_REC)
+	return mount(from, to, unix.MS_BIND|unix.MS_REC)
 }
 
-func mount(from, to, fstype string, flags uintptr) error {
-	if err := unix.Mount(from, to, fstype, flags, ""); err != nil {
+func mount(from, to string, flags uintptr) error {
+	if err := unix.Mount(from, to, "", flags, ""); err != nil {
 		return fmt.Errorf("mount on %s: %w", to, err)
 	}
 	return nil

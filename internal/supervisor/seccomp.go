@@ -6,7 +6,6 @@ import (
 	"bytes"
 	"errors"
 	"fmt"
-	"runtime"
 	"syscall"
 	"unsafe"
 
@@ -126,16 +125,8 @@ func (c *call) give(fd, at int) (int, error) {
 	if at >= 0 {
 		request.flags, request.at = unix.SECCOMP_ADDFD_FLAG_SETFD, uint32(at)
 	}
-	// The kernel gives up this wait for any signal, and the runtime sends its own.
-	runtime.LockOSThread()
-	defer runtime.UnlockOSThread()
-	var all, old unix.Sigset_t
-	all.Val[0] = ^uint64(0)
-	if err := unix.PthreadSigmask(unix.SIG_BLOCK, &all, &old); err != nil {
-		return -1, err
-	}
-	n, err := c.ioctl(unix.SECCOMP_IOCTL_NOTIF_ADDFD, unsafe.Pointer(&request))
-	return n, errors.Join(err, unix.PthreadSigmask(unix.SIG_SETMASK, &old, nil))
+	defer blockSignals()() // The kernel gives up this wait for any signal, and the runtime sends its own.
+	return c.ioctl(unix.SECCOMP_IOCTL_NOTIF_ADDFD, unsafe.Pointer(&request))
 }
 
 type copier func(int, []unix.Iovec, []unix.RemoteIovec, uint) (int, error)

@@ -87,9 +87,9 @@ func (r *Request) callerID() uint32 {
 // Quick reports whether r is the arming of a CQ, which is frequent and never waits for the network.
 func (r *Request) Quick() bool { return r.Verbs.Op == abi.ReqNotifyCQ }
 
-// Call returns the name of the library call that sent a command to a uverbs node
+// callName returns the name of the library call that sent a command to a uverbs node
 // or, with cm, to an event channel.
-func (r *Request) Call(cm bool) string {
+func (r *Request) callName(cm bool) string {
 	if cm {
 		return r.CM.Op.String()
 	}

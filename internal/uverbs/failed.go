@@ -121,8 +121,7 @@ func (f *failedQPs) check(q *queuePair) {
 	}
 }
 
-// flushLate flushes the receives that were posted to a QP after it failed, and
-// reports whether it has.
+// flushLate reports whether a QP has failed, and if so flushes the receives that were posted since.
 func (q *queuePair) flushLate() (failed bool) {
 	switch info, err := q.engine.Query(); {
 	case err != nil:

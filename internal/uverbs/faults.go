@@ -57,7 +57,7 @@ func ruleName(r *Request, cm bool) string {
 	if accept, ok := r.CM.Args.(abi.AcceptRequest); ok && accept.Param.Valid == 0 {
 		return "rdma_establish"
 	}
-	return strings.TrimSuffix(r.Call(cm), "_ex")
+	return strings.TrimSuffix(r.callName(cm), "_ex")
 }
 
 func (c *channel) injectFault(r *Request) error {

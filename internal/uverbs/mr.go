@@ -140,6 +140,17 @@ func (c *verbsContext) addRegion(engine io.Closer, key uint32, own *region) *obj
 	return o
 }
 
+// findMR returns nil unless key is that of an MR.
+func (c *verbsContext) findMR(key uint32) (*rxe.MR, *region) {
+	if o := c.keys[keyIndex(key)]; o != nil {
+		if mr, ok := o.engine.(*rxe.MR); ok && mr.Key() == key {
+			own, _ := o.own.(*region)
+			return mr, own
+		}
+	}
+	return nil, nil
+}
+
 func (c *verbsContext) reregMR(cmd command, r abi.ReregMRRequest) (Reply, error) {
 	mr, o, err := find[*rxe.MR](c, r.Handle)
 	if err != nil {

@@ -37,8 +37,9 @@ func (c *verbsContext) adviseMR(_ command, r abi.AdviseMRRequest) (Reply, error)
 		return Reply{}, failf(syscall.EOPNOTSUPP, "the advice %d is unknown", r.Advice)
 	}
 	for _, sge := range r.SGL {
-		own := c.onDemandRegion(pd, sge.LKey)
-		if own == nil {
+		const needed = accessOnDemand | uint32(rxe.AccessLocalWrite)
+		_, own := c.findMR(sge.LKey)
+		if own == nil || own.pd != pd || own.access&needed != needed {
 			return Reply{}, failf(syscall.EINVAL, "key %#x is no MR of the PD with IBV_ACCESS_ON_DEMAND and IBV_ACCESS_LOCAL_WRITE", sge.LKey)
 		}
 		if r.Flags == adviseFlush {
@@ -48,17 +49,6 @@ func (c *verbsContext) adviseMR(_ command, r abi.AdviseMRRequest) (Reply, error)
 		}
 	}
 	return Reply{}, nil
-}
-
-func (c *verbsContext) onDemandRegion(pd *rxe.PD, key uint32) *region {
-	const needed = accessOnDemand | uint32(rxe.AccessLocalWrite)
-	if o := c.keys[keyIndex(key)]; o != nil {
-		own, _ := o.own.(*region)
-		if mr, ok := o.engine.(*rxe.MR); ok && mr.Key() == key && own.pd == pd && own.access&needed == needed {
-			return own
-		}
-	}
-	return nil
 }
 
 // prefetch lets go of the context's lock, since the pages may have to come from a disk.

@@ -35,7 +35,7 @@ func decodeQPAttr(r *abi.ModifyQPRequest, mask rxe.QPAttrMask) (attr rxe.QPAttr,
 	const mostRetries, forEver, timerBits = 7, 7, 31
 	attr = rxe.QPAttr{
 		State: rxe.State(r.State), CurState: rxe.State(r.CurState), NotifyDrained: r.Drain != 0,
-		Access: rxe.Access(r.Access &^ (accessHints | accessOnDemand)), Port: int(r.Port), QKey: r.QKey,
+		Access: rxe.Access(r.Access &^ accessHints), Port: int(r.Port), QKey: r.QKey,
 		PathMTU: roce.MTUFromCode(r.PathMTU), DestQP: r.DestQPN & qpnBits, SQPSN: roce.PSN(r.SQPSN), RQPSN: roce.PSN(r.RQPSN),
 		Timeout: roce.Timeout(r.Timeout), RetryCount: int(min(r.RetryCount, mostRetries)), RNRRetry: int(r.RNRRetry),
 		MinRNRTimer: roce.RNRTimer(r.MinRNRTimer & timerBits),

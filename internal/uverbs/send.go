@@ -154,11 +154,7 @@ func decodeFlush(r abi.FlushRequest, wr *rxe.SendWR) error {
 // to the program to update that after a bind.
 func (c *verbsContext) decodeBind(r abi.BindRequest) *rxe.Binding {
 	b := &rxe.Binding{Addr: r.Addr, Length: r.Length, Access: rxe.Access(r.Access &^ accessHints), Key: r.NewKey}
-	if o := c.keys[keyIndex(r.MRKey)]; o != nil {
-		if mr, ok := o.engine.(*rxe.MR); ok && mr.Key() == r.MRKey {
-			b.MR = mr
-		}
-	}
+	b.MR, _ = c.findMR(r.MRKey)
 	if o := c.keys[keyIndex(r.MWKey)]; o != nil {
 		b.MW, _ = o.engine.(*rxe.MW)
 	}

@@ -68,11 +68,11 @@ func (s *Server) setSite(r *Request, cm bool) (done func()) {
 	var call *callstack.Call
 	switch caller, ok := r.Caller.(Locator); {
 	case !ok:
-		call = &callstack.Call{Program: r.Caller.String(), Name: r.Call(cm)}
+		call = &callstack.Call{Program: r.Caller.String(), Name: r.callName(cm)}
 	case r.hasSite(cm):
-		call = caller.Call(r.Call(cm))
+		call = caller.Call(r.callName(cm))
 	default:
-		call = &callstack.Call{Name: r.Call(cm)}
+		call = &callstack.Call{Name: r.callName(cm)}
 		call.Program, call.PID = caller.Process()
 	}
 	s.siteMu.Lock()

@@ -119,7 +119,7 @@ func TestCodeIsPlacedOnceAndUntilThereIsNoRoom(t *testing.T) {
 	var places []uint64
 	for {
 		at, err := p.Place(near, piece(len(places)))
-		if errors.Is(err, ErrNoRoom) {
+		if errors.Is(err, errNoRoom) {
 			break
 		}
 		netnstest.Must(t, err)

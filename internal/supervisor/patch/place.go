@@ -19,8 +19,8 @@ const (
 	pieceAlign  = 8
 )
 
-// ErrNoRoom is the error for code that fits in no object's padding.
-var ErrNoRoom = errors.New("the loaded objects have no padding left that could hold gorxe's code")
+// errNoRoom is the error for code that fits in no object's padding.
+var errNoRoom = errors.New("the loaded objects have no padding left that could hold gorxe's code")
 
 func alignUp(n, to uint64) uint64 { return (n + to - 1) / to * to }
 
@@ -73,7 +73,7 @@ func (p *Process) placeIn(paddings []Range, build func(at uint64) []byte) (uint6
 		}
 	}
 	if place == 0 {
-		return 0, ErrNoRoom
+		return 0, errNoRoom
 	}
 	code := build(place)
 	header := binary.LittleEndian.AppendUint16([]byte(pieceTag), uint16(len(code)))

@@ -214,7 +214,7 @@ type RouteReply struct {
 	Paths    uint32
 	Port     uint8
 	_        [3]byte
-	// DeviceIndex is [NoHandle], so that the library goes by the GUID.
+	// DeviceIndex is the device's index in netlink, or [NoHandle] for an ID without a device.
 	DeviceIndex uint32
 	_           uint32
 }

@@ -8,6 +8,7 @@ import (
 	"encoding/binary"
 	"os"
 	"os/signal"
+	"runtime"
 	"syscall"
 	"unsafe"
 
@@ -92,6 +93,18 @@ func (set signalSet) ignore() {
 		if set&setOf(sig) != 0 {
 			setAction(sig, ignoreAction)
 		}
+	}
+}
+
+// blockSignals keeps the goroutine on its thread, and all signals from that, until restore.
+func blockSignals() (restore func()) {
+	runtime.LockOSThread()
+	var all, old unix.Sigset_t
+	all.Val[0] = ^uint64(0)
+	_ = unix.PthreadSigmask(unix.SIG_SETMASK, &all, &old)
+	return func() {
+		_ = unix.PthreadSigmask(unix.SIG_SETMASK, &old, nil)
+		runtime.UnlockOSThread()
 	}
 }
 
