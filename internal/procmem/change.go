@@ -25,6 +25,7 @@ const (
 	Madvise        Kind = "madvise"
 	Shmat          Kind = "shmat"
 	Shmdt          Kind = "shmdt"
+	Brk            Kind = "brk"
 	Execve         Kind = "execve"
 )
 
@@ -45,6 +46,8 @@ func (c Call) reach() [2]span {
 		return [2]span{pages(a[1], rest)}
 	case c.Kind == Shmdt:
 		return [2]span{pages(a[0], rest)}
+	case c.Kind == Brk: // all above the page of the new break
+		return [2]span{pages(pages(a[0], 0).end, rest)}
 	case c.Kind == Execve:
 		return [2]span{}
 	default:
@@ -102,8 +105,14 @@ func (s *Space) eachRegion(spans [2]span, visit func(*Region) bool) bool {
 // Unless the token is 0, [Spaces.End] must be given it with the call's result.
 func (s *Space) Begin(tid int, call Call) (token uint64) {
 	c := &change{Call: call, tid: tid, spans: call.reach(), ended: make(chan struct{})}
-	if c.Kind == Shmdt {
+	switch c.Kind {
+	case Shmdt:
 		c.spans[0] = s.segment(c.Args[0])
+	case Brk:
+		if c.spans[0] = s.heapFrom(c.spans[0].start); c.spans[0].empty() { // it grows
+			return 0
+		}
+	default:
 	}
 	s.eachRegion(c.spans, func(r *Region) bool {
 		c.regions = append(c.regions, r)
@@ -188,6 +197,15 @@ func (s *Space) taken(c *change, result int64) [2]span {
 		return [2]span{{pages(a[0], a[2]).end, c.spans[0].end}}
 	case c.Kind == Shmat:
 		return [2]span{s.segment(uint64(result))}
+	case c.Kind == Brk && uint64(result) != a[0]: // it fails by returning the old break
+		return [2]span{}
+	case c.Kind == Brk: // the heap ended where the next mapping starts, if not before
+		where := c.spans[0]
+		_, _ = s.mappings(where, func(m Mapping) bool {
+			where.end = m.Start
+			return false
+		})
+		return [2]span{where}
 	}
 	return c.spans
 }
@@ -221,6 +239,19 @@ func (s *Space) segment(addr uint64) span {
 		return span{}
 	}
 	return span{parts[0].Start, parts[len(parts)-1].End}
+}
+
+// heapFrom returns the anonymous memory that runs on from addr without a gap.
+func (s *Space) heapFrom(addr uint64) span {
+	heap := span{addr, addr}
+	_, _ = s.mappings(pages(addr, 1<<64-1), func(m Mapping) bool {
+		if m.Start > heap.end || !m.anonymous() {
+			return false
+		}
+		heap.end = m.End
+		return true
+	})
+	return heap
 }
 
 // await waits for the end of a change that holds back an access to addr. That of an execve that succeeds never comes.

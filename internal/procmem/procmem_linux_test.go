@@ -298,6 +298,8 @@ func TestCallsTakeTheirPages(t *testing.T) {
 			{Call{Mmap, [5]uint64{at(4), p}}, func() { replace(memory[4*page:5*page], file, 0) }, int64(at(4)), "....x."},
 			{Call{Shmdt, [5]uint64{at(3)}}, nil, 0, "...xxx"},
 			{Call{Shmat, [5]uint64{0, at(1)}}, func() { replace(memory[page:3*page], file, 0) }, int64(at(1)), ".xx..."},
+			{Call{Brk, [5]uint64{at(1)}}, nil, int64(at(3)), "......"},
+			{Call{Brk, [5]uint64{at(1)}}, nil, int64(at(1)), "......"}, // the next mapping is not the heap's
 			{Call{Kind: Execve}, nil, -int64(unix.ENOENT), "......"},
 		} {
 			replace(memory[:3*page], -1, 0)

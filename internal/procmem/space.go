@@ -7,6 +7,7 @@
 // A region loses these pages:
 //
 //	munmap, shmdt, MADV_REMOVE              all that the call names
+//	brk                                     those that it trims from the heap
 //	mremap                                  those that it moves, cuts off or replaces
 //	MAP_FIXED, SHM_REMAP, remap_file_pages  those that it replaces with other pages
 //	MADV_DONTNEED                           private ones

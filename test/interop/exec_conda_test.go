@@ -64,7 +64,8 @@ func condaJobs() []condaJob {
 		// Open MPI takes UCX only for Mellanox devices unless it is told.
 		{"mpi-ucx", ucx + mpirun +
 			"--mca pml ucx --mca osc ucx --mca pml_ucx_tls any --mca pml_ucx_devices any $MPI_JOB one-sided", "checked", mpiPayload},
-		{"mpi-libfabric", safeRDM + "FI_PROVIDER='verbs;ofi_rxm' " + mpirun + "--mca pml cm --mca mtl ofi $MPI_JOB", "checked", mpiPayload},
+		// This libmpi links UCX, whose hook of sbrk would hide a trimmed heap from libfabric's registration cache.
+		{"mpi-libfabric", safeRDM + "UCX_MEM_EVENTS=no FI_PROVIDER='verbs;ofi_rxm' " + mpirun + "--mca pml cm --mca mtl ofi $MPI_JOB", "checked", mpiPayload},
 	}
 }
 

@@ -35,6 +35,9 @@ MADV_DONTNEED of shared pages ...
 MADV_REMOVE x..
 `
 	afterChanges = afterUnmapping + `free xxx
+free trims the heap xxx
+brk ..x
+heap grows ...
 mremap replaces .x.
 remap_file_pages x..
 failed execve ...

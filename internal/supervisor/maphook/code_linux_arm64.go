@@ -69,7 +69,8 @@ func (s site) entry(at, announce uint64) []byte {
 // announce has the registers of a system call. It makes the call only if it has to report
 // the result, and says so in x16. It leaves the flags alone, as a system call does.
 var announce = words(
-	0x51035d10, 0x340003b0, // if w8 is munmap, go to begin
+	0x51035910, 0x340003f0, // if w8 is brk, go to begin
+	0x51035d10, 0x340003b0, // munmap
 	0x51036110, 0x34000370, // mremap
 	0x51037510, 0x34000330, // execve
 	0x51031510, 0x340002f0, // shmdt
@@ -87,7 +88,8 @@ var announce = words(
 	0xa9bc07e0, 0xa9010fe2, 0xa90217e4, 0xf9001be8, // begin: save x0 to x5, and x8
 	0xaa0403e5, 0xaa0303e4, 0xaa0203e3, // mov x5, x4; mov x4, x3; mov x3, x2
 	0x2a0803e2, 0x72a00002|Advice>>16<<5, // mov w2, w8|Advice
-	0x51031510, 0x35000050, 0xd2800001, // for shmdt, clear x1, which valgrind would find undefined
+	0x51035910, 0x34000070, // for brk
+	0x51031510, 0x35000050, 0xd2800001, // and shmdt, clear x1, which valgrind would find undefined
 	0xd2801d28, 0xf94003e0, svc, // madvise
 	0x91001010, 0xb4ffffb0, // again after EINTR
 	0x8aa0fc10,                                     // x16 = max(x0, 0): the token

@@ -48,7 +48,7 @@ const (
 var kinds = map[uint32]procmem.Kind{
 	unix.SYS_MUNMAP: procmem.Munmap, unix.SYS_MREMAP: procmem.Mremap, unix.SYS_MMAP: procmem.Mmap,
 	unix.SYS_REMAP_FILE_PAGES: procmem.RemapFilePages, unix.SYS_MADVISE: procmem.Madvise,
-	unix.SYS_SHMAT: procmem.Shmat, unix.SYS_SHMDT: procmem.Shmdt,
+	unix.SYS_SHMAT: procmem.Shmat, unix.SYS_SHMDT: procmem.Shmdt, unix.SYS_BRK: procmem.Brk,
 	unix.SYS_EXECVE: procmem.Execve, unix.SYS_EXECVEAT: procmem.Execve,
 }
 

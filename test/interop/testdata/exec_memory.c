@@ -5,6 +5,7 @@
 #include <errno.h>
 #include <fcntl.h>
 #include <infiniband/verbs.h>
+#include <malloc.h>
 #include <pthread.h>
 #include <signal.h>
 #include <spawn.h>
@@ -165,6 +166,21 @@ static void unmapping(void)
 	CASE("MADV_REMOVE", SHARED, MUST(!madvise(p, page, MADV_REMOVE)));
 }
 
+// heap moves the break, through free and by itself.
+static void heap(void)
+{
+	const size_t size = 16 << 20;
+
+	MUST(mallopt(M_MMAP_THRESHOLD, 2 * size) && mallopt(M_TRIM_THRESHOLD, size / 2));
+	char *volatile room = malloc(size / 8), *volatile block = malloc(size);
+	free(room); // for the MR, which would hold up the heap's end
+	CASE("free trims the heap", block + size / 2 - (uintptr_t)block % page, free(block); MUST((char *)sbrk(0) < p); block = malloc(size));
+
+	char *start = sbrk(4 * page), *first = start + page - (uintptr_t)start % page, *end = sbrk(0);
+	CASE("brk", first, MUST(!brk(p + page + 1) && !brk(end)));
+	CASE("heap grows", first, MUST(sbrk(page) == end));
+}
+
 static void changes(void)
 {
 	int file = new_file(3 * page), status;
@@ -174,6 +190,7 @@ static void changes(void)
 
 	unmapping();
 	CASE("free", inside, free(block); refill(p, 3));
+	heap();
 	CASE("mremap replaces", PRIVATE, MUST(mremap(elsewhere, page, page, MREMAP_MAYMOVE | MREMAP_FIXED, p + page) == p + page));
 	CASE("remap_file_pages", SHARED, MUST(!remap_file_pages(p, page, 0, 2, 0)));
 	CASE("failed execve", PRIVATE, MUST(execv("/", args) && syscall(SYS_execveat, AT_FDCWD, "/", args, environ, 0)));
