@@ -89,7 +89,11 @@ was tested. Otherwise it is 130 after Ctrl-C or SIGTERM, and the cases so far ar
 		o.only, err = explore.ParseCase(name)
 		return err
 	})
-	flags.StringVar(&o.cfg.From, "from", "", "go on with a search at the case of this `name`")
+	flags.Func("from", "go on with a search at the case of this `name`", func(name string) error {
+		o.cfg.From = name
+		_, err := explore.ParseCase(name)
+		return err
+	})
 	flags.IntVar(&o.cfg.Sample.Between, "sample", 1, "of each kind of data packet, take this `number` beside the first and the last")
 	flags.Uint64Var(&o.cfg.Sample.Seed, "seed", 0, "the `number` that chooses the sample")
 	flags.IntVar(&o.cfg.Pairs, "pairs", 0, "also run up to this `number` of cases with two faults")
@@ -108,11 +112,20 @@ was tested. Otherwise it is 130 after Ctrl-C or SIGTERM, and the cases so far ar
 
 func (o *exploreOptions) validate(cmd *cobra.Command, args []string) error {
 	cfg, senders := &o.cfg, o.cfg.Lab.Hosts
+	for _, name := range o.faults {
+		f := explore.Fault(strings.ToLower(strings.TrimSpace(name)))
+		if err := f.Check(); err != nil && f != explore.Fail {
+			return usageError(fmt.Sprintf("--faults: %v, or %s for calls", err, explore.Fail))
+		}
+		if !slices.Contains(cfg.Faults, f) {
+			cfg.Faults = append(cfg.Faults, f)
+		}
+	}
 	if cfg.Lab.Interface != "" {
 		if err := refuseFlags(cmd, "-i", "hosts", "lab", "latency", "bandwidth", "mtu", "switch-mtu", "jobs", "pairs"); err != nil {
 			return err
 		}
-		if slices.Contains(o.faults, string(explore.Fail)) || o.only.FailsCalls() {
+		if slices.Contains(cfg.Faults, explore.Fail) || o.only.FailsCalls() {
 			return usageError("the fault fail needs a lab, so it does not go with -i")
 		}
 		senders = lab.Hosts{{Name: explore.Local, Interfaces: 1}, {Name: explore.Peer, Interfaces: 1}}
@@ -133,15 +146,6 @@ func (o *exploreOptions) validate(cmd *cobra.Command, args []string) error {
 		return usageError("--only runs one case, so it does not go with --from")
 	case o.only == nil && o.pcap != "":
 		return usageError("--pcap holds one case; name it with --only")
-	}
-	for _, name := range o.faults {
-		f := explore.Fault(name)
-		if err := f.Check(); err != nil && f != explore.Fail {
-			return usageError(fmt.Sprintf("--faults: %v, or %s for calls", err, explore.Fail))
-		}
-		if !slices.Contains(cfg.Faults, f) {
-			cfg.Faults = append(cfg.Faults, f)
-		}
 	}
 	for _, step := range o.only {
 		if !slices.ContainsFunc(senders, func(h lab.Spec) bool { return h.Name == step.Host() }) {

@@ -62,7 +62,7 @@ func parseBytes(text string) (int, error) {
 // parseBitRate reads 100Mbit, 2.5Gbit/s, 10Gbps or 10G. Every unit is a power of 1000.
 func parseBitRate(text string) (int64, error) {
 	number, unit := strings.TrimSpace(text), 1.0
-	for _, suffix := range []string{"/s", "bit", "bps", "b"} { // a capital B would be bytes
+	for _, suffix := range []string{"/s", "bit", "Bit", "bps", "b"} { // MB and MBps would be bytes
 		number = strings.TrimSuffix(number, suffix)
 	}
 	number = strings.ToLower(number)

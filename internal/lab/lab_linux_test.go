@@ -51,6 +51,10 @@ func job(name string) error {
 	if name == "nothing" {
 		return nil
 	}
+	if name == "vanish" { // as a gorxe exec that is killed
+		_, err := lab.Inside().Join(context.Background(), "server", []string{"/bin/program"})
+		return err
+	}
 	ctx, cancel := context.WithTimeout(context.Background(), time.Minute)
 	defer cancel()
 	_, server, err := attach("server", "eth1")
@@ -142,6 +146,13 @@ func TestABurstOfEventsDoesNotEndTheCheck(t *testing.T) {
 	r, c, output := run(t, lab.Config{Kind: fabric.Memory, Check: lab.Check{On: true}}, "burst")
 	if text := r.Tally.Text(); c.Outcome != report.Passed || !strings.Contains(text, "left-open: client: PD") {
 		t.Errorf("%s\n%s%s", c.Summary, text, output)
+	}
+}
+
+func TestAProgramWhoseFindingsAreLostFails(t *testing.T) {
+	_, c, output := run(t, lab.Config{Kind: fabric.Memory, Check: lab.Check{On: true}}, "vanish")
+	if c.Outcome != report.Failed || !strings.HasPrefix(c.Summary, "program on server was not checked") {
+		t.Errorf("%s: %s\n%s", c.Outcome, c.Summary, output)
 	}
 }
 

@@ -75,7 +75,7 @@ func (l *Lab) Change(n Network) error {
 func (l *Lab) apply(n Network) error {
 	var side []*fabric.Port
 	for _, name := range n.Partition {
-		h, err := l.find(name)
+		h, err := l.find(strings.TrimSpace(name))
 		if err != nil {
 			return err
 		}

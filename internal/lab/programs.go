@@ -14,6 +14,7 @@ import (
 	"github.com/gorxe/gorxe/internal/chans"
 	"github.com/gorxe/gorxe/internal/check"
 	"github.com/gorxe/gorxe/internal/ctlsock"
+	"github.com/gorxe/gorxe/internal/escape"
 	"github.com/gorxe/gorxe/internal/timeline"
 	"github.com/gorxe/gorxe/internal/verdict"
 	"github.com/gorxe/gorxe/rxe/trace"
@@ -83,6 +84,9 @@ type welcome struct {
 
 func (l *Lab) join(conn *net.UnixConn, pid int, args joinArgs) (serve func(), err error) {
 	m := &member{host: args.Host, conn: conn, left: make(chan struct{}), account: Program{Host: args.Host, Args: []string{args.Name}}}
+	// This stands unless the member gives its own account.
+	m.account.Tally.Unchecked = []string{escape.Line(m.account.Name()) +
+		" was not checked, since the supervisor of its gorxe exec was killed; signal the program, or the process that the shell started"}
 	p := &l.programs
 	p.mu.Lock()
 	defer p.mu.Unlock()

@@ -61,7 +61,8 @@ func (e *engine) take(event trace.Event, lost uint64) {
 	e.mu.Lock()
 	defer e.mu.Unlock()
 	if lost > 0 && e.checking { // the checker would report what it has missed as mistakes
-		e.checking, e.tally.Unchecked = false, []Owner{e.owner}
+		e.checking = false
+		e.tally.Unchecked = []string{e.owner.String() + " was checked only in part, since gorxe stalled and lost some of its events; run it again"}
 	}
 	if e.checking {
 		e.checker.Record(event)

@@ -36,8 +36,8 @@ type Tally struct {
 	Received uint64 `json:"packets_received"`
 	Rules    []Rule `json:"rules,omitzero"`
 	check.Result
-	// Unchecked has the programs of which the checker has missed some events.
-	Unchecked []Owner `json:"unchecked,omitzero"`
+	// Unchecked has a sentence for each program that was not checked to its end.
+	Unchecked []string `json:"unchecked,omitzero"`
 	// FirstFailure is a flush only if no completion has failed otherwise.
 	FirstFailure *Completion `json:"first_failed_completion,omitzero"`
 	Processes    []Process   `json:"processes,omitzero"`
@@ -96,10 +96,7 @@ func (t *Tally) Add(host string, other Tally) {
 		t.Rules = append(t.Rules, r)
 	}
 	t.Result.Add(host, other.Result)
-	for _, o := range other.Unchecked {
-		o.Host = cmp.Or(o.Host, host)
-		t.Unchecked = append(t.Unchecked, o)
-	}
+	t.Unchecked = append(t.Unchecked, other.Unchecked...)
 	if c := other.FirstFailure; c != nil && c.Before(t.FirstFailure) {
 		first := *c
 		first.Host, t.FirstFailure = cmp.Or(c.Host, host), &first
@@ -115,10 +112,8 @@ func (t *Tally) Problems() (problems []string) {
 	if t.Errors > 0 {
 		problems = append(problems, "the checker found "+plural.Count(t.Errors, "error"))
 	}
-	for _, o := range t.Unchecked {
-		problems = append(problems, o.String()+" was checked only in part, since gorxe stalled and lost some of its events; run it again")
-	}
-	if t.Devices == 0 {
+	problems = append(problems, t.Unchecked...)
+	if t.Devices == 0 && len(t.Unchecked) == 0 {
 		problems = append(problems, "no program opened an RDMA device, so nothing was tested")
 	}
 	for _, r := range t.Rules {

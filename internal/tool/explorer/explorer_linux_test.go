@@ -108,7 +108,7 @@ func TestWhatIsACrashAndWhatALeak(t *testing.T) {
 		return holds(true, append(slices.Repeat([]verdict.Object{others}, n), last)...)
 	}
 	unchecked := holds(true)
-	unchecked.Tally.Unchecked = []verdict.Owner{{Program: "server"}}
+	unchecked.Tally.Unchecked = []string{"server was checked only in part"}
 	for name, c := range map[string]struct {
 		got  *problem
 		want string

@@ -219,7 +219,7 @@ func (t *trial) findings() *problem {
 		fmt.Fprintln(&details, f)
 	}
 	if len(rules) == 0 && len(t.Tally.Unchecked) > 0 {
-		return &problem{outcome: report.Failed, summary: strings.Join(t.Tally.Problems(), "; "), cause: "events were lost"}
+		return &problem{outcome: report.Failed, summary: strings.Join(t.Tally.Unchecked, "; "), cause: "a program was not checked"}
 	}
 	if len(rules) == 0 {
 		return nil
