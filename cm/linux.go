@@ -185,7 +185,7 @@ func (s *search) lookUpRoute() (first error) {
 				continue
 			}
 			asked = append(asked, e.Interface.Index)
-			_, err := routes.LookUp(cmp.Or(s.src, wildcardLike(s.dst)), s.dst, e.Interface.Index, false)
+			_, err := routes.LookupRoute(cmp.Or(s.src, wildcardLike(s.dst)), s.dst, e.Interface.Index, false)
 			if !errors.Is(err, link.ErrNoRoute) && !errors.Is(err, link.ErrDown) {
 				return nil // the search will tell
 			}

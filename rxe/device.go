@@ -53,7 +53,7 @@ type Config struct {
 	Logger *slog.Logger
 }
 
-// Device is an RDMA device with one port. [Open] and [New] make one. It is safe for
+// Device is an RDMA device with one port. [Attach], [Open] and [New] make one. It is safe for
 // concurrent use.
 //
 //	dev, err := rxe.New(wire, rxe.Config{Name: "rxe0"})

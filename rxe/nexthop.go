@@ -322,7 +322,7 @@ func (t *nextHops) dequeueLocked() *nextHop {
 
 func (t *nextHops) lookUp(key hopKey, inUse bool) (link.Route, error) {
 	if t.watcher != nil {
-		return t.watcher.LookUp(key.src, key.dst, key.iface, inUse)
+		return t.watcher.LookupRoute(key.src, key.dst, key.iface, inUse)
 	}
 	ctx, cancel := context.WithTimeout(t.dev.ctx, resolvePatience)
 	defer cancel()

@@ -85,7 +85,7 @@ type tables struct {
 
 func (l *tables) WatchRoutes(notify func(link.RouteChange)) { l.notify = notify }
 
-func (l *tables) LookUp(src, _ netip.Addr, iface int, inUse bool) (link.Route, error) {
+func (l *tables) LookupRoute(src, _ netip.Addr, iface int, inUse bool) (link.Route, error) {
 	l.mu.Lock()
 	defer l.mu.Unlock()
 	if l.lookUps++; inUse {
@@ -106,7 +106,7 @@ func (l *tables) LookUp(src, _ netip.Addr, iface int, inUse bool) (link.Route, e
 }
 
 func (l *tables) Resolve(_ context.Context, src, dst netip.Addr) (link.Route, error) {
-	return l.LookUp(src, dst, 0, true)
+	return l.LookupRoute(src, dst, 0, true)
 }
 
 func (l *tables) Send(packets []link.Packet) (int, error) {

@@ -24,8 +24,8 @@ func (p *Port) Resolve(ctx context.Context, src, dst netip.Addr) (link.Route, er
 	return routeOf(p.call(ctx, callTimeout, Message{Op: OpResolve, Src: src, Dst: dst}))
 }
 
-// LookUp implements [link.RouteWatcher].
-func (p *Port) LookUp(src, dst netip.Addr, iface int, inUse bool) (link.Route, error) {
+// LookupRoute implements [link.RouteWatcher].
+func (p *Port) LookupRoute(src, dst netip.Addr, iface int, inUse bool) (link.Route, error) {
 	return routeOf(p.call(context.Background(), callTimeout, Message{Op: OpLookUp, Src: src, Dst: dst, Interface: iface, Flag: inUse}))
 }
 

@@ -39,7 +39,7 @@ func (s *Switch) admit(m *member, run []link.Packet) []link.Packet {
 // client was found to have a right to, among packets with that header.
 func (s *Switch) admitPacket(m *member, p *link.Packet, reached *uint32) bool {
 	const srcQPOffset = 16 // in the datagram header, which follows the BTH
-	if !p.IsRun() || !wellFormed(p.Run()) {
+	if !p.ValidRun() || !wellFormed(p.Run()) {
 		return false
 	}
 	op, dest := roce.Opcode(p.Data[0]), destQP(p)

@@ -224,7 +224,7 @@ func (s *Switch) startSlow(ctx context.Context, m *member, r *attach.Message) {
 		case r.Op == attach.OpResolve:
 			route, err = s.Resolve(ctx, r.Src, r.Dst)
 		default:
-			route, err = s.LookUp(r.Src, r.Dst, r.Interface, r.Flag)
+			route, err = s.LookupRoute(r.Src, r.Dst, r.Interface, r.Flag)
 		}
 		m.reply(r, attach.Message{Route: &route}, err)
 	})

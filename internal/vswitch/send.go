@@ -205,7 +205,7 @@ func (s *Switch) sendTeardowns(packets []link.Packet) {
 	for i := range packets {
 		h := &packets[i].Header
 		if _, known := macs[h.Dst]; !known {
-			route, _ := s.LookUp(h.Src, h.Dst, packets[i].Interface, false) // without one the old MAC stays
+			route, _ := s.LookupRoute(h.Src, h.Dst, packets[i].Interface, false) // without one the old MAC stays
 			macs[h.Dst] = route.MAC
 		}
 		h.DstMAC = cmp.Or(macs[h.Dst], h.DstMAC)

@@ -193,12 +193,12 @@ func (s *Switch) excluded() []gidtable.Exclusion {
 	return nil
 }
 
-// LookUp implements [link.RouteWatcher].
-func (s *Switch) LookUp(src, dst netip.Addr, iface int, inUse bool) (link.Route, error) {
+// LookupRoute implements [link.RouteWatcher].
+func (s *Switch) LookupRoute(src, dst netip.Addr, iface int, inUse bool) (link.Route, error) {
 	if s.routes == nil {
 		return link.Route{}, link.ErrNoNeighbor
 	}
-	return s.routes.LookUp(src, dst, iface, inUse)
+	return s.routes.LookupRoute(src, dst, iface, inUse)
 }
 
 // WatchRoutes implements [link.RouteWatcher].

@@ -18,7 +18,7 @@ var ErrIPsec = errors.New("an IPsec policy of this host")
 // packets that a link of [KindUDP] gives it. The link therefore refuses them.
 var ErrAltered = errors.New("this host would spoil the ICRC")
 
-// errNotYet is why a LookUp does not know a neighbour.
+// errNotYet is why a LookupRoute does not know a neighbour.
 var errNotYet = errors.New("so far")
 
 var errNoDestination = fmt.Errorf("%w: the destination address is empty; name a host", ErrNoRoute)

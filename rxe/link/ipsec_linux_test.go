@@ -102,7 +102,7 @@ func TestIPsecPolicyRefusesAPath(t *testing.T) {
 						wantError(t, err, ErrIPsec, c.says, ends[0], ends[1])
 						_, err = p.b.Resolve(t.Context(), netip.Addr{}, peer)
 						wantError(t, err, ErrNoRoute, "IPsec", c.says)
-						_, err = p.b.socket().LookUp(own, peer, 0, false)
+						_, err = p.b.socket().LookupRoute(own, peer, 0, false)
 						wantError(t, err, ErrIPsec)
 						p.judge(t, in, VerdictNeedsIPsec)
 						p.b.resolve(t, own)

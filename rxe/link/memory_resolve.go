@@ -55,8 +55,8 @@ func (m *Memory) explainSilence(err error, q query) error {
 	return err
 }
 
-// LookUp implements [RouteWatcher]. A neighbour that can answer does so at once.
-func (m *Memory) LookUp(src, dst netip.Addr, iface int, inUse bool) (Route, error) {
+// LookupRoute implements [RouteWatcher]. A neighbour that can answer does so at once.
+func (m *Memory) LookupRoute(src, dst netip.Addr, iface int, inUse bool) (Route, error) {
 	v := m.view.Load()
 	q, err := v.newLookUp(src, dst, iface)
 	r, err := m.findRoute(v, q, err)

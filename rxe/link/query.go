@@ -55,7 +55,7 @@ func (v *view) newQuery(src, dst netip.Addr) (query, error) {
 	return q, err
 }
 
-// newLookUp checks the arguments of a LookUp.
+// newLookUp checks the arguments of a LookupRoute.
 func (v *view) newLookUp(src, dst netip.Addr, iface int) (query, error) {
 	via, err := v.usable(iface)
 	if err != nil {

@@ -51,8 +51,8 @@ func (s *Socket) Resolve(ctx context.Context, src, dst netip.Addr) (Route, error
 	return s.findNeighbour(ctx, r, q)
 }
 
-// LookUp implements [RouteWatcher].
-func (s *Socket) LookUp(src, dst netip.Addr, iface int, inUse bool) (Route, error) {
+// LookupRoute implements [RouteWatcher].
+func (s *Socket) LookupRoute(src, dst netip.Addr, iface int, inUse bool) (Route, error) {
 	v := s.view.Load()
 	q, err := v.newLookUp(src, dst, iface)
 	if err != nil {

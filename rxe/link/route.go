@@ -11,11 +11,11 @@ import (
 // a device calls Resolve once a second for each path that carries packets.
 type RouteWatcher interface {
 	Link
-	// LookUp is Resolve from what the host knows now, for the address src of the
+	// LookupRoute is Resolve from what the host knows now, for the address src of the
 	// interface with index iface. It never waits for a neighbour: if that is unknown,
 	// it returns the route without its MAC, and [ErrNoNeighbor]. With inUse it has the
 	// host ask for the neighbour or confirm it, as a packet of the host's own would.
-	LookUp(src, dst netip.Addr, iface int, inUse bool) (Route, error)
+	LookupRoute(src, dst netip.Addr, iface int, inUse bool) (Route, error)
 	// WatchRoutes has notify called after each change that may affect a route. It
 	// replaces an earlier function. notify must neither block nor call the link.
 	WatchRoutes(notify func(RouteChange))

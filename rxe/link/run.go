@@ -117,8 +117,8 @@ func Count(runs []Packet) (packets int) {
 	return packets
 }
 
-// IsRun reports whether p is what [Packet.Segment] promises, if it has one.
-func (p *Packet) IsRun() bool {
+// ValidRun reports whether p is one packet, or a run that keeps the rules of [Packet.Segment].
+func (p *Packet) ValidRun() bool {
 	if p.Segment == 0 {
 		return true
 	}

@@ -168,7 +168,7 @@ func appendSegments(batch []Packet, p Packet, data []byte, segment int) []Packet
 // appendRun appends p whole if it is a run, and otherwise packet by packet, so that no
 // datagram hides behind another packet.
 func appendRun(batch []Packet, p Packet) []Packet {
-	if p.IsRun() {
+	if p.ValidRun() {
 		return append(batch, p)
 	}
 	for len(p.Data) > 0 {

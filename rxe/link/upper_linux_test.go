@@ -207,13 +207,13 @@ func TestRouteChangesAreReported(t *testing.T) {
 			}
 		}
 	}
-	_, err := s.LookUp(addrA4, far, a.iface.Index, true)
+	_, err := s.LookupRoute(addrA4, far, a.iface.Index, true)
 	wantError(t, err, ErrNoRoute)
 	check(t, hosts.A.AddRoute("eth0", prefix("203.0.113.0/24"), addrB4))
 	await(RouteChange{})
 
 	for _, inUse := range []bool{false, false, true} { // Only the last has the kernel ask.
-		r, err := s.LookUp(addrA4, far, a.iface.Index, inUse)
+		r, err := s.LookupRoute(addrA4, far, a.iface.Index, inUse)
 		if wantError(t, err, ErrNoNeighbor, "the gateway"); r.NextHop != addrB4 {
 			t.Errorf("the route is %+v", r)
 		}
@@ -223,7 +223,7 @@ func TestRouteChangesAreReported(t *testing.T) {
 	moved := roce.MAC{2, 9, 9, 9, 9, 9}
 	check(t, errors.Join(hosts.B.Sysctl("ipv4/conf/all/arp_notify", "1"), hosts.B.SetMAC("eth0", moved)))
 	await(RouteChange{a.iface.Index, addrB4, moved})
-	if r, err := s.LookUp(addrA4, far, a.iface.Index, false); err != nil || r.MAC != moved {
+	if r, err := s.LookupRoute(addrA4, far, a.iface.Index, false); err != nil || r.MAC != moved {
 		t.Errorf("after the change the route is %+v, %v", r, err)
 	}
 }
