@@ -99,7 +99,7 @@ type direction struct {
 	spots           []*spot
 }
 
-// spot is one place of a path.
+// spot is a place, with the votes of one direction's packets on how often they show there.
 type spot struct {
 	place
 	// quick has the votes of bursts that come too soon for a sender's, and slow of all without a visible cause.
@@ -123,7 +123,7 @@ func (v *votes) add(size int32) {
 	}
 }
 
-// size returns that which some twelfths of the bursts reach.
+// size returns the largest n for which that many twelfths of the bursts had n sightings or more.
 func (v *votes) size(twelfths int32) int32 {
 	n := int32(maxCopies)
 	for n > 1 && (v[n] == 0 || 12*v[n] < twelfths*v[1]) {
@@ -147,7 +147,7 @@ func (d *direction) spot(at place) *spot {
 
 // multiple returns how often the path's packets show at a place.
 func (d *direction) multiple(s *spot) int32 {
-	const most, many = 9, 4
+	const most, many = 9, 4 // twelfths
 	answersToo := func() bool {
 		return slices.ContainsFunc(d.reverse.spots, func(r *spot) bool { return r.quick.size(most) > 1 || r.slow.size(most) > 1 })
 	}
@@ -175,8 +175,8 @@ type sighting struct {
 	previous, here int
 	// chain is the sighting before it in its bucket.
 	chain int
-	// It is in a burst of repeats without a visible cause, and in one of those that come at once.
-	// These are the sightings that start them, which count them and vote.
+	// A burst is a packet's repeats at one place. The slow burst has all that lack a visible cause,
+	// and the quick one those that come at once. A burst's first sighting has its size, and votes.
 	slowFirst, quickFirst int
 	slowSize, quickSize   int32
 	// answers and causes are the reverse direction's counts at the time.
@@ -196,14 +196,18 @@ type copies struct {
 	total, voted int
 	// buckets has the latest sighting for each hash of an identity. A chain ends where the ring
 	// has forgotten, so unlike a map it needs no deletions.
-	buckets  [4 * maxRemembered]int
+	buckets  []int
 	paths    recent.Map[path, *direction]
 	seed     maphash.Seed
 	start    time.Time
 	furthest time.Duration
 }
 
-func newCopies() *copies { return &copies{seed: maphash.MakeSeed()} }
+func newCopies() *copies {
+	c := &copies{seed: maphash.MakeSeed()}
+	c.grow()
+	return c
+}
 
 // at returns a sighting, or nil if it is forgotten.
 func (c *copies) at(n int) *sighting {
@@ -309,7 +313,7 @@ func (c *copies) link(s *sighting) (caused bool) {
 	return false
 }
 
-func (c *copies) bucket(identity uint64) *int { return &c.buckets[identity%uint64(len(c.buckets))] }
+func (c *copies) bucket(identity uint64) *int { return &c.buckets[identity&uint64(len(c.buckets)-1)] }
 
 // latest returns the latest sighting of a packet, or 0.
 func (c *copies) latest(identity uint64) int {
@@ -323,12 +327,26 @@ func (c *copies) latest(identity uint64) int {
 
 func (c *copies) push(s *sighting) {
 	if c.total == len(c.ring) && c.total < maxRemembered {
-		c.ring = append(c.ring, make([]sighting, max(c.total, 16))...)
+		c.grow()
 	}
 	c.total++
-	bucket := c.bucket(s.identity)
-	s.chain, *bucket = *bucket, c.total
 	*c.at(c.total) = *s
+	c.index(c.total)
+}
+
+func (c *copies) index(n int) {
+	s := c.at(n)
+	bucket := c.bucket(s.identity)
+	s.chain, *bucket = *bucket, n
+}
+
+// grow doubles the ring and the buckets, whose sizes are powers of two.
+func (c *copies) grow() {
+	c.ring = append(c.ring, make([]sighting, max(c.total, 4))...)
+	c.buckets = make([]int, 4*len(c.ring))
+	for n := range c.total {
+		c.index(n + 1)
+	}
 }
 
 // countVotes lets the packets vote whose copies have had time to come, or all, and in any case
