@@ -165,7 +165,7 @@ func printTotals(a *app, totals *decode.Totals, format decode.Format) {
 	switch text := strings.Join(totals.Lines(), "\n"); {
 	case format == decode.FormatJSON || format == decode.FormatMermaid:
 		fmt.Fprintln(a.stderr, text)
-	case len(totals.Verdicts) > 0:
+	case totals.HasPackets():
 		fmt.Fprintln(a.stdout, "\n"+text)
 	default:
 		fmt.Fprintln(a.stdout, text)

@@ -128,7 +128,7 @@ func (d *Datagram) Explain() string {
 		udp := d.ip[d.headerLen:]
 		port, why := be.Uint16(udp[2:]), ""
 		if port == SwappedPort {
-			why = Swapped(SwappedPort, roce.Port, 2)
+			why = WrongOrder
 		} else if be.Uint16(udp) == roce.Port {
 			why = ": that is the source port"
 		}

@@ -13,8 +13,8 @@ import (
 )
 
 const (
-	// MaxCaptures is how many captures can be merged.
-	MaxCaptures = 16
+	// maxCaptures is how many captures can be merged.
+	maxCaptures = 16
 	// mergeWindow is how many packets may pass between two sightings of one.
 	mergeWindow = 1 << 15
 )
@@ -85,15 +85,15 @@ type merged struct {
 // connection. It corrects their clocks, shows each packet once, and numbers them anew.
 // A packet is lost if the capture nearest to its receiver was running and lacks it.
 func Merge(ctx context.Context, captures []Capture, out io.Writer, opts Options) (*Totals, error) {
-	if len(captures) > MaxCaptures {
-		return nil, fmt.Errorf("at most %d captures can be merged; join those of one host with \"mergecap -w NEW FILE...\"", MaxCaptures)
+	if len(captures) > maxCaptures {
+		return nil, fmt.Errorf("at most %d captures can be merged; join those of one host with \"mergecap -w NEW FILE...\"", maxCaptures)
 	}
 	layout, err := survey(ctx, captures)
 	if err != nil {
 		return nil, err
 	}
 	totals := newTotals()
-	totals.merged, totals.Clocks = true, layout.describeClocks(captures)
+	totals.merged, totals.clocks = true, layout.describeClocks(captures)
 	sources := make([]*source, len(captures))
 	for i, c := range captures {
 		if sources[i], err = openSource(c, totals); err != nil {
@@ -103,7 +103,7 @@ func Merge(ctx context.Context, captures []Capture, out io.Writer, opts Options)
 	e := newExplainer(out, opts, totals)
 	w := window{latest: map[twinKey]int{}, emit: func(m *merged, number int) {
 		if m.lost = layout.isLost(m); m.lost {
-			totals.Lost++
+			totals.lost++
 		}
 		origin := ""
 		if opts.Timeline != nil {
@@ -126,7 +126,7 @@ func Merge(ctx context.Context, captures []Capture, out io.Writer, opts Options)
 		}
 		p := sources[next].peek(ctx)
 		if p.Time = at; w.add(p, next) && p.pause == nil {
-			totals.Shared++
+			totals.shared++
 		}
 		sources[next].advance()
 	}

@@ -86,7 +86,7 @@ func TestMergeShowsEachPacketOnce(t *testing.T) {
 				a, b := ends(h, script, ahead)
 				for _, order := range [][][]dissect.Frame{{a, b}, {b, a}} {
 					got, totals := merge(t, order...)
-					if !slices.Equal(got, want) || totals.Lost != strings.Count(script, "x") || (ahead != 0) != (totals.Clocks != nil) {
+					if !slices.Equal(got, want) || totals.lost != strings.Count(script, "x") || (ahead != 0) != (totals.clocks != nil) {
 						t.Errorf("%s from %v, %v ahead, gives %v\n%q", script, h.Src, ahead, got, totals.Lines())
 					}
 				}

@@ -61,18 +61,18 @@ func kindOfTraffic(n dissect.Network, ip *ipPacket, isIP bool) trafficKind {
 	src, dst, _ := ip.ports()
 	// The server's port is usually the lower.
 	switch k.port = min(src, dst); {
-	case ip.laterFragment:
+	case ip.Offset > 0:
 		k.sign = signFragment
 	case ip.protocol == layers.IPProtocolESP:
 		k.sign = signEncrypted
 	case ip.protocol == layers.IPProtocolICMPv4 || ip.protocol == layers.IPProtocolICMPv6:
-		if quoted := after(ip.payload, 8); len(quoted) > 0 && isRoCE(quoted) {
+		if quoted := after(ip.Payload, 8); len(quoted) > 0 && isRoCE(quoted) {
 			k.sign = signUnreachable
 		}
 	case ip.protocol == layers.IPProtocolUDP && dst == portSFlow:
 		k.port, k.sign = dst, signSamples
 	case ip.protocol != layers.IPProtocolTCP:
-	case len(ip.payload) > 12 && bytes.HasPrefix(after(ip.payload, int(ip.payload[12]>>4)*4), []byte("MPA ID Re")):
+	case len(ip.Payload) > 12 && bytes.HasPrefix(after(ip.Payload, int(ip.Payload[12]>>4)*4), []byte("MPA ID Re")):
 		k.sign = signIWARP
 	case src == portPerftest || dst == portPerftest:
 		k.port, k.sign = portPerftest, signSetup

@@ -55,8 +55,8 @@ func (s *stream) read() error {
 		s.start = f.Time
 	}
 	kind := s.addFrame(f)
-	if s.totals.Frames[kind]++; kind == dissect.KindUnknownLink {
-		s.totals.UnknownLink = f.Link
+	if s.totals.frames[kind]++; kind == dissect.KindUnknownLink {
+		s.totals.unknownLink = f.Link
 	}
 	return nil
 }
@@ -87,7 +87,7 @@ func (s *stream) addFrame(f dissect.Frame) dissect.Kind {
 		}
 		// A tunnel may carry only the start of a frame without a sign, and so does its first fragment.
 		if depth > 0 || s.cutByMirror(f, &ip) {
-			f.Length = len(f.Data) + ip.missing
+			f.Length = len(f.Data) + ip.Missing
 		}
 		if kind = s.packet.Dissect(f, func(p *dissect.Packet) { s.addPacket(p, in, outermost, via) }); kind != dissect.KindOther {
 			return kind
@@ -108,12 +108,12 @@ func (s *stream) addFrame(f dissect.Frame) dissect.Kind {
 func (s *stream) cutByMirror(f dissect.Frame, ip *ipPacket) bool {
 	const headers = 64 // a sender may count some of them twice
 	s.longest = max(s.longest, len(f.Data))
-	length := len(ip.payload) + ip.missing
-	if ip.missing == 0 || f.Length > len(f.Data) || len(f.Data) < s.longest || len(ip.payload) < udpLen ||
-		int(be.Uint16(ip.payload[4:])) != length || length%4 != 0 || length > udpLen+roce.MaxTransportLen {
+	length := len(ip.Payload) + ip.Missing
+	if ip.Missing == 0 || f.Length > len(f.Data) || len(f.Data) < s.longest || len(ip.Payload) < udpLen ||
+		int(be.Uint16(ip.Payload[4:])) != length || length%4 != 0 || length > udpLen+roce.MaxTransportLen {
 		return false
 	}
-	if ip.missing > headers {
+	if ip.Missing > headers {
 		s.cutTo = len(f.Data)
 	}
 	return len(f.Data) == s.cutTo
@@ -144,9 +144,9 @@ func (s *stream) countTunnel(o *opened) {
 }
 
 func (s *stream) addPacket(p *dissect.Packet, in inlet, outermost, via tunnel) {
-	s.totals.Verdicts[p.ICRC]++
+	s.totals.verdicts[p.ICRC]++
 	if p.Obscured() {
-		s.totals.Obscured++
+		s.totals.obscured++
 	}
 	it := s.push()
 	*it = item{via: via}
@@ -188,7 +188,7 @@ func (s *stream) pop(all bool) *item {
 	if it.sighting != 0 {
 		s.copies.countVotes(all, s.now, it.sighting)
 		if it.isCopy = s.copies.judge(it.sighting); it.isCopy {
-			s.totals.Copies++
+			s.totals.copies++
 		}
 	}
 	return it

@@ -13,19 +13,19 @@ import (
 
 // Totals counts what a capture held.
 type Totals struct {
-	Frames   [dissect.Kinds]int // by Kind
-	Verdicts map[dissect.Verdict]int
-	// Obscured counts the packets that were cut inside a CM message or a response's headers.
-	Obscured int
-	// Copies counts the packets that a mirror or another interface had shown already.
-	Copies int
-	// Shared counts the packets that another of several captures had shown already, and
-	// Lost those that did not reach the capture at their receiver.
-	Shared, Lost int
-	// Clocks says how the times of several captures were corrected.
-	Clocks []string
-	// UnknownLink is the last link type that was not understood.
-	UnknownLink dissect.LinkType
+	frames   [dissect.Kinds]int // by Kind
+	verdicts map[dissect.Verdict]int
+	// obscured counts the packets that were cut inside a CM message or a response's headers.
+	obscured int
+	// copies counts the packets that a mirror or another interface had shown already.
+	copies int
+	// shared counts the packets that another of several captures had shown already, and
+	// lost those that did not reach the capture at their receiver.
+	shared, lost int
+	// clocks says how the times of several captures were corrected.
+	clocks []string
+	// unknownLink is the last link type that was not understood.
+	unknownLink dissect.LinkType
 
 	merged, estimated bool
 	// hidden, uncounted and stalls are the sums over all connections.
@@ -38,8 +38,11 @@ type Totals struct {
 }
 
 func newTotals() *Totals {
-	return &Totals{Verdicts: map[dissect.Verdict]int{}, tunnels: map[string]int{}}
+	return &Totals{verdicts: map[dissect.Verdict]int{}, tunnels: map[string]int{}}
 }
+
+// HasPackets reports whether there was any RoCEv2.
+func (t *Totals) HasPackets() bool { return len(t.verdicts) > 0 }
 
 func (t *Totals) addConnection(c *conntrack.Connection, shown bool) {
 	t.hidden, t.uncounted, t.stalls = t.hidden+c.Hidden, t.uncounted+c.Uncounted, t.stalls+c.Stalls
@@ -53,22 +56,22 @@ func (t *Totals) Lines() []string {
 	if t.stalls > 0 {
 		lines = append(lines, "pause frames account for "+plural.Count(t.stalls, "stall"))
 	}
-	if t.Shared+t.Lost > 0 {
-		lines = append(lines, fmt.Sprintf("%s seen again in another capture, and shown once; %d lost on the way", plural.Count(t.Shared, "packet"), t.Lost))
+	if t.shared+t.lost > 0 {
+		lines = append(lines, fmt.Sprintf("%s seen again in another capture, and shown once; %d lost on the way", plural.Count(t.shared, "packet"), t.lost))
 	} else if t.merged {
 		lines = append(lines, "the captures have no packet in common, so none is marked as lost")
 	}
-	return slices.Concat(lines, t.Clocks, t.otherLines())
+	return slices.Concat(lines, t.clocks, t.otherLines())
 }
 
 func (t *Totals) headline() string {
 	frames, packets := 0, 0
-	for _, n := range t.Frames {
+	for _, n := range t.frames {
 		frames += n
 	}
 	var verdicts []string
 	for _, v := range []dissect.Verdict{dissect.ICRCGood, dissect.ICRCBad, dissect.ICRCUnchecked} {
-		n := t.Verdicts[v]
+		n := t.verdicts[v]
 		if v == dissect.ICRCUnchecked {
 			n += t.hidden
 		}
@@ -91,8 +94,8 @@ func (t *Totals) headline() string {
 
 func (t *Totals) cutLines() (lines []string) {
 	const remedy = "; capture whole frames, as with tcpdump -s 0"
-	if t.Obscured > 0 {
-		lines = append(lines, plural.Count(t.Obscured, "packet")+" cut inside a header or CM message, so the summaries may miss faults; "+
+	if t.obscured > 0 {
+		lines = append(lines, plural.Count(t.obscured, "packet")+" cut inside a header or CM message, so the summaries may miss faults; "+
 			"capture with a larger snap length, such as tcpdump -s 400")
 	}
 	if t.hidden > 0 {
@@ -111,8 +114,8 @@ func (t *Totals) mirrorLines() (lines []string) {
 	if t.tunnelGaps > 0 {
 		lines = append(lines, "by the tunnel's sequence numbers the capture lacks "+plural.Count(t.tunnelGaps, "frame")+", so not every gap in the PSNs is a loss")
 	}
-	if t.Copies > 0 {
-		lines = append(lines, plural.Count(t.Copies, "packet")+" copied by a mirror or captured on another interface before, which the summaries count once")
+	if t.copies > 0 {
+		lines = append(lines, plural.Count(t.copies, "packet")+" copied by a mirror or captured on another interface before, which the summaries count once")
 	}
 	return lines
 }
@@ -122,17 +125,17 @@ func (t *Totals) otherLines() (lines []string) {
 		dissect.KindRoCEv1:      "RoCEv1 (EtherType 0x8915), which has no IP header and does not work with RoCEv2",
 		dissect.KindInfiniBand:  "native InfiniBand, not RoCEv2; tshark reads it",
 		dissect.KindTooShort:    "too short to tell; capture with a larger snap length, such as tcpdump -s 0",
-		dissect.KindUnknownLink: fmt.Sprintf("link type %d, which is not supported", t.UnknownLink),
+		dissect.KindUnknownLink: fmt.Sprintf("link type %d, which is not supported", t.unknownLink),
 	} {
-		if n := t.Frames[kind]; n > 0 && what != "" {
+		if n := t.frames[kind]; n > 0 && what != "" {
 			lines = append(lines, plural.Count(n, "frame")+" not decoded: "+what)
 		}
 	}
-	explained := len(lines) > 0 || len(t.Verdicts) > 0 || len(t.tunnels) > 0
-	if t.Frames == [dissect.Kinds]int{} {
+	explained := len(lines) > 0 || t.HasPackets() || len(t.tunnels) > 0
+	if t.frames == [dissect.Kinds]int{} {
 		lines = append(lines, "the capture is empty; check its interface and its filter")
 	}
-	if lines = append(lines, t.other.lines(len(t.Verdicts) > 0)...); !explained {
+	if lines = append(lines, t.other.lines(t.HasPackets())...); !explained {
 		lines = append(lines, "an adapter's RoCE traffic bypasses the kernel and its interfaces; "+
 			"capture it on a mirror port, or on the RDMA device, as with tcpdump -i mlx5_0")
 	}

@@ -19,55 +19,27 @@ const (
 	etherERSPANIII layers.EthernetType = 0x22eb
 )
 
-// ipPacket is what an IP header says, of any protocol.
+// ipPacket is an IP packet, with its protocol as gopacket names it.
 type ipPacket struct {
-	src, dst netip.Addr
+	dissect.IP
 	protocol layers.IPProtocol
-	payload  []byte
-	// missing is how many bytes of the payload the frame lacks.
-	missing       int
-	laterFragment bool
 }
 
-// parseIP stands in for gopacket's layers, which refuse a packet that is cut short.
-func parseIP(n dissect.Network) (ip ipPacket, ok bool) {
-	b := n.Data
-	var header, length int
-	switch {
-	case n.EtherType == dissect.EtherIPv4 && len(b) >= 20 && b[0]>>4 == 4 && b[0]&0x0f >= 5:
-		header, length = int(b[0]&0x0f)*4, int(be.Uint16(b[2:]))
-		ip.src, ip.dst = netip.AddrFrom4([4]byte(b[12:])), netip.AddrFrom4([4]byte(b[16:]))
-		ip.protocol, ip.laterFragment = layers.IPProtocol(b[9]), be.Uint16(b[6:])&0x1fff != 0
-	case n.EtherType == dissect.EtherIPv6 && len(b) >= 40 && b[0]>>4 == 6:
-		header, length = 40, 40+int(be.Uint16(b[4:]))
-		ip.src, ip.dst, ip.protocol = netip.AddrFrom16([16]byte(b[8:])), netip.AddrFrom16([16]byte(b[24:])), layers.IPProtocol(b[6])
-		for isExtension(ip.protocol) && header+8 <= len(b) {
-			size := 8 + 8*int(b[header+1])
-			if ip.protocol == layers.IPProtocolIPv6Fragment {
-				size, ip.laterFragment = 8, be.Uint16(b[header+2:])>>3 != 0
-			}
-			ip.protocol, header = layers.IPProtocol(b[header]), header+size
-		}
-	default:
-		return ip, false
+// parseIP reports false unless the EtherType and the header agree on a version of IP.
+func parseIP(n dissect.Network) (ipPacket, bool) {
+	ip, ok := dissect.ParseIP(n.Data)
+	if ok && (n.EtherType == dissect.EtherIPv4 && ip.Src.Is4() || n.EtherType == dissect.EtherIPv6 && ip.Src.Is6()) {
+		return ipPacket{ip, layers.IPProtocol(ip.Protocol)}, true
 	}
-	if length <= header { // segmentation offload may leave it 0
-		length = len(b)
-	}
-	ip.payload, ip.missing = b[min(header, len(b)):min(length, len(b))], max(0, length-len(b))
-	return ip, true
-}
-
-func isExtension(p layers.IPProtocol) bool {
-	return p == layers.IPProtocolIPv6HopByHop || p == layers.IPProtocolIPv6Routing || p == layers.IPProtocolIPv6Fragment || p == layers.IPProtocolIPv6Destination
+	return ipPacket{}, false
 }
 
 // ports returns those of a TCP or UDP packet.
 func (ip *ipPacket) ports() (src, dst uint16, ok bool) {
-	if ip.laterFragment || len(ip.payload) < udpLen || ip.protocol != layers.IPProtocolUDP && ip.protocol != layers.IPProtocolTCP {
+	if ip.Offset > 0 || len(ip.Payload) < udpLen || ip.protocol != layers.IPProtocolUDP && ip.protocol != layers.IPProtocolTCP {
 		return 0, 0, false
 	}
-	return be.Uint16(ip.payload), be.Uint16(ip.payload[2:]), true
+	return be.Uint16(ip.Payload), be.Uint16(ip.Payload[2:]), true
 }
 
 // tunnel is what has carried a frame. The zero value is none.
@@ -112,15 +84,15 @@ func after(b []byte, header int) []byte { return b[min(header, len(b)):] }
 
 // openIP opens an IP packet, if it is a tunnel's.
 func openIP(ip *ipPacket) (opened, bool) {
-	o := opened{tunnel: tunnel{from: ip.src}}
+	o := opened{tunnel: tunnel{from: ip.Src}}
 	_, port, _ := ip.ports()
-	switch b := after(ip.payload, udpLen); {
-	case ip.laterFragment:
+	switch b := after(ip.Payload, udpLen); {
+	case ip.Offset > 0:
 	case ip.protocol == layers.IPProtocolGRE:
-		return o.gre(ip.payload)
+		return o.gre(ip.Payload)
 	case ip.protocol == layers.IPProtocolIPv4 || ip.protocol == layers.IPProtocolIPv6:
 		o.name = "IP-in-IP"
-		return o.carrying(layers.EthernetTypeIPv4, ip.payload)
+		return o.carrying(layers.EthernetTypeIPv4, ip.Payload)
 	case ip.protocol != layers.IPProtocolUDP || port == roce.Port || port == portSFlow: // sFlow has only samples
 	case port == portVXLAN || port == portLinuxVXLAN:
 		var v layers.VXLAN

@@ -15,6 +15,7 @@ import (
 	"time"
 
 	"github.com/gorxe/gorxe/gidtable"
+	"github.com/gorxe/gorxe/internal/dissect"
 	"github.com/gorxe/gorxe/roce"
 )
 
@@ -130,9 +131,10 @@ type pingedHost struct {
 }
 
 func (h *pingedHost) WriteTo(b []byte, _ net.Addr) (int, error) {
-	d, _ := parseDatagram(b)
-	if h.life--; h.life > 0 && h.life%3 != 0 && d.protocol == protoICMP && !d.isFragment() && d.size <= h.limit {
-		d.src, d.dst, d.payload[0] = d.dst, d.src, 0
+	ip, _ := dissect.ParseIP(b)
+	if h.life--; h.life > 0 && h.life%3 != 0 && ip.Protocol == protoICMP && !ip.More && ip.Offset == 0 && ip.Size <= h.limit {
+		d := datagram{src: ip.Dst, dst: ip.Src, protocol: protoICMP, class: ip.TrafficClass, payload: ip.Payload}
+		d.payload[0] = 0
 		time.AfterFunc(h.delay, func() { h.replies <- d.marshal() })
 	}
 	return len(b), nil
@@ -191,12 +193,12 @@ func TestFragments(t *testing.T) {
 		d.protocol, d.payload = protoUDP, bytes.Repeat([]byte("fragment!"), 400)
 		var whole []byte
 		for _, b := range d.split(1280) {
-			part, ok := parseDatagram(b)
-			if !ok || len(b) > 1280 || part.size != len(b) || part.offset != len(whole) || part.protocol != protoUDP {
+			part, ok := dissect.ParseIP(b)
+			if !ok || len(b) > 1280 || part.Size != len(b) || part.Offset != len(whole) || part.Protocol != protoUDP {
 				t.Fatalf("fragment of %d bytes at %d: %+v", len(b), len(whole), part)
 			}
-			if whole = append(whole, part.payload...); part.more != (len(whole) < len(d.payload)) {
-				t.Errorf("more is %t after %d bytes", part.more, len(whole))
+			if whole = append(whole, part.Payload...); part.More != (len(whole) < len(d.payload)) {
+				t.Errorf("more is %t after %d bytes", part.More, len(whole))
 			}
 		}
 		if !bytes.Equal(whole, d.payload) {
@@ -210,8 +212,7 @@ func FuzzReceive(f *testing.F) {
 		for _, q := range []question{p.dreq(0), p.echo(100, 0), p.echo(300, 200)} {
 			packet := q(1)[0]
 			f.Add(packet)
-			d, _ := parseDatagram(packet)
-			d.protocol, d.more, d.payload = protoICMP, false, append([]byte{3, 4, 0, 0, 0, 0, 5, 0}, packet...)
+			d := datagram{src: p.src, dst: p.dst, protocol: protoICMP, payload: append([]byte{3, 4, 0, 0, 0, 0, 5, 0}, packet...)}
 			f.Add(d.marshal())
 		}
 	}

@@ -10,16 +10,16 @@ import (
 
 const (
 	// A link holds a packet for up to 200 ms before it takes it for filtered.
-	verdictTime = 300 * time.Millisecond
-	// verdictLimit is how long a device may take to receive anything at all.
-	verdictLimit = 5 * time.Second
-	verdictPoll  = 10 * time.Millisecond
+	filterTime = 300 * time.Millisecond
+	// receiveLimit is how long a device may take to receive anything at all.
+	receiveLimit = 5 * time.Second
+	counterPoll  = 10 * time.Millisecond
 )
 
 // describeFirewall tells whether the answers that the prober got from peer, ahead of this
 // host's firewall, have reached the device too. before is from before the first question.
 func describeFirewall(ctx context.Context, counters func() rxe.Counters, before rxe.Counters, peer netip.Addr) Finding {
-	for start := time.Now(); ctx.Err() == nil && time.Since(start) < verdictLimit; time.Sleep(verdictPoll) {
+	for start := time.Now(); ctx.Err() == nil && time.Since(start) < receiveLimit; time.Sleep(counterPoll) {
 		waited := time.Since(start)
 		now := counters()
 		for _, d := range now.Drops {
@@ -28,7 +28,7 @@ func describeFirewall(ctx context.Context, counters func() rxe.Counters, before 
 					remedy("%s", dropRemedy(d.Reason))
 			}
 		}
-		if waited >= verdictTime && now.PacketsReceived > before.PacketsReceived {
+		if waited >= filterTime && now.PacketsReceived > before.PacketsReceived {
 			return checkFirewall.is(OK, "this host lets the answers from %v in", peer)
 		}
 	}

@@ -21,14 +21,12 @@ const (
 	hopLimit = 64
 )
 
-// datagram is an IP packet, or a fragment of one.
+// datagram is an IP packet to send, or a fragment of one.
 type datagram struct {
 	src, dst netip.Addr
 	protocol uint8
 	class    uint8
-	// size is that of the whole packet, of which payload may hold only the start.
-	size    int
-	payload []byte
+	payload  []byte
 
 	id     uint16
 	offset int
@@ -36,32 +34,6 @@ type datagram struct {
 }
 
 func (d *datagram) isFragment() bool { return d.more || d.offset > 0 }
-
-// parseDatagram also reads the start of a packet, such as an ICMP error quotes.
-func parseDatagram(b []byte) (d datagram, ok bool) {
-	be := binary.BigEndian
-	switch {
-	case len(b) >= ipv4Len && b[0]>>4 == 4:
-		headerLen, fragment := int(b[0]&0xf)*4, be.Uint16(b[6:])
-		if headerLen < ipv4Len || headerLen > len(b) {
-			return d, false
-		}
-		d.src, d.dst = netip.AddrFrom4([4]byte(b[12:])), netip.AddrFrom4([4]byte(b[16:]))
-		d.class = b[1]
-		d.protocol, d.size, d.payload = b[9], int(be.Uint16(b[2:])), b[headerLen:]
-		d.offset, d.more = int(fragment&0x1fff)*8, fragment&0x2000 != 0
-	case len(b) >= ipv6Len && b[0]>>4 == 6:
-		d.src, d.dst = netip.AddrFrom16([16]byte(b[8:])), netip.AddrFrom16([16]byte(b[24:]))
-		d.class = b[0]<<4 | b[1]>>4
-		d.protocol, d.size, d.payload = b[6], ipv6Len+int(be.Uint16(b[4:])), b[ipv6Len:]
-		if f := d.payload; d.protocol == protoFragment && len(f) >= fragmentLen {
-			d.protocol, d.offset, d.more, d.payload = f[0], int(be.Uint16(f[2:])&^7), f[3]&1 != 0, f[fragmentLen:]
-		}
-	default:
-		return d, false
-	}
-	return d, true
-}
 
 // marshal encodes the datagram. Unless it is a fragment, no router may cut it.
 func (d *datagram) marshal() []byte {

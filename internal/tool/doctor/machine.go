@@ -32,21 +32,19 @@ func (m machine) has(name string) bool {
 	return err == nil
 }
 
-// sockets returns the inodes of the sockets in a table of /proc/net whose
-// column matches.
-func (m machine) sockets(table string, column, inodeColumn int, match func(string) bool) (inodes []string) {
+// rows returns the lines of a table of /proc/net that have at least that many columns.
+func (m machine) rows(table string, columns int) (rows [][]string) {
 	for line := range strings.Lines(m.read("proc/thread-self/net/" + table)) {
-		if f := strings.Fields(line); len(f) > max(column, inodeColumn) && match(f[column]) {
-			inodes = append(inodes, f[inodeColumn])
+		if fields := strings.Fields(line); len(fields) >= columns {
+			rows = append(rows, fields)
 		}
 	}
-	return inodes
+	return rows
 }
 
-// claims returns the sockets that claim the interface with that index, or any interface
-// if it is 0. Anyone can bind such a name. A gorxe also has a packet socket that only
-// sends, there or on the interface below, or else the RoCE port. So opened tells its claims from the others.
-func (m machine) claims(index int, opened bool) []string {
+// sendingInterfaces returns the indexes of the interfaces that have a packet socket which only
+// sends, as a gorxe's does, and those of the uppers that its device serves.
+func (m machine) sendingInterfaces() map[string]bool {
 	sending := map[string]bool{}
 	for _, s := range netdev.Senders(m.read("proc/thread-self/net/packet")) {
 		sending[strconv.Itoa(s.Index)] = true
@@ -56,24 +54,31 @@ func (m machine) claims(index int, opened bool) []string {
 			}
 		}
 	}
+	return sending
+}
+
+// claims returns the inodes of the sockets that claim the interface with that index, or any
+// interface if it is 0. Anyone can bind such a name, so an owner is only one that has also
+// opened the interface, with a packet socket or the RoCE port.
+func (m machine) claims(index int) (owners, impostors []string) {
+	const inodeColumn, nameColumn = 6, 7
+	sending, sockets := m.sendingInterfaces(), m.rows("unix", nameColumn+1)
 	// The packaged service's claim stands, whoever has the abstract name.
 	reserved := map[string]bool{}
-	m.sockets("unix", 7, 6, func(socket string) bool {
-		reserved[rundir.Name(socket)] = true
-		return false
-	})
-	var found []string
-	for _, withPacketSocket := range []bool{true, false} {
-		for _, inode := range m.sockets("unix", 7, 6, func(name string) bool {
-			claimed, ok := strings.CutPrefix(cmp.Or(rundir.Name(name), name), "@gorxe/interface/")
-			return ok && !reserved[name] && (index == 0 || claimed == strconv.Itoa(index)) && sending[claimed] == withPacketSocket
-		}) {
-			if opened == (withPacketSocket || m.isOnUDPLink(inode, len(sending) > 0)) {
-				found = append(found, inode)
-			}
+	for _, s := range sockets {
+		reserved[rundir.Name(s[nameColumn])] = true
+	}
+	for _, s := range sockets {
+		inode, name := s[inodeColumn], s[nameColumn]
+		switch claimed, ok := strings.CutPrefix(cmp.Or(rundir.Name(name), name), "@gorxe/interface/"); {
+		case !ok || reserved[name] || index != 0 && claimed != strconv.Itoa(index):
+		case sending[claimed] || m.isOnUDPLink(inode, len(sending) > 0):
+			owners = append(owners, inode)
+		default:
+			impostors = append(impostors, inode)
 		}
 	}
-	return found
+	return owners, impostors
 }
 
 // isOnUDPLink reports whether the holder of a claim has the RoCE port too. One that this user
@@ -90,13 +95,21 @@ func (m machine) isOnUDPLink(claim string, otherGorxe bool) bool {
 	return slices.ContainsFunc(claimants, func(c string) bool { return slices.Contains(holders, c) })
 }
 
-// owners returns the claims of gorxes.
-func (m machine) owners(index int) []string { return m.claims(index, true) }
+// allOwners returns the claims of the gorxes on any interface.
+func (m machine) allOwners() []string {
+	owners, _ := m.claims(0)
+	return owners
+}
 
-func (m machine) onRoCEPort() []string {
-	suffix := fmt.Sprintf(":%04X", roce.Port)
-	match := func(local string) bool { return strings.HasSuffix(local, suffix) }
-	return append(m.sockets("udp", 1, 9, match), m.sockets("udp6", 1, 9, match)...)
+// onRoCEPort returns the inodes of the UDP sockets that are bound to it.
+func (m machine) onRoCEPort() (inodes []string) {
+	const localColumn, inodeColumn = 1, 9
+	for _, s := range append(m.rows("udp", inodeColumn+1), m.rows("udp6", inodeColumn+1)...) {
+		if strings.HasSuffix(s[localColumn], fmt.Sprintf(":%04X", roce.Port)) {
+			inodes = append(inodes, s[inodeColumn])
+		}
+	}
+	return inodes
 }
 
 // holders names the processes that have one of the sockets open, as far as this
@@ -121,7 +134,7 @@ func (m machine) privileges(netRaw bool) Finding {
 	switch {
 	case netRaw:
 		return checkPrivileges.is(OK, "this process has CAP_NET_RAW, so it can open interfaces")
-	case len(m.owners(0)) > 0:
+	case len(m.allOwners()) > 0:
 		return checkPrivileges.is(Warn, "no CAP_NET_RAW, so interfaces are used through the gorxe that runs here, or else the UDP link").
 			remedy("be the daemon's user or in its --group")
 	case len(m.onRoCEPort()) > 0 && m.has("sys/module/rdma_rxe"):
@@ -153,7 +166,7 @@ func (m machine) port() Finding {
 	if len(sockets) == 0 {
 		return checkPort.is(OK, "UDP port %d is free", roce.Port)
 	}
-	holders, gorxes := m.holders(sockets), m.holders(m.owners(0))
+	holders, gorxes := m.holders(sockets), m.holders(m.allOwners())
 	strangers := slices.DeleteFunc(slices.Clone(holders), func(h string) bool { return slices.Contains(gorxes, h) })
 	switch {
 	case len(strangers) > 0:
@@ -161,7 +174,7 @@ func (m machine) port() Finding {
 			remedy("stop it, or keep it to another interface")
 	case len(holders) > 0:
 		return checkPort.is(OK, "UDP port %d is held by %s", roce.Port, strings.Join(holders, ", "))
-	case len(m.owners(0)) > 0:
+	case len(m.allOwners()) > 0:
 		return checkPort.is(OK, "UDP port %d is held, and another user's gorxe runs here", roce.Port)
 	case m.has("sys/module/rdma_rxe"):
 		return checkPort.is(OK, "UDP port %d is held by the kernel's rdma_rxe, which matters only on interfaces that have an rxe device", roce.Port)
@@ -173,11 +186,12 @@ func (m machine) port() Finding {
 // rivals reports who else answers RoCE on an interface. /sys may show another
 // network namespace, so the interface must have the same MAC there.
 func (m machine) rivals(index int, name, mac string, trouble Verdict, report func(Finding)) {
-	if owners := m.owners(index); len(owners) > 0 {
+	owners, impostors := m.claims(index)
+	if len(owners) > 0 {
 		who := cmp.Or(strings.Join(m.holders(owners), ", "), "another user's gorxe")
 		report(checkInterface.is(OK, "%s is owned by %s, whose own GID indexes `gorxe gids` shows", name, who))
 	}
-	if impostors := m.claims(index, false); len(impostors) > 0 {
+	if len(impostors) > 0 {
 		who := cmp.Or(strings.Join(m.holders(impostors), ", "), "another user's process")
 		report(checkInterface.is(trouble, "%s is claimed by %s, which has not opened it, and keeps gorxe from doing so", name, who).
 			remedy("end the process that `sudo ss -xlp src @gorxe/interface/%d` shows", index))

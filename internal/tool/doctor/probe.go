@@ -274,16 +274,16 @@ func (p *prober) listen(ctx context.Context, wait time.Duration, done func() boo
 }
 
 func (p *prober) receive(b []byte) {
-	switch d, ok := parseDatagram(b); {
-	case !ok || d.dst != p.src:
-	case d.protocol == protoICMP || d.protocol == protoICMPv6:
+	switch d, ok := dissect.ParseIP(b); {
+	case !ok || d.Dst != p.src:
+	case d.Protocol == protoICMP || d.Protocol == protoICMPv6:
 		p.receiveICMP(&d)
-	case d.protocol == protoUDP && d.src == p.dst:
+	case d.Protocol == protoUDP && d.Src == p.dst:
 		dissect.Dissect(dissect.Frame{Link: dissect.LinkRaw, Data: b}, func(packet *dissect.Packet) {
 			if packet.ICRC == dissect.ICRCBad {
 				p.badICRC, p.mistake = true, cmp.Or(packet.Mistake, p.mistake)
 			} else if m, err := mad.Parse(packet.Payload); err == nil && m.TID>>16 == uint64(p.nonce) {
-				a := answer{size: d.size, dscp: d.class >> 2}
+				a := answer{size: d.Size, dscp: d.TrafficClass >> 2}
 				if rej, ok := m.Message.(*mad.REJ); ok {
 					a.reason = rej.Reason
 				}
@@ -293,41 +293,41 @@ func (p *prober) receive(b []byte) {
 	}
 }
 
-func (p *prober) receiveICMP(d *datagram) {
-	if d.offset > 0 {
-		if d.src == p.dst {
+func (p *prober) receiveICMP(d *dissect.IP) {
+	if d.Offset > 0 {
+		if d.Src == p.dst {
 			p.tails++
 		}
 		return
 	}
-	m, err := icmp.ParseMessage(int(d.protocol), d.payload)
-	if err != nil || len(d.payload) < icmpLen {
+	m, err := icmp.ParseMessage(int(d.Protocol), d.Payload)
+	if err != nil || len(d.Payload) < icmpLen {
 		return
 	}
 	be := binary.BigEndian
 	if echo, ok := m.Body.(*icmp.Echo); ok {
 		isReply := m.Type == ipv4.ICMPTypeEchoReply || m.Type == ipv6.ICMPTypeEchoReply
-		if isReply && d.src == p.dst && echo.ID == int(p.nonce) {
-			p.answers[uint16(echo.Seq)] = answer{size: d.size, fragmented: d.more, dscp: d.class >> 2}
+		if isReply && d.Src == p.dst && echo.ID == int(p.nonce) {
+			p.answers[uint16(echo.Seq)] = answer{size: d.Size, fragmented: d.More, dscp: d.TrafficClass >> 2}
 		}
 		return
 	}
-	quoted, ok := parseDatagram(d.payload[icmpLen:])
-	if !ok || quoted.dst != p.dst || len(quoted.payload) < icmpLen {
+	quoted, ok := dissect.ParseIP(d.Payload[icmpLen:])
+	if !ok || quoted.Dst != p.dst || len(quoted.Payload) < icmpLen {
 		return
 	}
 	unreachable := m.Type == ipv4.ICMPTypeDestinationUnreachable || m.Type == ipv6.ICMPTypeDestinationUnreachable
 	expired := m.Type == ipv4.ICMPTypeTimeExceeded || m.Type == ipv6.ICMPTypeTimeExceeded
-	ours, port := quoted.protocol == protoUDP && be.Uint16(quoted.payload) == p.srcPort(), be.Uint16(quoted.payload[2:])
+	ours, port := quoted.Protocol == protoUDP && be.Uint16(quoted.Payload) == p.srcPort(), be.Uint16(quoted.Payload[2:])
 	if ours && (expired || unreachable) {
-		p.addQuote(quote{from: d.src, port: port, dscp: quoted.class >> 2})
+		p.addQuote(quote{from: d.Src, port: port, dscp: quoted.TrafficClass >> 2})
 	}
 	const portUnreachable, fragmentationNeeded, portUnreachable6 = 3, 4, 4
 	switch {
 	case m.Type == ipv6.ICMPTypePacketTooBig || unreachable && p.dst.Is4() && m.Code == fragmentationNeeded:
-		p.tooBig = complaint{from: d.src, mtu: int(be.Uint16(d.payload[6:]))}
+		p.tooBig = complaint{from: d.Src, mtu: int(be.Uint16(d.Payload[6:]))}
 	case unreachable && ours && port == roce.Port:
 		noPort := p.dst.Is4() && m.Code == portUnreachable || p.dst.Is6() && m.Code == portUnreachable6
-		p.refused = complaint{from: d.src, noPort: noPort}
+		p.refused = complaint{from: d.Src, noPort: noPort}
 	}
 }

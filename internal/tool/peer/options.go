@@ -75,7 +75,7 @@ type Options struct {
 
 var (
 	qpTypes = map[string]rxe.QPType{"rc": rxe.RC, "uc": rxe.UC, "ud": rxe.UD}
-	// ops has each request with the least capable type that has it. RC is less than UC, and that less than UD.
+	// ops has the requests. Each exists on the types up to upTo, in the order RC, UC, UD.
 	ops = map[string]struct {
 		op   rxe.Op
 		upTo rxe.QPType
