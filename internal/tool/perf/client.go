@@ -73,7 +73,7 @@ func Run(ctx context.Context, mgr *cm.Manager, dev *rxe.Device, opts Options, re
 	}
 	trips := newRoundTrips(c)
 	result, err := c.measure(ctx, trips, report)
-	if result.Verified = c.Verify && err == nil; c.Latency {
+	if result.Verified = c.Verify && err == nil && result.Messages > 0; c.Latency {
 		us := func(q float64) float64 { return float64(trips.times.quantile(q)) / float64(time.Microsecond) }
 		result.RTTP50us, result.RTTP99us, result.RTTMaxus = us(0.5), us(0.99), us(1)
 	}
@@ -155,7 +155,7 @@ func (c *client) measure(ctx context.Context, w workload, report func(Progress))
 			watchdog.Reset(patience)
 		}
 		for i := range wcs[:n] {
-			if err := c.turnOver(w, &wcs[i], perRound, m.elapsed < c.Duration); err != nil {
+			if err := c.endRound(w, &wcs[i], perRound, m.elapsed < c.Duration); err != nil {
 				return c.result(&m), err
 			}
 		}
@@ -173,8 +173,8 @@ func ignore(err, kind error) error {
 	return err
 }
 
-// turnOver ends the round that wc completes, and starts another if there is time.
-func (c *client) turnOver(w workload, wc *rxe.WC, messages int, again bool) error {
+// endRound ends the round that wc completes, and starts another if there is time.
+func (c *client) endRound(w workload, wc *rxe.WC, messages int, again bool) error {
 	if wc.Err != nil {
 		return fmt.Errorf("%s to %v failed: %w", c.Op, c.Host.Addr(), wc.Err)
 	}

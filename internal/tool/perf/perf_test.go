@@ -198,6 +198,17 @@ func TestInterruptedRunHasAResult(t *testing.T) {
 	})
 }
 
+func TestRunWithoutAMessageHasVerifiedNothing(t *testing.T) {
+	withServer(t, func(t *testing.T, r *rig) {
+		ctx, cancel := context.WithTimeout(t.Context(), 5*time.Millisecond) // a message takes 17 ms
+		defer cancel()
+		got, err := Run(ctx, r.client, r.client.Devices()[0], Options{Op: Write, Host: serverAddr, Verify: true}, nil)
+		if check(t, err); got.Messages != 0 || got.Verified {
+			t.Errorf("%+v", got)
+		}
+	})
+}
+
 func TestServerOutlivesAClientThatVanishes(t *testing.T) {
 	withServer(t, func(t *testing.T, r *rig) {
 		r.inject(t, "carrier-loss after=10ms")
