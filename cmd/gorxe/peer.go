@@ -9,6 +9,7 @@ import (
 	"io"
 	"maps"
 	"os"
+	"path/filepath"
 	"slices"
 	"strings"
 	"time"
@@ -122,6 +123,10 @@ func (f *peerFlags) apply(cmd *cobra.Command, o *peer.Options) error {
 		return usageError("--qpn is missing: give the number that HOST sends to")
 	case !given("remote-qpn") && (o.Type != "ud" || len(o.Ops) > 0):
 		return usageError("--remote-qpn is missing: give the number of HOST's QP")
+	case f.output == "-":
+		return usageError("standard output has the lines; name a file or a named pipe for -o")
+	case f.output != "" && f.pcap != "" && filepath.Clean(f.output) == filepath.Clean(f.pcap):
+		return usageError("-o and --pcap name the same file")
 	case f.mtu < 0 || f.mtu > roce.MaxPayload:
 		return usageError(fmt.Sprintf("--mtu is %d, and must be 256, 512, 1024, 2048 or 4096", f.mtu))
 	}
