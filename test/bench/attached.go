@@ -6,7 +6,6 @@ import (
 	"context"
 	"fmt"
 	"net/netip"
-	"os"
 	"os/exec"
 
 	"github.com/gorxe/gorxe/cm"
@@ -16,20 +15,7 @@ import (
 )
 
 // attached measures a Go program that gets its device from rxe.Attach.
-func attached(t *bed) (sample, error) {
-	self, err := os.Executable()
-	if err != nil {
-		return sample{}, err
-	}
-	return t.withPerfServer(func(t *bed) (sample, error) {
-		p, err := testbed.Run(t.A, exec.Command(self, helperArg, "attached", t.server(), t.time.String()))
-		if err != nil {
-			return sample{}, err
-		}
-		rate, err := numberNear(p, gbit, -1)
-		return sample{value: rate}, err
-	})
-}
+func attached(t *bed) (sample, error) { return t.withPerfServer(alone("attached")) }
 
 // throughDaemon has a daemon own the client's interface during a measurement.
 func throughDaemon(measure func(*bed) (sample, error)) func(*bed) (sample, error) {
@@ -46,6 +32,7 @@ func throughDaemon(measure func(*bed) (sample, error)) func(*bed) (sample, error
 	}
 }
 
+// attached prints the rate of WRITEs to gorxe perf.
 func (h *helper) attached() error {
 	dev, err := rxe.Attach(iface, rxe.Config{})
 	if err != nil {
@@ -59,6 +46,6 @@ func (h *helper) attached() error {
 	defer m.Close()
 	host := netip.AddrPortFrom(netip.MustParseAddr(h.server), perf.DefaultPort)
 	result, err := perf.Run(context.Background(), m, dev, perf.Options{Op: perf.Write, Host: host, Duration: h.time}, func(perf.Progress) {})
-	fmt.Println(result.GbitPerS, gbit)
+	fmt.Println(result.GbitPerS)
 	return err
 }

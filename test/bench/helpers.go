@@ -24,7 +24,7 @@ const (
 	naiveEtherType = 0x88b5
 )
 
-// helper is one end of a baseline, run in a process of its own. Its TCP
+// helper is one end of a measurement, run in a process of its own. Its TCP
 // connection to the other end is the measured one, or says when to start and stop.
 type helper struct {
 	net.Conn
@@ -38,16 +38,22 @@ func runHelper(name string, args []string) (err error) {
 	if h.time, err = time.ParseDuration(args[1]); err != nil {
 		return err
 	}
-	if other := h.otherHelpers()[name]; other != nil {
-		return other()
-	}
-	return map[string]func() error{
-		"pingpong-client": h.pingpongClient, "pingpong-server": h.pingpongServer,
-		"naive-client": h.naiveClient, "naive-server": h.naiveServer,
-		"attached":       h.attached,
-		"rsocket-client": h.rsocketClient, "rsocket-server": h.rsocketServer,
+	all := map[string]func() error{
+		"attached": h.attached, "copy": h.copy, "explore": h.explore, "memory": h.inMemory, "register": h.register,
+
+		"connect-client": h.connectClient, "connect-server": h.connectServer,
 		"idle-client": h.idleClient, "idle-server": h.idleServer,
-	}[name]()
+		"naive-client": h.naiveClient, "naive-server": h.naiveServer,
+		"pingpong-client": h.pingpongClient, "pingpong-server": h.pingpongServer,
+		"rsocket-client": h.rsocketClient, "rsocket-server": h.rsocketServer,
+		"tcpconnect-client": h.tcpConnectClient, "tcpconnect-server": h.tcpConnectServer,
+		"udp-client": h.udpClient, "udp-server": h.udpServer,
+	}
+	for program := range verbsPrograms {
+		all[program+"-client"] = func() error { return h.onInterface(program, true) }
+		all[program+"-server"] = func() error { return h.onInterface(program, false) }
+	}
+	return all[name]()
 }
 
 func (h *helper) dial() (err error) {

@@ -1,9 +1,10 @@
 //go:build linux
 
-// Bench compares gorxe with TCP and with a naive packet loop, between two
-// processes on a veth pair in a private lab, and prints the table of
-// docs/performance.md. Each case alternates between gorxe and its baseline, so
-// that both meet the same machine.
+// Bench compares gorxe with TCP and other baselines, between two processes on a
+// veth pair in a private lab, and prints the figures of docs/performance.md. Each
+// case alternates between gorxe and its baseline, so that both meet the same machine.
+//
+// A case runs gorxe, other programs, or this one again as a helper. runHelper lists those.
 package main
 
 import (
@@ -76,7 +77,7 @@ func main() {
 	}
 	fmt.Println("| Case | gorxe | Baseline | Ratio (range) | Goal | CPU per byte | Met |")
 	fmt.Println("|---|---|---|---|---|---|---|")
-	for _, c := range slices.Concat(cases(), rsocketCases(), execCases(), otherCases()) {
+	for _, c := range slices.Concat(cases(), rsocketCases(), execCases(), nicCases(), briefCases()) {
 		if !filter.MatchString(c.name) || c.ofRelease && s.release == "" {
 			continue
 		}

@@ -14,13 +14,13 @@ import (
 	"strconv"
 	"time"
 
+	"github.com/gorxe/gorxe/roce"
 	"github.com/gorxe/gorxe/rxe"
 	"github.com/gorxe/gorxe/rxe/link"
 )
 
 const (
 	qkey      = 0x11
-	grhLen    = 40
 	recvDepth = 1024
 	// A stream is sent in lists of up to listLen messages and listBytes, of which
 	// listsAhead may await the receiver's credit. One that is lost costs creditTimeout.
@@ -56,7 +56,11 @@ type offer struct {
 }
 
 func (h *helper) onInterface(program string, client bool) error {
-	if err := map[bool]func() error{true: h.dial, false: h.accept}[client](); err != nil {
+	connect := h.accept
+	if client {
+		connect = h.dial
+	}
+	if err := connect(); err != nil {
 		return err
 	}
 	dev, err := rxe.Open(iface, rxe.Config{})
@@ -137,11 +141,11 @@ func (e *end) create(service rxe.QPType, n, size int) (mine offer, err error) {
 	var errs [3]error
 	e.cq, errs[0] = e.dev.CreateCQ(n + 2*recvDepth)
 	e.srq, errs[1] = pd.CreateSRQ(rxe.SRQConfig{Depth: recvDepth})
-	e.mr, errs[2] = pd.RegisterMR(make([]byte, grhLen+size), rxe.AccessLocalWrite|rxe.AccessRemote)
+	e.mr, errs[2] = pd.RegisterMR(make([]byte, roce.GRHLen+size), rxe.AccessLocalWrite|rxe.AccessRemote)
 	if err := errors.Join(errs[:]...); err != nil {
 		return mine, err
 	}
-	mine.Memory, e.recv.SGL = e.mr.Remote(0), []rxe.SGE{e.mr.SGE(0, grhLen+size)}
+	mine.Memory, e.recv.SGL = e.mr.Remote(0), []rxe.SGE{e.mr.SGE(0, roce.GRHLen+size)}
 	gid := 0
 	for _, entry := range e.dev.GIDs() {
 		if entry.GID.Is4() {

@@ -2,13 +2,10 @@
 
 package main
 
-import (
-	"fmt"
-	"slices"
-)
+import "fmt"
 
-// otherCases are all that users call besides bulk transfers on RC. There are many, so they are brief.
-func otherCases() []benchCase {
+// briefCases are all that users call besides bulk transfers on RC. There are many, so they are brief.
+func briefCases() []benchCase {
 	const million, micro, milli = "million/s", "µs", "ms"
 	bare, wire := network{bare: true}, network{bare: true, features: joined}
 	all := []benchCase{
@@ -86,7 +83,7 @@ func otherCases() []benchCase {
 	for i := range all {
 		all[i].brief = true
 	}
-	return slices.Concat(nicCases(), all)
+	return all
 }
 
 // labOf returns the arguments for a lab that runs nothing.
@@ -96,19 +93,4 @@ func labOf(hosts int) []string {
 		args = append(args, fmt.Sprint("--hosts=h", i))
 	}
 	return append(args, "true")
-}
-
-// otherHelpers are the programs of those cases.
-func (h *helper) otherHelpers() map[string]func() error {
-	all := map[string]func() error{
-		"udp-client": h.udpClient, "udp-server": h.udpServer,
-		"connect-client": h.connectClient, "connect-server": h.connectServer,
-		"tcpconnect-client": h.tcpConnectClient, "tcpconnect-server": h.tcpConnectServer,
-		"register": h.register, "memory": h.inMemory, "copy": h.copy, "explore": h.explore,
-	}
-	for name := range verbsPrograms {
-		all[name+"-client"] = func() error { return h.onInterface(name, true) }
-		all[name+"-server"] = func() error { return h.onInterface(name, false) }
-	}
-	return all
 }
