@@ -1,9 +1,14 @@
 package rxe
 
 import (
+	"context"
+	"errors"
+	"slices"
 	"testing"
 	"testing/synctest"
 	"time"
+
+	"github.com/gorxe/gorxe/rxe/link"
 )
 
 func TestDevicePausesOnlyWhileAWaiterCarriesAStream(t *testing.T) {
@@ -42,4 +47,45 @@ func TestDevicePausesOnlyWhileAWaiterCarriesAStream(t *testing.T) {
 		r.note(now+streamGap, now+streamGap)
 		expectPause("after a gap", 0)
 	})
+}
+
+// spinningLink lets a test decide each Spin.
+type spinningLink struct {
+	link.Link
+	spin func(try int) bool
+}
+
+func (l spinningLink) Spin(try int) bool { return l.spin(try) }
+
+// A waiter that stayed counted would have the device's goroutine pause for nobody.
+func TestWaitCountsAsAWaiterOnlyWhileItSpins(t *testing.T) {
+	const completesAt, tries = 2, 5
+	for _, completes := range []bool{true, false} {
+		synctest.Test(t, func(t *testing.T) {
+			var d *Device
+			var cq *CQ
+			var waiters []int32
+			d, _ = New(spinningLink{link.NewNetwork().AddHost("a"), func(try int) bool {
+				if waiters = append(waiters, d.handoff.waiters.Load()); completes && try == completesAt {
+					_ = cq.add(WC{QP: new(QP)})
+				}
+				return try+1 < tries
+			}}, Config{})
+			defer d.Close()
+			cq, _ = d.CreateCQ(1)
+			ctx, cancel := context.WithTimeout(t.Context(), time.Second)
+			defer cancel()
+			n, err := cq.Wait(ctx, make([]WC, 1))
+			wantN, wantErr, spins := 0, context.DeadlineExceeded, tries
+			if completes {
+				wantN, wantErr, spins = 1, nil, completesAt+1
+			}
+			if n != wantN || !errors.Is(err, wantErr) {
+				t.Errorf("Wait returned %d and %v, want %d and %v", n, err, wantN, wantErr)
+			}
+			if left := d.handoff.waiters.Load(); left != 0 || !slices.Equal(waiters, slices.Repeat([]int32{1}, spins)) {
+				t.Errorf("there were %v waiters at the spins and %d afterwards, want 1 at each of %d and then 0", waiters, left, spins)
+			}
+		})
+	}
 }
