@@ -54,6 +54,7 @@ func TestPackageInstalls(t *testing.T) {
 		test ! -e root/etc/systemd
 		zgrep -q -e --metrics root/usr/share/man/man1/gorxe-daemon.1.gz
 		bash -n root/usr/share/bash-completion/completions/gorxe
+		test -f root/usr/share/doc/gorxe/examples/hello/hello.c -a -x root/usr/share/doc/gorxe/examples/failover/test.sh
 		tar -xf gorxe_*.tar.gz
 		cmp gorxe_*/gorxe root/usr/bin/gorxe`)
 
