@@ -82,7 +82,7 @@ Type=notify the daemon reports when it is ready.`,
 				cfg.Responders = daemonResponders()
 			}
 			cfg.Socket, cfg.Handlers = cmp.Or(a.socket(), ctlsock.Default), daemonJobs()
-			cfg.Version, cfg.Logger = buildVersion().Version, a.newLogger(level)
+			cfg.Version, cfg.Logger, cfg.LogCalls = buildVersion().Version, a.newLogger(level), true
 
 			signal.Ignore(syscall.SIGPIPE) // The daemon outlives the reader of its log.
 			hangups := make(chan os.Signal, 1)

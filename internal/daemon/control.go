@@ -113,7 +113,9 @@ func (c *control) serveClient(conn *net.UnixConn, peer ctlsock.Peer) {
 	if memory > 0 {
 		defer osmem.Trim()
 	}
-	c.log.Debug("call", "name", req.Call, "uid", peer.UID, "pid", peer.PID, "error", err)
+	if c.cfg.LogCalls {
+		c.log.Debug("call", "name", req.Call, "uid", peer.UID, "pid", peer.PID, "error", err)
+	}
 	switch {
 	case err != nil:
 		out.end(nil, err)

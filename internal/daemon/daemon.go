@@ -77,6 +77,8 @@ type Config struct {
 	Version string
 	// Logger is silent by default. The daemon limits the rate of each message.
 	Logger *slog.Logger
+	// LogCalls logs each request on the control socket, at the debug level.
+	LogCalls bool
 }
 
 // Daemon is a running service. Its methods may be called concurrently.

@@ -18,6 +18,13 @@ func TestExecInAContainer(t *testing.T) {
 	h.run(t, "exec_confine container "+underExec("--mode trap", execRping), "rdma-ping-2")
 }
 
+// gorxe wait makes many requests, which would bury what -v has to say of the program.
+func TestExecVerboseOmitsControlRequests(t *testing.T) {
+	if output := newExecHost(t).run(t, "gorxe exec -v -- gorxe conns", "running gorxe"); strings.Contains(output, "conns") {
+		t.Error(output)
+	}
+}
+
 func TestExecFindsFaults(t *testing.T) {
 	h := newExecHost(t, "ib_write_bw", "tshark")
 	t.Run("a flush polled too late", func(t *testing.T) {
