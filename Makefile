@@ -8,7 +8,7 @@ FUZZPKGS ?= ./...
 # A regular expression that picks the interop tests to run.
 RUN ?= .
 # The interop tests that `make interop-quick` leaves out. Most boot a guest of their own.
-SLOW := ^Test(DecodeKernelMirrors|DoctorOnASoundPath|DoctorNames.*|ExecAgainstKernel|ExploreKernel|GIDParity|IPsecIsNotBypassed|LinkDownIncident|OnNICs|PackageByGoInstall|PingAgainstKernelRping|Probe|ProgramsOutliveTheirDaemon|UDPLinkOnEachKernel|RsocketLoss.*|RsocketOnKernel|Tutorial|Uppers|VerbsLinux61)$$
+SLOW := ^Test(DecodeKernelMirrors|DoctorOnASoundPath|DoctorNames.*|ExecAgainstKernel|ExploreKernel|GIDParity|IPsecIsNotBypassed|LinkDownIncident|OnNICs|PackageByGoInstall|PingAgainstKernelRping|Probe|ProgramsOutliveTheirDaemon|READMEGo|UDPLinkOnEachKernel|RsocketLoss.*|RsocketOnKernel|Tutorial|Uppers|VerbsLinux61)$$
 # It also leaves out those that need micromamba, which Debian does not package.
 CONDA := ^Test(ExecCondaForge|LabOpenMPI)$$|^TestVerbsLinux73$$/^registration_under_exec$$
 # How many times in a row `make race` runs the tests.

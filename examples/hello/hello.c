@@ -33,8 +33,9 @@ static struct ibv_mr *expect(struct rdma_cm_id *id)
 
 static void release(struct rdma_cm_id *id, struct ibv_mr *mr)
 {
-	rdma_destroy_ep(id);
+	rdma_destroy_qp(id);
 	rdma_dereg_mr(mr);
+	rdma_destroy_id(id);
 }
 
 static void answer(struct rdma_cm_id *id)

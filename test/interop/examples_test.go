@@ -46,6 +46,33 @@ func TestTutorial(t *testing.T) {
 	}
 }
 
+func TestHelloLeavesNothingOpen(t *testing.T) {
+	t.Parallel()
+	output := withExamples(t).run(t, "cc -o hello examples/hello/hello.c -lrdmacm -libverbs && "+
+		`gorxe lab --hosts server,client --check -- sh -ec 'gorxe exec --host server -- ./hello &
+		gorxe wait --host server listening 7471
+		gorxe exec --host client -- ./hello "$GORXE_ADDR_SERVER"'`, "hello, world")
+	if strings.Contains(output, "left-open") {
+		t.Error(output)
+	}
+}
+
+// TestREADMEGo runs the README's Go code as the body of a test.
+func TestREADMEGo(t *testing.T) {
+	t.Parallel()
+	page, err := os.ReadFile("../../README.md")
+	netnstest.Must(t, err)
+	_, code, _ := strings.Cut(string(page), "```go\n")
+	code, _, _ = strings.Cut(code, "```")
+	file := filepath.Join(t.TempDir(), "readme_test.go")
+	netnstest.Must(t, os.WriteFile(file, []byte(`package readme
+		import ("testing"; "testing/synctest"; "github.com/gorxe/gorxe/rsocket"; "github.com/gorxe/gorxe/rxetest")
+		func Test(t *testing.T) { synctest.Test(t, func(t *testing.T) {`+code+"}) }"), 0o644))
+	if output := shellIn(t, "../..", `go test -v "$file"`, "file="+file); !strings.Contains(output, "retry count exceeded: 8 tries") {
+		t.Error(output)
+	}
+}
+
 func TestFailoverExample(t *testing.T) {
 	t.Parallel()
 	withExamples(t).run(t, "examples/failover/test.sh", "10.0.16.1: 50 of 50 done", "on server: 1 hit", ": 0 errors")
