@@ -4,7 +4,6 @@ package ifstate
 import (
 	"fmt"
 	"syscall"
-	"time"
 
 	"github.com/gorxe/gorxe/gidtable"
 	"github.com/gorxe/gorxe/internal/private"
@@ -18,9 +17,6 @@ var (
 
 // MaxIPLen is the size of the largest IP packet that a link carries.
 const MaxIPLen = 65535
-
-// NeighbourTimeout is how long Linux asks for a neighbour: three times, a second apart.
-const NeighbourTimeout = 3 * time.Second
 
 // Check returns an error if an IP packet of that size cannot leave by via, which is base
 // or an upper of it. Lost carrier is loss, not an error.

@@ -4,11 +4,13 @@ import (
 	"errors"
 	"fmt"
 	"net/netip"
+	"time"
 
 	"github.com/gorxe/gorxe/internal/ifstate"
 )
 
-const neighbourTimeout = ifstate.NeighbourTimeout
+// neighbourTimeout is how long Linux asks for a neighbour: three times, a second apart.
+const neighbourTimeout = 3 * time.Second
 
 // ErrIPsec means that the host would encrypt or block the packets of a path, which a
 // [Socket] therefore refuses. From Resolve it comes together with [ErrNoRoute].
