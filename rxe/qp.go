@@ -211,6 +211,8 @@ type QPInfo struct {
 	Sends, Recvs int
 	// Draining says that a QP in SQD has yet to finish what it had started.
 	Draining bool
+	// PeerNotReady says that the oldest send is being repeated because the peer has no receive posted.
+	PeerNotReady bool
 	// Retransmits counts the packets that were sent again.
 	Retransmits uint64
 	// Err says why the QP is in SQE or the error state.
@@ -230,6 +232,7 @@ func (qp *QP) Query() (QPInfo, error) {
 		Sends: qp.proto.Sends(), Recvs: qp.pendingRecvsLocked(), Draining: p.Draining, Retransmits: p.Retransmits,
 	}
 	info.State, info.CurState, info.SQPSN, info.RQPSN = qp.stateLocked(), qp.stateLocked(), p.SendPSN, p.RecvPSN
+	info.PeerNotReady = p.PeerNotReady && info.Sends > 0
 	info.AH = info.AH.current(&qp.proto.Path)
 	if qp.flushErr != nil {
 		info.Err = qp.flushErr.Cause

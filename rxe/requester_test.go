@@ -54,6 +54,28 @@ func TestClosedQPSendsNothingAfterAnRNRWait(t *testing.T) {
 	})
 }
 
+func TestQueryTellsOfAPeerWithoutAReceive(t *testing.T) {
+	scripted(t, rxe.RC, func(s *script) {
+		expect := func(when string, want bool) {
+			if info, err := s.qp.Query(); err != nil || info.PeerNotReady != want || info.Sends == 0 {
+				s.t.Errorf("%s: %+v, %v", when, info, err)
+			}
+		}
+		s.post(s.qp, s.request(1, rxe.OpSend, 8))
+		s.post(s.qp, s.request(2, rxe.OpSend, 8))
+		expect("at first", false)
+		s.send(nak(roce.RNRNak(12), 0))
+		time.Sleep(time.Millisecond)
+		expect("after an RNR NAK", true)
+		s.send(ack(0))
+		expect("after an ACK", false)
+		s.send(nak(roce.RNRNak(12), 1))
+		expect("after another RNR NAK", true)
+		time.Sleep(100 * time.Millisecond)
+		expect("after a timeout", false)
+	})
+}
+
 func TestDeviceProbesAndSurvivesALinkThatIsDown(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
 		s := newScript(t, rxe.Config{}, rxe.QPConfig{})

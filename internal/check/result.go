@@ -124,25 +124,27 @@ func (r *Result) Text() string {
 	return b.String() + "\n"
 }
 
-// others returns short lines for the findings of a rule that are among list.
+// others returns short lines for the findings of a rule that are among list. If they are
+// many, the last line sums up the rest.
 func others(list []Finding, rule Rule) (lines string) {
-	const mostLines = 3
-	places, rest := 0, 0
+	const mostLines = 4
+	list = slices.DeleteFunc(slices.Clone(list), func(f Finding) bool { return f.Rule != rule })
+	var rest []Finding
+	if len(list) > mostLines {
+		list, rest = list[:mostLines-1], list[mostLines-1:]
+	}
 	for _, f := range list {
-		if f.Rule != rule {
-			continue
-		}
-		if places++; places > mostLines {
-			rest += f.Count
-			continue
-		}
 		lines += "\n    also: " + plural.Count(f.Count, string(f.Object.Kind))
 		if f.Site != "" {
 			lines += " made at " + f.Site
 		}
 	}
-	if rest > 0 {
-		lines += fmt.Sprintf("\n    also: %d from %s", rest, plural.Count(places-mostLines, "other place"))
+	if rest != nil {
+		count := 0
+		for _, f := range rest {
+			count += f.Count
+		}
+		lines += fmt.Sprintf("\n    also: %d from %d other places", count, len(rest))
 	}
 	return lines
 }

@@ -145,3 +145,10 @@ lifecycle check: 0 errors, 20 warnings
 		t.Error(got)
 	}
 }
+
+func TestOneLineIsNotFolded(t *testing.T) {
+	list := []Finding{{Rule: LeftOpen}, {Rule: LeftOpen}, {Rule: StaleReject}, {Rule: LeftOpen}, {Rule: LeftOpen, Site: "last.go:1"}}
+	if got := others(list, LeftOpen); strings.Count(got, "also") != 4 || !strings.HasSuffix(got, "last.go:1") {
+		t.Error(got)
+	}
+}

@@ -214,7 +214,7 @@ func (q *queuePair) describe(p *verdict.Process) {
 		o.Local, o.Remote = netip.AddrPortFrom(info.LocalGID.Unmap(), 0), netip.AddrPortFrom(info.AH.Dest.Unmap(), 0)
 	}
 	if p.Hold(o); info.Sends+info.Recvs > 0 {
-		p.Wait(verdict.Wait{For: verdict.Requests, Object: o, Sends: info.Sends, Recvs: info.Recvs})
+		p.Wait(verdict.Wait{For: verdict.Requests, Object: o, Sends: info.Sends, Recvs: info.Recvs, PeerNotReady: info.PeerNotReady})
 	}
 }
 

@@ -107,6 +107,8 @@ type Wait struct {
 	Object
 	Sends int `json:"sends,omitzero"`
 	Recvs int `json:"recvs,omitzero"`
+	// PeerNotReady is as in [rxe.QPInfo].
+	PeerNotReady bool `json:"peer_not_ready,omitzero"`
 }
 
 // String completes "it waits for".
@@ -136,7 +138,10 @@ func (w Wait) String() string {
 	if w.Remote.IsValid() {
 		text += " to " + w.Remote.Addr().String()
 	}
-	return text + ", in " + w.State
+	if text += ", in " + w.State; w.PeerNotReady {
+		text += "; the peer has no receive posted"
+	}
+	return text
 }
 
 // Wait adds a wait.

@@ -125,3 +125,10 @@ func TestAProgramWhoseEventsWereLostFailsTheCheck(t *testing.T) {
 		}
 	}
 }
+
+func TestASendThatIsRefusedSaysWhy(t *testing.T) {
+	w := Wait{For: Requests, Object: Object{Kind: trace.KindQP, QPN: 2, State: "RTS"}, Sends: 1, PeerNotReady: true}
+	if got := w.String(); got != "1 send of QP 2, in RTS; the peer has no receive posted" {
+		t.Error(got)
+	}
+}

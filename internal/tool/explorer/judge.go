@@ -45,7 +45,7 @@ func (t *trial) judge(clean *trial) report.Case {
 	p := cmp.Or(t.unhealthy, t.crash(clean), t.hang(clean), t.leak(clean), t.findings(), t.failure())
 	switch {
 	case p != nil:
-		c.Outcome, c.Summary, c.Cause, c.Details = p.outcome, p.summary, string(p.outcome)+": "+p.cause, p.details
+		c.Outcome, c.Summary, c.Cause, c.Details = p.outcome, p.summary, string(p.outcome)+": "+p.cause, t.crashedHosts()+p.details
 		if !plan.Reached() {
 			c.Summary += ", although the fault was not reached"
 		}
@@ -64,6 +64,16 @@ func (t *trial) judge(clean *trial) report.Case {
 	}
 	c.Record = t.cfg.Timeline.Record(t.Tally.Entries("", p != nil)...)
 	return c
+}
+
+// crashedHosts returns a line for each. The name of a case has the packet's sender, which is not the one to crash.
+func (t *trial) crashedHosts() (lines string) {
+	for _, h := range t.hosts {
+		if h.State == lab.Crashed && t.cfg.Interface == "" {
+			lines += "the host " + h.Name + " has crashed\n"
+		}
+	}
+	return lines
 }
 
 // needsComparison reports whether the verdict depends on the run without faults.

@@ -41,6 +41,8 @@ type trial struct {
 	took      time.Duration
 	output    tail
 	unhealthy *problem
+	// hosts is how the lab's hosts were at the end.
+	hosts []lab.Host
 
 	// These are known only of a run without faults. programs is the most that ran at once.
 	programs     int
@@ -121,6 +123,7 @@ func (e *explorer) runIn(ctx context.Context, t *trial, terminal *Terminal, idle
 		t.output.closed.Store(true) // a shell would tell of the programs that the lab is about to kill
 	}
 	t.Result, err = l.Run(limited, c)
+	t.hosts = l.Hosts()
 	return err
 }
 

@@ -148,12 +148,13 @@ type Progress struct {
 	SendPSN, RecvPSN roce.PSN
 	HoldsRecv        bool // a receive has been taken and not completed
 	Draining         bool
+	PeerNotReady     bool // the last that was heard of the oldest request is an RNR NAK
 	Retransmits      uint64
 }
 
 // Progress returns a snapshot.
 func (q *QP) Progress() Progress {
-	return Progress{q.req.end, q.resp.psn, q.resp.hasRecv, q.req.draining, q.req.retransmits}
+	return Progress{q.req.end, q.resp.psn, q.resp.hasRecv, q.req.draining, q.req.notReady && !q.req.timedOut, q.req.retransmits}
 }
 
 // Receive handles packet p, which is addressed to the QP and is the first of a run with

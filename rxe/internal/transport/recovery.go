@@ -40,6 +40,7 @@ type recovery struct {
 	retries, rnrRetries int  // what is left of each budget
 	recovering          bool // further signs of the same loss are ignored
 	timedOut            bool // since the last progress
+	notReady            bool // an RNR NAK has come since the last progress
 	probes              int  // sent since the last progress
 	responses           int  // heard since the last progress or retry
 	probesDue           int  // packets of a probe still to send
@@ -54,7 +55,9 @@ type recovery struct {
 	retransmits uint64
 }
 
-func (r *recovery) refill(p *Params) { r.retries, r.rnrRetries = p.RetryCount, p.RNRRetry }
+func (r *recovery) refill(p *Params) {
+	r.retries, r.rnrRetries, r.notReady = p.RetryCount, p.RNRRetry, false
+}
 
 func (r *recovery) startTimers(now Time) { r.waitingSince, r.probeAt = now, 0 }
 
@@ -253,7 +256,7 @@ func (q *QP) waitForReceiver(now Time, timer roce.RNRTimer) {
 	q.goBack()
 	// The peer is alive, and rxe follows an RNR NAK with a sequence NAK.
 	r.retries, r.recovering, r.timedOut, r.probes = q.RetryCount, true, false, 0
-	r.rnrUntil = now + timer.Duration()
+	r.rnrUntil, r.notReady = now+timer.Duration(), true
 }
 
 func tries(n int, d time.Duration) string {
