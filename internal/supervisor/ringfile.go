@@ -14,8 +14,8 @@ import (
 )
 
 // maxVerbsFiles bounds the open uverbs nodes. A thread waits for the last close of
-// each, and the runtime ends a process that has 10,000.
-const maxVerbsFiles = 2048
+// each, and the runtime ends a process that has 10,000. A test lowers it.
+var maxVerbsFiles int32 = 2048
 
 // openVerbs returns a verbs descriptor for a thread: a memory file, from which the
 // provider maps its rings and to which it writes its doorbells. The descriptor is

@@ -240,11 +240,11 @@ func TestUnwritableTreeIsOneError(t *testing.T) {
 	}
 }
 
+const fewVerbsFiles = 8
+
 func TestContextsAreLimited(t *testing.T) {
-	var limit unix.Rlimit
-	if unix.Getrlimit(unix.RLIMIT_NOFILE, &limit); limit.Max < 5*maxVerbsFiles {
-		netnstest.Skip(t, "the hard limit on open files is too low")
-	}
+	defer func(usual int32) { maxVerbsFiles = usual }(maxVerbsFiles)
+	maxVerbsFiles = fewVerbsFiles
 	if warnings := runScenario(t, "hoard", Trap); !strings.Contains(warnings, "contexts open") {
 		t.Errorf("warnings: %q", warnings)
 	}
@@ -255,7 +255,7 @@ func hoard() error {
 	node := verbsNode()
 	open := func() (int, error) { return unix.Open(node, deviceOpenFlags, 0) }
 	var last []byte
-	for range maxVerbsFiles {
+	for range fewVerbsFiles {
 		fd, err := open()
 		if err == nil {
 			last, err = unix.Mmap(fd, 0, 1, unix.PROT_READ, unix.MAP_SHARED)
