@@ -111,6 +111,7 @@ func FuzzExplain(f *testing.F) {
 	for _, m := range diagnosetest.Headers(v4, v6) {
 		f.Add(m.Frame)
 	}
+	f.Add([]byte{})
 	f.Fuzz(func(t *testing.T, frame []byte) {
 		if r := (diagnose.Refusal{Frame: frame}); r.Check() && r.Reason != drop.None && r.Explain() == "" {
 			t.Errorf("%v has no words", r.Reason)

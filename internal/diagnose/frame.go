@@ -128,7 +128,7 @@ func (r *Refusal) Explain() string {
 		}
 		return fmt.Sprintf("the EtherType is %#04x, and should be %#04x%s", etherType, want, Swapped(uint64(etherType), want, 2))
 	}
-	if len(r.Frame) == 0 {
+	if r.Frame == nil {
 		return ""
 	}
 	var parsed roce.Header
