@@ -4,6 +4,7 @@ package supervisor
 
 import (
 	"errors"
+	"os"
 	"path/filepath"
 	"strings"
 
@@ -55,9 +56,8 @@ func (p *Process) checkLibrary(t thread) (string, error) {
 		if !strings.HasPrefix(filepath.Base(m.Path), "libibverbs") {
 			continue
 		}
-		if !hasProvider(t, m.Path) {
-			p.warn(t, "will find no device: libibverbs' rxe provider (librxe-rdmav*.so) is not installed; "+
-				"install ibverbs-providers on Debian or Ubuntu, or libibverbs on Fedora")
+		if !hasProvider(t, filepath.Dir(m.Path)) {
+			p.warn(t, "will find no device: %v", errNoProvider)
 		}
 		if p.mode != Namespace && t.getenv(sysfsVariable) != p.tree.dir {
 			p.warn(t, "has lost %s=%s, without which libibverbs cannot read the device's sysfs files, such as its P_Keys, in %s mode; keep that variable",
@@ -68,9 +68,20 @@ func (p *Process) checkLibrary(t thread) (string, error) {
 	return "", nil
 }
 
-// hasProvider looks for the rxe provider wherever libibverbs might load it from.
-func hasProvider(t thread, library string) bool {
-	dirs := append(filepath.SplitList(t.getenv("LD_LIBRARY_PATH")), filepath.Dir(library), "/usr/lib*", "/usr/lib/*-linux-*")
+var errNoProvider = errors.New("libibverbs' rxe provider (librxe-rdmav*.so) is not installed; " +
+	"install ibverbs-providers on Debian or Ubuntu, or libibverbs on Fedora")
+
+// CheckProvider fails, with the remedy after "; ", if the system's libibverbs lacks the rxe provider.
+func CheckProvider() error {
+	if !hasProvider(thread(os.Getpid()), "/usr/local/lib*") {
+		return errNoProvider
+	}
+	return nil
+}
+
+// hasProvider looks for the rxe provider wherever a libibverbs in libraryDir might load it from.
+func hasProvider(t thread, libraryDir string) bool {
+	dirs := append(filepath.SplitList(t.getenv("LD_LIBRARY_PATH")), libraryDir, "/usr/lib*", "/usr/lib/*-linux-*")
 	for _, dir := range dirs {
 		for _, sub := range []string{"libibverbs", "."} {
 			if found, _ := filepath.Glob(filepath.Join(t.file("root"), dir, sub, "librxe*.so")); len(found) > 0 {

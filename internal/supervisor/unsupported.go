@@ -19,6 +19,9 @@ func Start(Config) (*Process, error) { return nil, errUnsupported }
 // Probe fails with [errors.ErrUnsupported] on this system.
 func Probe() (Mode, error) { return "", errUnsupported }
 
+// CheckProvider fails with [errors.ErrUnsupported] on this system.
+func CheckProvider() error { return errUnsupported }
+
 // Signal sends sig to the program.
 func (*Process) Signal(syscall.Signal) error { return errUnsupported }
 

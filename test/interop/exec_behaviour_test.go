@@ -78,6 +78,7 @@ func TestExecNamesWhatIsWrong(t *testing.T) {
 	h.run(t, "ulimit -n 200; gorxe exec -- ibv_devinfo", "rxe0")
 	h.root = true
 	h.run(t, `unshare -m bash -c 'mount -t tmpfs none /usr/lib/*/libibverbs/ && ! gorxe exec -- ibv_devinfo'`, "ibverbs-providers")
+	h.run(t, `unshare -m bash -c 'mount -t tmpfs none /usr/lib/*/libibverbs/ && gorxe doctor | grep provider'`, "ibverbs-providers")
 }
 
 func TestExecBehavesLikeEnv(t *testing.T) {

@@ -4,6 +4,7 @@ import (
 	"errors"
 	"net/netip"
 	"os"
+	"strings"
 
 	"github.com/vishvananda/netlink"
 	"golang.org/x/sys/unix"
@@ -28,7 +29,12 @@ func System(report func(Finding)) {
 	report(m.privileges(hasNetRaw()))
 	report(m.kernel())
 	report(m.port())
-	report(describeExec(supervisor.Probe()))
+	mode, err := supervisor.Probe()
+	report(describeExec(mode, err))
+	if missing := supervisor.CheckProvider(); missing != nil && err == nil {
+		cause, remedy, _ := strings.Cut(missing.Error(), "; ")
+		report(checkExec.is(Warn, "%s, so only a program that brings its own will find a device", cause).remedy("%s", remedy))
+	}
 }
 
 // hasNetRaw reports whether the process has CAP_NET_RAW over its network namespace.
