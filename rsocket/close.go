@@ -4,6 +4,7 @@ import (
 	"errors"
 	"fmt"
 	"net"
+	"syscall"
 	"time"
 
 	"github.com/gorxe/gorxe/cm"
@@ -12,8 +13,8 @@ import (
 )
 
 const (
-	// closeWait is how long after a Write a Close still waits for the peer's acknowledgement.
-	// It saves the data of a program that exits without closing its manager or device.
+	// closeWait is how long after a Write a Close still waits for the peer to acknowledge the
+	// end of the stream. It saves the EOF of a program that exits without closing its manager or device.
 	closeWait = 200 * time.Millisecond
 	// lingerTimeout ends a closed stream whose peer answers, but does not take the last messages.
 	lingerTimeout = 30 * time.Second
@@ -45,14 +46,15 @@ func (c *Conn) CloseWrite() error {
 	return c.opError("close", err)
 }
 
-// Close ends the connection, and every Read and Write that waits. As with TCP, what was
-// written is still delivered, and the peer then reads [io.EOF]. Close waits for that only
-// until 200 ms after the last Write, and not at all in a [testing/synctest] bubble. It
-// reports an error if it knows by then that data may not have arrived.
+// Close ends the connection, and every Read and Write that waits. It returns once the
+// peer's device has acknowledged all that was written, which needs no Read by the peer, so
+// an exit then loses no data. If the peer is gone that fails about 4 s after the Write, and
+// Close never waits for more than 30 s. It reports an error if data may not have arrived,
+// unless the peer has ended the connection itself.
 //
-// The rest happens in the background, for up to 30 s, or about 4 s if the peer is gone.
-// [cm.Manager.Close] and [rxe.Device.Close] wait for it, so call one of them before the
-// program exits.
+// For the end of the stream, which the peer reads as [io.EOF], Close waits only until 200 ms
+// after the last Write. In a [testing/synctest] bubble it waits for nothing. The rest happens
+// in the background, and [cm.Manager.Close] and [rxe.Device.Close] wait for it.
 func (c *Conn) Close() error {
 	var again bool
 	c.update(func(s *state) { again, s.closed = s.closed, true })
@@ -61,17 +63,28 @@ func (c *Conn) Close() error {
 	}
 	c.reading.interrupt()
 	c.writing.interrupt()
-	until := c.writer.lastWrite.Add(closeWait)
+	giveUp := time.Now().Add(lingerTimeout)
+	if over, err := c.deliver(giveUp); over {
+		return c.opError("close", errors.Join(err, c.conn.Close()))
+	}
+	private.Of(c.dev).Linger(c.conn, func() { _, _ = c.finish(giveUp) })
+	return nil
+}
+
+// deliver is the part of finish that Close waits for.
+func (c *Conn) deliver(giveUp time.Time) (over bool, err error) {
 	if c.inBubble {
 		// net/http holds a mutex around Close. A goroutine that then waits for
 		// that mutex stops the bubble's clock, and the acknowledgement would never come.
-		until = time.Now()
+		return c.finish(time.Now())
 	}
-	if over, err := c.finish(until); over {
-		return c.opError("close", errors.Join(err, c.conn.Close()))
+	if over, err = c.finish(c.writer.lastWrite.Add(closeWait)); over || c.isAcknowledged(c.writer.lastData) {
+		return over, err
 	}
-	private.Of(c.dev).Linger(c.conn, func() { _, _ = c.finish(time.Now().Add(lingerTimeout)) })
-	return nil
+	if over, err = c.finish(giveUp); !over {
+		err = &failure{syscall.ETIMEDOUT, fmt.Errorf("the peer has not taken the last data within %v", lingerTimeout)}
+	}
+	return true, err
 }
 
 // finish tells the peer of the end, and waits until that is acknowledged, the connection fails

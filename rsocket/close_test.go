@@ -28,7 +28,7 @@ func (w *world) takes(want time.Duration, f func() error) {
 func TestExitRightAfterClose(t *testing.T) {
 	inBubble(t, func(_ *testing.T, w *world) {
 		client, server := w.pair(Config{})
-		w.SetLatency(10 * time.Millisecond)
+		w.client.AddFault("drop for=1s")
 		data := noise(50_000)
 		w.must(errors.Join(second(client.Write(data)), client.Close()))
 		w.client.Crash()
@@ -65,10 +65,11 @@ func TestExitWaitsForClosedStreams(t *testing.T) {
 				defer l.Close()
 				client, server := w.keep(Dial(t.Context(), m, "192.0.2.2"+port)), w.keep(l.Accept())
 
-				w.must(second(faults.Add(fault.Rule{Action: fault.Drop, For: time.Second})))
 				data := noise(50_000)
 				w.must(second(client.Write(data)))
-				w.takes(closeWait, client.Close)
+				time.Sleep(closeWait / 2)
+				w.must(second(faults.Add(fault.Rule{Action: fault.Drop, For: time.Second})))
+				w.takes(closeWait/2, client.Close)
 				w.must(exit(m, dev))
 				w.reads(server, data)
 			})
@@ -76,12 +77,12 @@ func TestExitWaitsForClosedStreams(t *testing.T) {
 	}
 }
 
-func TestCloseDoesNotWaitForADeadPeer(t *testing.T) {
+func TestCloseDoesNotWaitForADeadPeerThatHasTheData(t *testing.T) {
 	for name, c := range map[string]struct {
 		inBubble    bool
 		pause, want time.Duration
 	}{
-		"right after a Write": {want: closeWait},
+		"right after a Write": {pause: closeWait / 2, want: closeWait / 2},
 		"after a timeout":     {pause: time.Second},
 		"in a bubble":         {inBubble: true},
 	} {
@@ -89,9 +90,9 @@ func TestCloseDoesNotWaitForADeadPeer(t *testing.T) {
 			inBubble(t, func(t *testing.T, w *world) {
 				client, _ := w.pair(Config{})
 				client.inBubble = c.inBubble
-				w.server.Crash()
 				w.must(second(client.Write([]byte("x"))))
 				time.Sleep(c.pause)
+				w.server.Crash()
 				w.takes(c.want, client.Close)
 				if time.Sleep(5 * time.Second); len(w.client.CM().IDs()) != 0 {
 					t.Errorf("%+v is still open", w.client.CM().IDs())
@@ -102,16 +103,19 @@ func TestCloseDoesNotWaitForADeadPeer(t *testing.T) {
 }
 
 func TestCloseReportsLostData(t *testing.T) {
-	inBubble(t, func(t *testing.T, w *world) {
-		client, _ := w.pair(Config{})
-		w.server.Crash()
-		w.must(second(client.Write([]byte("x"))))
-		time.Sleep(5 * time.Second)
-		err := client.Close()
-		if w.fails(err, "close", syscall.ETIMEDOUT); !strings.Contains(err.Error(), "may not have arrived") {
-			t.Error(err)
-		}
-	})
+	for _, pause := range []time.Duration{0, time.Second, 5 * time.Second} {
+		inBubble(t, func(t *testing.T, w *world) {
+			client, _ := w.pair(Config{})
+			w.server.Crash()
+			start := time.Now()
+			w.must(second(client.Write([]byte("x"))))
+			time.Sleep(pause)
+			err := client.Close()
+			if w.fails(err, "close", syscall.ETIMEDOUT); time.Since(start) > 5*time.Second || !strings.Contains(err.Error(), "may not have arrived") {
+				t.Errorf("after %v: %v", time.Since(start), err)
+			}
+		})
+	}
 }
 
 func TestCrashDoesNotWaitForAClose(t *testing.T) {
@@ -139,6 +143,6 @@ func TestCloseEndsEveryCallAtOnce(t *testing.T) {
 		if w.fails(client.SetDeadline(start), "set", net.ErrClosed); time.Since(start) != 0 {
 			t.Errorf("that took %v", time.Since(start))
 		}
-		w.must(<-closing)
+		w.fails(<-closing, "close", syscall.ETIMEDOUT)
 	})
 }

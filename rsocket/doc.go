@@ -12,7 +12,7 @@
 // have the type [*net.TCPAddr].
 //
 // A connection behaves as one of TCP does, but no kernel finishes its work once the
-// program has ended. So close the manager or the device before that: see [Conn.Close].
+// program has ended. So [Conn.Close] waits until the peer's device has all that was written.
 //
 // # Errors
 //

@@ -205,8 +205,10 @@ func TestCloseIsBounded(t *testing.T) {
 	inBubble(t, func(t *testing.T, w *world) {
 		_, c := w.script(Config{}, 0, plain)
 		w.must(second(c.Write([]byte("x"))))
-		w.takes(closeWait, c.Close)
-		w.takes(lingerTimeout, w.server.CM().Close)
+		start := time.Now()
+		if w.fails(c.Close(), "close", syscall.ETIMEDOUT); time.Since(start) != lingerTimeout {
+			t.Errorf("Close took %v", time.Since(start))
+		}
 	})
 }
 
@@ -295,7 +297,7 @@ func FuzzHostilePeer(f *testing.F) {
 				}
 			}
 			start := time.Now()
-			if c.Close(); time.Since(start) > closeWait {
+			if c.Close(); time.Since(start) > lingerTimeout {
 				t.Errorf("Close took %v", time.Since(start))
 			}
 		})

@@ -44,3 +44,11 @@ func (c *Conn) post(wr rxe.SendWR, signal bool) (uint64, error) {
 	}
 	return wr.ID, nil
 }
+
+// isAcknowledged reports whether the peer has that request, which may be unsignalled.
+func (c *Conn) isAcknowledged(request uint64) bool {
+	c.queue.mu.Lock()
+	defer c.queue.mu.Unlock()
+	qp, err := c.conn.QP().Query()
+	return err == nil && qp.State == rxe.StateRTS && c.queue.posted.Load()-uint64(qp.Sends) >= request
+}
