@@ -33,7 +33,7 @@ func runExec(ctx context.Context, a *app, o *execOptions, args []string) error {
 		return supervisor.RunFront()
 	}
 	log := slog.New(lineLog{w: a.stderr, prefix: "gorxe exec", verbose: o.verbose})
-	if err := errors.Join(o.files.create(), o.check.load()); err != nil {
+	if err := errors.Join(o.files.createBeside(o.pcap), o.check.load()); err != nil {
 		o.files.discard()
 		return err
 	}

@@ -163,7 +163,7 @@ func (a *app) runExplore(ctx context.Context, o *exploreOptions) (err error) {
 		}
 	}
 	defer o.files.discard()
-	if err := errors.Join(o.files.create(), o.check.load()); err != nil {
+	if err := errors.Join(o.files.createBeside(o.pcap), o.check.load()); err != nil {
 		return err
 	}
 	cfg.Lab.Check = lab.Check{Strict: o.check.Strict, Suppressions: o.check.Suppressions}

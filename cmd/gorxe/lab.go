@@ -92,7 +92,7 @@ func (a *app) runLab(ctx context.Context, o *labOptions, args []string) (err err
 		return err
 	}
 	defer o.files.discard()
-	if err := errors.Join(o.files.create(), o.check.load()); err != nil {
+	if err := errors.Join(o.files.createBeside(o.pcap), o.check.load()); err != nil {
 		return err
 	}
 	cfg.Check = lab.Check{On: o.check.Check, Strict: o.check.Strict, Suppressions: o.check.Suppressions, Waits: o.timeout > 0}

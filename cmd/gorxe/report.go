@@ -47,6 +47,18 @@ func (r *reportFiles) create() error {
 	return err
 }
 
+// createBeside is create for a command that has --pcap too.
+func (r *reportFiles) createBeside(pcap string) error {
+	if err := r.create(); err != nil {
+		return err
+	}
+	capture, _ := os.Stat(pcap) // SameFile is false for nil
+	if os.SameFile(capture, r.page.regular()) || os.SameFile(capture, r.junit.regular()) {
+		return usageError("--pcap and a report name the same file")
+	}
+	return nil
+}
+
 func (f *reportFile) create(flag string) (err error) {
 	switch {
 	case f.path == "":
