@@ -157,7 +157,8 @@ func TestExecLeavesOrdinaryWorkAlone(t *testing.T) {
 		})
 		each("Ctrl-Z", []string{"script"}, func(t *testing.T, h *execHost) {
 			h.run(t, `{ echo '`+run+`exec_user interrupt'; await grep ready screen; printf '\32'; await grep Stopped screen
-				echo fg
+				resumed() { sed 1,/Stopped/d screen | grep interrupt; } # Ctrl-C would discard an unread fg
+				echo fg; await resumed
 				until grep -q cleaned screen; do printf '\3'; sleep 1; done; echo; echo exit 0; } |
 				script -qfec 'env --default-signal bash --norc -i' screen`, "cleaned up after")
 		})
