@@ -106,7 +106,8 @@ func TestSizesUnderLoss(t *testing.T) {
 		w.serve()
 		w.client.AddFault("drop op=send,write,read,ack rate=2% seed=1")
 		for _, size := range []int{1, 64, 1025, 60000, maxSize} {
-			if s, err := w.ping(w.Context(), 20, size); err != nil || s.Sent != 20 || s.Verified != 20 {
+			// Timeouts in a row double, and which packets are lost depends on the scheduler.
+			if s, err := w.pingWithin(w.Context(), time.Hour, 20, size); err != nil || s.Sent != 20 || s.Verified != 20 {
 				w.Errorf("size %d: %+v, %v", size, s, err)
 			}
 			if e := w.nextEnd(); e.Pings != 20 || e.Error != "" {
