@@ -53,7 +53,7 @@ func (s *soak) client(h *netns.Host, cmd *exec.Cmd, read func(out []byte) error)
 		s.count("C programs that closed their channel under another thread", 1) // as rping 44 may at its end
 	case time.Since(begun) >= testbed.Patience:
 		s.check("a client hung", err)
-	case !excused || p.Err.Len() == 0:
+	case !excused || p.Err.Len() == 0 && !strings.HasPrefix(p.Out.String(), "getaddrinfo failed"): // rping says that on stdout
 		s.check("a failure without an outage or a reason", err)
 	case strings.Contains(p.Err.String(), "timeout: sending signal"):
 		s.count("C programs left waiting after an outage", 1)

@@ -21,8 +21,9 @@ import (
 const (
 	metricsAddr = "127.0.0.1:9791" // in each host's own namespace
 	samples     = 80
-	// heapSlackMB allows for maps and rings that keep the size of their busiest moment.
-	heapSlackMB = 8
+	// heapSlackMB allows for what keeps the size of its busiest moment. That is 4 MB in each
+	// daemon, most of it the link's queue for local packets and its buffers for datagrams.
+	heapSlackMB = 10
 )
 
 // vitals are sums over both daemons.
