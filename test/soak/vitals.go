@@ -23,7 +23,8 @@ const (
 	samples     = 80
 	// heapSlackMB allows for what keeps the size of its busiest moment. That is 4 MB in each
 	// daemon, most of it the link's queue for local packets and its buffers for datagrams.
-	heapSlackMB = 10
+	// The rest is for the garbage of two minutes' questions.
+	heapSlackMB = 12
 )
 
 // vitals are sums over both daemons.
