@@ -85,6 +85,7 @@ type log struct {
 	batch   Batch
 	size    int
 	summary Summary
+	ended   bool
 	// expected is the PSN that the responder waits for.
 	expected roce.PSN
 	message  message
@@ -116,6 +117,15 @@ func (l *log) report(ctx context.Context, report func(Batch)) {
 			report(batch)
 		}
 	}
+}
+
+// end returns the summary. The engine may still show a frame that was on its way when
+// the QP closed, which then changes nothing.
+func (l *log) end() Summary {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	l.ended = true
+	return l.summary
 }
 
 // progress returns how many requests have been served and how many frames the QP has
@@ -176,6 +186,8 @@ func (l *log) observe(s *diagnose.Sighting) {
 	defer l.mu.Unlock()
 	var seen taken
 	switch {
+	case l.ended:
+		return
 	case s.Sent:
 		l.summary.Sent++
 	case s.Reason != drop.None:

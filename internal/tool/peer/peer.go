@@ -81,10 +81,10 @@ func Run(ctx context.Context, dev *rxe.Device, o Options, report func(Batch)) (S
 	for _, object := range slices.Backward(p.objects) {
 		_ = object.Close() // nothing else uses them
 	}
+	s := p.log.end()
 	stopReporting()
 	reporter.Wait()
 
-	s := p.log.summary
 	if s.Started = started; started && o.KeepMemory {
 		s.Memory = p.memory
 	}

@@ -180,3 +180,12 @@ func TestASlowReaderLosesLinesAndNoCounts(t *testing.T) {
 		t.Errorf("%d lines, %d lost, %d counted", len(got.Lines), got.Lost, l.summary.Sent)
 	}
 }
+
+func TestALateFrameLeavesTheSummaryAlone(t *testing.T) {
+	l := newLog(Options{})
+	summary := l.end()
+	l.observe(&diagnose.Sighting{Refusal: diagnose.Refusal{Reason: drop.BadFrame}})
+	if len(summary.Drops) != 0 || len(l.batch.Lines) != 0 {
+		t.Errorf("the summary has %v, and %d lines follow it", summary.Drops, len(l.batch.Lines))
+	}
+}
