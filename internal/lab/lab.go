@@ -79,8 +79,7 @@ type Lab struct {
 
 	started bool // the command
 
-	pcapMu sync.Mutex
-	pcap   *link.PcapWriter
+	pcap *link.PcapWriter
 
 	ctx     context.Context // ends with Close
 	stop    context.CancelFunc
@@ -231,8 +230,6 @@ func (l *Lab) note(host string, kind timeline.Kind, text string) {
 
 func (l *Lab) capture(r link.Record) {
 	if r.Direction == link.Sent || l.onWire() {
-		l.pcapMu.Lock()
-		defer l.pcapMu.Unlock()
 		l.pcap.Record(r)
 	}
 }

@@ -166,7 +166,8 @@ func (m machine) port() Finding {
 	if len(sockets) == 0 {
 		return checkPort.is(OK, "UDP port %d is free", roce.Port)
 	}
-	holders, gorxes := m.holders(sockets), m.holders(m.allOwners())
+	owners := m.allOwners()
+	holders, gorxes := m.holders(sockets), m.holders(owners)
 	strangers := slices.DeleteFunc(slices.Clone(holders), func(h string) bool { return slices.Contains(gorxes, h) })
 	switch {
 	case len(strangers) > 0:
@@ -174,7 +175,7 @@ func (m machine) port() Finding {
 			remedy("stop it, or keep it to another interface")
 	case len(holders) > 0:
 		return checkPort.is(OK, "UDP port %d is held by %s", roce.Port, strings.Join(holders, ", "))
-	case len(m.allOwners()) > 0:
+	case len(owners) > 0:
 		return checkPort.is(OK, "UDP port %d is held, and another user's gorxe runs here", roce.Port)
 	case m.has("sys/module/rdma_rxe"):
 		return checkPort.is(OK, "UDP port %d is held by the kernel's rdma_rxe, which matters only on interfaces that have an rxe device", roce.Port)

@@ -28,19 +28,22 @@ func compare(before, after health) change {
 	var lines, kinds []string
 	went := map[string][]string{} // by shape
 	for _, line := range linesOnlyIn(before, after) {
-		lines, went[shape(line)] = append(lines, "- "+line+"\n"), append(went[shape(line)], line)
+		lines = append(lines, "- "+line+"\n")
+		key := shape(line)
+		went[key] = append(went[key], line)
 	}
 	for _, line := range linesOnlyIn(after, before) {
 		lines = append(lines, "+ "+line+"\n")
-		if alike := went[shape(line)]; len(alike) > 0 {
-			kinds, went[shape(line)] = append(kinds, growth(alike[0], line)), alike[1:]
+		key := shape(line)
+		if alike := went[key]; len(alike) > 0 {
+			kinds, went[key] = append(kinds, growth(alike[0], line)), alike[1:]
 		} else {
-			kinds = append(kinds, "+ "+shape(line))
+			kinds = append(kinds, "+ "+key)
 		}
 	}
-	for shape, unmatched := range went {
+	for key, unmatched := range went {
 		if len(unmatched) > 0 {
-			kinds = append(kinds, "- "+shape)
+			kinds = append(kinds, "- "+key)
 		}
 	}
 	if len(lines) > mostLines {
